@@ -37,6 +37,7 @@ train:
   average_start: 0
   bn_batches: 0 # Re-estimate BatchNorm statistics on this many batches before evaluating.
   score_examples: null # Examples for SNIP and GraSP. By default, one batch.
+  validate_every: null # Such as 100it: also record the step of the lowest validation loss.
   precision: fp32 # bf16 or fp16 for autocast.
   # The rest may change when a run is resumed.
   accumulate: 1 # Micro-batches in each step.

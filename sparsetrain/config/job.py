@@ -1,22 +1,20 @@
 """One run, from its composed config."""
 
 import copy
-import importlib.metadata
 import inspect
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from rich.console import Console
 from torch import Tensor, nn
 
-from sparsetrain import files, ranks
+from sparsetrain import files
 from sparsetrain.config.building import Section, bind, bind_target, check_type
 from sparsetrain.data.dataset import Dataset
 from sparsetrain.errors import UsageError, suggest
-from sparsetrain.experiments import identity
+from sparsetrain.experiments import identity, provenance
 from sparsetrain.experiments.lottery import NOT_ONE_SHOT, Lottery, LotterySettings
 from sparsetrain.experiments.recorder import Recorder
 from sparsetrain.experiments.run_folder import RunFolder
@@ -135,13 +133,7 @@ class Job:
         if parent is not None or config["out"] is None:
             config["out"] = (parent or DEFAULT_PARENT) / _folder_name(config)
         config["out"] = str(Path(config["out"]).expanduser())
-        config["environment"] = {
-            "sparsetrain": _own_version(),
-            "torch": str(torch.__version__),
-            "device": str(self.device),
-            "ranks": ranks.world_size(),
-            "threads": torch.get_num_threads(),
-        }
+        config["environment"] = provenance.environment(self.device)
         return config
 
 
@@ -186,10 +178,3 @@ def _folder_name(config: Mapping[str, Any]) -> str:
     model = config["model"].get("name") or f"{model}{config['model'].get('depth', '')}"
     kind = "lottery" if "lottery" in config else "train"
     return f"{kind}-{data}-{model}-{method}-seed{config['seed']}-{identity.digest(config)}"
-
-
-def _own_version() -> str | None:
-    try:
-        return importlib.metadata.version("sparsetrain")
-    except importlib.metadata.PackageNotFoundError:  # Run from a checkout, not installed.
-        return None

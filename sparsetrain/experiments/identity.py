@@ -20,7 +20,7 @@ CIRCUMSTANCES = (
 
 #: A scientific key that is added after a release goes here, with the value that gives the older
 #: behaviour. At that value it is left out of the identity, so older runs are still found.
-ADDED_KEYS: dict[str, Any] = {}
+ADDED_KEYS: dict[str, Any] = {"train.validate_every": None}
 
 #: Mappings of globs, in which a later entry overrides an earlier one.
 _ORDERED = ("method.budget", "optim.layer_lr", "lottery.layer_rates")

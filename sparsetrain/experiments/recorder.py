@@ -64,6 +64,9 @@ class Recorder:
         if self._display is not None:
             self._display.show(row)
 
+    def rows_of(self, stage: str) -> list[Row]:
+        return [row for row in self._opened_log().rows() if row["stage"] == stage]
+
     def flush(self) -> None:
         self._opened_log().flush()
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from sparsetrain import ranks
 from sparsetrain.durations import Duration
 from sparsetrain.errors import UsageError
+from sparsetrain.experiments.early_stop import EarlyStop
 from sparsetrain.experiments.metrics_log import Row
 from sparsetrain.experiments.recorder import Recorder
 from sparsetrain.experiments.run_folder import Result
@@ -56,6 +57,7 @@ class StageRunner:
         settings = trainer.settings
         evaluates = _every(settings.eval_every, "train.eval_every", trainer)
         logs = _every(settings.log_every, "train.log_every", trainer)
+        validates = _every(settings.validate_every, "train.validate_every", trainer)
         saves = _every(self._checkpoint.every, "checkpoint.every", trainer)
         checkpoints = Checkpoints(self._folder.stage(stage.name))
         if (state := ranks.on_main(checkpoints.load)) is not None:
@@ -63,6 +65,11 @@ class StageRunner:
         del state
         position = (stage.name, trainer.start, trainer.step, trainer.end)
         ranks.on_main(lambda: self._recorder.begin_stage(*position))
+        self._early_stop = EarlyStop(
+            row
+            for row in ranks.on_main(lambda: self._recorder.rows_of(stage.name))
+            if validates(row["step"])
+        )
         with self._interruptions.deferred():
             saved_at = time.monotonic()
             self._keep_rewind_point(stage, trainer)
@@ -71,8 +78,8 @@ class StageRunner:
                 self._keep_rewind_point(stage, trainer)
                 if step == trainer.end:
                     continue
-                if evaluates(step) or logs(step):
-                    self._log(stage, trainer, evaluate=evaluates(step))
+                if evaluates(step) or logs(step) or validates(step):
+                    self._log(stage, trainer, evaluates(step), validates(step))
                 overdue = time.monotonic() - saved_at >= self._checkpoint.seconds
                 signal, overdue = self._interruptions.agree(overdue)
                 if signal or overdue or saves(step):
@@ -96,8 +103,13 @@ class StageRunner:
         ranks.on_main(self._recorder.flush)
         ranks.on_main(lambda: checkpoints.save(trainer.step, state))
 
-    def _log(self, stage: Stage, trainer: Trainer, evaluate: bool) -> Row:
+    def _log(self, stage: Stage, trainer: Trainer, evaluate: bool, validate: bool) -> Row:
         trainer.check_loss()
+        scores = trainer.evaluate() if evaluate else {}
+        if validate and not evaluate:  # The test split matters only where training might stop.
+            scores = trainer.evaluate(["validation"])
+            if self._early_stop.would_move_to(scores):
+                scores = trainer.evaluate(["test"]) | scores
         report = trainer.report()
         earlier = stage.parent or {"total_steps": 0, "total_training_flops": 0}
         row = {
@@ -110,18 +122,20 @@ class StageRunner:
             "final": trainer.step == trainer.end,
             "lr": trainer.rate,
             **trainer.window.take(),
-            **(trainer.evaluate() if evaluate else {}),
+            **scores,
             **_sparsities(report),
             "inference_flops": round(report.flops or 0),
             "training_flops": trainer.flops.total(),
             "total_training_flops": earlier["total_training_flops"] + trainer.flops.total(),
             "layer_sparsity": {layer.name: layer.sparsity for layer in report.layers},
         }
+        if validate:
+            self._early_stop.see(row)
         ranks.on_main(lambda: self._recorder.log(row))
         return row
 
     def _finish(self, stage: Stage, trainer: Trainer) -> Result:
-        row = self._log(stage, trainer, evaluate=True)
+        row = self._log(stage, trainer, True, trainer.settings.validate_every is not None)
         weights = trainer.result().state_dict()
         return ranks.on_main(lambda: self._write_result(stage, trainer, row, weights))
 
@@ -143,6 +157,7 @@ class StageRunner:
                 for k, v in row.items()
                 if k.startswith(("test_", "validation_")) or "flops" in k
             },
+            **self._early_stop.result(),
             "dense_inference_flops": round(report.dense_flops or 0),
             "steps": trainer.step - trainer.start,
             "total_steps": row["total_step"],

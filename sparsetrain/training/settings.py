@@ -23,6 +23,7 @@ class TrainSettings:
     average_start: Duration = 0
     bn_batches: int = 0
     score_examples: int | None = None
+    validate_every: Duration | None = None
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     accumulate: int = 1
     eval_every: Duration = "1ep"

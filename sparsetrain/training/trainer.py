@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -117,6 +117,8 @@ class Trainer:
             self._average = WeightAverage(model, settings.weight_average)
         if settings.bn_batches and (data.train is None or not _batch_norms(model)):
             raise UsageError("train.bn_batches needs a training split and a model with BatchNorm.")
+        if settings.validate_every is not None and data.validation is None:
+            raise UsageError("train.validate_every needs a validation split. Set data.validation.")
         self.window = Window(device)
         self.flops = FlopsMeter(self.sparsifier, self._uses, sizes)
         self._parallel = self._data_parallel() if ranks.world_size() > 1 and self.end else None
@@ -148,7 +150,7 @@ class Trainer:
         if not math.isfinite(self.window.state_dict()["loss"]):
             raise DivergedError(self.step)
 
-    def evaluate(self) -> dict[str, float]:
+    def evaluate(self, only: Collection[str] = ("test", "validation")) -> dict[str, float]:
         """Scores on the test split and, if there is one, the validation split."""
         needs_copy = self._average is not None or self.settings.bn_batches
         model = self.result() if needs_copy else _with_buffers_of_main(self.model)
@@ -158,12 +160,12 @@ class Trainer:
             scores = {
                 f"{name}_{key}": value
                 for name, split in splits.items()
-                if split is not None
+                if split is not None and name in only
                 for key, value in self._evaluate(model, split).items()
             }
         finally:
             model.train()
-        if not math.isfinite(scores["test_loss"]):
+        if not all(map(math.isfinite, scores.values())):
             raise DivergedError(self.step)
         return scores
 

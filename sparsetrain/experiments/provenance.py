@@ -1,0 +1,56 @@
+"""The code and the hardware that a run used."""
+
+import importlib.metadata
+import platform
+import re
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sparsetrain import ranks
+
+_CHECKOUT = Path(__file__).resolve().parents[2]
+
+
+def environment(device: torch.device) -> dict[str, Any]:
+    return {
+        "sparsetrain": _own_version(),
+        "commit": _own_commit(),
+        "torch": str(torch.__version__),
+        "device": str(device),
+        "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),
+        "ranks": ranks.world_size(),
+        "threads": torch.get_num_threads(),
+    }
+
+
+def _own_version() -> str | None:
+    try:
+        return importlib.metadata.version("sparsetrain")
+    except importlib.metadata.PackageNotFoundError:  # Run from a checkout, not installed.
+        return None
+
+
+def _own_commit() -> str | None:
+    """None for an installed copy, which may lie inside another project's repository."""
+    if not (_CHECKOUT / ".git").exists():
+        return None
+    git = ["git", "--no-optional-locks", "-C", str(_CHECKOUT)]
+    with suppress(OSError, subprocess.CalledProcessError):
+        commit, changes = (
+            subprocess.run([*git, *query], capture_output=True, check=True, text=True).stdout
+            for query in (["rev-parse", "HEAD"], ["status", "--porcelain", "sparsetrain", "conf"])
+        )
+        return commit[:12] + ("-modified" if changes else "")
+    return None
+
+
+def _processor() -> str:
+    name = platform.processor() or platform.machine()
+    with suppress(OSError):
+        if found := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.M):
+            name = found[1]
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
