@@ -3,7 +3,6 @@
 defaults:
   - override /data: mnist
   - override /schedule: step
-  - override /method: snfs
   - _self_
 
 data:
@@ -19,10 +18,6 @@ optim:
 
 schedule:
   milestones: [25000it, 50000it]
-
-method:
-  interval: 1ep
-  end: 100%
 
 train:
   epochs: 100
