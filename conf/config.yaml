@@ -51,6 +51,11 @@ train:
   deterministic: false # Deterministic kernels, for bit-identical runs on CUDA.
   backend: auto # sparse or masked; auto is sparse for uncompiled fp32 on the CPU.
 
+start:
+  run: null # A run folder to start from, or a folder with one run for each seed.
+  stage: null # By default, the last finished stage of its main line.
+  take: trained # Its weights and masks. Or ticket (masks, rewind weights), weights, masks.
+
 checkpoint:
   seconds: 30 # Time between checkpoints.
   every: null # Also at this interval, such as 1ep or 500it.

@@ -43,9 +43,13 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_bytes(path: Path, content: bytes) -> None:
     with atomic(path) as file:
-        file.write(text.encode())
+        file.write(content)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
 
 
 def read_text(path: Path) -> str:
@@ -68,8 +72,7 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str,
         for name, tensor in tensors.items()
     }
     metadata = json.dumps({**header, "checksum": _checksum_with(header, plain)})
-    with atomic(path) as file:
-        file.write(safetensors.torch.save(plain, {_METADATA_KEY: metadata}))
+    write_bytes(path, safetensors.torch.save(plain, {_METADATA_KEY: metadata}))
 
 
 def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import yaml
 
-from sparsetrain.config import command, multirun
-from sparsetrain.config.composing import compose_config, groups
+from sparsetrain.config import command
+from sparsetrain.config.composing import compose_config, composer
 from sparsetrain.config.job import Job
 from sparsetrain.training import hardware
 
@@ -27,7 +27,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(arguments: argparse.Namespace) -> int:
     console = command.make_console()
     if arguments.multirun and arguments.cfg is None:
-        return multirun.run_all(arguments.overrides, arguments.config_dir, console)
+        from sparsetrain.sweeps.sweeping import Sweep  # Loads joblib, which one run does not need.
+
+        with composer(arguments.config_dir) as configs:
+            sweep = Sweep(arguments.overrides, configs, multirun=True)
+        return sweep.run(console)
     job = Job(compose_config(arguments.overrides, arguments.config_dir))
     if arguments.cfg is None:
         job.run(console)
@@ -37,26 +41,13 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    choices = [
-        f"{name}: {', '.join(options)}" for name, options in groups().items() if name != "recipe"
-    ]
-    parser = argparse.ArgumentParser(
-        prog="python -m sparsetrain.run",
-        description="Run or resume an experiment, such as +exp=lottery or +exp=train method=rigl.",
-        epilog="\n".join(choices),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+    parser = command.overrides_parser(
+        "run",
+        "Run or resume an experiment, such as +exp=lottery or +exp=train method=rigl.",
+        listed=("exp", "data", "model", "method", "optim", "schedule"),
     )
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
     parser.add_argument("-m", "--multirun", action="store_true", help="run each of KEY=A,B,C")
     parser.add_argument("-c", "--cfg", choices=["job"], help="print the config instead of running")
-    parser.add_argument(
-        "-cd",
-        "--config-dir",
-        action="append",
-        default=[],
-        metavar="DIR",
-        help="a folder with your own exp/NAME.yaml, method/NAME.yaml and so on",
-    )
     return parser
 
 

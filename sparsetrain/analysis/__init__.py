@@ -1,1 +1,29 @@
-"""Tables and figures from the results of stages."""
+"""Loading runs, comparing them over seeds, and looking into their masks."""
+
+from sparsetrain.analysis.groups import Group, Stat, group_runs
+from sparsetrain.analysis.masks import (
+    collapsed_layers,
+    dead_units,
+    effective_sparsity,
+    ever_active,
+    mask_overlap,
+)
+from sparsetrain.analysis.per_class import class_accuracy_change
+from sparsetrain.analysis.runs import Run, load_runs
+from sparsetrain.experiments.instability import errors_between, instability
+
+__all__ = [
+    "Group",
+    "Run",
+    "Stat",
+    "class_accuracy_change",
+    "collapsed_layers",
+    "dead_units",
+    "effective_sparsity",
+    "errors_between",
+    "ever_active",
+    "group_runs",
+    "instability",
+    "load_runs",
+    "mask_overlap",
+]

@@ -1,26 +1,146 @@
-"""The table that closes a run."""
+"""The tables of results."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from rich import box
-from rich.table import Table
+from sparsetrain.analysis import labels
+from sparsetrain.analysis.groups import Group, Stat
+from sparsetrain.analysis.runs import Run
+from sparsetrain.analysis.table_formats import Column, Table
+from sparsetrain.experiments.run_folder import RunFolder
+
+MEASURES = {
+    "test_accuracy": "test accuracy",
+    "test_top5_accuracy": "test top-5 accuracy",
+    "validation_accuracy": "validation accuracy",
+    "early_stop_test_accuracy": "test accuracy at early stop",
+}
+SPARSITY = Column("sparsity", "sparsity (%)", ".2%")
 
 
-def stage_table(results: Sequence[Mapping[str, Any]]) -> Table:
-    """One row for each round, with its controls' test accuracy beside it."""
-    controls = sorted({result["control"] for result in results} - {None})
-    accuracy = {(result["round"], result["control"]): result["test_accuracy"] for result in results}
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for title in ("round", "sparsity", "density", "FLOPs", "test accuracy", *controls):
-        table.add_column(title, justify="right", no_wrap=True)
-    for result in (each for each in results if each["control"] is None):
-        scores = [accuracy.get((result["round"], control)) for control in (None, *controls)]
-        table.add_row(
-            str(result["round"]),
-            f"{result['sparsity']:.2%}",
-            f"{1 - result['sparsity']:.2%}",
-            f"{result['inference_flops'] / max(result['dense_inference_flops'], 1):.3f}×",
-            *("" if score is None else f"{score:.2%}" for score in scores),
-        )
-    return table
+def results_table(groups: Sequence[Group], measure: str) -> Table:
+    statistics = [
+        Column(measure, f"{MEASURES[measure]} (%)", ".2%"),
+        Column("early_stop_step", "early stop (step)", ",.0f"),
+        Column("test_instability", "test instability (points)", ".2%"),
+        Column("train_instability", "train instability (points)", ".2%"),
+    ]
+    columns = [
+        *naming_columns(groups),
+        *statistics,
+        Column("seeds", "seeds", "d"),
+        Column("inference_flops_share", "inference FLOPs (× dense)", ".3f"),
+        Column("total_training_flops", "training FLOPs", ".2e"),
+    ]
+    rows = [
+        {
+            **naming_cells(group),
+            **{column.key: group.stat(column.key) for column in statistics},
+            "seeds": len(group.runs),
+            "inference_flops_share": _inference_share(group),
+            "total_training_flops": mean(group, "total_training_flops"),
+        }
+        for group in groups
+    ]
+    caption = (
+        "Mean ± standard deviation over seeds. FLOPs are theoretical, and those of training "
+        "include the stages that led to this one."
+    )
+    return Table("Results", columns, rows, caption)
+
+
+def rounds_table(run: Run) -> Table:
+    """One row for each round of a lottery, with its controls' test accuracy beside it."""
+    rows: dict[int, dict[str, Any]] = {}
+    for result in run.stages.values():
+        row = rows.setdefault(result["round"], {"round": result["round"]})
+        row[result["control"] or "test_accuracy"] = result["test_accuracy"]
+        if result["control"] is None:
+            share = result["inference_flops"] / max(result["dense_inference_flops"], 1)
+            row |= {
+                "sparsity": result["sparsity"],
+                "density": 1 - result["sparsity"],
+                "flops": share,
+            }
+    controls = sorted({result["control"] for result in run.stages.values()} - {None})
+    columns = [
+        *(Column("round", "round", "d"), SPARSITY, Column("density", "density (%)", ".2%")),
+        Column("flops", "FLOPs (× dense)", ".3f"),
+        Column("test_accuracy", "test accuracy (%)", ".2%"),
+        *(Column(control, f"{control} (%)", ".2%") for control in controls),
+    ]
+    return Table("Rounds", columns, list(rows.values()))
+
+
+def seeds_table(groups: Sequence[Group]) -> Table:
+    """Every number of every finished stage."""
+    rows = [
+        {
+            **naming_cells(group),
+            "seed": run.seed,
+            **{key: value for key, value in result.items() if isinstance(value, int | float)},
+            "run": run.path.absolute().name,
+        }
+        for group in groups
+        for run, result in zip(group.runs, group.results, strict=True)
+    ]
+    keys = dict.fromkeys(key for row in rows for key in row)
+    return Table("Seeds", [Column(key, key) for key in keys], rows)
+
+
+def runs_table(runs: Sequence[Run]) -> Table:
+    titles = ("run", "state", "finished stages", "hardware", "commit")
+    columns = [
+        Column(title, title, "d" if title == "finished stages" else None) for title in titles
+    ]
+    rows = [
+        {
+            **run.config.get("environment", {}),
+            "run": run.path.absolute().name,
+            "state": _state(run),
+            "finished stages": len(run.stages),
+        }
+        for run in runs
+    ]
+    return Table("Runs", columns, rows)
+
+
+def naming_columns(groups: Sequence[Group]) -> list[Column]:
+    """The settings that tell the groups apart. A target that the sparsity repeats is left out."""
+    keys = dict.fromkeys(key for group in groups for key in group.settings)
+    targets = [(g.settings.get(labels.TARGET), mean(g, "sparsity") or 0) for g in groups]
+    if all(target is None or abs(target - reached) < 5e-5 for target, reached in targets):
+        keys.pop(labels.TARGET, None)
+    return [*(Column(key, key) for key in (*keys, "stage")), SPARSITY]
+
+
+def naming_cells(group: Group) -> dict[str, Any]:
+    return {
+        **{key: "null" if value is None else value for key, value in group.settings.items()},
+        "stage": None if group.stage == "train" else group.stage,
+        "sparsity": mean(group, "sparsity"),
+    }
+
+
+def mean(group: Group, key: str) -> float | None:
+    stat = group.stat(key)
+    return None if stat is None else stat.mean
+
+
+def _inference_share(group: Group) -> float | None:
+    shares = [
+        result["inference_flops"] / result["dense_inference_flops"]
+        for result in group.results
+        if result.get("dense_inference_flops")
+    ]
+    return Stat.of(shares).mean if shares else None
+
+
+def _state(run: Run) -> str:
+    if run.finished:
+        return "finished"
+    state = "running" if RunFolder(run.path).is_held() else "stopped"
+    rows = run.rows()
+    return (
+        f"{state}, last logged {rows[-1]['stage']} at step {rows[-1]['step']:,}" if rows else state
+    )

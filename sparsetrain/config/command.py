@@ -1,19 +1,41 @@
 """How a command talks to its user: short messages for what the user can mend."""
 
+import argparse
 import errno
 import logging
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console
 
+from sparsetrain.config.composing import groups
 from sparsetrain.errors import UsageError
 from sparsetrain.training.interruptions import Interrupted
 
 _RESUME = "Run the same command again to go on."
+
+
+def overrides_parser(name: str, description: str, listed: Sequence[str]) -> argparse.ArgumentParser:
+    """For a command that takes Hydra's overrides. Its help lists the choices of some groups."""
+    parser = argparse.ArgumentParser(
+        prog=f"python -m sparsetrain.{name}",
+        description=description,
+        epilog="\n".join(f"{group}: {', '.join(groups()[group])}" for group in listed),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
+    parser.add_argument(
+        "-cd",
+        "--config-dir",
+        action="append",
+        default=[],
+        metavar="DIR",
+        help="a folder with your own exp/NAME.yaml, sweep/NAME.yaml and so on",
+    )
+    return parser
 
 
 def is_first_process() -> bool:

@@ -2,8 +2,9 @@
 
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
@@ -22,26 +23,90 @@ from sparsetrain.sparsity.parts.patterns import NOfM, as_pattern
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package in a wheel, and beside it in a checkout.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-_PATH_KEYS = ("out", "data.root", "data.cache", "data.labels", "data.url", "model.weights")
+PATH_KEYS = (
+    *("out", "data.root", "data.cache", "data.labels", "data.url"),
+    *("model.weights", "start.run", "hydra.sweep.dir"),
+)
+_SWEEP_GROUPS = ("sweep", "launcher")
 
 
 def groups() -> dict[str, list[str]]:
     return {path.name: _options(path) for path in sorted(CONF.iterdir()) if path.is_dir()}
 
 
+def key_of(override: str) -> str:
+    return override.lstrip("+~").partition("=")[0]
+
+
 def compose_config(overrides: Sequence[str], config_dirs: Sequence[str] = ()) -> dict[str, Any]:
     """The resolved config. Files in `config_dirs` join, or replace, those of the same group."""
-    OmegaConf.register_new_resolver("implied_sparsity", _implied_sparsity, replace=True)
-    overrides = [quoted(override) for override in overrides]
-    with _gathered(config_dirs) as folder:
-        _check_choices(folder, overrides)
+    with composer(config_dirs) as configs:
+        return configs.compose(overrides)
+
+
+@dataclass(frozen=True)
+class Composer:
+    folder: Path
+
+    def compose(self, overrides: Sequence[str]) -> dict[str, Any]:
+        for override in overrides:
+            if (group := key_of(override).partition(".")[0]) in _SWEEP_GROUPS:
+                raise UsageError(f"{group} is for sweeps. Use python -m sparsetrain.sweep, or -m.")
+        return self._composed("config", overrides, resolve=True)
+
+    def keys(self, choices: Sequence[str]) -> set[str]:
+        """The dotted keys that exist under these choices of groups."""
+        return set(_dotted(self._composed("config", choices, resolve=False)))
+
+    def launcher(self, overrides: Sequence[str], default: str) -> dict[str, Any]:
+        """The `launcher` section. Its plugin checks the keys, so they need no plus sign."""
+        chosen = [each.partition("=")[2] for each in overrides if key_of(each) == "launcher"]
+        name = self._option("launcher", chosen[-1] if chosen else default)
+        keys = ["++" + each.lstrip("+") for each in overrides if key_of(each) != "launcher"]
+        return dict(self._composed(f"launcher/{name}", keys, resolve=True).get("launcher", {}))
+
+    def options(self, group: str) -> list[str]:
+        return _options(self.folder / group)
+
+    def text_of(self, group: str, choice: str) -> str:
+        return files.read_text(self.folder / group / f"{self._option(group, choice)}.yaml")
+
+    def check_choices(self, overrides: Sequence[str]) -> None:
+        for override in overrides:
+            key, equals, choice = override.lstrip("+").partition("=")
+            if not equals and not override.startswith("~"):
+                raise UsageError(
+                    f"{override!r} is no KEY=VALUE. Put no spaces around the equals sign."
+                )
+            if (
+                (self.folder / key).is_dir()
+                and key.isidentifier()
+                and re.fullmatch(r"[^,\[]*", choice)
+            ):
+                self._option(key, choice)
+
+    def _option(self, group: str, choice: str) -> str:
+        choice, options = choice.strip("'\"").removesuffix(".yaml"), self.options(group)
+        if choice in options:
+            return choice
+        if group == "model" and choice in torchvision_names():
+            text = f"defaults: [torchvision, _self_]\nname: {choice}\n"
+            (self.folder / group / f"{choice}.yaml").write_text(text)
+            return choice
+        options += torchvision_names() if group == "model" else []
+        raise UsageError(f"There is no {group} {choice!r}. {suggest(choice, options)}")
+
+    def _composed(self, name: str, overrides: Sequence[str], resolve: bool) -> dict[str, Any]:
+        OmegaConf.register_new_resolver("implied_sparsity", _implied_sparsity, replace=True)
+        overrides = [quoted(override) for override in overrides]
+        self.check_choices(overrides)
         try:
-            with initialize_config_dir(str(folder), version_base="1.3"):
-                config = compose("config", overrides)
-            resolved = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+            with initialize_config_dir(str(self.folder), version_base="1.3"):
+                config = compose(name, overrides)
+            plain = OmegaConf.to_container(config, resolve=resolve, throw_on_missing=resolve)
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
-            raise UsageError(_explained(error, folder, overrides)) from None
-    return cast(dict[str, Any], resolved)
+            raise UsageError(_explained(error, self.folder, overrides)) from None
+        return cast(dict[str, Any], plain)
 
 
 def quoted(override: str) -> str:
@@ -49,7 +114,7 @@ def quoted(override: str) -> str:
     key, equals, value = override.partition("=")
     if not equals or value in ("", "null") or value[0] in "'\"[{":
         return override
-    if key.lstrip("+") not in _PATH_KEYS:
+    if key.lstrip("+") not in PATH_KEYS:
         try:
             OverridesParser.create().parse_overrides([override])
         except OverrideParseException:
@@ -73,8 +138,8 @@ def _implied_sparsity(pattern: object, otherwise: float) -> float:
 
 
 @contextmanager
-def _gathered(config_dirs: Sequence[str]) -> Iterator[Path]:
-    """Our files and the user's in one folder, as plain UTF-8."""
+def composer(config_dirs: Sequence[str] = ()) -> Iterator[Composer]:
+    """With our files and the user's in one folder, as plain UTF-8."""
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         (folder / "config.yaml").write_text(files.read_text(CONF / "config.yaml"), encoding="utf-8")
@@ -88,7 +153,7 @@ def _gathered(config_dirs: Sequence[str]) -> Iterator[Path]:
                 target = (folder / path.relative_to(source)).with_suffix(".yaml")
                 target.parent.mkdir(parents=True, exist_ok=True)
                 target.write_text(_header_first(files.read_text(path)), encoding="utf-8")
-        yield folder
+        yield Composer(folder)
 
 
 def _header_first(text: str) -> str:
@@ -108,22 +173,11 @@ def _options(group: Path) -> list[str]:
     return [path.relative_to(group).with_suffix("").as_posix() for path in _yaml_files(group)]
 
 
-def _check_choices(folder: Path, overrides: Sequence[str]) -> None:
-    for override in overrides:
-        key, equals, choice = override.lstrip("+").partition("=")
-        if not equals and not override.startswith("~"):
-            raise UsageError(f"{override!r} is no KEY=VALUE. Put no spaces around the equals sign.")
-        if key not in groups() or not re.fullmatch(r"[^,\[]*", choice):
-            continue
-        choice = choice.strip("'\"").removesuffix(".yaml")
-        if choice in (options := _options(folder / key)):
-            continue
-        if key == "model" and choice in torchvision_names():
-            text = f"defaults: [torchvision, _self_]\nname: {choice}\n"
-            (folder / key / f"{choice}.yaml").write_text(text)
-        else:
-            options += torchvision_names() if key == "model" else []
-            raise UsageError(f"There is no {key} {choice!r}. {suggest(choice, options)}")
+def _dotted(config: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for name, value in config.items():
+        yield f"{prefix}{name}"
+        if isinstance(value, Mapping):
+            yield from _dotted(value, f"{prefix}{name}.")
 
 
 def _explained(error: Exception, folder: Path, overrides: Sequence[str]) -> str:
@@ -142,7 +196,7 @@ def _explained(error: Exception, folder: Path, overrides: Sequence[str]) -> str:
 
 
 def _nearest_key(wrong: str, folder: Path, overrides: Sequence[str]) -> str:
-    choices = [each for each in overrides if each.lstrip("+").partition("=")[0] in groups()]
+    choices = [each for each in overrides if key_of(each) in groups()]
     with initialize_config_dir(str(folder), version_base="1.3"):
         config = cast(dict[str, Any], OmegaConf.to_container(compose("config", choices)))
     keys = [
@@ -152,8 +206,8 @@ def _nearest_key(wrong: str, folder: Path, overrides: Sequence[str]) -> str:
         if "_target_" not in key
     ]
     section = wrong.rpartition(".")[0]
-    if section == "lottery" and section not in config:
-        return "The lottery keys need +exp=lottery."
+    if section in ("lottery", "instability") and section not in config:
+        return f"The {section} keys need +exp={section}."
     if same_name := [key for key in keys if key.rpartition(".")[2] == wrong.rpartition(".")[2]]:
         return f"Did you mean {' or '.join(map(repr, same_name))}?"
     if siblings := [key.partition(".")[2] for key in keys if key.startswith(f"{section}.")]:

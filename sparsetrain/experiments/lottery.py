@@ -13,7 +13,8 @@ from sparsetrain import methods
 from sparsetrain.durations import Duration
 from sparsetrain.errors import UsageError, check_at_least, check_fraction
 from sparsetrain.experiments.controls import CONTROLS, ControlName, Ticket
-from sparsetrain.experiments.stages import Stage, StageRunner
+from sparsetrain.experiments.stage_log import Stage
+from sparsetrain.experiments.stages import StageRunner
 from sparsetrain.experiments.workbench import Workbench
 from sparsetrain.sparsity.first_masks import follower_masks, followers_of, pattern_targets
 from sparsetrain.sparsity.masking.names import Masks, find_slots, matching, named_tensors
@@ -78,6 +79,11 @@ class Lottery:
         self._bench, self._settings = bench, settings
         self._prune = _one_shot_scheduler(method, settings)
         assert isinstance(method, Method)
+        if bench.given_masks:
+            raise UsageError(
+                "start.run brings masks, but a lottery begins dense. Choose a dense start.stage, "
+                "or start.take=weights."
+            )
         self._total = bench.timeline.total_steps or 0
         self._rewind = bench.timeline.steps(settings.rewind, "lottery.rewind")
         if self._rewind > 0 and self._rewind >= self._total:
@@ -110,12 +116,11 @@ class Lottery:
             for control in (None, *self._settings.controls_in(round))
         }
 
+    def first_trainer(self) -> Trainer:
+        return self._bench.trainer(self._bench.initial_model(), methods.dense())
+
     def run(self, runner: StageRunner) -> None:
-        bench = self._bench
-        previous = runner.run(
-            Stage(stage_name(0), rewind_step=self._rewind),
-            lambda: bench.trainer(bench.initial_model(), methods.dense()),
-        )
+        previous = runner.run(Stage(stage_name(0), rewind_step=self._rewind), self.first_trainer)
         for round in range(1, self._settings.rounds + 1):
             results = [
                 runner.run(

@@ -11,6 +11,22 @@ from sparsetrain import files
 Row = dict[str, Any]
 
 
+def read_rows(path: Path) -> Iterator[Row]:
+    """Safe while a run writes: a last line that is not yet whole is left out."""
+    if not path.exists():
+        return
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                if line.strip():
+                    yield json.loads(line)
+            except ValueError:
+                if line.endswith("\n"):
+                    raise files.DamagedFileError(
+                        f"Line {number} of {path} is damaged. Delete it to go on."
+                    ) from None
+
+
 class MetricsLog:
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -21,17 +37,7 @@ class MetricsLog:
         self._scan()
 
     def rows(self) -> Iterator[Row]:
-        if not self._path.exists():
-            return
-        with self._path.open(encoding="utf-8-sig") as file:
-            for number, line in enumerate(file, 1):
-                try:
-                    if line.strip():
-                        yield json.loads(line)
-                except ValueError:
-                    raise files.DamagedFileError(
-                        f"Line {number} of {self._path} is damaged. Delete it to go on."
-                    ) from None
+        return read_rows(self._path)
 
     def append(self, row: Row) -> None:
         with self._path.open("a", encoding="utf-8") as file:

@@ -1,13 +1,11 @@
 """Everything that a run writes or shows. Only rank 0 does any of it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
 from rich.console import Console
 
 from sparsetrain import ranks
-from sparsetrain.analysis.curve import write_curve
-from sparsetrain.analysis.tables import stage_table
 from sparsetrain.experiments.identity import Config
 from sparsetrain.experiments.metrics_log import MetricsLog, Row
 from sparsetrain.experiments.progress import ProgressDisplay
@@ -23,7 +21,7 @@ class Recorder:
         self, folder: RunFolder, config: Config, wandb: WandbSettings, console: Console
     ) -> None:
         self.folder = folder
-        self._config, self._console = config, console
+        self._config, self._console = dict(config), console
         self._mirror = WandbMirror(wandb, folder.path)
         self._stack = ExitStack()
         self._log: MetricsLog | None = None
@@ -31,14 +29,17 @@ class Recorder:
         self._steps_to_do = 0
 
     @contextmanager
-    def recording(self, stage_lengths: Mapping[str, int]) -> Iterator[None]:
-        """Claim the folder, and close with the table and the curve."""
+    def recording(
+        self, stage_lengths: Mapping[str, int], conclude: Callable[[RunFolder, Console], None]
+    ) -> Iterator[None]:
+        """Claim the folder. `conclude` presents the results once all stages are finished."""
         succeeded = False
         with self._stack:
             ranks.on_main(lambda: self._claim(stage_lengths))
             try:
                 yield
-                ranks.on_main(self._conclude)
+                ranks.on_main(self._close)
+                ranks.on_main(lambda: conclude(self.folder, self._console))
                 succeeded = True
             finally:
                 if self._display is not None:
@@ -76,6 +77,9 @@ class Recorder:
         for name in finished:  # In case the last run died just as a stage finished.
             Checkpoints(self.folder.stage(name)).clear()
         self._steps_to_do = sum(n for name, n in stage_lengths.items() if name not in finished)
+        self._config = {**self._config, "stages": list(stage_lengths)}
+        if finished >= stage_lengths.keys():  # Nothing will train, so the record stands.
+            self._config["environment"] = self.folder.config()["environment"]
         if done := len(finished & stage_lengths.keys()):
             self._console.print(f"{done} of {len(stage_lengths)} stages are finished already.")
 
@@ -89,12 +93,8 @@ class Recorder:
             self._mirror.start(self._config, log.rows())
         return log
 
-    def _conclude(self) -> None:
+    def _close(self) -> None:
         self._opened_log()
         self.folder.write_summary()
-        results = self.folder.results()
-        write_curve(results, self.folder.path / "curve.png")
         if self._display is not None:
             self._display.close()
-        self._console.print(stage_table(results))
-        self._console.print(f"The results and curve.png are in {self.folder.path}")

@@ -1,6 +1,7 @@
 """The folder that records one run."""
 
 import json
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -12,12 +13,15 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from sparsetrain import files
-from sparsetrain.errors import UsageError
+from sparsetrain.errors import UsageError, suggest
 from sparsetrain.experiments.identity import Config, differences
 
 FORMAT = 1
 Result = dict[str, Any]
 _RECORDS = ("stages", "summary.json", "metrics.jsonl")
+_LOCK = ".lock"
+# libyaml, where PyYAML has it, reads a thousand configs several times as fast.
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 @dataclass(frozen=True)
@@ -33,9 +37,9 @@ class RunFolder:
         self._check_belongs_to(config)
         created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / ".lock")
+        lock = FileLock(self.path / _LOCK)
         try:
-            lock.acquire(blocking=False)
+            lock.acquire(timeout=0.2)  # Outlasts another process's `is_held`.
         except Timeout:
             raise UsageError(
                 f"Another process is running in {self.path}. Wait for it, or choose another out=."
@@ -59,7 +63,7 @@ class RunFolder:
             below = sorted(str(path.parent) for path in self.path.glob("*/config.yaml"))
             advice = f" Did you mean {below[0]}?" if below else ""
             raise UsageError(f"{self.path} is no run folder: it has no config.yaml.{advice}")
-        return _parsed(self.path / "config.yaml", yaml.safe_load)
+        return _parsed(self.path / "config.yaml", lambda text: yaml.load(text, _LOADER))
 
     def write_config(self, config: Config) -> None:
         text = yaml.safe_dump({"format": FORMAT, **config}, sort_keys=False, allow_unicode=True)
@@ -77,6 +81,35 @@ class RunFolder:
     def results(self) -> list[Result]:
         finished = [self.result(path.name) for path in self.path.glob("stages/*/")]
         return sorted(filter(None, finished), key=lambda r: (r["round"], r["control"] or ""))
+
+    def summary(self) -> list[Result]:
+        """The results as of the latest stage to finish, from one file."""
+        path = self.path / "summary.json"
+        return list(_parsed(path, json.loads)["stages"]) if path.exists() else []
+
+    def finished_stage(self, name: str | None) -> Result:
+        """By default the last of the main line."""
+        results = {result["name"]: result for result in self.results()}
+        main_line = [result for result in results.values() if result["control"] is None]
+        if not main_line:
+            raise UsageError(f"{self.path} has no finished stage yet.")
+        if name is not None and name not in results:
+            raise UsageError(
+                f"{self.path} has no finished stage {name!r}. {suggest(name, results)}"
+            )
+        return main_line[-1] if name is None else results[name]
+
+    def is_held(self) -> bool:
+        """Whether a process is running here."""
+        if not (self.path / _LOCK).exists():
+            return False
+        try:
+            with FileLock(self.path / _LOCK, blocking=False):
+                return False
+        except Timeout:
+            return True
+        except PermissionError:  # Someone else's folder, or a read-only copy.
+            return False
 
     def finish_stage(
         self, result: Result, weights: Mapping[str, Tensor], masks: Mapping[str, Tensor]
@@ -110,12 +143,27 @@ class RunFolder:
                     "this run's. Choose another out=."
                 )
             return
-        if changes := differences(_parsed(saved, yaml.safe_load), config):
+        if changes := differences(self.config(), config):
             raise UsageError(
                 f"{self.path} holds a different experiment, and was left as it is:\n"
                 + "".join(f"  {change}\n" for change in changes)
                 + "Choose another out=, or leave it out to get a new folder."
             )
+
+
+def run_folders(path: Path) -> list[RunFolder]:
+    """The run folder at `path`, or all that lie below it."""
+    if not path.is_dir():
+        raise UsageError(f"{path} is not a folder." if path.exists() else f"{path} does not exist.")
+    found, visited = [], set()
+    for folder, below, names in os.walk(path, followlinks=True):
+        is_run = "config.yaml" in names and not {*_RECORDS, _LOCK}.isdisjoint([*below, *names])
+        is_new = (real := os.path.realpath(folder)) not in visited
+        visited.add(real)
+        if is_run and is_new:
+            found.append(RunFolder(Path(folder)))
+        below[:] = sorted(n for n in below if is_new and not is_run and not n.startswith("."))
+    return found
 
 
 def _as_json(content: Mapping[str, Any]) -> str:

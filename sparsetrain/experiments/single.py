@@ -8,10 +8,12 @@ from functools import partial
 from torch import nn
 
 from sparsetrain.errors import UsageError
-from sparsetrain.experiments.stages import Stage, StageRunner
+from sparsetrain.experiments.stage_log import Stage
+from sparsetrain.experiments.stages import StageRunner
 from sparsetrain.experiments.workbench import Workbench
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.narrowing import Narrowing
+from sparsetrain.training.trainer import Trainer
 
 _STAGE = Stage("train")
 
@@ -19,21 +21,22 @@ _STAGE = Stage("train")
 class SingleRun:
     def __init__(self, bench: Workbench, method: Method | Narrowing) -> None:
         if isinstance(method, Narrowing):
-            if bench.given_weights is not None:
+            if bench.given_weights is not None or bench.given_masks:
                 raise UsageError(
-                    "method=small_dense changes the model, so model.weights cannot fit."
+                    "method=small_dense changes the model, so given weights or masks cannot fit."
                 )
             bench = replace(bench, architecture=narrowed(bench.architecture, method))
             method = Method()
-        if method.init is not None and bench.given_weights is not None:
-            raise UsageError("method.init would overwrite model.weights. Set method.init=null.")
-        self._bench, self._method = bench, method
+        self._bench, self._method = bench, bench.starting(method)
 
     def stage_lengths(self) -> dict[str, int]:
         return {_STAGE.name: self._bench.timeline.total_steps or 0}
 
+    def first_trainer(self) -> Trainer:
+        return self._bench.trainer(self._bench.initial_model(), self._method)
+
     def run(self, runner: StageRunner) -> None:
-        runner.run(_STAGE, lambda: self._bench.trainer(self._bench.initial_model(), self._method))
+        runner.run(_STAGE, self.first_trainer)
 
 
 def narrowed(architecture: Callable[..., nn.Module], narrowing: Narrowing) -> "partial[nn.Module]":

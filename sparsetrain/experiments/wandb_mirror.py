@@ -95,7 +95,9 @@ class WandbMirror:
         import wandb  # Slow to import, and not needed when disabled.
 
         settings, id_file = self._settings, self._folder / "wandb" / "id"
-        if not id_file.exists():
+        if "WANDB_SWEEP_ID" in os.environ and "WANDB_RUN_ID" in os.environ:
+            files.write_text(id_file, os.environ["WANDB_RUN_ID"])  # An agent has made the run.
+        elif not id_file.exists():
             files.write_text(id_file, secrets.token_hex(6))
         self._run = wandb.init(
             mode=mode,

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from sparsetrain import files, methods
 from sparsetrain.data.dataset import Dataset
 from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError
@@ -35,10 +37,41 @@ class Workbench:
     device: torch.device
     seed: int
     given_weights: Mapping[str, Tensor] | None = None
+    given_masks: Mapping[str, Tensor] | None = None
+    origin: Mapping[str, Any] | None = None
+    """The stage of another run that the given tensors came from."""
 
     @property
     def timeline(self) -> Timeline:
         return timeline_of(self.data.train, self.recipe.settings)
+
+    def with_settings(self, **changes: Any) -> "Workbench":
+        settings = replace(self.recipe.settings, **changes)
+        return replace(self, recipe=replace(self.recipe, settings=settings))
+
+    def inputs(self) -> dict[str, Any]:
+        """Checksums and sizes, which stand in for paths in the run's identity."""
+        weights = None if self.origin else self.given_weights
+        return {
+            "data": self.data.fingerprint(),
+            "input_shape": list(self.data.test.input_shape),
+            "classes": self.data.classes,
+            "weights": weights and files.tensors_checksum(weights),
+            **({"start": dict(self.origin)} if self.origin else {}),
+        }
+
+    def starting(self, method: Method) -> Method:
+        """The method that trains from the starting point, whose masks it must keep."""
+        if method.init is not None and self.given_weights is not None:
+            raise UsageError("method.init would overwrite the given weights. Set method.init=null.")
+        if not self.given_masks:
+            return method
+        if not method.is_dense:
+            raise UsageError(
+                "start.run brings masks, which stay fixed, so this method has nothing to do. Use "
+                "method=dense, or start.take=weights to leave the masks behind."
+            )
+        return methods.fixed(self.given_masks)
 
     def drawn_model(self, *stream: object) -> nn.Module:
         """A model whose initial weights depend on the seed and `stream` alone."""
@@ -47,7 +80,7 @@ class Workbench:
             return self.architecture()
 
     def initial_model(self) -> nn.Module:
-        """The run's starting point: `model.weights` if given, and otherwise the seed's draw."""
+        """The run's starting point: the given weights if any, and otherwise the seed's draw."""
         return self.model_with(self.given_weights or {})
 
     def model_with(self, weights: Mapping[str, Tensor]) -> nn.Module:
@@ -76,6 +109,7 @@ class Workbench:
         *,
         round: int = 0,
         start: int = 0,
+        stop: int | None = None,
         rates: RateSchedule | None = None,
     ) -> Trainer:
         """Each round has its own data order. Later rounds bring masks that are already selected."""
@@ -88,6 +122,7 @@ class Workbench:
             self.device,
             seed=derive_seed(self.seed, "round", round),
             start=start,
+            stop=stop,
             include=selection.include,
             exclude=selection.exclude,
         )

@@ -35,7 +35,9 @@ def read_weights(source: str, torchvision_name: str | None = None) -> Weights:
     return _read_file(path)
 
 
-def fitted(weights: Weights, model: nn.Module, new_classifier: bool = False) -> Weights:
+def fitted(
+    weights: Weights, model: nn.Module, new_classifier: bool = False, key: str = "model.weights"
+) -> Weights:
     """`weights` under the model's own names, or an error that says what does not fit.
 
     With `new_classifier`, the last linear or conv layer is left out, and keeps its fresh values.
@@ -45,7 +47,7 @@ def fitted(weights: Weights, model: nn.Module, new_classifier: bool = False) -> 
     prefix = _wrapper_prefix(weights, wanted)
     weights = {n.removeprefix(prefix): t for n, t in weights.items() if n.startswith(prefix)}
     layers = [name for name, m in model.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)]
-    classifier = {f"{name}.{key}" for name in layers[-1:] for key in ("weight", "bias")}
+    classifier = {f"{name}.{part}" for name in layers[-1:] for part in ("weight", "bias")}
     fresh = classifier if new_classifier else set()
     found = {name: tensor for name, tensor in weights.items() if name not in fresh}
     missing = [
@@ -60,12 +62,12 @@ def fitted(weights: Weights, model: nn.Module, new_classifier: bool = False) -> 
             for label, names in (("lacks", missing), ("has extra", extra))
             if names
         ]
-        raise UsageError(f"model.weights is for another architecture: it {' and '.join(problems)}.")
+        raise UsageError(f"{key} is for another architecture: it {' and '.join(problems)}.")
     for name, tensor in found.items():
         if tensor.shape != wanted[name].shape:
             remedy = " For other classes, set model.new_classifier=true." * (name in classifier)
             raise UsageError(
-                f"In model.weights, {name!r} has shape {tuple(tensor.shape)}, but the model needs "
+                f"In {key}, {name!r} has shape {tuple(tensor.shape)}, but the model needs "
                 f"{tuple(wanted[name].shape)}.{remedy}"
             )
     return found

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from sparsetrain import ranks
+from sparsetrain.sparsity.inspection.report import Report
+from sparsetrain.sparsity.masking.names import Masks
 from sparsetrain.sparsity.sparsifier import Sparsifier
 
 
@@ -58,6 +60,37 @@ class FlopsMeter:
             else:
                 cost = cost + 2 * uses * (2 * tensor.mask.count_nonzero() + tensor.learner_count())
         return int(cost) if isinstance(cost, Tensor) and cost.is_cpu else cost
+
+
+class EverActive:
+    """The entries that any of a stage's masks has kept."""
+
+    def __init__(self, sparsifier: Sparsifier) -> None:
+        self._sparsifier, self._seen = sparsifier, sparsifier.revision
+        self.masks: Masks | None = sparsifier.masks
+
+    def update(self) -> None:
+        if self.masks is not None and self._seen != self._sparsifier.revision:
+            self._seen = self._sparsifier.revision
+            for name, tensor in self._sparsifier.tensors.items():
+                self.masks[name] |= tensor.mask
+
+    def restore(self, masks: Masks | None) -> None:
+        """None for a checkpoint that does not hold them: the share is then unknown."""
+        tensors = self._sparsifier.tensors
+        if masks is not None:
+            masks = {
+                name: mask.to(tensors[name].mask.device, copy=True) for name, mask in masks.items()
+            }
+        self.masks = masks
+
+    def share(self, report: Report) -> float | None:
+        """Of all conv and linear weights."""
+        if (masks := self.masks) is None:
+            return None
+        sizes = {layer.name: layer.total for layer in report.layers if layer.is_layer_weight}
+        active = (int(masks[n].count_nonzero()) if n in masks else sizes[n] for n in sizes)
+        return sum(active) / max(sum(sizes.values()), 1)
 
 
 class Window:

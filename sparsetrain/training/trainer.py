@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,9 +28,9 @@ from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.sparsifying import sparsify
 from sparsetrain.training import batching
 from sparsetrain.training.averaging import WeightAverage
-from sparsetrain.training.evaluation import evaluate
+from sparsetrain.training.evaluation import Evaluation, evaluate
 from sparsetrain.training.hardware import choose_backend, seed_global_generators, uses_channels_last
-from sparsetrain.training.meters import FlopsMeter, Window
+from sparsetrain.training.meters import EverActive, FlopsMeter, Window
 from sparsetrain.training.optimizers import OptimizerRecipe
 from sparsetrain.training.rates import RateSchedule
 from sparsetrain.training.scoring import example_input, scoring_loss
@@ -73,13 +74,14 @@ class Trainer:
         *,
         seed: int,
         start: int = 0,
+        stop: int | None = None,
         include: Globs | None = None,
         exclude: Globs = (),
     ) -> None:
         self.settings = settings = recipe.settings
         self.data, self.device, self.start = data, device, start
         self.timeline = batching.timeline_of(data.train, settings)
-        self.end = self.timeline.total_steps or 0
+        self.end = (self.timeline.total_steps or 0) if stop is None else stop
         self._seed = seed
         self._data_seed = seed if settings.data_seed is None else settings.data_seed
         self._channels_last = uses_channels_last(model, device, settings.channels_last)
@@ -121,6 +123,9 @@ class Trainer:
             raise UsageError("train.validate_every needs a validation split. Set data.validation.")
         self.window = Window(device)
         self.flops = FlopsMeter(self.sparsifier, self._uses, sizes)
+        self.ever_active = EverActive(self.sparsifier)
+        self.class_accuracy: dict[str, list[float | None]] = {}
+        """By split, from its latest evaluation."""
         self._parallel = self._data_parallel() if ranks.world_size() > 1 and self.end else None
         self._forward = self._compiled(model if self._parallel is None else self._parallel)
 
@@ -155,19 +160,23 @@ class Trainer:
         needs_copy = self._average is not None or self.settings.bn_batches
         model = self.result() if needs_copy else _with_buffers_of_main(self.model)
         splits = {"test": self.data.test, "validation": self.data.validation}
-        model.eval()
-        try:
-            scores = {
-                f"{name}_{key}": value
-                for name, split in splits.items()
-                if split is not None and name in only
-                for key, value in self._evaluate(model, split).items()
-            }
-        finally:
-            model.train()
+        scores: dict[str, float] = {}
+        for name, split in splits.items():
+            if split is not None and name in only:
+                evaluation = self.evaluate_on(model, split)
+                self.class_accuracy[name] = evaluation.class_accuracy
+                scores |= {f"{name}_{key}": value for key, value in evaluation.scores.items()}
         if not all(map(math.isfinite, scores.values())):
             raise DivergedError(self.step)
         return scores
+
+    def evaluate_on(self, model: nn.Module, split: Split) -> Evaluation:
+        predict, size = partial(self._predict, model), self.settings.eval_batch_size
+        model.eval()
+        try:
+            return evaluate(predict, split, self.data.classes, size, self.device)
+        finally:
+            model.train()
 
     def report(self) -> Report:
         """Counts and FLOPs from the present masks, quickly: connectivity is left out."""
@@ -179,9 +188,22 @@ class Trainer:
         plain = bake(self.model)
         if self._average is not None:
             self._average.write_to(plain, self.sparsifier.masks)
-        if self.settings.bn_batches:
-            self._reestimate_batch_norm(plain)
-        return _with_buffers_of_main(plain)
+        self.settle_batch_norm(plain)
+        return plain
+
+    @torch.no_grad()
+    def settle_batch_norm(self, plain: nn.Module) -> None:
+        """Re-estimate a stock model's statistics if the settings ask, and take rank 0's."""
+        if count := self.settings.bn_batches:
+            assert self.data.train is not None
+            for norm in _batch_norms(plain.eval()):
+                norm.train().reset_running_stats()
+                norm.momentum = None  # A plain mean over the batches.
+            seed = derive_seed(self._data_seed, "batch norm")
+            for data in batching.training_data(self.data.train, self.settings, seed, 0, count):
+                for inputs, _ in data.pieces:
+                    self._predict(plain, inputs)
+        _with_buffers_of_main(plain)
 
     def state_dict(self) -> dict[str, Any]:
         self.check_loss()
@@ -189,6 +211,7 @@ class Trainer:
             "model": self.model.state_dict(),
             "optimizer": named_state(self.optimizer, named_tensors(self.model)),
             "flops": self.flops.total(),
+            "ever_active": self.ever_active.masks,
             **{name: part.state_dict() for name, part in self._stateful().items()},
         }
 
@@ -198,6 +221,7 @@ class Trainer:
         self.flops.restore(state["flops"])
         for name, part in self._stateful().items():
             part.load_state_dict(state[name])
+        self.ever_active.restore(state.get("ever_active"))
 
     def _stateful(self) -> dict[str, Any]:
         parts = {
@@ -224,6 +248,7 @@ class Trainer:
                 raise
         self.window.add(summed_loss, data.examples, self.sparsifier)
         self.flops.add(flops)
+        self.ever_active.update()
         if self._average is not None and self.step > self._average_start:
             self._average.update()
 
@@ -282,21 +307,6 @@ class Trainer:
     def _autocast(self) -> AbstractContextManager[Any]:
         dtype = _AUTOCAST.get(self.settings.precision)
         return nullcontext() if dtype is None else torch.autocast(self.device.type, dtype)
-
-    def _evaluate(self, model: nn.Module, split: Split) -> dict[str, float]:
-        size = self.settings.eval_batch_size
-        return evaluate(lambda inputs: self._predict(model, inputs), split, size, self.device)
-
-    @torch.no_grad()
-    def _reestimate_batch_norm(self, plain: nn.Module) -> None:
-        assert self.data.train is not None
-        for norm in _batch_norms(plain.eval()):
-            norm.train().reset_running_stats()
-            norm.momentum = None  # A plain mean over the batches.
-        seed, count = derive_seed(self._data_seed, "batch norm"), self.settings.bn_batches
-        for data in batching.training_data(self.data.train, self.settings, seed, 0, count):
-            for inputs, _ in data.pieces:
-                self._predict(plain, inputs)
 
     def _data_parallel(self) -> DistributedDataParallel:
         # DDP regroups its buckets after the first step, which reorders sums over more than two

@@ -22,6 +22,8 @@ class LayerReport:
     """Multiply-adds for each kept weight and example. Needs an example."""
     kernel: str
     """`sparse` or `dense`: what the layer runs on."""
+    dead_units: int | None = None
+    """Rows of the weight with no connected entry. Needs an example."""
 
     @property
     def sparsity(self) -> float:
@@ -141,6 +143,9 @@ def build_report(
             is_layer_weight=slot.is_layer_weight,
             connected=int(connected[name].count_nonzero()) if name in connected else None,
             kernel=slot.mask.kernel.choice() if slot.mask and slot.mask.kernel else "dense",
+            dead_units=int((~connected[name].flatten(1).any(1)).sum())
+            if name in connected
+            else None,
             uses=None if uses is None else uses.get(name, 0.0),
         )
         for name, slot in slots.items()

@@ -1,0 +1,2 @@
+# One job after another, in the sweep's own process.
+plugin: basic

@@ -1,0 +1,4 @@
+# Workers on this machine, each with its own GPUs or its share of the cores.
+plugin: joblib
+n_jobs: null # By default one for each GPU or, without GPUs, for each core.
+ranks: 1 # Processes in each job, each with its own GPU.

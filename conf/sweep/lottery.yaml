@@ -1,0 +1,4 @@
+# The default lottery with three seeds, for bands around its curves.
+params:
+  +exp: lottery
+  seed: 0,1,2

@@ -1,0 +1,116 @@
+"""How figures look, and how they are saved."""
+
+import io
+import math
+import textwrap
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from sparsetrain.analysis.groups import Stat
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+# Okabe and Ito's colours. Lines have markers too, so colour alone never tells them apart.
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
+_MARKERS = "os^DvPX"
+_DASHES = ("-", "--", ":", "-.")
+MOST_LINES = len(_COLOURS) * 3
+_STYLE: Any = {
+    "text.parse_math": False,  # A dollar sign in a user's label is a dollar sign.
+    "text.usetex": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlesize": 10,
+    "axes.formatter.useoffset": False,
+    "grid.color": "0.9",
+    "legend.frameon": False,
+    "legend.fontsize": 9,
+    "lines.markersize": 5,
+    "pdf.fonttype": 42,  # Many venues refuse Type 3 fonts.
+}
+
+
+@dataclass(frozen=True)
+class Plot:
+    name: str
+    title: str
+    caption: str
+    draw: Callable[["Figure"], None]
+
+    def render(self, *formats: str) -> list[bytes]:
+        # Slow to import. A bare Figure needs no display and leaves pyplot's state alone.
+        import matplotlib
+        from matplotlib.figure import Figure
+
+        with matplotlib.rc_context(_STYLE):
+            figure = Figure(figsize=(8, 4.6), dpi=150, layout="constrained")
+            self.draw(figure)
+            outputs = [io.BytesIO() for _ in formats]
+            for output, format in zip(outputs, formats, strict=True):
+                figure.savefig(output, format=format)
+        return [output.getvalue() for output in outputs]
+
+
+def line_style(index: int) -> dict[str, Any]:
+    lap, colour = divmod(index, len(_COLOURS))
+    return {
+        "color": _COLOURS[colour],
+        "marker": _MARKERS[index % len(_MARKERS)],
+        "linestyle": _DASHES[lap % len(_DASHES)],
+    }
+
+
+def draw_band(axes: "Axes", xs: Sequence[float], stats: Sequence[Stat], **style: Any) -> Any:
+    """Means in percent, within one standard deviation."""
+    means = [100 * stat.mean for stat in stats]
+    spreads = [100 * (stat.std or 0) for stat in stats]
+    if any(spreads) and len(xs) == 1:
+        axes.errorbar(xs, means, spreads, color=style["color"], capsize=3)
+    elif any(spreads):
+        low, high = (
+            [m + sign * s for m, s in zip(means, spreads, strict=True)] for sign in (-1, 1)
+        )
+        axes.fill_between(xs, low, high, color=style["color"], alpha=0.15, linewidth=0)
+    return axes.plot(xs, means, **style)[0]
+
+
+def add_legend(figure: "Figure", handles: dict[str, Any]) -> None:
+    """Beside the axes, where it can cover nothing."""
+    names = [wrapped(name, 34) for name in handles]
+    lines = sum(name.count("\n") + 1.4 for name in names)
+    figure.set_figheight(max(figure.get_figheight(), 0.17 * lines + 0.4))
+    figure.set_figwidth(figure.get_figwidth() + max(0, max(map(len, handles), default=0) > 20))
+    if handles:
+        figure.legend(list(handles.values()), names, loc="outside right upper")
+
+
+def panels(figure: "Figure", titles: Sequence[str], height: float = 2.9) -> list["Axes"]:
+    """Axes in a grid, with one scale."""
+    columns = 2 if len(titles) == 4 else min(len(titles), 3)
+    rows = math.ceil(len(titles) / columns)
+    figure.set_size_inches(max(3.4 * columns, 7.5), max(height * rows + 0.5, 4))
+    grid = figure.subplots(rows, columns, sharey=True, squeeze=False).flatten().tolist()
+    for spare in grid[len(titles) :]:
+        spare.remove()
+    for axes, title in zip(grid, titles, strict=False):
+        axes.set_title(wrapped(title, 36 if columns > 1 else 80))
+    return list(grid[: len(titles)])
+
+
+def log_ticks(low: float, high: float) -> list[float]:
+    """Round values between two limits, at most about eight."""
+    powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+    for steps in ((1, 1.5, 2, 3, 4, 5, 7), (1, 2, 5), (1,)):
+        ticks = [s * 10.0**p for p in powers for s in steps if low <= s * 10.0**p <= high]
+        if len(ticks) <= 8:
+            break
+    return ticks
+
+
+def wrapped(text: str, width: int) -> str:
+    return textwrap.fill(text, width, max_lines=5, placeholder="…")

@@ -1,0 +1,82 @@
+"""Naming experiments by the settings that tell them apart."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from sparsetrain.experiments import identity
+from sparsetrain.experiments.identity import Config
+
+Settings = dict[str, Any]
+TARGET = "method.sparsity"
+_CHOICES = ("data", "model", "method", "optim", "schedule")
+_EXPERIMENTS = ("lottery", "instability")
+#: A run may resume with others of these, but they change rounding or BatchNorm's batches.
+_NUMERICS = ("train.backend", "train.accumulate", "environment.ranks")
+_IN_THE_CHOICE = ("model.name", "model.depth")
+
+
+def settings_of(config: Config) -> Settings:
+    """Everything that must be equal for two runs to be averaged."""
+    settings: Settings = {"experiment": next((e for e in _EXPERIMENTS if e in config), "train")}
+    settings |= {group: identity.choice(config, group) for group in _CHOICES}
+    if config.get("inputs", {}).get("start", {}).get("masked"):
+        settings["method"] = "fixed"
+    settings |= identity.ADDED_KEYS | identity.across_seeds(config)
+    for key in _NUMERICS:
+        section, _, name = key.partition(".")
+        settings[key] = config.get(section, {}).get(name)
+    return settings
+
+
+def distinctions(experiments: Sequence[Settings]) -> list[Settings]:
+    """For each, its method and those of its settings that differ between them.
+
+    A key that differs only because the method does, such as one method's own defaults, is left out.
+    """
+    labels: list[Settings] = [{} for _ in experiments]
+    keys = list(dict.fromkeys(key for settings in experiments for key in settings))
+    obscure = [k for k in keys if k.endswith("_target_") or k.startswith("inputs.")]
+    for key in (key for key in keys if key not in (*obscure, *_IN_THE_CHOICE)):
+        section = key.rpartition(".")[0].partition(".")[0]
+        owner = section if section in _CHOICES else "experiment" if section in _EXPERIMENTS else ""
+        shown = _differs(key, experiments, [settings.get(owner) for settings in experiments])
+        if key in ("method", TARGET) or key in ("optim.lr", "optim.weight_decay"):
+            shown = [key == "method" or any(_differs(key, experiments))] * len(experiments)
+        _add(key, labels, experiments, shown)
+    for key in (*obscure, *_IN_THE_CHOICE):  # Only where nothing plainer does it.
+        _add(key, labels, experiments, _differs(key, experiments, [repr(each) for each in labels]))
+    return labels
+
+
+def as_text(value: object) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return "".join(letter if letter.isprintable() else " " for letter in text)
+
+
+def describe(settings: Settings) -> str:
+    return ", ".join(
+        as_text(value) if key in (*_CHOICES, "experiment") else f"{key}={as_text(value)}"
+        for key, value in settings.items()
+    )
+
+
+def _differs(
+    key: str, experiments: Sequence[Settings], families: Sequence[object] | None = None
+) -> list[bool]:
+    """For each, whether the key has several values within its family."""
+    families = families or [None] * len(experiments)
+    values = defaultdict(set)
+    for settings, family in zip(experiments, families, strict=True):
+        if key != TARGET or key in settings:
+            values[family].add(repr(settings.get(key, ...)))
+    return [len(values[family]) > 1 for family in families]
+
+
+def _add(
+    key: str, labels: list[Settings], experiments: Sequence[Settings], shown: list[bool]
+) -> None:
+    for label, settings, show in zip(labels, experiments, shown, strict=True):
+        if show and key in settings and not (key == TARGET and settings[key] is None):
+            label[key] = settings[key]

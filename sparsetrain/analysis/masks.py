@@ -1,0 +1,83 @@
+"""What masks say about a network. Masks are bool tensors by plain name, True where kept."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from sparsetrain.errors import UsageError
+from sparsetrain.sparsity.inspection.connectivity import connected_masks
+from sparsetrain.sparsity.inspection.report import Report, build_report
+from sparsetrain.sparsity.masking.names import aliases_of, checked_masks, find_slots, named_tensors
+
+Masks = Mapping[str, Tensor]
+
+
+class Overlap(NamedTuple):
+    observed: float
+    """Entries that both keep, over entries that either keeps."""
+    chance: float
+    """The same for independent random masks with these counts in each tensor."""
+
+
+def effective_sparsity(model: nn.Module, masks: Masks, example: Any) -> float:
+    """The share of conv and linear weights that are pruned, or cut off from input or output."""
+    return _traced(model, masks, example).effective_sparsity or 0.0
+
+
+def dead_units(model: nn.Module, masks: Masks, example: Any) -> dict[str, int]:
+    """For each conv and linear weight, how many of its rows lie on no path through the network."""
+    layers = _traced(model, masks, example).layers
+    return {layer.name: layer.dead_units for layer in layers if layer.dead_units is not None}
+
+
+def collapsed_layers(masks: Masks) -> list[str]:
+    """The tensors with nothing left."""
+    return [name for name, mask in masks.items() if not mask.any()]
+
+
+def mask_overlap(first: Masks, second: Masks) -> Overlap:
+    """Intersection over union. Tensors that are dense in both say nothing, and are left out."""
+    _check_alike(first, second)
+    both = by_chance = kept = 0.0
+    for name, one in first.items():
+        other = second[name].to(one.device)
+        counts = int(one.count_nonzero()), int(other.count_nonzero())
+        if min(counts) < one.numel():
+            both += int((one & other).count_nonzero())
+            by_chance += counts[0] * counts[1] / one.numel()
+            kept += sum(counts)
+    if not kept:
+        return Overlap(1.0, 1.0)
+    return Overlap(both / (kept - both), by_chance / (kept - by_chance))
+
+
+def ever_active(history: Iterable[Masks]) -> float:
+    """The share of entries that at least one of a sequence of masks keeps."""
+    seen: Masks = {}
+    for masks in history:
+        _check_alike(seen or masks, masks)
+        seen = {name: mask | seen.get(name, mask) for name, mask in masks.items()}
+    if not seen:
+        raise UsageError("There are no masks in this history.")
+    return sum(int(m.count_nonzero()) for m in seen.values()) / sum(
+        map(Tensor.numel, seen.values())
+    )
+
+
+def _traced(model: nn.Module, masks: Masks, example: Any) -> Report:
+    masks = checked_masks(masks, named_tensors(model), aliases_of(find_slots(model)))
+    if not (connected := connected_masks(model, masks, example)):
+        raise UsageError(
+            "Paths are traced through conv and linear layers, in models without recurrence, "
+            "attention or embeddings."
+        )
+    return build_report(model, masks, masks, None, connected)
+
+
+def _check_alike(first: Masks, second: Masks) -> None:
+    for name in sorted(first.keys() | second.keys()):
+        if name not in first or name not in second or first[name].shape != second[name].shape:
+            raise UsageError(f"The masks are for different networks: they differ in {name!r}.")
+        if first[name].is_floating_point() or second[name].is_floating_point():
+            raise UsageError(f"The mask of {name!r} must be bool, True where kept.")

@@ -1,0 +1,51 @@
+"""Which classes pay for sparsity."""
+
+import statistics
+from collections.abc import Sequence
+
+from sparsetrain.analysis import labels
+from sparsetrain.analysis.groups import Group, sparsity_of
+from sparsetrain.errors import UsageError
+
+_KEY = "test_class_accuracy"
+
+
+def class_accuracy_change(group: Group, dense: Group) -> dict[int, float]:
+    """By class index, the group's mean test accuracy minus that of `dense`."""
+    if _test_set(group) != _test_set(dense):
+        raise UsageError("The two groups were tested on different data.")
+    if not (has_classes(group) and has_classes(dense)):
+        raise UsageError("These runs do not record accuracy by class.")
+    ours, theirs = _means(group), _means(dense)
+    return {index: ours[index] - theirs[index] for index in ours}
+
+
+def has_classes(group: Group) -> bool:
+    return all(_KEY in result for result in group.results)
+
+
+def dense_references(groups: Sequence[Group]) -> dict[Group, Group]:
+    """For each sparse group, the dense one of its data and model that is most like it."""
+    settings = {group: labels.settings_of(group.runs[0].config) for group in groups}
+    usable = [group for group in groups if has_classes(group) and group.stage != "trunk"]
+    dense = [group for group in usable if sparsity_of(group) == 0]
+    references = {}
+    for group in (each for each in usable if sparsity_of(each) > 0):
+        own = settings[group]
+        likeness = {
+            other: sum(own.get(key) == value for key, value in settings[other].items())
+            for other in dense
+            if all(settings[other].get(key) == own.get(key) for key in ("inputs.data", "model"))
+        }
+        if likeness:
+            references[group] = max(likeness, key=likeness.__getitem__)
+    return references
+
+
+def _test_set(group: Group) -> object:
+    return group.runs[0].config["inputs"]["data"]
+
+
+def _means(group: Group) -> dict[int, float]:
+    by_class = zip(*(result[_KEY] for result in group.results), strict=True)
+    return {i: statistics.fmean(seeds) for i, seeds in enumerate(by_class) if None not in seeds}

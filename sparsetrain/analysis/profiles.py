@@ -1,0 +1,149 @@
+"""Figures along training, along the layers and along an interpolation, in a panel for each line."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING, TypeVar
+
+from sparsetrain.analysis import drawing
+from sparsetrain.analysis.drawing import Plot
+from sparsetrain.analysis.groups import Group, Stat, name_of, series_of, sparsity_of
+from sparsetrain.analysis.runs import Run
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+T = TypeVar("T")
+_Curve = dict[float, Stat]
+_Panels = dict[str, dict[str, _Curve]]
+_MOST_PANELS, _MOST_CURVES, _MOST_POINTS, _MOST_NAMED_LAYERS = 12, 6, 200, 8
+_CHOSEN = f"At most {_MOST_PANELS} panels are drawn, with {_MOST_CURVES} sparsities each."
+
+
+def training_curves(groups: Sequence[Group], runs: Sequence[Run]) -> Plot | None:
+    panels = _panels(groups, lambda group: _accuracy_curve(group.runs, group.stage))
+    for run in _spread([run for run in runs if not run.finished], 3):
+        rows = [row for row in run.rows() if row["stage"] not in run.stages]
+        if rows and (curve := _accuracy_curve([run], rows[-1]["stage"])):
+            panels[f"{rows[-1]['stage']} of {run.path.absolute().name}"] = {"unfinished": curve}
+    caption = f"The mean over seeds, within one standard deviation. {_CHOSEN}"
+    draw = partial(_draw, panels, "Step", "Test accuracy (%)", _step_axis)
+    return Plot("training", "Training curves", caption, draw) if panels else None
+
+
+def layer_densities(groups: Sequence[Group]) -> Plot | None:
+    sparse = [group for group in groups if group.results[0]["sparsity"] > 0]
+    panels = _panels(sparse, _density_curve)
+    layers = {tuple(group.results[0].get("layers", ())) for group in sparse}
+    names = layers.pop() if len(layers) == 1 else ()
+    caption = f"The mean over seeds. A line breaks at a layer that is empty. {_CHOSEN}"
+    draw = partial(_draw, panels, "Layer", "Density (%)", partial(_layer_axes, names))
+    return Plot("layers", "Density of each layer", caption, draw) if panels else None
+
+
+def interpolations(groups: Sequence[Group]) -> Plot | None:
+    panels: _Panels = {}
+    for group in islice((g for g in groups if "interpolation" in g.results[0]), _MOST_PANELS):
+        paths = [result["interpolation"] for result in group.results]
+        panels[name_of(group).removesuffix(f", {group.stage}")] = {
+            split: {
+                index / (len(paths[0]["test_error"]) - 1): Stat.of(errors)
+                for index, errors in enumerate(
+                    zip(*(p[f"{split}_error"] for p in paths), strict=True)
+                )
+            }
+            for split in ("test", "train")
+        }
+    caption = "The error on the straight line between the two trained copies."
+    draw = partial(_draw, panels, "From the first copy to the second", "Error (%)", lambda _: None)
+    return Plot("interpolation", "Linear mode connectivity", caption, draw) if panels else None
+
+
+def _panels(groups: Sequence[Group], curve_of: Callable[[Group], _Curve]) -> _Panels:
+    panels = {}
+    for title, line in islice(series_of(groups).items(), _MOST_PANELS):
+        curves = {_sparsity_label(group): curve_of(group) for group in _spread(line, _MOST_CURVES)}
+        if curves := {name: curve for name, curve in curves.items() if curve}:
+            panels[title] = curves
+    return panels
+
+
+def _sparsity_label(group: Group) -> str:
+    sparsity = sparsity_of(group)
+    digits = max(1, math.ceil(-math.log10(max(1 - sparsity, 1e-9))) - 1)
+    return f"{round(100 * sparsity, digits):g}% sparse" if sparsity else "dense"
+
+
+def _spread(items: Sequence[T], most: int) -> list[T]:
+    """Evenly chosen, with the first and the last."""
+    if len(items) <= most:
+        return list(items)
+    return [items[round(index * (len(items) - 1) / (most - 1))] for index in range(most)]
+
+
+def _accuracy_curve(runs: Sequence[Run], stage: str) -> _Curve:
+    """At the steps where every run was tested."""
+    by_step = defaultdict(list)
+    for row in (row for run in runs for row in run.rows(stage) if "test_accuracy" in row):
+        by_step[row["step"]].append(row["test_accuracy"])
+    steps = sorted(step for step, values in by_step.items() if len(values) == len(runs))
+    return {step: Stat.of(by_step[step]) for step in _spread(steps, _MOST_POINTS)}
+
+
+def _density_curve(group: Group) -> _Curve:
+    seeds = [result.get("layers", {}).values() for result in group.results]
+    return {
+        number: Stat(
+            Stat.of([each["kept"] / each["total"] for each in layer]).mean or math.nan, 0, 1
+        )
+        for number, layer in enumerate(zip(*seeds, strict=True), 1)
+    }
+
+
+def _draw(
+    panels: _Panels, x_label: str, y_label: str, finish: Callable[["Axes"], None], figure: "Figure"
+) -> None:
+    names = sorted({name for curves in panels.values() for name in curves}, key=_by_sparsity)
+    shared = len(names) <= _MOST_CURVES + 1  # Otherwise each panel needs its own legend.
+    handles = {}
+    for axes, curves in zip(drawing.panels(figure, list(panels)), panels.values(), strict=True):
+        for index, (name, curve) in enumerate(curves.items()):
+            style = drawing.line_style(names.index(name) if shared else index)
+            style |= {"markevery": max(len(curve) // 8, 1), "markersize": 4, "label": name}
+            handles[name] = drawing.draw_band(axes, list(curve), list(curve.values()), **style)
+        finish(axes)
+        if not shared:
+            axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.12), ncols=2, fontsize=8)
+    figure.supxlabel(x_label, fontsize=10)
+    figure.supylabel(y_label, fontsize=10)
+    if shared:
+        drawing.add_legend(figure, {name: handles[name] for name in names})
+    else:
+        figure.set_figheight(figure.get_figheight() * 1.2)
+
+
+def _by_sparsity(name: str) -> tuple[float, str]:
+    number, percent, _ = name.partition("%")
+    return float(number) if percent else 0.0, name
+
+
+def _step_axis(axes: "Axes") -> None:
+    axes.locator_params(axis="x", nbins=4, integer=True)
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+
+
+def _layer_axes(names: Sequence[str], axes: "Axes") -> None:
+    axes.set_yscale("log")
+    axes.minorticks_off()
+    lowest = min(line.dataLim.y0 for line in axes.figure.axes if line.has_data())
+    ticks = drawing.log_ticks(min(lowest, 50) / 1.3, 100)
+    axes.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
+    axes.set_ylim(min(lowest, 50) / 1.3, 120)
+    if 0 < len(names) <= _MOST_NAMED_LAYERS:
+        short = [name.removesuffix(".weight") for name in names]
+        axes.set_xticks(range(1, len(names) + 1), short, rotation=0 if len(names) < 5 else 60)
+    else:
+        axes.locator_params(axis="x", integer=True)

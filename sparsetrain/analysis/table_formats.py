@@ -1,0 +1,124 @@
+"""A table, and its forms for the terminal, CSV, Markdown and LaTeX. Text stays text in each."""
+
+import csv
+import io
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import rich.table
+from rich import box
+from rich.console import Console
+from rich.text import Text
+
+from sparsetrain.analysis.groups import Stat
+from sparsetrain.analysis.labels import as_text
+
+_LATEX = {
+    **{letter: "\\" + letter for letter in "&%$#_{}"},
+    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
+    **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"},
+    **{"±": r"$\pm$", "×": r"$\times$"},
+}
+
+
+@dataclass(frozen=True)
+class Column:
+    key: str
+    title: str
+    number: str | None = None
+    """How numbers are shown, such as `.2%`. A column without it is text."""
+
+    def show(self, value: Any) -> str:
+        if value is None:
+            return ""
+        if isinstance(value, Stat):
+            spread = "" if value.std is None else f" ± {self.show(value.std).lstrip('+')}"
+            return self.show(value.mean) + spread
+        if self.number is None or isinstance(value, str):
+            return as_text(value)
+        return format(value, self.number).removesuffix("%")
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: Sequence[Column]
+    rows: Sequence[Mapping[str, Any]]
+    caption: str = ""
+
+    @property
+    def used(self) -> list[Column]:
+        return [c for c in self.columns if any(row.get(c.key) is not None for row in self.rows)]
+
+    @property
+    def cells(self) -> list[list[str]]:
+        columns = self.used
+        return [[column.show(row.get(column.key)) for column in columns] for row in self.rows]
+
+
+def print_table(table: Table, console: Console) -> None:
+    shown = rich.table.Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for column in table.used:
+        justify: Any = "right" if column.number else "left"
+        shown.add_column(Text(as_text(column.title)), justify=justify, overflow="fold")
+    for row in table.cells:
+        shown.add_row(*map(Text, row))
+    width = console.width
+    if not console.is_terminal:  # A log has no right edge to wrap at.
+        console.width = 10_000
+    console.print(shown)
+    console.width = width
+
+
+def as_csv(table: Table) -> str:
+    """Unrounded, with fractions as fractions, and a statistic as two columns."""
+    parts = {
+        column.key: ("mean", "std")
+        for column in table.used
+        if any(isinstance(row.get(column.key), Stat) for row in table.rows)
+    }
+    fields = [(c.key, part) for c in table.used for part in parts.get(c.key, ("",))]
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(_for_spreadsheets(f"{key}_{part}" if part else key) for key, part in fields)
+    for row in table.rows:
+        values = (getattr(row.get(k), part, None) if part else row.get(k) for k, part in fields)
+        writer.writerow(map(_for_spreadsheets, values))
+    return text.getvalue()
+
+
+def as_markdown(table: Table) -> str:
+    titles = [markdown_text(column.title) for column in table.used]
+    rule = ["--:" if column.number else "---" for column in table.used]
+    rows = [titles, rule, *([markdown_text(cell) for cell in row] for row in table.cells)]
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def markdown_text(text: str) -> str:
+    return re.sub(r"([\\`*\[\]|<>&$~]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", as_text(text))
+
+
+def as_latex(table: Table) -> str:
+    """A `tabular` that needs the booktabs package."""
+
+    def line(cells: Sequence[str]) -> str:
+        return " & ".join(as_text(cell).translate(str.maketrans(_LATEX)) for cell in cells) + r" \\"
+
+    alignment = "".join("r" if column.number else "l" for column in table.used)
+    lines = [
+        *(rf"\begin{{tabular}}{{{alignment}}}", r"\toprule"),
+        *(line([column.title for column in table.used]), r"\midrule"),
+        *map(line, table.cells),
+        *(r"\bottomrule", r"\end{tabular}"),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _for_spreadsheets(value: Any) -> Any:
+    """They run text that starts like a formula, unless an apostrophe leads it."""
+    if value is None or isinstance(value, int | float):
+        return value
+    text = as_text(value)
+    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -1,0 +1,101 @@
+"""Figures of final accuracy against what it cost."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from sparsetrain.analysis import drawing
+from sparsetrain.analysis.drawing import Plot
+from sparsetrain.analysis.groups import Group, Stat, series_of, sparsity_of
+from sparsetrain.analysis.tables import MEASURES, mean
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_Points = list[tuple[float, Stat]]
+_BANDS = "Bands and bars are one standard deviation over seeds."
+
+
+def against_sparsity(groups: Sequence[Group], measure: str) -> Plot:
+    lines, left_out = _lines(groups, measure, lambda group: 1 - sparsity_of(group))
+    title = f"{MEASURES[measure].capitalize()} against sparsity"
+    return Plot("sparsity", title, _BANDS + left_out, partial(_draw_sparsity, lines, measure))
+
+
+def against_flops(groups: Sequence[Group], measure: str) -> Plot | None:
+    lines, left_out = _lines(groups, measure, lambda group: mean(group, "total_training_flops"))
+    title = f"{MEASURES[measure].capitalize()} against training FLOPs"
+    caption = f"Theoretical FLOPs, with the stages that led to each point. {_BANDS}{left_out}"
+    return Plot("flops", title, caption, partial(_draw_flops, lines, measure)) if lines else None
+
+
+def _lines(
+    groups: Sequence[Group], measure: str, position: Callable[[Group], float | None]
+) -> tuple[dict[str, _Points], str]:
+    """Points at 0 are left out, since both axes are logarithmic."""
+    lines = {}
+    for name, line in series_of(groups).items():
+        found = ((position(group), group.stat(measure)) for group in line)
+        if points := [(x, stat) for x, stat in found if x and stat]:
+            lines[name] = points
+    most = drawing.MOST_LINES
+    note = f" Only the first {most} of {len(lines)} lines are drawn." * (len(lines) > most)
+    return dict(islice(lines.items(), most)), note
+
+
+def _draw_sparsity(lines: dict[str, _Points], measure: str, figure: "Figure") -> None:
+    axes = _axes(figure, measure)
+    handles, levels = {}, [name for name, points in lines.items() if points[0][0] == 1]
+    densities = [x for points in lines.values() for x, _ in points]
+    for name, style in _styles(lines).items():
+        xs, stats = zip(*lines[name], strict=True)
+        if xs == (1,) and len(densities) > 1:  # A dense run is a level to compare with.
+            handles[name] = _draw_level(axes, stats[0], style["color"])
+            densities.remove(1)
+        else:
+            handles[name] = drawing.draw_band(axes, xs, stats, **style)
+    if len(levels) == 1 and len(lines[levels[0]]) > 1:  # So is a lottery's round 0.
+        handles["dense"] = _draw_level(axes, lines[levels[0]][0][1], "0.3")
+    low, high = min(densities, default=1) / 1.25, max(densities, default=1) * 1.15
+    ticks = drawing.log_ticks(low, min(high, 1))
+    axes.set_xticks(ticks, [f"{100 * (1 - tick):.7g}" for tick in ticks])
+    axes.set_xlim(high, low)
+    axes.set_xlabel("Sparsity (%), spaced by the logarithm of density")
+    drawing.add_legend(figure, handles)
+
+
+def _draw_flops(lines: dict[str, _Points], measure: str, figure: "Figure") -> None:
+    axes = _axes(figure, measure)
+    handles = {}
+    for name, style in _styles(lines).items():
+        xs, stats = zip(*lines[name], strict=True)
+        handles[name] = drawing.draw_band(axes, xs, stats, **style)
+    flops = [x for points in lines.values() for x, _ in points]
+    low, high = min(flops) / 1.3, max(flops) * 1.3
+    ticks = drawing.log_ticks(low, high)
+    axes.set_xticks(ticks, [f"{tick:.2g}".replace("e+0", "e").replace("+", "") for tick in ticks])
+    axes.set_xlim(low, high)
+    axes.set_xlabel("Training FLOPs")
+    drawing.add_legend(figure, handles)
+
+
+def _styles(lines: dict[str, _Points]) -> dict[str, dict[str, str]]:
+    others = [name for name in lines if name != "dense"]
+    grey = {"color": "0.3", "marker": "*", "linestyle": "none", "markersize": "9"}
+    return {n: grey if n == "dense" else drawing.line_style(others.index(n)) for n in lines}
+
+
+def _axes(figure: "Figure", measure: str) -> "Axes":
+    axes = figure.subplots()
+    axes.set_xscale("log")
+    axes.minorticks_off()
+    axes.set_ylabel(f"{MEASURES[measure].capitalize()} (%)")
+    return axes
+
+
+def _draw_level(axes: "Axes", stat: Stat, colour: str) -> object:
+    level, spread = 100 * stat.mean, 100 * (stat.std or 0)
+    axes.axhspan(level - spread, level + spread, color=colour, alpha=0.12, linewidth=0)
+    return axes.axhline(level, color=colour, linestyle="--", linewidth=1.2)

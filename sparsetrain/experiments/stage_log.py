@@ -1,0 +1,136 @@
+"""What is recorded of a stage: its rows while it trains, and its result."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from sparsetrain import ranks
+from sparsetrain.experiments.early_stop import EarlyStop
+from sparsetrain.experiments.intervals import Intervals
+from sparsetrain.experiments.metrics_log import Row
+from sparsetrain.experiments.recorder import Recorder
+from sparsetrain.experiments.run_folder import Result
+from sparsetrain.sparsity.inspection.report import LayerReport, Report
+from sparsetrain.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    round: int = 0
+    control: str | None = None
+    parent: Result | None = None
+    """The stage that this one's masks came from."""
+    rewind_step: int | None = None
+    """A step at which to save the weights, for later stages to start from."""
+    measure: Callable[[Trainer], Result] | None = None
+    """Adds to the result. Every rank calls it once the stage has trained."""
+
+
+class StageLog:
+    """Every rank makes the same calls."""
+
+    def __init__(
+        self, stage: Stage, trainer: Trainer, recorder: Recorder, intervals: Intervals
+    ) -> None:
+        self._stage, self._trainer = stage, trainer
+        self._recorder, self._intervals = recorder, intervals
+        self._stops_early = trainer.settings.validate_every is not None
+        resumes = self._stops_early and trainer.step > trainer.start
+        earlier = ranks.on_main(lambda: recorder.rows_of(stage.name)) if resumes else []
+        self._early_stop = EarlyStop(row for row in earlier if intervals.validates(row["step"]))
+
+    def after_step(self) -> None:
+        trainer, step = self._trainer, self._trainer.step
+        evaluates, validates = self._intervals.evaluates(step), self._intervals.validates(step)
+        if not (evaluates or validates or self._intervals.logs(step)):
+            return
+        trainer.check_loss()
+        scores = trainer.evaluate() if evaluates else {}
+        if validates and not evaluates:  # The test split matters only where training might stop.
+            scores = trainer.evaluate(["validation"])
+            if self._early_stop.would_move_to(scores):
+                scores = trainer.evaluate(["test"]) | scores
+        self._log(scores, validates)
+
+    def finish(self) -> Result:
+        trainer = self._trainer
+        trainer.check_loss()
+        row = self._log(trainer.evaluate(), self._stops_early)
+        measured = {
+            "test_class_accuracy": trainer.class_accuracy["test"],
+            **(self._stage.measure(trainer) if self._stage.measure else {}),
+        }
+        weights = trainer.result().state_dict()
+        return ranks.on_main(lambda: self._write_result(row, measured, weights))
+
+    def _log(self, scores: dict[str, float], may_stop_here: bool) -> Row:
+        stage, trainer, report = self._stage, self._trainer, self._trainer.report()
+        earlier = stage.parent or {"total_steps": 0, "total_training_flops": 0}
+        row = {
+            "stage": stage.name,
+            "round": stage.round,
+            "control": stage.control,
+            "step": trainer.step,
+            "epoch": trainer.step / (trainer.timeline.steps_per_epoch or 1),
+            "total_step": earlier["total_steps"] + trainer.step - trainer.start,
+            "final": trainer.step == trainer.end,
+            "lr": trainer.rate,
+            **trainer.window.take(),
+            **scores,
+            **_sparsities(report),
+            "inference_flops": round(report.flops or 0),
+            "training_flops": trainer.flops.total(),
+            "total_training_flops": earlier["total_training_flops"] + trainer.flops.total(),
+            "layer_sparsity": {layer.name: layer.sparsity for layer in report.layers},
+        }
+        if may_stop_here:
+            self._early_stop.see(row)
+        ranks.on_main(lambda: self._recorder.log(row))
+        return row
+
+    def _write_result(self, row: Row, measured: Result, weights: dict[str, Any]) -> Result:
+        stage, trainer, report = self._stage, self._trainer, self._trainer.sparsifier.report()
+        if report.empty_layers:
+            emptied = ", ".join(report.empty_layers)
+            warnings.warn(f"{stage.name} has no weights left in {emptied}.", stacklevel=2)
+        result = {
+            "name": stage.name,
+            "round": stage.round,
+            "control": stage.control,
+            **_sparsities(report),
+            "effective_sparsity": report.effective_sparsity,
+            "ever_active": trainer.ever_active.share(report),
+            **{
+                k: v
+                for k, v in row.items()
+                if k.startswith(("test_", "validation_")) or "flops" in k
+            },
+            **self._early_stop.result(),
+            "dense_inference_flops": round(report.dense_flops or 0),
+            "steps": trainer.step - trainer.start,
+            "total_steps": row["total_step"],
+            "parameters": report.parameters,
+            "empty_layers": report.empty_layers,
+            **measured,
+            "layers": {each.name: _layer_entry(each) for each in report.layers},
+        }
+        dense = {each.name: torch.ones(each.shape, dtype=torch.bool) for each in report.layers}
+        self._recorder.flush()
+        self._recorder.folder.finish_stage(result, weights, dense | trainer.sparsifier.masks)
+        return result
+
+
+def _sparsities(report: Report) -> dict[str, float]:
+    keys = ("sparsity", "masked_sparsity", "parameter_sparsity")
+    return {key: getattr(report, key) for key in keys}
+
+
+def _layer_entry(layer: LayerReport) -> dict[str, Any]:
+    entry = {"kept": layer.kept, "total": layer.total, "kernel": layer.kernel}
+    if layer.dead_units is None:
+        return entry
+    return entry | {"units": layer.shape[0], "dead_units": layer.dead_units}

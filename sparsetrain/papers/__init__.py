@@ -1,0 +1,1 @@
+"""Published claims as checks: reading them, judging them, and keeping the record."""

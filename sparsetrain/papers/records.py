@@ -1,0 +1,107 @@
+"""The record of a reproduction: each seed's values, how they were made, and the page about them."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from sparsetrain import files
+from sparsetrain.analysis.drawing import Plot
+from sparsetrain.analysis.table_formats import Column, Table, as_markdown, markdown_text
+from sparsetrain.errors import UsageError
+from sparsetrain.papers.claims import Paper, Verdict, judge
+
+FORMAT = 1
+_BOUNDS = {"within": "±{}", "at_least": "−{}, no upper limit", "at_most": "+{}, no lower limit"}
+
+
+@dataclass(frozen=True)
+class Record:
+    command: str
+    changes: list[str]
+    """How the run departs from the paper's sweep. With any, it is no reproduction."""
+    environments: list[dict[str, Any]]
+    values: list[dict[str, Any]]
+
+    def verdicts(self, paper: Paper) -> list[Verdict]:
+        return [judge(claim, self.values) for claim in paper.claims]
+
+    def outcome(self, paper: Paper) -> str:
+        if self.changes:
+            return f"SHORTENED OR CHANGED, so no reproduction: {', '.join(self.changes)}"
+        held = sum(verdict.held for verdict in self.verdicts(paper))
+        return f"{held} of {len(paper.claims)} claims held" if paper.claims else "run; no claims"
+
+
+def read_record(folder: Path) -> Record | None:
+    if not (path := folder / "values.json").exists():
+        return None
+    try:
+        content = json.loads(files.read_text(path))
+        if (version := content.pop("format")) <= FORMAT:
+            return Record(**content)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise files.DamagedFileError(f"{path} is damaged: {error}") from None
+    raise UsageError(f"A newer sparsetrain wrote {path} (format {version}). Upgrade.")
+
+
+def write_record(folder: Path, record: Record, paper: Paper, table: Table, plot: Plot) -> None:
+    files.write_bytes(folder / "figure.png", plot.render("png")[0])
+    files.write_text(folder / "README.md", _page(record, paper, table, plot))
+    content = {"format": FORMAT, **asdict(record), "values": []}
+    rows = ",\n".join(f"    {json.dumps(row)}" for row in record.values)  # One line each.
+    text = json.dumps(content, indent=2).removesuffix("[]\n}")
+    files.write_text(folder / "values.json", f"{text}[\n{rows}\n  ]\n}}\n")
+
+
+def claims_table(record: Record, paper: Paper) -> Table:
+    sources = list(dict.fromkeys(claim.source for claim in paper.claims))
+    rows = []
+    for verdict in record.verdicts(paper):
+        claim, word = verdict.claim, "held" if verdict.held else "MISSED"
+        in_percent = "accuracy" in claim.measure and claim.over is None
+        sign = "+" * (claim.minus is not None)
+        number = Column("", "", f"{sign}.2%" if in_percent else f"{sign}.3g")
+        mark = f" [{sources.index(claim.source) + 1}]" * (len(sources) > 1)
+        rows.append(
+            {
+                "claim": claim.text + " (%)" * in_percent,
+                "published": number.show(claim.published) + mark,
+                "ours": number.show(verdict.ours),
+                "seeds": verdict.ours and verdict.ours.count,
+                "tolerance": _BOUNDS[claim.bound].format(number.show(claim.tolerance).lstrip("+")),
+                "verdict": "not judged" if record.changes or verdict.ours is None else word,
+            }
+        )
+    columns = [
+        Column("claim", "claim"),
+        *(Column(key, key, "d") for key in ("published", "ours", "seeds", "tolerance")),
+        Column("verdict", "verdict"),
+    ]
+    numbered = [f"[{n}] {source}" for n, source in enumerate(sources, 1)]
+    caption = f"Source: {sources[0]}." if len(sources) == 1 else f"Sources: {'; '.join(numbered)}."
+    return Table("Claims", columns, rows, caption if sources else "")
+
+
+def findings(record: Record, paper: Paper) -> list[str]:
+    """One for each group of misses that has been investigated."""
+    missed = [] if record.changes else [v.claim for v in record.verdicts(paper) if not v.held]
+    return list(dict.fromkeys(claim.finding for claim in missed if claim.finding))
+
+
+def _page(record: Record, paper: Paper, table: Table, plot: Plot) -> str:
+    outcome, claims = record.outcome(paper), claims_table(record, paper)
+    keys = dict.fromkeys(key for each in record.environments for key in each)
+    made_with = Table("", [Column(key, key) for key in keys], record.environments)
+    parts = [f"# {markdown_text(paper.title)}"]
+    parts += [f"**{markdown_text(outcome)}.**"] if paper.claims or record.changes else []
+    parts += [markdown_text(paper.notes)] if paper.notes else []
+    parts += [as_markdown(claims), markdown_text(claims.caption)] if claims.rows else []
+    if found := findings(record, paper):
+        parts += ["## The misses", *map(markdown_text, found)]
+    parts += [
+        *("## Results", f"![{plot.title}](figure.png)", as_markdown(table)),
+        f"{table.caption} [values.json](values.json) has each seed's values.",
+        *("## How it was made", f"```sh\n{record.command}\n```", as_markdown(made_with)),
+    ]
+    return "\n\n".join(part.strip() for part in parts) + "\n"

@@ -1,0 +1,44 @@
+"""`python -m sparsetrain.report DIR [DIR ...]`"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from sparsetrain.analysis.report import RunsReport
+from sparsetrain.analysis.runs import load_runs
+from sparsetrain.analysis.tables import MEASURES
+from sparsetrain.config import command
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_intermixed_args(argv)
+    return command.exit_status(lambda: _report(arguments))
+
+
+def _report(arguments: argparse.Namespace) -> int:
+    folders, console = [path.expanduser() for path in arguments.folders], command.make_console()
+    out = (arguments.out or (folders[0] if len(folders) == 1 else Path())).expanduser()
+    title = ", ".join(folder.resolve().name for folder in folders[:3]) + ", …" * (len(folders) > 3)
+    report = RunsReport(load_runs(*folders), title, arguments.measure)
+    report.print(console)
+    report.write(out, for_papers=True)
+    console.print(f"Open {out / 'report.html'}. Tables and figures are in {out / 'report'}")
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m sparsetrain.report",
+        description="Tables and figures over seeds, from runs and sweeps, finished or not.",
+    )
+    parser.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="a run, or many")
+    parser.add_argument(
+        "--out", type=Path, help="by default DIR, or the working directory if there are several"
+    )
+    parser.add_argument("--measure", choices=MEASURES, default="test_accuracy")
+    return parser
+
+
+if __name__ == "__main__":
+    sys.exit(main())

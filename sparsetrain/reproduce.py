@@ -1,0 +1,99 @@
+"""`python -m sparsetrain.reproduce [NAME [KEY=VALUE ...]]`"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.console import Console
+
+from sparsetrain.analysis.table_formats import Column, Table, print_table
+from sparsetrain.config import command
+from sparsetrain.config.composing import Composer, composer
+from sparsetrain.errors import UsageError
+from sparsetrain.papers import records, reproducing
+from sparsetrain.papers.claims import Paper, load_paper, paper_names
+from sparsetrain.sweeps.sweeping import Sweep
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_intermixed_args(argv)
+
+    def act() -> int:
+        with composer(arguments.config_dir) as configs:
+            if arguments.overrides:
+                return _reproduce(arguments, configs, command.make_console())
+            return _list(arguments.results, configs, command.make_console())
+
+    return command.exit_status(act)
+
+
+def _list(results: Path, configs: Composer, console: Console) -> int:
+    rows = []
+    for name in paper_names(configs):
+        paper, record = load_paper(name, configs), records.read_record(results / name)
+        state = "not run in full" if record is None else record.outcome(paper)
+        rows.append({"name": name, "paper": paper.title, "cost": paper.cost, "state": state})
+    print_table(Table("Papers", [Column(key, key) for key in rows[0]], rows), console)
+    console.print(f"The states are those of the records in {results}")
+    return 0
+
+
+def _reproduce(arguments: argparse.Namespace, configs: Composer, console: Console) -> int:
+    name, *overrides = arguments.overrides
+    paper, folder = load_paper(name, configs), arguments.results / name
+    if arguments.recorded:
+        if overrides or arguments.dry_run:
+            raise UsageError("--recorded runs nothing, so it takes no overrides or --dry-run.")
+        if (record := records.read_record(folder)) is None:
+            raise UsageError(f"{folder} has no record. Leave out --recorded to make one.")
+        _print_claims(record, paper, console)
+        return 0
+    if paper.untrained is not None:
+        outcome = reproducing.from_counting(name, paper, overrides, configs)
+    else:
+        sweep = Sweep(reproducing.sweep_overrides(name, overrides), configs)
+        if arguments.dry_run:
+            sweep.show(console)
+            return 0
+        if status := sweep.run(console, paper.measure):
+            return status
+        outcome = reproducing.from_runs(name, paper, overrides, sweep)
+    _print_claims(outcome.record, paper, console)
+    if not arguments.dry_run and command.is_first_process():
+        folder = outcome.home / "shortened" if outcome.record.changes else folder
+        records.write_record(folder, outcome.record, paper, outcome.table, outcome.plot)
+        console.print(f"The record is in {folder}")
+    return 0
+
+
+def _print_claims(record: records.Record, paper: Paper, console: Console) -> None:
+    console.print(paper.title)
+    if (table := records.claims_table(record, paper)).rows:
+        print_table(table, console)
+    for text in filter(None, (table.caption, paper.notes, *records.findings(record, paper))):
+        console.print(text)
+    console.print(f"{record.outcome(paper)}.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = command.overrides_parser(
+        "reproduce",
+        "Run or resume a paper's sweep, and judge its claims. With no NAME, list the papers.",
+        listed=("launcher",),
+    )
+    parser.usage = "%(prog)s [options] [NAME [KEY=VALUE ...]]"
+    parser.add_argument("--dry-run", action="store_true", help="check and list the jobs")
+    parser.add_argument("--recorded", action="store_true", help="judge the saved values instead")
+    parser.add_argument(
+        "--results",
+        type=lambda text: Path(text).expanduser(),
+        default="results",
+        metavar="DIR",
+        help="the folder of the records; by default results",
+    )
+    return parser
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Many runs from one command: the grid, its plan, and launching it through Hydra."""

@@ -1,0 +1,27 @@
+"""`python -m sparsetrain.sweeps.child CONFIG LOCK`: one job of a sweep, as it was checked."""
+
+import json
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
+from filelock import FileLock
+
+from sparsetrain.config import command
+from sparsetrain.config.job import Job
+from sparsetrain.training import hardware
+
+
+def _run(config: Path, lock: Path) -> int:
+    job = Job(json.loads(config.read_text(encoding="utf-8")))
+    # The job of a killed worker may still be running. Once it ends, this one has nothing to train.
+    with FileLock(lock) if command.is_first_process() else nullcontext():
+        job.run(command.make_console())
+    return 0
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(command.exit_status(lambda: _run(*map(Path, sys.argv[1:]))))
+    finally:
+        hardware.leave_ranks()

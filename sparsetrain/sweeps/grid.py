@@ -1,0 +1,144 @@
+"""From a sweep file and a command line to the overrides of each job."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import yaml
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Glob, Override
+from hydra.errors import HydraException
+
+from sparsetrain.config.composing import Composer, groups, key_of, quoted
+from sparsetrain.errors import UsageError, suggest
+
+MOST_JOBS = 10_000
+_FILE_KEYS = ("params", "cases", "paper")
+_HYDRAS_NAMES = {"hydra/launcher": "launcher", "hydra.launcher.": "launcher."}
+
+
+@dataclass(frozen=True)
+class Grid:
+    name: str | None
+    """That of the sweep file, if there is one."""
+    jobs: list[list[str]]
+    launcher: list[str]
+    """The overrides that choose and set up the launcher."""
+
+
+def make_grid(overrides: Sequence[str], composer: Composer) -> Grid:
+    overrides = [_in_our_names(override) for override in overrides]
+    names = [each.partition("=")[2] for each in overrides if key_of(each) == "sweep"]
+    if len(names) > 1:
+        raise UsageError("Give +sweep= only once.")
+    name = names[0].removesuffix(".yaml") if names else None
+    typed = [each for each in overrides if key_of(each) != "sweep"]
+    params, cases = _read_cases(name, composer) if name is not None else ([], [[]])
+    lines = [_replacing(_replacing(params, case), typed) for case in cases]
+    launchers = [[each for each in line if _is_for_launcher(each)] for line in lines]
+    if any(each != launchers[0] for each in launchers):
+        raise UsageError("A sweep has one launcher. Move its keys from cases to params.")
+    try:
+        parsed = [_parsed([o for o in line if not _is_for_launcher(o)], composer) for line in lines]
+        if sum(map(_size, parsed)) > MOST_JOBS:
+            raise UsageError(f"That is more than the limit of {MOST_JOBS:,} jobs.")
+        jobs = [job for line in parsed for job in BasicSweeper.split_arguments(line, None)[0]]
+    except HydraException as error:
+        raise UsageError(str(error)) from None
+    if not jobs:
+        raise UsageError("The grid is empty: one of its axes has no values.")
+    return Grid(name, _without_foreign_keys(jobs, composer), launchers[0])
+
+
+def read_sweep_file(name: str, composer: Composer) -> dict[str, Any]:
+    """Every value stays text, for Hydra to read: YAML would take `2:4` for 124."""
+    try:
+        content = yaml.load(composer.text_of("sweep", name), _TextLoader)
+    except yaml.YAMLError as error:
+        raise UsageError(f"sweep/{name}.yaml is not valid: {error}") from None
+    if not isinstance(content, dict):
+        raise UsageError(f"sweep/{name}.yaml needs a mapping with params, or cases, or both.")
+    for key in content.keys() - set(_FILE_KEYS):
+        raise UsageError(f"sweep/{name}.yaml has the key {key!r}. {suggest(key, _FILE_KEYS)}")
+    return content
+
+
+class _TextLoader(yaml.BaseLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        keys = [key.value for key, _ in node.value]
+        if repeated := [key for key in keys if keys.count(key) > 1]:
+            raise yaml.YAMLError(f"{repeated[0]!r} is given twice, and only one would count.")
+        return super().construct_mapping(node, deep)
+
+
+def _read_cases(name: str, composer: Composer) -> tuple[list[str], list[list[str]]]:
+    content = read_sweep_file(name, composer)
+    cases = content.get("cases", [{}])
+    if not isinstance(cases, list) or not cases:
+        raise UsageError(f"In sweep/{name}.yaml, cases must be a list of mappings.")
+    params, *others = (_overrides(each, name) for each in (content.get("params", {}), *cases))
+    return params, others
+
+
+def _overrides(mapping: object, name: str) -> list[str]:
+    if not isinstance(mapping, dict):
+        raise UsageError(f"In sweep/{name}.yaml, params and each case must map keys to values.")
+    for key, value in mapping.items():
+        if not isinstance(value, str) or not value:
+            raise UsageError(
+                f"In sweep/{name}.yaml, write {key} as on the command line: a dotted key, with "
+                "a,b,c for an axis, or with '[a,b]' in quotes for one value that is a list."
+            )
+    return [_in_our_names(f"{key}={value}") for key, value in mapping.items()]
+
+
+def _in_our_names(override: str) -> str:
+    for theirs, ours in _HYDRAS_NAMES.items():
+        if override.lstrip("+").startswith(theirs):
+            return override.replace(theirs, ours, 1)
+    return override
+
+
+def _is_for_launcher(override: str) -> bool:
+    return key_of(override).partition(".")[0] == "launcher"
+
+
+def _replacing(earlier: list[str], later: list[str]) -> list[str]:
+    """A later override takes the place, in the order of axes, of an earlier one of its key."""
+    keys = [key_of(override) for override in earlier]
+    new = {key_of(override): override for override in later}
+    replaced = [new.get(key, override) for key, override in zip(keys, earlier, strict=True)]
+    return replaced + [override for override in later if key_of(override) not in keys]
+
+
+def _parsed(line: list[str], composer: Composer) -> list[Override]:
+    composer.check_choices([each for each in line if "=" not in each])
+    parser, overrides = OverridesParser.create(), []
+    for text in line:
+        override = parser.parse_overrides([quoted(text)])[0]
+        if isinstance(pattern := override.value(), Glob):
+            if not (options := pattern.filter(composer.options(key_of(text)))):
+                raise UsageError(f"{text} matches nothing.")
+            override = parser.parse_override(f"{text.partition('=')[0]}={','.join(options)}")
+        overrides.append(override)
+    return overrides
+
+
+def _size(line: list[Override]) -> int:
+    axes = (each.sweep_iterator() for each in line if each.is_sweep_override())
+    return math.prod(sum(1 for _ in islice(axis, MOST_JOBS + 1)) for axis in axes)
+
+
+def _without_foreign_keys(jobs: list[list[str]], composer: Composer) -> list[list[str]]:
+    """Drop a key from the jobs that lack it, if another has it. If none has, it is a mistake."""
+    group_names = groups().keys()
+    choices = [tuple(each for each in job if key_of(each) in group_names) for job in jobs]
+    known = {each: composer.keys(each) for each in dict.fromkeys(choices)}
+    somewhere = set().union(*known.values())
+    return [
+        [o for o in job if o[0] == "+" or key_of(o) in known[own] or key_of(o) not in somewhere]
+        for job, own in zip(jobs, choices, strict=True)
+    ]

@@ -1,0 +1,211 @@
+"""Handing jobs to one of Hydra's launcher plugins."""
+
+import importlib.util
+import os
+import shutil
+import signal
+import subprocess
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import joblib
+import torch
+from hydra import compose, initialize
+from hydra._internal.callbacks import Callbacks
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.plugins import Plugins
+from hydra.types import HydraContext
+from joblib.externals.loky import BrokenProcessPool, get_reusable_executor
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from sparsetrain.config.building import check_type
+from sparsetrain.config.composing import quoted
+from sparsetrain.errors import UsageError, check_at_least, suggest
+from sparsetrain.sweeps.worker import Launch, LocalTask, SubmititTask
+from sparsetrain.training.hardware import choose_device
+
+Names = Mapping[int, str]
+"""The folder names of the jobs to run, by their numbers."""
+_MOST_POOLS = 4
+_QUEUE_SECONDS = 15
+# Hydra would otherwise write files for each job, and take over logging.
+_QUIET = ("hydra/job_logging=none", "hydra/hydra_logging=none", "hydra.output_subdir=null")
+
+
+class Launcher:
+    """Made from a file of conf/launcher. Keys other than ours are those of Hydra's plugin."""
+
+    on_this_machine = True
+
+    def __init__(self, section: Mapping[str, Any]) -> None:
+        self._settings = dict(section)
+        self._plugin = self._settings.pop("plugin")
+        self._ranks = self._count("ranks") or self._settings.get("gpus_per_node") or 1
+        del self._settings["ranks"]
+
+    def queued(self, launches: Sequence[Path]) -> set[str]:
+        """The job arrays of those launches that a cluster still holds."""
+        return set()
+
+    def wait_for(self, launches: Sequence[Path]) -> None:
+        while self.queued(launches):
+            time.sleep(_QUEUE_SECONDS)
+
+    def run(self, launch: Launch, names: Names, configs: Sequence[Mapping[str, Any]]) -> None:
+        """Returns when each job has a status, or can get none. `configs` are the whole sweep's."""
+        raise NotImplementedError
+
+    def _count(self, key: str) -> int | None:
+        count: int | None = self._settings.setdefault(key, None)
+        check_type(f"launcher.{key}", count, int | None)
+        check_at_least(f"launcher.{key}", 1 if count is None else count, 1)
+        return count
+
+    @contextmanager
+    def _configured(self, folder: Path, settings: Mapping[str, Any]) -> Iterator[DictConfig]:
+        overrides = [f"hydra/launcher={self._plugin}", quoted(f"hydra.sweep.dir={folder}"), *_QUIET]
+        with initialize(None, job_name="sparsetrain", version_base="1.3"):
+            config = compose(overrides=overrides, return_hydra_config=True)
+            known = [key for key in config.hydra.launcher if key != "_target_"]
+            for key, value in settings.items():
+                if key not in known:
+                    advice = suggest(key, [*known, "ranks"])
+                    raise UsageError(f"There is no key 'launcher.{key}' here. {advice}")
+                try:
+                    OmegaConf.update(config.hydra.launcher, key, value, force_add=True)
+                except OmegaConfBaseException as error:
+                    reason = str(error).splitlines()[0]
+                    raise UsageError(f"launcher.{key} cannot be {value!r}: {reason}.") from None
+            yield config
+
+    def _check(self, settings: Mapping[str, Any]) -> None:
+        with self._configured(Path("unused"), settings):
+            pass
+
+    def _launch(self, task: LocalTask | SubmititTask, names: Names, **settings: Any) -> None:
+        with self._configured(task.launch.path / "hydra", self._settings | settings) as config:
+            context = HydraContext(GlobalHydra.instance().config_loader(), Callbacks(config))
+            plugin = Plugins.instance().instantiate_launcher(
+                hydra_context=context, task_function=task, config=config
+            )
+            jobs = [[f"+number={n}", quoted(f"+name={name}")] for n, name in names.items()]
+            for outcome in plugin.launch(jobs, initial_job_idx=0):
+                outcome.return_value  # noqa: B018 It raises what the task raised.
+
+
+class Joblib(Launcher):
+    def __init__(self, section: Mapping[str, Any]) -> None:
+        super().__init__(section)
+        if self._settings.get("n_jobs") == -1:  # joblib's way to say "as many as fit".
+            self._settings["n_jobs"] = None
+        self._workers = self._count("n_jobs")
+        self._check(self._settings | {"n_jobs": 1})
+
+    def run(self, launch: Launch, names: Names, configs: Sequence[Mapping[str, Any]]) -> None:
+        slots = self.slots(configs)
+        task = LocalTask(launch, self._ranks, Path.cwd(), slots, os.getpid())
+        with ExitStack() as stack:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                stack.callback(signal.signal, number, signal.signal(number, launch.stop))
+            for _ in range(_MOST_POOLS):  # A dead worker takes its pool along. The jobs resume.
+                left = {n: name for n, name in names.items() if launch.status(n) is None}
+                if left and launch.stop_signal() is None:
+                    with suppress(BrokenProcessPool):
+                        self._launch(task, left, n_jobs=min(len(slots), len(left)), batch_size=1)
+            get_reusable_executor(reuse=True).shutdown()  # Its workers hold our signal handlers.
+
+    def slots(self, configs: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:
+        """They depend on the whole sweep, so that a resumed job gets as many threads as before."""
+        cores, gpus = joblib.cpu_count(), _gpus(configs)
+        asked = max(config["threads"] or 0 for config in configs) or _threads_in_environment()
+        if gpus and self._ranks > len(gpus):
+            raise UsageError(
+                f"launcher.ranks={self._ranks} needs more than the {len(gpus)} GPUs here."
+            )
+        fitting = max((len(gpus) or cores // (asked or 1)) // self._ranks, 1)
+        workers = min(self._workers or fitting, len(configs))
+        threads = asked or max(cores // (workers * self._ranks), 1)
+        slots = [{"OMP_NUM_THREADS": str(threads)} for _ in range(workers)]
+        for index, slot in enumerate(slots if gpus else ()):
+            first = index % fitting * self._ranks
+            slot["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[first : first + self._ranks])
+        return slots
+
+
+class Submitit(Launcher):
+    def __init__(self, section: Mapping[str, Any]) -> None:
+        super().__init__(section)
+        self.on_this_machine = self._plugin == "submitit_local"
+        if importlib.util.find_spec("hydra_plugins.hydra_submitit_launcher") is None:
+            raise UsageError(f'{self._plugin} needs the slurm extra: pip install ".[slurm]".')
+        self._check(self._settings)
+        if any(self._settings.get(key, 1) != 1 for key in ("nodes", "tasks_per_node")):
+            raise UsageError(
+                "A job is one task on one node. For several GPUs, set launcher.gpus_per_node."
+            )
+
+    def queued(self, launches: Sequence[Path]) -> set[str]:
+        ours = {job for launch in launches for job in _submitted(launch)}
+        return ours & _slurm_queue() if ours and not self.on_this_machine else set()
+
+    def run(self, launch: Launch, names: Names, configs: Sequence[Mapping[str, Any]]) -> None:
+        from submitit.core.utils import UncompletedJobError
+
+        if not self.on_this_machine and shutil.which("sbatch") is None:
+            raise UsageError("There is no sbatch here. Launch from a node of the Slurm cluster.")
+        threads = max((self._settings.get("cpus_per_task") or 1) // self._ranks, 1)
+        task = SubmititTask(launch, self._ranks, Path.cwd(), {"OMP_NUM_THREADS": str(threads)})
+        try:
+            self._launch(task, names, submitit_folder=str(launch.path / "submitit"))
+        except UncompletedJobError as error:  # Raised at the first such job, while others run.
+            if not _submitted(launch.path):
+                raise UsageError(f"Slurm refused the jobs: {error}") from None
+            self.wait_for([launch.path])
+            for process in _submitted(launch.path) if self.on_this_machine else ():
+                with suppress(ChildProcessError):
+                    os.waitpid(int(process), 0)
+
+
+def make_launcher(section: Mapping[str, Any]) -> Launcher | None:
+    """None stands for Hydra's basic launcher: one job after another, in this process."""
+    kinds = {"joblib": Joblib, "submitit_local": Submitit, "submitit_slurm": Submitit}
+    plugin = section.get("plugin")
+    if plugin == "basic":
+        for key in section.keys() - {"plugin"}:
+            raise UsageError(f"launcher=basic has no key {key!r}. Choose launcher=joblib.")
+        return None
+    if plugin not in kinds:
+        raise UsageError(f"launcher.plugin cannot be {plugin!r}. Choose basic, {', '.join(kinds)}.")
+    return kinds[plugin](section)
+
+
+def _gpus(configs: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The GPUs to share out. A job that names its own, such as cuda:1, keeps them all in view."""
+    devices = {config["device"] for config in configs}
+    if any(":" in name for name in devices) or all(
+        choose_device(d).type != "cuda" for d in devices
+    ):
+        return []
+    count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",")[:count] if visible else [str(index) for index in range(count)]
+
+
+def _threads_in_environment() -> int:
+    text = os.environ.get("OMP_NUM_THREADS", "")
+    return int(text) if text.isdigit() else 0
+
+
+def _submitted(launch: Path) -> set[str]:
+    """The ids of a launch's job arrays, as submitit's file names give them."""
+    return {path.name.partition("_")[0] for path in launch.glob("submitit/*_submitted.pkl")}
+
+
+def _slurm_queue() -> set[str]:
+    listing = subprocess.run(["squeue", "--me", "-h", "-o", "%F"], capture_output=True, text=True)
+    if listing.returncode:
+        raise UsageError(f"squeue failed, so earlier jobs may still run: {listing.stderr.strip()}")
+    return set(listing.stdout.split())

@@ -1,0 +1,94 @@
+"""Checking every job of a grid, and finding its folder and its state, before any of them runs."""
+
+import json
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sparsetrain.config.command import explain
+from sparsetrain.config.composing import Composer, key_of
+from sparsetrain.config.job import Job
+from sparsetrain.data.dataset import Dataset
+from sparsetrain.errors import UsageError
+from sparsetrain.experiments.run_folder import RunFolder
+from sparsetrain.sweeps.grid import Grid
+
+
+@dataclass(frozen=True)
+class PlannedJob:
+    overrides: list[str]
+    label: str
+    """The overrides that tell it from the others."""
+    config: dict[str, Any]
+    folder: RunFolder
+    stages: list[str]
+
+    def is_finished(self) -> bool:
+        # curve.png is written last, so a run that died while it reported runs again.
+        return not self._stages_left() and (self.folder.path / "curve.png").exists()
+
+    def state(self) -> str:
+        if self.is_finished():
+            return "finished"
+        if not (self.folder.path / "config.yaml").exists():
+            return "new"
+        done = f"{len(self.stages) - self._stages_left()} of {len(self.stages)} stages"
+        return f"{'running' if self.folder.is_held() else 'partial'}, {done}"
+
+    def _stages_left(self) -> int:
+        return sum(self.folder.result(stage) is None for stage in self.stages)
+
+
+def distinct_jobs(grid: Grid, composer: Composer) -> list[tuple[list[str], Job]]:
+    """Each distinct config once, checked as far as that is possible without its data."""
+    jobs: dict[str, tuple[list[str], Job]] = {}
+    for overrides in dict.fromkeys(map(tuple, grid.jobs)):
+        try:
+            job = Job(composer.compose(overrides))
+        except UsageError as error:
+            raise _wrong_job(list(overrides), error) from None
+        jobs.setdefault(json.dumps(job.config, sort_keys=True), (list(overrides), job))
+    return list(jobs.values())
+
+
+def plan(grid: Grid, composer: Composer, parent: Path, on_this_machine: bool) -> list[PlannedJob]:
+    """`parent` holds the run folders, unless a config has its own `out`."""
+    jobs = distinct_jobs(grid, composer)
+    shared = set.intersection(*(set(overrides) for overrides, _ in jobs)) if len(jobs) > 1 else ()
+    datasets: dict[str, Dataset] = {}
+    rehearsed, planned = set(), []
+    for overrides, job in jobs:
+        data, apart_from_seed = repr(job.config["data"]), repr({**job.config, "seed": None})
+        try:
+            if on_this_machine:
+                job.device  # noqa: B018 It raises if the device is not here.
+            if data not in datasets:
+                datasets[data] = job.load_data()
+            name, stages = job.rehearse(datasets[data], thoroughly=apart_from_seed not in rehearsed)
+        except (UsageError, OSError) as error:
+            raise _wrong_job(overrides, error) from None
+        rehearsed.add(apart_from_seed)
+        folder = RunFolder(Path(job.config["out"] or parent).expanduser() / name)
+        label = " ".join(o for o in overrides if o not in shared and key_of(o) != "out")
+        config = {**job.config, "out": str(folder.path)}
+        planned.append(PlannedJob(overrides, label or name, config, folder, stages))
+    _warn_of_shared_folders(planned)
+    return planned
+
+
+def _wrong_job(overrides: list[str], error: Exception) -> UsageError:
+    reason = explain(error) or error
+    return UsageError(f"Nothing was run, since this job is wrong: {' '.join(overrides)}\n{reason}")
+
+
+def _warn_of_shared_folders(jobs: list[PlannedJob]) -> None:
+    first: dict[RunFolder, PlannedJob] = {}
+    for job in jobs:
+        if (other := first.setdefault(job.folder, job)) is not job:
+            warnings.warn(
+                f"'{other.label}' and '{job.label}' are one run, since such keys are no part of a "
+                "run's identity. To compare them, give each its own out=.",
+                stacklevel=2,
+            )
+            return
