@@ -13,7 +13,6 @@ from sparsetrain.config.composing import Composer, composer
 from sparsetrain.errors import UsageError
 from sparsetrain.papers import records, reproducing
 from sparsetrain.papers.claims import Paper, load_paper, paper_names
-from sparsetrain.sweeps.sweeping import Sweep
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -52,7 +51,7 @@ def _reproduce(arguments: argparse.Namespace, configs: Composer, console: Consol
     if paper.untrained is not None:
         outcome = reproducing.from_counting(name, paper, overrides, configs)
     else:
-        sweep = Sweep(reproducing.sweep_overrides(name, overrides), configs)
+        sweep = reproducing.plan_sweep(name, paper, overrides, configs)
         if arguments.dry_run:
             sweep.show(console)
             return 0

@@ -4,6 +4,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 import torch
+from matplotlib.figure import Figure
 
 hypothesis.settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=60, database=None
@@ -20,6 +21,8 @@ torch.set_num_threads(1)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("slurm") and not os.environ.get("SPARSETRAIN_TEST_SLURM"):
+        pytest.skip("needs scripts/with_slurm")
 
 
 @pytest.fixture(autouse=True)
@@ -28,6 +31,13 @@ def isolated(tmp_path, monkeypatch):
     for name in ("XDG_CACHE_HOME", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "NETRC"):
         monkeypatch.setenv(name, str(tmp_path / ".home" / name))
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def unrendered(request, monkeypatch):
+    """Figures are still drawn, but rendering them for every small run would take minutes."""
+    if not request.node.get_closest_marker("figures"):
+        monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
 
 
 @pytest.fixture

@@ -1,5 +1,4 @@
 # Tries the Slurm path without Slurm. All jobs start at once.
 plugin: submitit_local
 timeout_min: 240
-max_num_timeout: 5
 ranks: null

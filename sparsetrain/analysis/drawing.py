@@ -3,7 +3,7 @@
 import io
 import math
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 _MARKERS = "os^DvPX"
 _DASHES = ("-", "--", ":", "-.")
+DENSE: dict[str, Any] = {"color": "0.3", "marker": "*", "linestyle": "--", "markersize": 8}
 MOST_LINES = len(_COLOURS) * 3
 _STYLE: Any = {
     "text.parse_math": False,  # A dollar sign in a user's label is a dollar sign.
@@ -65,6 +66,12 @@ def line_style(index: int) -> dict[str, Any]:
     }
 
 
+def styles(names: Collection[str]) -> dict[str, dict[str, Any]]:
+    """By name. Dense is grey wherever it appears."""
+    others = [name for name in names if name != "dense"]
+    return {name: DENSE if name == "dense" else line_style(others.index(name)) for name in names}
+
+
 def draw_band(axes: "Axes", xs: Sequence[float], stats: Sequence[Stat], **style: Any) -> Any:
     """Means in percent, within one standard deviation."""
     means = [100 * stat.mean for stat in stats]
@@ -84,7 +91,8 @@ def add_legend(figure: "Figure", handles: dict[str, Any]) -> None:
     names = [wrapped(name, 34) for name in handles]
     lines = sum(name.count("\n") + 1.4 for name in names)
     figure.set_figheight(max(figure.get_figheight(), 0.17 * lines + 0.4))
-    figure.set_figwidth(figure.get_figwidth() + max(0, max(map(len, handles), default=0) > 20))
+    if any(len(name) > 24 for name in handles):
+        figure.set_figwidth(figure.get_figwidth() + 1)
     if handles:
         figure.legend(list(handles.values()), names, loc="outside right upper")
 

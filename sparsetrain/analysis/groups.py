@@ -9,6 +9,7 @@ from typing import Any
 
 from sparsetrain.analysis import labels
 from sparsetrain.analysis.runs import Run
+from sparsetrain.experiments.instability import TRUNK
 from sparsetrain.experiments.run_folder import Result
 
 _CONTROLS = {
@@ -68,7 +69,7 @@ def group_runs(runs: Iterable[Run]) -> list[Group]:
     for label, by_seed in sorted(named, key=lambda pair: _order(pair[0])):
         seeds = [by_seed[seed] for seed in sorted(by_seed)]
         stages = {name: result for run in seeds for name, result in run.stages.items()}
-        for name in sorted(stages, key=lambda n: (stages[n]["round"], stages[n]["control"] or "")):
+        for name in sorted(stages, key=lambda n: (stages[n]["round"], n != TRUNK, n)):
             groups.append(Group(label, name, [run for run in seeds if name in run.stages]))
     return groups
 
@@ -89,7 +90,7 @@ def series_of(groups: Sequence[Group]) -> dict[str, list[Group]]:
     """The lines of a figure, by name. The groups on a line differ in sparsity alone."""
     alone = len({repr(group.settings) for group in groups}) == 1
     lines: dict[str, list[Group]] = {}
-    for group in (each for each in groups if each.stage != "trunk"):
+    for group in (each for each in groups if each.stage != TRUNK):
         control, lottery = group.results[0]["control"], group.runs[0].config.get("lottery")
         role = _CONTROLS.get(control, control)
         if lottery and control is None:

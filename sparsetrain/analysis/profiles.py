@@ -110,9 +110,9 @@ def _draw(
     shared = len(names) <= _MOST_CURVES + 1  # Otherwise each panel needs its own legend.
     handles = {}
     for axes, curves in zip(drawing.panels(figure, list(panels)), panels.values(), strict=True):
-        for index, (name, curve) in enumerate(curves.items()):
-            style = drawing.line_style(names.index(name) if shared else index)
-            style |= {"markevery": max(len(curve) // 8, 1), "markersize": 4, "label": name}
+        styles = drawing.styles(names if shared else curves)
+        for name, curve in curves.items():
+            style = styles[name] | {"markevery": max(len(curve) // 8, 1), "label": name}
             handles[name] = drawing.draw_band(axes, list(curve), list(curve.values()), **style)
         finish(axes)
         if not shared:
@@ -131,6 +131,7 @@ def _by_sparsity(name: str) -> tuple[float, str]:
 
 
 def _step_axis(axes: "Axes") -> None:
+    axes.set_xlim(0, 1.04 * max(axes.dataLim.x1, 1))
     axes.locator_params(axis="x", nbins=4, integer=True)
     axes.xaxis.set_major_formatter("{x:,.0f}")
 
@@ -138,7 +139,7 @@ def _step_axis(axes: "Axes") -> None:
 def _layer_axes(names: Sequence[str], axes: "Axes") -> None:
     axes.set_yscale("log")
     axes.minorticks_off()
-    lowest = min(line.dataLim.y0 for line in axes.figure.axes if line.has_data())
+    lowest = min(panel.dataLim.y0 for panel in axes.figure.axes if panel.has_data())
     ticks = drawing.log_ticks(min(lowest, 50) / 1.3, 100)
     axes.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
     axes.set_ylim(min(lowest, 50) / 1.3, 120)

@@ -46,50 +46,45 @@ def _lines(
 
 
 def _draw_sparsity(lines: dict[str, _Points], measure: str, figure: "Figure") -> None:
-    axes = _axes(figure, measure)
-    handles, levels = {}, [name for name, points in lines.items() if points[0][0] == 1]
-    densities = [x for points in lines.values() for x, _ in points]
-    for name, style in _styles(lines).items():
+    count = sum(map(len, lines.values()))
+    levels = {name for name, points in lines.items() if count > 1 and points[-1][0] == 1}
+    densities = {x for name, points in lines.items() if name not in levels for x, _ in points}
+    if len(densities) < 2:  # One sparsity needs a scale around it.
+        densities |= {1, 0.5}
+    low, high = min(densities) / 1.25, max(densities) * 1.15
+    axes, handles = _axes(figure, measure, (high, low)), {}
+    for name, style in drawing.styles(lines).items():
         xs, stats = zip(*lines[name], strict=True)
-        if xs == (1,) and len(densities) > 1:  # A dense run is a level to compare with.
+        if name in levels:  # A dense run is a level to compare with.
             handles[name] = _draw_level(axes, stats[0], style["color"])
-            densities.remove(1)
         else:
             handles[name] = drawing.draw_band(axes, xs, stats, **style)
-    if len(levels) == 1 and len(lines[levels[0]]) > 1:  # So is a lottery's round 0.
-        handles["dense"] = _draw_level(axes, lines[levels[0]][0][1], "0.3")
-    low, high = min(densities, default=1) / 1.25, max(densities, default=1) * 1.15
+    starts = [points[0][1] for points in lines.values() if points[0][0] == 1]
+    if len(starts) == 1 and not levels and count > 1:  # So is a lottery's round 0.
+        handles["dense"] = _draw_level(axes, starts[0], drawing.DENSE["color"])
     ticks = drawing.log_ticks(low, min(high, 1))
     axes.set_xticks(ticks, [f"{100 * (1 - tick):.7g}" for tick in ticks])
-    axes.set_xlim(high, low)
     axes.set_xlabel("Sparsity (%), spaced by the logarithm of density")
     drawing.add_legend(figure, handles)
 
 
 def _draw_flops(lines: dict[str, _Points], measure: str, figure: "Figure") -> None:
-    axes = _axes(figure, measure)
-    handles = {}
-    for name, style in _styles(lines).items():
-        xs, stats = zip(*lines[name], strict=True)
-        handles[name] = drawing.draw_band(axes, xs, stats, **style)
     flops = [x for points in lines.values() for x, _ in points]
     low, high = min(flops) / 1.3, max(flops) * 1.3
+    axes, handles = _axes(figure, measure, (low, high)), {}
+    for name, style in drawing.styles(lines).items():
+        xs, stats = zip(*lines[name], strict=True)
+        handles[name] = drawing.draw_band(axes, xs, stats, **style)
     ticks = drawing.log_ticks(low, high)
     axes.set_xticks(ticks, [f"{tick:.2g}".replace("e+0", "e").replace("+", "") for tick in ticks])
-    axes.set_xlim(low, high)
     axes.set_xlabel("Training FLOPs")
     drawing.add_legend(figure, handles)
 
 
-def _styles(lines: dict[str, _Points]) -> dict[str, dict[str, str]]:
-    others = [name for name in lines if name != "dense"]
-    grey = {"color": "0.3", "marker": "*", "linestyle": "none", "markersize": "9"}
-    return {n: grey if n == "dense" else drawing.line_style(others.index(n)) for n in lines}
-
-
-def _axes(figure: "Figure", measure: str) -> "Axes":
+def _axes(figure: "Figure", measure: str, limits: tuple[float, float]) -> "Axes":
     axes = figure.subplots()
     axes.set_xscale("log")
+    axes.set_xlim(limits)
     axes.minorticks_off()
     axes.set_ylabel(f"{MEASURES[measure].capitalize()} (%)")
     return axes

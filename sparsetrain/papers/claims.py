@@ -1,12 +1,16 @@
 """A paper's claims, which stand in its sweep file, and their verdicts."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import pydantic
+from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from sparsetrain.analysis.groups import Stat
+from sparsetrain.analysis.labels import as_text
+from sparsetrain.analysis.tables import MEASURES
 from sparsetrain.config.composing import Composer
 from sparsetrain.errors import UsageError, suggest
 from sparsetrain.sweeps.grid import read_sweep_file
@@ -15,6 +19,11 @@ FOLDER = "papers/"
 Values = Sequence[Mapping[str, Any]]
 """A row for each stage and seed: the job's overrides by key, and the stage's numbers."""
 Selector = dict[str, str]
+_CLAIMABLE = (
+    *(*MEASURES, "early_stop_step", "sparsity", "effective_sparsity", "ever_active"),
+    *("test_instability", "train_instability", "inference_flops", "training_flops"),
+    *("total_training_flops", "inference_flops_share", "training_flops_share"),
+)
 
 
 class _Strict(pydantic.BaseModel):
@@ -30,10 +39,10 @@ class Claim(_Strict):
     over: Selector | None = None
     published: float
     bound: Literal["within", "at_least", "at_most"] = "within"
-    # By default, the paper's.
     tolerance: pydantic.NonNegativeFloat
     measure: str
     source: str
+    """This, the tolerance and the measure may be given once for the whole paper."""
     finding: str | None = None
     """What the investigation of a miss found."""
 
@@ -92,37 +101,53 @@ def load_paper(name: str, composer: Composer) -> Paper:
         first = error.errors()[0]
         place = ".".join(map(str, ("paper", *first["loc"])))
         raise UsageError(f"In sweep/{FOLDER}{name}.yaml, {place}: {first['msg']}.") from None
-    for claim in (each for each in paper.claims if each.minus and each.over):
-        raise UsageError(f"The claim {claim.text!r} has both minus and over. Give one of them.")
+    measures = [(paper.measure, MEASURES), *((c.measure, _CLAIMABLE) for c in paper.claims)]
+    for measure, known in measures:
+        if measure not in known:
+            raise UsageError(f"There is no measure {measure!r} here. {suggest(measure, known)}")
+    for claim in paper.claims:
+        if claim.minus and claim.over:
+            raise UsageError(f"The claim {claim.text!r} has both minus and over. Give one of them.")
     return paper
 
 
+def describe_stage(overrides: Sequence[str], stage: str, seed: int) -> dict[str, Any]:
+    """What a selector can match: the job's overrides by key, and the stage's name."""
+    parsed = OverridesParser.create().parse_overrides(list(overrides))
+    return {**{each.key_or_group: each.value() for each in parsed}, "stage": stage, "seed": seed}
+
+
+def check_selectors(paper: Paper, stages: Values) -> None:
+    for claim in paper.claims:
+        for selector in (claim.of, claim.minus, claim.over):
+            if selector is not None and not _selected(claim, selector, stages):
+                raise UsageError(
+                    f"The claim {claim.text!r} names no stage of the sweep: {selector}"
+                )
+
+
 def judge(claim: Claim, values: Values) -> Verdict:
-    ours = selected(claim, claim.of, values)
+    def measured(selector: Selector) -> dict[int, float]:
+        rows = _selected(claim, selector, values)
+        return {seed: row[claim.measure] for seed, row in rows.items() if claim.measure in row}
+
+    ours = measured(claim.of)
     if (other := claim.minus or claim.over) is not None:
-        theirs = selected(claim, other, values)
-        ours = {
-            seed: ours[seed] - theirs[seed] if claim.minus else ours[seed] / theirs[seed]
-            for seed in ours
-            if seed in theirs
-        }
+        theirs, combine = measured(other), operator.sub if claim.minus else operator.truediv
+        ours = {seed: combine(ours[seed], theirs[seed]) for seed in ours if seed in theirs}
     return Verdict(claim, Stat.of(list(ours.values())) if ours else None)
 
 
-def selected(claim: Claim, selector: Selector, values: Values) -> dict[int, float]:
-    """The claim's measure by seed. A selector means the main line unless it names a control."""
-    found = {}
-    for row in values:
-        wanted = {"control": None, **selector}
-        if claim.measure in row and all(_same(row.get(k), v) for k, v in wanted.items()):
-            if row["seed"] in found:
-                raise UsageError(f"The claim {claim.text!r} matches several stages of one seed.")
-            found[row["seed"]] = row[claim.measure]
-    return found
+def _selected(claim: Claim, selector: Selector, values: Values) -> dict[int, Mapping[str, Any]]:
+    rows = [row for row in values if all(_same(row.get(k), v) for k, v in selector.items())]
+    by_seed = {row["seed"]: row for row in rows}
+    if len(by_seed) < len(rows):
+        raise UsageError(f"The claim {claim.text!r} matches several stages of one seed.")
+    return by_seed
 
 
-def _same(first: Any, second: Any) -> bool:
+def _same(value: Any, written: str) -> bool:
     try:
-        return float(first) == float(second)
+        return float(value) == float(written)
     except (TypeError, ValueError):
-        return bool(first == second)
+        return as_text(value) == written

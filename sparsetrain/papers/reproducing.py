@@ -17,7 +17,7 @@ from sparsetrain.analysis.table_formats import Column, Table
 from sparsetrain.config.composing import PATH_KEYS, Composer, key_of
 from sparsetrain.config.job import DEFAULT_PARENT
 from sparsetrain.experiments import identity, provenance
-from sparsetrain.papers.claims import FOLDER, Paper
+from sparsetrain.papers.claims import FOLDER, Paper, check_selectors, describe_stage
 from sparsetrain.papers.counting import count_flops
 from sparsetrain.papers.records import Record
 from sparsetrain.sweeps.grid import make_grid
@@ -34,6 +34,7 @@ _HARMLESS = tuple(
     if not key.startswith(("lottery.", "start.", "model."))
 )
 _MEASURES = ("sparsity", "test_accuracy", "inference_flops", "total_training_flops")
+_NAMING = ("method", "method.budget", "method.sparsity")
 _SHARES = {"inference_flops_share": "inference", "training_flops_share": "training"}
 
 
@@ -46,8 +47,12 @@ class Outcome:
     """Where the record goes if it is no reproduction."""
 
 
-def sweep_overrides(name: str, overrides: Sequence[str]) -> list[str]:
-    return [f"+sweep={FOLDER}{name}", *overrides]
+def plan_sweep(name: str, paper: Paper, overrides: Sequence[str], composer: Composer) -> Sweep:
+    sweep = Sweep([f"+sweep={FOLDER}{name}", *overrides], composer)
+    if not _changes(overrides):  # A shortened sweep may well lack a claim's stage.
+        stages = [(j.overrides, s, j.config["seed"]) for j in sweep.jobs for s in j.stages]
+        check_selectors(paper, [_described(*stage) for stage in stages])
+    return sweep
 
 
 def from_runs(name: str, paper: Paper, overrides: Sequence[str], sweep: Sweep) -> Outcome:
@@ -55,18 +60,12 @@ def from_runs(name: str, paper: Paper, overrides: Sequence[str], sweep: Sweep) -
     values, changes = [], _changes(overrides)
     for job in sweep.jobs:
         run = load_run(job.folder)
-        for result in (run.stages[stage] for stage in job.stages):
-            values.append(
-                {
-                    **_settings(job.overrides),
-                    **{"seed": run.seed, "round": result["round"], "control": result["control"]},
-                    **{key: result[key] for key in measures if key in result},
-                }
-            )
-            if paper.test_examples not in (None, result["test_examples"]):
-                changes.append(
-                    f"{result['test_examples']:,} of {paper.test_examples:,} test images"
-                )
+        for stage in job.stages:
+            result = run.stages[stage]
+            numbers = {key: result[key] for key in measures if result.get(key) is not None}
+            values.append(_described(job.overrides, stage, run.seed) | numbers)
+            if paper.test_examples not in (None, tested := result["test_examples"]):
+                changes.append(f"{tested:,} of {paper.test_examples:,} test images")
     runs = sweep.runs()
     environments = {repr(run.config["environment"]): run.config["environment"] for run in runs}
     changes = list(dict.fromkeys(changes))
@@ -77,14 +76,15 @@ def from_runs(name: str, paper: Paper, overrides: Sequence[str], sweep: Sweep) -
 
 def from_counting(name: str, paper: Paper, overrides: Sequence[str], composer: Composer) -> Outcome:
     assert paper.untrained is not None
-    jobs = distinct_jobs(make_grid(sweep_overrides(name, overrides), composer), composer)
-    shared = set.intersection(*(set(own) for own, _ in jobs))
+    jobs = distinct_jobs(make_grid([f"+sweep={FOLDER}{name}", *overrides], composer), composer)
     values, rows = [], []
     for own, job in jobs:
         flops = count_flops(job, paper.untrained.input_shape, paper.untrained.classes)
-        values.append({**_settings(own), "seed": job.config["seed"], **flops})
-        label = ", ".join(o.partition("=")[2] for o in own if o not in shared and _is_plain(o))
+        values.append(_described(own, "train", job.config["seed"]) | flops)
+        label = ", ".join(o.partition("=")[2] for o in own if key_of(o) in _NAMING)
         rows.append({"job": label, **flops})
+    if not _changes(overrides):
+        check_selectors(paper, values)
     columns = [
         Column("job", "job"),
         *(Column(key, f"{kind} FLOPs (× dense)", ".3f") for key, kind in _SHARES.items()),
@@ -97,10 +97,6 @@ def from_counting(name: str, paper: Paper, overrides: Sequence[str], composer: C
     return Outcome(record, table, plot, DEFAULT_PARENT / name)
 
 
-def _is_plain(override: str) -> bool:
-    return key_of(override) in ("method", "method.budget", "method.sparsity")
-
-
 def _is_harmless(override: str) -> bool:
     key = key_of(override)
     return any(key == each or key.startswith(f"{each}.") for each in _HARMLESS)
@@ -110,9 +106,8 @@ def _changes(overrides: Sequence[str]) -> list[str]:
     return [_without_path(each) for each in overrides if not _is_harmless(each)]
 
 
-def _settings(overrides: Sequence[str]) -> dict[str, Any]:
-    kept = [each for each in map(_without_path, overrides) if not _is_harmless(each)]
-    return {key_of(each): each.partition("=")[2] for each in kept}
+def _described(overrides: Sequence[str], stage: str, seed: int) -> dict[str, Any]:
+    return describe_stage(_changes(overrides), stage, seed)
 
 
 def _command(name: str, overrides: Sequence[str]) -> str:

@@ -1,6 +1,7 @@
 """Checking every job of a grid, and finding its folder and its state, before any of them runs."""
 
 import json
+import re
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,6 +72,7 @@ def plan(grid: Grid, composer: Composer, parent: Path, on_this_machine: bool) ->
         rehearsed.add(apart_from_seed)
         folder = RunFolder(Path(job.config["out"] or parent).expanduser() / name)
         label = " ".join(o for o in overrides if o not in shared and key_of(o) != "out")
+        label = re.sub(r"\\(.)", r"\1", label)  # Without Hydra's escapes, as it was typed.
         config = {**job.config, "out": str(folder.path)}
         planned.append(PlannedJob(overrides, label or name, config, folder, stages))
     _warn_of_shared_folders(planned)

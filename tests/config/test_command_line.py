@@ -62,6 +62,15 @@ MISTAKES = {
     "+exp=lottery lottery.controls=reinit": "a list",
     "+exp=lottery lottery.retrain=finetune": "Set lottery.finetune_lr",
     "+exp=lottery lottery.finetune_lr=0.1": "does nothing",
+    "train.validate_every=5": "needs a validation split",
+    "start.take=ticket": "do nothing without start.run",
+    "start.run=nowhere": "nowhere does not exist",
+    "start.run=a model.weights=b": "Give one of them",
+    "instability.at=5": r"need \+exp=instability",
+    "+exp=instability method=rigl": "same masks throughout",
+    "+exp=instability instability.at=100%": "leaves nothing",
+    "+exp=instability instability.data_seeds=[1]": "needs two seeds",
+    "+sweep=methods": "sparsetrain.sweep",
     "-m method=static method.sparsity=0.5,50": "Nothing was run",
     "-m seed=range(999999999)": "limit of 10,000 jobs",
 }
@@ -81,7 +90,7 @@ def test_a_mistake_gets_a_short_message_and_leaves_nothing(line, capsys):
         f"{'+' * (group == 'exp')}{group}={option}"
         for group, options in groups().items()
         for option in options
-        if group != "recipe" and option != "torchvision"
+        if group not in ("recipe", "sweep", "launcher") and option != "torchvision"
     ],
 )
 def test_every_shipped_file_composes_and_needs_no_default_filled_in(choice):

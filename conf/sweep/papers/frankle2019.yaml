@@ -15,31 +15,31 @@ paper:
   # a noisy validation loss is lowest moves by a third between seeds.
   claims:
     - text: Ticket at 13.5% density, minus dense
-      of: {round: 9}
-      minus: {round: 0}
+      of: {stage: round_09}
+      minus: {stage: round_00}
       published: 0.003
       bound: at_least
       tolerance: 0.002
     - text: Ticket at 3.6% density, minus dense
-      of: {round: 15}
-      minus: {round: 0}
+      of: {stage: round_15}
+      minus: {stage: round_00}
       published: 0
       tolerance: 0.003
     - text: Steps to early stop at 21% density, ticket over dense
       measure: early_stop_step
-      of: {round: 7}
-      over: {round: 0}
+      of: {stage: round_07}
+      over: {stage: round_00}
       published: 0.62
       bound: at_most
       tolerance: 0.25
     - text: Ticket at 21% density, minus reinitialised
-      of: {round: 7}
-      minus: {round: 7, control: reinit}
+      of: {stage: round_07}
+      minus: {stage: round_07_reinit}
       published: 0.005
       tolerance: 0.003
     - text: Steps to early stop at 21% density, reinitialised over ticket
       measure: early_stop_step
-      of: {round: 7, control: reinit}
-      over: {round: 7}
+      of: {stage: round_07_reinit}
+      over: {stage: round_07}
       published: 2.51
       tolerance: 1.0

@@ -1,0 +1,18 @@
+# @package _global_
+# The ImageNet recipe that STR, AC/DC and edge-popup share.
+defaults:
+  - override /data: imagenet
+  - override /model: resnet50
+  - _self_
+
+optim:
+  lr: 0.256
+  momentum: 0.875
+  weight_decay: 3.0518e-5
+  decay_all: true
+
+schedule:
+  warmup: 5%
+
+train:
+  epochs: 100

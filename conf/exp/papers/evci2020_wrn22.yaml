@@ -1,0 +1,22 @@
+# @package _global_
+# RigL (Evci et al. 2020, arXiv:1911.11134), section 4.3, as varun19299/rigl-reproducibility ran it.
+defaults:
+  - override /data: cifar10
+  - override /model: wrn_22_2
+  - override /schedule: step
+  - _self_
+
+data:
+  validation: 0.1
+  reflect: true
+  std: [0.2023, 0.1994, 0.2010]
+
+optim:
+  nesterov: true
+
+schedule:
+  milestones: [30000it, 60000it]
+  gamma: 0.2
+
+train:
+  epochs: 250

@@ -1,0 +1,19 @@
+params:
+  +exp: papers/frankle2020_cifar10
+  lottery.rewind: 3.2% # Step 2,000, from which the dense network is stable.
+  lottery.rounds: 9
+  seed: 0,1,2
+
+paper:
+  title: "Frankle et al. 2020: tickets with rewinding in ResNet-20 on CIFAR-10"
+  cost: 4,800 CIFAR epochs, for a GPU
+  test_examples: 10000
+  claims:
+    - {text: Dense, of: {stage: round_00}, published: 0.917, tolerance: 0.004, source: "arXiv:1912.05671 (unverified)"}
+    - text: Ticket at 13.4% density, minus dense
+      of: {stage: round_09}
+      minus: {stage: round_00}
+      published: 0
+      bound: at_least
+      tolerance: 0.002 # The paper's own meaning of matching.
+      source: arXiv:1912.05671 (second-hand)

@@ -1,0 +1,21 @@
+params:
+  +exp: papers/frankle2020_cifar10
+  model: vgg16
+  masks.exclude: last
+  lottery.rewind: 1.6% # Step 1,000, from which the dense network is stable.
+  lottery.rounds: 20
+  seed: 0,1,2
+
+paper:
+  title: "Frankle et al. 2020: tickets with rewinding in VGG-16 on CIFAR-10"
+  cost: 10,080 CIFAR epochs, for a GPU
+  test_examples: 10000
+  claims:
+    - {text: Dense, of: {stage: round_00}, published: 0.937, tolerance: 0.004, source: "arXiv:1912.05671 (unverified)"}
+    - text: Ticket at 1.2% density, minus dense
+      of: {stage: round_20}
+      minus: {stage: round_00}
+      published: 0
+      bound: at_least
+      tolerance: 0.002 # The paper's own meaning of matching.
+      source: arXiv:1912.05671 (second-hand)

@@ -1,0 +1,196 @@
+import copy
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors
+import yaml
+from hypothesis import given, strategies
+from PIL import Image
+from playwright.sync_api import sync_playwright
+
+from sparsetrain import UsageError, analysis, files, report
+from sparsetrain.analysis import table_formats
+from sparsetrain.analysis.table_formats import Column, Table
+from tests.support import ROOT, TOY, run
+
+SAMPLE = ROOT / "tests/samples/run_format_1"
+CONFIG = yaml.safe_load((SAMPLE / "config.yaml").read_text())
+ENTRY = json.loads((SAMPLE / "summary.json").read_text())["stages"][0]
+HOSTILE = r"=1+1 <img src=x onerror=alert(1)> $\frac{$ 50% & _a_ | #"
+
+
+def invent(path, seed=0, changes=(), **result):
+    """A finished single run, as far as its config and its summary go."""
+    config = copy.deepcopy({key: value for key, value in CONFIG.items() if key != "lottery"})
+    config |= {"seed": seed, "stages": ["train"], "method": {"_target_": "x.dense"}}
+    for key, value in dict(changes).items():
+        section, name = key.split(".")
+        config[section][name] = value
+    files.write_text(Path(path, "config.yaml"), yaml.safe_dump(config, sort_keys=False))
+    stages = [ENTRY | {"name": "train"} | result]
+    files.write_text(Path(path, "summary.json"), json.dumps({"format": 1, "stages": stages}))
+
+
+def sheet(path):
+    with Path(path).open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_mean_spread_and_count_by_hand_in_every_format(capsys):
+    for seed, accuracy in enumerate([0.8, 0.85, 0.9]):
+        invent(f"runs/a{seed}", seed, {"train.eval_every": seed + 1}, test_accuracy=accuracy)
+    invent("runs/deep/b", 0, {"optim.lr": 0.5}, test_accuracy=0.7)
+    assert report.main(["runs", "runs/a0", "--out", "paper"]) == 0
+    three, one = sheet("paper/report/results.csv")
+    assert float(three["test_accuracy_mean"]) == pytest.approx(0.85)
+    assert float(three["test_accuracy_std"]) == pytest.approx(0.05)
+    assert (three["seeds"], one["seeds"], one["test_accuracy_std"]) == ("3", "1", "")
+    assert one["optim.lr"] == "0.5"
+    assert "85.00 ± 5.00" in capsys.readouterr().out
+    assert "| 85.00 ± 5.00 | 3 |" in Path("paper/report/results.md").read_text()
+    assert r"& 85.00 $\pm$ 5.00 & 3 &" in Path("paper/report/results.tex").read_text()
+    assert [row["seed"] for row in sheet("paper/report/seeds.csv")] == ["0", "1", "2", "0"]
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        *("optim.weight_decay", "train.data_seed", "train.validate_every", "masks.exclude"),
+        *("train.backend", "inputs.data", "inputs.weights", "model._target_", "method.new"),
+    ],
+)
+def test_runs_that_differ_in_more_than_the_seed_are_kept_apart_and_named_apart(key):
+    invent("runs/a", 0)
+    invent("runs/b", 1, {key: "other." + str(CONFIG["model"]["_target_"])})
+    first, second = analysis.group_runs(analysis.load_runs("runs"))
+    assert len(first.runs) == len(second.runs) == 1
+    assert first.settings != second.settings
+    assert key in first.settings | second.settings
+
+
+def test_a_copy_of_a_run_does_not_count_as_another_seed():
+    invent("runs/a")
+    invent("runs/b")
+    with pytest.warns(UserWarning, match="runs/b is left out"):
+        (group,) = analysis.group_runs(analysis.load_runs("runs"))
+    assert group.stat("test_accuracy").count == 1
+
+
+def test_accuracy_by_class_against_dense_by_hand():
+    invent("runs/dense", test_class_accuracy=[0.9, 0.8, None, 0.5])
+    sparse = {"method._target_": "x.static", "method.sparsity": 0.5}
+    for seed, second in enumerate([0.5, 0.7]):
+        accuracies = [0.9, second, None, 0.6]
+        invent(f"runs/s{seed}", seed, sparse, sparsity=0.5, test_class_accuracy=accuracies)
+    dense, static = analysis.group_runs(analysis.load_runs("runs"))
+    assert analysis.class_accuracy_change(static, dense) == pytest.approx({0: 0, 1: -0.2, 3: 0.1})
+    assert report.main(["runs"]) == 0
+    assert sheet("runs/report/classes.csv")[0]["worst_classes"] == "1 (-20.0), 0 (+0.0), 3 (+10.0)"
+
+
+def test_an_unfinished_run_of_format_1_is_reported_and_left_as_it_is(capsys):
+    shutil.copytree(SAMPLE, "old")
+    with Path("old/metrics.jsonl").open("a") as log:
+        log.write('{"stage": "round_01", "st')  # As while the run writes a row.
+    before = Path("old/metrics.jsonl").read_bytes()
+    assert report.main(["old"]) == 0
+    assert "1 of 1 runs are not finished" in capsys.readouterr().out
+    assert [row["stage"] for row in sheet("old/report/results.csv")] == ["round_00"]
+    assert Path("old/metrics.jsonl").read_bytes() == before
+    Path("old/summary.json").unlink()
+    assert report.main(["old"]) == 0
+    assert "stopped, last logged" in Path("old/report.html").read_text()
+    assert not Path("old/report/results.csv").exists()
+
+
+def test_bad_input_is_explained(capsys):
+    Path("empty").mkdir()
+    invent("runs/a")
+    for line, message in {
+        "nowhere": "nowhere does not exist",
+        "empty": "no run folder at or below empty",
+        "runs --measure validation_accuracy": "has recorded validation_accuracy",
+    }.items():
+        assert report.main(line.split()) == 1
+        assert message in capsys.readouterr().err
+    Path("runs/a/summary.json").write_text("{")
+    with pytest.raises(UsageError, match=r"summary\.json is damaged"):
+        analysis.load_runs("runs")
+
+
+def test_users_text_stays_text_in_latex_and_markdown():
+    table = Table("", [Column("a", "a_b")], [{"a": "[1] \\x {50%} & $y^2$ ~ #\n<b>|"}])
+    assert table_formats.as_latex(table).splitlines()[2::2][:2] == [
+        r"a\_b \\",
+        r"{[}1] \textbackslash{}x \{50\%\} \& \$y\textasciicircum{}2\$ \textasciitilde{} \# "
+        r"\textless{}b\textgreater{}\textbar{} \\",
+    ]
+    last = table_formats.as_markdown(table).splitlines()[-1]
+    assert last == r"| \[1\] \\x {50%} \& \$y^2\$ \~ # \<b\>\| |"
+
+
+@given(strategies.text('=+-@ \t\r\n",a1é', min_size=1))
+def test_any_text_is_one_csv_cell_and_no_formula(text):
+    table = Table("", [Column("a", "a"), Column("b", "b", "d")], [{"a": text, "b": -1}])
+    _, (cell, number) = csv.reader(table_formats.as_csv(table).splitlines())
+    assert not cell.lstrip().startswith(("=", "+", "-", "@"))
+    assert cell.removeprefix("'").split() == text.split()
+    assert number == "-1"
+
+
+@pytest.fixture
+def compared():
+    for seed in (0, 1):
+        for method in ("dense", "static", "rigl"):
+            run(*TOY, f"method={method}", f"seed={seed}", out=f"runs/{method}{seed}")
+    run("+exp=lottery", *TOY, "lottery.rounds=2", "lottery.rate=0.5", out="runs/lottery")
+
+
+def test_a_report_compares_masks_and_reads_no_weights(compared, monkeypatch):
+    opened, safe_open = [], safetensors.safe_open
+    monkeypatch.setattr(
+        safetensors,
+        "safe_open",
+        lambda path, kind: opened.append(path.name) or safe_open(path, kind),
+    )
+    assert report.main(["runs"]) == 0
+    assert set(opened) == {"masks.safetensors"}
+    overlaps = {row["between"]: row for row in sheet("runs/report/overlap.csv")}
+    assert float(overlaps["rounds"]["observed"]) == pytest.approx(0.5, abs=1e-3)  # A nested half.
+    seeds, methods = overlaps["seeds"], overlaps["methods"]
+    assert float(seeds["observed"]) == pytest.approx(float(seeds["chance"]), abs=0.01)
+    assert float(methods["observed"]) > float(methods["chance"])  # They share the first mask.
+
+
+@pytest.mark.figures
+@pytest.mark.skipif(shutil.which("chromium") is None, reason="needs chromium on PATH")
+def test_the_page_and_its_figures_in_chromium():
+    for name, line in {"a": "method=dense", "b": "method=rigl", "c": "method=rigl seed=1"}.items():
+        run(*TOY, *line.split(), out=f"<i>runs/{name}")
+    invent("<i>runs/<script>alert(1)<", 0, {"method.note": HOSTILE})
+    assert report.main(["<i>runs"]) == 0
+    for name in ("sparsity", "flops", "training", "layers"):
+        assert Path(f"<i>runs/report/{name}.pdf").read_bytes().startswith(b"%PDF")
+        assert len(Image.open(f"<i>runs/report/{name}.png").getcolors(1 << 24)) > 100
+    assert "'" + HOSTILE in [row["method.note"] for row in sheet("<i>runs/report/results.csv")]
+
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
+        for source, figures in (("<i>runs/b", 2), ("<i>runs", 4)):
+            alone = Path(shutil.copy(Path(source, "report.html"), "alone.html")).absolute()
+            page, events = browser.new_page(viewport={"width": 420, "height": 800}), []
+            for event in ("request", "console", "pageerror", "dialog"):
+                page.on(event, lambda happened, events=events: events.append(happened))
+            page.goto(alone.as_uri())
+            assert [event.url for event in events] == [alone.as_uri()]
+            widths = page.eval_on_selector_all("img", "all => all.map(i => i.naturalWidth)")
+            assert [width > 500 for width in widths] == [True] * figures
+            assert page.evaluate("document.documentElement.scrollWidth") <= 420
+        assert page.inner_text("h1") == "<i>runs"
+        assert {HOSTILE, "<script>alert(1)<"} <= set(page.locator("td").all_inner_texts())
+        titles = {"Results", "Structure", "Mask overlap", "Accuracy by class", "Runs"}
+        assert titles <= set(page.locator("h2").all_inner_texts())

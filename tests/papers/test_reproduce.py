@@ -1,0 +1,160 @@
+import json
+import re
+import shutil
+import statistics
+from pathlib import Path
+
+import pytest
+
+from sparsetrain import files, reproduce
+from sparsetrain.analysis import load_runs
+from sparsetrain.config.composing import compose_config, composer
+from sparsetrain.config.job import Job
+from sparsetrain.experiments.lottery import LotterySettings, stage_name
+from sparsetrain.papers import claims, records
+from sparsetrain.papers.claims import Claim
+from sparsetrain.papers.counting import count_flops
+from sparsetrain.sweeps.grid import make_grid
+from sparsetrain.sweeps.planning import distinct_jobs
+from tests.support import ROOT, TOY_CONVNET, run, stages
+
+with composer() as shipped:
+    PAPERS = {name: claims.load_paper(name, shipped) for name in claims.paper_names(shipped)}
+
+TOY_PAPER = """
+params:
+  data._target_: tests.support.toy_data
+  train.epochs: 1
+  method: dense,static
+  seed: 0,1
+paper:
+  title: A toy
+  source: its table 1
+  cost: none
+  test_examples: 101
+  tolerance: 0.001
+  claims:
+    - {text: Reaches 90%, measure: sparsity, of: {method: static}, published: 0.9}
+    - {text: Gains, of: {method: static}, minus: {method: dense}, published: 2, finding: No wonder.}
+"""
+TOY_COMMAND = ["-cd", "mine", "toy", "launcher=basic", "wandb.mode=disabled"]
+
+
+def claim(**fields):
+    usual = {"text": "", "of": {}, "measure": "x", "source": "", "published": 0.5, "tolerance": 0.1}
+    return Claim(**usual | fields)
+
+
+def test_bounds_by_hand():
+    held = {
+        bound: [claim(bound=bound).holds(ours) for ours in (0.39, 0.4, 0.6, 0.61)]
+        for bound in ("within", "at_least", "at_most")
+    }
+    assert held == {
+        "within": [False, True, True, False],
+        "at_least": [False, True, True, True],
+        "at_most": [True, True, True, False],
+    }
+
+
+def test_stages_are_paired_by_seed():
+    cells = [(0, "a", 2), (0, "b", 3), (0, "c", 9), (1, "b", 8), (1, "a", 4)]
+    values = [dict(zip(("seed", "stage", "x"), cell, strict=True)) for cell in cells]
+    difference = claims.judge(claim(of={"stage": "b"}, minus={"stage": "a"}), values).ours
+    assert (difference.mean, difference.std) == (2.5, statistics.stdev([1, 4]))
+    assert claims.judge(claim(of={"stage": "b"}, over={"stage": "a"}), values).ours.mean == 1.75
+    assert claims.judge(claim(of={"stage": "c"}, minus={"stage": "a"}), values).ours.count == 1
+    assert not claims.judge(claim(of={"stage": "d"}), values).held
+    with pytest.raises(ValueError, match="several stages"):
+        claims.judge(claim(), values)
+
+
+def test_a_reproduction_is_recorded_and_a_shortened_one_never_counts(capsys):
+    files.write_text(Path("mine/sweep/papers/toy.yaml"), TOY_PAPER)
+    assert reproduce.main([*TOY_COMMAND, "train.steps=1", "out=short"]) == 0
+    output = capsys.readouterr().out
+    assert "no reproduction: train.steps=1" in output
+    assert not re.search("held|MISSED", output)
+    assert "SHORTENED" in Path("short/shortened/README.md").read_text()
+    assert reproduce.main(["-cd", "mine"]) == 0
+    assert re.search("A toy.*not run in full", capsys.readouterr().out)
+
+    assert reproduce.main(TOY_COMMAND) == 0
+    output = capsys.readouterr().out
+    assert re.search(r"Reaches 90%.* held.*\n.*Gains.* MISSED(?s:.*)No wonder", output)
+    values = json.loads(Path("results/toy/values.json").read_text())["values"]
+    measured = [each.stages["train"]["test_accuracy"] for each in load_runs("results/runs/toy")]
+    assert [row["test_accuracy"] for row in values] == measured
+
+    shutil.rmtree("results/runs")
+    record = Path("results/toy/values.json")
+    record.write_text(re.sub(r'"sparsity": 0\.[89]\d*', '"sparsity": 0.5', record.read_text()))
+    assert reproduce.main(["-cd", "mine", "toy", "--recorded"]) == 0
+    assert "0 of 2 claims held" in capsys.readouterr().out
+
+
+def test_a_stand_in_for_the_data_never_counts(capsys):
+    files.write_text(Path("mine/sweep/papers/toy.yaml"), TOY_PAPER.replace("101", "10000"))
+    assert reproduce.main(TOY_COMMAND) == 0
+    assert "no reproduction: 101 of 10,000 test images" in capsys.readouterr().out
+    assert not Path("results/toy").exists()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("published: 2", "published: many", "claims.1.published"),
+        ("  tolerance: 0.001\n", "", "claims.0.tolerance: Field required"),
+        ("measure: sparsity", "measure: sparse", "Did you mean 'sparsity'"),
+        ("minus:", "less:", "claims.1.less"),
+        ("minus: {method: dense}", "minus: {method: set}", "'Gains' names no stage"),
+        ("of: {method: static}, minus", "of: {}, minus", "several stages"),
+    ],
+)
+def test_a_wrong_claim_is_refused_before_training(old, new, message, capsys):
+    files.write_text(Path("mine/sweep/papers/toy.yaml"), TOY_PAPER.replace(old, new))
+    assert reproduce.main(TOY_COMMAND) == 1
+    assert message in capsys.readouterr().err
+    assert not Path("results").exists()
+
+
+@pytest.mark.parametrize("method", ["dense", "static", "rigl", "set", "gmp"])
+def test_counted_flops_are_those_of_a_real_run(method):
+    overrides = (*TOY_CONVNET, f"method={method}", "train.steps=12", "train.drop_last=true")
+    counted = count_flops(Job(compose_config(overrides)), (4, 8, 8), 4)
+    result = stages(run(*overrides, "train.backend=masked"))["train"]
+    for key in ("inference_flops", "training_flops"):
+        assert counted[key] == result[key]
+
+
+@pytest.mark.parametrize("name", PAPERS)
+def test_a_shipped_paper_composes_and_each_claim_names_a_stage(name):
+    with composer() as configs:
+        jobs = distinct_jobs(make_grid([f"+sweep=papers/{name}", "seed=0"], configs), configs)
+    planned = [claims.describe_stage(own, s, 0) for own, job in jobs for s in stage_names(job)]
+    claims.check_selectors(PAPERS[name], planned)
+    assert planned
+
+
+def stage_names(job):
+    if "lottery" not in job.config:
+        return ["train"]
+    lottery = LotterySettings(**job.config["lottery"])
+    rounds = range(lottery.rounds + 1)
+    return [stage_name(r, control) for r in rounds for control in (None, *lottery.controls_in(r))]
+
+
+RECORDED = ("frankle2019", "lee2019", "dettmers2019", "evci2020_flops", "cifar10_jpeg")
+
+
+@pytest.mark.parametrize("name", RECORDED)
+def test_a_committed_page_follows_from_its_values_and_explains_every_miss(name):
+    folder, paper = ROOT / "results" / name, PAPERS[name]
+    record = records.read_record(folder)
+    assert record.changes == []
+    page = (folder / "README.md").read_text(encoding="utf-8")
+    if paper.claims:
+        assert records.as_markdown(records.claims_table(record, paper)) in page
+    for verdict in record.verdicts(paper):
+        assert verdict.ours.count == (1 if paper.untrained else 3)
+        assert verdict.held or records.markdown_text(verdict.claim.finding) in page
