@@ -1,38 +1,80 @@
 """The manual's code and commands run, and its links lead somewhere."""
 
+import importlib
 import re
 import shlex
 from pathlib import Path
 
 import pytest
+import yaml
 
-from sparsetrain import export, files
-from sparsetrain.config.composing import groups
-from sparsetrain.run import main
+from sparsetrain import files
+from sparsetrain.config.composing import composer, groups
+from sparsetrain.sweeps.grid import make_grid
+from sparsetrain.sweeps.launchers import make_launcher
+from sparsetrain.sweeps.planning import distinct_jobs
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SMALL = ["train.steps=40", "train.batch_size=500", "model.width=0.2", "wandb.mode=disabled"]
+SMALL = ["train.steps=40", "train.batch_size=100", "model.width=0.2", "wandb.mode=disabled"]
+
+
+def commands(block):
+    pattern = r"(?:-m sparsetrain\.|scripts/(?=run))(\w+)(.*)"
+    for name, arguments in re.findall(pattern, block.replace("\\\n", "")):
+        yield name, shlex.split(arguments, comments=True)
+
+
+def run_small(name, arguments):
+    if name in ("run", "sweep"):
+        arguments += [*SMALL, *["lottery.rounds=1"] * ("+exp=lottery" in arguments)]
+    if name == "sweep":
+        arguments += ["launcher=basic"]
+        arguments += ["seed=0", "method.sparsity=0.9"] * ("+sweep=methods" in arguments)
+    if "--recorded" in arguments:
+        arguments += ["--results", str(ROOT / "results")]
+    assert importlib.import_module(f"sparsetrain.{name}").main(arguments) == 0
+
+
+def check_configs(name, arguments):
+    if name == "reproduce":
+        arguments[0] = f"+sweep=papers/{arguments[0]}"
+    with composer() as configs:
+        grid = make_grid([*arguments, "seed=0"], configs)
+        make_launcher(configs.launcher(grid.launcher, "joblib"))
+        assert distinct_jobs(grid, configs)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_page_runs_and_its_links_resolve(page, tmp_path, monkeypatch):
+def test_a_page_runs(page, tmp_path, monkeypatch):
     text, namespace = page.read_text(encoding="utf-8"), {}
     monkeypatch.syspath_prepend(tmp_path)
-    for language, block in re.findall(r"```(python|yaml|bash)\n(.*?)```", text, re.DOTALL):
+    for language, block in re.findall(r"```(python|yaml|bash|sh)\n(.*?)```", text, re.DOTALL):
         if named := re.search(r"^# (\S+\.(?:py|yaml))", block, re.MULTILINE):
             files.write_text(Path(named[1]), block)
         elif language == "python":
             exec(block, namespace)
-        for arguments in re.findall(r"(?:sparsetrain\.run|scripts/run) (.*)", block):
-            few_rounds = ["lottery.rounds=1"] * ("+exp=lottery" in arguments)
-            assert main([*shlex.split(arguments, comments=True), *SMALL, *few_rounds]) == 0
-        for arguments in re.findall(r"sparsetrain\.export (.*)", block):
-            assert export.main(shlex.split(arguments)) == 0
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / target).exists()
+        for name, arguments in commands(block):
+            (run_small if language == "bash" else check_configs)(name, arguments)
 
 
-def test_the_table_has_every_method():
-    table = (ROOT / "docs/methods.md").read_text(encoding="utf-8")
-    assert [name for name in groups()["method"] if f"\n| `{name}` |" not in table] == []
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_resolve(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize(("page", "group"), [("methods", "method"), ("papers", "sweep")])
+def test_the_tables_have_every_method_and_paper(page, group):
+    text = (ROOT / f"docs/{page}.md").read_text(encoding="utf-8")
+    names = [n for n in groups()[group] if group == "method" or n.startswith("papers/")]
+    assert [n for n in names if not re.search(rf"\n\| \[?`{Path(n).name}`", text)] == []
+
+
+def test_the_citation_is_of_this_version():
+    version = yaml.safe_load((ROOT / "CITATION.cff").read_text())["version"]
+    assert f'\nversion = "{version}"' in (ROOT / "pyproject.toml").read_text()

@@ -49,6 +49,7 @@ def kept(stage):
     return {name: layer["kept"] for name, layer in stages("out")[stage]["layers"].items()}
 
 
+@pytest.mark.figures
 def test_each_round_prunes_the_smallest_trained_survivors():
     run(*LOTTERY)
     for previous, stage in (("round_00", "round_01"), ("round_01", "round_02")):

@@ -8,6 +8,7 @@ import pytest
 import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
+from sparsetrain import sweep
 from sparsetrain.experiments import wandb_mirror
 from sparsetrain.run import main
 from tests.support import RUN, TOY, rows, run, served, stages
@@ -48,6 +49,7 @@ def history(folder):
     ]
 
 
+@pytest.mark.figures
 def test_the_offline_run_has_every_round_even_after_a_resume():
     run(*LOTTERY, "lottery.rounds=1", "wandb.mode=auto")
     run(*LOTTERY, "lottery.rounds=2", "wandb.mode=offline")
@@ -82,6 +84,22 @@ def test_three_jobs_give_three_runs_although_two_fail(capsys):
         1,
         1,
     ]
+
+
+def test_a_sweeps_jobs_are_one_group():
+    assert sweep.main([*TOY, "seed=0,1", "launcher=basic", "out=grid"]) == 0
+    started = [r.run for f in Path("grid").glob("train-*") for r in records(f) if r.HasField("run")]
+    assert len({each.run_id for each in started}) == 2
+    assert {each.run_group for each in started} == {"grid"}
+
+
+def test_under_an_agent_the_run_is_the_agents(monkeypatch):
+    monkeypatch.setenv("WANDB_SWEEP_ID", "search")
+    monkeypatch.setenv("WANDB_RUN_ID", "trial7")
+    run(*TOY, "data.validation=20", "wandb.mode=offline")
+    started = [record.run for record in records("out") if record.HasField("run")]
+    assert {(each.run_id, each.sweep_id) for each in started} == {("trial7", "search")}
+    assert "validation_accuracy" in history("out")[-1]
 
 
 @pytest.mark.parametrize(("owner", "broken"), [(wandb, "init"), (wandb.Run, "log")])

@@ -12,7 +12,7 @@ from tests.support import TOY, assert_same_run, run
 
 SWEEP = [sys.executable, "-m", "sparsetrain.sweep"]
 HELD = (
-    *(*TOY, "model.width=0.05", "train.steps=600", "train.eval_every=100it", "method=rigl"),
+    *(*TOY, "model.width=0.05", "train.steps=200", "train.eval_every=100it", "method=rigl"),
     *("train.backend=masked", "wandb.mode=disabled", "checkpoint.seconds=0.4", "schedule=constant"),
     *("schedule._target_=tests.sweeps.support.held_rate", "+schedule.job=${seed}"),
 )
