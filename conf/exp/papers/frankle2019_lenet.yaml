@@ -33,4 +33,4 @@ lottery:
   rounds: 16
   rate: 0.2
   layer_rates: {last: 0.1}
-  control_rounds: [7, 11, 15]
+  control_rounds: [7, 15]
