@@ -9,7 +9,6 @@ import yaml
 from sparsetrain.config import command
 from sparsetrain.config.composing import compose_config, composer
 from sparsetrain.config.job import Job
-from sparsetrain.training import hardware
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,10 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not arguments.overrides and arguments.cfg is None:
         parser.print_help()
         return 2
-    try:
-        return command.exit_status(lambda: _run(arguments))
-    finally:
-        hardware.leave_ranks()
+    return command.exit_status(lambda: _run(arguments))
 
 
 def _run(arguments: argparse.Namespace) -> int:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from sparsetrain.config import command
 from sparsetrain.config.composing import composer
 from sparsetrain.sweeps.sweeping import Sweep
-from sparsetrain.training import hardware
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -16,10 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not arguments.overrides:
         parser.print_help()
         return 2
-    try:
-        return command.exit_status(lambda: _sweep(arguments))
-    finally:
-        hardware.leave_ranks()
+    return command.exit_status(lambda: _sweep(arguments))
 
 
 def _sweep(arguments: argparse.Namespace) -> int:

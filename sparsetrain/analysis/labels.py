@@ -14,6 +14,7 @@ _CHOICES = ("data", "model", "method", "optim", "schedule")
 _EXPERIMENTS = ("lottery", "instability")
 #: A run may resume with others of these, but they change rounding or BatchNorm's batches.
 _NUMERICS = ("train.backend", "train.accumulate", "environment.ranks")
+_OF_EVERY_CHOICE = (TARGET, "optim.lr", "optim.weight_decay", "data.validation")
 _IN_THE_CHOICE = ("model.name", "model.depth")
 
 
@@ -39,11 +40,8 @@ def distinctions(experiments: Sequence[Settings]) -> list[Settings]:
     keys = list(dict.fromkeys(key for settings in experiments for key in settings))
     obscure = [k for k in keys if k.endswith("_target_") or k.startswith("inputs.")]
     for key in (key for key in keys if key not in (*obscure, *_IN_THE_CHOICE)):
-        section = key.rpartition(".")[0].partition(".")[0]
-        owner = section if section in _CHOICES else "experiment" if section in _EXPERIMENTS else ""
-        shown = _differs(key, experiments, [settings.get(owner) for settings in experiments])
-        if key in ("method", TARGET) or key in ("optim.lr", "optim.weight_decay"):
-            shown = [key == "method" or any(_differs(key, experiments))] * len(experiments)
+        families = [settings.get(_owner(key)) for settings in experiments]
+        shown = [True] * len(labels) if key == "method" else _differs(key, experiments, families)
         _add(key, labels, experiments, shown)
     for key in (*obscure, *_IN_THE_CHOICE):  # Only where nothing plainer does it.
         _add(key, labels, experiments, _differs(key, experiments, [repr(each) for each in labels]))
@@ -62,11 +60,16 @@ def describe(settings: Settings) -> str:
     )
 
 
-def _differs(
-    key: str, experiments: Sequence[Settings], families: Sequence[object] | None = None
-) -> list[bool]:
+def _owner(key: str) -> str:
+    """The choice that brings a key along, if one does."""
+    section, dot, _ = key.partition(".")
+    if not dot or key in _OF_EVERY_CHOICE:
+        return ""
+    return section if section in _CHOICES else "experiment" if section in _EXPERIMENTS else ""
+
+
+def _differs(key: str, experiments: Sequence[Settings], families: Sequence[object]) -> list[bool]:
     """For each, whether the key has several values within its family."""
-    families = families or [None] * len(experiments)
     values = defaultdict(set)
     for settings, family in zip(experiments, families, strict=True):
         if key != TARGET or key in settings:

@@ -13,6 +13,7 @@ from rich.console import Console
 
 from sparsetrain.config.composing import groups
 from sparsetrain.errors import UsageError
+from sparsetrain.training.hardware import leave_ranks
 from sparsetrain.training.interruptions import Interrupted
 
 _RESUME = "Run the same command again to go on."
@@ -77,6 +78,8 @@ def exit_status(action: Callable[[], int]) -> int:
             # From every rank: the cause may be known to one only, such as a corrupt image.
             print(f"Error: {message}", file=sys.stderr)
             return 1
+        finally:
+            leave_ranks()
 
 
 def _say(text: str) -> None:

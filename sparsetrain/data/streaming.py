@@ -126,7 +126,11 @@ class _BatchReader(torch_data.Dataset[Batch | UsageError]):
 
 def _default_workers() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    share = (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    # Set by torchrun, and by a sweep that runs several jobs at once.
+    ranks, jobs = (
+        int(os.environ.get(name, 1)) for name in ("LOCAL_WORLD_SIZE", "SPARSETRAIN_JOBS")
+    )
+    share = (cores or 1) // (ranks * jobs)
     return max(1, min(share, _MOST_DEFAULT_WORKERS))
 
 

@@ -55,8 +55,7 @@ def save_onnx(model: nn.Module, path: PathLike, example: Tensor) -> None:
         raise UsageError(
             f"onnxruntime differs from PyTorch by {(found - expected).abs().max():.3g}."
         )
-    with files.atomic(Path(path).expanduser()) as file:
-        file.write(content)
+    files.write_bytes(Path(path).expanduser(), content)
 
 
 def onnx_runner(content: bytes) -> Callable[[Tensor], Tensor]:

@@ -143,7 +143,11 @@ class RunFolder:
                     "this run's. Choose another out=."
                 )
             return
-        if changes := differences(self.config(), config):
+        try:
+            changes = differences(self.config(), config)
+        except files.DamagedFileError as error:
+            raise UsageError(f"{error} Choose another out=.") from None
+        if changes:
             raise UsageError(
                 f"{self.path} holds a different experiment, and was left as it is:\n"
                 + "".join(f"  {change}\n" for change in changes)
@@ -176,9 +180,7 @@ def _parsed(path: Path, parse: Callable[[str], Any]) -> dict[str, Any]:
     except (ValueError, yaml.YAMLError) as error:
         raise files.DamagedFileError(f"{path} is damaged: {error}") from None
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):
-        raise UsageError(
-            f"{path} is damaged, or sparsetrain did not write it. Choose another out=."
-        )
+        raise files.DamagedFileError(f"{path} is damaged, or sparsetrain did not write it.")
     if content["format"] > FORMAT:
         raise UsageError(f"A newer sparsetrain wrote {path} (format {content['format']}). Upgrade.")
     return content

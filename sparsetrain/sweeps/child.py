@@ -1,5 +1,6 @@
 """`python -m sparsetrain.sweeps.child CONFIG LOCK`: one job of a sweep, as it was checked."""
 
+import gc
 import json
 import sys
 from contextlib import nullcontext
@@ -9,7 +10,6 @@ from filelock import FileLock
 
 from sparsetrain.config import command
 from sparsetrain.config.job import Job
-from sparsetrain.training import hardware
 
 
 def _run(config: Path, lock: Path) -> int:
@@ -21,7 +21,7 @@ def _run(config: Path, lock: Path) -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(command.exit_status(lambda: _run(*map(Path, sys.argv[1:]))))
-    finally:
-        hardware.leave_ranks()
+    gc.freeze()  # Walking PyTorch's modules again and again would slow a short job.
+    status = command.exit_status(lambda: _run(*map(Path, sys.argv[1:])))
+    gc.freeze()
+    sys.exit(status)

@@ -129,7 +129,10 @@ class Joblib(Launcher):
         fitting = max((len(gpus) or cores // (asked or 1)) // self._ranks, 1)
         workers = min(self._workers or fitting, len(configs))
         threads = asked or max(cores // (workers * self._ranks), 1)
-        slots = [{"OMP_NUM_THREADS": str(threads)} for _ in range(workers)]
+        slots = [
+            {"OMP_NUM_THREADS": str(threads), "SPARSETRAIN_JOBS": str(workers)}
+            for _ in range(workers)
+        ]
         for index, slot in enumerate(slots if gpus else ()):
             first = index % fitting * self._ranks
             slot["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[first : first + self._ranks])

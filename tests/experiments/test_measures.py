@@ -58,7 +58,8 @@ INSTABILITY = ("+exp=instability", "instability.points=5", "instability.at=4", "
 
 @pytest.mark.parametrize("bn_batches", [0, 2])
 def test_copies_with_one_data_seed_have_no_instability(bn_batches):
-    same = ("instability.data_seeds=[3,3]", f"train.bn_batches={bn_batches}")
+    same = ["instability.data_seeds=[3,3]", f"train.bn_batches={bn_batches}"]
+    same += ["instability.at=0"] * (not bn_batches)
     result = stages(run(*INSTABILITY, *TOY_CONVNET, *same))["copy_2"]
     assert result["test_instability"] == result["train_instability"] == 0
     assert result["interpolation"]["test_error"] == [1 - result["test_accuracy"]] * 5

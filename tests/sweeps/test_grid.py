@@ -134,6 +134,15 @@ def test_every_shipped_launcher_fits_its_plugin(name):
         assert (make_launcher(configs.launcher([], name)) is None) == (name == "basic")
 
 
+def test_a_clusters_own_launcher_file_builds_on_ours():
+    text = "defaults: [submitit_slurm, _self_]\npartition: long\nsetup: [module load cuda]\n"
+    files.write_text(Path("mine/launcher/ours.yaml"), text)
+    with composer(["mine"]) as configs:
+        section = configs.launcher(["launcher=ours", "launcher.qos=high"], "joblib")
+    assert (section["partition"], section["qos"], section["timeout_min"]) == ("long", "high", 240)
+    assert not make_launcher(section).on_this_machine
+
+
 def test_a_dry_run_gives_each_state_and_writes_nothing(capsys):
     grid = ["+exp=lottery", *TOY, "wandb.mode=disabled", "lottery.controls=[]", "out=grid"]
     assert sweep.main([*grid, "--dry-run"]) == 0
