@@ -30,11 +30,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _list(results: Path, configs: Composer, console: Console) -> int:
     rows = []
     for name in paper_names(configs):
-        paper, record = load_paper(name, configs), records.read_record(results / name)
+        paper, record = load_paper(name, configs), records.read_record(name, results)
         state = "not run in full" if record is None else record.outcome(paper)
         rows.append({"name": name, "paper": paper.title, "cost": paper.cost, "state": state})
     print_table(Table("Papers", [Column(key, key) for key in rows[0]], rows), console)
-    console.print(f"The states are those of the records in {results}")
+    console.print(
+        f"The states are those of your records in {results}, or else of sparsetrain's own."
+    )
     return 0
 
 
@@ -44,8 +46,8 @@ def _reproduce(arguments: argparse.Namespace, configs: Composer, console: Consol
     if arguments.recorded:
         if overrides or arguments.dry_run:
             raise UsageError("--recorded runs nothing, so it takes no overrides or --dry-run.")
-        if (record := records.read_record(folder)) is None:
-            raise UsageError(f"{folder} has no record. Leave out --recorded to make one.")
+        if (record := records.read_record(name, arguments.results)) is None:
+            raise UsageError(f"{name} has no record. Leave out --recorded to make one.")
         _print_claims(record, paper, console)
         return 0
     if paper.untrained is not None:

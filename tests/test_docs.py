@@ -31,8 +31,6 @@ def run_small(name, arguments):
     if name == "sweep":
         arguments += ["launcher=basic"]
         arguments += ["seed=0", "method.sparsity=0.9"] * ("+sweep=methods" in arguments)
-    if "--recorded" in arguments:
-        arguments += ["--results", str(ROOT / "results")]
     assert importlib.import_module(f"sparsetrain.{name}").main(arguments) == 0
 
 

@@ -10,6 +10,8 @@ def test_the_wheel_runs_from_an_unrelated_directory(tmp_path):
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target=site"]
     subprocess.run([*install, str(ROOT)], check=True)
     assert Path("site/sparsetrain/conf/config.yaml").is_file()
+    shipped = {path.parent.name for path in Path("site/sparsetrain/results").glob("*/values.json")}
+    assert shipped == {path.parent.name for path in ROOT.glob("results/*/values.json")}
     environment = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
     where = [sys.executable, "-c", "import sparsetrain.config.composing as c; print(c.CONF)"]
     assert subprocess.check_output(where, env=environment, text=True).startswith(str(tmp_path))

@@ -14,7 +14,7 @@ _CHOICES = ("data", "model", "method", "optim", "schedule")
 _EXPERIMENTS = ("lottery", "instability")
 #: A run may resume with others of these, but they change rounding or BatchNorm's batches.
 _NUMERICS = ("train.backend", "train.accumulate", "environment.ranks")
-_OF_EVERY_CHOICE = (TARGET, "optim.lr", "optim.weight_decay", "data.validation")
+_OF_EVERY_OPTIMIZER = ("optim.lr", "optim.weight_decay")
 _IN_THE_CHOICE = ("model.name", "model.depth")
 
 
@@ -34,13 +34,13 @@ def settings_of(config: Config) -> Settings:
 def distinctions(experiments: Sequence[Settings]) -> list[Settings]:
     """For each, its method and those of its settings that differ between them.
 
-    A key that differs only because the method does, such as one method's own defaults, is left out.
+    A key that differs only where a choice does, such as one method's own defaults, is left out.
     """
     labels: list[Settings] = [{} for _ in experiments]
     keys = list(dict.fromkeys(key for settings in experiments for key in settings))
     obscure = [k for k in keys if k.endswith("_target_") or k.startswith("inputs.")]
     for key in (key for key in keys if key not in (*obscure, *_IN_THE_CHOICE)):
-        families = [settings.get(_owner(key)) for settings in experiments]
+        families = [tuple(map(settings.get, _causes(key))) for settings in experiments]
         shown = [True] * len(labels) if key == "method" else _differs(key, experiments, families)
         _add(key, labels, experiments, shown)
     for key in (*obscure, *_IN_THE_CHOICE):  # Only where nothing plainer does it.
@@ -60,12 +60,13 @@ def describe(settings: Settings) -> str:
     )
 
 
-def _owner(key: str) -> str:
-    """The choice that brings a key along, if one does."""
+def _causes(key: str) -> tuple[str, ...]:
+    """The choices that bring a key along: the data and model, by their recipe, and its own."""
     section, dot, _ = key.partition(".")
-    if not dot or key in _OF_EVERY_CHOICE:
-        return ""
-    return section if section in _CHOICES else "experiment" if section in _EXPERIMENTS else ""
+    if not dot or key == TARGET:
+        return ()
+    own = "experiment" if section in _EXPERIMENTS else section
+    return ("data", "model") if key in _OF_EVERY_OPTIMIZER else ("data", "model", own)
 
 
 def _differs(key: str, experiments: Sequence[Settings], families: Sequence[object]) -> list[bool]:

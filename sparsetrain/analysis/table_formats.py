@@ -9,6 +9,7 @@ from typing import Any
 
 import rich.table
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
@@ -59,17 +60,26 @@ class Table:
 
 
 def print_table(table: Table, console: Console) -> None:
+    """On a narrow terminal, titles and text wrap between words. No word or number is ever cut."""
+    columns, cells = table.used, table.cells
+    widths, least = [], []
+    for index, column in enumerate(columns):
+        title, texts = as_text(column.title), [row[index] for row in cells]
+        whole = texts if column.number else [word for text in texts for word in text.split()]
+        widths.append(max(map(cell_len, (title, *texts))))
+        least.append(max(map(cell_len, (*title.split(), *whole)), default=0))
+    gaps = 3 * len(columns) - 1
+    while console.is_terminal and sum(widths) + gaps > console.width and widths != least:
+        widths[max(range(len(widths)), key=lambda index: widths[index] - least[index])] -= 1
     shown = rich.table.Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for column in table.used:
+    for column, width in zip(columns, widths, strict=True):
         justify: Any = "right" if column.number else "left"
-        shown.add_column(Text(as_text(column.title)), justify=justify, overflow="fold")
-    for row in table.cells:
+        shown.add_column(Text(as_text(column.title)), justify=justify, width=width)
+    for row in cells:
         shown.add_row(*map(Text, row))
-    width = console.width
-    if not console.is_terminal:  # A log has no right edge to wrap at.
-        console.width = 10_000
+    usual, console.width = console.width, sum(widths) + gaps
     console.print(shown)
-    console.width = width
+    console.width = usual
 
 
 def as_csv(table: Table) -> str:

@@ -8,10 +8,12 @@ from typing import Any
 from sparsetrain import files
 from sparsetrain.analysis.drawing import Plot
 from sparsetrain.analysis.table_formats import Column, Table, as_markdown, markdown_text
+from sparsetrain.config.composing import CONF
 from sparsetrain.errors import UsageError
 from sparsetrain.papers.claims import Paper, Verdict, judge
 
 FORMAT = 1
+_SHIPPED = CONF.with_name("results")
 _BOUNDS = {"within": "±{}", "at_least": "−{}, no upper limit", "at_most": "+{}, no lower limit"}
 
 
@@ -33,8 +35,10 @@ class Record:
         return f"{held} of {len(paper.claims)} claims held" if paper.claims else "run; no claims"
 
 
-def read_record(folder: Path) -> Record | None:
-    if not (path := folder / "values.json").exists():
+def read_record(name: str, results: Path) -> Record | None:
+    """The one in `results`, or else the one that ships with sparsetrain."""
+    paths = (folder / name / "values.json" for folder in (results, _SHIPPED))
+    if (path := next(filter(Path.exists, paths), None)) is None:
         return None
     try:
         content = json.loads(files.read_text(path))

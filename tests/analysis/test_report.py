@@ -10,6 +10,7 @@ import yaml
 from hypothesis import given, strategies
 from PIL import Image
 from playwright.sync_api import sync_playwright
+from rich.console import Console
 
 from sparsetrain import UsageError, analysis, files, report
 from sparsetrain.analysis import table_formats
@@ -130,6 +131,18 @@ def test_users_text_stays_text_in_latex_and_markdown():
     ]
     last = table_formats.as_markdown(table).splitlines()[-1]
     assert last == r"| \[1\] \\x {50%} \& \$y^2\$ \~ # \<b\>\| |"
+
+
+@given(strategies.integers(10, 120))
+def test_a_narrow_terminal_cuts_no_word_or_number(width):
+    columns = [Column("a", "claim"), Column("b", "test accuracy (%)", ".2%")]
+    row = {"a": "a rather long_unbroken_name [bold]", "b": analysis.Stat(0.5, 0.01, 2)}
+    console = Console(force_terminal=True, width=width, color_system=None, soft_wrap=True)
+    with console.capture() as captured:
+        table_formats.print_table(Table("", columns, [row]), console)
+    text = captured.get()
+    assert all(part in text for part in ("50.00 ± 1.00", "accuracy", *row["a"].split()))
+    assert max(map(len, text.splitlines())) <= max(width, 35)
 
 
 @given(strategies.text('=+-@ \t\r\n",a1é', min_size=1))

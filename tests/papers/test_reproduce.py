@@ -150,7 +150,7 @@ RECORDED = ("frankle2019", "lee2019", "dettmers2019", "evci2020_flops", "cifar10
 @pytest.mark.parametrize("name", RECORDED)
 def test_a_committed_page_follows_from_its_values_and_explains_every_miss(name):
     folder, paper = ROOT / "results" / name, PAPERS[name]
-    record = records.read_record(folder)
+    record = records.read_record(name, Path("nowhere"))
     assert record.changes == []
     page = (folder / "README.md").read_text(encoding="utf-8")
     if paper.claims:
