@@ -5,6 +5,7 @@ import hypothesis
 import pytest
 import torch
 from matplotlib.figure import Figure
+from PIL import Image
 
 hypothesis.settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=60, database=None
@@ -36,8 +37,9 @@ def isolated(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def unrendered(request, monkeypatch):
     """Figures are still drawn, but rendering them for every small run would take minutes."""
+    blank = Image.new("L", (1, 1))
     if not request.node.get_closest_marker("figures"):
-        monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
+        monkeypatch.setattr(Figure, "savefig", lambda _, file, format: blank.save(file, "png"))
 
 
 @pytest.fixture

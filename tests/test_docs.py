@@ -16,7 +16,7 @@ from sparsetrain.sweeps.planning import distinct_jobs
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SMALL = ["train.steps=40", "train.batch_size=100", "model.width=0.2", "wandb.mode=disabled"]
+SMALL = ["train.steps=40", "train.batch_size=500", "model.width=0.2", "wandb.mode=disabled"]
 
 
 def commands(block):

@@ -30,6 +30,8 @@ class Column:
     title: str
     number: str | None = None
     """How numbers are shown, such as `.2%`. A column without it is text."""
+    unit: str = ""
+    """Follows each number, where the title does not give it."""
 
     def show(self, value: Any) -> str:
         if value is None:
@@ -39,7 +41,7 @@ class Column:
             return self.show(value.mean) + spread
         if self.number is None or isinstance(value, str):
             return as_text(value)
-        return format(value, self.number).removesuffix("%")
+        return format(value, self.number).removesuffix("%") + self.unit
 
 
 @dataclass(frozen=True)

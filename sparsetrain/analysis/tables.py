@@ -15,7 +15,6 @@ MEASURES = {
     "validation_accuracy": "validation accuracy",
     "early_stop_test_accuracy": "test accuracy at early stop",
 }
-SPARSITY = Column("sparsity", "sparsity (%)", ".2%")
 
 
 def results_table(groups: Sequence[Group], measure: str) -> Table:
@@ -50,7 +49,7 @@ def results_table(groups: Sequence[Group], measure: str) -> Table:
 
 
 def rounds_table(run: Run) -> Table:
-    """One row for each round of a lottery, with its controls' test accuracy beside it."""
+    """One row for each round, with its controls' test accuracy beside it."""
     rows: dict[int, dict[str, Any]] = {}
     for result in run.stages.values():
         row = rows.setdefault(result["round"], {"round": result["round"]})
@@ -64,10 +63,11 @@ def rounds_table(run: Run) -> Table:
             }
     controls = sorted({result["control"] for result in run.stages.values()} - {None})
     columns = [
-        *(Column("round", "round", "d"), SPARSITY, Column("density", "density (%)", ".2%")),
-        Column("flops", "FLOPs (× dense)", ".3f"),
-        Column("test_accuracy", "test accuracy (%)", ".2%"),
-        *(Column(control, f"{control} (%)", ".2%") for control in controls),
+        Column("round", "round", "d"),
+        *(Column(key, key, ".2%", "%") for key in ("sparsity", "density")),
+        Column("flops", "FLOPs", ".3f", "×"),
+        Column("test_accuracy", "test accuracy", ".2%", "%"),
+        *(Column(control, control, ".2%", "%") for control in controls),
     ]
     return Table("Rounds", columns, list(rows.values()))
 
@@ -111,7 +111,10 @@ def naming_columns(groups: Sequence[Group]) -> list[Column]:
     targets = [(g.settings.get(labels.TARGET), mean(g, "sparsity") or 0) for g in groups]
     if all(target is None or abs(target - reached) < 5e-5 for target, reached in targets):
         keys.pop(labels.TARGET, None)
-    return [*(Column(key, key) for key in (*keys, "stage")), SPARSITY]
+    return [
+        *(Column(key, key) for key in (*keys, "stage")),
+        Column("sparsity", "sparsity (%)", ".2%"),
+    ]
 
 
 def naming_cells(group: Group) -> dict[str, Any]:

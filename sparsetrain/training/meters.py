@@ -68,21 +68,13 @@ class EverActive:
     def __init__(self, sparsifier: Sparsifier) -> None:
         self._sparsifier, self._seen = sparsifier, sparsifier.revision
         self.masks: Masks | None = sparsifier.masks
+        """None after a checkpoint that does not hold them: the share is then unknown."""
 
     def update(self) -> None:
         if self.masks is not None and self._seen != self._sparsifier.revision:
             self._seen = self._sparsifier.revision
             for name, tensor in self._sparsifier.tensors.items():
-                self.masks[name] |= tensor.mask
-
-    def restore(self, masks: Masks | None) -> None:
-        """None for a checkpoint that does not hold them: the share is then unknown."""
-        tensors = self._sparsifier.tensors
-        if masks is not None:
-            masks = {
-                name: mask.to(tensors[name].mask.device, copy=True) for name, mask in masks.items()
-            }
-        self.masks = masks
+                self.masks[name] = self.masks[name].to(tensor.mask.device) | tensor.mask
 
     def share(self, report: Report) -> float | None:
         """Of all conv and linear weights."""

@@ -221,7 +221,7 @@ class Trainer:
         self.flops.restore(state["flops"])
         for name, part in self._stateful().items():
             part.load_state_dict(state[name])
-        self.ever_active.restore(state.get("ever_active"))
+        self.ever_active.masks = state.get("ever_active")
 
     def _stateful(self) -> dict[str, Any]:
         parts = {

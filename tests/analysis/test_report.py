@@ -184,6 +184,7 @@ def test_the_page_and_its_figures_in_chromium():
     for name, line in {"a": "method=dense", "b": "method=rigl", "c": "method=rigl seed=1"}.items():
         run(*TOY, *line.split(), out=f"<i>runs/{name}")
     invent("<i>runs/<script>alert(1)<", 0, {"method.note": HOSTILE})
+    invent("<i>runs/plain", 0, {"method.note": "plain"})
     assert report.main(["<i>runs"]) == 0
     for name in ("sparsity", "flops", "training", "layers"):
         assert Path(f"<i>runs/report/{name}.pdf").read_bytes().startswith(b"%PDF")

@@ -49,7 +49,6 @@ def history(folder):
     ]
 
 
-@pytest.mark.figures
 def test_the_offline_run_has_every_round_even_after_a_resume():
     run(*LOTTERY, "lottery.rounds=1", "wandb.mode=auto")
     run(*LOTTERY, "lottery.rounds=2", "wandb.mode=offline")
