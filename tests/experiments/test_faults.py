@@ -211,6 +211,7 @@ def test_a_run_folder_of_format_1_resumes(capsys):
     before = file_contents("out/stages/round_00")
     run(*SAMPLE)
     assert "round_01: resuming from step 5" in capsys.readouterr().out
+    assert stages("out")["round_01"]["ever_active"] is None  # Its checkpoint did not track that.
     assert file_contents("out/stages/round_00") == before
     fresh = stages(run(*SAMPLE, out="fresh"))["round_01"]
     assert stages("out")["round_01"]["test_loss"] == pytest.approx(fresh["test_loss"], rel=1e-3)
