@@ -10,7 +10,8 @@ paper:
   measure: early_stop_test_accuracy
   notes: >-
     As in the paper, accuracy is measured at the step of the lowest validation loss. The paper has
-    five trials with three reinitialisations each; this has three with one each.
+    five trials with three reinitialisations each; this has three with one each. The steps to early
+    stop vary widely: at 21% density, one of the three tickets stops later than its dense network.
   # The standard error of a difference is about 0.1 points with three seeds, and the step at which
   # a noisy validation loss is lowest moves by a third between seeds.
   claims:
@@ -25,6 +26,11 @@ paper:
       minus: {stage: round_00}
       published: 0
       tolerance: 0.003
+      finding: >-
+        The ticket at 3.6% is above dense, not level with it, and most of that comes from where the
+        dense network stops. Its accuracy there is 0.27 points below that of its own last step,
+        while the ticket's is the same at both. At the last step the ticket leads by 0.15, and the
+        next round, at 2.9%, is level with dense.
     - text: Steps to early stop at 21% density, ticket over dense
       measure: early_stop_step
       of: {stage: round_07}
