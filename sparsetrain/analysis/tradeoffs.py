@@ -49,7 +49,9 @@ def _draw_sparsity(lines: dict[str, _Points], measure: str, figure: "Figure") ->
     count = sum(map(len, lines.values()))
     levels = {name for name, points in lines.items() if count > 1 and points[-1][0] == 1}
     densities = {x for name, points in lines.items() if name not in levels for x, _ in points}
-    if len(densities) < 2:  # One sparsity needs a scale around it.
+    if max(densities, default=1) < 1.05 * min(
+        densities, default=1
+    ):  # One sparsity needs a scale around it.
         densities |= {1, 0.5}
     low, high = min(densities) / 1.25, max(densities) * 1.15
     axes, handles = _axes(figure, measure, (high, low)), {}

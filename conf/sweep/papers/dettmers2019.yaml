@@ -20,6 +20,13 @@ paper:
     - {text: Sparse momentum at 5% density, of: {method: snfs, method.sparsity: 0.95}, published: 0.9853}
     - {text: Sparse momentum at 2% density, of: {method: snfs, method.sparsity: 0.98}, published: 0.9820}
     - {text: Sparse momentum at 1% density, of: {method: snfs, method.sparsity: 0.99}, published: 0.9753}
-    - {text: SET at 5% density, of: {method: set, method.sparsity: 0.95}, published: 0.9814}
+    - text: SET at 5% density
+      of: {method: set, method.sparsity: 0.95}
+      published: 0.9814
+      finding: &cause >-
+        SET does better here than published, and the result depends on its budget, which the source
+        does not give. With a uniform budget, seed 0 reaches 98.20 at 5% density, which is
+        within the tolerance, but only 77.46 at 1%, where the classifier keeps ten weights. So
+        neither budget gives all three published figures.
     - {text: SET at 2% density, of: {method: set, method.sparsity: 0.98}, published: 0.9774}
-    - {text: SET at 1% density, of: {method: set, method.sparsity: 0.99}, published: 0.9580}
+    - {text: SET at 1% density, of: {method: set, method.sparsity: 0.99}, published: 0.9580, finding: *cause}
