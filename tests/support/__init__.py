@@ -20,7 +20,7 @@ from sparsetrain.data.dataset import Normalisation
 from sparsetrain.data.in_memory import Augmentation
 from sparsetrain.run import main
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 RUN = [sys.executable, "-m", "sparsetrain.run"]
 
 
