@@ -20,12 +20,12 @@ from torch import Tensor, nn
 
 import sparsetrain as st
 from sparsetrain import deploy, models
-from sparsetrain.config.saved_runs import load_stage
-from sparsetrain.experiments.run_folder import RunFolder
+from sparsetrain.config.saved_stages import load_stage
 from sparsetrain.kernels import operators, simd
 from sparsetrain.kernels.index import SparseWeight
 from sparsetrain.kernels.layout import to_batch_last
 from sparsetrain.kernels.windows import Window
+from sparsetrain.records.run_folder import RunFolder
 
 
 def own_vgg16() -> nn.Sequential:

@@ -20,8 +20,8 @@ from torchvision import transforms
 
 from sparsetrain import data, models
 from sparsetrain.data.dataset import Normalisation
-from sparsetrain.data.in_memory import Augmentation
-from sparsetrain.experiments.recorder import Recorder
+from sparsetrain.data.images.in_memory import Augmentation
+from sparsetrain.records.recorder import Recorder
 from sparsetrain.run import main
 from sparsetrain.training.trainer import Trainer
 
@@ -95,7 +95,7 @@ def overhead() -> None:
     evaluations: list[float] = []
     marks: list[float] = []
     with (
-        after(Trainer, "_take_step", steps.append),
+        after(Trainer, "take_step", steps.append),
         after(Trainer, "evaluate", evaluations.append),
         after(Recorder, "begin_stage", lambda _: marks.append(time.perf_counter())),
         after(Recorder, "log", lambda _: marks.append(time.perf_counter())),

@@ -7,8 +7,8 @@ import argparse
 import gzip
 
 from sparsetrain.data import TensorSplit, fashion_mnist
-from sparsetrain.data.idx import idx_bytes
-from sparsetrain.data.mnist_family import EMBEDDED, FILES
+from sparsetrain.data.images.idx import idx_bytes
+from sparsetrain.data.images.mnist_family import EMBEDDED, FILES
 
 
 def main() -> None:

@@ -9,41 +9,42 @@ import torch
 from rich import box
 from rich.table import Table
 
-from sparsetrain.config import command
-from sparsetrain.config.saved_runs import load_stage
-from sparsetrain.deploy import exports
+from sparsetrain.cli.messages import make_console
+from sparsetrain.cli.statuses import exit_status
+from sparsetrain.config.saved_stages import load_stage
+from sparsetrain.deploy import measured_formats
 from sparsetrain.errors import check_at_least
-from sparsetrain.sparsity.masking.plain import bake
+from sparsetrain.sparsity.masking.baking import bake
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    return command.exit_status(lambda: _export(arguments))
+    return exit_status(lambda: _export(arguments))
 
 
 def _export(arguments: argparse.Namespace) -> int:
     check_at_least("--batch-size", arguments.batch_size, 1)
     console, stage = (
-        command.make_console(),
+        make_console(),
         load_stage(arguments.run, arguments.stage, arguments.allow_import),
     )
     folder = (arguments.out or arguments.run / "exports" / stage.name).expanduser()
     inputs = torch.randn(arguments.batch_size, *stage.input_shape, generator=torch.Generator())
     source, dense = (
-        exports.Source(stage.model, inputs, stage.architecture, folder),
+        measured_formats.Source(stage.model, inputs, stage.architecture, folder),
         bake(stage.model),
     )
     dense_bytes = sum(tensor.nbytes for tensor in dense.state_dict().values())
-    dense_flops = exports.flops(dense, inputs)
+    dense_flops = measured_formats.flops(dense, inputs)
 
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for title in ("format", "size", "", "FLOPs", "", "latency", ""):
         table.add_column(title, justify="left" if title == "format" else "right", no_wrap=True)
     table.add_row("dense", f"{dense_bytes / 1e6:.3f} MB", "", f"{dense_flops:.3g}")
-    for name in dict.fromkeys(arguments.format or exports.FORMATS):
+    for name in dict.fromkeys(arguments.format or measured_formats.FORMATS):
         try:
-            export = exports.FORMATS[name](source)
-        except exports.NotApplicableError as reason:
+            export = measured_formats.FORMATS[name](source)
+        except measured_formats.NotApplicableError as reason:
             if arguments.format:
                 raise
             console.print(f"Skipped {name}: {reason}")
@@ -70,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("run", type=Path, metavar="RUN", help="a run folder")
     parser.add_argument("--stage", help="by default the last of the main line")
     parser.add_argument(
-        "--format", nargs="+", choices=exports.FORMATS, help="by default all that apply"
+        "--format", nargs="+", choices=measured_formats.FORMATS, help="by default all that apply"
     )
     parser.add_argument("--out", type=Path, help="by default RUN/exports/STAGE")
     parser.add_argument("--batch-size", type=int, default=128, help="for the latency")

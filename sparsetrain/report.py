@@ -5,19 +5,20 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from sparsetrain.analysis.report import RunsReport
 from sparsetrain.analysis.runs import load_runs
+from sparsetrain.analysis.runs_report import RunsReport
 from sparsetrain.analysis.tables import MEASURES
-from sparsetrain.config import command
+from sparsetrain.cli.messages import make_console
+from sparsetrain.cli.statuses import exit_status
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_intermixed_args(argv)
-    return command.exit_status(lambda: _report(arguments))
+    return exit_status(lambda: _report(arguments))
 
 
 def _report(arguments: argparse.Namespace) -> int:
-    folders, console = [path.expanduser() for path in arguments.folders], command.make_console()
+    folders, console = [path.expanduser() for path in arguments.folders], make_console()
     out = (arguments.out or (folders[0] if len(folders) == 1 else Path())).expanduser()
     title = ", ".join(folder.resolve().name for folder in folders[:3]) + ", …" * (len(folders) > 3)
     report = RunsReport(load_runs(*folders), title, arguments.measure)

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 
 import yaml
 
-from sparsetrain.config import command
+from sparsetrain.cli.arguments import overrides_parser
+from sparsetrain.cli.messages import make_console
+from sparsetrain.cli.statuses import exit_status
 from sparsetrain.config.composing import compose_config, composer
 from sparsetrain.config.job import Job
 
@@ -17,13 +19,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not arguments.overrides and arguments.cfg is None:
         parser.print_help()
         return 2
-    return command.exit_status(lambda: _run(arguments))
+    return exit_status(lambda: _run(arguments))
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    console = command.make_console()
+    console = make_console()
     if arguments.multirun and arguments.cfg is None:
-        from sparsetrain.sweeps.sweeping import Sweep  # Loads joblib, which one run does not need.
+        from sparsetrain.sweeps.whole_sweep import (
+            Sweep,
+        )  # Loads joblib, which one run does not need.
 
         with composer(arguments.config_dir) as configs:
             sweep = Sweep(arguments.overrides, configs, multirun=True)
@@ -37,7 +41,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = command.overrides_parser(
+    parser = overrides_parser(
         "run",
         "Run or resume an experiment, such as +exp=lottery or +exp=train method=rigl.",
         listed=("exp", "data", "model", "method", "optim", "schedule"),

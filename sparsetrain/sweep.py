@@ -4,9 +4,11 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from sparsetrain.config import command
+from sparsetrain.cli.arguments import overrides_parser
+from sparsetrain.cli.messages import make_console
+from sparsetrain.cli.statuses import exit_status
 from sparsetrain.config.composing import composer
-from sparsetrain.sweeps.sweeping import Sweep
+from sparsetrain.sweeps.whole_sweep import Sweep
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -15,11 +17,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not arguments.overrides:
         parser.print_help()
         return 2
-    return command.exit_status(lambda: _sweep(arguments))
+    return exit_status(lambda: _sweep(arguments))
 
 
 def _sweep(arguments: argparse.Namespace) -> int:
-    console = command.make_console()
+    console = make_console()
     with composer(arguments.config_dir) as configs:
         sweep = Sweep(arguments.overrides, configs)
     if arguments.dry_run:
@@ -29,7 +31,7 @@ def _sweep(arguments: argparse.Namespace) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = command.overrides_parser(
+    parser = overrides_parser(
         "sweep",
         "Run or resume a grid, such as +sweep=methods or +exp=train method=set,rigl seed=0,1.",
         listed=("sweep", "launcher"),

@@ -10,7 +10,7 @@ from typing import Any
 from sparsetrain.analysis import labels
 from sparsetrain.analysis.runs import Run
 from sparsetrain.experiments.instability import TRUNK
-from sparsetrain.experiments.run_folder import Result
+from sparsetrain.records.run_folder import Result
 
 _CONTROLS = {
     "reinit": "reinitialised",

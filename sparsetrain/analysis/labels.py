@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from sparsetrain.experiments import identity
-from sparsetrain.experiments.identity import Config
+from sparsetrain.records import identity
+from sparsetrain.records.identity import Config
 
 Settings = dict[str, Any]
 TARGET = "method.sparsity"

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.inspection.connectivity import connected_masks
-from sparsetrain.sparsity.inspection.report import Report, build_report
-from sparsetrain.sparsity.masking.names import aliases_of, checked_masks, find_slots, named_tensors
+from sparsetrain.sparsity.inspection.layer_report import Report, build_report
+from sparsetrain.sparsity.layers.names import aliases_of, checked_masks, find_slots, named_tensors
 
 Masks = Mapping[str, Tensor]
 

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from sparsetrain.errors import UsageError
-from sparsetrain.experiments.metrics_log import Row, read_rows
-from sparsetrain.experiments.run_folder import Result, RunFolder, run_folders
+from sparsetrain.records.metrics_log import Row, read_rows
+from sparsetrain.records.run_folder import Result, RunFolder, run_folders
 
 
 @dataclass(frozen=True, eq=False)

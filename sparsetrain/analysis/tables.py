@@ -7,7 +7,7 @@ from sparsetrain.analysis import labels
 from sparsetrain.analysis.groups import Group, Stat
 from sparsetrain.analysis.runs import Run
 from sparsetrain.analysis.table_formats import Column, Table
-from sparsetrain.experiments.run_folder import RunFolder
+from sparsetrain.records.run_folder import RunFolder
 
 MEASURES = {
     "test_accuracy": "test accuracy",

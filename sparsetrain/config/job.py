@@ -12,22 +12,22 @@ import torch
 from rich.console import Console
 from torch import nn
 
-from sparsetrain.analysis.report import conclude_run
-from sparsetrain.config.building import Section, bind, bind_target, check_type
+from sparsetrain.analysis.runs_report import conclude_run
+from sparsetrain.config.binding import Section, bind, bind_target, check_type
 from sparsetrain.data.dataset import Dataset
 from sparsetrain.errors import UsageError, suggest
-from sparsetrain.experiments import identity, provenance
 from sparsetrain.experiments.instability import Instability, InstabilitySettings
 from sparsetrain.experiments.intervals import Intervals
 from sparsetrain.experiments.lottery import NOT_ONE_SHOT, Lottery, LotterySettings
-from sparsetrain.experiments.recorder import Recorder
-from sparsetrain.experiments.run_folder import RunFolder
-from sparsetrain.experiments.single import SingleRun
+from sparsetrain.experiments.single_run import SingleRun
 from sparsetrain.experiments.stages import Experiment, StageRunner
-from sparsetrain.experiments.start import StartSettings, load_start
-from sparsetrain.experiments.wandb_mirror import WandbSettings
+from sparsetrain.experiments.starting_point import StartSettings, load_start
 from sparsetrain.experiments.workbench import MaskSelection, Workbench
 from sparsetrain.models.weights import fitted, read_weights
+from sparsetrain.records import identity, provenance
+from sparsetrain.records.recorder import Recorder
+from sparsetrain.records.run_folder import RunFolder
+from sparsetrain.records.wandb_mirror import WandbSettings
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.narrowing import Narrowing
 from sparsetrain.training import hardware

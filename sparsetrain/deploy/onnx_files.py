@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from sparsetrain import files
-from sparsetrain.deploy.export_files import FORMAT, PathLike
+from sparsetrain.deploy.file_header import FORMAT, PathLike
 from sparsetrain.errors import UsageError
-from sparsetrain.sparsity.masking.plain import bake
+from sparsetrain.sparsity.masking.baking import bake
 
 INSTALL_ADVICE = "ONNX needs the onnx extra: pip install '.[onnx]'."
 

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sparsetrain.deploy.export_files import Architecture, PathLike, read_export, write_export
+from sparsetrain.deploy.file_header import Architecture, PathLike, read_export, write_export
 from sparsetrain.errors import UsageError
 from sparsetrain.files import DamagedFileError
-from sparsetrain.sparsity.masking.names import aliases_of, find_slots
-from sparsetrain.sparsity.masking.plain import bake
+from sparsetrain.sparsity.layers.names import aliases_of, find_slots
+from sparsetrain.sparsity.masking.baking import bake
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.schedulers import Fixed
-from sparsetrain.sparsity.sparsifying import sparsify
+from sparsetrain.sparsity.sparsifier import sparsify
 
 
 def save_packed(

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from sparsetrain.errors import UsageError
-from sparsetrain.sparsity.masking.plain import bake
+from sparsetrain.sparsity.masking.baking import bake
 
 # The sizes that both of PyTorch's backends take in half precision.
 _OUTPUT_MULTIPLE, _INPUT_MULTIPLE = 32, 64

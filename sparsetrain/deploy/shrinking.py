@@ -15,8 +15,8 @@ from torch.fx.passes.shape_prop import ShapeProp
 from torch.nn import functional
 
 from sparsetrain.errors import UsageError
-from sparsetrain.sparsity.inspection.examples import as_inputs, tensors_in
-from sparsetrain.sparsity.masking.plain import bake
+from sparsetrain.sparsity.layers.examples import as_inputs, tensors_in
+from sparsetrain.sparsity.masking.baking import bake
 
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)

@@ -4,10 +4,10 @@ import copy
 
 from torch import nn
 
-from sparsetrain.deploy.export_files import Architecture, PathLike, read_export, write_export
+from sparsetrain.deploy.file_header import Architecture, PathLike, read_export, write_export
 from sparsetrain.deploy.shrinking import RESIZABLE, replace_tensors
 from sparsetrain.errors import UsageError
-from sparsetrain.sparsity.masking.plain import bake
+from sparsetrain.sparsity.masking.baking import bake
 
 
 def save_state_dict(model: nn.Module, path: PathLike) -> None:

@@ -1,1 +1,1 @@
-"""Stages, the experiments made of them, and the run folder that records them."""
+"""The science of a run: the job, its stages, and the experiments that are made of stages."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sparsetrain.experiments.workbench import Workbench
 from sparsetrain.seeds import seeded_generator
-from sparsetrain.sparsity.masking.names import Masks
+from sparsetrain.sparsity.layers.names import Masks
 from sparsetrain.sparsity.parts.patterns import Pattern
 
 

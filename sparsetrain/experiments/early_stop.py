@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from sparsetrain.experiments.metrics_log import Row
+from sparsetrain.records.metrics_log import Row
 
 _KEYS = ("step", "validation_loss", "validation_accuracy", "test_accuracy")
 

@@ -10,14 +10,12 @@ from torch import Tensor
 from sparsetrain import methods
 from sparsetrain.durations import Duration
 from sparsetrain.errors import UsageError, check_at_least
-from sparsetrain.experiments.run_folder import Result
 from sparsetrain.experiments.stage_log import Stage
 from sparsetrain.experiments.stages import StageRunner
 from sparsetrain.experiments.workbench import Workbench
+from sparsetrain.records.run_folder import Result
 from sparsetrain.seeds import derive_seed, seeded_generator
 from sparsetrain.sparsity.parts.method import Method
-from sparsetrain.sparsity.parts.rules import GradientRule
-from sparsetrain.sparsity.parts.schedules import Once
 from sparsetrain.training.trainer import Trainer
 
 TRUNK, _FIRST, _SECOND = "trunk", "copy_1", "copy_2"
@@ -67,11 +65,7 @@ class Instability:
     """A trunk trains to one step. Two copies go on from there, each in its own data order."""
 
     def __init__(self, bench: Workbench, method: object, settings: InstabilitySettings) -> None:
-        if (
-            not isinstance(method, Method)
-            or method.rule != GradientRule()
-            or any(scheduler.schedule != Once(0) for scheduler in method.schedulers)
-        ):
+        if not isinstance(method, Method) or not (method.is_dense or method.is_one_shot):
             raise UsageError(
                 "Both copies need the same masks throughout. Choose method=dense, one that prunes "
                 "at the start, such as static or snip, or a ticket with start.run."

@@ -17,15 +17,13 @@ from sparsetrain.experiments.stage_log import Stage
 from sparsetrain.experiments.stages import StageRunner
 from sparsetrain.experiments.workbench import Workbench
 from sparsetrain.sparsity.first_masks import follower_masks, followers_of, pattern_targets
-from sparsetrain.sparsity.masking.names import Masks, find_slots, matching, named_tensors
+from sparsetrain.sparsity.layers.names import Masks, find_slots, matching, named_tensors
 from sparsetrain.sparsity.parts.budgets import ByHand, Global, Quotas, Uniform, kept_count
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.network import Network
 from sparsetrain.sparsity.parts.patterns import NOfM
-from sparsetrain.sparsity.parts.rules import GradientRule
 from sparsetrain.sparsity.parts.schedulers import Prune
-from sparsetrain.sparsity.parts.schedules import Once
-from sparsetrain.training.rates import RateSchedule
+from sparsetrain.training.learning_rates import RateSchedule
 from sparsetrain.training.scoring import example_input, scoring_loss
 from sparsetrain.training.trainer import Trainer
 
@@ -210,10 +208,10 @@ class Lottery:
 
 
 def _one_shot_scheduler(method: object, settings: LotterySettings) -> Prune:
-    if not isinstance(method, Method) or method.init or method.rule != GradientRule():
+    if not isinstance(method, Method) or method.init or not method.is_one_shot:
         raise UsageError(NOT_ONE_SHOT)
-    prune, *others = method.schedulers or [None]
-    if others or not isinstance(prune, Prune) or prune.schedule != Once(0) or prune.uses_gradients:
+    prune, *others = method.schedulers
+    if others or not isinstance(prune, Prune) or prune.uses_gradients:
         raise UsageError(NOT_ONE_SHOT)
     if isinstance(prune.pattern, NOfM):
         raise UsageError("An N:M pattern fixes the sparsity, so it has no rounds. Use +exp=train.")

@@ -10,10 +10,10 @@ import torch
 from sparsetrain import ranks
 from sparsetrain.experiments.early_stop import EarlyStop
 from sparsetrain.experiments.intervals import Intervals
-from sparsetrain.experiments.metrics_log import Row
-from sparsetrain.experiments.recorder import Recorder
-from sparsetrain.experiments.run_folder import Result
-from sparsetrain.sparsity.inspection.report import LayerReport, Report
+from sparsetrain.records.metrics_log import Row
+from sparsetrain.records.recorder import Recorder
+from sparsetrain.records.run_folder import Result
+from sparsetrain.sparsity.inspection.layer_report import LayerReport, Report
 from sparsetrain.training.trainer import Trainer
 
 

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from sparsetrain import ranks
 from sparsetrain.experiments.intervals import Intervals
-from sparsetrain.experiments.recorder import Recorder
-from sparsetrain.experiments.run_folder import Result
 from sparsetrain.experiments.stage_log import Stage, StageLog
-from sparsetrain.sparsity.masking.plain import bake
+from sparsetrain.records.recorder import Recorder
+from sparsetrain.records.run_folder import Result
+from sparsetrain.sparsity.masking.baking import bake
 from sparsetrain.training.checkpoints import Checkpoints, CheckpointSettings
 from sparsetrain.training.interruptions import Interrupted, Interruptions
 from sparsetrain.training.trainer import Trainer

@@ -12,10 +12,10 @@ from sparsetrain.data.dataset import Dataset
 from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError
 from sparsetrain.seeds import derive_seed
+from sparsetrain.sparsity.masking.preservation import preserved_generators
 from sparsetrain.sparsity.parts.method import Method
-from sparsetrain.sparsity.side_passes import preserved_generators
 from sparsetrain.training.batching import timeline_of
-from sparsetrain.training.rates import RateSchedule
+from sparsetrain.training.learning_rates import RateSchedule
 from sparsetrain.training.scoring import example_input
 from sparsetrain.training.trainer import Recipe, Trainer
 

@@ -11,13 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.modules.utils import _pair
 from torch.overrides import TorchFunctionMode
 
 from sparsetrain.kernels.batch_norm import BatchNorm
 from sparsetrain.kernels.layout import Relayout, is_batch_last
 from sparsetrain.kernels.pooling import MOST_TAPS, MaxPool
 from sparsetrain.kernels.windows import Window
+from sparsetrain.torch_internals import (
+    as_pair,
+    has_gradient_hooks,
+)
 
 _local = threading.local()
 
@@ -74,22 +77,22 @@ class Flow(TorchFunctionMode):
         just_normalised, self._normalised = self._normalised, None
         if handler is None or not args:
             return func(*args, **kwargs)
-        if handler is Flow._relu:
-            return self._relu(func, just_normalised, *args, **kwargs)
-        if is_ours(args[0]) or handler in (Flow._view, Flow._mix):
+        if handler is Flow.relu:
+            return self.relu(func, just_normalised, *args, **kwargs)
+        if is_ours(args[0]) or handler in (Flow.view, Flow.mix):
             return handler(self, func, *args, **kwargs)
         return func(*args, **kwargs)
 
-    def _in_stock_layout(self, func: Any, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def in_stock_layout(self, func: Any, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
         return func(self.stock(inputs), *args, **kwargs)
 
-    def _view(self, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def view(self, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         try:
             return func(tensor, *args, **kwargs)
         except RuntimeError:  # The dense layout would have allowed it.
             return func(tensor.contiguous(), *args, **kwargs)
 
-    def _mix(self, func: Any, first: Any, *args: Any, **kwargs: Any) -> Any:
+    def mix(self, func: Any, first: Any, *args: Any, **kwargs: Any) -> Any:
         """Where a shortcut joins, bring the second operand to the layout of the first."""
         second: Any = args[0] if args else None
         if is_ours(first) != is_ours(second) and all(
@@ -99,7 +102,7 @@ class Flow(TorchFunctionMode):
             args = (self.batch_last(second) if is_ours(first) else self.stock(second), *args[1:])
         return func(first, *args, **kwargs)
 
-    def _batch_norm(
+    def batch_norm(
         self,
         func: Any,
         inputs: Tensor,
@@ -119,7 +122,7 @@ class Flow(TorchFunctionMode):
         self._normalised = BatchNorm.apply(inputs, *tensors, training, momentum, eps)
         return self._normalised
 
-    def _relu(
+    def relu(
         self, func: Any, just_normalised: Tensor | None, inputs: Tensor, *args: Any, **kwargs: Any
     ) -> Any:
         """Straight after BatchNorm and in place, its backward pass can do the ReLU's too."""
@@ -127,13 +130,13 @@ class Flow(TorchFunctionMode):
         if inputs is not just_normalised or not in_place:
             return func(inputs, *args, **kwargs)
         node: Any = inputs.grad_fn
-        if node is None or inputs._backward_hooks or inputs.retains_grad:
+        if node is None or has_gradient_hooks(inputs) or inputs.retains_grad:
             return func(inputs, *args, **kwargs)
         node.rectified = True
         inputs.data.relu_()
         return inputs
 
-    def _max_pool(
+    def max_pool(
         self,
         func: Any,
         inputs: Tensor,
@@ -145,7 +148,7 @@ class Flow(TorchFunctionMode):
         return_indices: bool = False,
     ) -> Any:
         given = (kernel_size, stride or kernel_size, padding, dilation)
-        window = Window(*((_pair(each) * 2)[:2] for each in given))
+        window = Window(*((as_pair(each) * 2)[:2] for each in given))
         size = window.output_size((inputs.shape[2], inputs.shape[3]))
         usual = all(2 * p <= k for p, k in zip(window.padding, window.kernel, strict=True))
         if (
@@ -161,13 +164,13 @@ class Flow(TorchFunctionMode):
             )
         return MaxPool.apply(inputs, window)
 
-    def _adaptive_mean(self, func: Any, inputs: Tensor, output_size: Any) -> Any:
-        if _pair(output_size) != (1, 1):
+    def adaptive_mean(self, func: Any, inputs: Tensor, output_size: Any) -> Any:
+        if as_pair(output_size) != (1, 1):
             return func(self.stock(inputs), output_size)
         # Through the stored order, so that the gradient comes back batch-last.
         return inputs.permute(2, 3, 1, 0).mean((0, 1)).t().contiguous()[:, :, None, None]
 
-    def _dropout(
+    def dropout(
         self,
         func: Any,
         inputs: Tensor,
@@ -186,14 +189,14 @@ class Flow(TorchFunctionMode):
 
 
 _HANDLERS: dict[Any, Callable[..., Any]] = {
-    functional.batch_norm: Flow._batch_norm,
-    functional.max_pool2d: Flow._max_pool,
-    functional.adaptive_avg_pool2d: Flow._adaptive_mean,
-    functional.dropout: Flow._dropout,
-    Tensor.view: Flow._view,
-    **dict.fromkeys((functional.relu, torch.relu_, Tensor.relu_), Flow._relu),
+    functional.batch_norm: Flow.batch_norm,
+    functional.max_pool2d: Flow.max_pool,
+    functional.adaptive_avg_pool2d: Flow.adaptive_mean,
+    functional.dropout: Flow.dropout,
+    Tensor.view: Flow.view,
+    **dict.fromkeys((functional.relu, torch.relu_, Tensor.relu_), Flow.relu),
     **dict.fromkeys(
-        (torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__iadd__), Flow._mix
+        (torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__iadd__), Flow.mix
     ),
     **dict.fromkeys(
         (
@@ -202,6 +205,6 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
             functional.avg_pool2d,
             functional.group_norm,
         ),
-        Flow._in_stock_layout,
+        Flow.in_stock_layout,
     ),
 }

@@ -11,6 +11,11 @@ from sparsetrain.kernels.index import SparseWeight
 from sparsetrain.kernels.linear import linear
 from sparsetrain.kernels.operators import conv2d
 from sparsetrain.kernels.windows import Window
+from sparsetrain.torch_internals import (
+    conv_padding,
+    is_jit_tracing,
+    is_under_torch_func,
+)
 
 # The rule's costs, in units of one multiply-add of a dense kernel.
 _SPARSE_PRODUCT = 2.4
@@ -27,7 +32,7 @@ def window_of(module: nn.Module) -> Window | None:
         return Window()
     if not isinstance(module, nn.Conv2d) or module.padding_mode != "zeros":
         return None
-    left, right, top, bottom = module._reversed_padding_repeated_twice
+    left, right, top, bottom = conv_padding(module)
     if (left, top) != (right, bottom):
         return None
     (kh, kw), (sh, sw), (dh, dw) = module.kernel_size, module.stride, module.dilation
@@ -125,8 +130,4 @@ def _suits_kernels(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 def is_transformed() -> bool:
     """Whether autocast, a tracer or torch.func is at work. They need PyTorch's own operations."""
-    return (
-        torch.is_autocast_enabled("cpu")
-        or torch._C._get_tracing_state() is not None
-        or torch._C._are_functorch_transforms_active()
-    )
+    return torch.is_autocast_enabled("cpu") or is_jit_tracing() or is_under_torch_func()

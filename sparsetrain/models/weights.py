@@ -14,6 +14,9 @@ from torch import Tensor, nn
 
 from sparsetrain.errors import UsageError, suggest
 from sparsetrain.files import DamagedFileError
+from sparsetrain.torch_internals import (
+    COMPILED_CHILD,
+)
 
 Weights = dict[str, Tensor]
 _NESTING_KEYS = ("state_dict", "model_state_dict", "model", "net")
@@ -43,7 +46,7 @@ def fitted(
     With `new_classifier`, the last linear or conv layer is left out, and keeps its fresh values.
     """
     wanted = model.state_dict()
-    weights = {name.replace("_orig_mod.", ""): tensor for name, tensor in weights.items()}
+    weights = {name.replace(f"{COMPILED_CHILD}.", ""): tensor for name, tensor in weights.items()}
     prefix = _wrapper_prefix(weights, wanted)
     weights = {n.removeprefix(prefix): t for n, t in weights.items() if n.startswith(prefix)}
     layers = [name for name, m in model.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)]

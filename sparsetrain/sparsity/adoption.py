@@ -4,8 +4,11 @@ from torch import nn
 from torch.nn.utils import prune
 
 from sparsetrain.errors import UsageError
-from sparsetrain.sparsity.masking.names import Masks, find_slots, plain_modules
-from sparsetrain.sparsity.masking.targets import Globs, select_targets
+from sparsetrain.sparsity.layers.names import Masks, find_slots, plain_modules
+from sparsetrain.sparsity.layers.targets import Globs, select_targets
+from sparsetrain.torch_internals import (
+    torch_pruned_names,
+)
 
 
 def nonzero_masks(model: nn.Module, *, include: Globs | None = None, exclude: Globs = ()) -> Masks:
@@ -22,11 +25,9 @@ def take_torch_masks(model: nn.Module) -> Masks:
     """
     masks: Masks = {}
     for prefix, module in plain_modules(model):
-        for hook in list(module._forward_pre_hooks.values()):
-            if isinstance(hook, prune.BasePruningMethod):
-                key = hook._tensor_name
-                masks[prefix + key] = module.get_buffer(f"{key}_mask") != 0
-                prune.remove(module, key)
+        for key in torch_pruned_names(module):
+            masks[prefix + key] = module.get_buffer(f"{key}_mask") != 0
+            prune.remove(module, key)
     if not masks:
         raise UsageError(
             "torch.nn.utils.prune masks nothing in this model. If its pruning was made "

@@ -10,9 +10,7 @@ from torch import Tensor, nn
 from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError
 from sparsetrain.seeds import seeded_generator
-from sparsetrain.sparsity.masking.channels import channel_followers
-from sparsetrain.sparsity.masking.mask import Mask
-from sparsetrain.sparsity.masking.names import (
+from sparsetrain.sparsity.layers.names import (
     TRANSPOSED_CONVS,
     Masks,
     Slot,
@@ -22,7 +20,9 @@ from sparsetrain.sparsity.masking.names import (
     named_tensors,
     unwrap,
 )
-from sparsetrain.sparsity.masking.targets import Globs, check_maskable, select_targets
+from sparsetrain.sparsity.layers.targets import Globs, check_maskable, select_targets
+from sparsetrain.sparsity.masking.channels import channel_followers
+from sparsetrain.sparsity.masking.mask import Mask
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.network import Loss, Network
 from sparsetrain.sparsity.parts.patterns import Channel

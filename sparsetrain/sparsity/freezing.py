@@ -8,18 +8,18 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from sparsetrain.errors import UsageError
-from sparsetrain.sparsity.masking import frozen_sets
-from sparsetrain.sparsity.masking.capture import accepting_hooks
-from sparsetrain.sparsity.masking.interop import support_averaged_models
-from sparsetrain.sparsity.masking.names import (
+from sparsetrain.sparsity.layers.names import (
     Masks,
     aliases_of,
     checked_masks,
     find_slots,
     named_tensors,
 )
-from sparsetrain.sparsity.masking.optimizer_state import Optimizers, as_optimizers
-from sparsetrain.sparsity.masking.stepping import Step, StepListener, listen, stop_listening
+from sparsetrain.sparsity.masking import frozen_sets
+from sparsetrain.sparsity.masking.capture import accepting_hooks
+from sparsetrain.sparsity.masking.interop import support_averaged_models
+from sparsetrain.sparsity.stepping.hooks import Step, StepListener, listen, stop_listening
+from sparsetrain.sparsity.stepping.optimizer_state import Optimizers, as_optimizers
 
 # Parameter -> weak reference to its _FrozenTensor, so that a later freeze can take it over.
 _frozen_now = WeakIdKeyDictionary()

@@ -8,15 +8,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree
 
 from sparsetrain.kernels.flow import Flow
 from sparsetrain.kernels.layers import SparseLayer, is_transformed, window_of
 from sparsetrain.kernels.memory import release_spare_memory
 from sparsetrain.kernels.sgd import sgd_step
+from sparsetrain.sparsity.masking.baking import ForwardWrapper
 from sparsetrain.sparsity.masking.mask import Mask
-from sparsetrain.sparsity.masking.plain import ForwardWrapper
-from sparsetrain.sparsity.masking.stepping import Step
+from sparsetrain.sparsity.stepping.hooks import Step
+from sparsetrain.torch_internals import (
+    map_leaves,
+    overrides_forward,
+    own_buffers,
+    own_modules,
+    own_parameters,
+    without_function_modes,
+)
 
 
 class MaskedKernel:
@@ -39,7 +46,7 @@ class MaskedKernel:
         mask: Any = self._mask
         output, training = None, torch.is_grad_enabled()
         if not (training and mask.capture is not None and mask.capture.armed):
-            output = self._layer(inputs, weight, bias, mask._buffers["mask"], mask.revision())
+            output = self._layer(inputs, weight, bias, own_buffers(mask)["mask"], mask.revision())
             if training or self.trains_sparse is None:
                 self._chose_sparse = output is not None
         if training:
@@ -66,26 +73,23 @@ def enable(model: nn.Module, masked: Iterable[tuple[Any, Mask]]) -> None:
     for module, mask in masked:
         generated: Any = type(module)
         stock = nn.Linear if isinstance(module, nn.Linear) else nn.Conv2d
-        customised = "forward" in vars(module) or any(
-            getattr(generated.__bases__[0], name, None) is not getattr(stock, name, None)
-            for name in ("forward", "_conv_forward")
-        )
+        customised = "forward" in vars(module) or overrides_forward(generated.__bases__[0], stock)
         if not customised and (window := window_of(module)) is not None:
-            mask.kernel = MaskedKernel(mask, SparseLayer(module, window))
+            mask.kernel = kernel = MaskedKernel(mask, SparseLayer(module, window))
             generated.forward = _forward
             if stock is nn.Conv2d:
-                convolutions.append((mask.kernel, module.parametrizations["weight"]))
+                convolutions.append((kernel, module.parametrizations["weight"]))
     if convolutions and not isinstance(vars(model).get("forward"), ForwardWrapper):
         model.forward = _FlowingForward(model, convolutions)
 
 
 def _forward(module: Any, input: Tensor) -> Any:
-    chain = module._modules["parametrizations"]._modules.get("weight")
-    if chain is not None and len(chain._modules) == 1 and not torch.compiler.is_compiling():
-        kernel = getattr(chain._modules["0"], "kernel", None)
+    chain = own_modules(own_modules(module)["parametrizations"]).get("weight")
+    if chain is not None and len(own_modules(chain)) == 1 and not torch.compiler.is_compiling():
+        kernel = getattr(own_modules(chain)["0"], "kernel", None)
         if kernel is not None and type(input) in (Tensor, nn.Parameter):
-            with torch._C.DisableTorchFunction():  # Flow has nothing to do for our own calls.
-                output = kernel(input, chain._parameters["original"], module.bias)
+            with without_function_modes():  # Flow has nothing to do for our own calls.
+                output = kernel(input, own_parameters(chain)["original"], module.bias)
             if output is not None:
                 return output
     stock = nn.Linear if isinstance(module, nn.Linear) else nn.Conv2d
@@ -98,36 +102,29 @@ class _FlowingForward(ForwardWrapper):
     def __init__(self, model: nn.Module, convolutions: list[tuple[MaskedKernel, Any]]) -> None:
         super().__init__(model)
         functools.update_wrapper(self, model.forward, updated=())
-        self._convolutions = convolutions
+        self.convolutions = convolutions
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or is_transformed() or not self._any_may_win():
             return self.inner(*args, **kwargs)
         flow = Flow()
         given = [each for each in args if isinstance(each, Tensor) and each.dim() == 4]
-        weights = [chain.original for _, chain in self._convolutions]
+        weights = [chain.original for _, chain in self.convolutions]
         flow.channels_last = any(
             each.is_contiguous(memory_format=torch.channels_last) and not each.is_contiguous()
             for each in (*given, *weights)
         )
         with flow:
             output = self.inner(*args, **kwargs)
-        return flow.stock(output) if isinstance(output, Tensor) else _in_stock_layout(flow, output)
+        return flow.stock(output) if isinstance(output, Tensor) else map_leaves(flow.stock, output)
 
     def _any_may_win(self) -> bool:
-        return any(kernel.may_win(chain.original) for kernel, chain in self._convolutions)
+        return any(kernel.may_win(chain.original) for kernel, chain in self.convolutions)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_FlowingForward":
         """A copy of the model has no kernels, so its wrapper only passes calls on."""
         replica = copy.copy(self)
         replica.model, replica.own_forward = copy.deepcopy((self.model, self.own_forward), memo)
-        replica._convolutions = []
+        replica.convolutions = []
         vars(replica).pop("__wrapped__", None)
         return replica
-
-
-def _in_stock_layout(flow: Flow, output: Any) -> Any:
-    leaves, structure = _pytree.tree_flatten(output)
-    converted = [flow.stock(leaf) for leaf in leaves]
-    unchanged = all(new is old for new, old in zip(converted, leaves, strict=True))
-    return output if unchanged else _pytree.tree_unflatten(converted, structure)

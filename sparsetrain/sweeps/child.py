@@ -8,20 +8,21 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from sparsetrain.config import command
+from sparsetrain.cli.messages import is_first_process, make_console
+from sparsetrain.cli.statuses import exit_status
 from sparsetrain.config.job import Job
 
 
 def _run(config: Path, lock: Path) -> int:
     job = Job(json.loads(config.read_text(encoding="utf-8")))
     # The job of a killed worker may still be running. Once it ends, this one has nothing to train.
-    with FileLock(lock) if command.is_first_process() else nullcontext():
-        job.run(command.make_console())
+    with FileLock(lock) if is_first_process() else nullcontext():
+        job.run(make_console())
     return 0
 
 
 if __name__ == "__main__":
     gc.freeze()  # Walking PyTorch's modules again and again would slow a short job.
-    status = command.exit_status(lambda: _run(*map(Path, sys.argv[1:])))
+    status = exit_status(lambda: _run(*map(Path, sys.argv[1:])))
     gc.freeze()
     sys.exit(status)

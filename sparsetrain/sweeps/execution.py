@@ -13,7 +13,7 @@ from pathlib import Path
 from rich.console import Console
 
 from sparsetrain import files
-from sparsetrain.config.command import explain
+from sparsetrain.cli.messages import explain
 from sparsetrain.config.job import Job
 from sparsetrain.sweeps.launchers import Launcher
 from sparsetrain.sweeps.planning import PlannedJob

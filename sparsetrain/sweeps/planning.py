@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sparsetrain.config.command import explain
+from sparsetrain.cli.messages import explain
 from sparsetrain.config.composing import Composer, key_of
 from sparsetrain.config.job import Job
 from sparsetrain.data.dataset import Dataset
 from sparsetrain.errors import UsageError
-from sparsetrain.experiments.run_folder import RunFolder
+from sparsetrain.records.run_folder import RunFolder
 from sparsetrain.sweeps.grid import Grid
 
 

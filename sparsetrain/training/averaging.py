@@ -6,7 +6,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from sparsetrain.sparsity.masking.names import find_slots, named_tensors
+from sparsetrain.sparsity.layers.names import find_slots, named_tensors
+from sparsetrain.torch_internals import (
+    lerp_each,
+)
 
 
 class WeightAverage:
@@ -29,7 +32,7 @@ class WeightAverage:
             self._values = {name: tensor.detach().clone() for name, tensor in live.items()}
             return
         weight = 1 / self._count if self._decay == "uniform" else 1 - self._decay
-        torch._foreach_lerp_([self._values[name] for name in live], list(live.values()), weight)
+        lerp_each([self._values[name] for name in live], list(live.values()), weight)
 
     @torch.no_grad()
     def write_to(self, plain: nn.Module, masks: Mapping[str, Tensor]) -> None:

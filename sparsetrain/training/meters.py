@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from sparsetrain import ranks
-from sparsetrain.sparsity.inspection.report import Report
-from sparsetrain.sparsity.masking.names import Masks
-from sparsetrain.sparsity.sparsifier import Sparsifier
+from sparsetrain.sparsity.inspection.layer_report import Report
+from sparsetrain.sparsity.layers.names import Masks
+from sparsetrain.sparsity.mask_engine import MaskEngine
 
 
 def widest_float(device: torch.device) -> torch.dtype:
@@ -25,9 +25,9 @@ class FlopsMeter:
     """
 
     def __init__(
-        self, sparsifier: Sparsifier, uses: Mapping[str, float], sizes: Mapping[str, int]
+        self, engine: MaskEngine, uses: Mapping[str, float], sizes: Mapping[str, int]
     ) -> None:
-        self._sparsifier = sparsifier
+        self._engine = engine
         self._uses = {name: round(count) for name, count in uses.items()}
         self._sizes = sizes
         self._settled = 0
@@ -36,8 +36,8 @@ class FlopsMeter:
         self._cost_valid_for: object = None
 
     def count_next_step(self, examples: int) -> Tensor | int:
-        if self._cost_valid_for != self._sparsifier.revision:
-            self._cost_valid_for, self._cost = self._sparsifier.revision, self._cost_per_example()
+        if self._cost_valid_for != self._engine.revision:
+            self._cost_valid_for, self._cost = self._engine.revision, self._cost_per_example()
         return self._cost * examples
 
     def add(self, flops: Tensor | int) -> None:
@@ -54,7 +54,7 @@ class FlopsMeter:
     def _cost_per_example(self) -> Tensor | int:
         cost: Tensor | int = 0
         for name, uses in self._uses.items():
-            tensor = self._sparsifier.tensors.get(name)
+            tensor = self._engine.tensors.get(name)
             if tensor is None:
                 cost = cost + 2 * uses * 3 * self._sizes[name]
             else:
@@ -65,15 +65,15 @@ class FlopsMeter:
 class EverActive:
     """The entries that any of a stage's masks has kept."""
 
-    def __init__(self, sparsifier: Sparsifier) -> None:
-        self._sparsifier, self._seen = sparsifier, sparsifier.revision
-        self.masks: Masks | None = sparsifier.masks
+    def __init__(self, engine: MaskEngine) -> None:
+        self._engine, self._seen = engine, engine.revision
+        self.masks: Masks | None = engine.masks
         """None after a checkpoint that does not hold them: the share is then unknown."""
 
     def update(self) -> None:
-        if self.masks is not None and self._seen != self._sparsifier.revision:
-            self._seen = self._sparsifier.revision
-            for name, tensor in self._sparsifier.tensors.items():
+        if self.masks is not None and self._seen != self._engine.revision:
+            self._seen = self._engine.revision
+            for name, tensor in self._engine.tensors.items():
                 self.masks[name] = self.masks[name].to(tensor.mask.device) | tensor.mask
 
     def share(self, report: Report) -> float | None:
@@ -89,24 +89,24 @@ class Window:
     """The loss and the mask updates since the last row."""
 
     def __init__(self, device: torch.device) -> None:
-        self._loss = torch.zeros((), dtype=widest_float(device), device=device)
+        self.summed_loss = torch.zeros((), dtype=widest_float(device), device=device)
         self._examples = 0
         self._updates: list[dict[str, int]] = []
 
-    def add(self, summed_loss: Tensor, examples: int, sparsifier: Sparsifier) -> None:
-        self._loss += summed_loss
+    def add(self, summed_loss: Tensor, examples: int, engine: MaskEngine) -> None:
+        self.summed_loss += summed_loss
         self._examples += examples
-        update = sparsifier.last_update
-        if update is not None and update.step == sparsifier.step:
+        update = engine.last_update
+        if update is not None and update.step == engine.step:
             self._updates.append(asdict(update))
 
     def state_dict(self) -> dict[str, Any]:
         """Summed over ranks, so that a run can resume on another number of them."""
-        loss = float(ranks.summed([self._loss])[0])
+        loss = float(ranks.summed([self.summed_loss])[0])
         return {"loss": loss, "examples": self._examples, "updates": list(self._updates)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._loss.fill_(state["loss"] if ranks.is_main() else 0)
+        self.summed_loss.fill_(state["loss"] if ranks.is_main() else 0)
         self._examples, self._updates = state["examples"], list(state["updates"])
 
     def take(self) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sparsetrain.errors import UsageError, check_at_least
-from sparsetrain.sparsity.masking.names import find_slots, matching
+from sparsetrain.sparsity.layers.names import find_slots, matching
 
 LayerRates = Mapping[str, float] | None
 

@@ -19,20 +19,23 @@ from sparsetrain.data.dataset import Dataset, Split
 from sparsetrain.errors import UsageError, suggest
 from sparsetrain.seeds import derive_seed
 from sparsetrain.sparsity.inspection.flops import weight_uses
-from sparsetrain.sparsity.inspection.report import Report, build_report
-from sparsetrain.sparsity.masking.names import named_tensors
-from sparsetrain.sparsity.masking.optimizer_state import load_named_state, named_state
-from sparsetrain.sparsity.masking.plain import bake
-from sparsetrain.sparsity.masking.targets import Globs
+from sparsetrain.sparsity.inspection.layer_report import Report, build_report
+from sparsetrain.sparsity.layers.names import named_tensors
+from sparsetrain.sparsity.layers.targets import Globs
+from sparsetrain.sparsity.masking.baking import bake
 from sparsetrain.sparsity.parts.method import Method
-from sparsetrain.sparsity.sparsifying import sparsify
+from sparsetrain.sparsity.sparsifier import engine_of, sparsify
+from sparsetrain.sparsity.stepping.optimizer_state import load_named_state, named_state
+from sparsetrain.torch_internals import (
+    batch_norms,
+)
 from sparsetrain.training import batching
 from sparsetrain.training.averaging import WeightAverage
 from sparsetrain.training.evaluation import Evaluation, evaluate
 from sparsetrain.training.hardware import choose_backend, seed_global_generators, uses_channels_last
+from sparsetrain.training.learning_rates import RateSchedule
 from sparsetrain.training.meters import EverActive, FlopsMeter, Window
 from sparsetrain.training.optimizers import OptimizerRecipe
-from sparsetrain.training.rates import RateSchedule
 from sparsetrain.training.scoring import example_input, scoring_loss
 from sparsetrain.training.settings import TrainSettings
 
@@ -83,7 +86,7 @@ class Trainer:
         self.timeline = batching.timeline_of(data.train, settings)
         self.end = (self.timeline.total_steps or 0) if stop is None else stop
         self._seed = seed
-        self._data_seed = seed if settings.data_seed is None else settings.data_seed
+        self.data_seed = seed if settings.data_seed is None else settings.data_seed
         self._channels_last = uses_channels_last(model, device, settings.channels_last)
         self.model = model.to(device).train()
         if self._channels_last:
@@ -94,7 +97,7 @@ class Trainer:
 
         fused = device.type == "cuda" if settings.fused is None else settings.fused
         self.optimizer = recipe.optimizer.build(model, fused)
-        self._scaler = GradScaler(device.type) if settings.precision == "fp16" else None
+        self.scaler = GradScaler(device.type) if settings.precision == "fp16" else None
         self.sparsifier = sparsify(
             model,
             self.optimizer,
@@ -104,11 +107,12 @@ class Trainer:
             include=include,
             exclude=exclude,
             seed=seed,
-            scaler=self._scaler,
+            scaler=self.scaler,
             loss=scoring_loss(data, settings, seed),
             example=example,
             backend=choose_backend(device, settings),
         )
+        self._engine = engine_of(self.sparsifier)
         self._lr, self._factor = recipe.optimizer.lr, recipe.rates(self.timeline)
         self._base_rates = [group["lr"] for group in self.optimizer.param_groups]
         self._average_start = self.timeline.steps(settings.average_start, "train.average_start")
@@ -117,17 +121,17 @@ class Trainer:
             if self._average_start >= self.end:
                 raise UsageError("train.average_start is not before the end of the run.")
             self._average = WeightAverage(model, settings.weight_average)
-        if settings.bn_batches and (data.train is None or not _batch_norms(model)):
+        if settings.bn_batches and (data.train is None or not batch_norms(model)):
             raise UsageError("train.bn_batches needs a training split and a model with BatchNorm.")
         if settings.validate_every is not None and data.validation is None:
             raise UsageError("train.validate_every needs a validation split. Set data.validation.")
         self.window = Window(device)
-        self.flops = FlopsMeter(self.sparsifier, self._uses, sizes)
-        self.ever_active = EverActive(self.sparsifier)
+        self.flops = FlopsMeter(self._engine, self._uses, sizes)
+        self.ever_active = EverActive(self._engine)
         self.class_accuracy: dict[str, list[float | None]] = {}
         """By split, from its latest evaluation."""
         self._parallel = self._data_parallel() if ranks.world_size() > 1 and self.end else None
-        self._forward = self._compiled(model if self._parallel is None else self._parallel)
+        self.forward = self._compiled(model if self._parallel is None else self._parallel)
 
     @property
     def step(self) -> int:
@@ -143,10 +147,10 @@ class Trainer:
         if self.data.train is None:
             return
         source = batching.training_data(
-            self.data.train, self.settings, self._data_seed, self.step, self.end
+            self.data.train, self.settings, self.data_seed, self.step, self.end
         )
         for data in source:
-            self._take_step(data)
+            self.take_step(data)
             if self.step % _LOSS_CHECK_INTERVAL == 0:
                 self.check_loss()
             yield self.step
@@ -180,8 +184,8 @@ class Trainer:
 
     def report(self) -> Report:
         """Counts and FLOPs from the present masks, quickly: connectivity is left out."""
-        masks = {name: tensor.mask for name, tensor in self.sparsifier.tensors.items()}
-        return build_report(self.model, masks, self.sparsifier.targets, self._uses, {})
+        masks = {name: tensor.mask for name, tensor in self._engine.tensors.items()}
+        return build_report(self.model, masks, self._engine.targets, self._uses, {})
 
     def result(self) -> nn.Module:
         """The stock model that `evaluate` scores: averaged, with fresh BatchNorm statistics."""
@@ -196,10 +200,10 @@ class Trainer:
         """Re-estimate a stock model's statistics if the settings ask, and take rank 0's."""
         if count := self.settings.bn_batches:
             assert self.data.train is not None
-            for norm in _batch_norms(plain.eval()):
+            for norm in batch_norms(plain.eval()):
                 norm.train().reset_running_stats()
                 norm.momentum = None  # A plain mean over the batches.
-            seed = derive_seed(self._data_seed, "batch norm")
+            seed = derive_seed(self.data_seed, "batch norm")
             for data in batching.training_data(self.data.train, self.settings, seed, 0, count):
                 for inputs, _ in data.pieces:
                     self._predict(plain, inputs)
@@ -227,12 +231,13 @@ class Trainer:
         parts = {
             "sparsifier": self.sparsifier,
             "window": self.window,
-            "scaler": self._scaler,
+            "scaler": self.scaler,
             "average": self._average,
         }
         return {name: part for name, part in parts.items() if part is not None}
 
-    def _take_step(self, data: batching.StepData) -> None:
+    def take_step(self, data: batching.StepData) -> None:
+        """Apply one step on `data`. In fp16 that can take several tries."""
         step, factor = self.step, self._factor(self.step)
         for group, rate in zip(self.optimizer.param_groups, self._base_rates, strict=True):
             group["lr"] = rate * factor
@@ -246,7 +251,7 @@ class Trainer:
                 if not all(parameter.isfinite().all() for parameter in self.model.parameters()):
                     raise DivergedError(self.step) from None
                 raise
-        self.window.add(summed_loss, data.examples, self.sparsifier)
+        self.window.add(summed_loss, data.examples, self._engine)
         self.flops.add(flops)
         self.ever_active.update()
         if self._average is not None and self.step > self._average_start:
@@ -263,19 +268,19 @@ class Trainer:
                 # DDP takes the mean over ranks, whose shares of the batch may differ.
                 share = len(labels) * ranks.world_size() / data.examples
                 weighted = loss if share == 1 else loss * share
-                (weighted if self._scaler is None else self._scaler.scale(weighted)).backward()
+                (weighted if self.scaler is None else self.scaler.scale(weighted)).backward()
             sums.append(loss.detach() * len(labels))
         return sums[0] if len(sums) == 1 else torch.stack(sums).sum()
 
     def _loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
         alpha, smoothing = self.settings.mixup, self.settings.label_smoothing
         if not alpha:
-            logits = self._predict(self._forward, inputs).float()
+            logits = self._predict(self.forward, inputs).float()
             return functional.cross_entropy(logits, labels, label_smoothing=smoothing)
-        own = random.Random(derive_seed(self._data_seed, "mixup", self.step)).betavariate(
+        own = random.Random(derive_seed(self.data_seed, "mixup", self.step)).betavariate(
             alpha, alpha
         )
-        logits = self._predict(self._forward, inputs.roll(1, 0).lerp(inputs, own)).float()
+        logits = self._predict(self.forward, inputs.roll(1, 0).lerp(inputs, own)).float()
         first, second = (
             functional.cross_entropy(logits, each, label_smoothing=smoothing)
             for each in (labels, labels.roll(1, 0))
@@ -283,19 +288,19 @@ class Trainer:
         return own * first + (1 - own) * second
 
     def _apply_gradients(self) -> None:
-        if self._scaler is not None:
-            self._scaler.unscale_(self.optimizer)
+        if self.scaler is not None:
+            self.scaler.unscale_(self.optimizer)
         if self.settings.clip_norm is not None:
             nn.utils.clip_grad_norm_(self.model.parameters(), self.settings.clip_norm)
-        if self._scaler is None:
+        if self.scaler is None:
             self.optimizer.step()
             return
-        self._scaler.step(self.optimizer)
-        self._scaler.update()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
         if self.sparsifier.step == 0:
             # Fused SGD leaves uninitialised momentum behind when it skips its first step.
             self.optimizer.state.clear()
-        if self._scaler.get_scale() < _SMALLEST_LOSS_SCALE:
+        if self.scaler.get_scale() < _SMALLEST_LOSS_SCALE:
             raise DivergedError(self.step)
 
     def _predict(self, model: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
@@ -327,10 +332,6 @@ class Trainer:
         # Earlier stages' models would use up the recompile limit and leave this one uncompiled.
         torch.compiler.reset()
         return torch.compile(model, backend=backend, dynamic=False)
-
-
-def _batch_norms(model: nn.Module) -> list[nn.modules.batchnorm._BatchNorm]:
-    return [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
 
 
 def _with_buffers_of_main(model: nn.Module) -> nn.Module:

@@ -12,7 +12,7 @@ import torchvision
 from torchvision.transforms import functional as transforms
 
 from sparsetrain import UsageError, data
-from sparsetrain.data.in_memory import Augmentation
+from sparsetrain.data.images.in_memory import Augmentation
 from tests.support import run, served, stages
 
 PIXELS = np.random.default_rng(0).integers(256, size=(2, 3072), dtype=np.uint8)

@@ -15,7 +15,7 @@ from PIL import Image
 from torchvision import transforms
 
 from sparsetrain import UsageError, data
-from sparsetrain.data import image_sets
+from sparsetrain.data.images import folders
 from tests.support import refusal, run, stages
 
 WNIDS = ["n01440764", "n01443537", "n15075141"]  # ImageNet's classes 0, 1 and 999.
@@ -84,7 +84,7 @@ def test_a_root_one_level_off_works(root):
 def test_small_images_are_decoded_once(monkeypatch):
     first = data.folder(str(tree()))
     with monkeypatch.context() as patch:
-        patch.setattr(image_sets, "read_rgb", None)
+        patch.setattr(folders, "read_rgb", None)
         assert torch.equal(data.folder("root").train.images, first.train.images)
     save("root/train/ant/ant0.png", shade=9)
     changed = data.folder("root")

@@ -9,7 +9,7 @@ import torch
 import torchvision
 
 from sparsetrain import UsageError, data
-from sparsetrain.data.mnist_family import EMBEDDED, FILES
+from sparsetrain.data.images.mnist_family import EMBEDDED, FILES
 from tests.support import served
 
 PIXELS = bytes(range(3 * 4 * 4))

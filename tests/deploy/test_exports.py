@@ -9,8 +9,8 @@ from torch import nn
 
 import sparsetrain as st
 from sparsetrain import deploy, export, models
-from tests.kernels.test_backend import Tutorial
 from tests.support import TOY, TOY_CONVNET, assert_same_tensors, run, tensors
+from tests.support.networks import Tutorial
 
 
 def channel_pruned(model, inputs, **selection):

@@ -11,9 +11,8 @@ from pathlib import Path
 import pytest
 
 from sparsetrain import files
-from sparsetrain.experiments import identity
+from sparsetrain.records import identity
 from sparsetrain.run import main
-from sparsetrain.training.trainer import Trainer
 from tests.support import (
     ROOT,
     RUN,
@@ -28,6 +27,7 @@ from tests.support import (
     start,
     wait_for,
 )
+from tests.support.trainers import interrupt
 
 LOTTERY = (
     "+exp=lottery",
@@ -41,20 +41,6 @@ TRAIN = ("+exp=train", *TOY_CONVNET, "method=rigl", "checkpoint.every=4")
 
 def checkpoints(stage="train"):
     return sorted(Path("out/stages", stage).glob("checkpoint-*"))
-
-
-def interrupt(monkeypatch, overrides, at, number=signal.SIGTERM):
-    """Run until a signal arrives in step `at`, and return the exit status."""
-    take_step = Trainer._take_step
-
-    def signalled(trainer, data):
-        if trainer.step + 1 == at:
-            os.kill(os.getpid(), number)
-        take_step(trainer, data)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "_take_step", signalled)
-        return main([*overrides, "wandb.mode=disabled", "out=out"])
 
 
 def test_sigkill_in_the_middle_of_a_round():

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import sparsetrain as st
-from sparsetrain.sparsity.parts.regrowth import _grants
+from sparsetrain.sparsity.parts.regrowth import share_out
 from tests.support import assert_same_tensors, loss_of, mlp, sgd, stored, train
 
 LAYERS = (0, 2)
@@ -124,8 +124,8 @@ def test_snfs():
 
 
 def test_snfs_shares_out_what_a_full_layer_cannot_take():
-    assert _grants([0.8, 0.1, 0.1], [21, 1000, 1000], 100) == [20, 40, 40]
-    assert _grants([0.5, 0.5], [3, 1], 4) == [3, 1]
+    assert share_out([0.8, 0.1, 0.1], [21, 1000, 1000], 100) == [20, 40, 40]
+    assert share_out([0.5, 0.5], [3, 1], 4) == [3, 1]
 
 
 def test_srigl():

@@ -4,7 +4,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from sparsetrain import models
-from sparsetrain.config.building import bind_target
+from sparsetrain.config.binding import bind_target
 from sparsetrain.config.composing import compose_config
 
 

@@ -11,9 +11,9 @@ from sparsetrain.analysis import load_runs
 from sparsetrain.config.composing import compose_config, composer
 from sparsetrain.config.job import Job
 from sparsetrain.experiments.lottery import LotterySettings, stage_name
-from sparsetrain.papers import claims, records
+from sparsetrain.papers import claims, record_files
 from sparsetrain.papers.claims import Claim
-from sparsetrain.papers.counting import count_flops
+from sparsetrain.papers.flop_counts import count_flops
 from sparsetrain.sweeps.grid import make_grid
 from sparsetrain.sweeps.planning import distinct_jobs
 from tests.support import ROOT, TOY_CONVNET, run, stages
@@ -150,11 +150,11 @@ RECORDED = ("frankle2019", "lee2019", "dettmers2019", "evci2020_flops", "cifar10
 @pytest.mark.parametrize("name", RECORDED)
 def test_a_committed_page_follows_from_its_values_and_explains_every_miss(name):
     folder, paper = ROOT / "results" / name, PAPERS[name]
-    record = records.read_record(name, Path("nowhere"))
+    record = record_files.read_record(name, Path("nowhere"))
     assert record.changes == []
     page = (folder / "README.md").read_text(encoding="utf-8")
     if paper.claims:
-        assert records.as_markdown(records.claims_table(record, paper)) in page
+        assert record_files.as_markdown(record_files.claims_table(record, paper)) in page
     for verdict in record.verdicts(paper):
         assert verdict.ours.count == (1 if paper.untrained else 3)
-        assert verdict.held or records.markdown_text(verdict.claim.finding) in page
+        assert verdict.held or record_files.markdown_text(verdict.claim.finding) in page

@@ -12,7 +12,7 @@ import sparsetrain as st
 from sparsetrain import sweep
 from sparsetrain.config.composing import compose_config
 from sparsetrain.config.job import Job
-from sparsetrain.experiments import identity
+from sparsetrain.records import identity
 from tests.support import train
 from tests.support.released import from_plain, pinned, sparsified, write_every_dataset
 

@@ -24,6 +24,7 @@ from tests.support import (
     stored,
     train,
 )
+from tests.support.torch_probes import gradient_hooks, step_hooks
 
 
 def half_pruned(model=None, method=None, **options):
@@ -207,7 +208,7 @@ def test_nothing_piles_up_over_100_updates():
     def census():
         gc.collect()
         tensors = sum(type(each) in (torch.Tensor, nn.Parameter) for each in gc.get_objects())
-        hooks = len(optimizer._optimizer_step_post_hooks), len(stored(model[0])._backward_hooks)
+        hooks = len(step_hooks(optimizer)), len(gradient_hooks(stored(model[0])))
         return tensors, hooks, len(model[0].parametrizations.weight)
 
     train(model, optimizer, 2)
@@ -234,7 +235,7 @@ def test_remove_leaves_a_stock_model_that_trains_on(method):
     assert type(model[0]) is nn.Linear
     assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
     assert torch.equal(model[0].weight, before)
-    assert not optimizer._optimizer_step_post_hooks
+    assert not step_hooks(optimizer)
     train(model, optimizer, 2)
     assert model[0].weight.all()
     torch.save(model, io.BytesIO())

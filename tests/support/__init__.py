@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from sparsetrain.data import Dataset, TensorSplit
 from sparsetrain.data.dataset import Normalisation
-from sparsetrain.data.in_memory import Augmentation
+from sparsetrain.data.images.in_memory import Augmentation
 from sparsetrain.run import main
 
 ROOT = Path(__file__).parents[2]

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 import sparsetrain as st
-from sparsetrain.data.idx import idx_bytes
+from sparsetrain.data.images.idx import idx_bytes
 from tests.support import ROOT, mlp, sgd, train
 
 SAMPLES = ROOT / "tests/samples/release_1"

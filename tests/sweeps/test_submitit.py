@@ -8,7 +8,7 @@ import pytest
 from sparsetrain import sweep
 from sparsetrain.analysis import load_runs
 from tests.support import wait_for
-from tests.sweeps.support import (
+from tests.support.held_jobs import (
     HELD,
     assert_as_if_undisturbed,
     folder_of,

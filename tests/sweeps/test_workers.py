@@ -8,7 +8,7 @@ import torch
 from sparsetrain import files, sweep
 from sparsetrain.sweeps import launchers
 from tests.support import file_contents, wait_for
-from tests.sweeps.support import (
+from tests.support.held_jobs import (
     HELD,
     assert_as_if_undisturbed,
     folder_of,

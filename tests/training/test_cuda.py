@@ -9,7 +9,7 @@ import torch
 import sparsetrain as st
 from sparsetrain.config.composing import groups
 from tests.support import TOY_CONVNET, assert_same_run, convnet, loss_of, run, sgd, stages, train
-from tests.training.test_trainer import RIGL, trainer
+from tests.support.trainers import RIGL, trainer
 
 pytestmark = pytest.mark.cuda
 

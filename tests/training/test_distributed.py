@@ -17,8 +17,8 @@ from tests.support import (
     start,
     wait_for,
 )
-from tests.training.rank_worker import first_updates
-from tests.training.test_trainer import RIGL
+from tests.support.rank_worker import first_updates
+from tests.support.trainers import RIGL
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks through /proc")
 
@@ -39,7 +39,7 @@ def torchrun(*arguments, ranks=2):
 
 
 def test_two_ranks_agree_with_each_other_and_with_one_process():
-    subprocess.run(torchrun("-m", "tests.training.rank_worker"), check=True)
+    subprocess.run(torchrun("-m", "tests.support.rank_worker"), check=True)
     first, second = (torch.load(f"rank{rank}.pt") for rank in (0, 1))
     for method, state in first["methods"].items():
         assert_same_tensors(state, second["methods"][method])

@@ -5,48 +5,30 @@ from dataclasses import replace
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.testing import CompileCounter
 from torch.nn import functional
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import sparsetrain as st
 from sparsetrain import training
-from sparsetrain.config.composing import compose_config
-from sparsetrain.config.job import Job
-from sparsetrain.data.in_memory import Augmentation
+from sparsetrain.data.images.in_memory import Augmentation
 from sparsetrain.durations import Timeline
 from sparsetrain.training import batching
 from sparsetrain.training.checkpoints import Checkpoints
 from sparsetrain.training.settings import TrainSettings
 from tests.support import (
-    TOY,
     TOY_CONVNET,
     assert_same_tensors,
     refusal,
     rows,
     run,
     stages,
+    torch_probes,
     toy_data,
 )
-
-MLP = (*TOY, "model.width=0.1")
-RIGL = ("method=rigl", "method.sparsity=0.7", "method.interval=4")
-
-
-def trainer(*overrides):
-    job = Job(compose_config(overrides))
-    bench = job.workbench()
-    return bench.trainer(bench.initial_model(), job.method)
-
-
-def finished(*overrides):
-    made = trainer(*overrides)
-    list(made.steps())
-    return made
+from tests.support.trainers import MLP, RIGL, finished, trainer
 
 
 def its_batches(made):
-    source = batching.training_data(made.data.train, made.settings, made._data_seed, 0, made.end)
+    source = batching.training_data(made.data.train, made.settings, made.data_seed, 0, made.end)
     return [step.pieces[0] for step in source]
 
 
@@ -114,7 +96,7 @@ def test_mixed_precision_learns_with_a_dynamic_method(precision, fused):
     dtypes = []
     made.model.fc1.register_forward_hook(lambda _, __, output: dtypes.append(output.dtype))
     if precision == "fp16":
-        made._scaler.load_state_dict({**made._scaler.state_dict(), "scale": 2.0**26})
+        made.scaler.load_state_dict({**made.scaler.state_dict(), "scale": 2.0**26})
     assert list(made.steps()) == list(range(1, 43))
     assert set(dtypes) == {torch.bfloat16 if precision == "bf16" else torch.float16}
     assert (len(dtypes) > 42) == (precision == "fp16")  # Overflowing batches were tried again.
@@ -133,8 +115,8 @@ def test_mask_updates_cause_no_recompile(method):
         for _ in "ab"
     )
     torch.compiler.reset()
-    counter = CompileCounter()
-    compiled._forward = torch.compile(compiled.model, backend=counter, fullgraph=True)
+    counter = torch_probes.CompileCounter()
+    compiled.forward = torch.compile(compiled.model, backend=counter, fullgraph=True)
     first = compiled.sparsifier.masks
     list(compiled.steps()), list(eager.steps())
     assert counter.frame_count == 1
@@ -146,12 +128,12 @@ def test_mask_updates_cause_no_recompile(method):
 
 def test_inductor_trains_a_dynamic_method_as_eager_does():
     eager = finished(*MLP, *RIGL, "train.drop_last=true")
-    with torch._dynamo.config.patch(recompile_limit=1, fail_on_recompile_limit_hit=True):
+    with torch_probes.recompiles_forbidden():
         compiled = finished(*MLP, *RIGL, "train.drop_last=true", "train.compile=true")
     torch.testing.assert_close(compiled.model.state_dict(), eager.model.state_dict())
 
 
-class DeviceLog(TorchDispatchMode):
+class DeviceLog(torch_probes.TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.host_tensors = []
@@ -174,11 +156,11 @@ def test_an_ordinary_step_stays_on_the_device_and_reads_nothing_back(method):
     )
     made, meta = trainer(*TOY_CONVNET, f"method={method}", *options), torch.device("meta")
     with torch.no_grad():
-        for tensor in (*made.model.parameters(), *made.model.buffers(), made.window._loss):
-            moved, hooks = tensor.to(meta), tensor._backward_hooks
+        for tensor in (*made.model.parameters(), *made.model.buffers(), made.window.summed_loss):
+            moved, hooks = tensor.to(meta), torch_probes.gradient_hooks(tensor)
             wrapped = nn.Parameter(moved) if isinstance(tensor, nn.Parameter) else moved
             torch.utils.swap_tensors(tensor, wrapped)
-            for hook in (hooks or {}).values():
+            for hook in hooks:
                 tensor.register_hook(hook)
     made.data = made.data.to(meta)
     steps = made.steps()

@@ -11,18 +11,21 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sparsetrain.errors import UsageError
+from sparsetrain.sparsity.layers.names import named_tensors, unwrap
 from sparsetrain.sparsity.masking.mask import Mask
-from sparsetrain.sparsity.masking.names import named_tensors, unwrap
-from sparsetrain.sparsity.masking.optimizer_state import (
+from sparsetrain.sparsity.masking.preservation import (
+    preserved_buffers,
+    preserved_generators,
+    put_back,
+)
+from sparsetrain.sparsity.stepping.hooks import listeners_of
+from sparsetrain.sparsity.stepping.optimizer_state import (
     FIRST_MOMENTS,
     Optimizers,
     as_optimizers,
     entry_state,
     groups_by_parameter,
 )
-from sparsetrain.sparsity.masking.stepping import listeners_of
-from sparsetrain.sparsity.side_passes import preserved_buffers, preserved_generators, put_back
-from sparsetrain.sparsity.sparsifier import Sparsifier
 
 _OTHER_CAUSE = "something else: an optimizer that mixes entries, or a write in the step"
 
@@ -178,8 +181,8 @@ def _undone(
     stepped = [parameter for each in optimizers for parameter in groups_by_parameter(each)]
     listeners = [listener for each in optimizers for listener in listeners_of(each)]
     with ExitStack() as stack:
-        for sparsifier in (each for each in listeners if isinstance(each, Sparsifier)):
-            stack.enter_context(sparsifier.rewound_afterwards())
+        for listener in listeners:
+            stack.enter_context(listener.rewound_afterwards())
         for stateful in also:
             stack.callback(stateful.load_state_dict, copy.deepcopy(stateful.state_dict()))
         for tensor in (*model.parameters(), *stepped):

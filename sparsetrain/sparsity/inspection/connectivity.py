@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from sparsetrain.sparsity.inspection.examples import as_inputs, output_sum
-from sparsetrain.sparsity.masking.names import Masks, find_slots
-from sparsetrain.sparsity.masking.plain import bake
-from sparsetrain.sparsity.side_passes import preserved_generators
+from sparsetrain.sparsity.layers.examples import as_inputs, output_sum
+from sparsetrain.sparsity.layers.names import Masks, find_slots
+from sparsetrain.sparsity.masking.baking import bake
+from sparsetrain.sparsity.masking.preservation import preserved_generators
 
 _UNTRACEABLE = (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention, nn.Embedding, nn.EmbeddingBag)
 _PASS_THROUGH = {

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsetrain.sparsity.inspection.examples import as_inputs, tensors_in
-from sparsetrain.sparsity.masking.names import TRANSPOSED_CONVS, WEIGHT_LAYERS, named_tensors
-from sparsetrain.sparsity.masking.plain import bake
-from sparsetrain.sparsity.side_passes import preserved_generators
+from sparsetrain.sparsity.layers.examples import as_inputs, tensors_in
+from sparsetrain.sparsity.layers.names import TRANSPOSED_CONVS, WEIGHT_LAYERS, named_tensors
+from sparsetrain.sparsity.masking.baking import bake
+from sparsetrain.sparsity.masking.preservation import preserved_generators
 
 _COUNTED = (*WEIGHT_LAYERS, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
 

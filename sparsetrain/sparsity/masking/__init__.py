@@ -1,1 +1,1 @@
-"""How a mask sits on a model and hooks into its optimizer."""
+"""How a mask sits on a model, and how it comes off again."""

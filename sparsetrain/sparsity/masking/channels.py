@@ -10,10 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from sparsetrain.errors import UsageError
-from sparsetrain.sparsity.inspection.examples import as_inputs
-from sparsetrain.sparsity.masking.names import find_slots
-from sparsetrain.sparsity.masking.plain import bake
-from sparsetrain.sparsity.side_passes import preserved_generators
+from sparsetrain.sparsity.layers.examples import as_inputs
+from sparsetrain.sparsity.layers.names import find_slots
+from sparsetrain.sparsity.masking.baking import bake
+from sparsetrain.sparsity.masking.preservation import preserved_generators
+from sparsetrain.torch_internals import (
+    version_of,
+)
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -40,12 +43,12 @@ def channel_followers(model: nn.Module, weights: Collection[str], example: Any) 
     producers: dict[Tensor, tuple[str, int]] = {}
 
     def after_layer(layer: nn.Module, _inputs: Any, output: Tensor) -> None:
-        producers[output] = layers[layer], output._version
+        producers[output] = layers[layer], version_of(output)
 
     def before_norm(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         name, version = producers.get(inputs[0], (None, None))
         # A new version means that a shortcut was added in place, so the channel is not silent.
-        if name is None or version != inputs[0]._version:
+        if name is None or version != version_of(inputs[0]):
             return
         if norm.weight is None:
             raise UsageError(

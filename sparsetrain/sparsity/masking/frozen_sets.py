@@ -6,6 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparsetrain.torch_internals import (
+    load_hooks,
+    remove_load_hook,
+)
+
 
 @dataclass
 class _KeepIfAbsent:
@@ -23,22 +28,22 @@ def buffer_name(key: str) -> str:
 
 def add_frozen_set(module: nn.Module, key: str, parameter: Tensor) -> None:
     name = buffer_name(key)
-    if name not in _load_hooks(module):
+    if name not in _hook_keys(module):
         module.register_buffer(name, torch.zeros_like(parameter, dtype=torch.bool))
         module.register_load_state_dict_pre_hook(_KeepIfAbsent(name))
 
 
 def drop_frozen_set(module: nn.Module, name: str) -> None:
-    del module._load_state_dict_pre_hooks[_load_hooks(module)[name]]
+    remove_load_hook(module, _hook_keys(module)[name])
     delattr(module, name)
 
 
 def strip_frozen_sets(model: nn.Module) -> None:
     for module in model.modules():
-        for name in _load_hooks(module):
+        for name in _hook_keys(module):
             drop_frozen_set(module, name)
 
 
-def _load_hooks(module: nn.Module) -> dict[str, int]:
-    hooks = {key: getattr(h, "hook", h) for key, h in module._load_state_dict_pre_hooks.items()}
+def _hook_keys(module: nn.Module) -> dict[str, int]:
+    hooks = load_hooks(module)
     return {hook.buffer: key for key, hook in hooks.items() if isinstance(hook, _KeepIfAbsent)}

@@ -12,22 +12,30 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from sparsetrain.errors import UsageError
+from sparsetrain.sparsity.layers.names import masked_attributes
 from sparsetrain.sparsity.masking.mask import Mask
-from sparsetrain.sparsity.masking.names import masked_attributes
+from sparsetrain.torch_internals import (
+    own_modules,
+    own_parameters,
+    recurrent_caches,
+    refresh_recurrent_caches,
+    set_state_loader,
+    state_loader,
+)
 
 
 def install(module: nn.Module, key: str, mask: Mask) -> None:
-    order = getattr(type(module), "stock_order", tuple(module._parameters))
+    order = getattr(type(module), "stock_order", tuple(own_parameters(module)))
     # Registering resets the parameter's gradient accumulator, on which an existing DDP waits. So
     # a stand-in goes through it.
     parameter = module.get_parameter(key)
-    module._parameters[key] = nn.Parameter(parameter.detach(), requires_grad=False)
+    own_parameters(module)[key] = nn.Parameter(parameter.detach(), requires_grad=False)
     parametrize.register_parametrization(module, key, mask, unsafe=True)
     masked_attributes(module)[key].original = parameter
     generated: Any = type(module)
     generated.stock_order = order
     generated.__deepcopy__ = _independent_copy
-    generated._load_from_state_dict = _load_dense_or_masked
+    set_state_loader(generated, _load_dense_or_masked)
     setattr(generated, key, _masked_attribute(key))
 
 
@@ -36,10 +44,9 @@ def uninstall(module: nn.Module, key: str) -> None:
     order = getattr(type(module), "stock_order", ())
     parametrize.remove_parametrizations(module, key, leave_parametrized=False)
     for name in order:
-        if name in module._parameters:
-            module._parameters[name] = module._parameters.pop(name)
-    if isinstance(module, nn.RNNBase):
-        module._init_flat_weights()
+        if name in own_parameters(module):
+            own_parameters(module)[name] = own_parameters(module).pop(name)
+    refresh_recurrent_caches(module)
 
 
 def _masked_attribute(key: str) -> property:
@@ -47,9 +54,10 @@ def _masked_attribute(key: str) -> property:
     # copies of a model and lose their gradient when first read under no_grad.
     def read(module: Any) -> Tensor:
         # Module calls and attribute lookups would cost a small network several percent a step.
-        chain = module._modules["parametrizations"]._modules[key]
-        if len(chain._modules) == 1:
-            weight: Tensor = chain._modules["0"].forward(chain._parameters["original"])
+        chain = own_modules(own_modules(module)["parametrizations"])[key]
+        links = own_modules(chain)
+        if len(links) == 1:
+            weight: Tensor = links["0"].forward(own_parameters(chain)["original"])
         else:
             weight = chain()
         return weight
@@ -74,11 +82,10 @@ def _independent_copy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
     replica: nn.Module = own.__new__(own)
     memo[id(module)] = replica
     # A recurrent module caches its masked weights, which are graph nodes and cannot be copied.
-    caches = ("_flat_weights", "_flat_weight_refs") if isinstance(module, nn.RNNBase) else ()
+    caches = recurrent_caches(module)
     state = {key: value for key, value in vars(module).items() if key not in caches}
     vars(replica).update(copy.deepcopy(state, memo))
-    if isinstance(replica, nn.RNNBase):
-        replica._init_flat_weights()
+    refresh_recurrent_caches(replica)
     return replica
 
 
@@ -94,5 +101,4 @@ def _load_dense_or_masked(
         if value.shape == mask.mask.shape and not mask.keeps_pruned_values:
             value = torch.where(mask.mask.to(value.device), value, 0)
         state.update({**chain.state_dict(prefix=stored), f"{stored}original": value})
-    stock: Any = type(module).__bases__[0]
-    stock._load_from_state_dict(module, state, prefix, *args, **kwargs)
+    state_loader(type(module).__bases__[0])(module, state, prefix, *args, **kwargs)

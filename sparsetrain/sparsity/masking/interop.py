@@ -10,10 +10,15 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel
 
+from sparsetrain.sparsity.layers.names import unwrap, wrappers
 from sparsetrain.sparsity.masking.mask import Mask
-from sparsetrain.sparsity.masking.names import unwrap, wrappers
+from sparsetrain.torch_internals import (
+    COMPILED_CHILD,
+    ddp_exclusions,
+    own_buffers,
+    set_ddp_exclusions,
+)
 
-_DDP_EXCLUSIONS = "_ddp_params_and_buffers_to_ignore"
 _OURS = re.compile(r"parametrizations\.\w+\.0\.\w*mask$")
 
 
@@ -27,10 +32,9 @@ def refresh_ddp_exclusions(model: nn.Module) -> None:
         for name, _ in module.named_buffers(path)
     ]
     # A DDP around a compiled model sees the same buffers under a prefix.
-    ours = [*names, *(f"_orig_mod.{name}" for name in names)]
-    theirs = [name for name in vars(root).pop(_DDP_EXCLUSIONS, ()) if not _OURS.search(name)]
-    if ours or theirs:
-        setattr(root, _DDP_EXCLUSIONS, [*theirs, *ours])
+    ours = [*names, *(f"{COMPILED_CHILD}.{name}" for name in names)]
+    theirs = [name for name in ddp_exclusions(root) if not _OURS.search(name)]
+    set_ddp_exclusions(root, [*theirs, *ours])
     for wrapper in wrappers(model):
         if isinstance(wrapper, DistributedDataParallel):
             wrapper.parameters_to_ignore.update(ours)
@@ -50,12 +54,12 @@ def _on_submodule(parent: nn.Module, name: str, _child: nn.Module | None) -> Non
 def _update_average(average: AveragedModel, model: nn.Module) -> None:
     kept, live = _bool_buffers(average.module), _bool_buffers(model)
     for module, key, _ in (*kept, *live):
-        module._buffers[key] = None
+        own_buffers(module)[key] = None
     try:
         type(average).update_parameters(average, model)
     finally:
         for module, key, buffer in (*kept, *live):
-            module._buffers[key] = buffer
+            own_buffers(module)[key] = buffer
     for (_, _, target), (_, _, source) in zip(kept, live, strict=True):
         target.copy_(source)
 
@@ -64,6 +68,6 @@ def _bool_buffers(model: nn.Module) -> list[tuple[nn.Module, str, Any]]:
     return [
         (module, key, buffer)
         for module in model.modules()
-        for key, buffer in module._buffers.items()
+        for key, buffer in own_buffers(module).items()
         if buffer is not None and buffer.dtype == torch.bool
     ]

@@ -1,15 +1,19 @@
 """The parametrization that turns a stored weight into the weight that the forward pass uses."""
 
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from sparsetrain.errors import UsageError
-
-if TYPE_CHECKING:
-    from sparsetrain.sparsity.masking.capture import GradientCapture
-    from sparsetrain.sparsity.sparse_backend import MaskedKernel
+from sparsetrain.sparsity.layers.names import Masking, Slot, reject_data_parallel
+from sparsetrain.sparsity.masking.capture import GradientCapture
+from sparsetrain.sparsity.stepping.hooks import Step
+from sparsetrain.sparsity.stepping.optimizer_state import Group
+from sparsetrain.torch_internals import (
+    own_buffers,
+    refuse_data_parallel,
+    version_of,
+)
 
 # threshold_backward(x, gate, 0) is where(gate > 0, x, 0). On the CPU it runs at the speed of a
 # product, several times faster than torch.where, and unlike a product it turns inf into 0.
@@ -17,14 +21,24 @@ _gated = torch.ops.aten.threshold_backward.default
 _gated_into = torch.ops.aten.threshold_backward.grad_input
 
 
-class Mask(nn.Module):
+class Kernel(Protocol):
+    """What runs a masked layer in place of its dense forward pass."""
+
+    #: Whether the latest pass that needed gradients ran on the kernel.
+    trains_sparse: bool | None
+
+    def choice(self) -> str: ...
+
+    def take_over_sgd(self, step: Step, weight: Tensor) -> None: ...
+
+
+class Mask(Masking):
     """Zeroes the pruned entries of a weight and of its gradient.
 
     The `mask` buffer is bool, True where kept, and is only ever written in place, so that
     compiled graphs stay valid.
     """
 
-    mask: Tensor
     keeps_pruned_values = False
 
     def __init__(self, weight: Tensor) -> None:
@@ -32,7 +46,7 @@ class Mask(nn.Module):
         self.register_buffer("mask", torch.ones_like(weight, dtype=torch.bool))
         self.editing = False
         self.capture: GradientCapture | None = None
-        self.kernel: MaskedKernel | None = None
+        self.kernel: Kernel | None = None
         self._writes = 0
         # A float copy of the mask. Only a Sparsifier's own masks keep one: a write through
         # `.data`, which is how averaged copies are often updated, would leave it stale.
@@ -71,23 +85,21 @@ class Mask(nn.Module):
 
     def revision(self) -> tuple[int, int, int]:
         """Changes whenever the mask may have."""
-        mask = self._buffers["mask"]
-        assert mask is not None
-        return id(mask), 0 if mask.is_inference() else mask._version, self._writes
+        mask = own_buffers(self)["mask"]
+        return id(mask), 0 if mask.is_inference() else version_of(mask), self._writes
 
     def _gate_for(self, values: Tensor) -> Tensor | None:
         if not (self.caches_gate and values.is_cpu and values.is_floating_point()):
             return None
-        mask = self._buffers["mask"]
-        assert mask is not None
+        mask = own_buffers(self)["mask"]
         if self._gate is not None:
             gate, source, version = self._gate
-            if source is mask and version == mask._version and gate.dtype == values.dtype:
+            if source is mask and version == version_of(mask) and gate.dtype == values.dtype:
                 return gate
         if mask.is_inference():
             return None
         with torch.inference_mode(False):
-            self._gate = (mask.to(values.dtype), mask, mask._version)
+            self._gate = (mask.to(values.dtype), mask, version_of(mask))
         return self._gate[0]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -95,11 +107,35 @@ class Mask(nn.Module):
         links = dict.fromkeys(("capture", "kernel", "_gate"))
         return {**vars(self), **links, "editing": False, "caches_gate": False}
 
-    def _replicate_for_data_parallel(self) -> NoReturn:
-        raise UsageError(DATA_PARALLEL_REFUSAL)
+
+refuse_data_parallel(Mask, reject_data_parallel)
 
 
-DATA_PARALLEL_REFUSAL = "nn.DataParallel is not supported. Use DistributedDataParallel."
+def mask_of(slot: Slot) -> Mask | None:
+    return slot.mask if isinstance(slot.mask, Mask) else None
+
+
+class LatentMask(Mask):
+    """A mask whose pruned entries keep their stored values. The hooks are for subclasses."""
+
+    keeps_pruned_values = True
+    edits_gradient = False
+    #: Whether the mask follows from the parameters after every step, and so cannot be set.
+    is_derived = False
+
+    def learners(self) -> Tensor | None:
+        """The entries whose gradient must be computed, or None for all."""
+        return None
+
+    def held(self) -> Tensor | None:
+        """The entries that an optimizer step must not move, if any."""
+        return None
+
+    def edit_gradient(self, weight: Tensor, gradient: Tensor, group: Group) -> None:
+        """Add a penalty, once for each step and after unscaling."""
+
+    def refresh(self, weight: Tensor) -> None:
+        """Bring what depends on the mask or the weight up to date."""
 
 
 class _StraightThrough(torch.autograd.Function):

@@ -7,7 +7,7 @@ from typing import Protocol, runtime_checkable
 import torch
 
 from sparsetrain.errors import UsageError, check_fraction, suggest
-from sparsetrain.sparsity.masking.names import matching
+from sparsetrain.sparsity.layers.names import matching
 from sparsetrain.sparsity.parts.selection import apportion
 
 Sizes = Mapping[str, torch.Size]

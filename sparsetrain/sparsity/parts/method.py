@@ -43,4 +43,19 @@ class Method:
 
     @property
     def is_dense(self) -> bool:
-        return not self.schedulers and type(self.rule) is GradientRule
+        return not self.schedulers and not self.keeps_pruned_values
+
+    @property
+    def keeps_pruned_values(self) -> bool:
+        """Whether pruned entries keep their stored values. Otherwise they are stored as 0."""
+        return self.rule.keeps_pruned_values
+
+    @property
+    def updates_masks(self) -> bool:
+        """Whether the masks may change once training has begun."""
+        return self.rule.learns_masks or any(each.updates_masks for each in self.schedulers)
+
+    @property
+    def is_one_shot(self) -> bool:
+        """Whether the method prunes at the start, and then leaves its zeros as they are."""
+        return bool(self.schedulers) and not (self.updates_masks or self.keeps_pruned_values)

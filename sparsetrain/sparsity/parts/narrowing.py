@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from sparsetrain.errors import check_fraction
-from sparsetrain.sparsity.masking.names import find_slots
+from sparsetrain.sparsity.layers.names import find_slots
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from sparsetrain.durations import Timeline
 from sparsetrain.seeds import seeded_generator
+from sparsetrain.sparsity.layers.names import named_tensors
+from sparsetrain.sparsity.masking.baking import bake
 from sparsetrain.sparsity.masking.mask import Mask
-from sparsetrain.sparsity.masking.names import named_tensors
-from sparsetrain.sparsity.masking.plain import bake
 
 Loss = Callable[[nn.Module], Tensor]
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sparsetrain.errors import UsageError
-from sparsetrain.sparsity.masking.names import TRANSPOSED_CONVS, Masks, Slot
+from sparsetrain.sparsity.layers.names import TRANSPOSED_CONVS, Masks, Slot
 from sparsetrain.sparsity.parts.budgets import Budget, Global, Uniform
 from sparsetrain.sparsity.parts.selection import top_count, top_per_row
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsetrain.errors import UsageError, check_fraction
-from sparsetrain.sparsity.masking.names import Masks
+from sparsetrain.sparsity.layers.names import Masks
 from sparsetrain.sparsity.parts import scores
 from sparsetrain.sparsity.parts.budgets import BudgetLike, as_budget
 from sparsetrain.sparsity.parts.network import Network
@@ -129,7 +129,7 @@ class Redistribute(PruningScheduler):
         free = [int((~kept).count_nonzero()) for kept in survivors]
         masks = {}
         for name, score, kept, grant in zip(
-            names, growth, survivors, _grants(shares, free, total), strict=True
+            names, growth, survivors, share_out(shares, free, total), strict=True
         ):
             units = _refill(score, kept, int(kept.count_nonzero()) + grant)
             masks[name] = self.pattern.from_units(units, network.masks[name].shape)
@@ -143,7 +143,7 @@ class Redistribute(PruningScheduler):
             average.copy_(state[name])
 
 
-def _grants(shares: list[float], free: list[int], total: int) -> list[int]:
+def share_out(shares: list[float], free: list[int], total: int) -> list[int]:
     """Split `total` by `shares`, up to 99% of each layer's free room; the excess goes equally."""
     caps = [int(0.99 * room) for room in free]
     if sum(caps) < total:

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError, check_at_least, check_fraction
-from sparsetrain.sparsity.masking.mask import Mask, straight_through
-from sparsetrain.sparsity.masking.optimizer_state import Group
+from sparsetrain.sparsity.masking.mask import LatentMask, Mask, straight_through
 from sparsetrain.sparsity.parts.budgets import kept_count
 from sparsetrain.sparsity.parts.network import Network
 from sparsetrain.sparsity.parts.scores import Scores
 from sparsetrain.sparsity.parts.selection import top_count
+from sparsetrain.sparsity.stepping.optimizer_state import Group
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,10 @@ class GradientRule:
 
     #: Whether the model's own parameters learn at all.
     trains_weights = True
+    #: Whether a pruned entry keeps its stored value, and so can return with it.
+    keeps_pruned_values = False
+    #: Whether the rule learns the masks itself, so that they move with or without a scheduler.
+    learns_masks = False
 
     def parametrization(self, weight: Tensor, generator: torch.Generator) -> Mask:
         return Mask(weight)
@@ -31,34 +35,12 @@ class GradientRule:
         return {}
 
 
-class LatentMask(Mask):
-    """A mask whose pruned entries keep their stored values. The hooks are for subclasses."""
-
-    keeps_pruned_values = True
-    edits_gradient = False
-    #: Whether the mask follows from the parameters after every step, and so cannot be set.
-    is_derived = False
-
-    def learners(self) -> Tensor | None:
-        """The entries whose gradient must be computed, or None for all."""
-        return None
-
-    def held(self) -> Tensor | None:
-        """The entries that an optimizer step must not move, if any."""
-        return None
-
-    def edit_gradient(self, weight: Tensor, gradient: Tensor, group: Group) -> None:
-        """Add a penalty, once for each step and after unscaling."""
-
-    def refresh(self, weight: Tensor) -> None:
-        """Bring what depends on the mask or the weight up to date."""
-
-
 @dataclass(frozen=True)
 class StraightThrough(GradientRule):
     """Every stored weight takes the dense gradient. Pruned ones also decay by `pruned_decay`."""
 
     pruned_decay: float = 0.0
+    keeps_pruned_values = True
 
     def parametrization(self, weight: Tensor, generator: torch.Generator) -> Mask:
         check_at_least("pruned_decay", self.pruned_decay, 0)
@@ -87,6 +69,7 @@ class WiderSet(GradientRule):
 
     sparsity: float
     explore: bool = True
+    keeps_pruned_values = True
 
     def parametrization(self, weight: Tensor, generator: torch.Generator) -> Mask:
         check_fraction("backward_sparsity", self.sparsity)
@@ -132,6 +115,7 @@ class Movement(GradientRule):
     """Each weight has a signed score, from 0, that learns straight through the mask."""
 
     score_lr: float = 0.01
+    keeps_pruned_values = learns_masks = True
 
     def parametrization(self, weight: Tensor, generator: torch.Generator) -> Mask:
         check_at_least("score_lr", self.score_lr, 0)
@@ -146,6 +130,7 @@ class Supermask(GradientRule):
     """Only scores learn. They start at random, and their absolute values rank the weights."""
 
     trains_weights = False
+    keeps_pruned_values = learns_masks = True
 
     def parametrization(self, weight: Tensor, generator: torch.Generator) -> Mask:
         bound = 1 / math.sqrt(weight.shape[1:].numel())
@@ -182,6 +167,7 @@ class SoftThreshold(GradientRule):
 
     logit: float = -5.0
     logit_decay: float | None = None
+    keeps_pruned_values = learns_masks = True
 
     def parametrization(self, weight: Tensor, generator: torch.Generator) -> Mask:
         return _SoftThresholdMask(weight, self.logit)

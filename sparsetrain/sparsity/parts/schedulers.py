@@ -7,7 +7,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from sparsetrain.errors import UsageError, check_at_least, check_fraction
-from sparsetrain.sparsity.masking.names import Masks
+from sparsetrain.sparsity.layers.names import Masks
 from sparsetrain.sparsity.parts import scores
 from sparsetrain.sparsity.parts.budgets import BudgetLike, Quotas, as_budget
 from sparsetrain.sparsity.parts.network import Network
@@ -28,6 +28,11 @@ class PruningScheduler:
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
         self.plan: Plan = lambda step: None
+
+    @property
+    def updates_masks(self) -> bool:
+        """Whether it may act after the first step."""
+        return not getattr(self.schedule, "only_at_start", False)
 
     def prepare(self, network: Network) -> None:
         """Check everything that can be checked before the first step."""

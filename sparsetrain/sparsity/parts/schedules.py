@@ -19,6 +19,8 @@ _FEWEST_UPDATES = 20
 
 
 class Schedule(Protocol):
+    """A schedule whose only update comes before the first step sets `only_at_start` to True."""
+
     def plan(self, timeline: Timeline) -> Plan: ...
 
 
@@ -27,6 +29,10 @@ class Once:
     """All the way, at one moment."""
 
     at: Duration = 0
+
+    @property
+    def only_at_start(self) -> bool:
+        return self.at == 0
 
     def plan(self, timeline: Timeline) -> Plan:
         at = _within_run(timeline, self.at, "at")

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from sparsetrain import ranks
 from sparsetrain.errors import UsageError, suggest
 from sparsetrain.seeds import derive_seed
-from sparsetrain.sparsity.inspection.examples import as_inputs, output_sum
+from sparsetrain.sparsity.layers.examples import as_inputs, output_sum
+from sparsetrain.sparsity.masking.preservation import preserved_generators
 from sparsetrain.sparsity.parts.network import Network
-from sparsetrain.sparsity.side_passes import preserved_generators
 
 Scores = dict[str, Tensor]
 Score = Callable[[Network], Mapping[str, Tensor]]

@@ -1,0 +1,1 @@
+"""What the commands share: their arguments, their messages and their exit statuses."""

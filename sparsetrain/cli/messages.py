@@ -1,0 +1,54 @@
+"""How a command talks to its user: short messages for what the user can mend."""
+
+import errno
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+
+from sparsetrain.errors import UsageError
+
+
+def is_first_process() -> bool:
+    """Known from torchrun's environment, even before the ranks have met."""
+    return os.environ.get("RANK", "0") == "0"
+
+
+def make_console() -> Console:
+    return Console(quiet=not is_first_process(), markup=False, highlight=False, soft_wrap=True)
+
+
+def explain(error: BaseException) -> str | None:
+    """A message for an error that needs no traceback."""
+    if isinstance(error, UsageError):
+        return str(error)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return (
+            f"The disk is full ({error.strerror}). The last good state is kept. Free some space, "
+            "then run the same command again."
+        )
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"{error.filename}: {error.strerror}."
+    return None
+
+
+def say(text: str) -> None:
+    if is_first_process():
+        print(text, file=sys.stderr)
+
+
+@contextmanager
+def plain_messages() -> Iterator[None]:
+    handler, logger = logging.StreamHandler(), logging.getLogger("sparsetrain")
+    logger.setLevel(logging.INFO if is_first_process() else logging.ERROR)
+    logger.addHandler(handler)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
+            yield
+    finally:
+        logger.removeHandler(handler)

@@ -1,0 +1,52 @@
+"""Rebuilding a finished stage's network from its run folder, without the data."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from sparsetrain import methods
+from sparsetrain.config.job import bind_model, fitted_to
+from sparsetrain.errors import UsageError
+from sparsetrain.experiments.single_run import narrowed
+from sparsetrain.records.run_folder import RunFolder
+from sparsetrain.sparsity.sparsifier import sparsify
+
+_OUR_MODELS = "sparsetrain.models"
+
+
+@dataclass(frozen=True)
+class SavedStage:
+    name: str
+    model: nn.Module
+    """Masked, and in eval mode."""
+    input_shape: tuple[int, ...]
+    architecture: dict[str, Any] | None
+
+
+def load_stage(path: Path, stage: str | None, allow_import: bool) -> SavedStage:
+    """By default the last stage of the main line."""
+    folder = RunFolder(path.expanduser())
+    config = folder.config()
+    stage = str(folder.finished_stage(stage or None)["name"])
+    package, _, function = str(config["model"]["_target_"]).rpartition(".")
+    nested = any(isinstance(v, dict) and "_target_" in v for v in config["model"].values())
+    if (package != _OUR_MODELS or nested) and not allow_import:
+        raise UsageError(
+            f"This run's model is {package}.{function}, and building it runs that code. If you "
+            "trust the run folder, add --allow-import."
+        )
+    inputs = config["inputs"]
+    build = fitted_to(bind_model(config["model"]), inputs["input_shape"], inputs["classes"])
+    if config["method"]["_target_"] == "sparsetrain.methods.small_dense":
+        build = narrowed(build, methods.small_dense(config["method"]["sparsity"]))
+    model = build()
+    model.load_state_dict(folder.load_tensors(stage, "weights"))
+    masks = {name: m for name, m in folder.load_tensors(stage, "masks").items() if not m.all()}
+    sparsify(model, None, methods.fixed(masks))
+    architecture = {"name": function, "arguments": build.keywords}
+    ours = package == _OUR_MODELS and not nested
+    return SavedStage(
+        stage, model.eval(), tuple(inputs["input_shape"]), architecture if ours else None
+    )

@@ -1,0 +1,161 @@
+"""Datasets that are folders of images: ImageNet, and the user's own."""
+
+import hashlib
+import logging
+import statistics
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from sparsetrain import files
+from sparsetrain.data.dataset import Dataset, Normalisation, Split
+from sparsetrain.data.images.decoding import as_tensor, centre_crop, image_size, read_rgb
+from sparsetrain.data.images.in_memory import Augmentation, TensorSplit
+from sparsetrain.data.images.label_files import files_by_class, find_label_file
+from sparsetrain.data.images.listing import (
+    ClassFiles,
+    Listing,
+    class_files,
+    find_splits,
+    layout_advice,
+    loose_images,
+    make_listing,
+)
+from sparsetrain.data.images.streaming import Cropping, FileSplit
+from sparsetrain.errors import UsageError, check_at_least
+
+_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_LARGEST_IN_MEMORY = 96
+_CACHE_FORMAT = 1
+logger = logging.getLogger(__name__)
+
+
+def imagenet(
+    root: str | None = None,
+    labels: str | None = None,
+    size: int = 224,
+    min_area: float = 0.08,
+    max_aspect: float = 4 / 3,
+    workers: int | None = None,
+) -> Dataset:
+    """ImageNet-1k (Deng et al.), or a subset. Its `val` folder serves as the test split."""
+    folders = find_splits(root)
+    held_out = folders.get("val") or folders.get("test")
+    if held_out is None:
+        raise _no_test_split(folders)
+    train = _classes_in(folders["train"]) if "train" in folders else None
+    wnids = Path(__file__).with_name("imagenet_wnids.txt").read_text().split()
+    test, flat = class_files(held_out), loose_images(held_out)
+    if len(flat) > sum(map(len, test.values())):
+        label_file = find_label_file(held_out) if labels is None else Path(labels).expanduser()
+        test = files_by_class(label_file, flat, sorted(train or wnids))
+    elif labels is not None:
+        raise UsageError(f"data.labels is for a flat folder, but {held_out} has class folders.")
+    test = test or _classes_in(held_out)
+    # Without a training split, a pretrained model's 1,000 outputs decide the labels.
+    classes = sorted(train or (wnids if test.keys() <= set(wnids) else test))
+    numbers = {name: number for number, name in enumerate(classes)}
+
+    def split(folder: Path, found: ClassFiles) -> Split:
+        listing, cropping = (
+            make_listing(folder, found, numbers),
+            Cropping(size, min_area, max_aspect),
+        )
+        return FileSplit(listing, cropping, Normalisation(_MEAN, _STD), workers)
+
+    training = None if train is None else split(folders["train"], train)
+    return Dataset("imagenet", len(classes), training, split(held_out, test))
+
+
+def folder(
+    root: str | None = None,
+    size: int | None = None,
+    crop_padding: int | None = None,
+    flip: bool = True,
+    mean: Sequence[float] = _MEAN,
+    std: Sequence[float] = _STD,
+    workers: int | None = None,
+    cache: str | None = None,
+) -> Dataset:
+    """Class folders under `train`, and `val` or `test`. With both, `val` is for validation.
+
+    Images are brought to `size`: by default their usual size if that is at most 96 pixels, and
+    otherwise 224. Up to 96 they are cached and held on the device; larger ones are streamed.
+    """
+    folders = find_splits(root)
+    if not folders.keys() & {"val", "test"}:
+        raise _no_test_split(folders)
+    found = {role: _classes_in(path) for role, path in folders.items()}
+    classes = sorted(found.get("train") or {name for each in found.values() for name in each})
+    if len(classes) < 2:
+        raise UsageError(f"{root} has only the class {classes[0]!r}; at least two are needed.")
+    numbers = {name: number for number, name in enumerate(classes)}
+    listings = {role: make_listing(folders[role], found[role], numbers) for role in folders}
+    side = (
+        _usual_size(listings.get("train") or next(iter(listings.values())))
+        if size is None
+        else size
+    )
+    check_at_least("data.size", side, 1)
+    if crop_padding is not None and side > _LARGEST_IN_MEMORY:
+        raise UsageError(f"data.crop_padding is for sizes up to {_LARGEST_IN_MEMORY}, not {side}.")
+    normalisation = Normalisation(mean, std)
+    cache_folder = files.cache_folder() / "images" if cache is None else Path(cache).expanduser()
+
+    def split(listing: Listing) -> Split:
+        if side > _LARGEST_IN_MEMORY:
+            return FileSplit(
+                listing, Cropping(side, flip=flip, upright=True), normalisation, workers
+            )
+        augmentation = Augmentation(side // 8 if crop_padding is None else crop_padding, flip)
+        images = _decoded_once(listing, side, cache_folder)
+        return TensorSplit(images, listing.labels, normalisation, augmentation)
+
+    splits = {role: split(listing) for role, listing in listings.items()}
+    test = splits.pop("test" if "test" in splits else "val")
+    name = next(iter(folders.values())).absolute().parent.name
+    return Dataset(name, len(classes), splits.get("train"), test, splits.get("val"))
+
+
+def _classes_in(split: Path) -> ClassFiles:
+    if found := class_files(split):
+        return found
+    raise UsageError(f"{split} has no class folders with images. {layout_advice(split)}")
+
+
+def _no_test_split(folders: dict[str, Path]) -> UsageError:
+    root = folders["train"].parent
+    return UsageError(f"{root} has no val or test folder. {layout_advice(root)}")
+
+
+def _usual_size(listing: Listing) -> int:
+    sample = range(0, len(listing.labels), max(1, len(listing.labels) // 64))
+    usual = statistics.median_low(min(image_size(listing.path(index))) for index in sample)
+    return usual if usual <= _LARGEST_IN_MEMORY else 224
+
+
+def _decoded_once(listing: Listing, size: int, cache: Path) -> Tensor:
+    """The images, from a cache file that is named for their paths, sizes and times."""
+    paths = [listing.path(index) for index in range(len(listing.labels))]
+    stamps = [(stat.st_size, stat.st_mtime_ns) for stat in (Path(path).stat() for path in paths)]
+    described = (_CACHE_FORMAT, size, listing.folder.resolve(), listing.fingerprint(), stamps)
+    cached = cache / f"{hashlib.sha256(repr(described).encode()).hexdigest()[:24]}.safetensors"
+    if cached.exists():
+        try:
+            return files.load_tensors(cached)[0]["images"]
+        except files.DamagedFileError as error:
+            warnings.warn(f"{error} Decoding the images again.", stacklevel=2)
+    logger.info("Decoding %s images from %s, once.", f"{len(paths):,}", listing.folder)
+    images = torch.empty(len(paths), 3, size, size, dtype=torch.uint8)
+    for index, path in enumerate(paths):
+        images[index] = as_tensor(centre_crop(read_rgb(path, upright=True), size, size))
+    try:
+        files.save_tensors(cached, {"images": images}, {"format": _CACHE_FORMAT})
+    except OSError as error:
+        warnings.warn(
+            f"The decoded images were not cached ({error}). Set data.cache.", stacklevel=2
+        )
+    return images

@@ -1,0 +1,119 @@
+"""MNIST, Fashion-MNIST, and the subset of the latter that ships with the package."""
+
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from sparsetrain.data.dataset import Dataset, Normalisation
+from sparsetrain.data.download import data_root, fetch
+from sparsetrain.data.images.idx import read_idx
+from sparsetrain.data.images.in_memory import TensorSplit
+from sparsetrain.errors import UsageError
+from sparsetrain.files import DamagedFileError
+
+FILES = (
+    "train-images-idx3-ubyte",
+    "train-labels-idx1-ubyte",
+    "t10k-images-idx3-ubyte",
+    "t10k-labels-idx1-ubyte",
+)
+EMBEDDED = Path(__file__).with_name("fashion_mini")
+
+
+@dataclass(frozen=True)
+class _Source:
+    name: str
+    torchvision_name: str
+    normalisation: Normalisation
+    first_labels: list[int]
+    """The two datasets share their file names, so these tell them apart."""
+
+
+_MNIST = _Source("mnist", "MNIST", Normalisation([0.1307], [0.3081]), [5, 0, 4, 1, 9, 2, 1, 3])
+_FASHION = _Source(
+    "fashion_mnist", "FashionMNIST", Normalisation([0.2860], [0.3530]), [9, 0, 0, 3, 0, 2, 7, 2]
+)
+
+
+def mnist(root: str | None = None, download: bool = True, url: str | None = None) -> Dataset:
+    """MNIST (LeCun, Cortes and Burges)."""
+    return _load(_MNIST, data_root(root), download, url)
+
+
+def fashion_mnist(
+    root: str | None = None, download: bool = True, url: str | None = None
+) -> Dataset:
+    """Fashion-MNIST (Xiao, Rasul and Vollgraf, for Zalando SE)."""
+    return _load(_FASHION, data_root(root), download, url)
+
+
+def fashion_mini() -> Dataset:
+    """The first 10,000 training and 2,000 test images of Fashion-MNIST."""
+    return replace(
+        _load(_FASHION, EMBEDDED, download=False, url=None),
+        name="fashion_mini",
+        note="This is the embedded subset. For full data, add data=fashion_mnist or data=mnist.",
+    )
+
+
+def _load(source: _Source, root: Path, download: bool, url: str | None) -> Dataset:
+    found = _locate(source, root)
+    if missing := [name for name in FILES if name not in found]:
+        # Files that are half there by another way than our download are the user's to complete.
+        target = root / source.torchvision_name / "raw"
+        if found and next(iter(found.values())).parent != target:
+            raise UsageError(f"{next(iter(found.values())).parent} lacks {', '.join(missing)}.")
+        if not download or root.is_file():
+            raise UsageError(f"{root} holds no {source.name} files, such as {FILES[0]}.gz.")
+        _download(source, missing, target, url)
+        found = _files_in(target)
+    train, test = (_split(source, found[FILES[i]], found[FILES[i + 1]]) for i in (0, 2))
+    if train.input_shape != test.input_shape:
+        raise DamagedFileError(f"{found[FILES[0]]} and {found[FILES[2]]} differ in image size.")
+    other = _FASHION if source is _MNIST else _MNIST
+    if train.labels[:8].tolist() == other.first_labels:
+        raise UsageError(
+            f"{found[FILES[1]].parent} holds {other.name}, not {source.name}. Use "
+            f"data={other.name}, or another data.root."
+        )
+    return Dataset(source.name, 10, train, test)
+
+
+def _locate(source: _Source, root: Path) -> dict[str, Path]:
+    """The files in `root`, or in a folder named for the dataset up to two levels below it."""
+    named = [
+        folder
+        for folder in sorted([*root.glob("*"), *root.glob("*/*")])
+        if re.sub(r"[-_ ]", "", folder.name.lower()) == source.torchvision_name.lower()
+    ]
+    places = [place for folder in (*named, root) for place in (folder / "raw", folder)]
+    return max(map(_files_in, places), key=len)
+
+
+def _files_in(folder: Path) -> dict[str, Path]:
+    present = {
+        path.name.lower().removesuffix(".gz").replace(".idx", "-idx"): path
+        for path in sorted(folder.glob("*"), reverse=True)  # The unpacked file wins.
+        if path.is_file()
+    }
+    return {name: present[name] for name in FILES if name in present}
+
+
+def _download(source: _Source, names: list[str], target: Path, url: str | None) -> None:
+    from torchvision import datasets  # Slow to import, and only needed for its addresses.
+
+    official = getattr(datasets, source.torchvision_name)
+    for name in names:
+        md5 = dict(official.resources)[f"{name}.gz"]
+        fetch([url] if url else official.mirrors, f"{name}.gz", md5, target)
+
+
+def _split(source: _Source, image_file: Path, label_file: Path) -> TensorSplit:
+    images, labels = read_idx(image_file, 3), read_idx(label_file, 1).long()
+    if len(images) != len(labels):
+        raise DamagedFileError(
+            f"{image_file} has {len(images):,} images, but {label_file} has {len(labels):,} labels."
+        )
+    if labels.max() > 9:
+        raise DamagedFileError(f"{label_file} has the label {int(labels.max())}; 9 is the highest.")
+    return TensorSplit(images[:, None], labels, source.normalisation)

@@ -1,0 +1,55 @@
+"""What a job would cost in FLOPs, from its masks and schedule alone."""
+
+from dataclasses import replace
+
+import torch
+
+from sparsetrain.config.job import Job, bind_model, fitted_to
+from sparsetrain.durations import Timeline
+from sparsetrain.errors import UsageError
+from sparsetrain.sparsity.first_masks import set_up
+from sparsetrain.sparsity.inspection.flops import weight_uses
+from sparsetrain.sparsity.layers.names import Masks, named_tensors
+from sparsetrain.sparsity.parts.method import Method
+from sparsetrain.sparsity.parts.schedulers import Prune
+
+
+@torch.no_grad()
+def count_flops(job: Job, input_shape: tuple[int, int, int], classes: int) -> dict[str, float]:
+    """By the rules of the trainer's meter. Dropping and growing is taken to keep layers' counts."""
+    method, settings = job.method, job.recipe.settings
+    if not isinstance(method, Method) or method.keeps_pruned_values or not settings.steps:
+        raise UsageError("Counting needs train.steps, and a method whose pruned weights rest.")
+    model = fitted_to(bind_model(job.config["model"]), input_shape, classes)()
+    example = torch.zeros(1, *input_shape)
+    uses, tensors = weight_uses(model, example), named_tensors(model)
+
+    def forward(masks: Masks) -> float:
+        kept = {name: int(mask.count_nonzero()) for name, mask in masks.items()}
+        return sum(2 * n * kept.get(name, tensors[name].numel()) for name, n in uses.items())
+
+    setup = set_up(
+        model,
+        method,
+        timeline=Timeline(settings.steps),
+        include=job.selection.include,
+        exclude=job.selection.exclude,
+        seed=job.config["seed"],
+        loss=None,
+        example=example,
+    )
+    network, dense, training = setup.network, forward({}), 0.0
+    sparse = forward(dict(network.masks))
+    for step in range(1, settings.steps + 1):
+        needs_all = any(scheduler.wants_gradients(step) for scheduler in setup.schedulers)
+        training += 2 * sparse + (dense if needs_all else sparse)
+        for prune in (each for each in setup.schedulers if isinstance(each, Prune)):
+            if (amount := prune.plan(step)) is not None:
+                network = replace(network, masks={**network.masks, **prune.update(network, amount)})
+                sparse = forward(dict(network.masks))
+    return {
+        "inference_flops": sparse,
+        "training_flops": training * settings.batch_size,
+        "inference_flops_share": sparse / dense,
+        "training_flops_share": training / (3 * dense * settings.steps),
+    }

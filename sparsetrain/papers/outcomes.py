@@ -1,0 +1,134 @@
+"""Running or counting a paper's sweep, and gathering its record."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from sparsetrain.analysis import drawing
+from sparsetrain.analysis.drawing import Plot
+from sparsetrain.analysis.runs import load_run
+from sparsetrain.analysis.runs_report import RunsReport
+from sparsetrain.analysis.table_formats import Column, Table
+from sparsetrain.config.composing import PATH_KEYS, Composer, key_of
+from sparsetrain.config.job import DEFAULT_PARENT
+from sparsetrain.papers.claims import FOLDER, Paper, check_selectors, describe_stage
+from sparsetrain.papers.flop_counts import count_flops
+from sparsetrain.papers.record_files import Record
+from sparsetrain.records import identity, provenance
+from sparsetrain.sweeps.grid import make_grid
+from sparsetrain.sweeps.planning import distinct_jobs
+from sparsetrain.sweeps.whole_sweep import Sweep
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+#: Keys that say where and how fast a paper runs, and not what is run.
+_HARMLESS = tuple(
+    key
+    for key in (*identity.CIRCUMSTANCES, "launcher", "hydra/launcher", "hydra.launcher")
+    if not key.startswith(("lottery.", "start.", "model."))
+)
+_MEASURES = ("sparsity", "test_accuracy", "inference_flops", "total_training_flops")
+_NAMING = ("method", "method.budget", "method.sparsity")
+_SHARES = {"inference_flops_share": "inference", "training_flops_share": "training"}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    record: Record
+    table: Table
+    plot: Plot
+    home: Path
+    """Where the record goes if it is no reproduction."""
+
+
+def plan_sweep(name: str, paper: Paper, overrides: Sequence[str], composer: Composer) -> Sweep:
+    sweep = Sweep([f"+sweep={FOLDER}{name}", *overrides], composer)
+    if not _changes(overrides):  # A shortened sweep may well lack a claim's stage.
+        stages = [(j.overrides, s, j.config["seed"]) for j in sweep.jobs for s in j.stages]
+        check_selectors(paper, [_described(*stage) for stage in stages])
+    return sweep
+
+
+def from_runs(name: str, paper: Paper, overrides: Sequence[str], sweep: Sweep) -> Outcome:
+    measures = dict.fromkeys((*_MEASURES, paper.measure, *(c.measure for c in paper.claims)))
+    values, changes = [], _changes(overrides)
+    for job in sweep.jobs:
+        run = load_run(job.folder)
+        for stage in job.stages:
+            result = run.stages[stage]
+            numbers = {key: result[key] for key in measures if result.get(key) is not None}
+            values.append(_described(job.overrides, stage, run.seed) | numbers)
+            if paper.test_examples not in (None, tested := result["test_examples"]):
+                changes.append(f"{tested:,} of {paper.test_examples:,} test images")
+    runs = sweep.runs()
+    environments = {repr(run.config["environment"]): run.config["environment"] for run in runs}
+    changes = list(dict.fromkeys(changes))
+    record = Record(_command(name, overrides), changes, list(environments.values()), values)
+    report = RunsReport(runs, name, paper.measure)
+    return Outcome(record, report.results, report.curve, sweep.home)
+
+
+def from_counting(name: str, paper: Paper, overrides: Sequence[str], composer: Composer) -> Outcome:
+    assert paper.untrained is not None
+    jobs = distinct_jobs(make_grid([f"+sweep={FOLDER}{name}", *overrides], composer), composer)
+    values, rows = [], []
+    for own, job in jobs:
+        flops = count_flops(job, paper.untrained.input_shape, paper.untrained.classes)
+        values.append(_described(own, "train", job.config["seed"]) | flops)
+        label = ", ".join(o.partition("=")[2] for o in own if key_of(o) in _NAMING)
+        rows.append({"job": label, **flops})
+    if not _changes(overrides):
+        check_selectors(paper, values)
+    columns = [
+        Column("job", "job"),
+        *(Column(key, f"{kind} FLOPs (× dense)", ".3f") for key, kind in _SHARES.items()),
+        *(Column(f"{kind}_flops", f"{kind} FLOPs", ".2e") for kind in _SHARES.values()),
+    ]
+    environment = provenance.environment(torch.device("cpu"))
+    record = Record(_command(name, overrides), _changes(overrides), [environment], values)
+    table = Table("FLOPs", columns, rows, "Counted from the masks and schedules, with no training.")
+    plot = Plot("flops", "FLOPs relative to dense", "", partial(_draw_shares, rows))
+    return Outcome(record, table, plot, DEFAULT_PARENT / name)
+
+
+def _is_harmless(override: str) -> bool:
+    key = key_of(override)
+    return any(key == each or key.startswith(f"{each}.") for each in _HARMLESS)
+
+
+def _changes(overrides: Sequence[str]) -> list[str]:
+    return [_without_path(each) for each in overrides if not _is_harmless(each)]
+
+
+def _described(overrides: Sequence[str], stage: str, seed: int) -> dict[str, Any]:
+    return describe_stage(_changes(overrides), stage, seed)
+
+
+def _command(name: str, overrides: Sequence[str]) -> str:
+    words = [_without_path(each) for each in overrides if key_of(each) != "out"]
+    return shlex.join(["python", "-m", "sparsetrain.reproduce", name, *words])
+
+
+def _without_path(override: str) -> str:
+    """A record is for publishing, and one machine's paths mean nothing on another."""
+    return f"{override.partition('=')[0]}=PATH" if key_of(override) in PATH_KEYS else override
+
+
+def _draw_shares(rows: list[dict[str, Any]], figure: "Figure") -> None:
+    figure.set_figheight(0.36 * len(rows) + 1)
+    axes, handles = figure.subplots(), {}
+    for index, (key, kind) in enumerate(_SHARES.items()):
+        places = [place + 0.4 * index - 0.2 for place in range(len(rows))]
+        style = {"color": drawing.line_style(index)["color"], "hatch": "///" * index}
+        handles[kind] = axes.barh(places, [row[key] for row in rows], 0.4, edgecolor="w", **style)
+    axes.set_yticks(range(len(rows)), [row["job"] for row in rows])
+    axes.invert_yaxis()
+    axes.grid(False, axis="y")
+    axes.set_xlabel("FLOPs relative to dense")
+    drawing.add_legend(figure, handles)

@@ -1,0 +1,100 @@
+"""Everything that a run writes or shows. Only rank 0 does any of it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+
+from rich.console import Console
+
+from sparsetrain import ranks
+from sparsetrain.records.identity import Config
+from sparsetrain.records.metrics_log import MetricsLog, Row
+from sparsetrain.records.progress import ProgressDisplay
+from sparsetrain.records.run_folder import RunFolder
+from sparsetrain.records.wandb_mirror import WandbMirror, WandbSettings
+from sparsetrain.training.checkpoints import Checkpoints
+
+
+class Recorder:
+    """Call its methods through `ranks.on_main`."""
+
+    def __init__(
+        self, folder: RunFolder, config: Config, wandb: WandbSettings, console: Console
+    ) -> None:
+        self.folder = folder
+        self._config, self._console = dict(config), console
+        self._mirror = WandbMirror(wandb, folder.path)
+        self._stack = ExitStack()
+        self._log: MetricsLog | None = None
+        self._display: ProgressDisplay | None = None
+        self._steps_to_do = 0
+
+    @contextmanager
+    def recording(
+        self, stage_lengths: Mapping[str, int], conclude: Callable[[RunFolder, Console], None]
+    ) -> Iterator[None]:
+        """Claim the folder. `conclude` presents the results once all stages are finished."""
+        succeeded = False
+        with self._stack:
+            ranks.on_main(lambda: self._claim(stage_lengths))
+            try:
+                yield
+                ranks.on_main(self._close)
+                ranks.on_main(lambda: conclude(self.folder, self._console))
+                succeeded = True
+            finally:
+                if self._display is not None:
+                    self._display.close()
+                if ranks.is_main() and self._log is not None:
+                    curve = self.folder.path / "curve.png"
+                    self._mirror.finish(self.folder.results(), curve, succeeded)
+
+    def begin_stage(self, name: str, start: int, step: int, end: int) -> None:
+        """The first stage to get this far has a sound config, and so makes the folder a run."""
+        self._opened_log((name, step if step > start else -1))
+        self._display = self._display or ProgressDisplay(self._console, self._steps_to_do)
+        self._display.begin_stage(name, start, step, end)
+
+    def advance(self, step: int) -> None:
+        if self._display is not None:
+            self._display.advance(step)
+
+    def log(self, row: Row) -> None:
+        log = self._opened_log()
+        log.append(row)
+        self._mirror.log(log.count - 1, row)
+        if self._display is not None:
+            self._display.show(row)
+
+    def rows_of(self, stage: str) -> list[Row]:
+        return [row for row in self._opened_log().rows() if row["stage"] == stage]
+
+    def flush(self) -> None:
+        self._opened_log().flush()
+
+    def _claim(self, stage_lengths: Mapping[str, int]) -> None:
+        self._stack.enter_context(self.folder.claimed(self._config))
+        finished = {result["name"] for result in self.folder.results()}
+        for name in finished:  # In case the last run died just as a stage finished.
+            Checkpoints(self.folder.stage(name)).clear()
+        self._steps_to_do = sum(n for name, n in stage_lengths.items() if name not in finished)
+        self._config = {**self._config, "stages": list(stage_lengths)}
+        if finished >= stage_lengths.keys():  # Nothing will train, so the record stands.
+            self._config["environment"] = self.folder.config()["environment"]
+        if done := len(finished & stage_lengths.keys()):
+            self._console.print(f"{done} of {len(stage_lengths)} stages are finished already.")
+
+    def _opened_log(self, resumes: tuple[str, int] | None = None) -> MetricsLog:
+        log = self._log or MetricsLog(self.folder.path / "metrics.jsonl")
+        if resumes is not None:
+            log.forget_after(*resumes)
+        if self._log is None:
+            self._log = log
+            self.folder.write_config(self._config)
+            self._mirror.start(self._config, log.rows())
+        return log
+
+    def _close(self) -> None:
+        self._opened_log()
+        self.folder.write_summary()
+        if self._display is not None:
+            self._display.close()

@@ -1,0 +1,186 @@
+"""The folder that records one run."""
+
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+from torch import Tensor
+
+from sparsetrain import files
+from sparsetrain.errors import UsageError, suggest
+from sparsetrain.records.identity import Config, differences
+
+FORMAT = 1
+Result = dict[str, Any]
+_RECORDS = ("stages", "summary.json", "metrics.jsonl")
+_LOCK = ".lock"
+# libyaml, where PyYAML has it, reads a thousand configs several times as fast.
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    def stage(self, name: str) -> Path:
+        return self.path / "stages" / name
+
+    @contextmanager
+    def claimed(self, config: Config) -> Iterator[None]:
+        """Hold the folder against other processes, if it is new or is this config's."""
+        self._check_belongs_to(config)
+        created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / _LOCK)
+        try:
+            lock.acquire(timeout=0.2)  # Outlasts another process's `is_held`.
+        except Timeout:
+            raise UsageError(
+                f"Another process is running in {self.path}. Wait for it, or choose another out=."
+            ) from None
+        try:
+            self._check_belongs_to(config)
+            for pattern in (".*", "stages/*/.*"):
+                for leftover in self.path.glob(pattern + files.PARTIAL_SUFFIX):
+                    leftover.unlink()
+            yield
+        finally:
+            lock.release()
+            if not (self.path / "config.yaml").exists():  # Refused before it began.
+                with suppress(OSError):
+                    Path(lock.lock_file).unlink(missing_ok=True)
+                    for folder in created:
+                        folder.rmdir()
+
+    def config(self) -> dict[str, Any]:
+        if not (self.path / "config.yaml").is_file():
+            below = sorted(str(path.parent) for path in self.path.glob("*/config.yaml"))
+            advice = f" Did you mean {below[0]}?" if below else ""
+            raise UsageError(f"{self.path} is no run folder: it has no config.yaml.{advice}")
+        return _parsed(self.path / "config.yaml", lambda text: yaml.load(text, _LOADER))
+
+    def write_config(self, config: Config) -> None:
+        text = yaml.safe_dump({"format": FORMAT, **config}, sort_keys=False, allow_unicode=True)
+        files.write_text(self.path / "config.yaml", text)
+
+    def result(self, stage: str) -> Result | None:
+        """The result of a finished stage. It is written last, and so marks the stage as done."""
+        path = self.stage(stage) / "result.json"
+        if not path.exists():
+            return None
+        result: Result = _parsed(path, json.loads)
+        del result["format"]
+        return result
+
+    def results(self) -> list[Result]:
+        finished = [self.result(path.name) for path in self.path.glob("stages/*/")]
+        return sorted(filter(None, finished), key=lambda r: (r["round"], r["control"] or ""))
+
+    def summary(self) -> list[Result]:
+        """The results as of the latest stage to finish, from one file."""
+        path = self.path / "summary.json"
+        return list(_parsed(path, json.loads)["stages"]) if path.exists() else []
+
+    def finished_stage(self, name: str | None) -> Result:
+        """By default the last of the main line."""
+        results = {result["name"]: result for result in self.results()}
+        main_line = [result for result in results.values() if result["control"] is None]
+        if not main_line:
+            raise UsageError(f"{self.path} has no finished stage yet.")
+        if name is not None and name not in results:
+            raise UsageError(
+                f"{self.path} has no finished stage {name!r}. {suggest(name, results)}"
+            )
+        return main_line[-1] if name is None else results[name]
+
+    def is_held(self) -> bool:
+        """Whether a process is running here."""
+        if not (self.path / _LOCK).exists():
+            return False
+        try:
+            with FileLock(self.path / _LOCK, blocking=False):
+                return False
+        except Timeout:
+            return True
+        except PermissionError:  # Someone else's folder, or a read-only copy.
+            return False
+
+    def finish_stage(
+        self, result: Result, weights: Mapping[str, Tensor], masks: Mapping[str, Tensor]
+    ) -> None:
+        name = result["name"]
+        self.save_tensors(name, "weights", weights)
+        self.save_tensors(name, "masks", masks)
+        files.write_text(self.stage(name) / "result.json", _as_json(result))
+        self.write_summary()
+
+    def write_summary(self) -> None:
+        files.write_text(self.path / "summary.json", _as_json({"stages": self.results()}))
+
+    def save_tensors(self, stage: str, kind: str, tensors: Mapping[str, Tensor]) -> None:
+        files.save_tensors(self.stage(stage) / f"{kind}.safetensors", tensors, {"format": FORMAT})
+
+    def load_tensors(self, stage: str, kind: str) -> dict[str, Tensor]:
+        try:
+            return files.load_tensors(self.stage(stage) / f"{kind}.safetensors")[0]
+        except files.DamagedFileError as error:
+            raise UsageError(f"{error} Delete {self.stage(stage)} to train it again.") from None
+
+    def _check_belongs_to(self, config: Config) -> None:
+        saved = self.path / "config.yaml"
+        if self.path.exists() and not self.path.is_dir():
+            raise UsageError(f"out={self.path} is a file. Choose a folder.")
+        if not saved.exists():
+            if taken := [name for name in _RECORDS if (self.path / name).exists()]:
+                raise UsageError(
+                    f"{self.path} has {taken[0]} but no config.yaml, so it is not known to be "
+                    "this run's. Choose another out=."
+                )
+            return
+        try:
+            changes = differences(self.config(), config)
+        except files.DamagedFileError as error:
+            raise UsageError(f"{error} Choose another out=.") from None
+        if changes:
+            raise UsageError(
+                f"{self.path} holds a different experiment, and was left as it is:\n"
+                + "".join(f"  {change}\n" for change in changes)
+                + "Choose another out=, or leave it out to get a new folder."
+            )
+
+
+def run_folders(path: Path) -> list[RunFolder]:
+    """The run folder at `path`, or all that lie below it."""
+    if not path.is_dir():
+        raise UsageError(f"{path} is not a folder." if path.exists() else f"{path} does not exist.")
+    found, visited = [], set()
+    for folder, below, names in os.walk(path, followlinks=True):
+        is_run = "config.yaml" in names and not {*_RECORDS, _LOCK}.isdisjoint([*below, *names])
+        is_new = (real := os.path.realpath(folder)) not in visited
+        visited.add(real)
+        if is_run and is_new:
+            found.append(RunFolder(Path(folder)))
+        below[:] = sorted(n for n in below if is_new and not is_run and not n.startswith("."))
+    return found
+
+
+def _as_json(content: Mapping[str, Any]) -> str:
+    return json.dumps({"format": FORMAT, **content}, indent=2, allow_nan=False) + "\n"
+
+
+def _parsed(path: Path, parse: Callable[[str], Any]) -> dict[str, Any]:
+    try:
+        content = parse(files.read_text(path))
+    except (ValueError, yaml.YAMLError) as error:
+        raise files.DamagedFileError(f"{path} is damaged: {error}") from None
+    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+        raise files.DamagedFileError(f"{path} is damaged, or sparsetrain did not write it.")
+    if content["format"] > FORMAT:
+        raise UsageError(f"A newer sparsetrain wrote {path} (format {content['format']}). Upgrade.")
+    return content

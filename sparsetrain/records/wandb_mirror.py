@@ -1,0 +1,182 @@
+"""A copy of the local record in wandb. Nothing that goes wrong here stops a run."""
+
+import netrc
+import os
+import secrets
+import shutil
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+from urllib.parse import urlparse
+
+from sparsetrain import files
+from sparsetrain.errors import check_at_least
+from sparsetrain.records.identity import Config
+from sparsetrain.records.metrics_log import Row
+from sparsetrain.records.run_folder import Result
+
+_AXES = ("round", "step", "epoch", "total_step")
+
+
+@dataclass(frozen=True)
+class WandbSettings:
+    mode: Literal["auto", "online", "offline", "disabled"] = "auto"
+    project: str = "sparsetrain"
+    entity: str | None = None
+    name: str | None = None
+    group: str | None = None
+    tags: Sequence[str] = ()
+    timeout: float = 60
+
+    def __post_init__(self) -> None:
+        check_at_least("wandb.timeout", self.timeout, 1)
+
+
+class WandbMirror:
+    """wandb's own step is the row's number in metrics.jsonl, which never goes back.
+
+    Charts use the axes of `define_metric`. On a resume, the rows that wandb lacks are sent again.
+    """
+
+    def __init__(self, settings: WandbSettings, folder: Path) -> None:
+        self._settings = settings
+        self._folder = folder
+        self._run: Any = None
+        self._next_row = 0
+        self._superseded: list[Path] = []
+        self._failed = False
+
+    def start(self, config: Config, earlier_rows: Iterable[Row]) -> None:
+        mode = resolved_mode(self._settings.mode)
+        if mode == "disabled":
+            return
+        self._superseded = list(self._folder.glob("wandb/offline-run-*"))
+        if mode == "online":
+            with self._guarded("It logs offline instead"):
+                self._open(config, "online")
+        if self._run is None:
+            with self._guarded():
+                if self._failed:
+                    import wandb
+
+                    wandb.teardown()  # The failed attempt still holds the run's id.
+                self._open(config, "offline")
+        for number, row in enumerate(earlier_rows):
+            self.log(number, row)
+
+    def log(self, number: int, row: Row) -> None:
+        if self._run is not None and not self._failed and number >= self._next_row:
+            with self._guarded():
+                self._run.log(_wandb_row(row), step=number, commit=True)
+
+    def finish(self, results: Sequence[Result], curve: Path, succeeded: bool) -> None:
+        if self._run is None:
+            return
+        import wandb
+
+        with self._guarded():
+            if main := [result for result in results if result["control"] is None]:
+                self._run.summary.update(
+                    {key: main[-1][key] for key in ("sparsity", "test_accuracy")}
+                )
+            if succeeded and curve.exists():
+                self._run.summary["curve"] = wandb.Image(str(curve))
+        with self._guarded():
+            self._run.finish(exit_code=0 if succeeded else 1)
+            if not self._failed:  # The new offline run holds every row of the earlier ones.
+                for folder in set(self._superseded) - {Path(self._run.dir).parent}:
+                    shutil.rmtree(folder)
+        self._run = None
+
+    def _open(self, config: Config, mode: Literal["online", "offline"]) -> None:
+        import wandb  # Slow to import, and not needed when disabled.
+
+        settings, id_file = self._settings, self._folder / "wandb" / "id"
+        if "WANDB_SWEEP_ID" in os.environ and "WANDB_RUN_ID" in os.environ:
+            files.write_text(id_file, os.environ["WANDB_RUN_ID"])  # An agent has made the run.
+        elif not id_file.exists():
+            files.write_text(id_file, secrets.token_hex(6))
+        self._run = wandb.init(
+            mode=mode,
+            dir=self._folder.absolute(),
+            id=id_file.read_text(),
+            resume="allow" if mode == "online" else None,
+            project=settings.project,
+            entity=settings.entity,
+            name=settings.name or self._folder.absolute().name,
+            group=settings.group,
+            tags=list(settings.tags),
+            config=dict(config),
+            allow_val_change=True,
+            reinit="create_new",
+            settings=wandb.Settings(
+                console="off",
+                silent=mode == "offline",
+                init_timeout=settings.timeout,
+                finish_timeout=settings.timeout,
+                finish_timeout_raises=True,
+            ),
+        )
+        self._next_row, self._failed = self._run.step, False
+        for axis in _AXES:
+            self._run.define_metric(axis, hidden=True)
+        self._run.define_metric("*", step_metric="total_step")
+        self._run.define_metric("final/*", step_metric="final/sparsity")
+
+    @contextmanager
+    def _guarded(
+        self, then: str = "The run goes on, and its folder has every row"
+    ) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._failed = True
+            reason = f"{type(error).__name__}: {error}".splitlines()[0]
+            warnings.warn(f"wandb failed ({reason}). {then}.", stacklevel=3)
+
+
+def _wandb_row(row: Row) -> Row:
+    """Controls get their own prefix, so that their curves lie beside the main line's."""
+    prefix = f"{row['control']}/" if row["control"] else ""
+    values = {
+        prefix + key: value
+        for key, value in row.items()
+        if key not in _AXES and isinstance(value, int | float) and not isinstance(value, bool)
+    }
+    values |= {f"{prefix}layer_sparsity/{name}": s for name, s in row["layer_sparsity"].items()}
+    for change in ("pruned", "grown") if row["mask_updates"] else ():
+        counts = [update[change] for update in row["mask_updates"]]
+        values[f"{prefix}{change}_per_update"] = sum(counts) / len(counts)
+    if row["final"]:
+        values["final/sparsity"] = row["sparsity"]
+        values[f"final/{prefix.replace('/', '_')}test_accuracy"] = row["test_accuracy"]
+    return {"stage": row["stage"], **{axis: row[axis] for axis in _AXES}, **values}
+
+
+def resolved_mode(asked: str) -> str:
+    if asked == "auto":
+        asked = os.environ.get("WANDB_MODE", "auto").replace("dryrun", "offline")
+    if asked in ("offline", "disabled"):
+        return asked
+    if _is_logged_in():
+        return "online"
+    if asked == "online":
+        warnings.warn(
+            "wandb logs offline, since you are not logged in: run wandb login.", stacklevel=2
+        )
+    return "offline"
+
+
+def _is_logged_in() -> bool:
+    """Asked without wandb's own login, which may prompt or wait for the network."""
+    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    import wandb
+
+    with suppress(Exception):
+        host = urlparse(wandb.setup().settings.base_url).netloc
+        return host in netrc.netrc(os.environ.get("NETRC")).hosts
+    return False

@@ -1,0 +1,170 @@
+"""The per-layer account of a masked model."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from sparsetrain.sparsity.layers.names import find_slots
+from sparsetrain.sparsity.masking.mask import mask_of
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    name: str
+    shape: tuple[int, ...]
+    total: int
+    kept: int
+    masked: bool
+    is_layer_weight: bool
+    connected: int | None
+    """Kept weights on a path from input to output. Needs an example."""
+    uses: float | None
+    """Multiply-adds for each kept weight and example. Needs an example."""
+    kernel: str
+    """`sparse` or `dense`: what the layer runs on."""
+    dead_units: int | None = None
+    """Rows of the weight with no connected entry. Needs an example."""
+
+    @property
+    def sparsity(self) -> float:
+        return 1 - self.kept / self.total if self.total else 0.0
+
+    @property
+    def flops(self) -> float | None:
+        return None if self.uses is None else 2 * self.kept * self.uses
+
+
+@dataclass(frozen=True)
+class Report:
+    """Counts come from the masks, not from values. Print it for a table."""
+
+    layers: tuple[LayerReport, ...]
+    parameters: int
+
+    @property
+    def sparsity(self) -> float:
+        """Over all conv and linear weights, masked or not."""
+        return _sparsity([layer for layer in self.layers if layer.is_layer_weight])
+
+    @property
+    def masked_sparsity(self) -> float:
+        """Over the masked tensors. A method's `sparsity` means this one."""
+        return _sparsity([layer for layer in self.layers if layer.masked])
+
+    @property
+    def parameter_sparsity(self) -> float:
+        """Over all parameters, biases and norms included."""
+        return sum(layer.total - layer.kept for layer in self.layers) / max(self.parameters, 1)
+
+    @property
+    def effective_sparsity(self) -> float | None:
+        """As `sparsity`, with the weights that are cut off from input or output counted out."""
+        traced = [
+            (each.connected, each.total) for each in self.layers if each.connected is not None
+        ]
+        return 1 - sum(c for c, _ in traced) / sum(t for _, t in traced) if traced else None
+
+    @property
+    def empty_layers(self) -> list[str]:
+        return [layer.name for layer in self.layers if layer.total and not layer.kept]
+
+    @property
+    def flops(self) -> float | None:
+        """Theoretical inference cost for one example. Multiplies and adds count separately."""
+        counted = [layer.flops for layer in self.layers if layer.flops is not None]
+        return sum(counted) if counted else None
+
+    @property
+    def dense_flops(self) -> float | None:
+        counted = [2 * layer.total * layer.uses for layer in self.layers if layer.uses is not None]
+        return sum(counted) if counted else None
+
+    def __str__(self) -> str:
+        rows = [("tensor", "shape", "kept", "total", "sparsity", "FLOPs", "kernel", "")]
+        rows += [
+            (
+                layer.name,
+                "×".join(map(str, layer.shape)),
+                f"{layer.kept:,}",
+                f"{layer.total:,}",
+                f"{layer.sparsity:.2%}",
+                "-" if layer.flops is None else f"{layer.flops:,.0f}",
+                layer.kernel,
+                _remark(layer),
+            )
+            for layer in self.layers
+        ]
+        widths = [max(len(row[column]) for row in rows) for column in range(7)]
+        lines = [
+            "  ".join(
+                [name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), remark]
+            ).rstrip()
+            for name, *numbers, remark in rows
+        ]
+        return "\n".join([*lines, "", *self._totals()])
+
+    def _totals(self) -> list[str]:
+        lines = [
+            f"Sparsity: {self.masked_sparsity:.2%} of masked tensors, {self.sparsity:.2%} of conv "
+            f"and linear weights, {self.parameter_sparsity:.2%} of all parameters."
+        ]
+        if self.effective_sparsity is not None:
+            lines.append(
+                f"Effective sparsity, without disconnected weights: {self.effective_sparsity:.2%}."
+            )
+        if self.flops is not None and self.dense_flops:
+            lines.append(
+                f"Theoretical FLOPs for one example: {self.flops:,.0f}, "
+                f"{self.flops / self.dense_flops:.3f} of dense."
+            )
+        else:
+            lines.append("Pass example= for FLOPs and effective sparsity.")
+        if self.empty_layers:
+            lines.append(f"Empty layers: {', '.join(self.empty_layers)}.")
+        return lines
+
+
+def build_report(
+    model: nn.Module,
+    masks: Mapping[str, Tensor],
+    targets: Collection[str],
+    uses: Mapping[str, float] | None,
+    connected: Mapping[str, Tensor],
+) -> Report:
+    """`targets` are the masked tensors proper; other `masks` only follow pruned channels."""
+    slots = {name: slot for name, slot in find_slots(model).items() if not slot.added_by_method}
+    layers = tuple(
+        LayerReport(
+            name=name,
+            shape=tuple(slot.parameter.shape),
+            total=slot.parameter.numel(),
+            kept=int(masks[name].count_nonzero()) if name in masks else slot.parameter.numel(),
+            masked=name in targets,
+            is_layer_weight=slot.is_layer_weight,
+            connected=int(connected[name].count_nonzero()) if name in connected else None,
+            kernel=mask.kernel.choice() if (mask := mask_of(slot)) and mask.kernel else "dense",
+            dead_units=int((~connected[name].flatten(1).any(1)).sum())
+            if name in connected
+            else None,
+            uses=None if uses is None else uses.get(name, 0.0),
+        )
+        for name, slot in slots.items()
+        if name in masks or slot.is_layer_weight or name in (uses or ())
+    )
+    return Report(layers, sum(slot.parameter.numel() for slot in slots.values()))
+
+
+def _sparsity(layers: list[LayerReport]) -> float:
+    total = sum(layer.total for layer in layers)
+    return (total - sum(layer.kept for layer in layers)) / total if total else 0.0
+
+
+def _remark(layer: LayerReport) -> str:
+    if layer.total and not layer.kept:
+        return "EMPTY"
+    if layer.connected is not None and layer.connected < layer.kept:
+        return f"{layer.kept - layer.connected:,} disconnected"
+    if layer.masked:
+        return ""
+    return "not masked" if layer.kept == layer.total else "follows its channels"

@@ -1,0 +1,1 @@
+"""Finding a model's tensors by name, and choosing those that a method masks."""

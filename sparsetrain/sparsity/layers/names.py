@@ -1,0 +1,175 @@
+"""Finding tensors by their plain names, which are those of the unmasked, unwrapped model."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from sparsetrain.errors import UsageError, suggest
+from sparsetrain.torch_internals import (
+    COMPILED_CHILD,
+    own_modules,
+    own_parameters,
+)
+
+Masks = dict[str, Tensor]
+TRANSPOSED_CONVS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+WEIGHT_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, *TRANSPOSED_CONVS)
+
+
+class Masking(nn.Module):
+    """The base of sparsetrain's parametrizations, by which plain names see through them."""
+
+    mask: Tensor
+
+
+def reject_data_parallel() -> NoReturn:
+    raise UsageError("nn.DataParallel is not supported. Use DistributedDataParallel.")
+
+
+@dataclass
+class Slot:
+    """One parameter and every place that holds it. A tied weight has several."""
+
+    parameter: Tensor
+    mask: Masking | None
+    names: list[str] = field(default_factory=list)
+    owners: list[tuple[nn.Module, str]] = field(default_factory=list)
+
+    @property
+    def is_layer_weight(self) -> bool:
+        """Whether this is the weight of a convolution or a linear layer."""
+        return any(isinstance(m, WEIGHT_LAYERS) and key == "weight" for m, key in self.owners)
+
+    @property
+    def added_by_method(self) -> bool:
+        return isinstance(self.owners[0][0], Masking)
+
+
+def wrappers(model: nn.Module) -> Iterator[nn.Module]:
+    """`model`, and each module inside it down to the one that DDP or torch.compile wraps."""
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"Expected a torch.nn.Module, not {type(model).__name__}.")
+    if isinstance(model, nn.DataParallel):
+        reject_data_parallel()
+    yield model
+    if isinstance(model, DistributedDataParallel):
+        yield from wrappers(model.module)
+    elif (inner := own_modules(model).get(COMPILED_CHILD)) is not None:
+        yield from wrappers(inner)
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    return list(wrappers(model))[-1]
+
+
+def masked_attributes(module: nn.Module) -> dict[str, Any]:
+    """The module's own masked attributes, each with its ParametrizationList."""
+    chains: Any = own_modules(module).get("parametrizations")
+    if not isinstance(chains, nn.ModuleDict):
+        return {}
+    return {
+        key: chain for key, chain in chains.items() if isinstance(next(chain.children()), Masking)
+    }
+
+
+def plain_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Every module with the prefix of its tensors' plain names."""
+    for path, module in unwrap(model).named_modules(remove_duplicate=False):
+        yield (
+            "".join(f"{part}." for part in path.split(".") if part not in ("", COMPILED_CHILD)),
+            module,
+        )
+
+
+def find_slots(model: nn.Module) -> dict[str, Slot]:
+    """Every parameter under its first plain name."""
+    slots: dict[int, Slot] = {}
+    our_chains: set[nn.Module] = set()
+    for prefix, module in plain_modules(model):
+        if module in our_chains:
+            continue
+        chains = masked_attributes(module)
+        our_chains.update(chains.values())
+        own = {key: (parameter, None) for key, parameter in own_parameters(module).items()}
+        held = own | {key: (chain.original, chain[0]) for key, chain in chains.items()}
+        for key in dict.fromkeys([*getattr(type(module), "stock_order", ()), *held]):
+            parameter, mask = held.get(key, (None, None))
+            if parameter is None:
+                continue
+            slot = slots.setdefault(id(parameter), Slot(parameter, mask))
+            slot.names.append(prefix + key)
+            if not any(m is module and k == key for m, k in slot.owners):
+                slot.owners.append((module, key))
+    return {slot.names[0]: slot for slot in slots.values()}
+
+
+def named_tensors(source: nn.Module | Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The trainable tensors of a model, or of a mapping that stands for one."""
+    if isinstance(source, nn.Module):
+        return {name: slot.parameter for name, slot in find_slots(source).items()}
+    if not isinstance(source, Mapping):
+        raise UsageError(
+            f"Expected a module or a mapping such as {{'w': tensor}}, not {type(source).__name__}."
+        )
+    for name, tensor in source.items():
+        if not isinstance(tensor, Tensor) or not tensor.is_leaf:
+            raise UsageError(
+                f"{name!r} is not a leaf tensor, so no optimizer trains it. Pass the parameter "
+                "itself, not a slice or a result computed from it."
+            )
+    return dict(source)
+
+
+def matching(pattern: str, names: Collection[str], layers: Sequence[str]) -> list[str]:
+    """The `names` that a glob selects, by themselves or by the name of a module around them.
+
+    `first` and `last` stand for those ends of `layers`, unless a module is so named.
+    """
+    found = [n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
+    if not found and layers and pattern in ("first", "last"):
+        module = layers[0 if pattern == "first" else -1].rpartition(".")[0]
+        found = [name for name in names if name.rpartition(".")[0] == module]
+    if not found:
+        raise UsageError(f"{pattern!r} matches no tensor. {suggest(pattern, names)}")
+    return found
+
+
+def checked_masks(
+    masks: Mapping[str, Tensor],
+    tensors: Mapping[str, Tensor],
+    aliases: Mapping[str, str],
+    what: str = "mask",
+) -> Masks:
+    """`masks` under their tensors' first names and on their devices, or an error."""
+    if not isinstance(masks, Mapping):
+        raise UsageError(f"Expected a mapping from names to {what}s, not {type(masks).__name__}.")
+    checked: Masks = {}
+    for given, mask in masks.items():
+        name = aliases.get(given, given)
+        if name not in tensors:
+            raise UsageError(
+                f"{given!r} names no tensor that can take a {what} here. "
+                f"{suggest(str(given), tensors)}"
+            )
+        if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
+            found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
+            raise UsageError(f"The {what} for {given!r} must be a bool tensor, not {found}.")
+        if mask.shape != tensors[name].shape:
+            raise UsageError(
+                f"The {what} for {given!r} has shape {tuple(mask.shape)}, but the tensor has "
+                f"shape {tuple(tensors[name].shape)}."
+            )
+        mask = mask.to(tensors[name].device)
+        if name in checked and not torch.equal(checked[name], mask):
+            raise UsageError(f"{given!r} is tied to {name!r}, but their {what}s differ.")
+        checked[name] = mask
+    return checked
+
+
+def aliases_of(slots: Mapping[str, Slot]) -> dict[str, str]:
+    return {alias: name for name, slot in slots.items() for alias in slot.names}

@@ -1,0 +1,80 @@
+"""Getting from a masked model to plain weights and back."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from sparsetrain.sparsity.layers.names import Slot, find_slots, unwrap
+from sparsetrain.sparsity.masking.frozen_sets import strip_frozen_sets
+from sparsetrain.sparsity.masking.install import uninstall
+from sparsetrain.sparsity.masking.interop import refresh_ddp_exclusions
+from sparsetrain.sparsity.masking.mask import mask_of
+
+
+def bake(model: nn.Module) -> nn.Module:
+    """An independent copy of `model` made of stock modules, with zeros where it is pruned."""
+    plain = copy.deepcopy(unwrap(model))
+    for slot in find_slots(plain).values():
+        if slot.mask is not None:
+            unmask(slot)
+    strip_frozen_sets(plain)
+    for module in plain.modules():
+        restore_forward(module)
+    refresh_ddp_exclusions(plain)
+    return plain
+
+
+class ForwardWrapper:
+    """Stands in for one model's `forward`, until it is baked or its masks are removed."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.own_forward = vars(model).get("forward")
+
+    def inner(self, *args: Any, **kwargs: Any) -> Any:
+        if self.own_forward is not None:
+            return self.own_forward(*args, **kwargs)
+        return type(self.model).forward(self.model, *args, **kwargs)
+
+
+def restore_forward(model: nn.Module) -> None:
+    if isinstance(wrapper := vars(model).get("forward"), ForwardWrapper):
+        del model.forward
+        if wrapper.own_forward is not None:
+            model.forward = wrapper.own_forward
+
+
+def unmask(slot: Slot) -> None:
+    """Store the weight that the forward pass sees, and remove the parametrization."""
+    with torch.no_grad():
+        slot.parameter.copy_(getattr(*slot.owners[0]))
+    for module, key in slot.owners:
+        uninstall(module, key)
+
+
+@contextmanager
+def editing(model: nn.Module) -> Iterator[None]:
+    """Inside the block, a masked `module.weight` is the stored parameter, so writes to it last.
+
+    Outside, it is a temporary, and `nn.init` or `reset_parameters()` would be lost on it. Pruned
+    entries return to zero on leaving.
+    """
+    masked = [
+        (slot.parameter, mask)
+        for slot in find_slots(model).values()
+        if (mask := mask_of(slot)) is not None and not mask.editing
+    ]
+    for _, mask in masked:
+        mask.editing = True
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for parameter, mask in masked:
+            mask.editing = False
+            if not mask.keeps_pruned_values:
+                mask.zero_pruned(parameter)

@@ -1,0 +1,1 @@
+"""Taking part in an optimizer's step, and looking after its state."""

@@ -1,0 +1,226 @@
+"""One pair of hooks on an optimizer's step, which runs all listeners in a fixed order."""
+
+import traceback
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from sparsetrain.sparsity.stepping.optimizer_state import (
+    Group,
+    entry_state,
+    groups_by_parameter,
+    initial_value,
+    is_elementwise,
+)
+from sparsetrain.torch_internals import (
+    clear_fused_gradient_scale,
+    fused_gradient_scale,
+    fused_step_overflowed,
+    step_wrapper_code,
+)
+
+_ATTRIBUTE = "_sparsetrain_hooks"
+
+
+class Step:
+    """One call of `optimizer.step`."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+        self._held: list[tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]] = []
+        self.skipped: dict[Tensor, Tensor | None] = {}
+        """Parameters that are updated already, with the gradients hidden from the optimizer."""
+
+    @cached_property
+    def groups(self) -> dict[Tensor, Group]:
+        """The parameters that this step may move, each with its options."""
+        return groups_by_parameter(self.optimizer)
+
+    def hold(self, parameter: Tensor, entries: Tensor) -> None:
+        """Make `entries`, and their optimizer state, come out of this step with the same bits."""
+        if parameter not in self.groups:
+            return
+        state = entry_state(self.optimizer, parameter)
+        saved_state = {key: value.clone() for key, value in state.items()}
+        self._held.append((parameter, entries, parameter.detach().clone(), saved_state))
+        if not is_elementwise(self.optimizer):
+            # Muon would mix the resting momentum into every update of the other entries.
+            for key, value in state.items():
+                value.masked_fill_(entries, initial_value(key, self.groups[parameter]))
+
+    def skip(self, parameter: Tensor) -> None:
+        self.skipped[parameter], parameter.grad = parameter.grad, None
+
+    def restore_values(self) -> None:
+        for parameter, entries, values, _ in self._held:
+            stored = parameter.detach()
+            torch.where(entries, values, stored, out=stored)
+
+    def restore_state(self) -> None:
+        for parameter, gradient in self.skipped.items():
+            parameter.grad = gradient
+        # In reverse, so that of two holds on one entry the earlier snapshot wins.
+        for parameter, entries, _, saved in reversed(self._held):
+            for key, value in entry_state(self.optimizer, parameter).items():
+                if key in saved:
+                    torch.where(entries, saved[key], value, out=value)
+                else:
+                    value.masked_fill_(entries, initial_value(key, self.groups[parameter]))
+
+
+class StepListener:
+    """Takes part in optimizer steps. The methods are listed in the order in which they run."""
+
+    #: Listeners with a lower number run first in each phase.
+    priority = 0
+
+    def edits_gradients(self) -> bool:
+        return False
+
+    def begin(self, step: Step) -> None:
+        """Hold entries that must not move."""
+
+    def edit_gradients(self, step: Step) -> None:
+        """Change gradients. They are unscaled by now."""
+
+    def restrict_gradients(self, step: Step) -> None:
+        """Zero the gradient of entries that do not learn."""
+
+    def update_early(self, step: Step) -> None:
+        """Do part of the optimizer's work faster, and `skip` it. Not called with a closure."""
+
+    def project(self, step: Step) -> None:
+        """Zero pruned values."""
+
+    def finish(self, step: Step) -> None:
+        """React to an applied step."""
+
+    def rewound_afterwards(self) -> AbstractContextManager[None]:
+        """A block whose steps do not count: the listener's own state returns on leaving it."""
+        return nullcontext()
+
+
+def listen(optimizer: Optimizer, listener: StepListener) -> None:
+    if _ATTRIBUTE not in vars(optimizer):
+        setattr(optimizer, _ATTRIBUTE, _StepHooks(optimizer))
+    listeners = vars(optimizer)[_ATTRIBUTE].listeners
+    listeners.append(listener)
+    listeners.sort(key=lambda each: each.priority)
+
+
+def stop_listening(optimizer: Optimizer, listener: StepListener) -> None:
+    hooks = vars(optimizer)[_ATTRIBUTE]
+    hooks.listeners.remove(listener)
+    if not hooks.listeners:
+        for handle in hooks.handles:
+            handle.remove()
+        delattr(optimizer, _ATTRIBUTE)
+
+
+def listeners_of(optimizer: Optimizer) -> list[StepListener]:
+    hooks = vars(optimizer).get(_ATTRIBUTE)
+    return [] if hooks is None else list(hooks.listeners)
+
+
+class _StepHooks:
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.listeners: list[StepListener] = []
+        self.handles = [
+            optimizer.register_step_pre_hook(_uncompiled(self._before)),
+            optimizer.register_step_post_hook(_uncompiled(self._after)),
+        ]
+        # One entry for each open call. None marks a call that is skipped, or nested in another.
+        self._open: list[Step | None] = []
+
+    def _before(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        if self._open and not _is_nested_step(optimizer):
+            self._abandon_failed_step()
+        # A fused optimizer is called even when GradScaler found an overflow, and skips by itself.
+        if self._open or fused_step_overflowed(optimizer):
+            self._open.append(None)
+            return None
+        step = Step(optimizer)
+        self._open.append(step)
+        for listener in self.listeners:
+            listener.begin(step)
+        if kwargs.get("closure") is not None:
+            return args, {**kwargs, "closure": self._around(kwargs["closure"], step)}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], self._around(args[1], step), *args[2:]), kwargs
+        self._prepare_gradients(step)
+        for listener in self.listeners:
+            listener.update_early(step)
+        return None
+
+    def _after(self, *_: object) -> None:
+        step = self._open.pop() if self._open else None
+        if step is None:
+            return
+        step.restore_state()
+        self._settle_values(step)
+        for listener in self.listeners:
+            listener.finish(step)
+
+    def _around(self, closure: Callable[[], Any], step: Step) -> Callable[[], Any]:
+        def evaluate() -> Any:
+            # A line search evaluates the closure at points that the optimizer has moved to.
+            self._settle_values(step)
+            loss = closure()
+            self._prepare_gradients(step)
+            return loss
+
+        return evaluate
+
+    def _settle_values(self, step: Step) -> None:
+        step.restore_values()
+        for listener in self.listeners:
+            listener.project(step)
+
+    def _prepare_gradients(self, step: Step) -> None:
+        editors = [listener for listener in self.listeners if listener.edits_gradients()]
+        if not editors and is_elementwise(step.optimizer):
+            return
+        with torch.no_grad():
+            _unscale_for_fused(step)
+            for editor in editors:
+                editor.edit_gradients(step)
+            for listener in self.listeners:
+                listener.restrict_gradients(step)
+
+    def _abandon_failed_step(self) -> None:
+        """An earlier step raised, so its second hook never ran."""
+        for step in self._open:
+            if step is not None:
+                step.restore_state()
+        self._open.clear()
+
+
+def _uncompiled(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep a hook out of a compiled `optimizer.step`, at no cost to an eager one."""
+    disabled = torch.compiler.disable(hook)
+    return lambda *args: (disabled if torch.compiler.is_compiling() else hook)(*args)
+
+
+def _unscale_for_fused(step: Step) -> None:
+    """GradScaler leaves unscaling to a fused optimizer, which would do it after the edits."""
+    scale = fused_gradient_scale(step.optimizer)
+    if scale is None:
+        return
+    for parameter in step.groups:
+        if parameter.grad is not None:
+            parameter.grad.div_(scale.to(parameter.device))
+    clear_fused_gradient_scale(step.optimizer)
+
+
+def _is_nested_step(optimizer: Optimizer) -> bool:
+    """Whether a subclass called `super().step()`, which fires the hooks a second time."""
+    hooked = step_wrapper_code()
+    frames = [frame for frame, _ in traceback.walk_stack(None) if frame.f_code is hooked]
+    return sum(frame.f_locals.get("self") is optimizer for frame in frames) > 1

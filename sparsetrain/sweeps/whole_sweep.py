@@ -1,0 +1,93 @@
+"""A sweep from start to end: plan it, run what is left, and report."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.console import Console
+
+from sparsetrain.analysis.runs import Run, load_run
+from sparsetrain.analysis.runs_report import RunsReport
+from sparsetrain.analysis.table_formats import Column, Table, print_table
+from sparsetrain.cli.messages import is_first_process
+from sparsetrain.config.composing import Composer
+from sparsetrain.config.job import DEFAULT_PARENT
+from sparsetrain.errors import UsageError
+from sparsetrain.sweeps import execution
+from sparsetrain.sweeps.grid import make_grid
+from sparsetrain.sweeps.launchers import make_launcher
+from sparsetrain.sweeps.planning import plan
+
+
+class Sweep:
+    """Making one checks every job."""
+
+    def __init__(
+        self, overrides: Sequence[str], composer: Composer, multirun: bool = False
+    ) -> None:
+        """`multirun` gives the defaults of `run -m`: this process, and the usual run folders."""
+        grid = make_grid(overrides, composer)
+        default = "basic" if multirun else "joblib"
+        self._launcher = make_launcher(composer.launcher(grid.launcher, default))
+        self._under_torchrun = int(os.environ.get("WORLD_SIZE", 1)) > 1
+        if self._under_torchrun and self._launcher is not None:
+            raise UsageError("Leave out torchrun, and give each job its GPUs with launcher.ranks.")
+        #: The folder of a plain `run -m` holds run folders and nothing else.
+        self._plain = multirun and grid.name is None and self._launcher is None
+        parent = DEFAULT_PARENT / ("" if self._plain else Path(grid.name or "sweep").name)
+        here = self._launcher is None or self._launcher.on_this_machine
+        self.jobs = plan(grid, composer, parent, here)
+        self.home = Path(os.path.commonpath([job.folder.path.parent for job in self.jobs]))
+        self.name = grid.name or self.home.absolute().name
+        for job in () if self._plain else self.jobs:
+            job.config["wandb"]["group"] = job.config["wandb"]["group"] or self.name
+
+    def show(self, console: Console) -> None:
+        states = [job.state() for job in self.jobs]
+        rows = [
+            {"job": job.label, "state": state, "folder": job.folder.path.name}
+            for job, state in zip(self.jobs, states, strict=True)
+        ]
+        print_table(Table("Jobs", [Column(key, key) for key in rows[0]], rows), console)
+        left = len(states) - states.count("finished")
+        console.print(f"{left} of {len(states)} jobs would run, in {self.home}")
+
+    def run(self, console: Console, measure: str = "test_accuracy") -> int:
+        """Returns the exit status."""
+        failures = self._run_jobs(console)
+        if not is_first_process():
+            return int(bool(failures))
+        if runs := self.runs():
+            report = RunsReport(runs, self.name, measure)
+            report.print(console)
+            if self._plain:
+                console.print(f"For the figures: python -m sparsetrain.report {self.home}")
+            else:
+                report.write(self.home, for_papers=True, notes=[f"Failed: {f}" for f in failures])
+                console.print(
+                    f"Open {self.home / 'report.html'}. Tables and figures are in report/."
+                )
+        if failures:
+            heading = f"{len(failures)} of {len(self.jobs)} jobs failed:"
+            print(heading, *failures, sep="\n  ", file=sys.stderr)
+        return int(bool(failures))
+
+    def runs(self) -> list[Run]:
+        """Of the jobs that have started."""
+        folders = dict.fromkeys(job.folder for job in self.jobs)
+        return [load_run(each) for each in folders if (each.path / "config.yaml").exists()]
+
+    def _run_jobs(self, console: Console) -> list[str]:
+        earlier = execution.earlier_launches(self.home)
+        if self._launcher is not None and (queued := self._launcher.queued(earlier)):
+            console.print(f"Waiting for an earlier launch: Slurm job {', '.join(sorted(queued))}.")
+            self._launcher.wait_for(earlier)
+        # Ranks need not share a disk, so under torchrun each job finds out for itself.
+        left = [job for job in self.jobs if self._under_torchrun or not job.is_finished()]
+        console.print(
+            f"{len(self.jobs)} jobs: {len(self.jobs) - len(left)} finished, {len(left)} to run."
+        )
+        if self._launcher is None or not left:
+            return execution.run_in_this_process(left, console)
+        return execution.run_in_workers(left, self.jobs, self._launcher, self.home, console)

@@ -1,0 +1,24 @@
+"""Networks written as users write theirs."""
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+
+class Tutorial(nn.Module):
+    """Functional calls, `view`, dropout, a concatenation, and layers that must stay dense."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Conv2d(3, 8, 3, padding="same")
+        self.depthwise = nn.Conv2d(8, 8, 3, padding=1, groups=8)
+        self.mirrored = nn.Conv2d(8, 8, 3, padding=1, padding_mode="reflect")
+        self.norm = nn.GroupNorm(2, 16)
+        self.last = nn.Conv2d(16, 4, (3, 1), stride=(2, 1))
+        self.fc = nn.Linear(4 * 3 * 8, 10)
+
+    def forward(self, x):
+        x = functional.max_pool2d(functional.relu(self.first(x)), 2)
+        x = functional.dropout(x + self.mirrored(x), 0.3, self.training)
+        x = self.last(self.norm(torch.cat([x, self.depthwise(x).sigmoid()], 1)))
+        return self.fc(x.view(x.size(0), -1))

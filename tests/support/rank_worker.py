@@ -1,0 +1,73 @@
+"""Run under torchrun by test_distributed. Each rank saves what it saw, for the test to compare."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import sparsetrain as st
+from sparsetrain.config.composing import groups
+from tests.support import TOY_CONVNET, convnet, loss_of, mlp, sgd, train
+from tests.support.torch_probes import recorded_broadcasts
+from tests.support.trainers import MLP, RIGL, finished, trainer
+
+
+def every_method():
+    seen = {}
+    for name in sorted(set(groups()["method"]) - {"small_dense"}):
+        half = () if name in ("dense", "str", "srste") else ("method.sparsity=0.5",)
+        made = finished(
+            *TOY_CONVNET, f"method={name}", *half, "train.accumulate=2", "train.steps=8"
+        )
+        seen[name] = made.sparsifier.masks | dict(st.bake(made.model).named_parameters())
+    return seen
+
+
+def first_updates():
+    """Also run by one process, for comparison."""
+    rigl = finished(*MLP, *RIGL, "train.batch_size=35", "train.steps=8")
+    snip = trainer(*MLP, "method=snip", "train.batch_size=35")
+    return {
+        "rigl": rigl.model.state_dict(),
+        "snip": snip.sparsifier.masks,
+        "update": vars(rigl.sparsifier.last_update),
+        "scores": rigl.evaluate() | {"loss": rigl.window.take()["train_loss"]},
+    }
+
+
+def own_loop(wrap_first):
+    """Ranks with their own seeds, weights and data; what DDP broadcasts is recorded."""
+    model = convnet(seed=dist.get_rank())
+    optimizer = sgd(model)
+    wrapped = DistributedDataParallel(model) if wrap_first else model
+    sparsifier = st.sparsify(wrapped, optimizer, st.methods.rigl(0.5), total_steps=12)
+    wrapped = wrapped if wrap_first else DistributedDataParallel(model)
+    with recorded_broadcasts() as sent:
+        train(wrapped, optimizer, 6, first=100 * dist.get_rank())
+        with st.side_pass(wrapped):
+            loss_of(wrapped).backward()
+        train(wrapped, optimizer, 6, first=100 * dist.get_rank())
+    return {
+        "masks": sparsifier.masks,
+        "weight": model[0].weight.detach(),
+        "sent": sorted({str(tensor.dtype) for tensor in sent}),
+    }
+
+
+def late_parameters():
+    wrapped = DistributedDataParallel(mlp())
+    with pytest.raises(st.UsageError) as refused:
+        st.sparsify(wrapped, sgd(wrapped), st.methods.movement(0.5), total_steps=10)
+    return str(refused.value)
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    seen = {
+        "methods": every_method(),
+        "first": first_updates(),
+        "own": [own_loop(wrap_first) for wrap_first in (False, True)],
+        "late": late_parameters(),
+    }
+    torch.save(seen, f"rank{dist.get_rank()}.pt")
+    dist.destroy_process_group()

@@ -1,0 +1,36 @@
+"""The private parts of PyTorch that tests look at. No other test file touches one."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch._dynamo.testing import CompileCounter
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["CompileCounter", "TorchDispatchMode"]
+
+
+def step_hooks(optimizer):
+    return list(optimizer._optimizer_step_post_hooks.values())
+
+
+def gradient_hooks(tensor):
+    return list((tensor._backward_hooks or {}).values())
+
+
+def recompiles_forbidden():
+    return torch._dynamo.config.patch(recompile_limit=1, fail_on_recompile_limit_hit=True)
+
+
+@contextmanager
+def recorded_broadcasts():
+    """Yields a list that fills with the tensors that DDP broadcasts."""
+    sent, broadcast = [], dist._broadcast_coalesced
+
+    def recording(group, tensors, *rest):
+        sent.extend(tensors)
+        broadcast(group, tensors, *rest)
+
+    with mock.patch.object(dist, "_broadcast_coalesced", recording):
+        yield sent

@@ -1,0 +1,41 @@
+"""Trainers built from overrides, without a run folder, and runs that a signal stops."""
+
+import os
+import signal
+
+from sparsetrain.config.composing import compose_config
+from sparsetrain.config.job import Job
+from sparsetrain.run import main
+from sparsetrain.training.trainer import Trainer
+from tests.support import TOY
+
+MLP = (*TOY, "model.width=0.1")
+
+
+RIGL = ("method=rigl", "method.sparsity=0.7", "method.interval=4")
+
+
+def trainer(*overrides):
+    job = Job(compose_config(overrides))
+    bench = job.workbench()
+    return bench.trainer(bench.initial_model(), job.method)
+
+
+def finished(*overrides):
+    made = trainer(*overrides)
+    list(made.steps())
+    return made
+
+
+def interrupt(monkeypatch, overrides, at, number=signal.SIGTERM):
+    """Run until a signal arrives in step `at`, and return the exit status."""
+    take_step = Trainer.take_step
+
+    def signalled(trainer, data):
+        if trainer.step + 1 == at:
+            os.kill(os.getpid(), number)
+        take_step(trainer, data)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "take_step", signalled)
+        return main([*overrides, "wandb.mode=disabled", "out=out"])
