@@ -17,6 +17,7 @@ _MOVED = {
     "analysis.report": ("analysis.runs_report",),
     "config.building": ("config.binding",),
     "config.command": ("cli.arguments", "cli.messages", "cli.statuses"),
+    "config.job": ("config.job_binding", "experiments.job"),
     "config.saved_runs": ("config.saved_stages",),
     "data.cifar": ("data.images.cifar",),
     "data.idx": ("data.images.idx",),
@@ -28,7 +29,7 @@ _MOVED = {
     "data.streaming": ("data.images.streaming",),
     "deploy.export_files": ("deploy.file_header",),
     "deploy.exports": ("deploy.measured_formats",),
-    "experiments.identity": ("records.identity",),
+    "experiments.identity": ("experiments.config_keys", "records.identity"),
     "experiments.metrics_log": ("records.metrics_log",),
     "experiments.progress": ("records.progress",),
     "experiments.provenance": ("records.provenance",),
@@ -54,12 +55,15 @@ _MOVED = {
     "sweeps.sweeping": ("sweeps.whole_sweep",),
     "training.rates": ("training.learning_rates",),
 }
+#: The released names that stand for something with another name now, by their old module.
+_RENAMED = {"config.job": {"Job": "bind_job"}}
 
 
-def forwarding_to(*homes: str) -> Callable[[str], Any]:
+def forwarding_to(*homes: str, **renamed: str) -> Callable[[str], Any]:
     """A module's `__getattr__` that looks for a name in each of these modules of sparsetrain."""
 
     def look_up(name: str) -> Any:
+        name = renamed.get(name, name)
         if not name.startswith("__"):
             for home in homes:
                 module = importlib.import_module(f"sparsetrain.{home}")
@@ -76,7 +80,8 @@ class _MovedModules(MetaPathFinder, Loader):
         return ModuleSpec(name, self) if package == "sparsetrain" and rest in _MOVED else None
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__getattr__"] = forwarding_to(*_MOVED[module.__name__.partition(".")[2]])
+        old = module.__name__.partition(".")[2]
+        vars(module)["__getattr__"] = forwarding_to(*_MOVED[old], **_RENAMED.get(old, {}))
 
 
 def keep_released_paths() -> None:

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 import yaml
 
+from sparsetrain.analysis.runs_report import conclude_run
 from sparsetrain.cli.arguments import overrides_parser
 from sparsetrain.cli.messages import make_console
 from sparsetrain.cli.statuses import exit_status
 from sparsetrain.config.composing import compose_config, composer
-from sparsetrain.config.job import Job
+from sparsetrain.config.job_binding import bind_job
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -32,9 +33,9 @@ def _run(arguments: argparse.Namespace) -> int:
         with composer(arguments.config_dir) as configs:
             sweep = Sweep(arguments.overrides, configs, multirun=True)
         return sweep.run(console)
-    job = Job(compose_config(arguments.overrides, arguments.config_dir))
+    job = bind_job(compose_config(arguments.overrides, arguments.config_dir))
     if arguments.cfg is None:
-        job.run(console)
+        job.run(console, conclude_run)
     else:
         print(yaml.safe_dump(job.config, sort_keys=False, allow_unicode=True), end="")
     return 0

@@ -13,7 +13,6 @@ from sparsetrain.analysis.runs import Run
 from sparsetrain.analysis.table_formats import Column, Table
 from sparsetrain.analysis.tables import mean, naming_cells, naming_columns
 from sparsetrain.errors import UsageError
-from sparsetrain.experiments.instability import TRUNK
 
 #: Of each kind, so that the time spent reading masks does not grow with the number of runs.
 _MOST_PAIRS = 30
@@ -98,7 +97,7 @@ def classes_table(groups: Sequence[Group]) -> Table:
 
 
 def _sparse(groups: Sequence[Group]) -> list[Group]:
-    return [group for group in groups if mean(group, "sparsity") and group.stage != TRUNK]
+    return [group for group in groups if mean(group, "sparsity") and not group.is_preliminary]
 
 
 def _dead_share(group: Group) -> Stat | None:

@@ -9,15 +9,8 @@ from typing import Any
 
 from sparsetrain.analysis import labels
 from sparsetrain.analysis.runs import Run
-from sparsetrain.experiments.instability import TRUNK
+from sparsetrain.experiments.kinds import SINGLE_RUN
 from sparsetrain.records.run_folder import Result
-
-_CONTROLS = {
-    "reinit": "reinitialised",
-    "shuffle": "shuffled within layers",
-    "random": "random over all layers",
-    "copy": "second copy",
-}
 
 
 @dataclass(frozen=True)
@@ -47,6 +40,16 @@ class Group:
     def results(self) -> list[Result]:
         return [run.stages[self.stage] for run in self.runs]
 
+    @property
+    def is_preliminary(self) -> bool:
+        """Whether the stage only prepares others, and so is no result to compare."""
+        return self.runs[0].experiment.is_preliminary(self.stage)
+
+    @property
+    def is_only_stage(self) -> bool:
+        """Whether the experiment has no other stage, so that the name of this one says nothing."""
+        return self.runs[0].kind is SINGLE_RUN
+
     def stat(self, key: str) -> Stat | None:
         """Over the seeds whose entries have a number under `key`."""
         values = [each[key] for each in self.results if isinstance(each.get(key), int | float)]
@@ -69,7 +72,8 @@ def group_runs(runs: Iterable[Run]) -> list[Group]:
     for label, by_seed in sorted(named, key=lambda pair: _order(pair[0])):
         seeds = [by_seed[seed] for seed in sorted(by_seed)]
         stages = {name: result for run in seeds for name, result in run.stages.items()}
-        for name in sorted(stages, key=lambda n: (stages[n]["round"], n != TRUNK, n)):
+        comes_first = seeds[0].experiment.is_preliminary
+        for name in sorted(stages, key=lambda n: (stages[n]["round"], not comes_first(n), n)):
             groups.append(Group(label, name, [run for run in seeds if name in run.stages]))
     return groups
 
@@ -83,22 +87,18 @@ def sparsity_of(group: Group) -> float:
 
 
 def name_of(group: Group) -> str:
-    return labels.describe(group.settings) + ("" if group.stage == "train" else f", {group.stage}")
+    return labels.describe(group.settings) + ("" if group.is_only_stage else f", {group.stage}")
 
 
 def series_of(groups: Sequence[Group]) -> dict[str, list[Group]]:
     """The lines of a figure, by name. The groups on a line differ in sparsity alone."""
     alone = len({repr(group.settings) for group in groups}) == 1
     lines: dict[str, list[Group]] = {}
-    for group in (each for each in groups if each.stage != TRUNK):
-        control, lottery = group.results[0]["control"], group.runs[0].config.get("lottery")
-        role = _CONTROLS.get(control, control)
-        if lottery and control is None:
-            role = "ticket" if lottery["retrain"] == "rewind" else "pruned"
+    for group in (each for each in groups if not each.is_preliminary):
+        run = group.runs[0]
+        role = run.experiment.line_name(group.results[0]["control"])
         shared = {k: v for k, v in group.settings.items() if k not in (labels.TARGET, "experiment")}
-        parts = (None if alone and lottery else labels.describe(shared), role)
-        if "instability" in group.runs[0].config and control is None:
-            parts = (parts[0], "first copy")
+        parts = (None if alone and run.kind.has_rounds else labels.describe(shared), role)
         lines.setdefault(", ".join(filter(None, parts)), []).append(group)
     return {name: sorted(line, key=sparsity_of) for name, line in lines.items()}
 

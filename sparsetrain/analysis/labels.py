@@ -5,13 +5,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from sparsetrain.records import identity
-from sparsetrain.records.identity import Config
+from sparsetrain.experiments.config_keys import identity_of
+from sparsetrain.experiments.kinds import KINDS, kind_of
+from sparsetrain.records.identity import Config, choice
 
 Settings = dict[str, Any]
 TARGET = "method.sparsity"
 _CHOICES = ("data", "model", "method", "optim", "schedule")
-_EXPERIMENTS = ("lottery", "instability")
+_EXPERIMENTS = [kind.name for kind in KINDS if kind.has_section]
 #: A run may resume with others of these, but they change rounding or BatchNorm's batches.
 _NUMERICS = ("train.backend", "train.accumulate", "environment.ranks")
 _OF_EVERY_OPTIMIZER = ("optim.lr", "optim.weight_decay")
@@ -20,11 +21,12 @@ _IN_THE_CHOICE = ("model.name", "model.depth")
 
 def settings_of(config: Config) -> Settings:
     """Everything that must be equal for two runs to be averaged."""
-    settings: Settings = {"experiment": next((e for e in _EXPERIMENTS if e in config), "train")}
-    settings |= {group: identity.choice(config, group) for group in _CHOICES}
+    settings: Settings = {"experiment": kind_of(config).name}
+    settings |= {group: choice(config, group) for group in _CHOICES}
     if config.get("inputs", {}).get("start", {}).get("masked"):
         settings["method"] = "fixed"
-    settings |= identity.ADDED_KEYS | identity.across_seeds(config)
+    identity = identity_of(config)
+    settings |= identity.older_values() | identity.across_seeds()
     for key in _NUMERICS:
         section, _, name = key.partition(".")
         settings[key] = config.get(section, {}).get(name)

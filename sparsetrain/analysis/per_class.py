@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from sparsetrain.analysis import labels
 from sparsetrain.analysis.groups import Group, sparsity_of
 from sparsetrain.errors import UsageError
-from sparsetrain.experiments.instability import TRUNK
 
 _KEY = "test_class_accuracy"
 
@@ -28,7 +27,7 @@ def has_classes(group: Group) -> bool:
 def dense_references(groups: Sequence[Group]) -> dict[Group, Group]:
     """For each sparse group, the dense one of its data and model that is most like it."""
     settings = {group: labels.settings_of(group.runs[0].config) for group in groups}
-    usable = [group for group in groups if has_classes(group) and group.stage != TRUNK]
+    usable = [group for group in groups if has_classes(group) and not group.is_preliminary]
     dense = [group for group in usable if sparsity_of(group) == 0]
     references = {}
     for group in (each for each in usable if sparsity_of(each) > 0):

@@ -2,12 +2,14 @@
 
 import os
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from sparsetrain.errors import UsageError
+from sparsetrain.experiments.kinds import ExperimentSettings, Kind, kind_of
 from sparsetrain.records.metrics_log import Row, read_rows
 from sparsetrain.records.run_folder import Result, RunFolder, run_folders
 
@@ -25,9 +27,17 @@ class Run:
 
     @property
     def finished(self) -> bool:
-        if "stages" in self.config:
-            return self.stages.keys() >= set(self.config["stages"])
-        return (self.path / "curve.png").exists()  # Older configs do not list their stages.
+        # The earliest configs do not list their stages.
+        planned = self.config.get("stages") or self.experiment.stage_names()
+        return all(stage in self.stages for stage in planned)
+
+    @property
+    def kind(self) -> Kind:
+        return kind_of(self.config)
+
+    @cached_property
+    def experiment(self) -> ExperimentSettings:
+        return self.kind.settings_in(self.config)
 
     def rows(self, stage: str | None = None) -> list[Row]:
         """The logged rows, of one stage or of all."""

@@ -100,7 +100,7 @@ def conclude_run(folder: RunFolder, console: Console) -> None:
     report = RunsReport([run], folder.path.absolute().name)
     report.write(folder.path, for_papers=False)
     files.write_bytes(folder.path / "curve.png", report.curve.render("png")[0])
-    table = report.results if "instability" in run.config else tables.rounds_table(run)
+    table = report.results if run.kind.has_own_measures else tables.rounds_table(run)
     table_formats.print_table(table, console)
     console.print(f"The results, curve.png and report.html are in {folder.path}")
 

@@ -120,7 +120,7 @@ def naming_columns(groups: Sequence[Group]) -> list[Column]:
 def naming_cells(group: Group) -> dict[str, Any]:
     return {
         **{key: "null" if value is None else value for key, value in group.settings.items()},
-        "stage": None if group.stage == "train" else group.stage,
+        "stage": None if group.is_only_stage else group.stage,
         "sparsity": mean(group, "sparsity"),
     }
 

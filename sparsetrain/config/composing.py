@@ -206,7 +206,7 @@ def _nearest_key(wrong: str, folder: Path, overrides: Sequence[str]) -> str:
         if "_target_" not in key
     ]
     section = wrong.rpartition(".")[0]
-    if section in ("lottery", "instability") and section not in config:
+    if section not in config and section in _options(folder / "exp"):
         return f"The {section} keys need +exp={section}."
     if same_name := [key for key in keys if key.rpartition(".")[2] == wrong.rpartition(".")[2]]:
         return f"Did you mean {' or '.join(map(repr, same_name))}?"

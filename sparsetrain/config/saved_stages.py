@@ -7,8 +7,9 @@ from typing import Any
 from torch import nn
 
 from sparsetrain import methods
-from sparsetrain.config.job import bind_model, fitted_to
+from sparsetrain.config.job_binding import bind_model
 from sparsetrain.errors import UsageError
+from sparsetrain.experiments.job import fitted_to
 from sparsetrain.experiments.single_run import narrowed
 from sparsetrain.records.run_folder import RunFolder
 from sparsetrain.sparsity.sparsifier import sparsify

@@ -48,6 +48,11 @@ CONTROLS: dict[ControlName, Callable[[Ticket, Workbench], Ticket]] = {
     "shuffle": shuffle,
     "random": random,
 }
+LINE_NAMES = {
+    "reinit": "reinitialised",
+    "shuffle": "shuffled within layers",
+    "random": "random over all layers",
+}
 
 
 def _at_random(masks: Masks, pattern: Pattern, generator: torch.Generator) -> Masks:

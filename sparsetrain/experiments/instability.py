@@ -1,6 +1,6 @@
 """Linear mode connectivity (Frankle, Dziugaite, Roy and Carbin 2020)."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -31,11 +31,22 @@ class InstabilitySettings:
     points: int = 30
     train_examples: int = 10_000
 
+    has_tickets = False
+
     def __post_init__(self) -> None:
         check_at_least("instability.points", self.points, 3)
         check_at_least("instability.train_examples", self.train_examples, 1)
         if len(self.data_seeds) != 2:
             raise UsageError("instability.data_seeds needs two seeds, one for each copy.")
+
+    def stage_names(self) -> Iterator[str]:
+        yield from (TRUNK, _FIRST, _SECOND)
+
+    def line_name(self, control: str | None) -> str | None:
+        return "first copy" if control is None else "second copy"
+
+    def is_preliminary(self, stage: str) -> bool:
+        return stage == TRUNK
 
 
 def errors_between(

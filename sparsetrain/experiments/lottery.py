@@ -1,10 +1,10 @@
 """Iterative pruning with rewinding (Frankle and Carbin 2019; Renda, Frankle and Carbin 2020)."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from sparsetrain import methods
 from sparsetrain.durations import Duration
 from sparsetrain.errors import UsageError, check_at_least, check_fraction
-from sparsetrain.experiments.controls import CONTROLS, ControlName, Ticket
+from sparsetrain.experiments.controls import CONTROLS, LINE_NAMES, ControlName, Ticket
 from sparsetrain.experiments.stage_log import Stage
 from sparsetrain.experiments.stages import StageRunner
 from sparsetrain.experiments.workbench import Workbench
+from sparsetrain.key_roles import CIRCUMSTANCE, ORDERED
 from sparsetrain.sparsity.first_masks import follower_masks, followers_of, pattern_targets
 from sparsetrain.sparsity.layers.names import Masks, find_slots, matching, named_tensors
 from sparsetrain.sparsity.parts.budgets import ByHand, Global, Quotas, Uniform, kept_count
@@ -37,15 +38,15 @@ NOT_ONE_SHOT = (
 class LotterySettings:
     """conf/exp/lottery.yaml explains each field."""
 
-    rounds: int = 8
+    rounds: Annotated[int, CIRCUMSTANCE] = 8
     rate: float = 0.4
-    layer_rates: Mapping[str, float] | None = None
+    layer_rates: Annotated[Mapping[str, float] | None, ORDERED] = None
     counting: Literal["prunable", "open_lth"] = "prunable"
     retrain: Literal["rewind", "lr_rewind", "finetune"] = "rewind"
     rewind: Duration = 0
     finetune_lr: float | None = None
-    controls: Sequence[ControlName] = ("reinit",)
-    control_rounds: Sequence[int] | None = None
+    controls: Annotated[Sequence[ControlName], CIRCUMSTANCE] = ("reinit",)
+    control_rounds: Annotated[Sequence[int] | None, CIRCUMSTANCE] = None
 
     def __post_init__(self) -> None:
         check_at_least("lottery.rounds", self.rounds, 0)
@@ -62,6 +63,23 @@ class LotterySettings:
                 )
         if outside := [r for r in self.control_rounds or () if not 1 <= r <= self.rounds]:
             raise UsageError(f"lottery.control_rounds has {outside}, outside 1 to {self.rounds}.")
+
+    @property
+    def has_tickets(self) -> bool:
+        return self.retrain == "rewind"
+
+    def stage_names(self) -> Iterator[str]:
+        for round in range(self.rounds + 1):
+            for control in (None, *self.controls_in(round)):
+                yield stage_name(round, control)
+
+    def line_name(self, control: str | None) -> str | None:
+        if control is None:
+            return "ticket" if self.has_tickets else "pruned"
+        return LINE_NAMES.get(control, control)
+
+    def is_preliminary(self, stage: str) -> bool:
+        return False
 
     def controls_in(self, round: int) -> list[ControlName]:
         chosen = round > 0 and (self.control_rounds is None or round in self.control_rounds)
@@ -108,11 +126,8 @@ class Lottery:
         self._rehearse(model)
 
     def stage_lengths(self) -> dict[str, int]:
-        return {
-            stage_name(round, control): self._total - (self._rewind if round else 0)
-            for round in range(self._settings.rounds + 1)
-            for control in (None, *self._settings.controls_in(round))
-        }
+        retrained = dict.fromkeys(self._settings.stage_names(), self._total - self._rewind)
+        return retrained | {stage_name(0): self._total}
 
     def first_trainer(self) -> Trainer:
         return self._bench.trainer(self._bench.initial_model(), methods.dense())

@@ -1,8 +1,8 @@
 """One training run with any method."""
 
 import inspect
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 
 from torch import nn
@@ -18,8 +18,26 @@ from sparsetrain.training.trainer import Trainer
 _STAGE = Stage("train")
 
 
+@dataclass(frozen=True)
+class SingleRunSettings:
+    """A single run has no keys of its own."""
+
+    has_tickets = False
+
+    def stage_names(self) -> Iterator[str]:
+        yield _STAGE.name
+
+    def line_name(self, control: str | None) -> str | None:
+        return None
+
+    def is_preliminary(self, stage: str) -> bool:
+        return False
+
+
 class SingleRun:
-    def __init__(self, bench: Workbench, method: Method | Narrowing) -> None:
+    def __init__(
+        self, bench: Workbench, method: Method | Narrowing, settings: SingleRunSettings
+    ) -> None:
         if isinstance(method, Narrowing):
             if bench.given_weights is not None or bench.given_masks:
                 raise UsageError(

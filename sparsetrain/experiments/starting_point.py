@@ -2,29 +2,19 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from torch import Tensor, nn
 
 from sparsetrain import files
 from sparsetrain.errors import UsageError
+from sparsetrain.experiments.config_keys import identity_of
+from sparsetrain.experiments.kinds import kind_of
 from sparsetrain.experiments.lottery import stage_name
+from sparsetrain.experiments.start_settings import StartSettings
 from sparsetrain.models.weights import fitted
-from sparsetrain.records import identity
+from sparsetrain.records.identity import digest_of
 from sparsetrain.records.run_folder import RunFolder, run_folders
-
-
-@dataclass(frozen=True)
-class StartSettings:
-    """conf/config.yaml explains each field."""
-
-    run: str | None = None
-    stage: str | None = None
-    take: Literal["trained", "ticket", "weights", "masks"] = "trained"
-
-    def __post_init__(self) -> None:
-        if self.run is None and (self.stage is not None or self.take != "trained"):
-            raise UsageError("start.stage and start.take do nothing without start.run.")
 
 
 @dataclass(frozen=True)
@@ -50,7 +40,7 @@ def load_start(settings: StartSettings, seed: int, model: nn.Module, new_classif
         raise UsageError(f"start.take=masks would do nothing: {stage['name']} of {path} is dense.")
     taken = None if settings.take == "masks" else weights
     origin = {
-        "experiment": identity.digest_across_seeds(config),
+        "experiment": digest_of(identity_of(config).across_seeds()),
         "stage": stage["name"],
         "seed": config["seed"] if folder.path == path else None,
         "masked": bool(masks),
@@ -74,7 +64,7 @@ def _with_seed(path: Path, seed: int) -> RunFolder:
 
 
 def _check_is_ticket(folder: RunFolder, config: dict[str, Any], stage: dict[str, Any]) -> None:
-    if config.get("lottery", {}).get("retrain") != "rewind" or stage["control"] is not None:
+    if not kind_of(config).settings_in(config).has_tickets or stage["control"] is not None:
         raise UsageError(
             f"{stage['name']} of {folder.path} is no ticket: start.take=ticket needs a round, not "
             "a control, of a lottery with lottery.retrain=rewind."

@@ -15,11 +15,13 @@ from sparsetrain.analysis.runs import load_run
 from sparsetrain.analysis.runs_report import RunsReport
 from sparsetrain.analysis.table_formats import Column, Table
 from sparsetrain.config.composing import PATH_KEYS, Composer, key_of
-from sparsetrain.config.job import DEFAULT_PARENT
+from sparsetrain.experiments.config_keys import roles_in
+from sparsetrain.experiments.job import DEFAULT_PARENT
+from sparsetrain.experiments.kinds import KINDS
 from sparsetrain.papers.claims import FOLDER, Paper, check_selectors, describe_stage
 from sparsetrain.papers.flop_counts import count_flops
 from sparsetrain.papers.record_files import Record
-from sparsetrain.records import identity, provenance
+from sparsetrain.records import provenance
 from sparsetrain.sweeps.grid import make_grid
 from sparsetrain.sweeps.planning import distinct_jobs
 from sparsetrain.sweeps.whole_sweep import Sweep
@@ -27,11 +29,12 @@ from sparsetrain.sweeps.whole_sweep import Sweep
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_CIRCUMSTANCES = [key for key, role in roles_in({}).items() if not role.in_identity]
 #: Keys that say where and how fast a paper runs, and not what is run.
 _HARMLESS = tuple(
     key
-    for key in (*identity.CIRCUMSTANCES, "launcher", "hydra/launcher", "hydra.launcher")
-    if not key.startswith(("lottery.", "start.", "model."))
+    for key in (*_CIRCUMSTANCES, "launcher", "hydra/launcher", "hydra.launcher")
+    if not key.startswith(("start.", "model.", *(f"{k.name}." for k in KINDS if k.has_section)))
 )
 _MEASURES = ("sparsity", "test_accuracy", "inference_flops", "total_training_flops")
 _NAMING = ("method", "method.budget", "method.sparsity")

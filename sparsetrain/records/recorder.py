@@ -6,22 +6,26 @@ from contextlib import ExitStack, contextmanager
 from rich.console import Console
 
 from sparsetrain import ranks
-from sparsetrain.records.identity import Config
+from sparsetrain.records.identity import Identity
 from sparsetrain.records.metrics_log import MetricsLog, Row
 from sparsetrain.records.progress import ProgressDisplay
 from sparsetrain.records.run_folder import RunFolder
 from sparsetrain.records.wandb_mirror import WandbMirror, WandbSettings
 from sparsetrain.training.checkpoints import Checkpoints
 
+Presenter = Callable[[RunFolder, Console], None]
+"""Shows the results of a run whose stages are all finished, and writes its figures."""
+
 
 class Recorder:
     """Call its methods through `ranks.on_main`."""
 
     def __init__(
-        self, folder: RunFolder, config: Config, wandb: WandbSettings, console: Console
+        self, folder: RunFolder, identity: Identity, wandb: WandbSettings, console: Console
     ) -> None:
         self.folder = folder
-        self._config, self._console = dict(config), console
+        self._identity, self._console = identity, console
+        self._config = dict(identity.config)
         self._mirror = WandbMirror(wandb, folder.path)
         self._stack = ExitStack()
         self._log: MetricsLog | None = None
@@ -30,16 +34,15 @@ class Recorder:
 
     @contextmanager
     def recording(
-        self, stage_lengths: Mapping[str, int], conclude: Callable[[RunFolder, Console], None]
+        self, stage_lengths: Mapping[str, int], present: Presenter | None
     ) -> Iterator[None]:
-        """Claim the folder. `conclude` presents the results once all stages are finished."""
+        """Claim the folder, and present the results if the block ends well."""
         succeeded = False
         with self._stack:
             ranks.on_main(lambda: self._claim(stage_lengths))
             try:
                 yield
-                ranks.on_main(self._close)
-                ranks.on_main(lambda: conclude(self.folder, self._console))
+                ranks.on_main(lambda: self._conclude(present))
                 succeeded = True
             finally:
                 if self._display is not None:
@@ -72,12 +75,12 @@ class Recorder:
         self._opened_log().flush()
 
     def _claim(self, stage_lengths: Mapping[str, int]) -> None:
-        self._stack.enter_context(self.folder.claimed(self._config))
+        self._stack.enter_context(self.folder.claimed(self._identity))
         finished = {result["name"] for result in self.folder.results()}
         for name in finished:  # In case the last run died just as a stage finished.
             Checkpoints(self.folder.stage(name)).clear()
         self._steps_to_do = sum(n for name, n in stage_lengths.items() if name not in finished)
-        self._config = {**self._config, "stages": list(stage_lengths)}
+        self._config = {**self._config, "stages": list(stage_lengths), "concluded": False}
         if finished >= stage_lengths.keys():  # Nothing will train, so the record stands.
             self._config["environment"] = self.folder.config()["environment"]
         if done := len(finished & stage_lengths.keys()):
@@ -93,8 +96,11 @@ class Recorder:
             self._mirror.start(self._config, log.rows())
         return log
 
-    def _close(self) -> None:
+    def _conclude(self, present: Presenter | None) -> None:
         self._opened_log()
         self.folder.write_summary()
         if self._display is not None:
             self._display.close()
+        if present is not None:
+            present(self.folder, self._console)
+        self.folder.write_config({**self._config, "concluded": True})

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,10 +14,12 @@ from torch import Tensor
 
 from sparsetrain import files
 from sparsetrain.errors import UsageError, suggest
-from sparsetrain.records.identity import Config, differences
+from sparsetrain.records.identity import Config, Identity
 
 FORMAT = 1
 Result = dict[str, Any]
+#: What a run adds to its saved config, besides `inputs`. None of it is part of the identity.
+RECORDED_KEYS = ("format", "environment", "stages", "concluded")
 _RECORDS = ("stages", "summary.json", "metrics.jsonl")
 _LOCK = ".lock"
 # libyaml, where PyYAML has it, reads a thousand configs several times as fast.
@@ -32,9 +34,9 @@ class RunFolder:
         return self.path / "stages" / name
 
     @contextmanager
-    def claimed(self, config: Config) -> Iterator[None]:
+    def claimed(self, identity: Identity) -> Iterator[None]:
         """Hold the folder against other processes, if it is new or is this config's."""
-        self._check_belongs_to(config)
+        self._check_belongs_to(identity)
         created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.path / _LOCK)
@@ -45,7 +47,7 @@ class RunFolder:
                 f"Another process is running in {self.path}. Wait for it, or choose another out=."
             ) from None
         try:
-            self._check_belongs_to(config)
+            self._check_belongs_to(identity)
             for pattern in (".*", "stages/*/.*"):
                 for leftover in self.path.glob(pattern + files.PARTIAL_SUFFIX):
                     leftover.unlink()
@@ -99,6 +101,12 @@ class RunFolder:
             )
         return main_line[-1] if name is None else results[name]
 
+    def is_finished(self, stages: Iterable[str]) -> bool:
+        """Whether these stages are done, and the run did not die while it presented them."""
+        if any(self.result(stage) is None for stage in stages):
+            return False
+        return bool(self.config().get("concluded", True))  # The first release did not record it.
+
     def is_held(self) -> bool:
         """Whether a process is running here."""
         if not (self.path / _LOCK).exists():
@@ -132,7 +140,7 @@ class RunFolder:
         except files.DamagedFileError as error:
             raise UsageError(f"{error} Delete {self.stage(stage)} to train it again.") from None
 
-    def _check_belongs_to(self, config: Config) -> None:
+    def _check_belongs_to(self, identity: Identity) -> None:
         saved = self.path / "config.yaml"
         if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"out={self.path} is a file. Choose a folder.")
@@ -144,7 +152,7 @@ class RunFolder:
                 )
             return
         try:
-            changes = differences(self.config(), config)
+            changes = identity.differences(self.config())
         except files.DamagedFileError as error:
             raise UsageError(f"{error} Choose another out=.") from None
         if changes:

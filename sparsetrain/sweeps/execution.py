@@ -13,8 +13,9 @@ from pathlib import Path
 from rich.console import Console
 
 from sparsetrain import files
+from sparsetrain.analysis.runs_report import conclude_run
 from sparsetrain.cli.messages import explain
-from sparsetrain.config.job import Job
+from sparsetrain.config.job_binding import bind_job
 from sparsetrain.sweeps.launchers import Launcher
 from sparsetrain.sweeps.planning import PlannedJob
 from sparsetrain.sweeps.worker import Launch
@@ -29,7 +30,7 @@ def run_in_this_process(jobs: Sequence[PlannedJob], console: Console) -> list[st
     for number, job in enumerate(jobs, 1):
         console.print(f"Job {number} of {len(jobs)}: {job.label}")
         try:
-            Job(job.config).run(console)
+            bind_job(job.config).run(console, conclude_run)
         except Exception as error:
             if explain(error) is None:
                 traceback.print_exc()

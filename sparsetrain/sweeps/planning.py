@@ -9,9 +9,10 @@ from typing import Any
 
 from sparsetrain.cli.messages import explain
 from sparsetrain.config.composing import Composer, key_of
-from sparsetrain.config.job import Job
+from sparsetrain.config.job_binding import bind_job
 from sparsetrain.data.dataset import Dataset
 from sparsetrain.errors import UsageError
+from sparsetrain.experiments.job import Job
 from sparsetrain.records.run_folder import RunFolder
 from sparsetrain.sweeps.grid import Grid
 
@@ -26,8 +27,7 @@ class PlannedJob:
     stages: list[str]
 
     def is_finished(self) -> bool:
-        # curve.png is written last, so a run that died while it reported runs again.
-        return not self._stages_left() and (self.folder.path / "curve.png").exists()
+        return self.folder.is_finished(self.stages)
 
     def state(self) -> str:
         if self.is_finished():
@@ -46,7 +46,7 @@ def distinct_jobs(grid: Grid, composer: Composer) -> list[tuple[list[str], Job]]
     jobs: dict[str, tuple[list[str], Job]] = {}
     for overrides in dict.fromkeys(map(tuple, grid.jobs)):
         try:
-            job = Job(composer.compose(overrides))
+            job = bind_job(composer.compose(overrides))
         except UsageError as error:
             raise _wrong_job(list(overrides), error) from None
         jobs.setdefault(json.dumps(job.config, sort_keys=True), (list(overrides), job))

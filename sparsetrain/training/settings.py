@@ -1,10 +1,11 @@
 """The `train` section of a config."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 from sparsetrain.durations import Duration
 from sparsetrain.errors import UsageError, check_at_least, check_fraction
+from sparsetrain.key_roles import CIRCUMSTANCE, added
 
 
 @dataclass(frozen=True)
@@ -23,18 +24,18 @@ class TrainSettings:
     average_start: Duration = 0
     bn_batches: int = 0
     score_examples: int | None = None
-    validate_every: Duration | None = None
+    validate_every: Annotated[Duration | None, added(older=None)] = None
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
-    accumulate: int = 1
-    eval_every: Duration = "1ep"
-    log_every: Duration | None = None
-    eval_batch_size: int = 500
-    tf32: bool = True
-    channels_last: bool | None = None
-    fused: bool | None = None
-    compile: bool | str = False
-    deterministic: bool = False
-    backend: Literal["auto", "masked", "sparse"] = "auto"
+    accumulate: Annotated[int, CIRCUMSTANCE] = 1
+    eval_every: Annotated[Duration, CIRCUMSTANCE] = "1ep"
+    log_every: Annotated[Duration | None, CIRCUMSTANCE] = None
+    eval_batch_size: Annotated[int, CIRCUMSTANCE] = 500
+    tf32: Annotated[bool, CIRCUMSTANCE] = True
+    channels_last: Annotated[bool | None, CIRCUMSTANCE] = None
+    fused: Annotated[bool | None, CIRCUMSTANCE] = None
+    compile: Annotated[bool | str, CIRCUMSTANCE] = False
+    deterministic: Annotated[bool, CIRCUMSTANCE] = False
+    backend: Annotated[Literal["auto", "masked", "sparse"], CIRCUMSTANCE] = "auto"
 
     def __post_init__(self) -> None:
         for name in ("epochs", "steps", "mixup", "bn_batches"):

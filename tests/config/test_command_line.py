@@ -8,7 +8,7 @@ from hypothesis import given, strategies
 
 from sparsetrain import files
 from sparsetrain.config.composing import compose_config, groups, quoted
-from sparsetrain.config.job import Job
+from sparsetrain.config.job_binding import bind_job
 from sparsetrain.run import main
 from tests.support import TOY, refusal, run, stages
 
@@ -95,7 +95,7 @@ def test_a_mistake_gets_a_short_message_and_leaves_nothing(line, capsys):
 )
 def test_every_shipped_file_composes_and_needs_no_default_filled_in(choice):
     config = compose_config([choice])
-    assert Job(config).config == config
+    assert bind_job(config).config == config
 
 
 def test_every_recipe_is_for_a_choice_that_exists():

@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 
 from sparsetrain import files
-from sparsetrain.records import identity
 from sparsetrain.run import main
 from tests.support import (
     ROOT,
@@ -171,15 +170,6 @@ def test_the_default_folder_follows_the_scientific_config():
     assert [name[:-11] for name in names] == [
         f"train-toy_data-lenet_300_100-dense-seed{s}" for s in (0, 1)
     ]
-
-
-def test_a_key_added_after_a_release_keeps_older_runs(monkeypatch):
-    monkeypatch.setitem(identity.ADDED_KEYS, "train.new", False)
-    old, same, other = (
-        {"train": {"epochs": 1, **more}} for more in ({}, {"new": False}, {"new": True})
-    )
-    assert identity.digest(old) == identity.digest(same) != identity.digest(other)
-    assert identity.differences(old, other) == ["train.new: false there, true now"]
 
 
 SAMPLE = (

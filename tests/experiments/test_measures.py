@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from sparsetrain import analysis, models
 from sparsetrain.config.composing import compose_config
-from sparsetrain.config.job import Job
+from sparsetrain.config.job_binding import bind_job
 from sparsetrain.experiments.stage_log import StageLog
 from tests.support import TOY, TOY_CONVNET, assert_same_run, rows, run, stages, tensors, toy_data
 
@@ -33,7 +33,7 @@ def test_classes_dead_units_and_ever_active_agree_with_plain_versions():
     alive = (first.sum(1) > 0) & ((third @ second).sum(0) > 0)
     assert result["layers"]["fc1.weight"]["dead_units"] == 300 - alive.sum() > 0
 
-    job = Job(compose_config(overrides))
+    job = bind_job(compose_config(overrides))
     trainer = (bench := job.workbench()).trainer(bench.initial_model(), job.method)
     history = [trainer.sparsifier.masks, *(trainer.sparsifier.masks for _ in trainer.steps())]
     assert result["ever_active"] == analysis.ever_active(history) > 0.015

@@ -8,7 +8,7 @@ import torch
 import sparsetrain as st
 from sparsetrain import models
 from sparsetrain.config.composing import compose_config, groups
-from sparsetrain.config.job import Job
+from sparsetrain.config.job_binding import bind_job
 from sparsetrain.sparsity.parts.patterns import FanIn, NOfM
 from sparsetrain.training.checkpoints import Checkpoints
 from tests.support import TOY, assert_same_tensors, run, stages, tensors
@@ -18,7 +18,7 @@ CONVNET = (*TOY, "model._target_=tests.support.toy_convnet", "~model.width", "~m
 
 
 def job(name, *overrides):
-    return Job(compose_config([f"method={name}", *overrides]))
+    return bind_job(compose_config([f"method={name}", *overrides]))
 
 
 def trainer(name, *overrides):

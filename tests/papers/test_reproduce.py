@@ -9,7 +9,7 @@ import pytest
 from sparsetrain import files, reproduce
 from sparsetrain.analysis import load_runs
 from sparsetrain.config.composing import compose_config, composer
-from sparsetrain.config.job import Job
+from sparsetrain.config.job_binding import bind_job
 from sparsetrain.experiments.lottery import LotterySettings, stage_name
 from sparsetrain.papers import claims, record_files
 from sparsetrain.papers.claims import Claim
@@ -121,7 +121,7 @@ def test_a_wrong_claim_is_refused_before_training(old, new, message, capsys):
 @pytest.mark.parametrize("method", ["dense", "static", "rigl", "set", "gmp"])
 def test_counted_flops_are_those_of_a_real_run(method):
     overrides = (*TOY_CONVNET, f"method={method}", "train.steps=12", "train.drop_last=true")
-    counted = count_flops(Job(compose_config(overrides)), (4, 8, 8), 4)
+    counted = count_flops(bind_job(compose_config(overrides)), (4, 8, 8), 4)
     result = stages(run(*overrides, "train.backend=masked"))["train"]
     for key in ("inference_flops", "training_flops"):
         assert counted[key] == result[key]

@@ -11,15 +11,15 @@ import torch
 import sparsetrain as st
 from sparsetrain import sweep
 from sparsetrain.config.composing import compose_config
-from sparsetrain.config.job import Job
-from sparsetrain.records import identity
+from sparsetrain.config.job_binding import bind_job
+from sparsetrain.experiments.config_keys import digest as digest_of
 from tests.support import train
 from tests.support.released import from_plain, pinned, sparsified, write_every_dataset
 
 
 @pytest.mark.parametrize(("line", "digest"), pinned("digests").items())
 def test_a_config_keeps_its_digest(line, digest):
-    assert identity.digest(Job(compose_config(line.split())).config) == digest
+    assert digest_of(bind_job(compose_config(line.split())).config) == digest
 
 
 @pytest.mark.parametrize(("line", "name"), pinned("folder_names").items())

@@ -4,7 +4,7 @@ import os
 import signal
 
 from sparsetrain.config.composing import compose_config
-from sparsetrain.config.job import Job
+from sparsetrain.config.job_binding import bind_job
 from sparsetrain.run import main
 from sparsetrain.training.trainer import Trainer
 from tests.support import TOY
@@ -16,7 +16,7 @@ RIGL = ("method=rigl", "method.sparsity=0.7", "method.interval=4")
 
 
 def trainer(*overrides):
-    job = Job(compose_config(overrides))
+    job = bind_job(compose_config(overrides))
     bench = job.workbench()
     return bench.trainer(bench.initial_model(), job.method)
 

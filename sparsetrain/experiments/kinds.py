@@ -1,0 +1,62 @@
+"""The kinds of experiment. All that other code needs to know of one is stated here."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields
+from typing import Any, Protocol
+
+from sparsetrain.experiments.instability import Instability, InstabilitySettings
+from sparsetrain.experiments.lottery import Lottery, LotterySettings
+from sparsetrain.experiments.single_run import SingleRun, SingleRunSettings
+from sparsetrain.experiments.stages import Experiment
+from sparsetrain.records.identity import Config
+
+
+class ExperimentSettings(Protocol):
+    """An experiment's section of the config, and what follows from it without the data."""
+
+    @property
+    def has_tickets(self) -> bool:
+        """Whether each stage of the main line is a mask on the saved rewind weights."""
+
+    def stage_names(self) -> Iterator[str]: ...
+
+    def line_name(self, control: str | None) -> str | None:
+        """What a figure calls the main line, or the line of a control."""
+
+    def is_preliminary(self, stage: str) -> bool:
+        """Whether a stage only prepares others, and so is no result to compare."""
+
+
+@dataclass(frozen=True)
+class Kind:
+    name: str
+    experiment: Callable[..., Experiment]
+    settings: type[Any]
+    #: Whether the config has a section of this name, which is what selects the kind.
+    has_section: bool = True
+    #: Whether the experiment sets the sparsity round by round, so that the method has none.
+    has_rounds: bool = False
+    #: Whether its stages record measures beyond accuracy, which its closing table must show.
+    has_own_measures: bool = False
+
+    def settings_in(self, config: Config) -> ExperimentSettings:
+        """From a config that has been checked, such as a saved one."""
+        section, known = config.get(self.name, {}), {each.name for each in fields(self.settings)}
+        settings: ExperimentSettings = self.settings(**{k: section[k] for k in known & {*section}})
+        return settings
+
+
+SINGLE_RUN = Kind("train", SingleRun, SingleRunSettings, has_section=False)
+KINDS = (
+    SINGLE_RUN,
+    Kind("lottery", Lottery, LotterySettings, has_rounds=True),
+    Kind("instability", Instability, InstabilitySettings, has_own_measures=True),
+)
+
+
+def kinds_in(config: Config) -> list[Kind]:
+    return [kind for kind in KINDS if kind.has_section and kind.name in config] or [SINGLE_RUN]
+
+
+def kind_of(config: Config) -> Kind:
+    return kinds_in(config)[0]
