@@ -11,7 +11,10 @@ class UsageError(ValueError):
 def suggest(wrong: str, known: Iterable[str]) -> str:
     """A sentence that offers the known names nearest to a wrong one."""
     options = list(known)
+    if in_other_case := [option for option in options if option.lower() == wrong.lower()]:
+        return f"Did you mean {in_other_case[0]!r}?"
     close = difflib.get_close_matches(wrong, options, n=3, cutoff=0.6)
+    close = close or difflib.get_close_matches(wrong.lower(), options, n=3, cutoff=0.6)
     if close:
         return f"Did you mean {' or '.join(map(repr, close))}?"
     if not options:

@@ -3,12 +3,14 @@
 import codecs
 import json
 import os
+import re
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import psutil
 import safetensors
 import safetensors.torch
 import torch
@@ -17,7 +19,9 @@ from torch import Tensor
 from sparsetrain.errors import UsageError
 
 PARTIAL_SUFFIX = ".partial"
+_PARTIAL_NAME = re.compile(r"\.(.+)\.(\d{1,9})\.partial")
 _METADATA_KEY = "sparsetrain"
+_LARGEST_HEADER = 100_000_000  # That of the safetensors format.
 
 
 class DamagedFileError(UsageError):
@@ -43,6 +47,17 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
+def remove_leftovers(folder: Path, is_ours: Callable[[str], object]) -> None:
+    """Remove the partial files that killed processes left in `folder`.
+
+    `is_ours(name)` says whether the caller writes a file of that name.
+    """
+    for path in folder.glob(f".*{PARTIAL_SUFFIX}"):
+        named = _PARTIAL_NAME.fullmatch(path.name)
+        if named and is_ours(named[1]) and not psutil.pid_exists(int(named[2])):
+            path.unlink(missing_ok=True)
+
+
 def write_bytes(path: Path, content: bytes) -> None:
     with atomic(path) as file:
         file.write(content)
@@ -63,6 +78,21 @@ def read_text(path: Path) -> str:
             f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8."
         ) from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise DamagedFileError(f"{path} is damaged: {error}") from None
+
+
+def header_of(path: Path) -> dict[str, Any] | None:
+    """The header that `save_tensors` wrote, even if the tensors after it are damaged."""
+    with suppress(OSError, ValueError, KeyError, TypeError), path.open("rb") as file:
+        size = min(int.from_bytes(file.read(8), "little"), _LARGEST_HEADER)
+        return dict(json.loads(json.loads(file.read(size))["__metadata__"][_METADATA_KEY]))
+    return None
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from sparsetrain.analysis.runs import load_runs
+from sparsetrain.analysis.runs import find_runs, load_sound_runs
 from sparsetrain.analysis.runs_report import RunsReport
 from sparsetrain.analysis.tables import MEASURES
 from sparsetrain.cli.messages import make_console
@@ -20,10 +20,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _report(arguments: argparse.Namespace) -> int:
     folders, console = [path.expanduser() for path in arguments.folders], make_console()
     out = (arguments.out or (folders[0] if len(folders) == 1 else Path())).expanduser()
-    title = ", ".join(folder.resolve().name for folder in folders[:3]) + ", …" * (len(folders) > 3)
-    report = RunsReport(load_runs(*folders), title, arguments.measure)
+    title = ", ".join(folder.resolve().name for folder in folders[:3])
+    if len(folders) > 3:
+        title += ", …"
+    runs, left_out = load_sound_runs(find_runs(folders))
+    report = RunsReport(runs, title, arguments.measure)
     report.print(console)
-    report.write(out, for_papers=True)
+    remedy = "Move them, or choose another folder with --out."
+    report.write(out, for_papers=True, notes=left_out, remedy=remedy)
     console.print(f"Open {out / 'report.html'}. Tables and figures are in {out / 'report'}")
     return 0
 

@@ -52,6 +52,8 @@ def _reproduce(arguments: argparse.Namespace, configs: Composer, console: Consol
             raise UsageError(f"{name} has no record. Leave out --recorded to make one.")
         _print_claims(record, paper, console)
         return 0
+    if not arguments.dry_run and not outcomes.changes_in(overrides):
+        record_files.check_is_free(folder)
     if paper.untrained is not None:
         outcome = outcomes.from_counting(name, paper, overrides, configs)
     else:

@@ -10,6 +10,7 @@ from typing import Any
 from sparsetrain.analysis import labels
 from sparsetrain.analysis.runs import Run
 from sparsetrain.experiments.kinds import SINGLE_RUN
+from sparsetrain.experiments.single_run import narrowed_sparsity
 from sparsetrain.records.run_folder import Result
 
 
@@ -80,9 +81,8 @@ def group_runs(runs: Iterable[Run]) -> list[Group]:
 
 def sparsity_of(group: Group) -> float:
     """The mean sparsity or, for a narrowed dense network, the sparsity that it stands for."""
-    method = group.runs[0].config["method"]
-    if group.settings["method"] == "small_dense":
-        return float(method["sparsity"])
+    if (sparsity := narrowed_sparsity(group.runs[0].config)) is not None:
+        return sparsity
     return statistics.fmean(result["sparsity"] for result in group.results)
 
 

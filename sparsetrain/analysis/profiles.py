@@ -26,7 +26,7 @@ _CHOSEN = f"At most {_MOST_PANELS} panels are drawn, with {_MOST_CURVES} sparsit
 def training_curves(groups: Sequence[Group], runs: Sequence[Run]) -> Plot | None:
     panels = _panels(groups, lambda group: _accuracy_curve(group.runs, group.stage))
     for run in _spread([run for run in runs if not run.finished], 3):
-        rows = [row for row in run.rows() if row["stage"] not in run.stages]
+        rows = [row for row in run.readable_rows() if row["stage"] not in run.stages]
         if rows and (curve := _accuracy_curve([run], rows[-1]["stage"])):
             panels[f"{rows[-1]['stage']} of {run.path.absolute().name}"] = {"unfinished": curve}
     caption = f"The mean over seeds, within one standard deviation. {_CHOSEN}"
@@ -87,9 +87,10 @@ def _spread(items: Sequence[T], most: int) -> list[T]:
 def _accuracy_curve(runs: Sequence[Run], stage: str) -> _Curve:
     """At the steps where every run was tested."""
     by_step = defaultdict(list)
-    for row in (row for run in runs for row in run.rows(stage) if "test_accuracy" in row):
+    logs = [rows for run in runs if (rows := run.readable_rows(stage))]
+    for row in (row for rows in logs for row in rows if "test_accuracy" in row):
         by_step[row["step"]].append(row["test_accuracy"])
-    steps = sorted(step for step, values in by_step.items() if len(values) == len(runs))
+    steps = sorted(step for step, values in by_step.items() if len(values) == len(logs))
     return {step: Stat.of(by_step[step]) for step in _spread(steps, _MOST_POINTS)}
 
 

@@ -1,6 +1,8 @@
 """Run folders as they are now, finished or not. Loading one reads no tensors."""
 
 import os
+import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +12,7 @@ from torch import Tensor
 
 from sparsetrain.errors import UsageError
 from sparsetrain.experiments.kinds import ExperimentSettings, Kind, kind_of
+from sparsetrain.files import DamagedFileError
 from sparsetrain.records.metrics_log import Row, read_rows
 from sparsetrain.records.run_folder import Result, RunFolder, run_folders
 
@@ -29,7 +32,8 @@ class Run:
     def finished(self) -> bool:
         # The earliest configs do not list their stages.
         planned = self.config.get("stages") or self.experiment.stage_names()
-        return all(stage in self.stages for stage in planned)
+        skipped = self.config.get("skipped_stages", ())
+        return all(stage in self.stages or stage in skipped for stage in planned)
 
     @property
     def kind(self) -> Kind:
@@ -38,6 +42,19 @@ class Run:
     @cached_property
     def experiment(self) -> ExperimentSettings:
         return self.kind.settings_in(self.config)
+
+    @cached_property
+    def class_names(self) -> list[str] | None:
+        """By class index. None if the data names none, or the run did not save them."""
+        return RunFolder(self.path).class_names()
+
+    def readable_rows(self, stage: str | None = None) -> list[Row]:
+        """Like `rows`, but a damaged log gives a warning and no rows, so that a report goes on."""
+        try:
+            return self.rows(stage)
+        except (UsageError, OSError) as error:
+            warnings.warn(f"{error} The curves of this run are left out.", stacklevel=1)
+            return []
 
     def rows(self, stage: str | None = None) -> list[Row]:
         """The logged rows, of one stage or of all."""
@@ -56,15 +73,56 @@ class Run:
 
 
 def load_run(folder: RunFolder) -> Run:
-    return Run(folder.path, folder.config(), {each["name"]: each for each in folder.summary()})
+    run = Run(folder.path, folder.config(), {each["name"]: each for each in _results(folder)})
+    try:
+        next(run.experiment.stage_names())
+    except (UsageError, TypeError, AttributeError) as error:
+        raise DamagedFileError(f"{folder.path / 'config.yaml'} is damaged: {error}") from None
+    return run
 
 
 def load_runs(*paths: str | os.PathLike[str]) -> list[Run]:
-    """Every run at or below the given folders, once."""
+    """Every run at or below the given folders, once. A damaged one is left out, with a warning."""
+    return load_sound_runs(find_runs(paths))[0]
+
+
+def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[RunFolder]:
     folders: dict[Path, RunFolder] = {}
     for path in paths:
         if not (found := run_folders(Path(path).expanduser())):
             raise UsageError(f"There is no run folder at or below {path}.")
         for folder in found:
             folders.setdefault(folder.path.resolve(), folder)
-    return [load_run(folder) for folder in folders.values()]
+    return list(folders.values())
+
+
+def load_sound_runs(folders: Iterable[RunFolder]) -> tuple[list[Run], list[str]]:
+    """The runs that can be read, and a line for each that cannot. If none can, that is an error."""
+    runs, faults = [], {}
+    for folder in folders:
+        try:
+            runs.append(load_run(folder))
+        except (UsageError, OSError) as error:
+            faults[folder.path] = str(error)
+    if faults and not runs:
+        raise DamagedFileError("\n".join(faults.values()))
+    left_out = [f"The run {path} is left out. {fault}" for path, fault in faults.items()]
+    for line in left_out:
+        warnings.warn(line, stacklevel=2)
+    return runs, left_out
+
+
+def _results(folder: RunFolder) -> list[Result]:
+    """Each stage's own result is the record. summary.json serves a copy that has no stages."""
+    if not (folder.path / "stages").exists():
+        if results := folder.summary():
+            warnings.warn(
+                "A run has no stages folder, so its summary.json is reported in their place.",
+                stacklevel=2,
+            )
+        return results
+    try:
+        folder.summary()
+    except DamagedFileError as error:
+        warnings.warn(f"{error} Each stage's result.json is used.", stacklevel=2)
+    return folder.results()

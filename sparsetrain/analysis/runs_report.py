@@ -12,10 +12,20 @@ from sparsetrain import files
 from sparsetrain.analysis import diagnostics, profiles, table_formats, tables, tradeoffs
 from sparsetrain.analysis.drawing import Plot
 from sparsetrain.analysis.groups import group_runs
+from sparsetrain.analysis.labels import as_text
 from sparsetrain.analysis.runs import Run, load_run
 from sparsetrain.errors import UsageError
+from sparsetrain.records.own_files import OwnFiles
 from sparsetrain.records.run_folder import RunFolder
 
+_FIGURES = ("sparsity", "flops", "interpolation", "training", "layers")
+_SHEETS = ("results", "seeds", "structure", "overlap", "classes")
+#: One of these that an earlier report wrote, and this one lacks, would pass for current.
+_PAPER_FILES = (
+    *(f"report/{name}.{suffix}" for name in _FIGURES for suffix in ("png", "pdf")),
+    *(f"report/{name}.csv" for name in _SHEETS),
+    *("report/results.md", "report/results.tex"),
+)
 _TEMPLATE = Path(__file__).with_name("report.html.jinja")
 
 
@@ -34,9 +44,21 @@ class RunsReport:
         if note := self._unfinished():
             console.print(note)
 
-    def write(self, folder: Path, for_papers: bool, notes: Sequence[str] = ()) -> None:
-        """report.html and, `for_papers`, each table and figure as files in report/."""
-        groups, beside = self.groups, folder / "report"
+    def write(
+        self, folder: Path, for_papers: bool, notes: Sequence[str] = (), remedy: str | None = None
+    ) -> None:
+        """Write report.html and, `for_papers`, each table and figure as files in report/.
+
+        A file of the user's that is in the way is kept. With a `remedy`, nothing is written then.
+        """
+        contents, own = self.contents(for_papers, notes), OwnFiles(folder)
+        if remedy is not None:
+            own.refuse_foreign(contents, remedy)
+        own.write(contents, outdated=_PAPER_FILES if for_papers else ())
+
+    def contents(self, for_papers: bool, notes: Sequence[str] = ()) -> dict[str, bytes]:
+        """The report's files, by their paths in its folder."""
+        groups = self.groups
         details = {
             "structure": diagnostics.structure_table(groups),
             "overlap": diagnostics.overlap_table(groups),
@@ -68,9 +90,8 @@ class RunsReport:
             for name, table in sheets.items():
                 if table.rows:
                     written[f"{name}.csv"] = table_formats.as_csv(table).encode()
-        if for_papers:
-            _replace_files(beside, written)
-        files.write_bytes(folder / "report.html", html.encode(errors="replace"))
+        beside = {f"report/{name}": data for name, data in written.items()}
+        return {**beside, "report.html": html.encode(errors="replace")}
 
     def _plots(self) -> list[Plot]:
         groups = self.groups
@@ -96,22 +117,12 @@ class RunsReport:
 
 
 def conclude_run(folder: RunFolder, console: Console) -> None:
+    """Print a finished run's table, and write its page and its figure."""
     run = load_run(folder)
-    report = RunsReport([run], folder.path.absolute().name)
-    report.write(folder.path, for_papers=False)
-    files.write_bytes(folder.path / "curve.png", report.curve.render("png")[0])
+    report = RunsReport([run], as_text(folder.path.absolute().name))
+    contents = report.contents(for_papers=False) | {"curve.png": report.curve.render("png")[0]}
+    written = OwnFiles(folder.path).write(contents)
     table = report.results if run.kind.has_own_measures else tables.rounds_table(run)
     table_formats.print_table(table, console)
-    console.print(f"The results, curve.png and report.html are in {folder.path}")
-
-
-def _replace_files(folder: Path, contents: dict[str, bytes]) -> None:
-    """An earlier report's file that this one lacks would pass for current, so it goes."""
-    figures = ("sparsity", "flops", "interpolation", "training", "layers")
-    sheets = ("results", "seeds", "structure", "overlap", "classes")
-    ours = [f"{name}.{suffix}" for name in figures for suffix in ("png", "pdf")]
-    for name in (*ours, *(f"{name}.csv" for name in sheets), "results.md", "results.tex"):
-        if name in contents:
-            files.write_bytes(folder / name, contents[name])
-        else:
-            (folder / name).unlink(missing_ok=True)
+    pages = f", {' and '.join(sorted(written))}" if written else ""
+    console.print(f"The results{pages} are in {folder.path}")

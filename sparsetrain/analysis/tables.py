@@ -143,7 +143,7 @@ def _state(run: Run) -> str:
     if run.finished:
         return "finished"
     state = "running" if RunFolder(run.path).is_held() else "stopped"
-    rows = run.rows()
+    rows = run.readable_rows()
     return (
         f"{state}, last logged {rows[-1]['stage']} at step {rows[-1]['step']:,}" if rows else state
     )

@@ -1,6 +1,7 @@
 """How a command talks to its user: short messages for what the user can mend."""
 
 import errno
+import io
 import logging
 import os
 import sys
@@ -8,6 +9,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 from rich.console import Console
 
 from sparsetrain.errors import UsageError
@@ -19,6 +21,8 @@ def is_first_process() -> bool:
 
 
 def make_console() -> Console:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A file's name need not be valid text.
+        sys.stdout.reconfigure(errors="backslashreplace")
     return Console(quiet=not is_first_process(), markup=False, highlight=False, soft_wrap=True)
 
 
@@ -26,6 +30,13 @@ def explain(error: BaseException) -> str | None:
     """A message for an error that needs no traceback."""
     if isinstance(error, UsageError):
         return str(error)
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    ):
+        return (
+            "There is not enough memory. Lower train.batch_size or the size of the model or the "
+            f"images, or raise train.accumulate. {error}"
+        )
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return (
             f"The disk is full ({error.strerror}). The last good state is kept. Free some space, "
@@ -38,7 +49,12 @@ def explain(error: BaseException) -> str | None:
 
 def say(text: str) -> None:
     if is_first_process():
-        print(text, file=sys.stderr)
+        print(printable(text), file=sys.stderr)
+
+
+def printable(text: str) -> str:
+    """`text` with escapes for the bytes of a file's name that are not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 
-from sparsetrain.cli.messages import explain, plain_messages, say
+from sparsetrain.cli.messages import explain, plain_messages, printable, say
 from sparsetrain.training.hardware import leave_ranks
 from sparsetrain.training.interruptions import Interrupted
 
@@ -24,7 +24,7 @@ def exit_status(action: Callable[[], int]) -> int:
             if (message := explain(error)) is None:
                 raise
             # From every rank: the cause may be known to one only, such as a corrupt image.
-            print(f"Error: {message}", file=sys.stderr)
+            print(f"Error: {printable(message)}", file=sys.stderr)
             return 1
         finally:
             leave_ranks()

@@ -15,7 +15,8 @@ from hydra.errors import HydraException, OverrideParseException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from sparsetrain import files
+from sparsetrain import bounded_yaml, files
+from sparsetrain.config import limits
 from sparsetrain.errors import UsageError, suggest
 from sparsetrain.models.zoo import torchvision_names
 from sparsetrain.sparsity.parts.patterns import NOfM, as_pattern
@@ -25,7 +26,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 PATH_KEYS = (
     *("out", "data.root", "data.cache", "data.labels", "data.url"),
-    *("model.weights", "start.run", "hydra.sweep.dir"),
+    *("model.weights", "start.run", "method.masks", "hydra.sweep.dir"),
 )
 _SWEEP_GROUPS = ("sweep", "launcher")
 
@@ -103,7 +104,10 @@ class Composer:
         try:
             with initialize_config_dir(str(self.folder), version_base="1.3"):
                 config = compose(name, overrides)
+            limits.check_interpolations(cast(dict[str, Any], OmegaConf.to_container(config)))
             plain = OmegaConf.to_container(config, resolve=resolve, throw_on_missing=resolve)
+        except RecursionError:
+            raise UsageError(_circular_defaults(self.folder)) from None
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
             raise UsageError(_explained(error, self.folder, overrides)) from None
         return cast(dict[str, Any], plain)
@@ -112,17 +116,21 @@ class Composer:
 def quoted(override: str) -> str:
     """Quote a path, or text that Hydra's grammar rejects, such as `~` and accents."""
     key, equals, value = override.partition("=")
-    if not equals or value in ("", "null") or value[0] in "'\"[{":
+    limits.check_nesting(override)
+    if not equals or value in ("", "null") or value[0] in "'\"":
         return override
-    if key.lstrip("+") not in PATH_KEYS:
-        try:
-            OverridesParser.create().parse_overrides([override])
-        except OverrideParseException:
-            pass
-        else:
-            return override
+    if key.lstrip("+") not in PATH_KEYS and (value[0] in "[{" or _parses(override)):
+        return override
     # Hydra reads a backslash as an escape only in front of a quote.
     return key + "='" + re.sub(r"(\\*)('|$)", _escaped, value) + "'"
+
+
+def _parses(override: str) -> bool:
+    try:
+        OverridesParser.create().parse_overrides([override])
+    except OverrideParseException:
+        return False
+    return True
 
 
 def _escaped(found: re.Match[str]) -> str:
@@ -152,7 +160,8 @@ def composer(config_dirs: Sequence[str] = ()) -> Iterator[Composer]:
             for path in paths:
                 target = (folder / path.relative_to(source)).with_suffix(".yaml")
                 target.parent.mkdir(parents=True, exist_ok=True)
-                target.write_text(_header_first(files.read_text(path)), encoding="utf-8")
+                bounded_yaml.check_limits(text := files.read_text(path), path)
+                target.write_text(_header_first(text), encoding="utf-8")
         yield Composer(folder)
 
 
@@ -182,6 +191,8 @@ def _dotted(config: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
 
 def _explained(error: Exception, folder: Path, overrides: Sequence[str]) -> str:
     message = str(error).replace(f"{folder}/", "").partition("\nConfig search path")[0].strip()
+    if isinstance(error, OverrideParseException):
+        return explained_grammar(error)
     if "Ambiguous value" in message:
         return f"{message.splitlines()[0]}. For several runs add -m; for a list write [a,b]."
     if unknown := re.match(r"Could not override '([^']+)'", message):
@@ -193,6 +204,30 @@ def _explained(error: Exception, folder: Path, overrides: Sequence[str]) -> str:
         return f"{message.partition('. ')[0]}. Leave out the plus sign, or give it only once."
     cause = f": {error.__cause__}" if message.startswith("In '") and error.__cause__ else ""
     return (message + cause).replace(f"{folder}/", "").partition("\n    full_key")[0]
+
+
+def explained_grammar(error: OverrideParseException) -> str:
+    return (
+        f"{error.override} cannot be read ({str(error).strip().splitlines()[0]}). Write a list as "
+        "[a,b] and a mapping as {a:1}. Put text with brackets in two pairs of "
+        "quotes: \"key='[a]b'\"."
+    )
+
+
+def _circular_defaults(folder: Path) -> str:
+    """Name the user's files that have a defaults list. Ours are known to have no circle."""
+    suspects = [
+        path.relative_to(folder).as_posix()
+        for path in _yaml_files(folder)
+        if re.search(r"^defaults:", text := files.read_text(path), re.MULTILINE)
+        and not (
+            (ours := CONF / path.relative_to(folder)).exists() and files.read_text(ours) == text
+        )
+    ]
+    return (
+        "The config never ends: a defaults list includes itself, directly or through another file, "
+        f"or ${{…}} references go too deep. See {', '.join(suspects) or 'the overrides'}."
+    )
 
 
 def _nearest_key(wrong: str, folder: Path, overrides: Sequence[str]) -> str:

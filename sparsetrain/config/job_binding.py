@@ -10,9 +10,11 @@ from typing import Any, get_type_hints
 from torch import nn
 
 from sparsetrain.config.binding import Section, bind, bind_target, check_type
+from sparsetrain.config.limits import check_numbers
 from sparsetrain.errors import UsageError, suggest
+from sparsetrain.experiments.architectures import MODEL_ARGUMENTS
 from sparsetrain.experiments.config_keys import DataKeys, ModelKeys, TopLevel
-from sparsetrain.experiments.job import MODEL_ARGUMENTS, Job
+from sparsetrain.experiments.job import Job
 from sparsetrain.experiments.kinds import KINDS, Kind, kind_of, kinds_in
 from sparsetrain.experiments.lottery import NOT_ONE_SHOT
 from sparsetrain.experiments.start_settings import StartSettings
@@ -29,6 +31,7 @@ def bind_job(composed: Mapping[str, Any]) -> Job:
     """Check all that can be checked without the data and the device, and fill in the defaults."""
     config = copy.deepcopy(dict(composed))
     _check_top_level(config)
+    check_numbers(config)
     kind = kind_of(config)
     own_section = config[kind.name] if kind.has_section else {}
     start = bind(StartSettings, "start", config["start"])()

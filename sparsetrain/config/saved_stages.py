@@ -8,9 +8,11 @@ from torch import nn
 
 from sparsetrain import methods
 from sparsetrain.config.job_binding import bind_model
+from sparsetrain.config.limits import check_numbers
 from sparsetrain.errors import UsageError
-from sparsetrain.experiments.job import fitted_to
-from sparsetrain.experiments.single_run import narrowed
+from sparsetrain.experiments.architectures import fitted_to
+from sparsetrain.experiments.single_run import narrowed, narrowed_sparsity
+from sparsetrain.models.weights import fitted
 from sparsetrain.records.run_folder import RunFolder
 from sparsetrain.sparsity.sparsifier import sparsify
 
@@ -38,12 +40,18 @@ def load_stage(path: Path, stage: str | None, allow_import: bool) -> SavedStage:
             f"This run's model is {package}.{function}, and building it runs that code. If you "
             "trust the run folder, add --allow-import."
         )
-    inputs = config["inputs"]
-    build = fitted_to(bind_model(config["model"]), inputs["input_shape"], inputs["classes"])
-    if config["method"]["_target_"] == "sparsetrain.methods.small_dense":
-        build = narrowed(build, methods.small_dense(config["method"]["sparsity"]))
-    model = build()
-    model.load_state_dict(folder.load_tensors(stage, "weights"))
+    inputs, weights = config["inputs"], folder.load_tensors(stage, "weights")
+    try:
+        check_numbers(config)
+        build = fitted_to(bind_model(config["model"]), inputs["input_shape"], inputs["classes"])
+        if (sparsity := narrowed_sparsity(config)) is not None:
+            build = narrowed(build, methods.small_dense(sparsity))
+        model = build()
+        model.load_state_dict(fitted(weights, model, key=f"stage {stage}"))
+    except UsageError as error:
+        raise UsageError(
+            f"The model that {folder.path / 'config.yaml'} describes cannot be rebuilt. {error}"
+        ) from None
     masks = {name: m for name, m in folder.load_tensors(stage, "masks").items() if not m.all()}
     sparsify(model, None, methods.fixed(masks))
     architecture = {"name": function, "arguments": build.keywords}

@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from sparsetrain.errors import UsageError
-from sparsetrain.files import atomic, cache_folder
+from sparsetrain.files import atomic, cache_folder, remove_leftovers
 
 _TIMEOUT_SECONDS = 30
 logger = logging.getLogger(__name__)
@@ -33,6 +33,7 @@ def fetch(mirrors: Sequence[str], name: str, md5: str, folder: Path) -> None:
     with FileLock(folder / f".{name}.lock"):  # Ranks and parallel jobs download once.
         if (folder / name).exists():
             return
+        remove_leftovers(folder, name.__eq__)
         for mirror in mirrors:
             url = f"{mirror.rstrip('/')}/{name}"
             logger.info("Downloading %s to %s", url, folder)

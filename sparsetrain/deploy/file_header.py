@@ -11,6 +11,7 @@ from sparsetrain import files, models
 from sparsetrain.errors import UsageError
 
 FORMAT = 1
+ONNX_FORMAT_KEY = "sparsetrain_format"
 PathLike = str | os.PathLike[str]
 Architecture = Mapping[str, Any]
 """The `name` of a function in `sparsetrain.models`, and its `arguments`."""
@@ -24,7 +25,28 @@ def write_export(
     **more: Any,
 ) -> None:
     header = {"format": FORMAT, "kind": kind, "architecture": architecture, **more}
-    files.save_tensors(Path(path).expanduser(), tensors, header)
+    files.save_tensors(free_path(path), tensors, header)
+
+
+def free_path(path: PathLike) -> Path:
+    """`path`, unless an export there would replace anything but an earlier export."""
+    target = Path(path).expanduser()
+    if target.exists() and not (target.is_file() and _is_empty_or_export(target)):
+        raise UsageError(
+            f"{target} exists and is no export of sparsetrain's, so it was kept. Move it, or "
+            "write somewhere else."
+        )
+    files.remove_leftovers(target.parent, target.name.__eq__)
+    return target
+
+
+def _is_empty_or_export(path: Path) -> bool:
+    if "kind" in (files.header_of(path) or {}):
+        return True
+    with path.open("rb") as file:  # An ONNX file ends with its metadata, apart from functions.
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(size - (1 << 20), 0))
+        return size == 0 or ONNX_FORMAT_KEY.encode() in file.read()
 
 
 def read_export(

@@ -4,14 +4,13 @@ import importlib.util
 import logging
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sparsetrain import files
-from sparsetrain.deploy.file_header import FORMAT, PathLike
+from sparsetrain.deploy.file_header import FORMAT, ONNX_FORMAT_KEY, PathLike, free_path
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.masking.baking import bake
 
@@ -26,6 +25,7 @@ def save_onnx(model: nn.Module, path: PathLike, example: Tensor) -> None:
     """Export with a free batch size. Nothing is written unless onnxruntime agrees on `example`."""
     if not is_available():
         raise UsageError(INSTALL_ADVICE)
+    target = free_path(path)
     plain, example = bake(model).cpu().eval(), example.cpu()
     traced = torch.cat([example, example])  # A batch of one would be taken for a constant.
     logger = logging.getLogger("torch.onnx")
@@ -45,7 +45,7 @@ def save_onnx(model: nn.Module, path: PathLike, example: Tensor) -> None:
             )
     finally:
         logger.setLevel(level)
-    program.model.metadata_props["sparsetrain_format"] = str(FORMAT)
+    program.model.metadata_props[ONNX_FORMAT_KEY] = str(FORMAT)
     content = program.model_proto.SerializeToString()
     with torch.no_grad():
         expected, found = plain(example), onnx_runner(content)(example)
@@ -55,7 +55,7 @@ def save_onnx(model: nn.Module, path: PathLike, example: Tensor) -> None:
         raise UsageError(
             f"onnxruntime differs from PyTorch by {(found - expected).abs().max():.3g}."
         )
-    files.write_bytes(Path(path).expanduser(), content)
+    files.write_bytes(target, content)
 
 
 def onnx_runner(content: bytes) -> Callable[[Tensor], Tensor]:

@@ -1,6 +1,5 @@
 """One run, with every section of its config checked and bound."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -13,6 +12,7 @@ from torch import nn
 
 from sparsetrain.data.dataset import Dataset
 from sparsetrain.errors import UsageError
+from sparsetrain.experiments.architectures import fitted_to
 from sparsetrain.experiments.config_keys import identity_of
 from sparsetrain.experiments.intervals import Intervals
 from sparsetrain.experiments.kinds import ExperimentSettings, Kind
@@ -33,8 +33,6 @@ from sparsetrain.training.checkpoints import CheckpointSettings
 from sparsetrain.training.trainer import Recipe
 
 DEFAULT_PARENT = Path("results/runs")
-#: A model's target is given these from the data, if it has such arguments.
-MODEL_ARGUMENTS = ("input_shape", "classes")
 #: What makes a first trainer quick to build on any machine, and hides no mistake in the config.
 _REHEARSAL: dict[str, Any] = {
     **{"precision": "fp32", "compile": False, "channels_last": False, "fused": False},
@@ -116,12 +114,3 @@ class Job:
     def _folder_name(self, config: Mapping[str, Any]) -> str:
         choices = "-".join(choice(config, group) for group in ("data", "model", "method"))
         return f"{self.kind.name}-{choices}-seed{config['seed']}-{identity_of(config).digest}"
-
-
-def fitted_to(
-    architecture: "partial[nn.Module]", input_shape: object, classes: int
-) -> "partial[nn.Module]":
-    """`architecture` with the data's shape and classes, if it asks for them."""
-    takes = inspect.signature(architecture).parameters
-    known = dict(zip(MODEL_ARGUMENTS, (input_shape, classes), strict=True))
-    return partial(architecture, **{key: value for key, value in known.items() if key in takes})

@@ -11,6 +11,8 @@ from sparsetrain.errors import UsageError
 from sparsetrain.experiments.stage_log import Stage
 from sparsetrain.experiments.stages import StageRunner
 from sparsetrain.experiments.workbench import Workbench
+from sparsetrain.methods import small_dense
+from sparsetrain.records.identity import Config, choice
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.narrowing import Narrowing
 from sparsetrain.training.trainer import Trainer
@@ -63,3 +65,9 @@ def narrowed(architecture: Callable[..., nn.Module], narrowing: Narrowing) -> "p
         raise UsageError("method=small_dense needs a model with a width key.")
     factor = narrowing.width(lambda factor: architecture(width=factor * width.default))
     return partial(architecture, width=factor * width.default)
+
+
+def narrowed_sparsity(config: Config) -> float | None:
+    """For a saved run of a narrowed dense network, the sparsity that it stands for."""
+    method = config["method"]
+    return method.get("sparsity") if choice(config, "method") == small_dense.__name__ else None

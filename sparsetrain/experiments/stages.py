@@ -8,6 +8,7 @@ from typing import Protocol
 from torch import Tensor
 
 from sparsetrain import ranks
+from sparsetrain.errors import UsageError
 from sparsetrain.experiments.intervals import Intervals
 from sparsetrain.experiments.stage_log import Stage, StageLog
 from sparsetrain.records.recorder import Recorder
@@ -49,7 +50,13 @@ class StageRunner:
         intervals = Intervals(trainer.settings, self._checkpoint, trainer.timeline)
         checkpoints = Checkpoints(self._folder.stage(stage.name))
         if (state := ranks.on_main(checkpoints.load)) is not None:
-            trainer.load_state_dict(state)
+            try:
+                trainer.load_state_dict(state)
+            except (UsageError, RuntimeError, KeyError) as error:
+                raise UsageError(
+                    f"The checkpoint in {checkpoints.folder} does not fit this run. Delete that "
+                    f"folder to start the stage again. {error!s:.300}"
+                ) from None
         del state
         position = (stage.name, trainer.start, trainer.step, trainer.end)
         ranks.on_main(lambda: self._recorder.begin_stage(*position))

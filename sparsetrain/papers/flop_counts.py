@@ -7,7 +7,8 @@ import torch
 from sparsetrain.config.job_binding import bind_model
 from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError
-from sparsetrain.experiments.job import Job, fitted_to
+from sparsetrain.experiments.architectures import fitted_to
+from sparsetrain.experiments.job import Job
 from sparsetrain.sparsity.first_masks import set_up
 from sparsetrain.sparsity.inspection.flops import weight_uses
 from sparsetrain.sparsity.layers.names import Masks, named_tensors

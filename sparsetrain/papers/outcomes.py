@@ -52,7 +52,7 @@ class Outcome:
 
 def plan_sweep(name: str, paper: Paper, overrides: Sequence[str], composer: Composer) -> Sweep:
     sweep = Sweep([f"+sweep={FOLDER}{name}", *overrides], composer)
-    if not _changes(overrides):  # A shortened sweep may well lack a claim's stage.
+    if not changes_in(overrides):  # A shortened sweep may well lack a claim's stage.
         stages = [(j.overrides, s, j.config["seed"]) for j in sweep.jobs for s in j.stages]
         check_selectors(paper, [_described(*stage) for stage in stages])
     return sweep
@@ -60,7 +60,7 @@ def plan_sweep(name: str, paper: Paper, overrides: Sequence[str], composer: Comp
 
 def from_runs(name: str, paper: Paper, overrides: Sequence[str], sweep: Sweep) -> Outcome:
     measures = dict.fromkeys((*_MEASURES, paper.measure, *(c.measure for c in paper.claims)))
-    values, changes = [], _changes(overrides)
+    values, changes = [], changes_in(overrides)
     for job in sweep.jobs:
         run = load_run(job.folder)
         for stage in job.stages:
@@ -86,7 +86,7 @@ def from_counting(name: str, paper: Paper, overrides: Sequence[str], composer: C
         values.append(_described(own, "train", job.config["seed"]) | flops)
         label = ", ".join(o.partition("=")[2] for o in own if key_of(o) in _NAMING)
         rows.append({"job": label, **flops})
-    if not _changes(overrides):
+    if not changes_in(overrides):
         check_selectors(paper, values)
     columns = [
         Column("job", "job"),
@@ -94,7 +94,7 @@ def from_counting(name: str, paper: Paper, overrides: Sequence[str], composer: C
         *(Column(f"{kind}_flops", f"{kind} FLOPs", ".2e") for kind in _SHARES.values()),
     ]
     environment = provenance.environment(torch.device("cpu"))
-    record = Record(_command(name, overrides), _changes(overrides), [environment], values)
+    record = Record(_command(name, overrides), changes_in(overrides), [environment], values)
     table = Table("FLOPs", columns, rows, "Counted from the masks and schedules, with no training.")
     plot = Plot("flops", "FLOPs relative to dense", "", partial(_draw_shares, rows))
     return Outcome(record, table, plot, DEFAULT_PARENT / name)
@@ -105,12 +105,13 @@ def _is_harmless(override: str) -> bool:
     return any(key == each or key.startswith(f"{each}.") for each in _HARMLESS)
 
 
-def _changes(overrides: Sequence[str]) -> list[str]:
+def changes_in(overrides: Sequence[str]) -> list[str]:
+    """The overrides that change what is run, and so make it no reproduction."""
     return [_without_path(each) for each in overrides if not _is_harmless(each)]
 
 
 def _described(overrides: Sequence[str], stage: str, seed: int) -> dict[str, Any]:
-    return describe_stage(_changes(overrides), stage, seed)
+    return describe_stage(changes_in(overrides), stage, seed)
 
 
 def _command(name: str, overrides: Sequence[str]) -> str:

@@ -11,8 +11,10 @@ from sparsetrain.analysis.table_formats import Column, Table, as_markdown, markd
 from sparsetrain.config.composing import CONF
 from sparsetrain.errors import UsageError
 from sparsetrain.papers.claims import Paper, Verdict, judge
+from sparsetrain.records.own_files import OwnFiles
 
 FORMAT = 1
+_FILES = ("figure.png", "README.md", "values.json")
 _SHIPPED = CONF.with_name("results")
 _BOUNDS = {"within": "±{}", "at_least": "−{}, no upper limit", "at_most": "+{}, no lower limit"}
 
@@ -44,18 +46,24 @@ def read_record(name: str, results: Path) -> Record | None:
         content = json.loads(files.read_text(path))
         if (version := content.pop("format")) <= FORMAT:
             return Record(**content)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise files.DamagedFileError(f"{path} is damaged: {error}") from None
     raise UsageError(f"A newer sparsetrain wrote {path} (format {version}). Upgrade.")
 
 
+def check_is_free(folder: Path) -> None:
+    """Refuse a folder in which a record would replace a file of the user's."""
+    OwnFiles(folder).refuse_foreign(_FILES, "Move them, or choose another folder with --results.")
+
+
 def write_record(folder: Path, record: Record, paper: Paper, table: Table, plot: Plot) -> None:
-    files.write_bytes(folder / "figure.png", plot.render("png")[0])
-    files.write_text(folder / "README.md", _page(record, paper, table, plot))
+    check_is_free(folder)
     content = {"format": FORMAT, **asdict(record), "values": []}
     rows = ",\n".join(f"    {json.dumps(row)}" for row in record.values)  # One line each.
     text = json.dumps(content, indent=2).removesuffix("[]\n}")
-    files.write_text(folder / "values.json", f"{text}[\n{rows}\n  ]\n}}\n")
+    values = f"{text}[\n{rows}\n  ]\n}}\n"
+    contents = plot.render("png")[0], _page(record, paper, table, plot).encode(), values.encode()
+    OwnFiles(folder).write(dict(zip(_FILES, contents, strict=True)))
 
 
 def claims_table(record: Record, paper: Paper) -> Table:

@@ -3,10 +3,13 @@
 import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from sparsetrain import files
+from sparsetrain.records import schemas
+from sparsetrain.records.schemas import LoggedRow
 
 Row = dict[str, Any]
 
@@ -17,14 +20,16 @@ def read_rows(path: Path) -> Iterator[Row]:
         return
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         for number, line in enumerate(file, 1):
-            try:
-                if line.strip():
-                    yield json.loads(line)
-            except ValueError:
-                if line.endswith("\n"):
-                    raise files.DamagedFileError(
-                        f"Line {number} of {path} is damaged. Delete it to go on."
-                    ) from None
+            row = _parsed(line)
+            if line.strip() and (row is not None or line.endswith("\n")):
+                schemas.check(LoggedRow, row, f"Line {number} of {path}", "Delete it to go on.")
+                yield row
+
+
+def _parsed(line: str | bytes) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(line)
+    return None
 
 
 class MetricsLog:
@@ -33,7 +38,11 @@ class MetricsLog:
         self._last_steps: dict[str, int] = {}
         self.count = 0
         if path.exists() and not (content := path.read_bytes()).endswith(b"\n"):
-            os.truncate(path, content.rfind(b"\n") + 1)  # A row that a crash cut short.
+            last_line = content.rfind(b"\n") + 1
+            if _parsed(content[last_line:]) is None:  # A row that a crash cut short.
+                os.truncate(path, last_line)
+            else:  # An editor has dropped the newline.
+                files.write_bytes(path, content + b"\n")
         self._scan()
 
     def rows(self) -> Iterator[Row]:

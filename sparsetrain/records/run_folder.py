@@ -2,28 +2,33 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pydantic
 import yaml
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from sparsetrain import files
+from sparsetrain import bounded_yaml, files
 from sparsetrain.errors import UsageError, suggest
+from sparsetrain.records import schemas
 from sparsetrain.records.identity import Config, Identity
 
 FORMAT = 1
 Result = dict[str, Any]
 #: What a run adds to its saved config, besides `inputs`. None of it is part of the identity.
-RECORDED_KEYS = ("format", "environment", "stages", "concluded")
+RECORDED_KEYS = ("format", "environment", "stages", "skipped_stages", "concluded", "sources")
 _RECORDS = ("stages", "summary.json", "metrics.jsonl")
+WANDB_ID = "wandb/id"
+_CLASS_NAMES = "class_names.json"
+_WRITTEN = (*_RECORDS, _CLASS_NAMES, WANDB_ID, "report.html", "curve.png")
+_STAGE_FILE = re.compile(r"result\.json|(weights|masks|rewind|checkpoint-\d+)\.safetensors")
 _LOCK = ".lock"
-# libyaml, where PyYAML has it, reads a thousand configs several times as fast.
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,7 @@ class RunFolder:
         self._check_belongs_to(identity)
         created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / _LOCK)
+        lock, had_lock_file = FileLock(self.path / _LOCK), (self.path / _LOCK).exists()
         try:
             lock.acquire(timeout=0.2)  # Outlasts another process's `is_held`.
         except Timeout:
@@ -48,46 +53,61 @@ class RunFolder:
             ) from None
         try:
             self._check_belongs_to(identity)
-            for pattern in (".*", "stages/*/.*"):
-                for leftover in self.path.glob(pattern + files.PARTIAL_SUFFIX):
-                    leftover.unlink()
+            files.remove_leftovers(self.path, ("config.yaml", *_WRITTEN).__contains__)
+            for stage in self.path.glob("stages/*/"):
+                files.remove_leftovers(stage, _STAGE_FILE.fullmatch)
             yield
         finally:
             lock.release()
-            if not (self.path / "config.yaml").exists():  # Refused before it began.
+            if not (had_lock_file or self.is_run()):  # It never began.
                 with suppress(OSError):
                     Path(lock.lock_file).unlink(missing_ok=True)
                     for folder in created:
                         folder.rmdir()
+
+    def is_run(self) -> bool:
+        return (self.path / "config.yaml").exists()
 
     def config(self) -> dict[str, Any]:
         if not (self.path / "config.yaml").is_file():
             below = sorted(str(path.parent) for path in self.path.glob("*/config.yaml"))
             advice = f" Did you mean {below[0]}?" if below else ""
             raise UsageError(f"{self.path} is no run folder: it has no config.yaml.{advice}")
-        return _parsed(self.path / "config.yaml", lambda text: yaml.load(text, _LOADER))
+        return _read_record(self.path / "config.yaml", schemas.SavedConfig)
 
     def write_config(self, config: Config) -> None:
         text = yaml.safe_dump({"format": FORMAT, **config}, sort_keys=False, allow_unicode=True)
         files.write_text(self.path / "config.yaml", text)
+
+    def class_names(self) -> list[str] | None:
+        """None if the data names no classes, or if the run is from before they were saved."""
+        path = self.path / _CLASS_NAMES
+        return list(_read_record(path, schemas.ClassNames)["names"]) if path.exists() else None
+
+    def write_class_names(self, names: Sequence[str]) -> None:
+        if self.class_names() != list(names):  # Reading first refuses a file that is not ours.
+            files.write_text(self.path / _CLASS_NAMES, _as_json({"names": list(names)}))
 
     def result(self, stage: str) -> Result | None:
         """The result of a finished stage. It is written last, and so marks the stage as done."""
         path = self.stage(stage) / "result.json"
         if not path.exists():
             return None
-        result: Result = _parsed(path, json.loads)
+        remedy = f"Delete {self.stage(stage)} to train it again."
+        result = _read_record(path, schemas.StageResult, remedy)
         del result["format"]
         return result
 
     def results(self) -> list[Result]:
-        finished = [self.result(path.name) for path in self.path.glob("stages/*/")]
-        return sorted(filter(None, finished), key=lambda r: (r["round"], r["control"] or ""))
+        """Those of the finished stages. A copy that the user made of a stage's folder is none."""
+        found = {path.name: self.result(path.name) for path in self.path.glob("stages/*/")}
+        finished = [each for name, each in found.items() if each and each["name"] == name]
+        return sorted(finished, key=lambda r: (r["round"], r["control"] or ""))
 
     def summary(self) -> list[Result]:
-        """The results as of the latest stage to finish, from one file."""
+        """The copy of the results in summary.json, which is for the user and may be behind."""
         path = self.path / "summary.json"
-        return list(_parsed(path, json.loads)["stages"]) if path.exists() else []
+        return list(_read_record(path, schemas.Summary)["stages"]) if path.exists() else []
 
     def finished_stage(self, name: str | None) -> Result:
         """By default the last of the main line."""
@@ -103,9 +123,13 @@ class RunFolder:
 
     def is_finished(self, stages: Iterable[str]) -> bool:
         """Whether these stages are done, and the run did not die while it presented them."""
-        if any(self.result(stage) is None for stage in stages):
+        if not self.is_run():
             return False
-        return bool(self.config().get("concluded", True))  # The first release did not record it.
+        config = self.config()
+        skipped = config.get("skipped_stages", ())
+        if any(self.result(stage) is None and stage not in skipped for stage in stages):
+            return False
+        return bool(config.get("concluded", True))  # The first release did not record it.
 
     def is_held(self) -> bool:
         """Whether a process is running here."""
@@ -125,7 +149,10 @@ class RunFolder:
         name = result["name"]
         self.save_tensors(name, "weights", weights)
         self.save_tensors(name, "masks", masks)
-        files.write_text(self.stage(name) / "result.json", _as_json(result))
+        self.write_result(result)
+
+    def write_result(self, result: Result) -> None:
+        files.write_text(self.stage(result["name"]) / "result.json", _as_json(result))
         self.write_summary()
 
     def write_summary(self) -> None:
@@ -145,10 +172,13 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"out={self.path} is a file. Choose a folder.")
         if not saved.exists():
-            if taken := [name for name in _RECORDS if (self.path / name).exists()]:
+            taken = [name for name in _WRITTEN if os.path.lexists(self.path / name)]
+            if (self.path / _LOCK).exists() and (self.path / _LOCK).stat().st_size:
+                taken.append(_LOCK)  # Locking empties the file, and ours is empty already.
+            if taken:
                 raise UsageError(
-                    f"{self.path} has {taken[0]} but no config.yaml, so it is not known to be "
-                    "this run's. Choose another out=."
+                    f"{self.path} has {', '.join(taken)} but no config.yaml. It is no run's "
+                    "folder, and a run would write over that. Choose another out=."
                 )
             return
         try:
@@ -182,13 +212,17 @@ def _as_json(content: Mapping[str, Any]) -> str:
     return json.dumps({"format": FORMAT, **content}, indent=2, allow_nan=False) + "\n"
 
 
-def _parsed(path: Path, parse: Callable[[str], Any]) -> dict[str, Any]:
-    try:
-        content = parse(files.read_text(path))
-    except (ValueError, yaml.YAMLError) as error:
-        raise files.DamagedFileError(f"{path} is damaged: {error}") from None
+def _read_record(path: Path, schema: type[pydantic.BaseModel], remedy: str = "") -> dict[str, Any]:
+    if path.suffix == ".json":
+        content = files.read_json(path)
+    else:
+        try:
+            content = bounded_yaml.load(files.read_text(path), path)
+        except (ValueError, yaml.YAMLError) as error:
+            raise files.DamagedFileError(f"{path} is damaged: {error}") from None
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):
         raise files.DamagedFileError(f"{path} is damaged, or sparsetrain did not write it.")
     if content["format"] > FORMAT:
         raise UsageError(f"A newer sparsetrain wrote {path} (format {content['format']}). Upgrade.")
+    schemas.check(schema, content, path, remedy)
     return content

@@ -1,5 +1,6 @@
 """A copy of the local record in wandb. Nothing that goes wrong here stops a run."""
 
+import glob
 import netrc
 import os
 import secrets
@@ -16,7 +17,7 @@ from sparsetrain import files
 from sparsetrain.errors import check_at_least
 from sparsetrain.records.identity import Config
 from sparsetrain.records.metrics_log import Row
-from sparsetrain.records.run_folder import Result
+from sparsetrain.records.run_folder import WANDB_ID, Result
 
 _AXES = ("round", "step", "epoch", "total_step")
 
@@ -53,7 +54,10 @@ class WandbMirror:
         mode = resolved_mode(self._settings.mode)
         if mode == "disabled":
             return
-        self._superseded = list(self._folder.glob("wandb/offline-run-*"))
+        # wandb's folder may hold other projects' runs. Ours are those that end in our id.
+        if (id_file := self._folder / WANDB_ID).is_file():
+            pattern = f"wandb/offline-run-*-{glob.escape(id_file.read_text())}"
+            self._superseded = list(self._folder.glob(pattern))
         if mode == "online":
             with self._guarded("It logs offline instead"):
                 self._open(config, "online")
@@ -94,7 +98,7 @@ class WandbMirror:
     def _open(self, config: Config, mode: Literal["online", "offline"]) -> None:
         import wandb  # Slow to import, and not needed when disabled.
 
-        settings, id_file = self._settings, self._folder / "wandb" / "id"
+        settings, id_file = self._settings, self._folder / WANDB_ID
         if "WANDB_SWEEP_ID" in os.environ and "WANDB_RUN_ID" in os.environ:
             files.write_text(id_file, os.environ["WANDB_RUN_ID"])  # An agent has made the run.
         elif not id_file.exists():
@@ -114,6 +118,7 @@ class WandbMirror:
             reinit="create_new",
             settings=wandb.Settings(
                 console="off",
+                symlink=False,  # It would replace another project's latest-run and debug.log.
                 silent=mode == "offline",
                 init_timeout=settings.timeout,
                 finish_timeout=settings.timeout,

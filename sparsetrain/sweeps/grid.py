@@ -3,16 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import yaml
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Glob, Override
-from hydra.errors import HydraException
+from hydra.core.override_parser.types import ChoiceSweep, Glob, Override
+from hydra.errors import HydraException, OverrideParseException
 
-from sparsetrain.config.composing import Composer, groups, key_of, quoted
+from sparsetrain.config.composing import Composer, explained_grammar, groups, key_of, quoted
 from sparsetrain.errors import UsageError, suggest
 
 MOST_JOBS = 10_000
@@ -46,10 +45,10 @@ def make_grid(overrides: Sequence[str], composer: Composer) -> Grid:
         if sum(map(_size, parsed)) > MOST_JOBS:
             raise UsageError(f"That is more than the limit of {MOST_JOBS:,} jobs.")
         jobs = [job for line in parsed for job in BasicSweeper.split_arguments(line, None)[0]]
+    except OverrideParseException as error:
+        raise UsageError(explained_grammar(error)) from None
     except HydraException as error:
         raise UsageError(str(error)) from None
-    if not jobs:
-        raise UsageError("The grid is empty: one of its axes has no values.")
     return Grid(name, _without_foreign_keys(jobs, composer), launchers[0])
 
 
@@ -127,9 +126,26 @@ def _parsed(line: list[str], composer: Composer) -> list[Override]:
     return overrides
 
 
-def _size(line: list[Override]) -> int:
-    axes = (each.sweep_iterator() for each in line if each.is_sweep_override())
-    return math.prod(sum(1 for _ in islice(axis, MOST_JOBS + 1)) for axis in axes)
+def _size(line: list[Override]) -> float:
+    lengths = [_axis_length(each) for each in line if each.is_sweep_override()]
+    if 0 in lengths:
+        raise UsageError("The grid is empty: one of its axes has no values.")
+    return math.prod(lengths)
+
+
+def _axis_length(axis: Override) -> float:
+    """A range is measured and not walked, since Hydra lists a shuffled one in full."""
+    values: Any = axis.value()
+    if isinstance(values, ChoiceSweep):
+        return len(values.list)
+    if not axis.is_range_sweep():
+        raise UsageError(f"{axis.input_line} is no list of values. Write a,b,c or range().")
+    if values.step == 0:
+        raise UsageError(f"{axis.input_line} has a step of 0, so it never ends.")
+    try:
+        return max(math.ceil(float((values.stop - values.start) / values.step)), 0)
+    except (OverflowError, ValueError):  # An end that is infinite, or no number.
+        return math.inf
 
 
 def _without_foreign_keys(jobs: list[list[str]], composer: Composer) -> list[list[str]]:

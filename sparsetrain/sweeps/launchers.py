@@ -31,6 +31,7 @@ from sparsetrain.training.hardware import choose_device
 Names = Mapping[int, str]
 """The folder names of the jobs to run, by their numbers."""
 _MOST_POOLS = 4
+_MOST_PROCESSES = 10_000
 _QUEUE_SECONDS = 15
 # Hydra would otherwise write files for each job, and take over logging.
 _QUIET = ("hydra/job_logging=none", "hydra/hydra_logging=none", "hydra.output_subdir=null")
@@ -63,6 +64,8 @@ class Launcher:
         count: int | None = self._settings.setdefault(key, None)
         check_type(f"launcher.{key}", count, int | None)
         check_at_least(f"launcher.{key}", 1 if count is None else count, 1)
+        if count is not None and count > _MOST_PROCESSES:
+            raise UsageError(f"launcher.{key}={count} is over the limit of {_MOST_PROCESSES:,}.")
         return count
 
     @contextmanager

@@ -3,6 +3,7 @@
 import json
 import re
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,14 +28,22 @@ class PlannedJob:
     stages: list[str]
 
     def is_finished(self) -> bool:
-        return self.folder.is_finished(self.stages)
+        """A damaged run is not. Its job then fails by itself, and names the damage."""
+        with suppress(UsageError, OSError):
+            return self.folder.is_finished(self.stages)
+        return False
 
     def state(self) -> str:
         if self.is_finished():
             return "finished"
-        if not (self.folder.path / "config.yaml").exists():
+        if not self.folder.is_run():
             return "new"
-        done = f"{len(self.stages) - self._stages_left()} of {len(self.stages)} stages"
+        try:
+            self.folder.config()
+            done = f"{len(self.stages) - self._stages_left()} of {len(self.stages)} stages"
+        except (UsageError, OSError) as error:
+            warnings.warn(str(error), stacklevel=2)
+            return "damaged"
         return f"{'running' if self.folder.is_held() else 'partial'}, {done}"
 
     def _stages_left(self) -> int:

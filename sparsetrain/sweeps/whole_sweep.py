@@ -7,10 +7,10 @@ from pathlib import Path
 
 from rich.console import Console
 
-from sparsetrain.analysis.runs import Run, load_run
+from sparsetrain.analysis.runs import Run, load_sound_runs
 from sparsetrain.analysis.runs_report import RunsReport
 from sparsetrain.analysis.table_formats import Column, Table, print_table
-from sparsetrain.cli.messages import is_first_process
+from sparsetrain.cli.messages import is_first_process, printable
 from sparsetrain.config.composing import Composer
 from sparsetrain.errors import UsageError
 from sparsetrain.experiments.job import DEFAULT_PARENT
@@ -21,7 +21,7 @@ from sparsetrain.sweeps.planning import plan
 
 
 class Sweep:
-    """Making one checks every job."""
+    """Many runs. The constructor checks every job, and `run` runs those that are left."""
 
     def __init__(
         self, overrides: Sequence[str], composer: Composer, multirun: bool = False
@@ -70,13 +70,13 @@ class Sweep:
                 )
         if failures:
             heading = f"{len(failures)} of {len(self.jobs)} jobs failed:"
-            print(heading, *failures, sep="\n  ", file=sys.stderr)
+            print(heading, *map(printable, failures), sep="\n  ", file=sys.stderr)
         return int(bool(failures))
 
     def runs(self) -> list[Run]:
-        """Of the jobs that have started."""
+        """Load the runs of the jobs that have started. A damaged one is named and left out."""
         folders = dict.fromkeys(job.folder for job in self.jobs)
-        return [load_run(each) for each in folders if (each.path / "config.yaml").exists()]
+        return load_sound_runs(each for each in folders if each.is_run())[0]
 
     def _run_jobs(self, console: Console) -> list[str]:
         earlier = execution.earlier_launches(self.home)

@@ -1,5 +1,6 @@
 """A stage's two newest checkpoints, as safetensors files with no pickle in them."""
 
+import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from sparsetrain.durations import Duration
 from sparsetrain.errors import UsageError, check_at_least
 
 FORMAT = 1
+FILE_NAME = re.compile(r"checkpoint-\d{9,}\.safetensors")
 _TENSOR = "$tensor"
 
 
@@ -60,7 +62,9 @@ class Checkpoints:
             path.unlink()
 
     def _newest_first(self) -> list[Path]:
-        return sorted(self.folder.glob("checkpoint-*.safetensors"), reverse=True)
+        """Only names that `save` gives, so that a copy such as checkpoint-best is left alone."""
+        paths = [p for p in self.folder.glob("checkpoint-*") if FILE_NAME.fullmatch(p.name)]
+        return sorted(paths, reverse=True)
 
 
 def _split_off_tensors(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:

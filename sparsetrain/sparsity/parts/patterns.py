@@ -204,6 +204,7 @@ def _row_obstacle(slot: Slot) -> str | None:
     return None
 
 
+_LONGEST_BLOCK_SIDE = 8_192
 _NAMED = {"unstructured": Pattern(), "fan_in": FanIn(), "channel": Channel()}
 
 
@@ -217,6 +218,8 @@ def as_pattern(pattern: str | Pattern) -> Pattern:
     if (ratio := re.fullmatch(r"([1-9]\d*):(\d+)", text)) and int(ratio[1]) <= int(ratio[2]):
         return NOfM(int(ratio[1]), int(ratio[2]))
     if tile := re.fullmatch(r"block([1-9]\d*)x([1-9]\d*)", text):
+        if max(int(tile[1]), int(tile[2])) > _LONGEST_BLOCK_SIDE:
+            raise UsageError(f"{text} is over the limit of {_LONGEST_BLOCK_SIDE:,} for a side.")
         return Block(int(tile[1]), int(tile[2]))
     raise UsageError(
         f"There is no pattern {pattern!r}. Choose unstructured, N:M (such as '2:4', in quotes in "

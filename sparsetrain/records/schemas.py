@@ -1,0 +1,116 @@
+"""What the files of a run folder must hold, so that a damaged one is named when it is read.
+
+A format gains keys without a new version, so other keys pass, and later ones are optional.
+"""
+
+from typing import Annotated, Any
+
+import pydantic
+
+from sparsetrain.files import DamagedFileError
+
+_Share = Annotated[float, pydantic.Field(ge=0, le=1)]
+_Cost = Annotated[float, pydantic.Field(ge=0)]
+
+
+class _Strict(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(strict=True, allow_inf_nan=False)
+
+
+class _Choice(_Strict):
+    target: str = pydantic.Field(alias="_target_")
+    sparsity: float | None = None
+
+
+class _Origin(_Strict):
+    experiment: str
+    stage: str
+
+
+class _Inputs(_Strict):
+    data: str
+    input_shape: list[pydantic.PositiveInt]
+    classes: pydantic.PositiveInt
+    start: _Origin = _Origin(experiment="", stage="")
+
+
+class _Sources(_Strict):
+    code: dict[str, str]
+    inherited_code: dict[str, str]
+    data: str | None
+
+
+class SavedConfig(_Strict):
+    seed: int
+    data: _Choice
+    model: _Choice
+    method: _Choice
+    optim: _Choice
+    schedule: _Choice
+    train: dict[str, Any]
+    inputs: _Inputs
+    environment: dict[str, Any]
+    stages: list[str] = []
+    skipped_stages: list[str] = []
+    sources: _Sources | None = None
+
+
+class _Layer(_Strict):
+    kept: pydantic.NonNegativeInt
+    total: pydantic.PositiveInt
+    units: pydantic.PositiveInt = 1
+    dead_units: pydantic.NonNegativeInt = 0
+
+
+class _Interpolation(_Strict):
+    test_error: list[float] = pydantic.Field(min_length=2)
+    train_error: list[float] = pydantic.Field(min_length=2)
+
+
+class _OfAStage(_Strict):
+    round: int
+    control: str | None
+    sparsity: _Share
+    total_training_flops: _Cost
+
+
+class StageResult(_OfAStage):
+    name: str
+    test_accuracy: _Share
+    test_examples: int
+    test_class_accuracy: list[_Share | None] = []
+    inference_flops: _Cost
+    dense_inference_flops: _Cost
+    training_flops: _Cost
+    steps: int
+    total_steps: int
+    empty_layers: list[str] = []
+    layers: dict[str, _Layer] = {}
+    interpolation: _Interpolation | None = None
+
+
+class ClassNames(_Strict):
+    names: list[str]
+
+
+class Summary(_Strict):
+    stages: list[StageResult]
+
+
+class LoggedRow(_OfAStage):
+    stage: str
+    step: int
+    test_accuracy: _Share = 0
+
+
+def check(schema: type[pydantic.BaseModel], content: object, place: object, remedy: str) -> None:
+    try:
+        schema.model_validate(content)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        if first["type"] == "missing":
+            fault = f"it lacks {key}"
+        else:
+            fault = f"{key or 'its content'} cannot be {first['input']!r:.60}"
+        raise DamagedFileError(f"{place} is damaged: {fault}. {remedy}".strip()) from None
