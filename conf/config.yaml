@@ -13,6 +13,7 @@ seed: 0
 out: null # The run folder. By default one under results/runs/, named for the config.
 device: auto # cuda, mps or cpu; auto takes the first that is there.
 threads: null # CPU threads. By default, PyTorch's choice.
+on_code_change: stop # If your code has changed since the run was made. Or new, or keep.
 
 masks:
   include: null # Globs of the tensors to mask. By default, all conv and linear weights.

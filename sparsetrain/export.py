@@ -4,17 +4,19 @@ import argparse
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
-from rich import box
-from rich.table import Table
 
+from sparsetrain.analysis.table_formats import Column, Table, print_table
 from sparsetrain.cli.messages import make_console
 from sparsetrain.cli.statuses import exit_status
 from sparsetrain.config.saved_stages import load_stage
 from sparsetrain.deploy import measured_formats
-from sparsetrain.errors import check_at_least
-from sparsetrain.sparsity.masking.baking import bake
+from sparsetrain.deploy.measured_formats import Export
+from sparsetrain.errors import UsageError
+
+_LARGEST_BATCH = 100_000
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,25 +25,17 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _export(arguments: argparse.Namespace) -> int:
-    check_at_least("--batch-size", arguments.batch_size, 1)
-    console, stage = (
-        make_console(),
-        load_stage(arguments.run, arguments.stage, arguments.allow_import),
-    )
+    if not 1 <= arguments.batch_size <= _LARGEST_BATCH:
+        raise UsageError(f"--batch-size must be at least 1, and at most {_LARGEST_BATCH:,}.")
+    console = make_console()
+    stage = load_stage(arguments.run, arguments.stage, arguments.allow_import)
     folder = (arguments.out or arguments.run / "exports" / stage.name).expanduser()
     inputs = torch.randn(arguments.batch_size, *stage.input_shape, generator=torch.Generator())
-    source, dense = (
-        measured_formats.Source(stage.model, inputs, stage.architecture, folder),
-        bake(stage.model),
-    )
-    dense_bytes = sum(tensor.nbytes for tensor in dense.state_dict().values())
-    dense_flops = measured_formats.flops(dense, inputs)
-
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for title in ("format", "size", "", "FLOPs", "", "latency", ""):
-        table.add_column(title, justify="left" if title == "format" else "right", no_wrap=True)
-    table.add_row("dense", f"{dense_bytes / 1e6:.3f} MB", "", f"{dense_flops:.3g}")
-    for name in dict.fromkeys(arguments.format or measured_formats.FORMATS):
+    formats = dict.fromkeys(arguments.format or measured_formats.FORMATS)
+    source = measured_formats.Source(stage.model, inputs, stage.architecture, folder, formats)
+    source.check_folder()
+    exports = [("dense", measured_formats.dense(source))]
+    for name in formats:
         try:
             export = measured_formats.FORMATS[name](source)
         except measured_formats.NotApplicableError as reason:
@@ -49,19 +43,46 @@ def _export(arguments: argparse.Namespace) -> int:
                 raise
             console.print(f"Skipped {name}: {reason}")
             continue
-        size = None if export.path is None else export.path.stat().st_size
-        table.add_row(
-            name,
-            *(("", "") if size is None else (f"{size / 1e6:.3f} MB", f"{size / dense_bytes:.3f}×")),
-            *(f"{export.flops:.3g}", f"{export.flops / dense_flops:.3f}×"),
-            *(f"{export.seconds * 1e3:.2f} ms", f"{export.seconds / export.dense_seconds:.2f}×"),
-        )
-    console.print(table)
+        if export.own_baseline is not None:
+            exports.append(("dense", export.own_baseline))
+        exports.append((name, export))
+    seconds = measured_formats.latencies([export for _, export in exports], inputs)
+    print_table(_table(exports, seconds), console)
     console.print(
-        f"Ratios are to dense. FLOPs are theoretical. Latency is for a batch of {len(inputs)}."
+        "Each ratio is to the dense row above it, so under 1 is smaller or faster. FLOPs are "
+        f"theoretical. Latency is for a batch of {len(inputs)}."
     )
     console.print(f"The files of {stage.name} are in {folder}")
     return 0
+
+
+def _table(exports: list[tuple[str, Export]], seconds: list[float]) -> Table:
+    rows: list[dict[str, Any]] = []
+    for (name, export), latency in zip(exports, seconds, strict=True):
+        numbers = {
+            "size": export.size and export.size / 1e6,
+            "FLOPs": export.flops,
+            "latency": 1e3 * latency,
+        }
+        if name == "dense":
+            dense = numbers
+        ratios = {
+            f"{k} ratio": n / base
+            for k, n in numbers.items()
+            if n is not None and (base := dense[k])
+        }
+        rows.append({"format": name, **numbers, **ratios, "runs on": export.runs_on})
+    columns = [
+        Column("format", "format"),
+        *(Column("size", "size", ".3f", " MB"), Column("size ratio", "× dense", ".3f", "×")),
+        *(Column("FLOPs", "FLOPs", ".3g"), Column("FLOPs ratio", "× dense", ".3f", "×")),
+        *(
+            Column("latency", "latency", ".3f", " ms"),
+            Column("latency ratio", "× dense", ".2f", "×"),
+        ),
+        Column("runs on", "runs on"),
+    ]
+    return Table("Exports", columns, rows)
 
 
 def _parser() -> argparse.ArgumentParser:

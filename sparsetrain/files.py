@@ -108,11 +108,9 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str,
 def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors and the header that `save_tensors` wrote, verified."""
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            if _METADATA_KEY not in (metadata := file.metadata() or {}):
-                raise ValueError("sparsetrain did not write it")
-            header = dict(json.loads(metadata[_METADATA_KEY]))
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        tensors = _tensors_in(path)
+        if (header := header_of(path)) is None:
+            raise ValueError("sparsetrain did not write it")
         intact = header.pop("checksum") == _checksum_with(header, tensors)
     except FileNotFoundError:
         raise DamagedFileError(f"{path} is missing.") from None
@@ -121,6 +119,13 @@ def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     if not intact:
         raise DamagedFileError(f"{path} is damaged: its checksum does not match.")
     return tensors, header
+
+
+def _tensors_in(path: Path) -> dict[str, Tensor]:
+    if not str(path).isprintable():  # safetensors opens only paths that are valid UTF-8.
+        return safetensors.torch.load(path.read_bytes())
+    with safetensors.safe_open(path, "pt") as file:
+        return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
 
 
 def checksum(parts: Iterable[Tensor | str]) -> str:

@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import hypothesis
@@ -6,6 +7,8 @@ import pytest
 import torch
 from matplotlib.figure import Figure
 from PIL import Image
+
+from tests.support.own_code import forget_modules
 
 hypothesis.settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=60, database=None
@@ -47,3 +50,12 @@ def real_data():
     if not (folder := os.environ.get("SPARSETRAIN_TEST_DATA")):
         pytest.skip("set SPARSETRAIN_TEST_DATA to a folder that holds MNIST/raw")
     return Path(folder)
+
+
+@pytest.fixture
+def own_code(tmp_path, monkeypatch):
+    """Makes the modules in the working directory importable. Their names start with my_."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # It would hide an edit within a second.
+    yield
+    forget_modules()

@@ -79,12 +79,15 @@ def classes_table(groups: Sequence[Group]) -> Table:
     for group, dense in dense_references(groups).items():
         changes = class_accuracy_change(group, dense)
         worst = sorted(changes, key=changes.__getitem__)[:3]
+        names = _class_names(group)
         rows.append(
             {
                 **naming_cells(group),
                 "dense": name_of(dense),
                 "mean_change": Stat.of(list(changes.values())).mean,
-                "worst_classes": ", ".join(f"{i} ({100 * changes[i]:+.1f})" for i in worst),
+                "worst_classes": ", ".join(
+                    f"{names.get(i, i)} ({100 * changes[i]:+.1f})" for i in worst
+                ),
             }
         )
     columns = [
@@ -92,8 +95,19 @@ def classes_table(groups: Sequence[Group]) -> Table:
         *(Column("dense", "against"), Column("mean_change", "mean change (points)", "+.2%")),
         Column("worst_classes", "classes that lose most (points)"),
     ]
-    caption = "Test accuracy of each class, by index, minus that of the most similar dense stage."
+    caption = "Test accuracy of each class minus that of the most similar dense stage."
     return Table("Accuracy by class", columns, rows, caption)
+
+
+def _class_names(group: Group) -> dict[int, str]:
+    """Empty for runs that did not save them. A class then goes by its index."""
+    for run in group.runs:
+        try:
+            if run.class_names is not None:
+                return dict(enumerate(run.class_names))
+        except UsageError as error:
+            warnings.warn(str(error), stacklevel=1)
+    return {}
 
 
 def _sparse(groups: Sequence[Group]) -> list[Group]:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+Styles = dict[str, dict[str, Any]]
 # Okabe and Ito's colours. Lines have markers too, so colour alone never tells them apart.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 _MARKERS = "os^DvPX"
@@ -66,10 +67,22 @@ def line_style(index: int) -> dict[str, Any]:
     }
 
 
-def styles(names: Collection[str]) -> dict[str, dict[str, Any]]:
+def styles(names: Collection[str]) -> Styles:
     """By name. Dense is grey wherever it appears."""
     others = [name for name in names if name != "dense"]
     return {name: DENSE if name == "dense" else line_style(others.index(name)) for name in names}
+
+
+def ordered_styles(names: Sequence[str]) -> Styles:
+    """For names in a natural order. More than the palette has get shades of a colour map."""
+    looks = styles(names)
+    if len(shaded := [name for name in names if name != "dense"]) > len(_COLOURS):
+        from matplotlib import colormaps, colors
+
+        for index, name in enumerate(shaded):
+            shade = colormaps["turbo"](0.05 + 0.9 * index / (len(shaded) - 1))
+            looks[name] = looks[name] | {"color": colors.to_hex(shade), "linestyle": "-"}
+    return looks
 
 
 def draw_band(axes: "Axes", xs: Sequence[float], stats: Sequence[Stat], **style: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 from sparsetrain.analysis import labels
 from sparsetrain.analysis.runs import Run
+from sparsetrain.analysis.versions import version_settings
 from sparsetrain.experiments.kinds import SINGLE_RUN
 from sparsetrain.experiments.single_run import narrowed_sparsity
 from sparsetrain.records.run_folder import Result
@@ -60,9 +61,11 @@ class Group:
 def group_runs(runs: Iterable[Run]) -> list[Group]:
     """A group for each finished stage of each experiment, dense ones first."""
     settings, members = {}, dict[str, dict[int, Run]]()
-    for run in sorted(runs, key=lambda run: -len(run.stages)):
-        own = labels.settings_of(run.config)
-        key = json.dumps(own, sort_keys=True, default=str)
+    configured = {run: labels.settings_of(run.config) for run in runs}
+    versions = version_settings({run: _as_key(own) for run, own in configured.items()})
+    for run in sorted(configured, key=lambda run: -len(run.stages)):
+        own = configured[run] | versions[run]
+        key = _as_key(own)
         settings[key] = own
         if (first := members.setdefault(key, {}).setdefault(run.seed, run)) is not run:
             warnings.warn(
@@ -101,6 +104,10 @@ def series_of(groups: Sequence[Group]) -> dict[str, list[Group]]:
         parts = (None if alone and run.kind.has_rounds else labels.describe(shared), role)
         lines.setdefault(", ".join(filter(None, parts)), []).append(group)
     return {name: sorted(line, key=sparsity_of) for name, line in lines.items()}
+
+
+def _as_key(settings: labels.Settings) -> str:
+    return json.dumps(settings, sort_keys=True, default=str)
 
 
 def _order(label: dict[str, Any]) -> list[tuple[int, float, str]]:

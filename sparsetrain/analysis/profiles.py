@@ -20,6 +20,7 @@ T = TypeVar("T")
 _Curve = dict[float, Stat]
 _Panels = dict[str, dict[str, _Curve]]
 _MOST_PANELS, _MOST_CURVES, _MOST_POINTS, _MOST_NAMED_LAYERS = 12, 6, 200, 8
+_UNFINISHED = {"color": "0.6", "marker": "x", "linestyle": ":"}
 _CHOSEN = f"At most {_MOST_PANELS} panels are drawn, with {_MOST_CURVES} sparsities each."
 
 
@@ -30,17 +31,19 @@ def training_curves(groups: Sequence[Group], runs: Sequence[Run]) -> Plot | None
         if rows and (curve := _accuracy_curve([run], rows[-1]["stage"])):
             panels[f"{rows[-1]['stage']} of {run.path.absolute().name}"] = {"unfinished": curve}
     caption = f"The mean over seeds, within one standard deviation. {_CHOSEN}"
-    draw = partial(_draw, panels, "Step", "Test accuracy (%)", _step_axis)
+    draw = partial(_draw, panels, _sparsity_styles(groups), "Step", "Test accuracy (%)", _step_axis)
     return Plot("training", "Training curves", caption, draw) if panels else None
 
 
 def layer_densities(groups: Sequence[Group]) -> Plot | None:
     sparse = [group for group in groups if group.results[0]["sparsity"] > 0]
-    panels = _panels(sparse, _density_curve)
+    panels = _panels(groups, lambda group: _density_curve(group) if group in sparse else {})
     layers = {tuple(group.results[0].get("layers", ())) for group in sparse}
     names = layers.pop() if len(layers) == 1 else ()
     caption = f"The mean over seeds. A line breaks at a layer that is empty. {_CHOSEN}"
-    draw = partial(_draw, panels, "Layer", "Density (%)", partial(_layer_axes, names))
+    draw = partial(
+        _draw, panels, _sparsity_styles(groups), "Layer", "Density (%)", partial(_layer_axes, names)
+    )
     return Plot("layers", "Density of each layer", caption, draw) if panels else None
 
 
@@ -58,17 +61,35 @@ def interpolations(groups: Sequence[Group]) -> Plot | None:
             for split in ("test", "train")
         }
     caption = "The error on the straight line between the two trained copies."
-    draw = partial(_draw, panels, "From the first copy to the second", "Error (%)", lambda _: None)
+    draw = partial(
+        _draw,
+        panels,
+        drawing.styles(("test", "train")),
+        "From the first copy to the second",
+        "Error (%)",
+        lambda _: None,
+    )
     return Plot("interpolation", "Linear mode connectivity", caption, draw) if panels else None
 
 
 def _panels(groups: Sequence[Group], curve_of: Callable[[Group], _Curve]) -> _Panels:
     panels = {}
     for title, line in islice(series_of(groups).items(), _MOST_PANELS):
-        curves = {_sparsity_label(group): curve_of(group) for group in _spread(line, _MOST_CURVES)}
+        curves = {_sparsity_label(group): curve_of(group) for group in _drawn_of(line)}
         if curves := {name: curve for name, curve in curves.items() if curve}:
             panels[title] = curves
     return panels
+
+
+def _sparsity_styles(groups: Sequence[Group]) -> drawing.Styles:
+    """One look for each sparsity, which it has in every panel and in every figure."""
+    lines = islice(series_of(groups).values(), _MOST_PANELS)
+    drawn = {_sparsity_label(group) for line in lines for group in _drawn_of(line)}
+    return drawing.ordered_styles(sorted(drawn, key=_by_sparsity)) | {"unfinished": _UNFINISHED}
+
+
+def _drawn_of(line: Sequence[Group]) -> list[Group]:
+    return _spread(line, _MOST_CURVES)
 
 
 def _sparsity_label(group: Group) -> str:
@@ -105,13 +126,17 @@ def _density_curve(group: Group) -> _Curve:
 
 
 def _draw(
-    panels: _Panels, x_label: str, y_label: str, finish: Callable[["Axes"], None], figure: "Figure"
+    panels: _Panels,
+    styles: drawing.Styles,
+    x_label: str,
+    y_label: str,
+    finish: Callable[["Axes"], None],
+    figure: "Figure",
 ) -> None:
     names = sorted({name for curves in panels.values() for name in curves}, key=_by_sparsity)
     shared = len(names) <= _MOST_CURVES + 1  # Otherwise each panel needs its own legend.
     handles = {}
     for axes, curves in zip(drawing.panels(figure, list(panels)), panels.values(), strict=True):
-        styles = drawing.styles(names if shared else curves)
         for name, curve in curves.items():
             style = styles[name] | {"markevery": max(len(curve) // 8, 1), "label": name}
             handles[name] = drawing.draw_band(axes, list(curve), list(curve.values()), **style)

@@ -1,6 +1,7 @@
 """Putting tables and figures together: report.html, and files for a paper."""
 
 import base64
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from sparsetrain.analysis.groups import group_runs
 from sparsetrain.analysis.labels import as_text
 from sparsetrain.analysis.runs import Run, load_run
 from sparsetrain.errors import UsageError
+from sparsetrain.records.history import INHERITED_FLOPS
 from sparsetrain.records.own_files import OwnFiles
 from sparsetrain.records.run_folder import RunFolder
 
@@ -35,6 +37,15 @@ class RunsReport:
         self.groups = group_runs(runs)
         if self.groups and not any(group.stat(measure) for group in self.groups):
             raise UsageError(f"None of these runs has recorded {measure}.")
+        for run in runs:
+            if "start" in run.config["inputs"] and any(
+                INHERITED_FLOPS not in each for each in run.stages.values()
+            ):
+                warnings.warn(
+                    f"The training FLOPs of {run.path} leave out the run that it started from. "
+                    "Run its command again to add them, which trains nothing.",
+                    stacklevel=1,
+                )
         self.results = tables.results_table(self.groups, measure)
         self.curve = tradeoffs.against_sparsity(self.groups, measure)
 

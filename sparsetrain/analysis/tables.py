@@ -43,7 +43,7 @@ def results_table(groups: Sequence[Group], measure: str) -> Table:
     ]
     caption = (
         "Mean ± standard deviation over seeds. FLOPs are theoretical, and those of training "
-        "include the stages that led to this one."
+        "include the stages and runs that led to this one, but not what made a weights file."
     )
     return Table("Results", columns, rows, caption)
 

@@ -21,14 +21,28 @@ _BANDS = "Bands and bars are one standard deviation over seeds."
 def against_sparsity(groups: Sequence[Group], measure: str) -> Plot:
     lines, left_out = _lines(groups, measure, lambda group: 1 - sparsity_of(group))
     title = f"{MEASURES[measure].capitalize()} against sparsity"
-    return Plot("sparsity", title, _BANDS + left_out, partial(_draw_sparsity, lines, measure))
+    return Plot(
+        "sparsity",
+        title,
+        _BANDS + left_out,
+        partial(_draw_sparsity, lines, drawing.styles(series_of(groups)), measure),
+    )
 
 
 def against_flops(groups: Sequence[Group], measure: str) -> Plot | None:
     lines, left_out = _lines(groups, measure, lambda group: mean(group, "total_training_flops"))
     title = f"{MEASURES[measure].capitalize()} against training FLOPs"
     caption = f"Theoretical FLOPs, with the stages that led to each point. {_BANDS}{left_out}"
-    return Plot("flops", title, caption, partial(_draw_flops, lines, measure)) if lines else None
+    return (
+        Plot(
+            "flops",
+            title,
+            caption,
+            partial(_draw_flops, lines, drawing.styles(series_of(groups)), measure),
+        )
+        if lines
+        else None
+    )
 
 
 def _lines(
@@ -45,7 +59,9 @@ def _lines(
     return dict(islice(lines.items(), most)), note
 
 
-def _draw_sparsity(lines: dict[str, _Points], measure: str, figure: "Figure") -> None:
+def _draw_sparsity(
+    lines: dict[str, _Points], styles: drawing.Styles, measure: str, figure: "Figure"
+) -> None:
     count = sum(map(len, lines.values()))
     levels = {name for name, points in lines.items() if count > 1 and points[-1][0] == 1}
     densities = {x for name, points in lines.items() if name not in levels for x, _ in points}
@@ -55,8 +71,8 @@ def _draw_sparsity(lines: dict[str, _Points], measure: str, figure: "Figure") ->
         densities |= {1, 0.5}
     low, high = min(densities) / 1.25, max(densities) * 1.15
     axes, handles = _axes(figure, measure, (high, low)), {}
-    for name, style in drawing.styles(lines).items():
-        xs, stats = zip(*lines[name], strict=True)
+    for name, points in lines.items():
+        style, (xs, stats) = styles[name], zip(*points, strict=True)
         if name in levels:  # A dense run is a level to compare with.
             handles[name] = _draw_level(axes, stats[0], style["color"])
         else:
@@ -70,12 +86,14 @@ def _draw_sparsity(lines: dict[str, _Points], measure: str, figure: "Figure") ->
     drawing.add_legend(figure, handles)
 
 
-def _draw_flops(lines: dict[str, _Points], measure: str, figure: "Figure") -> None:
+def _draw_flops(
+    lines: dict[str, _Points], styles: drawing.Styles, measure: str, figure: "Figure"
+) -> None:
     flops = [x for points in lines.values() for x, _ in points]
     low, high = min(flops) / 1.3, max(flops) * 1.3
     axes, handles = _axes(figure, measure, (low, high)), {}
-    for name, style in drawing.styles(lines).items():
-        xs, stats = zip(*lines[name], strict=True)
+    for name, points in lines.items():
+        style, (xs, stats) = styles[name], zip(*points, strict=True)
         handles[name] = drawing.draw_band(axes, xs, stats, **style)
     ticks = drawing.log_ticks(low, high)
     axes.set_xticks(ticks, [f"{tick:.2g}".replace("e+0", "e").replace("+", "") for tick in ticks])

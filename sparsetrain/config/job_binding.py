@@ -14,6 +14,7 @@ from sparsetrain.config.limits import check_numbers
 from sparsetrain.errors import UsageError, suggest
 from sparsetrain.experiments.architectures import MODEL_ARGUMENTS
 from sparsetrain.experiments.config_keys import DataKeys, ModelKeys, TopLevel
+from sparsetrain.experiments.fixed_masks import FixedMasks
 from sparsetrain.experiments.job import Job
 from sparsetrain.experiments.kinds import KINDS, Kind, kind_of, kinds_in
 from sparsetrain.experiments.lottery import NOT_ONE_SHOT
@@ -30,6 +31,7 @@ from sparsetrain.training.trainer import Recipe
 def bind_job(composed: Mapping[str, Any]) -> Job:
     """Check all that can be checked without the data and the device, and fill in the defaults."""
     config = copy.deepcopy(dict(composed))
+    config.setdefault("on_code_change", "stop")  # A job may have been queued without it.
     _check_top_level(config)
     check_numbers(config)
     kind = kind_of(config)
@@ -37,6 +39,7 @@ def bind_job(composed: Mapping[str, Any]) -> Job:
     start = bind(StartSettings, "start", config["start"])()
     architecture = bind_model(config["model"])
     _check_starting_point(config["model"], start)
+    method = _method(config["method"], kind)
     return Job(
         config=config,
         data_source=bind_target(
@@ -54,7 +57,7 @@ def bind_job(composed: Mapping[str, Any]) -> Job:
         wandb=bind(WandbSettings, "wandb", config["wandb"])(),
         kind=kind,
         settings=bind(kind.settings, kind.name, own_section)(),
-        method=_method(config["method"], kind),
+        method=method,
     )
 
 
@@ -100,7 +103,7 @@ def _check_starting_point(model: Section, start: StartSettings) -> None:
         raise UsageError("model.new_classifier does nothing without model.weights or start.run.")
 
 
-def _method(section: Section, kind: Kind) -> Method | Narrowing:
+def _method(section: Section, kind: Kind) -> Method | Narrowing | FixedMasks:
     if kind.has_rounds:
         if section.get("sparsity") is not None:
             raise UsageError(
@@ -113,6 +116,6 @@ def _method(section: Section, kind: Kind) -> Method | Narrowing:
         method = create(sparsity=0.5)  # Only its parts are used.
     else:
         method = bind_target("method", section)()
-    if not isinstance(method, Method | Narrowing):
+    if not isinstance(method, Method | Narrowing | FixedMasks):
         raise UsageError(f"method._target_ must return a Method, not {type(method).__name__}.")
     return method

@@ -1,5 +1,6 @@
 """Rebuilding a finished stage's network from its run folder, without the data."""
 
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,12 @@ from sparsetrain.config.job_binding import bind_model
 from sparsetrain.config.limits import check_numbers
 from sparsetrain.errors import UsageError
 from sparsetrain.experiments.architectures import fitted_to
+from sparsetrain.experiments.config_keys import identity_of
 from sparsetrain.experiments.single_run import narrowed, narrowed_sparsity
 from sparsetrain.models.weights import fitted
 from sparsetrain.records.run_folder import RunFolder
+from sparsetrain.records.sources import Sources
+from sparsetrain.records.user_code import code_digests
 from sparsetrain.sparsity.sparsifier import sparsify
 
 _OUR_MODELS = "sparsetrain.models"
@@ -52,9 +56,17 @@ def load_stage(path: Path, stage: str | None, allow_import: bool) -> SavedStage:
         raise UsageError(
             f"The model that {folder.path / 'config.yaml'} describes cannot be rebuilt. {error}"
         ) from None
+    made_by = (Sources.of(config) or Sources()).code
+    now = code_digests(identity_of({"model": config["model"]}).values.values())
+    if edited := [name for name in now if made_by.get(name, now[name]) != now[name]]:
+        warnings.warn(f"{', '.join(edited)} changed since {path} was trained.", stacklevel=1)
     masks = {name: m for name, m in folder.load_tensors(stage, "masks").items() if not m.all()}
     sparsify(model, None, methods.fixed(masks))
-    architecture = {"name": function, "arguments": build.keywords}
+    architecture = {
+        "name": function,
+        "arguments": build.keywords,
+        "class_names": folder.class_names(),
+    }
     ours = package == _OUR_MODELS and not nested
     return SavedStage(
         stage, model.eval(), tuple(inputs["input_shape"]), architecture if ours else None

@@ -12,6 +12,7 @@ from sparsetrain.files import checksum
 from sparsetrain.seeds import seeded_generator
 
 Batch = tuple[Tensor, Tensor]
+_MOST_NAMES_SHOWN = 10
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,10 @@ class Split(ABC):
     def fingerprint(self) -> str:
         """Changes when the examples do, and not when they are only moved."""
 
+    def fingerprint_by_name(self) -> str:
+        """What a run's identity holds. For streamed files, that is their names and labels alone."""
+        return self.fingerprint()
+
     @abstractmethod
     def subset(self, indices: Tensor) -> "Split": ...
 
@@ -68,11 +73,36 @@ class Dataset:
     test: Split
     validation: Split | None = None
     note: str | None = None
-    """One line for the user when a run starts."""
+    """What else the user should know when a run starts, such as files that were passed over."""
+    class_names: Sequence[str] | None = None
+    """By label."""
+
+    def __post_init__(self) -> None:
+        names = self.class_names
+        if names is not None and (
+            len(names) != self.classes or not all(isinstance(n, str) for n in names)
+        ):
+            raise UsageError(f"class_names must be {self.classes} strings, one for each class.")
 
     def fingerprint(self) -> str:
-        splits = (self.train, self.validation, self.test)
-        return checksum(split.fingerprint() for split in splits if split is not None)
+        return checksum(split.fingerprint() for split in self._splits().values())
+
+    def fingerprint_by_name(self) -> str:
+        return checksum(split.fingerprint_by_name() for split in self._splits().values())
+
+    def description(self) -> list[str]:
+        """Lines that say what was found."""
+        counts = ", ".join(f"{len(split):,} {role}" for role, split in self._splits().items())
+        shape, names = "×".join(map(str, self.test.input_shape)), list(self.class_names or ())
+        if len(names) > _MOST_NAMES_SHOWN:
+            names[_MOST_NAMES_SHOWN - 1 : -1] = ["…"]
+        listed = f" ({', '.join(names)})" if names else ""
+        found = f"Data: {self.name}, with {counts} images of {shape} in {self.classes:,} classes"
+        return [f"{found}{listed}.", *(self.note or "").splitlines()]
+
+    def _splits(self) -> dict[str, Split]:
+        splits = {"training": self.train, "validation": self.validation, "test": self.test}
+        return {role: split for role, split in splits.items() if split is not None}
 
     def to(self, device: torch.device) -> "Dataset":
         train, validation = (

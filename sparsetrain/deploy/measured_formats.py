@@ -1,16 +1,19 @@
-"""Writing a network in each format, and measuring it beside dense."""
+"""Writing a network in each format, and measuring all of them beside dense."""
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from sparsetrain import files
 from sparsetrain.deploy import onnx_files
-from sparsetrain.deploy.file_header import Architecture
+from sparsetrain.deploy.file_header import Architecture, free_path
 from sparsetrain.deploy.packed import load_packed, save_packed
 from sparsetrain.deploy.semi_structured import semi_structured_layers, to_semi_structured
 from sparsetrain.deploy.shrinking import shrink
@@ -22,6 +25,12 @@ from sparsetrain.sparsity.masking.baking import bake
 
 Predict = Callable[[Tensor], Tensor]
 _TIMING_SECONDS = 1.0
+_FILE_NAMES = {
+    "state_dict": "state_dict.safetensors",
+    "packed": "packed.safetensors",
+    "onnx": "model.onnx",
+    "shrunk": "shrunk.safetensors",
+}
 
 
 class NotApplicableError(UsageError):
@@ -35,50 +44,79 @@ class Source:
     inputs: Tensor
     architecture: Architecture | None
     folder: Path
+    formats: Collection[str]
+
+    def path(self, format: str) -> Path:
+        return self.folder / _FILE_NAMES[format]
+
+    def check_folder(self) -> None:
+        """Refuse a file of the user's before any format is written, and tidy after a crash."""
+        for format in _FILE_NAMES.keys() & set(self.formats):
+            free_path(self.path(format))
+        files.remove_leftovers(self.folder, lambda name: name in _FILE_NAMES.values())
+
+    @cached_property
+    def dense(self) -> nn.Module:
+        return _channels_last(bake(self.model))
+
+    @cached_property
+    def smaller(self) -> nn.Module:
+        try:
+            smaller = _channels_last(shrink(self.model, self.inputs[:2]))
+        except UsageError as error:
+            raise NotApplicableError(str(error)) from None
+        if flops(smaller, self.inputs) == flops(self.dense, self.inputs):
+            raise NotApplicableError(
+                "No channel is always zero. Train with method.pattern=channel."
+            )
+        return smaller
 
 
 @dataclass(frozen=True)
 class Export:
-    path: Path | None
+    size: int | None
+    """In bytes. None if there is no file."""
     flops: float
     """Of the kept weights if the format skips zeros, and otherwise of all weights."""
-    seconds: float
-    dense_seconds: float
+    predict: Predict
+    runs_on: str
+    own_baseline: "Export | None" = None
+    """The dense network to compare with, if that is not the one on the CPU."""
+
+
+def dense(source: Source) -> Export:
+    size = sum(tensor.nbytes for tensor in source.dense.state_dict().values())
+    return Export(size, flops(source.dense, source.inputs), source.dense, "PyTorch")
 
 
 def state_dict(source: Source) -> Export:
-    save_state_dict(source.model, path := source.folder / "state_dict.safetensors")
-    plain = _dense(source)
-    return _measured(source, path, plain, flops(plain, source.inputs))
+    save_state_dict(source.model, path := source.path("state_dict"))
+    return Export(path.stat().st_size, flops(source.dense, source.inputs), source.dense, "PyTorch")
 
 
 def packed(source: Source) -> Export:
-    path = source.folder / "packed.safetensors"
-    save_packed(source.model, path, architecture=source.architecture)
-    loaded = load_packed(path, _dense(source))
-    return _measured(source, path, loaded, flops(loaded, source.inputs))
+    save_packed(source.model, path := source.path("packed"), architecture=source.architecture)
+    loaded = load_packed(path, source.dense)
+    return Export(path.stat().st_size, flops(loaded, source.inputs), loaded, "sparse kernels")
 
 
 def onnx(source: Source) -> Export:
+    """Of the shrunk network, if that is exported too."""
     if not onnx_files.is_available():
         raise NotApplicableError(onnx_files.INSTALL_ADVICE)
-    onnx_files.save_onnx(source.model, path := source.folder / "model.onnx", source.inputs[:3])
+    model, runs_on = bake(source.model), "onnxruntime"
+    if "shrunk" in source.formats:
+        with suppress(NotApplicableError):
+            model, runs_on = source.smaller, "onnxruntime, shrunk"
+    onnx_files.save_onnx(model, path := source.path("onnx"), source.inputs[:3])
     runner = onnx_files.onnx_runner(path.read_bytes())
-    return _measured(source, path, runner, flops(bake(source.model), source.inputs))
+    return Export(path.stat().st_size, flops(model, source.inputs), runner, runs_on)
 
 
 def shrunk(source: Source) -> Export:
-    try:
-        smaller = _channels_last(shrink(source.model, source.inputs[:2]))
-    except UsageError as error:
-        raise NotApplicableError(str(error)) from None
-    cost = flops(smaller, source.inputs)
-    if cost == flops(bake(source.model), source.inputs):
-        raise NotApplicableError("No channel is always zero. Train with method.pattern=channel.")
-    save_shrunk(
-        smaller, path := source.folder / "shrunk.safetensors", architecture=source.architecture
-    )
-    return _measured(source, path, smaller, cost)
+    smaller = source.smaller
+    save_shrunk(smaller, path := source.path("shrunk"), architecture=source.architecture)
+    return Export(path.stat().st_size, flops(smaller, source.inputs), smaller, "PyTorch")
 
 
 def semi_structured(source: Source) -> Export:
@@ -86,14 +124,33 @@ def semi_structured(source: Source) -> Export:
         converted = to_semi_structured(source.model)
     except UsageError as error:
         raise NotApplicableError(str(error)) from None
-    dense, inputs = _dense(source).cuda().half(), source.inputs.cuda().half()
-    uses = weight_uses(dense, inputs[:1])
-    halved = [name for name, why in semi_structured_layers(dense).items() if why is None]
-    saved = sum(uses[f"{n}.weight"] * dense.get_parameter(f"{n}.weight").numel() for n in halved)
-    return Export(None, flops(dense, inputs) - saved, *_timed_in_turn(converted, dense, inputs))
+    plain, inputs = bake(source.dense).cuda().half(), source.inputs.cuda().half()
+    uses, cost = weight_uses(plain, inputs[:1]), flops(plain, inputs)
+    halved = [name for name, why in semi_structured_layers(plain).items() if why is None]
+    saved = sum(uses[f"{n}.weight"] * plain.get_parameter(f"{n}.weight").numel() for n in halved)
+    baseline = Export(None, cost, lambda _: plain(inputs), "GPU, fp16")
+    return Export(None, cost - saved, lambda _: converted(inputs), "GPU, fp16", baseline)
 
 
 FORMATS = {each.__name__: each for each in (state_dict, packed, onnx, shrunk, semi_structured)}
+
+
+@torch.no_grad()
+def latencies(exports: Sequence[Export], inputs: Tensor) -> list[float]:
+    """Median seconds. All are timed in turn, so that a change in the machine's load hits each."""
+
+    def seconds(export: Export) -> float:
+        began = time.perf_counter()
+        export.predict(inputs).cpu()
+        return time.perf_counter() - began
+
+    for export in exports:  # Kernels are compiled, and indices built, on first use.
+        seconds(export)
+    rounds: list[list[float]] = []
+    budget = _TIMING_SECONDS * len(exports)
+    while len(rounds) < 3 or (len(rounds) < 200 and sum(map(sum, rounds)) < budget):
+        rounds.append([seconds(export) for export in exports])
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def flops(model: nn.Module, inputs: Tensor) -> float:
@@ -106,27 +163,5 @@ def flops(model: nn.Module, inputs: Tensor) -> float:
     )
 
 
-def _dense(source: Source) -> nn.Module:
-    return _channels_last(bake(source.model))
-
-
 def _channels_last(model: nn.Module) -> nn.Module:
     return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return, unused-ignore]
-
-
-def _measured(source: Source, path: Path, predict: Predict, cost: float) -> Export:
-    return Export(path, cost, *_timed_in_turn(predict, _dense(source), source.inputs))
-
-
-@torch.no_grad()
-def _timed_in_turn(first: Predict, second: Predict, inputs: Tensor) -> tuple[float, float]:
-    def seconds(predict: Predict) -> float:
-        began = time.perf_counter()
-        predict(inputs).cpu()
-        return time.perf_counter() - began
-
-    seconds(first), seconds(second)  # Kernels are compiled, and indices built, on first use.
-    times: list[tuple[float, float]] = []
-    while len(times) < 3 or (len(times) < 200 and sum(map(sum, times)) < _TIMING_SECONDS):
-        times.append((seconds(first), seconds(second)))
-    return statistics.median(a for a, _ in times), statistics.median(b for _, b in times)

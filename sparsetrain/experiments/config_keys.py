@@ -11,6 +11,7 @@ from sparsetrain.experiments.workbench import MaskSelection
 from sparsetrain.key_roles import CIRCUMSTANCE, ORDERED, Role, roles_of
 from sparsetrain.records.identity import Config, Identity
 from sparsetrain.records.run_folder import RECORDED_KEYS
+from sparsetrain.records.sources import OnCodeChange
 from sparsetrain.training.settings import TrainSettings
 
 Section = dict[Any, Any]
@@ -34,6 +35,7 @@ class TopLevel:
     out: Annotated[str | None, CIRCUMSTANCE]
     device: Annotated[str, CIRCUMSTANCE]
     threads: Annotated[int | None, CIRCUMSTANCE]
+    on_code_change: Annotated[OnCodeChange, CIRCUMSTANCE]
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from sparsetrain.errors import UsageError
 from sparsetrain.experiments.workbench import Workbench
 from sparsetrain.seeds import seeded_generator
-from sparsetrain.sparsity.layers.names import Masks
+from sparsetrain.sparsity.layers.names import Masks, find_slots
 from sparsetrain.sparsity.parts.patterns import Pattern
 
 
@@ -25,6 +26,25 @@ class Ticket:
 def reinit(ticket: Ticket, bench: Workbench) -> Ticket:
     """The same masks on a new draw of the dense initial weights."""
     return replace(ticket, weights=bench.drawn_model("reinit", ticket.round).state_dict())
+
+
+def check_draws_anew(bench: Workbench) -> None:
+    """Refuse `reinit` for a model whose target loads its weights, or seeds the generator itself."""
+    first, second = (find_slots(bench.drawn_model("check", draw)) for draw in range(2))
+    for name, slot in first.items():
+        weight = slot.parameter
+        # Weights that are all zeros, or zeros and ones, are an initialisation with nothing to draw.
+        if (
+            slot.is_layer_weight
+            and torch.equal(weight, second[name].parameter)
+            and len(weight.unique()) > 2
+        ):
+            raise UsageError(
+                f"The reinit control needs a new draw, but model._target_ gives {name!r} the "
+                "same values each time: it loads pretrained weights, or fixes the seed. Build "
+                "the model untrained and give its weights in model.weights=, or choose "
+                "lottery.controls=[shuffle]."
+            )
 
 
 def shuffle(ticket: Ticket, bench: Workbench) -> Ticket:

@@ -1,6 +1,7 @@
 """One run, with every section of its config checked and bound."""
 
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -10,21 +11,26 @@ import torch
 from rich.console import Console
 from torch import nn
 
+from sparsetrain import ranks
 from sparsetrain.data.dataset import Dataset
 from sparsetrain.errors import UsageError
 from sparsetrain.experiments.architectures import fitted_to
 from sparsetrain.experiments.config_keys import identity_of
+from sparsetrain.experiments.fixed_masks import FixedMasks, warn_of_zeros
+from sparsetrain.experiments.idle_keys import idle_keys
 from sparsetrain.experiments.intervals import Intervals
 from sparsetrain.experiments.kinds import ExperimentSettings, Kind
-from sparsetrain.experiments.stages import StageRunner
+from sparsetrain.experiments.stages import Experiment, StageRunner
 from sparsetrain.experiments.start_settings import StartSettings
-from sparsetrain.experiments.starting_point import load_start
+from sparsetrain.experiments.starting_point import from_run, from_weights
 from sparsetrain.experiments.workbench import MaskSelection, Workbench
-from sparsetrain.models.weights import fitted, read_weights
 from sparsetrain.records import provenance
+from sparsetrain.records.claim import Claim
 from sparsetrain.records.identity import choice
 from sparsetrain.records.recorder import Presenter, Recorder
 from sparsetrain.records.run_folder import RunFolder
+from sparsetrain.records.sources import Sources, choose_folder
+from sparsetrain.records.user_code import code_digests
 from sparsetrain.records.wandb_mirror import WandbSettings
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.narrowing import Narrowing
@@ -49,7 +55,7 @@ class Job:
     settings: ExperimentSettings
     data_source: Callable[[], object]
     architecture: "partial[nn.Module]"
-    method: Method | Narrowing
+    method: Method | Narrowing | FixedMasks
     recipe: Recipe
     selection: MaskSelection
     start: StartSettings
@@ -60,31 +66,36 @@ class Job:
     def device(self) -> torch.device:
         return hardware.choose_device(self.config["device"])
 
+    @property
+    def idle_keys(self) -> list[str]:
+        """A sentence for each key that is set and has no effect."""
+        return idle_keys(self.config, self.method)
+
     def run(self, console: Console, present: Presenter | None = None) -> None:
         """Run or resume, in `out`, or in a folder that is named for the config."""
         with hardware.configured(self.device, self.recipe.settings, self.config["threads"]):
             hardware.join_ranks(self.device)
             bench = self.workbench()
-            experiment = self.kind.experiment(bench, self.method, self.settings)
-            config = {**self.config, "inputs": bench.inputs()}
-            out = config["out"] or DEFAULT_PARENT / self._folder_name(config)
-            folder = RunFolder(Path(out).expanduser())
-            config |= {"out": str(folder.path), "environment": provenance.environment(self.device)}
-            if bench.data.note:
-                console.print(bench.data.note)
-            recorder = Recorder(folder, identity_of(config), self.wandb, console)
+            experiment = self._experiment(bench)
+            claim = self._claim(bench, None if self.config["out"] else DEFAULT_PARENT)
+            environment = provenance.environment(self.device)
+            for line in (*bench.data.description(), provenance.describe(environment)):
+                console.print(line)
+            for sentence in self.idle_keys:
+                warnings.warn(sentence, stacklevel=1)
+            recorded = {"out": str(claim.folder.path), "environment": environment}
+            recorder = Recorder(claim, {**claim.identity.config, **recorded}, self.wandb, console)
             with recorder.recording(experiment.stage_lengths(), present):
                 experiment.run(StageRunner(recorder, self.checkpoint))
 
-    def rehearse(self, data: Dataset, thoroughly: bool) -> tuple[str, list[str]]:
-        """Set up on the CPU without training. Returns the folder's name and those of the stages."""
+    def rehearse(self, data: Dataset, parent: Path, thoroughly: bool) -> tuple[Claim, list[str]]:
+        """Set up on the CPU, without training. Returns a claim in `parent`, and stage names."""
         bench = self._workbench(data, torch.device("cpu")).with_settings(**_REHEARSAL)
-        experiment = self.kind.experiment(bench, self.method, self.settings)
+        experiment = self._experiment(bench)
         if thoroughly:
             Intervals(self.recipe.settings, self.checkpoint, bench.timeline)
             experiment.first_trainer()
-        name = self._folder_name({**self.config, "inputs": bench.inputs()})
-        return name, list(experiment.stage_lengths())
+        return self._claim(bench, parent), list(experiment.stage_lengths())
 
     def load_data(self) -> Dataset:
         data = self.data_source()
@@ -101,16 +112,42 @@ class Job:
         bench = Workbench(data, architecture, self.recipe, self.selection, device, seed)
         bench.check_model()
         if self.start.run is not None:
-            start = load_start(self.start, seed, architecture(), model["new_classifier"])
-            return replace(
-                bench, given_weights=start.weights, given_masks=start.masks, origin=start.origin
-            )
-        if model["weights"] is not None:
-            weights = read_weights(model["weights"], model.get("name"))
-            weights = fitted(weights, architecture(), model["new_classifier"])
-            return replace(bench, given_weights=weights)
+            bench = from_run(bench, self.start, model["new_classifier"])
+        elif model["weights"] is not None:
+            bench = from_weights(bench, model)
+        if not isinstance(self.method, FixedMasks):
+            # A run's zeros come with their masks, unless the user has asked to leave those behind.
+            if not bench.given_masks and self.start.take == "trained":
+                warn_of_zeros(bench.initial_model())
+        elif not bench.given_masks:
+            masks = self.method.masks_for(bench.initial_model(), self.selection)
+            bench = replace(bench, given_masks=masks)
+        elif self.method.file is not None:
+            raise UsageError("start.run and method.masks both bring masks. Set start.take=weights.")
         return bench
 
-    def _folder_name(self, config: Mapping[str, Any]) -> str:
-        choices = "-".join(choice(config, group) for group in ("data", "model", "method"))
-        return f"{self.kind.name}-{choices}-seed{config['seed']}-{identity_of(config).digest}"
+    def _experiment(self, bench: Workbench) -> Experiment:
+        # The masks of `method=fixed` are on the bench by now, and stay fixed under a dense method.
+        method = Method() if isinstance(self.method, FixedMasks) else self.method
+        return self.kind.experiment(bench, method, self.settings)
+
+    def _claim(self, bench: Workbench, parent: Path | None) -> Claim:
+        """On a folder in `parent` that is named for the config or, without a parent, on `out`."""
+        identity = identity_of({**self.config, "inputs": bench.inputs()})
+        on_change, data = self.config["on_code_change"], bench.data
+        code, inherited = code_digests(identity.values.values()), bench.history.code
+        if edited := [name for name in code if inherited.get(name, code[name]) != code[name]]:
+            warnings.warn(
+                f"{', '.join(edited)} changed since start.run={self.start.run} was made.",
+                stacklevel=1,
+            )
+        contents = data.fingerprint()
+        is_in_identity = contents == identity.config["inputs"]["data"]
+        sources = Sources(code, inherited, None if is_in_identity else contents)
+        if parent is None:
+            folder = RunFolder(Path(self.config["out"]).expanduser())
+        else:
+            choices = "-".join(choice(self.config, group) for group in ("data", "model", "method"))
+            usual = parent / f"{self.kind.name}-{choices}-seed{bench.seed}-{identity.digest}"
+            folder = ranks.on_main(lambda: choose_folder(usual, sources, on_change))
+        return Claim(folder, identity, sources, on_change, bench.history, data.class_names)

@@ -1,6 +1,7 @@
 """Iterative pruning with rewinding (Frankle and Carbin 2019; Renda, Frankle and Carbin 2020)."""
 
 import math
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +13,13 @@ from torch import Tensor, nn
 from sparsetrain import methods
 from sparsetrain.durations import Duration
 from sparsetrain.errors import UsageError, check_at_least, check_fraction
-from sparsetrain.experiments.controls import CONTROLS, LINE_NAMES, ControlName, Ticket
+from sparsetrain.experiments.controls import (
+    CONTROLS,
+    LINE_NAMES,
+    ControlName,
+    Ticket,
+    check_draws_anew,
+)
 from sparsetrain.experiments.stage_log import Stage
 from sparsetrain.experiments.stages import StageRunner
 from sparsetrain.experiments.workbench import Workbench
@@ -90,6 +97,10 @@ def stage_name(round: int, control: str | None = None) -> str:
     return f"round_{round:02d}" + (f"_{control}" if control else "")
 
 
+class _NothingToRemoveError(Exception):
+    """A round would have the masks of the one before it, and so would every later round."""
+
+
 class Lottery:
     def __init__(self, bench: Workbench, method: object, settings: LotterySettings) -> None:
         self._bench, self._settings = bench, settings
@@ -124,6 +135,8 @@ class Lottery:
             for name in matching(glob, names, names)
         }
         self._rehearse(model)
+        if any("reinit" in settings.controls_in(round) for round in range(settings.rounds + 1)):
+            check_draws_anew(bench)
 
     def stage_lengths(self) -> dict[str, int]:
         retrained = dict.fromkeys(self._settings.stage_names(), self._total - self._rewind)
@@ -135,22 +148,32 @@ class Lottery:
     def run(self, runner: StageRunner) -> None:
         previous = runner.run(Stage(stage_name(0), rewind_step=self._rewind), self.first_trainer)
         for round in range(1, self._settings.rounds + 1):
-            results = [
-                runner.run(
-                    Stage(stage_name(round, control), round, control, parent=previous),
-                    partial(self._trainer, runner, round, control),
-                )
-                for control in (None, *self._settings.controls_in(round))
-            ]
+            try:
+                results = [
+                    runner.run(
+                        Stage(stage_name(round, control), round, control, parent=previous),
+                        partial(self._trainer, runner, round, control),
+                    )
+                    for control in (None, *self._settings.controls_in(round))
+                ]
+            except _NothingToRemoveError as end:
+                names = list(self._settings.stage_names())
+                runner.skip(names[names.index(stage_name(round)) :], str(end))
+                return
             previous = results[0]
 
     def _trainer(self, runner: StageRunner, round: int, control: ControlName | None) -> Trainer:
         rewinds = self._settings.retrain == "rewind"
         if control is None:
             trained = runner.load(stage_name(round - 1), "weights")
-            masks = self._pruned(
-                self._bench.model_with(trained), self._masks(runner, round - 1), round
-            )
+            before = self._masks(runner, round - 1)
+            masks = self._pruned(self._bench.model_with(trained), before, round)
+            if all(torch.equal(masks[name].cpu(), before[name]) for name in before):
+                reason = f"At lottery.rate={self._settings.rate}, round {round} removes no weight"
+                # One such round still shows what retraining alone does.
+                if round > 1:
+                    raise _NothingToRemoveError(f"{reason}, so the lottery ends here.")
+                warnings.warn(f"{reason}, and only trains the dense network again.", stacklevel=1)
             weights = runner.load(stage_name(0), "rewind") if rewinds else trained
         else:
             unmasked = runner.load(stage_name(0), "rewind" if rewinds else "weights")

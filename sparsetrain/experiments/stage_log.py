@@ -10,6 +10,7 @@ import torch
 from sparsetrain import ranks
 from sparsetrain.experiments.early_stop import EarlyStop
 from sparsetrain.experiments.intervals import Intervals
+from sparsetrain.records.history import INHERITED_FLOPS
 from sparsetrain.records.metrics_log import Row
 from sparsetrain.records.recorder import Recorder
 from sparsetrain.records.run_folder import Result
@@ -69,7 +70,7 @@ class StageLog:
 
     def _log(self, scores: dict[str, float], may_stop_here: bool) -> Row:
         stage, trainer, report = self._stage, self._trainer, self._trainer.report()
-        earlier = stage.parent or {"total_steps": 0, "total_training_flops": 0}
+        earlier = stage.parent or self._recorder.history.totals()
         row = {
             "stage": stage.name,
             "round": stage.round,
@@ -111,6 +112,7 @@ class StageLog:
             },
             **self._early_stop.result(),
             "dense_inference_flops": round(report.dense_flops or 0),
+            INHERITED_FLOPS: self._recorder.history.flops,
             "steps": trainer.step - trainer.start,
             "total_steps": row["total_step"],
             "parameters": report.parameters,

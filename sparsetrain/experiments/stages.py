@@ -2,7 +2,7 @@
 
 import gc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from torch import Tensor
@@ -41,6 +41,9 @@ class StageRunner:
             result = self._train(stage, make_trainer())
             gc.collect()  # Hooks tie a model to its optimizer in cycles, which hold its memory.
         return result
+
+    def skip(self, stages: Sequence[str], reason: str) -> None:
+        ranks.on_main(lambda: self._recorder.skip(stages, reason))
 
     def load(self, stage: str, kind: str) -> dict[str, Tensor]:
         """A finished stage's `weights`, `masks` or `rewind` tensors."""

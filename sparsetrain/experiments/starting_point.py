@@ -1,10 +1,9 @@
-"""Starting a run from a stage of another."""
+"""Starting a run from a weights file, or from a stage of another run."""
 
-from dataclasses import dataclass
+import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-from torch import Tensor, nn
 
 from sparsetrain import files
 from sparsetrain.errors import UsageError
@@ -12,33 +11,42 @@ from sparsetrain.experiments.config_keys import identity_of
 from sparsetrain.experiments.kinds import kind_of
 from sparsetrain.experiments.lottery import stage_name
 from sparsetrain.experiments.start_settings import StartSettings
-from sparsetrain.models.weights import fitted
-from sparsetrain.records.identity import digest_of
-from sparsetrain.records.run_folder import RunFolder, run_folders
+from sparsetrain.experiments.workbench import Workbench
+from sparsetrain.models.weights import fitted, read_weights
+from sparsetrain.records.history import History
+from sparsetrain.records.identity import Config, digest_of
+from sparsetrain.records.run_folder import Result, RunFolder, run_folders
+from sparsetrain.records.sources import Sources
 
 
-@dataclass(frozen=True)
-class Start:
-    weights: dict[str, Tensor] | None
-    masks: dict[str, Tensor]
-    origin: dict[str, Any]
-    """Stands in for the path in the new run's identity."""
+def from_weights(bench: Workbench, model: Config) -> Workbench:
+    """`model` is that section of the config."""
+    weights = read_weights(model["weights"], model.get("name"))
+    weights = fitted(weights, bench.architecture(), model["new_classifier"])
+    stages = Path(model["weights"]).expanduser().absolute().parent.parent
+    if stages.name == "stages" and not model["new_classifier"]:  # It may be a run's own file.
+        _compare_classes(RunFolder(stages.parent), bench)
+    return replace(bench, given_weights=weights)
 
 
-def load_start(settings: StartSettings, seed: int, model: nn.Module, new_classifier: bool) -> Start:
+def from_run(bench: Workbench, settings: StartSettings, new_classifier: bool) -> Workbench:
     assert settings.run is not None
     path = Path(settings.run).expanduser()
-    folder = _with_seed(path, seed)
+    folder = _with_seed(path, bench.seed)
     config, stage = folder.config(), folder.finished_stage(settings.stage)
     if settings.take == "ticket":
         _check_is_ticket(folder, config, stage)
     source = (stage_name(0), "rewind") if settings.take == "ticket" else (stage["name"], "weights")
-    weights = fitted(folder.load_tensors(*source), model, new_classifier, "start.run")
+    weights = fitted(
+        folder.load_tensors(*source), bench.architecture(), new_classifier, "start.run"
+    )
     saved = {} if settings.take == "weights" else folder.load_tensors(stage["name"], "masks")
     masks = {name: mask for name, mask in saved.items() if name in weights and not mask.all()}
     if settings.take == "masks" and not masks:
         raise UsageError(f"start.take=masks would do nothing: {stage['name']} of {path} is dense.")
     taken = None if settings.take == "masks" else weights
+    if taken is not None and not new_classifier:
+        _compare_classes(folder, bench)
     origin = {
         "experiment": digest_of(identity_of(config).across_seeds()),
         "stage": stage["name"],
@@ -46,7 +54,49 @@ def load_start(settings: StartSettings, seed: int, model: nn.Module, new_classif
         "masked": bool(masks),
         "checksum": files.checksum(map(files.tensors_checksum, (taken or {}, masks))),
     }
-    return Start(taken, masks, origin)
+    history = _history(config, stage, settings)
+    return replace(bench, given_weights=taken, given_masks=masks, origin=origin, history=history)
+
+
+def _history(config: Config, stage: Result, settings: StartSettings) -> History:
+    steps, flops = stage["total_steps"], stage["total_training_flops"]
+    # A lottery's round has its masks before it trains, so they owe nothing to that training.
+    if settings.take in ("ticket", "masks") and kind_of(config).has_rounds:
+        steps, flops = steps - stage["steps"], flops - stage["training_flops"]
+    sources = Sources.of(config) or Sources()
+    return History(True, steps, flops, sources.inherited_code | sources.code)
+
+
+def _compare_classes(source: RunFolder, bench: Workbench) -> None:
+    """A classifier's outputs go by position, so they are right only for the same list of names."""
+    if not source.is_run() or (ours := bench.data.class_names) is None:
+        return
+    theirs = source.class_names()
+    if theirs is None and source.config()["inputs"]["data"] != bench.data.fingerprint_by_name():
+        warnings.warn(
+            f"{source.path} was trained on other data, and did not save its class names. Its "
+            "outputs are taken to be this data's classes, in order.",
+            stacklevel=1,
+        )
+    if theirs is None or list(ours) == theirs:
+        return
+    pairs = list(zip(theirs, ours, strict=True))
+    index = next(number for number, (old, new) in enumerate(pairs) if old != new)
+    fact = (
+        f"{source.path} was trained on other classes: class {index} was {theirs[index]!r} and is "
+        f"now {ours[index]!r}."
+    )
+    has_moved = any(old != new and old in ours for old, new in pairs)
+    if has_moved and bench.timeline.total_steps == 0:
+        raise UsageError(
+            f"{fact} Its outputs would be scored against the wrong labels. Give the classes their "
+            "old names, or train with model.new_classifier=true."
+        )
+    warnings.warn(
+        f"{fact} Its outputs are matched by position. For a new last layer, set "
+        "model.new_classifier=true.",
+        stacklevel=1,
+    )
 
 
 def _with_seed(path: Path, seed: int) -> RunFolder:
@@ -54,7 +104,13 @@ def _with_seed(path: Path, seed: int) -> RunFolder:
     found = run_folders(path)
     if found == [RunFolder(path)]:
         return found[0]
-    matching = [folder for folder in found if folder.config()["seed"] == seed]
+    matching = []
+    for folder in found:
+        try:
+            if folder.config()["seed"] == seed:
+                matching.append(folder)
+        except (UsageError, OSError) as error:
+            warnings.warn(f"The run {folder.path} is left out. {error}", stacklevel=1)
     if len(matching) != 1:
         raise UsageError(
             f"start.run={path} holds {len(matching)} runs with seed {seed}. Name one run's "

@@ -1,9 +1,11 @@
 """The data, architecture and recipe that all stages of a run share."""
 
+import random
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -11,6 +13,7 @@ from sparsetrain import files, methods
 from sparsetrain.data.dataset import Dataset
 from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError
+from sparsetrain.records.history import History
 from sparsetrain.seeds import derive_seed
 from sparsetrain.sparsity.masking.preservation import preserved_generators
 from sparsetrain.sparsity.parts.method import Method
@@ -40,6 +43,7 @@ class Workbench:
     given_masks: Mapping[str, Tensor] | None = None
     origin: Mapping[str, Any] | None = None
     """The stage of another run that the given tensors came from."""
+    history: History = field(default_factory=History)
 
     @property
     def timeline(self) -> Timeline:
@@ -52,12 +56,14 @@ class Workbench:
     def inputs(self) -> dict[str, Any]:
         """Checksums and sizes, which stand in for paths in the run's identity."""
         weights = None if self.origin else self.given_weights
+        masks = None if self.origin and self.origin["masked"] else self.given_masks
         return {
-            "data": self.data.fingerprint(),
+            "data": self.data.fingerprint_by_name(),
             "input_shape": list(self.data.test.input_shape),
             "classes": self.data.classes,
             "weights": weights and files.tensors_checksum(weights),
             **({"start": dict(self.origin)} if self.origin else {}),
+            **({"masks": files.tensors_checksum(masks)} if masks else {}),
         }
 
     def starting(self, method: Method) -> Method:
@@ -76,7 +82,10 @@ class Workbench:
     def drawn_model(self, *stream: object) -> nn.Module:
         """A model whose initial weights depend on the seed and `stream` alone."""
         with preserved_generators():
-            torch.default_generator.manual_seed(derive_seed(self.seed, "init", *stream))
+            seed = derive_seed(self.seed, "init", *stream)
+            torch.default_generator.manual_seed(seed)
+            random.seed(seed)  # A user's model may draw from these too.
+            np.random.seed(seed % 2**32)
             return self.architecture()
 
     def initial_model(self) -> nn.Module:

@@ -26,7 +26,7 @@ def read_weights(source: str, torchvision_name: str | None = None) -> Weights:
     """Tensors from a file, from `hf:OWNER/REPO[/FILE]`, or from `torchvision:WEIGHTS`."""
     scheme, _, rest = source.partition(":")
     if scheme == "hf":
-        return _read_file(_from_hugging_face(rest.lstrip("/")))
+        return read_tensors(_from_hugging_face(rest.lstrip("/")))
     if scheme == "torchvision":
         return _from_torchvision(torchvision_name, rest or "DEFAULT")
     path = Path(source).expanduser()
@@ -35,7 +35,7 @@ def read_weights(source: str, torchvision_name: str | None = None) -> Weights:
             f"The weights file {path} does not exist. Give a file, hf:OWNER/REPO for Hugging Face, "
             "or torchvision:DEFAULT."
         )
-    return _read_file(path)
+    return read_tensors(path)
 
 
 def fitted(
@@ -46,9 +46,7 @@ def fitted(
     With `new_classifier`, the last linear or conv layer is left out, and keeps its fresh values.
     """
     wanted = model.state_dict()
-    weights = {name.replace(f"{COMPILED_CHILD}.", ""): tensor for name, tensor in weights.items()}
-    prefix = _wrapper_prefix(weights, wanted)
-    weights = {n.removeprefix(prefix): t for n, t in weights.items() if n.startswith(prefix)}
+    weights = without_wrappers(weights, wanted)
     layers = [name for name, m in model.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)]
     classifier = {f"{name}.{part}" for name in layers[-1:] for part in ("weight", "bias")}
     fresh = classifier if new_classifier else set()
@@ -76,6 +74,13 @@ def fitted(
     return found
 
 
+def without_wrappers(tensors: Weights, wanted: Mapping[str, Tensor]) -> Weights:
+    """`tensors` without the prefixes that DDP, `torch.compile` or a training wrapper added."""
+    tensors = {name.replace(f"{COMPILED_CHILD}.", ""): each for name, each in tensors.items()}
+    prefix = _wrapper_prefix(tensors, wanted)
+    return {n.removeprefix(prefix): each for n, each in tensors.items() if n.startswith(prefix)}
+
+
 def _some(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
@@ -95,7 +100,8 @@ def _wrapper_prefix(weights: Weights, wanted: Mapping[str, Tensor]) -> str:
     return best
 
 
-def _read_file(path: Path) -> Weights:
+def read_tensors(path: Path) -> Weights:
+    """From a safetensors file or a PyTorch state dict. No code in the file is run."""
     with path.open("rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"
     content: Any

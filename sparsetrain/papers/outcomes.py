@@ -63,7 +63,7 @@ def from_runs(name: str, paper: Paper, overrides: Sequence[str], sweep: Sweep) -
     values, changes = [], changes_in(overrides)
     for job in sweep.jobs:
         run = load_run(job.folder)
-        for stage in job.stages:
+        for stage in filter(run.stages.__contains__, job.stages):  # A lottery may end early.
             result = run.stages[stage]
             numbers = {key: result[key] for key in measures if result.get(key) is not None}
             values.append(_described(job.overrides, stage, run.seed) | numbers)

@@ -53,9 +53,8 @@ class OwnFiles:
         self._save_ledger()
         paths = {self._folder / name for name in (*contents, *outdated, _LEDGER)}
         for parent in {path.parent for path in paths}:
-            files.remove_leftovers(
-                parent, {p.name for p in paths if p.parent == parent}.__contains__
-            )
+            names = {path.name for path in paths if path.parent == parent}
+            files.remove_leftovers(parent, names.__contains__)
         return list(written)
 
     def _foreign(self, names: Iterable[str]) -> list[str]:

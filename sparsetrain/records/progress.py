@@ -4,25 +4,50 @@ import time
 from datetime import timedelta
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from sparsetrain.records.metrics_log import Row
 
 _SECONDS_BETWEEN_LINES = 10
+#: So many of the longest steps are left out of the estimate. Those are the ones that compiled
+#: kernels, which happens whenever a layer first turns sparse, and not only in the first step.
+_OUTLIERS = 5
+_LONGEST_ESTIMATE = 1e12
+
+
+class Pace:
+    """The usual time of a step, with evaluations and checkpoints shared out among the steps."""
+
+    def __init__(self) -> None:
+        self._last = time.monotonic()
+        self._steps, self._seconds = 0, 0.0
+        self._longest: list[float] = []
+
+    def count_step(self) -> None:
+        now = time.monotonic()
+        self._steps, self._seconds = self._steps + 1, self._seconds + now - self._last
+        self._longest = sorted([*self._longest, now - self._last])[-_OUTLIERS:]
+        self._last = now
+
+    def time_for(self, steps: int) -> str:
+        """Empty until enough steps have been seen."""
+        if self._steps < 2 * _OUTLIERS or steps <= 0:
+            return ""
+        each = (self._seconds - sum(self._longest)) / (self._steps - _OUTLIERS)
+        return f"{timedelta(seconds=round(min(each * steps, _LONGEST_ESTIMATE)))} left"
 
 
 class ProgressDisplay:
     def __init__(self, console: Console, steps_to_do: int) -> None:
         self._console = console
         self._to_do, self._done = steps_to_do, 0
-        self._began = self._last_line = time.monotonic()
+        self._pace, self._last_line = Pace(), time.monotonic()
         self._bars: Progress | None = None
         if console.is_terminal and not console.is_dumb_terminal:
             self._bars = Progress(
                 TextColumn("{task.description}", markup=False),
                 BarColumn(),
                 TaskProgressColumn(),
-                TimeRemainingColumn(),
                 TextColumn("{task.fields[scores]}"),
                 console=console,
                 transient=True,
@@ -49,8 +74,9 @@ class ProgressDisplay:
 
     def advance(self, step: int) -> None:
         self._done += 1
+        self._pace.count_step()
         if self._bars is not None:
-            self._bars.advance(self._overall)
+            self._bars.update(self._overall, advance=1, scores=self._time_left())
             self._bars.advance(self._current)
         elif time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self._line(f"step {step:,} of {self._end:,}", self._scores)
@@ -71,9 +97,11 @@ class ProgressDisplay:
         if self._bars is not None:
             self._bars.stop()
 
+    def _time_left(self) -> str:
+        return self._pace.time_for(self._to_do - self._done)
+
     def _line(self, *parts: str) -> None:
         self._last_line = time.monotonic()
-        if self._bars is None and 0 < self._done < self._to_do:
-            left = (self._last_line - self._began) * (self._to_do / self._done - 1)
-            parts += (f"{timedelta(seconds=round(left))} left",)
+        if self._bars is None:
+            parts += (self._time_left(),)
         self._console.print(f"{self._name}: {', '.join(filter(None, parts))}")

@@ -27,6 +27,14 @@ def environment(device: torch.device) -> dict[str, Any]:
     }
 
 
+def describe(environment: dict[str, Any]) -> str:
+    """One line on the device, for the start of a run."""
+    counts = f"{environment['threads']} CPU threads"
+    if environment["ranks"] > 1:
+        counts = f"{environment['ranks']} ranks, each with {counts}"
+    return f"Device: {environment['device']}, {environment['hardware']}, {counts}."
+
+
 def _own_version() -> str | None:
     try:
         return importlib.metadata.version("sparsetrain")

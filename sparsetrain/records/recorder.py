@@ -1,12 +1,14 @@
 """Everything that a run writes or shows. Only rank 0 does any of it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
 
 from rich.console import Console
 
 from sparsetrain import ranks
-from sparsetrain.records.identity import Identity
+from sparsetrain.records.claim import Claim
+from sparsetrain.records.identity import Config
 from sparsetrain.records.metrics_log import MetricsLog, Row
 from sparsetrain.records.progress import ProgressDisplay
 from sparsetrain.records.run_folder import RunFolder
@@ -21,12 +23,12 @@ class Recorder:
     """Call its methods through `ranks.on_main`."""
 
     def __init__(
-        self, folder: RunFolder, identity: Identity, wandb: WandbSettings, console: Console
+        self, claim: Claim, config: Config, wandb: WandbSettings, console: Console
     ) -> None:
-        self.folder = folder
-        self._identity, self._console = identity, console
-        self._config = dict(identity.config)
-        self._mirror = WandbMirror(wandb, folder.path)
+        self.folder, self.history = claim.folder, claim.history
+        self._claim, self._console = claim, console
+        self._config = {**config, "sources": asdict(claim.sources)}
+        self._mirror = WandbMirror(wandb, claim.folder.path)
         self._stack = ExitStack()
         self._log: MetricsLog | None = None
         self._display: ProgressDisplay | None = None
@@ -39,7 +41,7 @@ class Recorder:
         """Claim the folder, and present the results if the block ends well."""
         succeeded = False
         with self._stack:
-            ranks.on_main(lambda: self._claim(stage_lengths))
+            ranks.on_main(lambda: self._begin(stage_lengths))
             try:
                 yield
                 ranks.on_main(lambda: self._conclude(present))
@@ -68,21 +70,27 @@ class Recorder:
         if self._display is not None:
             self._display.show(row)
 
+    def skip(self, stages: Sequence[str], reason: str) -> None:
+        """Record that planned stages will never be needed, so that the run can finish."""
+        self._config["skipped_stages"] = list(stages)
+        self._console.print(reason)
+
     def rows_of(self, stage: str) -> list[Row]:
         return [row for row in self._opened_log().rows() if row["stage"] == stage]
 
     def flush(self) -> None:
         self._opened_log().flush()
 
-    def _claim(self, stage_lengths: Mapping[str, int]) -> None:
-        self._stack.enter_context(self.folder.claimed(self._identity))
+    def _begin(self, stage_lengths: Mapping[str, int]) -> None:
+        self._stack.enter_context(self._claim.held())
         finished = {result["name"] for result in self.folder.results()}
         for name in finished:  # In case the last run died just as a stage finished.
             Checkpoints(self.folder.stage(name)).clear()
         self._steps_to_do = sum(n for name, n in stage_lengths.items() if name not in finished)
         self._config = {**self._config, "stages": list(stage_lengths), "concluded": False}
-        if finished >= stage_lengths.keys():  # Nothing will train, so the record stands.
-            self._config["environment"] = self.folder.config()["environment"]
+        saved = self.folder.config() if self.folder.is_run() else {}
+        if finished.union(saved.get("skipped_stages", ())) >= stage_lengths.keys():
+            self._config["environment"] = saved["environment"]  # Nothing will train.
         if done := len(finished & stage_lengths.keys()):
             self._console.print(f"{done} of {len(stage_lengths)} stages are finished already.")
 
@@ -93,6 +101,8 @@ class Recorder:
         if self._log is None:
             self._log = log
             self.folder.write_config(self._config)
+            if self._claim.class_names is not None:
+                self.folder.write_class_names(self._claim.class_names)
             self._mirror.start(self._config, log.rows())
         return log
 

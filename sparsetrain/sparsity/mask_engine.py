@@ -337,6 +337,10 @@ class MaskEngine(StepListener):
                 "LBFGS keeps a history over all weights, which a mask update would invalidate. "
                 "Use it with fixed or one-shot masks, or choose another optimizer."
             )
+        if self._method.seed_moments and optimizers and all(isinstance(o, SGD) for o in optimizers):
+            warnings.warn(
+                "seed_moments does nothing under SGD, which has no second moments.", stacklevel=1
+            )
         stepped = {p for optimizer in optimizers for p in groups_by_parameter(optimizer)}
         if optimizers and masked and stepped.isdisjoint(self._base.model.parameters()):
             raise UsageError("The optimizer holds none of this model's parameters.")

@@ -1,6 +1,7 @@
 """Checking every job of a grid, and finding its folder and its state, before any of them runs."""
 
 import json
+import logging
 import re
 import warnings
 from contextlib import suppress
@@ -14,8 +15,12 @@ from sparsetrain.config.job_binding import bind_job
 from sparsetrain.data.dataset import Dataset
 from sparsetrain.errors import UsageError
 from sparsetrain.experiments.job import Job
+from sparsetrain.files import DamagedFileError
+from sparsetrain.records.claim import Claim
 from sparsetrain.records.run_folder import RunFolder
 from sparsetrain.sweeps.grid import Grid
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -24,8 +29,18 @@ class PlannedJob:
     label: str
     """The overrides that tell it from the others."""
     config: dict[str, Any]
-    folder: RunFolder
+    claim: Claim
     stages: list[str]
+
+    @property
+    def folder(self) -> RunFolder:
+        return self.claim.folder
+
+    def update_record(self) -> None:
+        """Give a finished run what its job would have added to its record, without that job."""
+        if self.claim.is_behind():
+            with self.claim.held():
+                pass
 
     def is_finished(self) -> bool:
         """A damaged run is not. Its job then fails by itself, and names the damage."""
@@ -75,16 +90,24 @@ def plan(grid: Grid, composer: Composer, parent: Path, on_this_machine: bool) ->
                 job.device  # noqa: B018 It raises if the device is not here.
             if data not in datasets:
                 datasets[data] = job.load_data()
-            name, stages = job.rehearse(datasets[data], thoroughly=apart_from_seed not in rehearsed)
+            home = Path(job.config["out"] or parent).expanduser()
+            claim, stages = job.rehearse(datasets[data], home, apart_from_seed not in rehearsed)
+            with suppress(DamagedFileError):  # That is for its own job to report.
+                claim.check_sources()
         except (UsageError, OSError) as error:
             raise _wrong_job(overrides, error) from None
         rehearsed.add(apart_from_seed)
-        folder = RunFolder(Path(job.config["out"] or parent).expanduser() / name)
+        folder = claim.folder
         label = " ".join(o for o in overrides if o not in shared and key_of(o) != "out")
         label = re.sub(r"\\(.)", r"\1", label)  # Without Hydra's escapes, as it was typed.
         config = {**job.config, "out": str(folder.path)}
-        planned.append(PlannedJob(overrides, label or name, config, folder, stages))
+        planned.append(PlannedJob(overrides, label or folder.path.name, config, claim, stages))
     _warn_of_shared_folders(planned)
+    # A key that only some of the jobs use is no mistake.
+    for sentence in set.intersection(*({*job.idle_keys} for _, job in jobs)):
+        warnings.warn(sentence, stacklevel=1)
+    for line in dict.fromkeys(line for each in datasets.values() for line in each.description()):
+        logger.info("%s", line)
     return planned
 
 

@@ -84,7 +84,12 @@ class Sweep:
             console.print(f"Waiting for an earlier launch: Slurm job {', '.join(sorted(queued))}.")
             self._launcher.wait_for(earlier)
         # Ranks need not share a disk, so under torchrun each job finds out for itself.
-        left = [job for job in self.jobs if self._under_torchrun or not job.is_finished()]
+        left = []
+        for job in self.jobs:
+            if self._under_torchrun or not job.is_finished():
+                left.append(job)
+            else:
+                job.update_record()
         console.print(
             f"{len(self.jobs)} jobs: {len(self.jobs) - len(left)} finished, {len(left)} to run."
         )

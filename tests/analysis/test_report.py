@@ -8,14 +8,15 @@ import pytest
 import safetensors
 import yaml
 from hypothesis import given, strategies
+from matplotlib.figure import Figure
 from PIL import Image
 from playwright.sync_api import sync_playwright
 from rich.console import Console
 
 from sparsetrain import UsageError, analysis, files, report
-from sparsetrain.analysis import table_formats
+from sparsetrain.analysis import profiles, table_formats
 from sparsetrain.analysis.table_formats import Column, Table
-from tests.support import ROOT, TOY, run
+from tests.support import ROOT, TOY, run, sheet
 
 SAMPLE = ROOT / "tests/samples/run_format_1"
 CONFIG = yaml.safe_load((SAMPLE / "config.yaml").read_text())
@@ -24,20 +25,16 @@ HOSTILE = r"=1+1 <img src=x onerror=alert(1)> $\frac{$ 50% & _a_ | #"
 
 
 def invent(path, seed=0, changes=(), **result):
-    """A finished single run, as far as its config and its summary go."""
+    """A finished single run, as far as its config and its result go."""
     config = copy.deepcopy({key: value for key, value in CONFIG.items() if key != "lottery"})
     config |= {"seed": seed, "stages": ["train"], "method": {"_target_": "x.dense"}}
     for key, value in dict(changes).items():
         section, name = key.split(".")
         config[section][name] = value
     files.write_text(Path(path, "config.yaml"), yaml.safe_dump(config, sort_keys=False))
-    stages = [ENTRY | {"name": "train"} | result]
-    files.write_text(Path(path, "summary.json"), json.dumps({"format": 1, "stages": stages}))
-
-
-def sheet(path):
-    with Path(path).open(newline="") as file:
-        return list(csv.DictReader(file))
+    entry = ENTRY | {"name": "train"} | result
+    files.write_text(Path(path, "summary.json"), json.dumps({"format": 1, "stages": [entry]}))
+    files.write_text(Path(path, "stages/train/result.json"), json.dumps({"format": 1, **entry}))
 
 
 def test_mean_spread_and_count_by_hand_in_every_format(capsys):
@@ -101,7 +98,7 @@ def test_an_unfinished_run_of_format_1_is_reported_and_left_as_it_is(capsys):
     assert "1 of 1 runs are not finished" in capsys.readouterr().out
     assert [row["stage"] for row in sheet("old/report/results.csv")] == ["round_00"]
     assert Path("old/metrics.jsonl").read_bytes() == before
-    Path("old/summary.json").unlink()
+    shutil.rmtree("old/stages/round_00")
     assert report.main(["old"]) == 0
     assert "stopped, last logged" in Path("old/report.html").read_text()
     assert not Path("old/report/results.csv").exists()
@@ -117,8 +114,8 @@ def test_bad_input_is_explained(capsys):
     }.items():
         assert report.main(line.split()) == 1
         assert message in capsys.readouterr().err
-    Path("runs/a/summary.json").write_text("{")
-    with pytest.raises(UsageError, match=r"summary\.json is damaged"):
+    Path("runs/a/stages/train/result.json").write_text("{")
+    with pytest.raises(UsageError, match=r"result\.json is damaged"):
         analysis.load_runs("runs")
 
 
@@ -208,3 +205,19 @@ def test_the_page_and_its_figures_in_chromium():
         assert {HOSTILE, "<script>alert(1)<"} <= set(page.locator("td").all_inner_texts())
         titles = {"Results", "Structure", "Mask overlap", "Accuracy by class", "Runs"}
         assert titles <= set(page.locator("h2").all_inner_texts())
+
+
+def test_a_sparsity_has_one_colour_in_every_panel_and_figure():
+    row = json.loads((SAMPLE / "metrics.jsonl").read_text()) | {"stage": "train"}
+    for method, percents in {"static": range(10, 70, 10), "rigl": range(50, 95, 8)}.items():
+        for percent in percents:
+            changes = {"method._target_": f"x.{method}", "method.sparsity": percent / 100}
+            invent(f"runs/{method}{percent}", 0, changes, sparsity=percent / 100)
+            Path(f"runs/{method}{percent}/metrics.jsonl").write_text(json.dumps(row) + "\n")
+    runs = analysis.load_runs("runs")
+    groups, drawn = analysis.group_runs(runs), []
+    for plot in (profiles.training_curves(groups, runs), profiles.layer_densities(groups)):
+        plot.draw(figure := Figure(layout="constrained"))
+        drawn += [(line.get_label(), line.get_color()) for a in figure.axes for line in a.lines]
+    assert [name for name, _ in drawn].count("50% sparse") == 4
+    assert len(set(drawn)) == len(dict(drawn)) == len({colour for _, colour in drawn}) == 11

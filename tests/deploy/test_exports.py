@@ -1,5 +1,7 @@
+import re
 from pathlib import Path
 
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -88,6 +90,7 @@ def test_the_command_writes_every_format_that_applies(capsys):
     shown, folder = capsys.readouterr().out, Path("out/exports/train")
     assert "Skipped semi_structured" in shown
     assert [line.split()[0] for line in shown.splitlines() if " ms " in line] == [
+        "dense",
         "state_dict",
         "packed",
         "onnx",
@@ -128,3 +131,19 @@ def test_the_command_names_what_is_wrong(capsys):
     assert_same_tensors(
         load_file("out/exports/round_01/state_dict.safetensors"), tensors("out", "round_01")
     )
+
+
+def test_the_table_adds_up_and_the_onnx_file_is_of_the_shrunk_model(capsys):
+    run("+exp=train", *TOY_CONVNET, "method=gmp", "method.pattern=channel", "method.sparsity=0.5")
+    capsys.readouterr()
+    assert export.main(["out", "--format", "onnx", "shrunk", "--batch-size", "8"]) == 0
+    timed = re.findall(r"([\d.]+) ms +([\d.]+)×", capsys.readouterr().out)
+    assert len(timed) == 3
+    for milliseconds, ratio in timed:
+        assert float(ratio) == pytest.approx(float(milliseconds) / float(timed[0][0]), abs=0.02)
+    smaller = deploy.load_shrunk("out/exports/train/shrunk.safetensors")
+    graph = onnx.load("out/exports/train/model.onnx").graph
+    assert {tuple(each.dims) for each in graph.initializer if len(each.dims) == 4} == {
+        tuple(each.shape) for each in smaller.parameters() if each.dim() == 4
+    }
+    assert export.main(["out", "--format", "onnx", "--batch-size", "8"]) == 0  # Ours is replaced.

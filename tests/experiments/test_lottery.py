@@ -1,17 +1,20 @@
 import shutil
+import statistics
 from pathlib import Path
 
 import pytest
 import torch
 
-from sparsetrain import models
+from sparsetrain import analysis, models, sweep
 from sparsetrain.experiments import workbench
 from tests.support import (
+    QUICK,
     TOY,
     TOY_CONVNET,
     assert_same_run,
     assert_same_tensors,
     file_contents,
+    networks,
     refusal,
     rows,
     run,
@@ -200,12 +203,47 @@ def test_rounds_have_their_own_data_order_unless_a_data_seed_is_given():
 
 
 def test_the_default_finds_a_ticket(capsys):
-    results = stages(run("+exp=lottery", "lottery.control_rounds=[8]"))
-    dense, ticket, control = (results[name] for name in ("round_00", "round_08", "round_08_reinit"))
-    assert ticket["sparsity"] == pytest.approx(0.98, abs=0.001)
-    assert ticket["test_accuracy"] >= dense["test_accuracy"] - 0.015
-    assert ticket["test_accuracy"] >= control["test_accuracy"] + 0.02
+    """Rounding alone moves one seed's gaps by up to 0.7 points, so this takes the mean of five.
+
+    Measured: the ticket is 1.2 points under dense, and 2.9 over its control.
+    """
+    under_dense, over_control = [], []
+    for seed in range(5):
+        quicker = ("lottery.control_rounds=[8]", "train.eval_every=100%")
+        results = stages(run("+exp=lottery", *quicker, f"seed={seed}", out=str(seed)))
+        dense, ticket, control = (
+            results[name]["test_accuracy"] for name in ("round_00", "round_08", "round_08_reinit")
+        )
+        assert results["round_08"]["sparsity"] == pytest.approx(0.98, abs=0.001)
+        under_dense.append(dense - ticket)
+        over_control.append(ticket - control)
+    assert statistics.fmean(under_dense) <= 0.02
+    assert statistics.fmean(over_control) >= 0.02
     shown = capsys.readouterr().out
     assert "data=fashion_mnist" in shown
-    assert f"{control['test_accuracy']:.2%}" in shown.partition("density")[2]
+    assert f"{control:.2%}" in shown.rpartition("density")[2]
     assert "\x1b" not in shown
+
+
+def test_it_ends_once_a_round_removes_nothing_and_then_counts_as_finished(capsys):
+    line = ["+exp=lottery", *QUICK, "train.steps=2", "lottery.rounds=200", "lottery.controls=[]"]
+    line += ["launcher=basic", "out=sweep"]
+    assert sweep.main(line) == 0
+    assert "removes no weight, so the lottery ends" in capsys.readouterr().out
+    (found,) = analysis.load_runs("sweep")
+    sparsities = [stage["sparsity"] for stage in found.stages.values()]
+    assert found.finished
+    assert 10 < len(sparsities) == len(set(sparsities)) < 25
+    assert sweep.main(line) == 0
+    assert "1 finished, 0 to run" in capsys.readouterr().out
+
+
+def test_reinit_is_a_new_draw_or_is_refused(capsys):
+    own = ("+exp=lottery", *TOY, "~model.width", "~model.init", "lottery.rounds=1")
+    torch.save(networks.flat().state_dict(), "pretrained.pt")
+    loading = (*own, "model._target_=tests.support.networks.flat", "+model.file=pretrained.pt")
+    assert "loads pretrained weights" in refusal(capsys, *loading)
+    run(*loading, "lottery.controls=[shuffle]", out="shuffled")
+    run(*own, "model._target_=tests.support.networks.drawn_by_numpy", "optim.lr=0")
+    ticket, control = (tensors("out", s)["1.weight"] for s in ("round_01", "round_01_reinit"))
+    assert (ticket != control)[ticket != 0].all()

@@ -11,7 +11,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 from sparsetrain import sweep
 from sparsetrain.records import wandb_mirror
 from sparsetrain.run import main
-from tests.support import RUN, TOY, rows, run, served, stages
+from tests.support import RUN, TOY, file_contents, rows, run, served, stages
 
 LOTTERY = ("+exp=lottery", *TOY, "model.width=0.1")
 
@@ -138,3 +138,16 @@ def test_a_server_that_is_down_costs_only_the_timeout(monkeypatch):
     assert "logs offline instead" in done.stderr
     assert done.stderr.count("wandb failed") == 1, done.stderr
     assert len(history("out")) == 3
+
+
+def test_another_projects_offline_run_in_the_same_folder_is_untouched():
+    with wandb.init(project="theirs", mode="offline") as theirs:
+        theirs.log({"loss": 1})
+    wandb.teardown()
+    before, latest = file_contents("wandb"), Path("wandb/latest-run").resolve()
+    for rounds in (0, 1):
+        run(*LOTTERY, f"lottery.rounds={rounds}", "wandb.mode=offline", out=".")
+    # The log of wandb's own service is a link to a file that all runs share.
+    assert all(path.read_bytes() == before[path] for path in before if not path.is_symlink())
+    assert Path("wandb/latest-run").resolve() == latest
+    assert len(list(Path("wandb").glob("offline-run-*"))) == 2

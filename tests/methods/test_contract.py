@@ -7,13 +7,12 @@ import torch
 
 import sparsetrain as st
 from sparsetrain import models
-from sparsetrain.config.composing import compose_config, groups
+from sparsetrain.config.composing import compose_config
 from sparsetrain.config.job_binding import bind_job
 from sparsetrain.sparsity.parts.patterns import FanIn, NOfM
 from sparsetrain.training.checkpoints import Checkpoints
-from tests.support import TOY, assert_same_tensors, run, stages, tensors
+from tests.support import METHODS, TOY, assert_same_tensors, run, stages, tensors
 
-METHODS = groups()["method"]
 CONVNET = (*TOY, "model._target_=tests.support.toy_convnet", "~model.width", "~model.init")
 
 

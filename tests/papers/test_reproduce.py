@@ -158,3 +158,19 @@ def test_a_committed_page_follows_from_its_values_and_explains_every_miss(name):
     for verdict in record.verdicts(paper):
         assert verdict.ours.count == (1 if paper.untrained else 3)
         assert verdict.held or record_files.markdown_text(verdict.claim.finding) in page
+
+
+def test_a_record_replaces_no_file_of_the_users(capsys):
+    files.write_text(Path("mine/sweep/papers/toy.yaml"), TOY_PAPER)
+    files.write_text(Path("results/toy/README.md"), "# My notes\n")
+    assert reproduce.main(TOY_COMMAND) == 1
+    assert "results/toy/README.md" in capsys.readouterr().err
+    assert [str(path) for path in Path("results").rglob("*.*")] == ["results/toy/README.md"]
+
+
+def test_a_released_record_can_be_made_again():
+    shutil.copytree(ROOT / "results/lee2019", "record", copy_function=shutil.copy)
+    record_files.check_is_free(Path("record"))
+    Path("record/figure.png").write_bytes(b"mine")
+    with pytest.raises(ValueError, match=r": record/figure\.png\. Move"):
+        record_files.check_is_free(Path("record"))

@@ -1,5 +1,6 @@
 """Small models, loops and comparisons that many tests share."""
 
+import csv
 import json
 import subprocess
 import sys
@@ -11,10 +12,12 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import torch
+import yaml
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional
 
+from sparsetrain.config.composing import groups
 from sparsetrain.data import Dataset, TensorSplit
 from sparsetrain.data.dataset import Normalisation
 from sparsetrain.data.images.in_memory import Augmentation
@@ -174,3 +177,23 @@ def served(handler):
             yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+#: A run of a second or so.
+QUICK = (*TOY, "model.width=0.05", "train.steps=8", "train.backend=masked", "wandb.mode=disabled")
+#: Every method that brings its own masks. `fixed` needs them given.
+METHODS = [name for name in groups()["method"] if name != "fixed"]
+
+
+def sheet(path):
+    with Path(path).open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def edit(path, change):
+    """Apply `change` to the content of a JSON or YAML file."""
+    path = Path(path)
+    is_json = path.suffix == ".json"
+    content = (json.loads if is_json else yaml.safe_load)(path.read_text())
+    change(content)
+    path.write_text((json.dumps if is_json else yaml.safe_dump)(content))

@@ -1,5 +1,6 @@
 """Networks written as users write theirs."""
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
@@ -22,3 +23,17 @@ class Tutorial(nn.Module):
         x = functional.dropout(x + self.mirrored(x), 0.3, self.training)
         x = self.last(self.norm(torch.cat([x, self.depthwise(x).sigmoid()], 1)))
         return self.fc(x.view(x.size(0), -1))
+
+
+def flat(file=None):
+    """For the toy data. Given a file, it loads its weights as a pretrained model does."""
+    model = nn.Sequential(nn.Flatten(), nn.Linear(256, 8), nn.ReLU(), nn.Linear(8, 4))
+    if file is not None:
+        model.load_state_dict(torch.load(file))
+    return model
+
+
+def drawn_by_numpy():
+    model = flat()
+    model[1].weight.data = torch.tensor(np.random.randn(8, 256) / 16).float()
+    return model

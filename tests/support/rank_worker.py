@@ -6,15 +6,14 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import sparsetrain as st
-from sparsetrain.config.composing import groups
-from tests.support import TOY_CONVNET, convnet, loss_of, mlp, sgd, train
+from tests.support import METHODS, TOY_CONVNET, convnet, loss_of, mlp, sgd, train
 from tests.support.torch_probes import recorded_broadcasts
 from tests.support.trainers import MLP, RIGL, finished, trainer
 
 
 def every_method():
     seen = {}
-    for name in sorted(set(groups()["method"]) - {"small_dense"}):
+    for name in sorted(set(METHODS) - {"small_dense"}):
         half = () if name in ("dense", "str", "srste") else ("method.sparsity=0.5",)
         made = finished(
             *TOY_CONVNET, f"method={name}", *half, "train.accumulate=2", "train.steps=8"

@@ -7,15 +7,24 @@ import pytest
 import torch
 
 import sparsetrain as st
-from sparsetrain.config.composing import groups
-from tests.support import TOY_CONVNET, assert_same_run, convnet, loss_of, run, sgd, stages, train
+from tests.support import (
+    METHODS,
+    TOY_CONVNET,
+    assert_same_run,
+    convnet,
+    loss_of,
+    run,
+    sgd,
+    stages,
+    train,
+)
 from tests.support.trainers import RIGL, trainer
 
 pytestmark = pytest.mark.cuda
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize("method", groups()["method"])
+@pytest.mark.parametrize("method", METHODS)
 def test_every_method_trains(method, precision):
     overrides = ("device=cuda", f"method={method}", f"train.precision={precision}")
     assert stages(run("+exp=train", "train.epochs=2", *overrides))["train"]["test_accuracy"] > 0.6

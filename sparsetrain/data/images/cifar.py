@@ -16,6 +16,7 @@ from torch import Tensor
 
 from sparsetrain.data.dataset import Dataset, Normalisation
 from sparsetrain.data.download import data_root, fetch
+from sparsetrain.data.images import class_names
 from sparsetrain.data.images.in_memory import Augmentation, TensorSplit
 from sparsetrain.errors import UsageError
 from sparsetrain.files import DamagedFileError
@@ -80,6 +81,7 @@ def _dataset(
         source.classes,
         TensorSplit(images, labels, normalisation, augmentation),
         TensorSplit(*test, normalisation),
+        class_names=class_names.CIFAR[source.classes],
     )
 
 

@@ -1,8 +1,9 @@
 """Decoding one image file."""
 
+import functools
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import torch
@@ -13,7 +14,24 @@ from sparsetrain.errors import UsageError
 from sparsetrain.files import DamagedFileError
 
 MAX_PIXELS = 100_000_000
-EXTENSIONS = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
+#: Pillow recognises these, but needs another program to decode them.
+_UNDECODABLE = ("BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF")
+#: 16-bit values that all lie under this, as 12-bit ones do, would come out almost black.
+_DARKEST_16_BIT = 4096
+
+
+@functools.cache
+def image_extensions() -> tuple[str, ...]:
+    """The endings of the formats that this installation of Pillow reads."""
+    formats = Image.registered_extensions().items()
+    return tuple(end for end, name in formats if name in Image.OPEN and name not in _UNDECODABLE)
+
+
+def holds_image(path: str) -> bool:
+    """Whether a file begins as an image does, whatever its name."""
+    with suppress(UsageError), _opened(path) as image:
+        return image.format not in _UNDECODABLE
+    return False
 
 
 @contextmanager
@@ -43,10 +61,45 @@ def image_size(path: str) -> tuple[int, int]:
 def read_rgb(path: str, upright: bool) -> Image.Image:
     """The image as RGB, whatever its mode and real format. `upright` applies its EXIF rotation."""
     with _opened(path) as image:
+        # Of 16-bit colour, Pillow keeps only the upper 8 bits.
+        is_narrowed = any(";16" in str(tile[3]) for tile in getattr(image, "tile", ()))
         decoded = ImageOps.exif_transpose(image) if upright else image
-        if decoded.mode.startswith("I"):  # Pillow would clip 16-bit values instead of scaling.
-            decoded = Image.fromarray((np.asarray(decoded) >> 8).clip(0, 255).astype(np.uint8))
-        return decoded.convert("RGB")
+        if decoded.mode.startswith(("I", "F")):
+            return _grey_in_8_bits(decoded, path).convert("RGB")
+        rgb = _on_background(decoded) if decoded.has_transparency_data else decoded.convert("RGB")
+        if is_narrowed and np.asarray(rgb).max() < _DARKEST_16_BIT >> 8:
+            raise _out_of_range(path, f"16-bit {image.mode}", f"all under {_DARKEST_16_BIT:,}")
+        return rgb
+
+
+def _grey_in_8_bits(image: Image.Image, path: str) -> Image.Image:
+    """Such a file does not say which value is white, so that follows from the largest one."""
+    values = np.asarray(image)
+    low, high = values.min(), values.max()
+    if image.mode == "F" and low > -0.01 and high < 1.01:  # Resampling overshoots a little.
+        values = values.clip(0, 1) * 255 + 0.5
+    elif image.mode != "F" and low >= 0 and _DARKEST_16_BIT <= high < 1 << 16:
+        values = values >> 8
+    elif not (low >= 0 and high <= 255):
+        raise _out_of_range(path, image.mode, f"from {low:g} to {high:g}")
+    return Image.fromarray(values.astype(np.uint8))
+
+
+def _out_of_range(path: str, mode: str, values: str) -> UsageError:
+    return UsageError(
+        f"{path} has the mode {mode} and values {values}, so it is not known which value is "
+        "white. Save it with 8 bits, with the full range of 16, or as floats from 0 to 1."
+    )
+
+
+def _on_background(image: Image.Image) -> Image.Image:
+    """On white, as a viewer shows it, unless that would hide all of it."""
+    rgba = image.convert("RGBA")
+    for colour in ("white", "black"):
+        shown = Image.alpha_composite(Image.new("RGBA", rgba.size, colour), rgba).convert("RGB")
+        if shown.getcolors(1) is None:
+            break
+    return shown
 
 
 def centre_crop(image: Image.Image, resize: int, size: int) -> Image.Image:

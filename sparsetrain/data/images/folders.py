@@ -4,7 +4,8 @@ import hashlib
 import logging
 import statistics
 import warnings
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -15,21 +16,14 @@ from sparsetrain.data.dataset import Dataset, Normalisation, Split
 from sparsetrain.data.images.decoding import as_tensor, centre_crop, image_size, read_rgb
 from sparsetrain.data.images.in_memory import Augmentation, TensorSplit
 from sparsetrain.data.images.label_files import files_by_class, find_label_file
-from sparsetrain.data.images.listing import (
-    ClassFiles,
-    Listing,
-    class_files,
-    find_splits,
-    layout_advice,
-    loose_images,
-    make_listing,
-)
+from sparsetrain.data.images.listing import ClassFiles, Listing, make_listing
+from sparsetrain.data.images.scanning import SplitFiles, find_splits, layout_advice, scan_split
 from sparsetrain.data.images.streaming import Cropping, FileSplit
 from sparsetrain.errors import UsageError, check_at_least
 
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _LARGEST_IN_MEMORY = 96
-_CACHE_FORMAT = 1
+_CACHE_FORMAT = 2
 logger = logging.getLogger(__name__)
 
 
@@ -46,15 +40,19 @@ def imagenet(
     held_out = folders.get("val") or folders.get("test")
     if held_out is None:
         raise _no_test_split(folders)
-    train = _classes_in(folders["train"]) if "train" in folders else None
+    scans = {path: scan_split(path) for path in (folders.get("train"), held_out) if path}
+    train = _classes_in(folders["train"], scans) if "train" in folders else None
     wnids = Path(__file__).with_name("imagenet_wnids.txt").read_text().split()
-    test, flat = class_files(held_out), loose_images(held_out)
+    test, flat = scans[held_out].by_class, scans[held_out].loose
     if len(flat) > sum(map(len, test.values())):
         label_file = find_label_file(held_out) if labels is None else Path(labels).expanduser()
         test = files_by_class(label_file, flat, sorted(train or wnids))
+        in_folders = sum(map(len, scans[held_out].by_class.values()))
+        others = scans[held_out].passed_over + Counter({"images in folders": in_folders})
+        scans[held_out] = SplitFiles(test, passed_over=others)
     elif labels is not None:
         raise UsageError(f"data.labels is for a flat folder, but {held_out} has class folders.")
-    test = test or _classes_in(held_out)
+    test = _classes_in(held_out, scans)
     # Without a training split, a pretrained model's 1,000 outputs decide the labels.
     classes = sorted(train or (wnids if test.keys() <= set(wnids) else test))
     numbers = {name: number for number, name in enumerate(classes)}
@@ -67,7 +65,14 @@ def imagenet(
         return FileSplit(listing, cropping, Normalisation(_MEAN, _STD), workers)
 
     training = None if train is None else split(folders["train"], train)
-    return Dataset("imagenet", len(classes), training, split(held_out, test))
+    return Dataset(
+        "imagenet",
+        len(classes),
+        training,
+        split(held_out, test),
+        note=_passed_over(scans, classes),
+        class_names=classes,
+    )
 
 
 def folder(
@@ -88,7 +93,8 @@ def folder(
     folders = find_splits(root)
     if not folders.keys() & {"val", "test"}:
         raise _no_test_split(folders)
-    found = {role: _classes_in(path) for role, path in folders.items()}
+    scans = {path: scan_split(path) for path in folders.values()}
+    found = {role: _classes_in(path, scans) for role, path in folders.items()}
     classes = sorted(found.get("train") or {name for each in found.values() for name in each})
     if len(classes) < 2:
         raise UsageError(f"{root} has only the class {classes[0]!r}; at least two are needed.")
@@ -112,23 +118,55 @@ def folder(
             )
         augmentation = Augmentation(side // 8 if crop_padding is None else crop_padding, flip)
         images = _decoded_once(listing, side, cache_folder)
+        _warn_of_black_images(listing, images)
         return TensorSplit(images, listing.labels, normalisation, augmentation)
 
     splits = {role: split(listing) for role, listing in listings.items()}
     test = splits.pop("test" if "test" in splits else "val")
     name = next(iter(folders.values())).absolute().parent.name
-    return Dataset(name, len(classes), splits.get("train"), test, splits.get("val"))
+    return Dataset(
+        name,
+        len(classes),
+        splits.get("train"),
+        test,
+        splits.get("val"),
+        _passed_over(scans, classes),
+        classes,
+    )
 
 
-def _classes_in(split: Path) -> ClassFiles:
-    if found := class_files(split):
+def _classes_in(split: Path, scans: Mapping[Path, SplitFiles]) -> ClassFiles:
+    if found := scans[split].by_class:
         return found
     raise UsageError(f"{split} has no class folders with images. {layout_advice(split)}")
+
+
+def _passed_over(scans: Mapping[Path, SplitFiles], classes: Sequence[str]) -> str | None:
+    """A line for each split that holds something unused, and for each that lacks a class."""
+    lines = []
+    for split, found in scans.items():
+        others = found.passed_over + Counter({"images outside class folders": len(found.loose)})
+        if others:
+            counts = ", ".join(f"{what} ({count:,})" for what, count in others.most_common(8))
+            lines.append(f"Passed over {others.total():,} in {split}: {counts}.")
+        if lacking := [name for name in classes if name not in found.by_class]:
+            lines.append(f"{split} lacks {len(lacking):,} of the classes, such as {lacking[0]!r}.")
+    return "\n".join(lines) or None
 
 
 def _no_test_split(folders: dict[str, Path]) -> UsageError:
     root = folders["train"].parent
     return UsageError(f"{root} has no val or test folder. {layout_advice(root)}")
+
+
+def _warn_of_black_images(listing: Listing, images: Tensor) -> None:
+    """Masks that hold 0 and 1, for one, are valid images that a network cannot tell from black."""
+    if black := (images.flatten(1).amax(1) <= 1).nonzero().flatten().tolist():
+        warnings.warn(
+            f"{len(black):,} of the {len(images):,} images in {listing.folder} are solid black, "
+            f"such as {listing.path(black[0])}.",
+            stacklevel=1,
+        )
 
 
 def _usual_size(listing: Listing) -> int:
@@ -140,7 +178,8 @@ def _usual_size(listing: Listing) -> int:
 def _decoded_once(listing: Listing, size: int, cache: Path) -> Tensor:
     """The images, from a cache file that is named for their paths, sizes and times."""
     paths = [listing.path(index) for index in range(len(listing.labels))]
-    stamps = [(stat.st_size, stat.st_mtime_ns) for stat in (Path(path).stat() for path in paths)]
+    stats = (Path(path).stat() for path in paths)
+    stamps = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
     described = (_CACHE_FORMAT, size, listing.folder.resolve(), listing.fingerprint(), stamps)
     cached = cache / f"{hashlib.sha256(repr(described).encode()).hexdigest()[:24]}.safetensors"
     if cached.exists():
@@ -153,6 +192,7 @@ def _decoded_once(listing: Listing, size: int, cache: Path) -> Tensor:
     for index, path in enumerate(paths):
         images[index] = as_tensor(centre_crop(read_rgb(path, upright=True), size, size))
     try:
+        files.remove_leftovers(cache, cached.name.__eq__)
         files.save_tensors(cached, {"images": images}, {"format": _CACHE_FORMAT})
     except OSError as error:
         warnings.warn(

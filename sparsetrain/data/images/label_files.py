@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from sparsetrain.data.images.decoding import EXTENSIONS
+from sparsetrain.data.images.decoding import image_extensions
 from sparsetrain.data.images.listing import ClassFiles
 from sparsetrain.errors import UsageError
 from sparsetrain.files import DamagedFileError, read_text
@@ -36,15 +36,15 @@ def find_label_file(split: Path) -> Path:
 def files_by_class(label_file: Path, images: Sequence[str], classes: Sequence[str]) -> ClassFiles:
     """Sort `images`, which are in name order, by a label file.
 
-    A line is `IMAGE CLASS`, where the class is a name or a 0-based index into `classes`; or one
-    class name for each image in order; or one number in the devkit's own numbering.
+    A line is `IMAGE CLASS` or `CLASS IMAGE`, where the class is a name or a 0-based index into
+    `classes`; or one class name for each image in order; or one number in the devkit's numbering.
     """
     if not label_file.is_file():
         raise UsageError(f"The label file {label_file} does not exist.")
     lines = [line for line in read_text(label_file).split("\n") if not line.startswith("#")]
     rows = [fields for line in lines if (fields := re.findall(r"""[^\s,;"']+""", line))]
     if rows and all(len(row) == 1 for row in rows):
-        labels = _labels_in_order(label_file, [row[0] for row in rows], len(images))
+        labels = _labels_in_order(label_file, [_whole(row[0]) for row in rows], len(images))
     else:
         labels = _labels_by_name(label_file, rows, images)
     known, files = set(classes), ClassFiles()
@@ -64,13 +64,24 @@ def _labels_by_name(label_file: Path, rows: list[list[str]], images: Sequence[st
     """Headers, titles and lines for absent images match no image, and so are passed over."""
     labels: dict[str, str] = {}
     wanted = set(map(_stem, images))
-    for name, label, *_ in (row for row in rows if len(row) > 1):
+    # The images are in the column that names most of them. The class follows, or else precedes.
+    named = [{_stem(row[n]) for row in rows if len(row) > n} & wanted for n in range(3)]
+    column = max(range(3), key=lambda n: len(named[n]))
+    for row in (row for row in rows if len(row) > max(column, 1)):
+        name, label = row[column], _whole(row[column + 1 if len(row) > column + 1 else column - 1])
         if _stem(name) in wanted and labels.setdefault(_stem(name), label) != label:
             raise UsageError(f"{label_file} gives {name} two different labels.")
     for image in images:
         if _stem(image) not in labels:
             raise UsageError(f"{label_file} has no line of the form 'IMAGE CLASS' for {image}.")
     return [labels[_stem(image)] for image in images]
+
+
+def _whole(label: str) -> str:
+    """pandas and NumPy write a column of whole numbers as 3.0, or as 3.000e+00."""
+    if re.fullmatch(r"\d{1,9}\.\d*(e\+0\d)?", label) and float(label).is_integer():
+        return str(int(float(label)))
+    return label
 
 
 def _labels_in_order(label_file: Path, labels: list[str], count: int) -> list[str]:
@@ -98,4 +109,4 @@ def _labels_in_order(label_file: Path, labels: list[str], count: int) -> list[st
 
 def _stem(name: str) -> str:
     base = name.replace("\\", "/").rpartition("/")[2].lower()
-    return base.rpartition(".")[0] if base.endswith(EXTENSIONS) else base
+    return base.rpartition(".")[0] if base.endswith(image_extensions()) else base

@@ -1,11 +1,13 @@
 """MNIST, Fashion-MNIST, and the subset of the latter that ships with the package."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sparsetrain.data.dataset import Dataset, Normalisation
 from sparsetrain.data.download import data_root, fetch
+from sparsetrain.data.images import class_names
 from sparsetrain.data.images.idx import read_idx
 from sparsetrain.data.images.in_memory import TensorSplit
 from sparsetrain.errors import UsageError
@@ -27,11 +29,22 @@ class _Source:
     normalisation: Normalisation
     first_labels: list[int]
     """The two datasets share their file names, so these tell them apart."""
+    class_names: Sequence[str]
 
 
-_MNIST = _Source("mnist", "MNIST", Normalisation([0.1307], [0.3081]), [5, 0, 4, 1, 9, 2, 1, 3])
+_MNIST = _Source(
+    "mnist",
+    "MNIST",
+    Normalisation([0.1307], [0.3081]),
+    [5, 0, 4, 1, 9, 2, 1, 3],
+    tuple("0123456789"),
+)
 _FASHION = _Source(
-    "fashion_mnist", "FashionMNIST", Normalisation([0.2860], [0.3530]), [9, 0, 0, 3, 0, 2, 7, 2]
+    "fashion_mnist",
+    "FashionMNIST",
+    Normalisation([0.2860], [0.3530]),
+    [9, 0, 0, 3, 0, 2, 7, 2],
+    class_names.FASHION_MNIST,
 )
 
 
@@ -76,7 +89,7 @@ def _load(source: _Source, root: Path, download: bool, url: str | None) -> Datas
             f"{found[FILES[1]].parent} holds {other.name}, not {source.name}. Use "
             f"data={other.name}, or another data.root."
         )
-    return Dataset(source.name, 10, train, test)
+    return Dataset(source.name, 10, train, test, class_names=source.class_names)
 
 
 def _locate(source: _Source, root: Path) -> dict[str, Path]:

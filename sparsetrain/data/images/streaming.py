@@ -16,6 +16,7 @@ from sparsetrain.data.dataset import Batch, Normalisation, Split
 from sparsetrain.data.images.decoding import as_tensor, centre_crop, read_rgb
 from sparsetrain.data.images.listing import Listing
 from sparsetrain.errors import UsageError
+from sparsetrain.files import checksum
 from sparsetrain.seeds import derive_seed
 
 _CPU = torch.device("cpu")
@@ -82,6 +83,9 @@ class FileSplit(Split):
         return 3, self.cropping.size, self.cropping.size
 
     def fingerprint(self) -> str:
+        return checksum([self.listing.fingerprint(), self.listing.contents_checksum])
+
+    def fingerprint_by_name(self) -> str:
         return self.listing.fingerprint()
 
     def subset(self, indices: Tensor) -> "FileSplit":

@@ -56,6 +56,11 @@ class Method:
         return self.rule.learns_masks or any(each.updates_masks for each in self.schedulers)
 
     @property
+    def may_use_loss(self) -> bool:
+        """Whether a score may call `loss`. A user's own score is taken to."""
+        return any(scheduler.may_use_loss for scheduler in self.schedulers)
+
+    @property
     def is_one_shot(self) -> bool:
         """Whether the method prunes at the start, and then leaves its zeros as they are."""
         return bool(self.schedulers) and not (self.updates_masks or self.keeps_pruned_values)

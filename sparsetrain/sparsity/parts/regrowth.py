@@ -46,6 +46,7 @@ class Regrow(PruningScheduler):
         self.grow, self.drop = scores.as_score(grow), scores.as_score(drop)
         self.pattern = as_pattern(pattern)
         self.uses_gradients = scores.needs_gradients(self.grow) or scores.needs_gradients(self.drop)
+        self.may_use_loss = scores.may_use_loss(self.grow) or scores.may_use_loss(self.drop)
         self._round = math.ceil if round_up else math.floor
 
     def prepare(self, network: Network) -> None:
@@ -76,6 +77,7 @@ class Redistribute(PruningScheduler):
 
     revives = True
     uses_gradients = True
+    may_use_loss = False
 
     def __init__(
         self, schedule: Schedule, momentum: float = 0.9, pattern: str | Pattern = "unstructured"
@@ -164,6 +166,7 @@ class RegrowFanIn(PruningScheduler):
     pattern = FanIn()
     revives = True
     uses_gradients = True
+    may_use_loss = False
 
     def __init__(
         self, schedule: Schedule, sparsity: float, budget: BudgetLike, min_salient: float

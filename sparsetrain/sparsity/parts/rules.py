@@ -11,7 +11,7 @@ from sparsetrain.errors import UsageError, check_at_least, check_fraction
 from sparsetrain.sparsity.masking.mask import LatentMask, Mask, straight_through
 from sparsetrain.sparsity.parts.budgets import kept_count
 from sparsetrain.sparsity.parts.network import Network
-from sparsetrain.sparsity.parts.scores import Scores
+from sparsetrain.sparsity.parts.scores import Scores, without_loss
 from sparsetrain.sparsity.parts.selection import top_count
 from sparsetrain.sparsity.stepping.optimizer_state import Group
 
@@ -151,6 +151,7 @@ class _ScoredMask(LatentMask):
         return weight * straight_through(self.mask.to(weight.dtype), self.ranking())
 
 
+@without_loss
 def learned(network: Network) -> Scores:
     """The score that `Movement` and `Supermask` learn."""
     masks = network.parametrizations.items()

@@ -24,6 +24,8 @@ class PruningScheduler:
     uses_gradients = False
     #: Whether a pruned weight can return.
     revives = False
+    #: Whether it may call the network's `loss`.
+    may_use_loss = True
 
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
@@ -60,6 +62,8 @@ class PruningScheduler:
 
 class Fixed(PruningScheduler):
     """The given masks."""
+
+    may_use_loss = False
 
     def __init__(self, masks: Mapping[str, Tensor]) -> None:
         super().__init__(Once())
@@ -98,6 +102,7 @@ class Prune(PruningScheduler):
         self.revives = revives
         self.iterations = iterations
         self.uses_gradients = scores.needs_gradients(self.score)
+        self.may_use_loss = scores.may_use_loss(self.score)
 
     def prepare(self, network: Network) -> None:
         super().prepare(network)

@@ -31,14 +31,26 @@ def uses_gradients(score: AnyScore) -> AnyScore:
     return score
 
 
+def without_loss(score: AnyScore) -> AnyScore:
+    """Mark a score that never calls `network.loss`."""
+    vars(score)["may_use_loss"] = False
+    return score
+
+
+def may_use_loss(score: Score) -> bool:
+    return bool(getattr(score, "may_use_loss", True))
+
+
 def needs_gradients(score: Score) -> bool:
     return bool(getattr(score, "uses_gradients", False))
 
 
+@without_loss
 def magnitude(network: Network) -> Scores:
     return {name: weight.abs() for name, weight in network.weights.items()}
 
 
+@without_loss
 def random(network: Network) -> Scores:
     return {
         name: torch.rand(weight.shape, generator=network.generator(name)).to(weight.device)
@@ -47,11 +59,13 @@ def random(network: Network) -> Scores:
 
 
 @uses_gradients
+@without_loss
 def gradient(network: Network) -> Scores:
     """The magnitude of the dense gradient."""
     return {name: dense.abs() for name, dense in network.gradients.items()}
 
 
+@without_loss
 def lamp(network: Network) -> Scores:
     """Each squared weight over the sum of itself and all larger ones in its layer."""
     scores = {}
@@ -82,6 +96,7 @@ def grasp(network: Network) -> Scores:
     return {n: w.detach() * p for (n, w), p in zip(weights.items(), products, strict=True)}
 
 
+@without_loss
 def synflow(network: Network) -> Scores:
     """Each weight's share of the flow from an all-ones input through the absolute network."""
     if network.example is None:

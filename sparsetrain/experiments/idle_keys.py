@@ -1,0 +1,32 @@
+"""Keys that are set and have no effect. Released commands may have them, so they only warn."""
+
+from sparsetrain.records.identity import Config
+from sparsetrain.sparsity.parts.method import Method
+
+
+def idle_keys(config: Config, method: object) -> list[str]:
+    """A sentence for each."""
+    train, data, lottery = config["train"], config["data"], config.get("lottery", {})
+    uses_loss = isinstance(method, Method) and method.may_use_loss
+    decay = config["optim"].get("weight_decay")
+    reasons = {
+        "train.score_examples does nothing: this method's scores use no examples.": (
+            train["score_examples"] is not None and not uses_loss
+        ),
+        "method.explore does nothing without optim.weight_decay.": (
+            config["method"].get("explore") is True and decay == 0
+        ),
+        "lottery.control_rounds does nothing without lottery.controls.": (
+            lottery.get("control_rounds") and not lottery["controls"]
+        ),
+        "data.reflect does nothing without data.crop_padding.": (
+            data.get("reflect") is True and data.get("crop_padding") == 0
+        ),
+        "data.url does nothing with data.download=false.": (
+            data.get("url") and data.get("download") is False
+        ),
+        "schedule.gamma does nothing without schedule.milestones.": (
+            config["schedule"].get("milestones") == []
+        ),
+    }
+    return [reason for reason, applies in reasons.items() if applies]

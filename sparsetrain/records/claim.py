@@ -1,0 +1,42 @@
+"""A job's claim on a run folder: checking that the run is the job's, and updating its record."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+
+from sparsetrain.records.history import History
+from sparsetrain.records.identity import Identity
+from sparsetrain.records.run_folder import RunFolder
+from sparsetrain.records.sources import OnCodeChange, Sources, check_sources
+
+
+@dataclass(frozen=True)
+class Claim:
+    folder: RunFolder
+    identity: Identity
+    sources: Sources
+    on_code_change: OnCodeChange
+    history: History
+    class_names: Sequence[str] | None
+
+    def check_sources(self) -> None:
+        check_sources(self.folder, self.sources, self.on_code_change)
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Hold the folder. A run that is there gets what an older release did not record."""
+        with self.folder.claimed(self.identity):
+            self.check_sources()
+            if self.is_behind():
+                for result in filter(self.history.is_missing_from, self.folder.results()):
+                    self.folder.write_result(self.history.added_to(result))
+                self.folder.write_config(self.folder.config() | {"sources": asdict(self.sources)})
+            yield
+
+    def is_behind(self) -> bool:
+        """Whether the folder holds a run whose record `held` would change."""
+        if not self.folder.is_run():
+            return False
+        if (Sources.of(self.folder.config()) or Sources()) != self.sources:
+            return True
+        return any(map(self.history.is_missing_from, self.folder.results()))
