@@ -24,7 +24,7 @@ from sparsetrain.sparsity.layers.names import find_slots
 from sparsetrain.sparsity.masking.baking import bake
 
 Predict = Callable[[Tensor], Tensor]
-_TIMING_SECONDS = 1.0
+_TIMING_SECONDS = 0.5
 _FILE_NAMES = {
     "state_dict": "state_dict.safetensors",
     "packed": "packed.safetensors",
@@ -139,18 +139,20 @@ FORMATS = {each.__name__: each for each in (state_dict, packed, onnx, shrunk, se
 def latencies(exports: Sequence[Export], inputs: Tensor) -> list[float]:
     """Median seconds. All are timed in turn, so that a change in the machine's load hits each."""
 
-    def seconds(export: Export) -> float:
+    def seconds(predict: Predict) -> float:
+        # The first call compiles kernels, builds indices and fills the processor's caches.
+        predict(inputs).cpu()
         began = time.perf_counter()
-        export.predict(inputs).cpu()
+        predict(inputs).cpu()
         return time.perf_counter() - began
 
-    for export in exports:  # Kernels are compiled, and indices built, on first use.
-        seconds(export)
-    rounds: list[list[float]] = []
-    budget = _TIMING_SECONDS * len(exports)
-    while len(rounds) < 3 or (len(rounds) < 200 and sum(map(sum, rounds)) < budget):
-        rounds.append([seconds(export) for export in exports])
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+    times: dict[Predict, list[float]] = {export.predict: [] for export in exports}
+    for round in range(200):
+        if round >= 3 and sum(map(sum, times.values())) >= _TIMING_SECONDS * len(times):
+            break
+        for predict, seen in times.items():
+            seen.append(seconds(predict))
+    return [statistics.median(times[export.predict]) for export in exports]
 
 
 def flops(model: nn.Module, inputs: Tensor) -> float:

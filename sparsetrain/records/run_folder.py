@@ -217,7 +217,7 @@ def _read_record(path: Path, schema: type[pydantic.BaseModel], remedy: str = "")
         content = files.read_json(path)
     else:
         try:
-            content = bounded_yaml.load(files.read_text(path), path)
+            content = bounded_yaml.load(files.read_text(path), "it")
         except (ValueError, yaml.YAMLError) as error:
             raise files.DamagedFileError(f"{path} is damaged: {error}") from None
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):

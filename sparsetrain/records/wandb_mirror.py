@@ -92,7 +92,7 @@ class WandbMirror:
             self._run.finish(exit_code=0 if succeeded else 1)
             if not self._failed:  # The new offline run holds every row of the earlier ones.
                 for folder in set(self._superseded) - {Path(self._run.dir).parent}:
-                    shutil.rmtree(folder)
+                    _remove_offline_run(folder)
         self._run = None
 
     def _open(self, config: Config, mode: Literal["online", "offline"]) -> None:
@@ -141,6 +141,14 @@ class WandbMirror:
             self._failed = True
             reason = f"{type(error).__name__}: {error}".splitlines()[0]
             warnings.warn(f"wandb failed ({reason}). {then}.", stacklevel=3)
+
+
+def _remove_offline_run(folder: Path) -> None:
+    """Also remove the links to it, such as latest-run, that the first release let wandb make."""
+    for path in list(folder.parent.iterdir()):
+        if path.is_symlink() and path.resolve().is_relative_to(folder.resolve()):
+            path.unlink()
+    shutil.rmtree(folder)
 
 
 def _wandb_row(row: Row) -> Row:
