@@ -1,6 +1,7 @@
 """What masks cost: in a training step, in mask updates, and in one global selection."""
 
 import multiprocessing
+import os
 from collections.abc import Callable
 
 import torch
@@ -89,5 +90,34 @@ def global_masks() -> None:
     print(f"  peak extra memory: {our_peak:.2f}× the weights, against {their_peak:.2f}×")
 
 
+def _peaks_of_rigl() -> tuple[float, float]:
+    """In copies of the weights: above an ordinary step's peak, and from the start of `step()`."""
+    model = nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(36)))
+    weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
+    optimizer = torch.optim.AdamW(model.parameters())
+    sparsifier = st.sparsify(model, optimizer, st.methods.rigl(0.9, interval=3), total_steps=100)
+    peaks = []
+    for _ in range(3):
+        reset_peak_memory()
+        optimizer.zero_grad()
+        model(torch.randn(8, 2048)).square().mean().backward()
+        in_backward, before_step = peak_memory(), reset_peak_memory()
+        optimizer.step()
+        peaks.append(max(in_backward, peak_memory()))
+    assert sparsifier.last_update is not None
+    assert sparsifier.last_update.grown
+    return (peaks[2] - peaks[1]) / weight_bytes, (peak_memory() - before_step) / weight_bytes
+
+
+def rigl_memory() -> None:
+    """151 million parameters under AdamW. The third step updates the masks."""
+    # The allocator then returns each large block at once, so the resident size is what is in use.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(1 << 20)
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        whole_step, update = pool.apply(_peaks_of_rigl)
+    print(f"RigL, 151M parameters, a step with an update: {whole_step:.2f}× the weights more")
+    print(f"  inside optimizer.step(), over what backward() left: {update:.2f}×")
+
+
 if __name__ == "__main__":
-    run_chosen(__doc__, lenet_step, resnet20_step, global_masks)
+    run_chosen(__doc__, lenet_step, resnet20_step, global_masks, rigl_memory)

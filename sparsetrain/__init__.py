@@ -7,7 +7,9 @@ from sparsetrain.sparsity.adoption import nonzero_masks, take_torch_masks
 from sparsetrain.sparsity.freezing import freeze
 from sparsetrain.sparsity.gradient_edits import edit_grads
 from sparsetrain.sparsity.inspection.audit import audit
+from sparsetrain.sparsity.layers.table import register_weight
 from sparsetrain.sparsity.masking.baking import bake, editing
+from sparsetrain.sparsity.masking.saving import plain_state_dict
 from sparsetrain.sparsity.side_passes import side_pass
 from sparsetrain.sparsity.sparsifier import Sparsifier, sparsify
 
@@ -24,6 +26,8 @@ __all__ = [
     "methods",
     "nonzero_masks",
     "parts",
+    "plain_state_dict",
+    "register_weight",
     "side_pass",
     "sparsify",
     "take_torch_masks",

@@ -47,7 +47,11 @@ _MOVED = {
     "sparsity.inspection.report": ("sparsity.inspection.layer_report",),
     "sparsity.masked_tensor": ("sparsity.masking.masked_tensor",),
     "sparsity.masking.names": ("sparsity.layers.names",),
-    "sparsity.masking.optimizer_state": ("sparsity.stepping.optimizer_state",),
+    "sparsity.masking.optimizer_state": (
+        "sparsity.stepping.optimizer_state",
+        "sparsity.stepping.state_names",
+        "sparsity.stepping.wrappers",
+    ),
     "sparsity.masking.plain": ("sparsity.masking.baking",),
     "sparsity.masking.stepping": ("sparsity.stepping.hooks",),
     "sparsity.masking.targets": ("sparsity.layers.targets",),

@@ -1,6 +1,8 @@
-"""Collectives over the default process group. In a single process they do nothing."""
+"""Collectives over the default process group, or a chosen one. In one process they do nothing."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 import torch
@@ -10,14 +12,25 @@ from torch import Tensor
 from sparsetrain.errors import UsageError
 
 T = TypeVar("T")
+_GROUP: ContextVar[Any] = ContextVar("process_group", default=None)
+
+
+@contextmanager
+def using(group: Any) -> Iterator[None]:
+    """Inside the block, the ranks are those of this process group. None is the default group."""
+    token = _GROUP.set(group)
+    try:
+        yield
+    finally:
+        _GROUP.reset(token)
 
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    return dist.get_world_size(_GROUP.get()) if dist.is_available() and dist.is_initialized() else 1
 
 
 def rank() -> int:
-    return dist.get_rank() if world_size() > 1 else 0
+    return dist.get_rank(_GROUP.get()) if world_size() > 1 else 0
 
 
 def is_main() -> bool:
@@ -29,7 +42,7 @@ def from_main(value: T) -> T:
     if world_size() == 1:
         return value
     box = [value]
-    dist.broadcast_object_list(box, src=0)
+    dist.broadcast_object_list(box, group=_GROUP.get(), group_src=0)
     return box[0]
 
 
@@ -54,7 +67,7 @@ def tensors_from_main(tensors: Sequence[Tensor]) -> list[Tensor]:
     if world_size() == 1 or not tensors:
         return list(tensors)
     flat = _flatten(tensors)
-    dist.broadcast(flat, src=0)
+    dist.broadcast(flat, group=_GROUP.get(), group_src=0)
     return _unflatten(flat, tensors)
 
 
@@ -62,7 +75,7 @@ def summed(tensors: Sequence[Tensor]) -> list[Tensor]:
     if world_size() == 1 or not tensors:
         return list(tensors)
     flat = _flatten(tensors)
-    dist.all_reduce(flat)
+    dist.all_reduce(flat, group=_GROUP.get())
     return _unflatten(flat, tensors)
 
 
@@ -74,7 +87,7 @@ def averaged(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def _flatten(tensors: Sequence[Tensor]) -> Tensor:
     # NCCL moves only CUDA tensors.
-    device = torch.device("cuda") if dist.get_backend() == "nccl" else tensors[0].device
+    device = torch.device("cuda") if dist.get_backend(_GROUP.get()) == "nccl" else tensors[0].device
     return torch.cat([tensor.detach().reshape(-1).to(device) for tensor in tensors])
 
 

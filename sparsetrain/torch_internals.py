@@ -3,7 +3,7 @@
 When a new PyTorch breaks one of them, this is the only file to mend.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from types import CodeType
 from typing import Any, NoReturn
@@ -15,6 +15,7 @@ from torch.nn.modules.utils import _pair
 from torch.nn.utils import prune
 from torch.optim import Optimizer
 from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 #: The name under which `torch.compile`'s wrapper holds the model.
 COMPILED_CHILD = "_orig_mod"
@@ -62,6 +63,28 @@ def set_state_loader(kind: Any, loader: Callable[..., None]) -> None:
 def refuse_data_parallel(kind: Any, refuse: Callable[[], NoReturn]) -> None:
     """Call `refuse` whenever `nn.DataParallel` copies a module of this class to another GPU."""
     kind._replicate_for_data_parallel = lambda _module: refuse()
+
+
+def after_conversions(kind: Any, callback: Callable[[Any], None]) -> None:
+    """Call `callback(module)` after `.to()` and its kin have converted a module of this class."""
+    convert = kind._apply
+
+    def converting(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        result = convert(module, *args, **kwargs)
+        callback(module)
+        return result
+
+    kind._apply = converting
+
+
+def remove_save_hook(module: nn.Module, hook: object) -> None:
+    """Remove a state dict hook without its handle, which a copy of the module does not have."""
+    for key in [key for key, each in module._state_dict_hooks.items() if each is hook]:
+        del module._state_dict_hooks[key]
+
+
+def is_fsdp_managed(module: nn.Module) -> bool:
+    return bool(getattr(module, "_is_fsdp_managed_module", False))
 
 
 def torch_pruned_names(module: nn.Module) -> list[str]:
@@ -118,6 +141,24 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
+def hook_token(tensor: Tensor) -> tuple[object, int]:
+    """Changes whenever the gradient hooks that a tensor had may no longer fire on it."""
+    return tensor._backward_hooks, tensor._cdata
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """This rank's shard of a DTensor, outside autograd. Any other tensor is its own."""
+    if type(tensor) is Tensor or type(tensor) is nn.Parameter:
+        return tensor
+    part: Tensor = getattr(tensor, "_local_tensor", tensor)
+    return part
+
+
+def pose_as_parameter(tensor: Any) -> None:
+    """Make an instance of a tensor subclass pass `isinstance(tensor, nn.Parameter)`."""
+    tensor._is_param = True
+
+
 def lerp_each(tensors: list[Tensor], ends: list[Tensor], weight: float) -> None:
     """Move each tensor towards its end, in place and in one batched operation."""
     torch._foreach_lerp_(tensors, ends, weight)
@@ -145,6 +186,26 @@ def without_function_modes() -> AbstractContextManager[Any]:
     return block
 
 
+def without_subclass_overrides() -> AbstractContextManager[Any]:
+    """A block in which a tensor subclass's `__torch_function__` is not called."""
+    block: AbstractContextManager[Any] = torch._C.DisableTorchFunctionSubclass()
+    return block
+
+
+def observing_operators(observe: Callable[[str, Any, Any], None]) -> AbstractContextManager[Any]:
+    """A block that calls `observe(name, arguments, result)` after each ATen operator."""
+
+    class Observer(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            result = func(*args, **(kwargs or {}))
+            observe(func.overloadpacket.__name__, args, result)
+            return result
+
+    return Observer()  # type: ignore[no-untyped-call]
+
+
 def is_jit_tracing() -> bool:
     return torch._C._get_tracing_state() is not None
 
@@ -154,6 +215,25 @@ def is_under_torch_func() -> bool:
 
 
 # Optimizers
+
+
+def takes_step_hooks(optimizer: Optimizer) -> bool:
+    """False for a wrapper that has skipped Optimizer's constructor, whose hooks never fire."""
+    is_wrapped = getattr(type(optimizer).step, "hooked", False)
+    return bool(is_wrapped) and "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
+def takes_state_hooks(optimizer: Optimizer) -> bool:
+    return "_optimizer_state_dict_post_hooks" in vars(optimizer)
+
+
+def lr_scheduler_lists(scheduler: object) -> Iterator[tuple[str, list[Any]]]:
+    """The lists with an entry for each parameter group, also those of chained schedulers."""
+    for name in ("base_lrs", "lr_lambdas", "_last_lr", "min_lrs", "max_lrs"):
+        if isinstance(values := getattr(scheduler, name, None), list):
+            yield name, values
+    for inner in getattr(scheduler, "_schedulers", ()):
+        yield from lr_scheduler_lists(inner)
 
 
 def fused_step_overflowed(optimizer: Optimizer) -> bool:

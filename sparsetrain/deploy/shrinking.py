@@ -4,6 +4,7 @@ Tensors whose channels must line up, as on both sides of a residual sum, form a 
 goes only if it is zero throughout its group, and no operation that we do not know touches that.
 """
 
+import inspect
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from torch.fx.passes.shape_prop import ShapeProp
 from torch.nn import functional
 
 from sparsetrain.errors import UsageError
-from sparsetrain.sparsity.layers.examples import as_inputs, tensors_in
+from sparsetrain.sparsity.layers.examples import as_arguments, tensors_in
 from sparsetrain.sparsity.masking.baking import bake
 
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -69,7 +70,8 @@ class _Channels:
 def shrink(model: nn.Module, example: Any) -> nn.Module:
     """A copy of `model` in eval mode, of the same class, without its always-zero channels."""
     plain = bake(model).eval()
-    inputs = as_inputs(example, plain)
+    args, keywords = as_arguments(example, plain)
+    inputs = inspect.signature(plain.forward).bind(*args, **keywords).args
     expected = plain(*inputs)
     try:
         graph = fx.symbolic_trace(plain)

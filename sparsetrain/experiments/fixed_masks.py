@@ -13,6 +13,7 @@ from sparsetrain.errors import UsageError
 from sparsetrain.experiments.workbench import MaskSelection
 from sparsetrain.key_roles import CIRCUMSTANCE
 from sparsetrain.models.weights import read_tensors, without_wrappers
+from sparsetrain.sparsity.inspection.ends import chosen_targets
 from sparsetrain.sparsity.layers.names import (
     Masks,
     aliases_of,
@@ -20,7 +21,6 @@ from sparsetrain.sparsity.layers.names import (
     find_slots,
     named_tensors,
 )
-from sparsetrain.sparsity.layers.targets import select_targets
 
 #: Below this share, zeros are taken for rounding, as in weights that were saved in half precision.
 _NOTABLE_ZEROS = 0.01
@@ -36,7 +36,7 @@ class FixedMasks:
         """`model` has the starting weights. Tensors with nothing pruned are left out."""
         if self.file is None:
             slots = find_slots(model)
-            names = select_targets(model, slots, selection.include, selection.exclude)
+            names = chosen_targets(model, selection.include, selection.exclude)
             # A tensor of nothing but zeros is an initialisation, such as that of a new head.
             masks = {n: slots[n].parameter != 0 for n in names if slots[n].parameter.any()}
         else:

@@ -25,6 +25,7 @@ from sparsetrain.experiments.stages import StageRunner
 from sparsetrain.experiments.workbench import Workbench
 from sparsetrain.key_roles import CIRCUMSTANCE, ORDERED
 from sparsetrain.sparsity.first_masks import follower_masks, followers_of, pattern_targets
+from sparsetrain.sparsity.inspection.ends import layer_order
 from sparsetrain.sparsity.layers.names import Masks, find_slots, matching, named_tensors
 from sparsetrain.sparsity.parts.budgets import ByHand, Global, Quotas, Uniform, kept_count
 from sparsetrain.sparsity.parts.method import Method
@@ -120,8 +121,10 @@ class Lottery:
             )
         self._rates = self._finetuning_rates() if settings.retrain == "finetune" else None
         model = bench.initial_model()
-        names = pattern_targets(model, method, bench.selection.include, bench.selection.exclude)
-        self._followers = followers_of(model, method, names, example_input(bench.data))
+        selection, example = bench.selection, example_input(bench.data)
+        layers = layer_order(model, find_slots(model), example)
+        names = pattern_targets(model, method, selection.include, selection.exclude, layers)
+        self._followers = followers_of(model, method, names, example)
         slots = find_slots(model)
         self._sizes = {name: slots[name].parameter.shape for name in names}
         self._unpruned = sum(
@@ -132,7 +135,7 @@ class Lottery:
         self._layer_rates = {
             name: rate
             for glob, rate in (settings.layer_rates or {}).items()
-            for name in matching(glob, names, names)
+            for name in matching(glob, names, [name for name in layers if name in names] or names)
         }
         self._rehearse(model)
         if any("reinit" in settings.controls_in(round) for round in range(settings.rounds + 1)):

@@ -4,8 +4,9 @@ from torch import nn
 from torch.nn.utils import prune
 
 from sparsetrain.errors import UsageError
+from sparsetrain.sparsity.inspection.ends import chosen_targets
 from sparsetrain.sparsity.layers.names import Masks, find_slots, plain_modules
-from sparsetrain.sparsity.layers.targets import Globs, select_targets
+from sparsetrain.sparsity.layers.targets import Globs
 from sparsetrain.torch_internals import (
     torch_pruned_names,
 )
@@ -14,7 +15,7 @@ from sparsetrain.torch_internals import (
 def nonzero_masks(model: nn.Module, *, include: Globs | None = None, exclude: Globs = ()) -> Masks:
     """Masks that keep what is non-zero now, for the tensors that `sparsify` would select."""
     slots = find_slots(model)
-    names = select_targets(model, slots, include, exclude)
+    names = chosen_targets(model, include, exclude)
     return {name: getattr(*slots[name].owners[0]).detach() != 0 for name in names}
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,8 +11,8 @@ from torch import Tensor, nn
 from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError
 from sparsetrain.seeds import seeded_generator
+from sparsetrain.sparsity.inspection.ends import layer_order
 from sparsetrain.sparsity.layers.names import (
-    TRANSPOSED_CONVS,
     Masks,
     Slot,
     aliases_of,
@@ -20,12 +21,22 @@ from sparsetrain.sparsity.layers.names import (
     named_tensors,
     unwrap,
 )
-from sparsetrain.sparsity.layers.targets import Globs, check_maskable, select_targets
+from sparsetrain.sparsity.layers.sharding import check_parallelism, count_kept, placed_like, reshard
+from sparsetrain.sparsity.layers.table import Layout
+from sparsetrain.sparsity.layers.targets import (
+    Globs,
+    check_maskable,
+    names_an_end,
+    select_targets,
+    warn_of_dense_matrices,
+)
 from sparsetrain.sparsity.masking.channels import channel_followers
 from sparsetrain.sparsity.masking.mask import Mask
+from sparsetrain.sparsity.parts.budgets import ByHand
 from sparsetrain.sparsity.parts.method import Method
-from sparsetrain.sparsity.parts.network import Loss, Network
-from sparsetrain.sparsity.parts.patterns import Channel
+from sparsetrain.sparsity.parts.network import Loss, Network, gathering
+from sparsetrain.sparsity.parts.patterns import Channel, FanIn, Pattern
+from sparsetrain.sparsity.parts.running import new_masks, view_for
 from sparsetrain.sparsity.parts.schedulers import Fixed, PruningScheduler
 
 
@@ -34,7 +45,9 @@ class Setup:
     """Everything that a Sparsifier installs."""
 
     network: Network
-    """With the first masks, and with parametrizations that are not yet on the model."""
+    """With parametrizations that are not yet on the model."""
+    masks: Masks
+    """The first masks, sharded where their weights are."""
     schedulers: list[PruningScheduler]
     slots: dict[str, Slot]
     followers: dict[str, str]
@@ -53,8 +66,14 @@ def set_up(
     loss: Loss | None,
     example: Any,
 ) -> Setup:
+    check_parallelism(model)
     model = unwrap(model)
+    is_sharding = reshard(model)
+    if is_sharding:
+        check_works_on_shards(method)
     slots = find_slots(model)
+    certain = names_an_end(include, exclude) or _asks_for_the_ends(method)
+    layers = layer_order(model, slots, example, certain)
     schedulers = [copy.copy(scheduler) for scheduler in method.schedulers]
     given: Masks = {}
     for fixed in (each for each in schedulers if isinstance(each, Fixed)):
@@ -62,54 +81,82 @@ def set_up(
         given |= fixed.masks
     if method.is_dense:
         if include is not None or exclude:
-            select_targets(model, slots, include, exclude)
+            select_targets(model, slots, include, exclude, layers)
         names = []
     elif any(isinstance(each, Fixed) for each in schedulers):
-        names = _given_targets(model, slots, given, include, exclude)
+        names = _given_targets(model, slots, given, include, exclude, layers)
     else:
-        names = pattern_targets(model, method, include, exclude)
-    followers = followers_of(model, method, names, example)
-    for name in (*names, *followers):
+        names = pattern_targets(model, method, include, exclude, layers)
+    for name in names:
         check_maskable(name, slots[name])
+    followers = followers_of(model, method, names, example)
+    for name in followers:
+        check_maskable(name, slots[name])
+    if names and include is None and not given:
+        warn_of_dense_matrices(slots, names, exclude)
 
     weights = {name: slots[name].parameter.detach() for name in names}
     parametrizations: dict[str, Mask] = {
         name: method.rule.parametrization(weight, seeded_generator(seed, "scores", name))
         for name, weight in weights.items()
     }
+    masks = {name: each.mask for name, each in parametrizations.items()}
     network = Network(
         model,
-        weights,
-        {name: each.mask for name, each in parametrizations.items()},
+        gathering(weights),
+        gathering(masks),
         seed=seed,
         timeline=timeline,
         parametrizations=parametrizations,
         loss=loss,
         example=example,
-        output_layer=_output_layer(slots),
+        input_layer=layers[0] if layers else None,
+        output_layer=layers[-1] if layers else None,
+        is_sharded=is_sharding,
+        layouts=_layouts(method, {name: slots[name] for name in names}),
     )
     for scheduler in schedulers:
-        scheduler.prepare(network)
+        scheduler.prepare(view_for(scheduler, network))
     for scheduler in schedulers:
         if (amount := scheduler.plan(0)) is not None:
-            masks = scheduler.update(network, amount)
-            masks = {name: mask for name, mask in masks.items() if name not in given.keys() - names}
-            network = replace(network, masks={**network.masks, **checked_masks(masks, weights, {})})
+            masks = dict(masks)
+            for batch in new_masks(scheduler, network, amount):
+                wanted = {n: mask for n, mask in batch.items() if n in weights or n not in given}
+                for name, mask in checked_masks(wanted, weights, {}).items():
+                    masks[name] = placed_like(mask, weights[name])
+            network = replace(network, masks=gathering(masks))
+    warn_of_empty_layers([name for name, m in masks.items() if m.numel() and not count_kept(m)])
     redrawn = {name: _redrawn(name, slots[name], method, network) for name in names if method.init}
-    return Setup(
-        network, schedulers, {n: slots[n] for n in (*names, *followers)}, followers, redrawn
-    )
+    kept_slots = {name: slots[name] for name in (*names, *followers)}
+    return Setup(network, masks, schedulers, kept_slots, followers, redrawn)
+
+
+def check_works_on_shards(method: Method) -> None:
+    if not method.works_on_shards:
+        raise UsageError(
+            "This method needs all the weights on one rank, so it cannot run under FSDP2. Those "
+            "that can are fixed, magnitude, lamp, random, gmp, acdc, static, set, rigl and granet, "
+            "with their usual scores, and without init= or the channel pattern."
+        )
+
+
+def warn_of_empty_layers(names: list[str]) -> None:
+    if names:
+        warnings.warn(
+            f"No weight is left in {', '.join(names[:5])}{', …' if len(names) > 5 else ''}. Lower "
+            "the sparsity, use a budget for each layer, or exclude them.",
+            stacklevel=2,
+        )
 
 
 def pattern_targets(
-    model: nn.Module, method: Method, include: Globs | None, exclude: Globs
+    model: nn.Module, method: Method, include: Globs | None, exclude: Globs, layers: list[str]
 ) -> list[str]:
     """The selected tensors that can take the method's pattern. It warns of the others."""
     slots = find_slots(model)
-    output = _output_layer(slots)
     obstacles = {
-        name: method.pattern.obstacle(slots[name], name == output)
-        for name in select_targets(model, slots, include, exclude)
+        name: method.pattern.obstacle(slots[name], name in layers[-1:])
+        for name in select_targets(model, slots, include, exclude, layers)
     }
     names = [name for name, obstacle in obstacles.items() if obstacle is None]
     reasons = "; ".join(f"{name} ({why})" for name, why in obstacles.items() if why is not None)
@@ -129,34 +176,53 @@ def followers_of(
     return channel_followers(model, names, example) if isinstance(method.pattern, Channel) else {}
 
 
-def follower_masks(masks: Masks, followers: dict[str, str]) -> Masks:
+def follower_masks(
+    masks: Masks, followers: dict[str, str], layouts: Mapping[str, Layout] | None = None
+) -> Masks:
     """Masks that keep a follower's entry while its channel keeps any weight."""
     return {
-        follower: masks[leader].flatten(1).any(1)
+        follower: (layouts or {}).get(leader, Layout()).to_rows(masks[leader])[0].flatten(1).any(1)
         for follower, leader in followers.items()
         if leader in masks
     }
 
 
+def _asks_for_the_ends(method: Method) -> bool:
+    """Channels and fan-in spare the output layer, and a budget by hand may name either end."""
+    budgets = [getattr(scheduler, "budget", None) for scheduler in method.schedulers]
+    by_hand = [list(budget.sparsities) for budget in budgets if isinstance(budget, ByHand)]
+    return isinstance(method.pattern, Channel | FanIn) or names_an_end(*by_hand)
+
+
+def _layouts(method: Method, slots: Mapping[str, Slot]) -> dict[str, Layout]:
+    """Without a pattern it does not matter which way round a matrix is."""
+    layouts = {name: slot.kind.layout for name, slot in slots.items()}
+    if method.pattern == Pattern():
+        layouts = {name: Layout(is_stacked=each.is_stacked) for name, each in layouts.items()}
+    return {name: layout for name, layout in layouts.items() if layout != Layout()}
+
+
 def _given_targets(
-    model: nn.Module, slots: dict[str, Slot], given: Masks, include: Globs | None, exclude: Globs
+    model: nn.Module,
+    slots: dict[str, Slot],
+    given: Masks,
+    include: Globs | None,
+    exclude: Globs,
+    layers: list[str],
 ) -> list[str]:
     names = [name for name in slots if name in given]
     if not names or (include is None and not exclude):
         return names
-    allowed = select_targets(model, slots, names if include is None else include, exclude)
+    allowed = select_targets(model, slots, names if include is None else include, exclude, layers)
     if not set(names) & set(allowed):
         raise UsageError("include= selects none of the tensors that the given masks name.")
     return [name for name in names if name in allowed]
 
 
-def _output_layer(slots: dict[str, Slot]) -> str | None:
-    return next((name for name in reversed(slots) if slots[name].is_layer_weight), None)
-
-
 def _redrawn(name: str, slot: Slot, method: Method, network: Network) -> Tensor:
     assert method.init is not None
-    mask = network.masks[name]
-    if mask.dim() < 2 or isinstance(slot.owners[0][0], TRANSPOSED_CONVS):
+    if slot.parameter.dim() < 2 or slot.kind.rowless is not None:
         raise UsageError(f"init= needs one row for each output, which {name!r} does not have.")
-    return method.init(mask.flatten(1).cpu(), network.generator("init", name)).view(mask.shape)
+    layout, generator = slot.kind.layout, network.generator("init", name)
+    rows = layout.to_rows(network.masks[name].cpu())
+    return layout.from_rows([method.init(r.flatten(1), generator).reshape(r.shape) for r in rows])

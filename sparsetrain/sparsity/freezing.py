@@ -1,12 +1,15 @@
 """Holding chosen entries of any parameter at their present values."""
 
+import warnings
 import weakref
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.optim import Optimizer
 
+from sparsetrain import ranks
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.layers.names import (
     Masks,
@@ -15,69 +18,35 @@ from sparsetrain.sparsity.layers.names import (
     find_slots,
     named_tensors,
 )
-from sparsetrain.sparsity.masking import frozen_sets
-from sparsetrain.sparsity.masking.capture import accepting_hooks
-from sparsetrain.sparsity.masking.interop import support_averaged_models
+from sparsetrain.sparsity.layers.sharding import (
+    check_parallelism,
+    check_placement,
+    is_sharded,
+    reshard,
+)
+from sparsetrain.sparsity.masking.frozen_tensor import FrozenTensor
+from sparsetrain.sparsity.masking.interop import refresh_ddp_exclusions, support_averaged_models
+from sparsetrain.sparsity.masking.saving import unwrap_save_pretrained, wrap_save_pretrained
+from sparsetrain.sparsity.stepping import strangers
 from sparsetrain.sparsity.stepping.hooks import Step, StepListener, listen, stop_listening
-from sparsetrain.sparsity.stepping.optimizer_state import Optimizers, as_optimizers
-
-# Parameter -> weak reference to its _FrozenTensor, so that a later freeze can take it over.
-_frozen_now = WeakIdKeyDictionary()
+from sparsetrain.sparsity.stepping.optimizer_state import align_weight_copies, groups_by_parameter
+from sparsetrain.sparsity.stepping.wrappers import Optimizers, as_optimizers, state_holders
 
 
 def freeze(
-    model: nn.Module | Mapping[str, Tensor], optimizer: Optimizers, *, frozen: Mapping[str, Tensor]
+    model: nn.Module | Mapping[str, Tensor],
+    optimizer: Optimizers,
+    *,
+    frozen: Mapping[str, Tensor],
+    process_group: Any = None,
 ) -> "Freezer":
     """Hold the entries where `frozen[name]` is True, bit for bit, whatever the optimizer does.
 
     Their optimizer state is held too, and their gradient is zero, so they do not count in
-    clipping. Freezing a tensor again replaces its earlier frozen set.
+    clipping. Freezing a tensor again replaces its earlier frozen set. With several ranks, every
+    rank of `process_group` must call this, and rank 0's sets count.
     """
-    return Freezer(model, optimizer, frozen)
-
-
-class _FrozenTensor:
-    """One parameter's frozen set: a buffer of its module or, for a bare tensor, kept here."""
-
-    def __init__(self, parameter: Tensor, owner: tuple[nn.Module, str] | None) -> None:
-        if (earlier := _frozen_now.get(parameter, lambda: None)()) is not None:
-            earlier.release()
-        _frozen_now[parameter] = weakref.ref(self)
-        self.parameter = parameter
-        self.released = False
-        self._module, key = owner or (nn.Module(), "tensor")
-        self._buffer = frozen_sets.buffer_name(key)
-        frozen_sets.add_frozen_set(self._module, key, parameter)
-        with accepting_hooks(parameter):
-            self._hook = parameter.register_hook(self._without_frozen)
-
-    @property
-    def entries(self) -> Tensor:
-        return self._module.get_buffer(self._buffer).to(self.parameter.device)
-
-    def write(self, entries: Tensor) -> None:
-        self._module.get_buffer(self._buffer).copy_(entries)
-        self.restrict_gradient()
-
-    def restrict_gradient(self) -> None:
-        gradient = self.parameter.grad
-        if gradient is not None and gradient.is_sparse:
-            self.parameter.grad = self._without_frozen(gradient)
-        elif gradient is not None:
-            gradient.detach().masked_fill_(self.entries, 0)
-
-    def release(self) -> None:
-        if not self.released:
-            self.released = True
-            self._hook.remove()
-            frozen_sets.drop_frozen_set(self._module, self._buffer)
-
-    def _without_frozen(self, gradient: Tensor) -> Tensor:
-        if not gradient.is_sparse:
-            return gradient.masked_fill(self.entries, 0)
-        gradient = gradient.coalesce().clone()
-        gradient.values().masked_fill_(self.entries[tuple(gradient.indices())], 0)
-        return gradient
+    return Freezer(model, optimizer, frozen, process_group)
 
 
 class Freezer(StepListener):
@@ -88,14 +57,22 @@ class Freezer(StepListener):
         model: nn.Module | Mapping[str, Tensor],
         optimizer: Optimizers,
         frozen: Mapping[str, Tensor],
+        process_group: Any = None,
+        is_saved: bool = True,
     ) -> None:
-        self._model = model
-        self._optimizers = as_optimizers(optimizer)
-        self._tensors: dict[str, _FrozenTensor] = {}
+        self._model, self._process_group, self._is_saved = model, process_group, is_saved
+        self._tensors: dict[str, FrozenTensor] = {}
         self._removed = False
+        optimizers = as_optimizers(optimizer)
+        self._reshard()
+        stepped = {parameter for each in optimizers for parameter in groups_by_parameter(each)}
+        if optimizers and stepped.isdisjoint(named_tensors(model).values()):
+            raise UsageError("The optimizer holds none of this model's parameters.")
+        # An optimizer holds its listeners, so it is gone only once nothing can step it.
+        self._optimizers = weakref.WeakSet(optimizers)
         self.set(frozen=frozen)
         support_averaged_models()
-        for each in self._optimizers:
+        for each in optimizers:
             listen(each, self)
 
     @property
@@ -107,23 +84,43 @@ class Freezer(StepListener):
         """Replace all frozen sets. Tensors that `frozen` leaves out are released."""
         if self._removed:
             raise UsageError("This freeze was removed. Call st.freeze again.")
+        self._reshard()
         slots = find_slots(self._model) if isinstance(self._model, nn.Module) else {}
         parameters = named_tensors(self._model)
         frozen = checked_masks(frozen, parameters, aliases_of(slots), "frozen set")
         for name in frozen:
             if not (parameters[name].is_floating_point() or parameters[name].is_complex()):
                 raise UsageError(f"{name!r} has dtype {parameters[name].dtype} and cannot learn.")
-        active = self._active()
-        for name in active.keys() - frozen.keys():
-            active[name].release()
+            if slots:
+                check_placement(name, slots[name].owners[0][0], parameters[name])
+        # A wrapper may have renamed a tensor, so those that stay are found by their parameters.
+        active = {tensor.parameter: tensor for tensor in self._followed()}
+        staying = {name: active.pop(parameters[name], None) for name in frozen}
+        for tensor in active.values():
+            tensor.release()
         self._tensors = {
-            name: active.get(name)
-            or _FrozenTensor(parameters[name], slots[name].owners[0] if slots else None)
-            for name in frozen
+            name: tensor
+            or FrozenTensor(
+                self,
+                name,
+                parameters[name],
+                slots[name].owners[0] if slots else None,
+                self._is_saved,
+            )
+            for name, tensor in staying.items()
         }
-        with torch.no_grad():
-            for name, entries in frozen.items():
-                self._tensors[name].write(entries)
+        with torch.no_grad(), ranks.using(self._process_group):
+            for name in sorted(frozen):
+                entries, tensor = frozen[name], self._tensors[name]
+                if slots and not is_sharded(entries):  # Once, where DDP would at every step.
+                    (entries,) = ranks.tensors_from_main([entries])
+                tensor.write(entries)
+                for optimizer in self._optimizers:
+                    align_weight_copies(optimizer, tensor.parameter, tensor.entries)
+        if isinstance(self._model, nn.Module):
+            refresh_ddp_exclusions(self._model)
+            (wrap_save_pretrained if frozen else unwrap_save_pretrained)(self._model)
+        strangers.watch(self)
 
     def invert(self) -> None:
         """Swap the frozen and the trained entries of every tensor that has a frozen set."""
@@ -134,16 +131,45 @@ class Freezer(StepListener):
             return
         self.set(frozen={})
         self._removed = True
+        strangers.stop_watching(self)
         for optimizer in self._optimizers:
             stop_listening(optimizer, self)
 
+    def meet(self, optimizer: Optimizer) -> bool:
+        """Deal with an optimizer that is about to step, and that we may not have been given."""
+        held = groups_by_parameter(optimizer)
+        ours = [tensor.parameter for tensor in self._followed() if tensor.parameter in held]
+        if not any(parameter.requires_grad for parameter in ours):
+            return not ours
+        for each in as_optimizers(optimizer):
+            if not any(each in state_holders(known) for known in self._optimizers):
+                self._optimizers.add(each)
+                listen(each, self)
+                warnings.warn(
+                    f"{type(optimizer).__name__} was not given to st.freeze, which holds the "
+                    "frozen entries in its steps from now on. Pass it, or use a SparsityCallback.",
+                    stacklevel=2,
+                )
+        return True
+
     def begin(self, step: Step) -> None:
-        for tensor in self._active().values():
+        for tensor in self._followed():
             step.hold(tensor.parameter, tensor.entries)
 
     def restrict_gradients(self, step: Step) -> None:
         for tensor in self._active().values():
             tensor.restrict_gradient()
 
-    def _active(self) -> dict[str, _FrozenTensor]:
+    def _reshard(self) -> None:
+        if isinstance(self._model, nn.Module):
+            check_parallelism(self._model)
+            reshard(self._model)
+
+    def _followed(self) -> list[FrozenTensor]:
+        tensors = list(self._active().values())
+        for tensor in tensors:
+            tensor.follow()
+        return tensors
+
+    def _active(self) -> dict[str, FrozenTensor]:
         return {name: tensor for name, tensor in self._tensors.items() if not tensor.released}

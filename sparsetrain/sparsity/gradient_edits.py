@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.layers.names import named_tensors
 from sparsetrain.sparsity.stepping.hooks import Step, StepListener, listen, stop_listening
-from sparsetrain.sparsity.stepping.optimizer_state import Optimizers, as_optimizers
+from sparsetrain.sparsity.stepping.wrappers import Optimizers, as_optimizers
 
 Edit = Callable[[str, Tensor], Tensor]
 

@@ -1,55 +1,64 @@
 """The one owner of a model's masks, the optimizer state that goes with them, and the clock."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import LBFGS, SGD, Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from sparsetrain import ranks
 from sparsetrain.errors import UsageError
-from sparsetrain.sparsity.first_masks import Setup, follower_masks
-from sparsetrain.sparsity.inspection.connectivity import connected_masks
-from sparsetrain.sparsity.inspection.flops import weight_uses
-from sparsetrain.sparsity.inspection.layer_report import Report, build_report
-from sparsetrain.sparsity.layers.names import (
-    Masks,
-    aliases_of,
-    checked_masks,
-    named_tensors,
-    wrappers,
-)
+from sparsetrain.sparsity import engine_state
+from sparsetrain.sparsity.first_masks import Setup, check_works_on_shards
+from sparsetrain.sparsity.following import Following, clock_of
+from sparsetrain.sparsity.inspection.layer_report import Report
+from sparsetrain.sparsity.layers.names import named_tensors, wrappers
+from sparsetrain.sparsity.layers.sharding import check_parallelism, reshard
+from sparsetrain.sparsity.mask_set import MaskSet
 from sparsetrain.sparsity.masking import interop
 from sparsetrain.sparsity.masking.baking import restore_forward
-from sparsetrain.sparsity.masking.dense_gradients import take_dense_gradients
-from sparsetrain.sparsity.masking.mask import Mask
 from sparsetrain.sparsity.masking.masked_tensor import MaskedTensor
+from sparsetrain.sparsity.masking.saving import unwrap_save_pretrained, wrap_save_pretrained
+from sparsetrain.sparsity.options import Options
 from sparsetrain.sparsity.parts.method import Method
-from sparsetrain.sparsity.parts.network import Network
-from sparsetrain.sparsity.stepping import added_parameters, optimizer_state
-from sparsetrain.sparsity.stepping.hooks import Step, StepListener, listen, stop_listening
-from sparsetrain.sparsity.stepping.optimizer_state import Group, Optimizers, groups_by_parameter
-from sparsetrain.torch_internals import (
-    fused_gradient_scale,
+from sparsetrain.sparsity.scheduling import MaskUpdate, Scheduling
+from sparsetrain.sparsity.stepping import (
+    added_parameters,
+    carried_state,
+    optimizer_state,
+    strangers,
 )
-
-STATE_FORMAT = 1
+from sparsetrain.sparsity.stepping.carried_state import Carried, Carrier
+from sparsetrain.sparsity.stepping.hooks import Step, StepListener
+from sparsetrain.sparsity.stepping.optimizer_state import groups_by_parameter
+from sparsetrain.sparsity.stepping.wrappers import Optimizers, as_optimizers, scaler_around
+from sparsetrain.torch_internals import fused_gradient_scale
 
 
 @dataclass(frozen=True)
-class MaskUpdate:
-    """How much one update changed the masks."""
+class Framework:
+    """What a callback knows of the framework that it runs in."""
 
-    step: int
-    pruned: int
-    grown: int
+    lr_schedulers: Sequence[Any]
+    is_resuming: bool
+
+
+@dataclass(frozen=True)
+class _Attachment:
+    """What following some optimizers will take, worked out and checked beforehand."""
+
+    optimizers: list[Optimizer]
+    clock: list[Optimizer]
+    new_groups: list[added_parameters.NewGroup]
+    label: str
+    waiting: Carried | None
+    """Our state, if an optimizer has loaded it already."""
 
 
 class MaskEngine(StepListener):
@@ -63,135 +72,200 @@ class MaskEngine(StepListener):
         optimizer: Optimizers,
         method: Method,
         setup: Setup,
-        scaler: GradScaler | None,
+        options: Options,
+        framework: Framework | None = None,
     ) -> None:
-        self.step = 0
-        """Applied optimizer steps."""
-        self.last_update: MaskUpdate | None = None
-        self._model, self._method, self._scaler = model, method, scaler
-        self._base = replace(setup.network, weights={}, masks={})
-        self._schedulers, self._followers = setup.schedulers, setup.followers
-        self._aliases = aliases_of(setup.slots)
-        self._added = {
+        self._model, self._method, self._options = model, method, options
+        self._root, self._timeline = setup.network.model, setup.network.timeline
+        self._following = Following(self, lambda: named_tensors(model))
+        self._removed, self._is_first_step = False, True
+        self._waiting: set[Optimizer] = set()
+        self._hidden_groups = 0
+        added = {
             setup.slots[name].parameter: parameters
             for name, mask in setup.network.parametrizations.items()
             if (parameters := list(mask.parameters()))
         }
-        if self._added and any(isinstance(w, DistributedDataParallel) for w in wrappers(model)):
+        if added and any(isinstance(w, DistributedDataParallel) for w in wrappers(model)):
             raise UsageError(
                 "This method adds parameters, which an existing DistributedDataParallel would "
                 "not average. Call sparsify before you wrap the model."
             )
-        self._optimizers: list[Optimizer] = []
-        self._name_hooks: list[RemovableHandle] = []
-        self._postponed: int | None = None
-        self._removed = False
-        self._writes = 0
-        self._waiting: set[Optimizer] = set()
-        optimizers = optimizer_state.as_optimizers(optimizer)
-        new_groups = self._check_optimizers(optimizers, [s.parameter for s in setup.slots.values()])
-        self._install(setup)
-        self._attach(optimizers, new_groups)
+        masked = {name: slot.parameter for name, slot in setup.slots.items()}
+        attachment = self._checked_attachment(optimizer, masked, added, framework)
+        # Nothing above has changed the model, and nothing below refuses.
+        self._stopped = [
+            parameter
+            for parameter in self._root.parameters()
+            if parameter.requires_grad and not method.rule.trains_weights
+        ]
+        for parameter in self._stopped:
+            parameter.requires_grad_(False).grad = None
+        self.mask_set = MaskSet(
+            setup, self, self._following.homes, saves_plain=framework is not None
+        )
+        self.scheduling = Scheduling(self.mask_set, setup)
+        self.mask_set.remembers_loads = method.updates_masks or bool(attachment.optimizers)
+        # First masks would zero weights that the checkpoint's masks keep.
+        if (
+            attachment.waiting is None
+            or not engine_state.record_of(attachment.waiting)["has_masks"]
+        ):
+            for name, values in setup.redrawn.items():
+                setup.slots[name].parameter.copy_(values)
+            self.mask_set.write(setup.masks, agreed=setup.network.is_sharded)
+        interop.refresh_ddp_exclusions(model)
+        interop.support_averaged_models()
+        if self.tensors:
+            wrap_save_pretrained(self._root)
+        self._attach(attachment, framework)
 
     @property
-    def masks(self) -> Masks:
-        return {name: tensor.mask.clone() for name, tensor in self.tensors.items()}
+    def tensors(self) -> dict[str, MaskedTensor]:
+        return self.mask_set.tensors
+
+    @property
+    def targets(self) -> dict[str, MaskedTensor]:
+        return self.mask_set.targets
+
+    @property
+    def step(self) -> int:
+        return self.scheduling.step
+
+    @property
+    def last_update(self) -> MaskUpdate | None:
+        return self.scheduling.last_update
 
     @property
     def revision(self) -> object:
         """Changes whenever the masks, or the gradients that the next step needs, may have."""
-        return self._writes, self._armed, self.step if self._derived else None
+        step = self.step if self.mask_set.derived else None
+        return self.mask_set.writes, self.scheduling.armed, step
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """A block for a call from outside a step, with the weights where the masks expect them."""
+        if self._removed:
+            raise UsageError("This Sparsifier was removed. Call st.sparsify again.")
+        with ranks.using(self._options.process_group), torch.no_grad():
+            self._follow_placement()
+            yield
 
     def set_masks(self, masks: Mapping[str, Tensor]) -> None:
-        self._check_not_removed()
-        if self._derived:
-            raise UsageError("This method's masks follow from its weights, so they cannot be set.")
-        with torch.no_grad():
-            self._write(self._checked(masks))
+        with self.in_use():
+            if self.mask_set.derived:
+                raise UsageError(
+                    "This method's masks follow from its weights, so they cannot be set."
+                )
+            self.mask_set.write(self.mask_set.checked(masks))
 
-    def attach(self, optimizer: Optimizers) -> None:
-        self._check_not_removed()
-        optimizers = optimizer_state.as_optimizers(optimizer)
-        new_groups = self._check_optimizers(
-            optimizers, [t.parameter for t in self.tensors.values()]
-        )
-        self._detach()
-        self._attach(optimizers, new_groups)
+    def attach(self, optimizer: Optimizers, framework: Framework | None = None) -> None:
+        with self.in_use():
+            masked = {name: tensor.parameter for name, tensor in self.tensors.items()}
+            attachment = self._checked_attachment(
+                optimizer, masked, self.mask_set.added(), framework
+            )
+            self._attach(attachment, framework)
 
     def remove(self) -> None:
         if self._removed:
             return
-        for optimizer in self._optimizers:
-            added_parameters.withdraw(optimizer, [p for each in self._added.values() for p in each])
-        self._detach()
+        reshard(self._root)
         for tensor in self.tensors.values():
-            tensor.remove()
+            tensor.check_removable()
+        added = [parameter for each in self.mask_set.added().values() for parameter in each]
+        for optimizer in self._following.optimizers:
+            added_parameters.withdraw(optimizer, added)
+        self._following.stop()
+        strangers.stop_watching(self)
+        self.mask_set.remove()
         for parameter in self._stopped:
             parameter.requires_grad_(True)
-        restore_forward(self._base.model)
+        restore_forward(self._root)
         interop.refresh_ddp_exclusions(self._model)
+        unwrap_save_pretrained(self._root)
         self._removed = True
 
     def report(self, example: Any = None) -> Report:
-        example, model = self._base.example if example is None else example, self._base.model
-        masks = {name: tensor.mask for name, tensor in self.tensors.items()}
-        if example is None:
-            return build_report(model, masks, self.targets, None, {})
-        connected = connected_masks(model, masks, example)
-        return build_report(model, masks, self.targets, weight_uses(model, example), connected)
+        return self.mask_set.report(self._options.example if example is None else example)
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "format": STATE_FORMAT,
-            "step": self.step,
-            "seed": self._base.seed,
-            "postponed": self._postponed,
-            "last_update": None if self.last_update is None else dict(vars(self.last_update)),
-            "masks": self.masks,
-            "schedulers": [scheduler.state_dict() for scheduler in self._schedulers],
+            **self._record(),
+            "masks": {name: tensor.mask.clone() for name, tensor in self.tensors.items()},
+            "schedulers": self.scheduling.scheduler_states(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._check_not_removed()
-        if state.get("format") != STATE_FORMAT:
-            raise UsageError(
-                f"This is no Sparsifier state of format {STATE_FORMAT}: its format is "
-                f"{state.get('format')!r}. If a newer sparsetrain wrote it, upgrade."
-            )
-        masks = self._checked(state["masks"])
-        if missing := self.tensors.keys() - masks.keys():
-            raise UsageError(f"The state has no mask for {', '.join(map(repr, sorted(missing)))}.")
-        expected = [scheduler.state_dict().keys() for scheduler in self._schedulers]
-        if [saved.keys() for saved in state["schedulers"]] != expected:
-            raise UsageError("The state was saved under another method.")
-        for scheduler, saved in zip(self._schedulers, state["schedulers"], strict=True):
-            scheduler.load_state_dict(saved)
-        for name, tensor in self.tensors.items():
-            tensor.parametrization.write(masks[name])
-            tensor.project()
-        self.step, self._postponed = state["step"], state["postponed"]
-        self.last_update = state["last_update"] and MaskUpdate(**state["last_update"])
-        self._base = replace(self._base, seed=state["seed"])
-        self._start_waiting()
+        with self.in_use():
+            engine_state.check_format(state)
+            engine_state.check_method(state, self._method)
+            masks = self.mask_set.checked_and_complete(state["masks"])
+            self.scheduling.load(state, state["schedulers"])
+            self.mask_set.restore(masks)
+            self._start_waiting()
 
     @contextmanager
     def rewound_afterwards(self) -> Iterator[None]:
         """Take steps that do not count: the clock, masks and scheduler state return on leaving."""
         state, waiting = self.state_dict(), set(self._waiting)
-        totals = [capture.total for capture in self._captures]
+        totals = [capture.total for capture in self.mask_set.captures]
         try:
             yield
         finally:
             self.load_state_dict(state)
             self._waiting = waiting
-            for capture, total in zip(self._captures, totals, strict=True):
+            for capture, total in zip(self.mask_set.captures, totals, strict=True):
                 capture.total = total
 
+    def meet(self, optimizer: Optimizer) -> bool:
+        """Deal with an optimizer that is about to step, and that we may not have been given."""
+        if self._following.knows(optimizer):
+            return True
+        held = groups_by_parameter(optimizer)
+        ours = [tensor.parameter for tensor in self.tensors.values() if tensor.parameter in held]
+        is_idle = self._method.updates_masks and not self._following.optimizers
+        if is_idle:  # Any training of the model should drive a schedule, such as that of adapters.
+            ours = [parameter for parameter in self._root.parameters() if parameter in held]
+        if not any(parameter.requires_grad for parameter in ours):
+            return not ours
+        hooked = [each for each in as_optimizers(optimizer) if not self._following.knows(each)]
+        name = type(optimizer).__name__
+        remedy = "Pass it to st.sparsify or sparsifier.attach, or use a SparsityCallback."
+        for each in hooked:
+            if (
+                carried_state.waiting_in(each, self._following.label_in(each)) is not None
+                and is_idle
+            ):
+                raise UsageError(
+                    f"{name} resumes a run, but was not followed when it loaded. {remedy}"
+                )
+        if hooked and is_idle:
+            self.attach(optimizer)
+            message = f"{name} was not given to the Sparsifier, which follows it from now on."
+            warnings.warn(f"{message} {remedy}", stacklevel=2)
+        elif hooked:
+            with self.in_use():
+                for guest in hooked:
+                    self._following.admit(guest)
+                self.mask_set.reset_pruned_state()
+            warnings.warn(
+                f"{name} steps masked weights, but was not given to the Sparsifier. The masks "
+                f"hold, and its steps do not count. {remedy}",
+                stacklevel=2,
+            )
+        return True
+
     def edits_gradients(self) -> bool:
-        return self._seeds_moments() or any(mask.edits_gradient for _, mask in self._latent)
+        latent = self.mask_set.latent
+        return self._seeds_moments() or any(mask.edits_gradient for _, mask in latent)
 
     def begin(self, step: Step) -> None:
-        for tensor, mask in self._latent:
+        if self._is_first_step:  # Frameworks shard, and replace layers, just before they train.
+            self._is_first_step = False
+            self._follow_placement()
+            self.mask_set.warn_of_replaced_layers()
+        for tensor, mask in self.mask_set.latent:
             if (held := mask.held()) is not None:
                 step.hold(tensor.parameter, held)
 
@@ -221,167 +295,134 @@ class MaskEngine(StepListener):
                 tensor.project()
 
     def finish(self, step: Step) -> None:
+        if step.optimizer not in self._waiting:
+            return
         self._waiting.discard(step.optimizer)
         if self._waiting:
             return
-        self.step += 1
-        for tensor, mask in self._derived:
-            mask.refresh(tensor.parameter.detach())
-        if any(scheduler.is_due(self.step) for scheduler in self._schedulers):
-            self._postponed = self.step
-        if self._armed or self._postponed is not None:
-            self._run_schedulers()
+        self.mask_set.after_step()
+        if self.scheduling.tick():
+            scaler = self._options.scaler or scaler_around(step.optimizer)
+            with ranks.using(self._options.process_group), torch.no_grad():
+                update = self.scheduling.run(1.0 if scaler is None else scaler.get_scale())
+            if update is not None and update.grown and self._method.restart_momentum:
+                for optimizer in self._following.optimizers:
+                    optimizer_state.clear_momentum(optimizer)
         self._start_waiting()
 
-    @torch.no_grad()
-    def _run_schedulers(self) -> None:
-        gradients = self._take_gradients() if self._armed else {}
-        if gradients:
-            for scheduler in self._schedulers:
-                scheduler.observe(self._network(self.step, gradients))
-        if (due := self._postponed) is None:
-            return
-        if not all(gradient.isfinite().all() for gradient in gradients.values()):
-            warnings.warn(
-                "A mask update waits for the next step, since the dense gradient is not finite.",
-                stacklevel=2,
-            )
-            return
-        self._postponed = None
-        before = {name: tensor.mask.clone() for name, tensor in self.targets.items()}
-        for scheduler in self._schedulers:
-            if (amount := scheduler.plan(due)) is not None:
-                self._write(self._checked(scheduler.update(self._network(due, gradients), amount)))
-        after = [(before[name], tensor.mask) for name, tensor in self.targets.items()]
-        pruned = int(sum((old & ~new).count_nonzero().cpu() for old, new in after))
-        grown = int(sum((new & ~old).count_nonzero().cpu() for old, new in after))
-        self.last_update = MaskUpdate(self.step, pruned, grown)
-        if grown and self._method.restart_momentum:
-            for optimizer in self._optimizers:
-                optimizer_state.clear_momentum(optimizer)
-
-    def _take_gradients(self) -> dict[str, Tensor]:
-        scale = 1.0 if self._scaler is None else self._scaler.get_scale()
-        found = take_dense_gradients(self.targets, scale)
-        if not found and self._postponed is not None:
-            raise UsageError(
-                "A mask update needs the dense gradient, but no backward() reached the masked "
-                "weights since the last step."
-            )
-        return found
-
-    def _network(self, step: int, gradients: Mapping[str, Tensor]) -> Network:
-        return replace(
-            self._base,
-            weights={name: tensor.parameter.detach() for name, tensor in self.targets.items()},
-            masks={name: tensor.mask for name, tensor in self.targets.items()},
-            step=step,
-            gradients=gradients,
-        )
-
-    def _write(self, masks: Masks) -> None:
-        masks = follower_masks(masks, self._followers) | masks
-        self._writes += 1
-        names = sorted(masks)
-        agreed = ranks.tensors_from_main([masks[name] for name in names])
-        homes = [(optimizer, groups_by_parameter(optimizer)) for optimizer in self._optimizers]
-        for name, mask in zip(names, agreed, strict=True):
-            self.tensors[name].write(mask, homes)
-
     def _start_waiting(self) -> None:
-        """Start the next step. It counts once every optimizer in `_clock` has stepped."""
-        self._waiting = set(self._clock)
-        self._armed = any(
-            scheduler.wants_gradients(step)
-            for scheduler in self._schedulers
-            for step in (self.step + 1, self._postponed)
-            if step is not None
-        )
-        for capture in self._captures:
-            capture.armed = self._armed
+        """Start the next step. It counts once every optimizer of the clock has stepped."""
+        self._waiting = set(self._following.clock)
+        self.scheduling.arm()
 
-    def _install(self, setup: Setup) -> None:
-        captures = any(scheduler.uses_gradients for scheduler in self._schedulers)
-        self._stopped = [
-            parameter
-            for parameter in self._base.model.parameters()
-            if parameter.requires_grad and not self._method.rule.trains_weights
-        ]
-        for parameter in self._stopped:
-            parameter.requires_grad_(False).grad = None
-        for name, values in setup.redrawn.items():
-            setup.slots[name].parameter.copy_(values)
-        self.targets = {
-            name: MaskedTensor(setup.slots[name], mask, captures)
-            for name, mask in setup.network.parametrizations.items()
-        }
-        self.tensors = self.targets | {
-            name: MaskedTensor(setup.slots[name], Mask(setup.slots[name].parameter), False)
-            for name in self._followers
-        }
-        self._latent = [(t, t.latent) for t in self.targets.values() if t.latent is not None]
-        self._derived = [(tensor, mask) for tensor, mask in self._latent if mask.is_derived]
-        self._captures = [c for t in self.targets.values() if (c := t.parametrization.capture)]
-        self._write(dict(setup.network.masks))
-        interop.refresh_ddp_exclusions(self._model)
-        interop.support_averaged_models()
+    def _follow_placement(self) -> None:
+        check_parallelism(self._model)
+        reshard(self._root)
+        for name, tensor in self.tensors.items():
+            tensor.check_placement(name)
+        if any(tensor.needs_sharding() for tensor in self.tensors.values()):
+            check_works_on_shards(self._method)
+            self.mask_set.follow_sharding()
 
-    def _check_optimizers(
-        self, optimizers: list[Optimizer], masked: list[Tensor]
-    ) -> list[tuple[Optimizer, Group]]:
-        """Refuse optimizers that cannot work, and plan groups for the parameters we add."""
-        if self._method.updates_masks and any(
-            isinstance(optimizer, LBFGS) for optimizer in optimizers
-        ):
+    def _checked_attachment(
+        self,
+        optimizer: Optimizers,
+        masked: Mapping[str, Tensor],
+        added: Mapping[Tensor, Sequence[Tensor]],
+        framework: Framework | None,
+    ) -> _Attachment:
+        optimizers, method = as_optimizers(optimizer), self._method
+        if method.updates_masks and any(isinstance(each, LBFGS) for each in optimizers):
             raise UsageError(
                 "LBFGS keeps a history over all weights, which a mask update would invalidate. "
                 "Use it with fixed or one-shot masks, or choose another optimizer."
             )
-        if self._method.seed_moments and optimizers and all(isinstance(o, SGD) for o in optimizers):
+        if method.seed_moments and optimizers and all(isinstance(each, SGD) for each in optimizers):
             warnings.warn(
                 "seed_moments does nothing under SGD, which has no second moments.", stacklevel=1
             )
-        stepped = {p for optimizer in optimizers for p in groups_by_parameter(optimizer)}
-        if optimizers and masked and stepped.isdisjoint(self._base.model.parameters()):
+        stepped = {p for each in optimizers for p in groups_by_parameter(each)}
+        if optimizers and masked and stepped.isdisjoint(self._root.parameters()):
             raise UsageError("The optimizer holds none of this model's parameters.")
-        rule, timeline = self._method.rule, self._base.timeline
-        return added_parameters.plan_groups(
-            optimizers, self._added, lambda group: rule.group_options(group, timeline)
+        new_groups = added_parameters.plan_groups(
+            optimizers,
+            added,
+            lambda group: method.rule.group_options(group, self._timeline),
+            can_extend_schedulers=framework is not None,
         )
-
-    def _attach(self, optimizers: list[Optimizer], groups: list[tuple[Optimizer, Group]]) -> None:
-        for optimizer, group in groups:
-            optimizer.add_param_group(group)
-        self._optimizers = optimizers
-        ours = {tensor.parameter for tensor in self.tensors.values()}
-        ours.update(parameter for each in self._added.values() for parameter in each)
-        self._clock = [o for o in optimizers if not ours.isdisjoint(groups_by_parameter(o))]
-        self._clock = self._clock or optimizers
-        for optimizer in optimizers:
-            listen(optimizer, self)
-            self._name_hooks += optimizer_state.key_state_by_name(
-                optimizer, lambda: named_tensors(self._model)
+        clock = clock_of(
+            optimizers, {*masked.values(), *(p for each in added.values() for p in each)}
+        )
+        label = self._following.label_in(clock[0]) if clock else ""
+        waiting = carried_state.waiting_in(clock[0], label) if clock else None
+        if waiting is not None and not engine_state.is_to_be_loaded(waiting, method, masked):
+            waiting = None
+        # An optimizer that is followed already has handed its state over when it loaded.
+        is_lost = waiting is None and optimizers != self._following.optimizers
+        if framework is not None and framework.is_resuming and is_lost and masked:
+            raise UsageError(
+                "This checkpoint has no state of the Sparsifier: it was saved without this "
+                "callback, or without the optimizer. Load its weights and start a new run."
             )
-            homes = groups_by_parameter(optimizer)
-            for tensor in self.tensors.values():
-                tensor.reset_pruned_state(optimizer, homes)
-        self._start_waiting()
+        return _Attachment(optimizers, clock, new_groups, label, waiting)
 
-    def _detach(self) -> None:
-        for optimizer in self._optimizers:
-            stop_listening(optimizer, self)
-        while self._name_hooks:
-            self._name_hooks.pop().remove()
-        self._optimizers = []
+    def _attach(self, attachment: _Attachment, framework: Framework | None) -> None:
+        optimizers, groups = attachment.optimizers, attachment.new_groups
+        added_parameters.add_groups(
+            groups, optimizers, framework.lr_schedulers if framework else ()
+        )
+        if optimizers != self._following.optimizers:
+            # A framework loads an optimizer before our groups are in it, so it must not see them.
+            hidden = [g for g in groups if framework and g.optimizer is attachment.clock[0]]
+            self._hidden_groups = len(hidden)
+        carrier = Carrier(
+            attachment.label, self._carried, self._fits, self._load_carried, self._hidden_groups
+        )
+        self._following.start(optimizers, attachment.clock, carrier)
+        self.mask_set.remembers_loads |= bool(optimizers)
+        if attachment.waiting is not None:
+            carrier.restore(attachment.clock[0], attachment.waiting)
+        if attachment.clock:
+            carried_state.discard_waiting(attachment.clock[0], attachment.label)
+        self.mask_set.reset_pruned_state()
+        self._is_first_step = True
+        self._start_waiting()
+        strangers.watch(self)
+
+    def _record(self) -> dict[str, Any]:
+        return {
+            "format": engine_state.STATE_FORMAT,
+            "method": self._method.description(),
+            **self.scheduling.record(),
+        }
+
+    def _carried(self) -> Carried:
+        """With the masks if the model is saved without them, as `save_pretrained` saves it."""
+        has_masks = self.mask_set.is_saved_without_masks
+        record = self._record() | {
+            "updates_masks": self._method.updates_masks,
+            "has_masks": has_masks,
+        }
+        sections = {
+            f"scheduler {n}": each for n, each in enumerate(self.scheduling.scheduler_states())
+        }
+        if has_masks:
+            sections |= self.mask_set.hidden_from_plain_state()
+        return engine_state.pack(record, sections)
+
+    def _fits(self, carried: Carried) -> bool:
+        masked = {name: tensor.parameter for name, tensor in self.tensors.items()}
+        return engine_state.is_to_be_loaded(carried, self._method, masked)
+
+    def _load_carried(self, carried: Carried) -> None:
+        record, section = engine_state.record_of(carried), partial(engine_state.section_of, carried)
+        count = len(self._method.schedulers)
+        with self.in_use():
+            self.scheduling.load(record, [section(f"scheduler {n}") for n in range(count)])
+            if record["has_masks"]:
+                self.mask_set.restore(section("masks"), section("latent"))
+            self._start_waiting()
 
     def _seeds_moments(self) -> bool:
         update = self.last_update
         return self._method.seed_moments and update is not None and update.step == self.step
-
-    def _checked(self, masks: Mapping[str, Tensor]) -> Masks:
-        parameters = {name: tensor.parameter for name, tensor in self.tensors.items()}
-        return checked_masks(masks, parameters, self._aliases)
-
-    def _check_not_removed(self) -> None:
-        if self._removed:
-            raise UsageError("This Sparsifier was removed. Call st.sparsify again.")

@@ -9,6 +9,9 @@ from torch import nn
 
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.layers.names import unwrap
+from sparsetrain.sparsity.layers.sharding import (
+    reshard,
+)
 from sparsetrain.sparsity.masking.mask import Mask
 from sparsetrain.sparsity.masking.preservation import (
     preserved_buffers,
@@ -29,6 +32,8 @@ def side_pass(
     if not math.isfinite(grad_scale):
         raise UsageError(f"grad_scale must be finite, not {grad_scale}.")
     model = unwrap(model)
+    if reshard(model) and grad_scale != 0:
+        raise UsageError("Under FSDP2, grad_scale can only be 0. Multiply the loss by it instead.")
     with ExitStack() as stack:
         for module in model.modules():
             if isinstance(module, Mask) and (capture := module.capture) is not None:

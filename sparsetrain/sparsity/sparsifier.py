@@ -14,10 +14,12 @@ from sparsetrain.sparsity.first_masks import set_up
 from sparsetrain.sparsity.inspection.layer_report import Report
 from sparsetrain.sparsity.layers.names import Masks
 from sparsetrain.sparsity.layers.targets import Globs
-from sparsetrain.sparsity.mask_engine import MaskEngine, MaskUpdate
+from sparsetrain.sparsity.mask_engine import Framework, MaskEngine
+from sparsetrain.sparsity.options import Options
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.network import Loss
-from sparsetrain.sparsity.stepping.optimizer_state import Optimizers
+from sparsetrain.sparsity.scheduling import MaskUpdate
+from sparsetrain.sparsity.stepping.wrappers import Optimizers
 
 #: The first release showed these on Sparsifier without meaning to. Programs may still use them.
 _RELEASED_INTERNALS = (
@@ -39,7 +41,7 @@ class Sparsifier:
 
     @step.setter
     def step(self, step: int) -> None:
-        self._engine.step = step
+        self._engine.scheduling.step = step
 
     @property
     def last_update(self) -> MaskUpdate | None:
@@ -49,7 +51,7 @@ class Sparsifier:
     @property
     def masks(self) -> Masks:
         """Copies of the masks by plain name, True where kept."""
-        return self._engine.masks
+        return self._engine.mask_set.copies()
 
     def set_masks(self, masks: Mapping[str, Tensor]) -> None:
         """Replace the masks of the named tensors, at once. Revived entries start from zero."""
@@ -102,11 +104,13 @@ def sparsify(
     loss: Loss | None = None,
     example: Any = None,
     backend: str = "masked",
+    process_group: Any = None,
 ) -> Sparsifier:
     """Mask `model` by `method`, and keep it so through every step of `optimizer`.
 
     Args:
-        optimizer: One, several or None.
+        optimizer: One, several or None. It may be wrapped, as Accelerate, Lightning, Lookahead or
+            SAM wrap one.
         total_steps: The run's length, for schedules given as shares of it.
         steps_per_epoch: For schedules given in epochs.
         include: Globs of the tensors to mask. By default, all conv and linear weights.
@@ -114,34 +118,56 @@ def sparsify(
         seed: For random masks. By default, rank 0's `torch.initial_seed()`.
         scaler: Your GradScaler, so that captured gradients are unscaled.
         loss: `loss(model)` gives a scalar to score by, for SNIP and GraSP.
-        example: An input batch, for SynFlow, channel pruning and FLOPs.
+        example: An input batch, a tuple of arguments or a mapping of keywords, for SynFlow,
+            channel pruning, FLOPs and finding the output layer.
         backend: `"sparse"` runs each layer on the sparse CPU kernels where they win.
+        process_group: The ranks that train this model together. By default, all of them.
     """
+    options = Options(
+        total_steps=total_steps,
+        steps_per_epoch=steps_per_epoch,
+        include=include,
+        exclude=exclude,
+        seed=seed,
+        scaler=scaler,
+        loss=loss,
+        example=example,
+        backend=backend,
+        process_group=process_group,
+    )
+    return Sparsifier(start_engine(model, optimizer, method, options))
+
+
+def check_is_method(method: object) -> None:
     if not isinstance(method, Method):
         raise UsageError(f"method must be a Method, such as st.methods.rigl(0.9), not {method!r}.")
-    if backend not in ("masked", "sparse"):
-        raise UsageError(f"There is no backend {backend!r}. Choose 'masked' or 'sparse'.")
-    for name, count, least in (
-        ("total_steps", total_steps, 0),
-        ("steps_per_epoch", steps_per_epoch, 1),
-    ):
-        if count is not None and not (count >= least and count == int(count)):
-            raise UsageError(f"{name} must be a whole number of at least {least}, not {count!r}.")
-    with torch.no_grad():
+
+
+def start_engine(
+    model: nn.Module,
+    optimizer: Optimizers,
+    method: Method,
+    options: Options,
+    framework: Framework | None = None,
+) -> MaskEngine:
+    check_is_method(method)
+    with ranks.using(options.process_group), torch.no_grad():
         setup = set_up(
             model,
             method,
-            timeline=Timeline(total_steps, steps_per_epoch),
-            include=include,
-            exclude=exclude,
-            seed=ranks.from_main(torch.initial_seed()) if seed is None else seed,
-            loss=loss,
-            example=example,
+            timeline=Timeline(options.total_steps, options.steps_per_epoch),
+            include=options.include,
+            exclude=options.exclude,
+            seed=ranks.from_main(torch.initial_seed()) if options.seed is None else options.seed,
+            loss=options.loss,
+            example=options.example,
         )
-        engine = MaskEngine(model, optimizer, method, setup, scaler)
+        if options.backend == "sparse" and setup.network.is_sharded:
+            raise UsageError('The sparse kernels do not run under FSDP2. Use backend="masked".')
+        engine = MaskEngine(model, optimizer, method, setup, options, framework)
     layers = [layer for tensor in engine.targets.values() if (layer := tensor.plain_layer())]
-    if backend == "sparse" and layers:
+    if options.backend == "sparse" and layers:
         from sparsetrain.sparsity import sparse_backend  # Loads Numba.
 
         sparse_backend.enable(setup.network.model, layers)
-    return Sparsifier(engine)
+    return engine

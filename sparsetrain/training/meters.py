@@ -67,7 +67,7 @@ class EverActive:
 
     def __init__(self, engine: MaskEngine) -> None:
         self._engine, self._seen = engine, engine.revision
-        self.masks: Masks | None = engine.masks
+        self.masks: Masks | None = engine.mask_set.copies()
         """None after a checkpoint that does not hold them: the share is then unknown."""
 
     def update(self) -> None:

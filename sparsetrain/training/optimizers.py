@@ -14,7 +14,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sparsetrain.errors import UsageError, check_at_least
+from sparsetrain.sparsity.inspection.ends import layer_order
 from sparsetrain.sparsity.layers.names import find_slots, matching
+from sparsetrain.sparsity.layers.targets import names_an_end
 
 LayerRates = Mapping[str, float] | None
 
@@ -35,7 +37,7 @@ class OptimizerRecipe:
 
     def build(self, model: nn.Module, fused: bool) -> Optimizer:
         slots = find_slots(model)
-        layers = [name for name, slot in slots.items() if slot.is_layer_weight]
+        layers = layer_order(model, slots, certain=names_an_end(list(self.layer_lr or ())))
         rates = {
             name: rate
             for glob, rate in (self.layer_lr or {}).items()

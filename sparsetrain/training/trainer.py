@@ -25,7 +25,7 @@ from sparsetrain.sparsity.layers.targets import Globs
 from sparsetrain.sparsity.masking.baking import bake
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.sparsifier import engine_of, sparsify
-from sparsetrain.sparsity.stepping.optimizer_state import load_named_state, named_state
+from sparsetrain.sparsity.stepping.state_names import load_named_state, named_state
 from sparsetrain.torch_internals import (
     batch_norms,
 )

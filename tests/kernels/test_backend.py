@@ -115,7 +115,7 @@ def test_sparse_and_dense_layers_mix_by_the_rule():
 
 def test_frozen_entries_hold(always_sparse):
     model, optimizer, _ = trained(Tutorial, st.methods.static(0.5), "sparse")
-    frozen, before = coin_flips(model.fc.weight), model.fc.weight.detach()
+    frozen, before = coin_flips(model.fc.weight), model.fc.weight.detach().clone()
     st.freeze(model, optimizer, frozen={"fc.weight": frozen})
     model(torch.randn(8, 3, 16, 16)).sum().backward()
     optimizer.step()

@@ -147,4 +147,16 @@ def test_added_parameters_join_a_fresh_optimizer_with_named_parameters():
     assert [group["lr"] for group in early.param_groups] == [0.1, 0.01]
     fresh = sgd(model)  # It finds the scores in model.parameters().
     sparsifier.attach(fresh)
-    assert [(group["lr"], len(group["params"])) for group in fresh.param_groups] == [(0.1, 6)]
+    assert [(group["lr"], len(group["params"])) for group in fresh.param_groups] == [
+        (0.1, 4),
+        (0.01, 2),
+    ]
+
+
+@pytest.mark.parametrize("method", [st.methods.str(), st.methods.movement(0.5)])
+def test_attaching_later_trains_as_giving_the_optimizer_at_once(method):
+    at_once, later = mlp(), mlp()
+    st.sparsify(at_once, first := sgd(at_once), method, total_steps=60)
+    st.sparsify(later, None, method, total_steps=60).attach(second := sgd(later))
+    train(at_once, first, 60), train(later, second, 60)
+    assert_same_tensors(later.state_dict(), at_once.state_dict())

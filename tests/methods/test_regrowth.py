@@ -268,7 +268,7 @@ def test_seeded_moments_keep_adam_from_overshooting(seed_moments, largest):
         if step == 2:  # Skip ahead to just before the update.
             sparsifier.load_state_dict({**sparsifier.state_dict(), "step": 4999})
             optimizer.state[stored(layer)]["step"].fill_(4999)
-        before = layer.weight.detach()
+        before = layer.weight.detach().clone()
         optimizer.zero_grad()
         layer.weight.backward(torch.where(pruned, 2.0, 1.0))
         optimizer.step()

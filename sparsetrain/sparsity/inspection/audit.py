@@ -21,11 +21,10 @@ from sparsetrain.sparsity.masking.preservation import (
 from sparsetrain.sparsity.stepping.hooks import listeners_of
 from sparsetrain.sparsity.stepping.optimizer_state import (
     FIRST_MOMENTS,
-    Optimizers,
-    as_optimizers,
     entry_state,
     groups_by_parameter,
 )
+from sparsetrain.sparsity.stepping.wrappers import Optimizers, as_optimizers
 
 _OTHER_CAUSE = "something else: an optimizer that mixes entries, or a write in the step"
 

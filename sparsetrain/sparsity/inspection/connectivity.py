@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from sparsetrain.sparsity.layers.examples import as_inputs, output_sum
+from sparsetrain.sparsity.layers.examples import output_sum, run_example
 from sparsetrain.sparsity.layers.names import Masks, find_slots
 from sparsetrain.sparsity.masking.baking import bake
 from sparsetrain.sparsity.masking.preservation import preserved_generators
@@ -41,7 +41,7 @@ def connected_masks(model: nn.Module, masks: Mapping[str, Tensor], example: Any)
     if not weights:
         return {}
     with preserved_generators(), torch.enable_grad(), _OpenPaths():
-        total = output_sum(plain(*as_inputs(example, plain, ones=True)))
+        total = output_sum(run_example(plain, example, ones=True))
     flows = torch.autograd.grad(total, list(weights.values()), materialize_grads=True)
     return {n: (w != 0) & (f != 0) for (n, w), f in zip(weights.items(), flows, strict=True)}
 

@@ -4,18 +4,22 @@ A forward pass costs 2 × kept weights × uses, summed over layers: multiplies a
 separately, and biases, norms and activations are ignored.
 """
 
-from collections.abc import Iterator
+from collections import Counter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sparsetrain.sparsity.layers.examples import as_inputs, tensors_in
-from sparsetrain.sparsity.layers.names import TRANSPOSED_CONVS, WEIGHT_LAYERS, named_tensors
+from sparsetrain.sparsity.layers.examples import as_arguments, tensors_in
+from sparsetrain.sparsity.layers.names import find_slots
+from sparsetrain.sparsity.layers.table import kind_of_weight
 from sparsetrain.sparsity.masking.baking import bake
 from sparsetrain.sparsity.masking.preservation import preserved_generators
+from sparsetrain.torch_internals import observing_operators
 
-_COUNTED = (*WEIGHT_LAYERS, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
+#: For each matrix product, the position of its first factor. The second follows it.
+_PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
+_COPIES = ("clone", "_to_copy")
 
 
 def weight_uses(model: nn.Module, example: Any) -> dict[str, float]:
@@ -23,40 +27,71 @@ def weight_uses(model: nn.Module, example: Any) -> dict[str, float]:
 
     The first dimension of `example` is the batch.
     """
+    return trace_weights(model, example)[0]
+
+
+def trace_weights(model: nn.Module, example: Any) -> tuple[dict[str, float], list[str]]:
+    """The uses of each weight, and the weights' names in the order of those uses."""
     plain = bake(model).eval()
-    inputs = as_inputs(example, plain)
-    names = {tensor: name for name, tensor in named_tensors(plain).items()}
-    uses: dict[str, float] = {}
-
-    def record(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        for weight, count in _uses(module, args, kwargs, output):
-            if weight in names:
-                uses[names[weight]] = uses.get(names[weight], 0) + count
-
-    for module in plain.modules():
-        if isinstance(module, _COUNTED):
-            module.register_forward_hook(record, with_kwargs=True)
-    with preserved_generators(), torch.no_grad():
-        plain(*inputs)
-    first = next(tensors_in(inputs))
+    args, kwargs = as_arguments(example, plain)
+    trace = _Trace(plain)
+    with preserved_generators(), torch.no_grad(), observing_operators(trace.see_operator):
+        plain(*args, **kwargs)
+    first = next(tensors_in([args, kwargs]))
     batch = len(first) if first.dim() > 1 else 1
-    return {name: count / batch for name, count in uses.items()}
+    # A weight that is both called and handed to F.linear is seen in full only by its operators.
+    counts = trace.by_table | trace.by_operators
+    return {name: counts[name] / batch for name in dict.fromkeys(trace.order)}, trace.order
 
 
-def _uses(module: Any, args: Any, kwargs: Any, output: Any) -> Iterator[tuple[Tensor, float]]:
-    given = next(tensors_in([args, kwargs]))
-    if isinstance(module, TRANSPOSED_CONVS):
-        yield module.weight, given.numel() / module.in_channels
-    elif isinstance(module, WEIGHT_LAYERS):
-        yield module.weight, output.numel() / len(module.weight)
-    elif isinstance(module, nn.MultiheadAttention):
-        named = dict(zip(("query", "key", "value"), args, strict=False)) | kwargs
-        tokens = [named[key].shape[:-1].numel() for key in ("query", "key", "value")]
-        yield module.out_proj.weight, tokens[0]
-        yield module.in_proj_weight, sum(tokens) / 3
-        separate = (module.q_proj_weight, module.k_proj_weight, module.v_proj_weight)
-        yield from zip(separate, tokens, strict=True)
-    else:
-        for weight in module.parameters():
-            if weight.dim() == 2:
-                yield weight, given.shape[:-1].numel()
+class _Trace:
+    """Counts uses twice: by the layer table when a module is called, and by ATen's operators."""
+
+    def __init__(self, plain: nn.Module) -> None:
+        self.by_table: Counter[str] = Counter()
+        self.by_operators: Counter[str] = Counter()
+        self.order: list[str] = []
+        self._slots = {n: s for n, s in find_slots(plain).items() if s.parameter.dim() > 1}
+        self._names = {slot.parameter: name for name, slot in self._slots.items()}
+        # Views of a weight share its storage. Copies are added, and held so that none is reused.
+        self._stored = {_address(s.parameter): (n, s.parameter) for n, s in self._slots.items()}
+        for module in dict.fromkeys(m for slot in self._slots.values() for m, _ in slot.owners):
+            module.register_forward_hook(self._see_call, with_kwargs=True)
+
+    def see_operator(self, operator: str, args: Any, result: Any) -> None:
+        if operator in _COPIES and (name := self._name_of(args[0])):
+            self._stored[_address(result)] = name, result
+        elif operator in _PRODUCTS:
+            first, second = args[_PRODUCTS[operator] :][:2]
+            for factor in (first, second):
+                self._count(factor, result.numel() * first.shape[-1])
+        elif operator == "convolution":
+            inputs, weight, is_transposed = args[0], args[1], args[6]
+            self._count(weight, (inputs if is_transposed else result).numel() * weight[0].numel())
+
+    def _see_call(self, module: Any, args: Any, kwargs: Any, output: Any) -> None:
+        for key, weight in module.named_parameters(recurse=False):
+            kind = kind_of_weight(module, key, weight.dim())
+            if kind is not None and kind.count_uses is not None and weight in self._names:
+                self._add(self.by_table, weight, kind.count_uses(module, key, args, kwargs, output))
+        if isinstance(module, nn.MultiheadAttention):  # It never calls its output projection.
+            tokens = next(tensors_in(output)).shape[:-1].numel()
+            self._add(self.by_table, module.out_proj.weight, tokens)
+
+    def _count(self, factor: Tensor, multiply_adds: int) -> None:
+        if name := self._name_of(factor):
+            weight = self._slots[name].parameter
+            self._add(self.by_operators, weight, multiply_adds / weight.numel())
+
+    def _add(self, counts: Any, weight: Tensor, uses: float) -> None:
+        if weight in self._names:
+            counts[self._names[weight]] += uses
+            self.order.append(self._names[weight])
+
+    def _name_of(self, tensor: Tensor) -> str | None:
+        is_plain = tensor.layout == torch.strided and not tensor.is_nested and tensor.numel()
+        return self._stored.get(_address(tensor), (None,))[0] if is_plain else None
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()

@@ -5,8 +5,12 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from sparsetrain.sparsity.layers.names import find_slots
+from sparsetrain.sparsity.layers.names import Slot, find_slots
+from sparsetrain.sparsity.layers.sharding import count_kept
 from sparsetrain.sparsity.masking.mask import mask_of
+
+#: A matrix with this share of the parameters is listed, whatever it is.
+_LARGE_SHARE = 0.001
 
 
 @dataclass(frozen=True)
@@ -134,25 +138,36 @@ def build_report(
 ) -> Report:
     """`targets` are the masked tensors proper; other `masks` only follow pruned channels."""
     slots = {name: slot for name, slot in find_slots(model).items() if not slot.added_by_method}
+    parameters = sum(slot.parameter.numel() for slot in slots.values())
     layers = tuple(
         LayerReport(
             name=name,
             shape=tuple(slot.parameter.shape),
             total=slot.parameter.numel(),
-            kept=int(masks[name].count_nonzero()) if name in masks else slot.parameter.numel(),
+            kept=count_kept(masks[name]) if name in masks else slot.parameter.numel(),
             masked=name in targets,
             is_layer_weight=slot.is_layer_weight,
             connected=int(connected[name].count_nonzero()) if name in connected else None,
             kernel=mask.kernel.choice() if (mask := mask_of(slot)) and mask.kernel else "dense",
-            dead_units=int((~connected[name].flatten(1).any(1)).sum())
-            if name in connected
-            else None,
+            dead_units=_dead_units(slot, connected[name]) if name in connected else None,
             uses=None if uses is None else uses.get(name, 0.0),
         )
         for name, slot in slots.items()
-        if name in masks or slot.is_layer_weight or name in (uses or ())
+        if name in masks
+        or slot.is_layer_weight
+        or name in (uses or ())
+        or _is_large_matrix(slot, parameters)
     )
-    return Report(layers, sum(slot.parameter.numel() for slot in slots.values()))
+    return Report(layers, parameters)
+
+
+def _is_large_matrix(slot: Slot, parameters: int) -> bool:
+    return slot.parameter.dim() > 1 and slot.parameter.numel() >= _LARGE_SHARE * parameters
+
+
+def _dead_units(slot: Slot, connected: Tensor) -> int:
+    rows = slot.kind.layout.to_rows(connected)
+    return sum(int((~each.flatten(1).any(1)).sum()) for each in rows)
 
 
 def _sparsity(layers: list[LayerReport]) -> float:
@@ -167,4 +182,8 @@ def _remark(layer: LayerReport) -> str:
         return f"{layer.kept - layer.connected:,} disconnected"
     if layer.masked:
         return ""
-    return "not masked" if layer.kept == layer.total else "follows its channels"
+    if layer.kept < layer.total:
+        return "follows its channels"
+    return (
+        "not masked" if layer.is_layer_weight or len(layer.shape) < 2 else "not masked or counted"
+    )

@@ -1,5 +1,6 @@
 """Running a model on the user's example input."""
 
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,11 +9,21 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 
-def as_inputs(example: Any, model: nn.Module, *, ones: bool = False) -> tuple[Any, ...]:
-    """Arguments for `model`, on its device and in its dtype. With `ones`, floats become 1."""
+def run_example(model: nn.Module, example: Any, *, ones: bool = False) -> Any:
+    """Call `model` on the example, on its device and in its dtype. With `ones`, floats become 1."""
+    args, kwargs = as_arguments(example, model, ones=ones)
+    return model(*args, **kwargs)
+
+
+def as_arguments(
+    example: Any, model: nn.Module, *, ones: bool = False
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A tuple holds the arguments and a mapping the keywords, unless `forward` takes it whole."""
     weight = next(model.parameters())
 
     def converted(value: Any) -> Any:
+        if type(value) is dict:
+            return {key: converted(item) for key, item in value.items()}
         if not isinstance(value, Tensor):
             return value
         if not value.is_floating_point():
@@ -20,8 +31,18 @@ def as_inputs(example: Any, model: nn.Module, *, ones: bool = False) -> tuple[An
         value = value.detach().to(weight.device).to(weight.dtype)
         return torch.ones_like(value) if ones else value
 
+    if isinstance(example, Mapping) and _takes_keywords(model, example):
+        return (), converted(dict(example))
     several = isinstance(example, tuple | list) and not isinstance(example, PackedSequence)
-    return tuple(map(converted, example if several else [example]))
+    return tuple(map(converted, example if several else [example])), {}
+
+
+def _takes_keywords(model: nn.Module, keywords: Mapping[str, Any]) -> bool:
+    try:
+        inspect.signature(model.forward).bind(**keywords)
+    except TypeError:
+        return False
+    return True
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Any, NoReturn
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from sparsetrain.errors import UsageError, suggest
+from sparsetrain.sparsity.layers.table import EMBEDDING, WeightKind, kind_of_weight
 from sparsetrain.torch_internals import (
     COMPILED_CHILD,
     own_modules,
@@ -17,8 +19,6 @@ from sparsetrain.torch_internals import (
 )
 
 Masks = dict[str, Tensor]
-TRANSPOSED_CONVS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-WEIGHT_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, *TRANSPOSED_CONVS)
 
 
 class Masking(nn.Module):
@@ -40,10 +40,25 @@ class Slot:
     names: list[str] = field(default_factory=list)
     owners: list[tuple[nn.Module, str]] = field(default_factory=list)
 
+    @cached_property
+    def kinds(self) -> list[WeightKind]:
+        """What the layer table says of it, for each owner that the table knows."""
+        dimensions = 0 if nn.parameter.is_lazy(self.parameter) else self.parameter.dim()
+        found = (kind_of_weight(module, key, dimensions) for module, key in self.owners)
+        return [kind for kind in found if kind is not None]
+
+    @property
+    def kind(self) -> WeightKind:
+        return next(iter(self.kinds), WeightKind(is_layer_weight=False))
+
     @property
     def is_layer_weight(self) -> bool:
         """Whether this is the weight of a convolution or a linear layer."""
-        return any(isinstance(m, WEIGHT_LAYERS) and key == "weight" for m, key in self.owners)
+        return any(kind.is_layer_weight for kind in self.kinds)
+
+    @property
+    def is_embedding(self) -> bool:
+        return any(kind is EMBEDDING for kind in self.kinds)
 
     @property
     def added_by_method(self) -> bool:
@@ -77,6 +92,13 @@ def masked_attributes(module: nn.Module) -> dict[str, Any]:
     }
 
 
+def stored_parameter(module: nn.Module, key: str) -> Tensor:
+    """The parameter behind a module's attribute, masked or not."""
+    chain = masked_attributes(module).get(key)
+    parameter: Tensor = getattr(module, key) if chain is None else chain.original
+    return parameter
+
+
 def plain_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Every module with the prefix of its tensors' plain names."""
     for path, module in unwrap(model).named_modules(remove_duplicate=False):
@@ -102,10 +124,17 @@ def find_slots(model: nn.Module) -> dict[str, Slot]:
             if parameter is None:
                 continue
             slot = slots.setdefault(id(parameter), Slot(parameter, mask))
+            slot.mask = slot.mask or mask
             slot.names.append(prefix + key)
             if not any(m is module and k == key for m, k in slot.owners):
                 slot.owners.append((module, key))
     return {slot.names[0]: slot for slot in slots.values()}
+
+
+def present_names(model: nn.Module, masks: Mapping[str, Masking]) -> dict[str, str]:
+    """The plain name that each mask's tensor has now, if it is still part of the model."""
+    names = {slot.mask: name for name, slot in find_slots(model).items() if slot.mask is not None}
+    return {key: names[mask] for key, mask in masks.items() if mask in names}
 
 
 def named_tensors(source: nn.Module | Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -125,12 +154,16 @@ def named_tensors(source: nn.Module | Mapping[str, Tensor]) -> dict[str, Tensor]
     return dict(source)
 
 
+def is_selected(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+
 def matching(pattern: str, names: Collection[str], layers: Sequence[str]) -> list[str]:
     """The `names` that a glob selects, by themselves or by the name of a module around them.
 
     `first` and `last` stand for those ends of `layers`, unless a module is so named.
     """
-    found = [n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
+    found = [n for n in names if is_selected(n, pattern)]
     if not found and layers and pattern in ("first", "last"):
         module = layers[0 if pattern == "first" else -1].rpartition(".")[0]
         found = [name for name in names if name.rpartition(".")[0] == module]

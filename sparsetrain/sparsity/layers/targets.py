@@ -1,29 +1,41 @@
 """Choosing the tensors that a method masks."""
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Collection, Mapping, Sequence
 
 from torch import nn
 
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.layers.names import (
-    WEIGHT_LAYERS,
     Slot,
     aliases_of,
+    is_selected,
     matching,
     plain_modules,
 )
+from sparsetrain.sparsity.layers.sharding import check_placement
+from sparsetrain.sparsity.layers.table import kind_of_weight
 
 Globs = str | Sequence[str]
 
 
 def select_targets(
-    model: nn.Module, slots: Mapping[str, Slot], include: Globs | None, exclude: Globs
+    model: nn.Module,
+    slots: Mapping[str, Slot],
+    include: Globs | None,
+    exclude: Globs,
+    layers: Sequence[str],
 ) -> list[str]:
-    """Names of the conv and linear weights, or of what `include` selects, less `exclude`."""
+    """Names of the conv and linear weights, or of what `include` selects, less `exclude`.
+
+    `layers` are the conv and linear weights, from the input layer to the output layer. A head that
+    is tied to an embedding, and PEFT's adapters, stay dense unless they are included.
+    """
     aliases = aliases_of(slots)
     computed = _computed_weights(model, aliases)
     aliases |= {name: name for name in computed}
-    layers = [name for name, slot in slots.items() if slot.is_layer_weight]
+    adapters = _adapter_prefixes(model)
+    usual = [n for n in layers if not slots[n].is_embedding and not n.startswith(adapters)]
 
     def selected(globs: Globs, weights_only: bool) -> set[str]:
         found: set[str] = set()
@@ -34,7 +46,7 @@ def select_targets(
             found |= weights if weights_only and weights else names
         return found
 
-    chosen = {*layers, *computed} if include is None else selected(include, weights_only=True)
+    chosen = {*usual, *computed} if include is None else selected(include, weights_only=True)
     chosen -= selected(exclude, weights_only=False)
     for name in computed:
         if name in chosen:
@@ -43,8 +55,54 @@ def select_targets(
                 "if torch.nn.utils.prune masks it, call st.take_torch_masks(model) first."
             )
     if not chosen:
-        raise UsageError("No tensor is left to mask. Check include= and exclude=.")
+        raise UsageError(
+            "No tensor is left to mask. Check include= and exclude=. A head that is tied to an "
+            "embedding is masked only when it is included."
+        )
     return [name for name in slots if name in chosen]
+
+
+def names_an_end(*selections: Globs | None) -> bool:
+    """Whether any of the globs is `first` or `last`."""
+    globs = [[each] if isinstance(each, str) else each or () for each in selections]
+    return any(glob in ("first", "last") for each in globs for glob in each)
+
+
+def warn_of_dense_matrices(
+    slots: Mapping[str, Slot], masked: Collection[str], exclude: Globs
+) -> None:
+    """Say so if much of the model is neither masked nor counted in the headline sparsity."""
+    sizes = {
+        name: slot.parameter.numel()
+        for name, slot in slots.items()
+        if not nn.parameter.is_lazy(slot.parameter) and slot.parameter.dim() > 1
+    }
+    globs = [exclude] if isinstance(exclude, str) else exclude
+    left = [
+        name
+        for name in sizes
+        if name not in masked and not slots[name].is_layer_weight
+        if not any(is_selected(name, glob) for glob in globs)
+    ]
+    share = sum(sizes[name] for name in left) / sum(sizes.values())
+    # Embeddings cost no FLOPs and are known to stay dense, so it takes more of them to mislead.
+    computing = sum(sizes[name] for name in left if not slots[name].is_embedding)
+    if share > 0.5 or computing > 0.1 * sum(sizes.values()):
+        largest = ", ".join(sorted(left, key=sizes.__getitem__, reverse=True)[:3])
+        warnings.warn(
+            f"{share:.0%} of this model's weights stay dense and are no part of the reported "
+            f"sparsity, such as {largest}. Name them in include= to mask them, or in exclude= to "
+            "say that this is meant.",
+            stacklevel=2,
+        )
+
+
+def _adapter_prefixes(model: nn.Module) -> tuple[str, ...]:
+    return tuple(
+        f"{prefix}{child}."
+        for prefix, module in plain_modules(model)
+        for child in getattr(type(module), "adapter_layer_names", ())
+    )
 
 
 def check_maskable(name: str, slot: Slot) -> None:
@@ -54,6 +112,7 @@ def check_maskable(name: str, slot: Slot) -> None:
         )
     if isinstance(slot.parameter, nn.UninitializedParameter):
         raise UsageError(f"{name!r} is lazy and has no shape yet. Run one forward pass first.")
+    check_placement(name, slot.owners[0][0], slot.parameter)
     if not slot.parameter.is_floating_point():
         raise UsageError(f"{name!r} has dtype {slot.parameter.dtype}; masks need real floats.")
     for module, _ in slot.owners:
@@ -71,5 +130,7 @@ def _computed_weights(model: nn.Module, parameter_names: Mapping[str, str]) -> l
     return [
         f"{prefix}weight"
         for prefix, module in plain_modules(model)
-        if isinstance(module, WEIGHT_LAYERS) and f"{prefix}weight" not in parameter_names
+        if (kind := kind_of_weight(module, "weight"))
+        and kind.is_layer_weight
+        and f"{prefix}weight" not in parameter_names
     ]

@@ -8,15 +8,25 @@ from typing import Any
 import torch
 from torch import nn
 
-from sparsetrain.sparsity.layers.names import Slot, find_slots, unwrap
+from sparsetrain.errors import UsageError
+from sparsetrain.sparsity.layers.names import Slot, find_slots, masked_attributes, unwrap
+from sparsetrain.sparsity.layers.sharding import (
+    is_sharded,
+)
 from sparsetrain.sparsity.masking.frozen_sets import strip_frozen_sets
 from sparsetrain.sparsity.masking.install import uninstall
 from sparsetrain.sparsity.masking.interop import refresh_ddp_exclusions
 from sparsetrain.sparsity.masking.mask import mask_of
+from sparsetrain.sparsity.masking.saving import unwrap_save_pretrained
 
 
 def bake(model: nn.Module) -> nn.Module:
     """An independent copy of `model` made of stock modules, with zeros where it is pruned."""
+    if any(map(is_sharded, unwrap(model).parameters())):
+        raise UsageError(
+            "A sharded model cannot be copied, which st.bake and example= need. For stock weights "
+            "use st.plain_state_dict(model). For FLOPs, use a model that is not sharded."
+        )
     plain = copy.deepcopy(unwrap(model))
     for slot in find_slots(plain).values():
         if slot.mask is not None:
@@ -25,6 +35,7 @@ def bake(model: nn.Module) -> nn.Module:
     for module in plain.modules():
         restore_forward(module)
     refresh_ddp_exclusions(plain)
+    unwrap_save_pretrained(plain)
     return plain
 
 
@@ -50,17 +61,21 @@ def restore_forward(model: nn.Module) -> None:
 
 def unmask(slot: Slot) -> None:
     """Store the weight that the forward pass sees, and remove the parametrization."""
-    with torch.no_grad():
-        slot.parameter.copy_(getattr(*slot.owners[0]))
-    for module, key in slot.owners:
+    owners = [(module, key) for module, key in slot.owners if key in masked_attributes(module)]
+    assert slot.mask is not None
+    # A weight that was resized has lost its mask, and is kept as it is.
+    if owners and slot.parameter.shape == slot.mask.mask.shape:
+        with torch.no_grad():
+            slot.parameter.copy_(getattr(*owners[0]))
+    for module, key in owners:
         uninstall(module, key)
 
 
 @contextmanager
 def editing(model: nn.Module) -> Iterator[None]:
-    """Inside the block, a masked `module.weight` is the stored parameter, so writes to it last.
+    """Inside the block, a masked `module.weight` is the stored parameter, without its mask.
 
-    Outside, it is a temporary, and `nn.init` or `reset_parameters()` would be lost on it. Pruned
+    So a write also reaches the pruned values that a method keeps. Under any other method, pruned
     entries return to zero on leaving.
     """
     masked = [

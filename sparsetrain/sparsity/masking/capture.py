@@ -1,9 +1,17 @@
-"""Recording the dense gradient, which is non-zero at pruned entries too."""
+"""Masking a stored parameter's gradient, and recording the dense one when a method needs it."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
+import torch
 from torch import Tensor
+
+from sparsetrain import ranks
+from sparsetrain.sparsity.layers.sharding import is_sharded
+from sparsetrain.torch_internals import hook_token, local_part, version_of
 
 
 @contextmanager
@@ -18,43 +26,112 @@ def accepting_hooks(parameter: Tensor) -> Iterator[None]:
 
 
 class GradientCapture:
-    """Masks a parameter's gradient and, while armed, sums the unmasked one.
+    """While armed, sums a parameter's unmasked gradient.
 
     The sum lives as long as `.grad` does: it covers every micro-batch, and `zero_grad` starts it
     afresh, which also discards the gradient of a step that a GradScaler skipped.
     """
 
-    def __init__(self, parameter: Tensor, select: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self) -> None:
         self.armed = False
         self.scale = 1.0
-        self._parameter = parameter
-        self._select = select
         self.total: Tensor | None = None
         self._arriving: Tensor | None = None
-        with accepting_hooks(parameter):
-            self._handles = [
-                parameter.register_hook(self._on_gradient),
-                parameter.register_post_accumulate_grad_hook(self._on_accumulated),
-            ]
+        #: `.grad` as the latest micro-batch left it: the tensor, its version, and if any is not 0.
+        self._left: tuple[weakref.ref[Tensor], int, Tensor] | None = None
 
     def take(self) -> Tensor | None:
         total, self.total, self._arriving = self.total, None, None
         return total
 
+    def before_accumulation(self, gradient: Tensor, so_far: Tensor | None) -> None:
+        if self.armed and self.scale != 0:
+            if self.total is not None and self._was_cleared(so_far):
+                self.total = None
+            self._arriving = gradient.detach().float() * self.scale
+
+    def after_accumulation(self, parameter: Tensor) -> None:
+        accumulated = parameter.grad
+        # torch.autograd.grad fires the first hook but not this one, and so adds nothing.
+        if self._arriving is not None and self.scale != 0 and accumulated is not None:
+            self.total = self._arriving if self.total is None else self.total + self._arriving
+            self._left = weakref.ref(accumulated), version_of(accumulated), accumulated.any()
+        self._arriving = None
+
+    def see_shard(self, accumulated: Tensor, mask: Tensor) -> None:
+        """FSDP2 shows only the sum: of all micro-batches where kept, of the latest elsewhere."""
+        if not self.armed or self.scale == 0:
+            return
+        latest = accumulated.detach().to(torch.float32, copy=True)
+        if self.total is not None and self._left is not None and self._left[0]() is accumulated:
+            earlier = local_part(self.total)
+            # What is not finite is from a step that was skipped.
+            local_part(latest).add_(earlier.masked_fill(local_part(mask), 0).nan_to_num(0, 0, 0))
+        self.total, self._left = latest, (weakref.ref(accumulated), 0, mask)
+
+    def _was_cleared(self, so_far: Tensor | None) -> bool:
+        """Zeros alone do not show that: a gradient can be zero on every kept entry."""
+        if so_far is None or self._left is None or self.total is None:
+            return True
+        tensor, version, had_values = self._left
+        if (tensor() is so_far and version == version_of(so_far)) or so_far.any():
+            return False
+        # DDP writes to `.grad` too, so with several ranks a write over zeros proves nothing.
+        return bool(had_values) or ranks.world_size() == 1 or not self.total.isfinite().all()
+
+
+class GradientGuard:
+    """The hooks on one stored parameter. `select` masks a gradient."""
+
+    #: PyTorch warns when it pickles a tensor with hooks, unless they say that they know.
+    __torch_unserializable__ = True
+
+    def __init__(
+        self,
+        parameter: Tensor,
+        select: Callable[[Tensor], Tensor],
+        capture: GradientCapture | None,
+        mask: Tensor,
+    ) -> None:
+        self._select, self._capture = select, capture
+        # Only a capture needs it. Holding it would keep a weight in memory once it is offloaded.
+        self._parameter = None if capture is None else parameter
+        # The garbage collector cannot see into the hooks that run after accumulation. So those
+        # must not refer to this guard, which leads back to the model.
+        after_accumulation: Any = parameter.register_post_accumulate_grad_hook
+        with accepting_hooks(parameter):
+            if is_sharded(parameter):  # FSDP2 fires only this kind of hook on a shard.
+                self._handles = [after_accumulation(partial(_on_shard, capture, mask))]
+            else:
+                self._handles = [parameter.register_hook(self)]
+                if capture is not None:
+                    self._handles.append(after_accumulation(capture.after_accumulation))
+        self._token = hook_token(parameter)
+
+    @staticmethod
+    def is_on(parameter: Tensor) -> bool:
+        hooks: Any = hook_token(parameter)[0]
+        return any(isinstance(hook, GradientGuard) for hook in (hooks or {}).values())
+
+    def covers(self, tensor: Tensor) -> bool:
+        """False for a tensor that stands in for the parameter, as in `functional_call`."""
+        hooks, address = hook_token(tensor)
+        return hooks is self._token[0] and address == self._token[1]
+
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
 
-    def _on_gradient(self, gradient: Tensor) -> Tensor:
-        if self.armed and self.scale != 0:
-            so_far = self._parameter.grad
-            if self.total is not None and (so_far is None or not so_far.any()):
-                self.total = None
-            self._arriving = gradient.detach().float() * self.scale
+    def __call__(self, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None:
+            return None
+        if self._capture is not None and self._parameter is not None:
+            self._capture.before_accumulation(gradient, self._parameter.grad)
         return self._select(gradient)
 
-    def _on_accumulated(self, _parameter: Tensor) -> None:
-        # torch.autograd.grad fires the first hook but not this one, and so adds nothing.
-        if self._arriving is not None and self.scale != 0:
-            self.total = self._arriving if self.total is None else self.total + self._arriving
-        self._arriving = None
+
+def _on_shard(capture: GradientCapture | None, mask: Tensor, parameter: Tensor) -> None:
+    if parameter.grad is not None:
+        if capture is not None:
+            capture.see_shard(parameter.grad, mask)
+        local_part(parameter.grad).masked_fill_(~local_part(mask), 0)

@@ -3,26 +3,31 @@
 A zeroed filter still emits a constant through them, so they are pruned with it.
 """
 
+import re
+import warnings
 from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from sparsetrain.errors import UsageError
-from sparsetrain.sparsity.layers.examples import as_inputs
+from sparsetrain.sparsity.layers.examples import run_example
 from sparsetrain.sparsity.layers.names import find_slots
 from sparsetrain.sparsity.masking.baking import bake
 from sparsetrain.sparsity.masking.preservation import preserved_generators
-from sparsetrain.torch_internals import (
-    version_of,
-)
+from sparsetrain.torch_internals import batch_norms, version_of
 
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+#: The operations that leave a channel of zeros as it is.
+_KEEPS_ZEROS = re.compile(
+    r"(relu6?|leaky_relu|elu|gelu|silu|mish|tanh|hardtanh|hardswish|dropout\w*|\w*pool\dd\w*"
+    r"|permute|transpose|contiguous|clone|to|float)_?"
+)
 
 
 def channel_followers(model: nn.Module, weights: Collection[str], example: Any) -> dict[str, str]:
-    """Maps the biases and BatchNorm tensors that directly follow `weights` to those weights."""
+    """Maps the biases and norm tensors that would refill a pruned channel to their weights."""
     plain = bake(model).eval()
     slots = find_slots(plain)
     names = {slot.parameter: name for name, slot in slots.items()}
@@ -32,35 +37,91 @@ def channel_followers(model: nn.Module, weights: Collection[str], example: Any) 
         for layer, name in layers.items()
         if getattr(layer, "bias", None) is not None
     }
-    norms = [module for module in plain.modules() if isinstance(module, _BATCH_NORMS)]
+    norms = [module for module in plain.modules() if _can_refill_a_channel(module)]
     if not norms:
         return followers
     if example is None:
-        raise UsageError(
-            "Channel pruning needs example=, an input for the model, to find the BatchNorm that "
-            "follows each layer."
+        advice = "example=, an input for the model, to find the norm that follows each layer."
+        if batch_norms(plain):
+            raise UsageError(f"Channel pruning needs {advice}")
+        warnings.warn(
+            f"Pruned channels are not zero after a norm. That needs {advice}", stacklevel=2
         )
-    producers: dict[Tensor, tuple[str, int]] = {}
-
-    def after_layer(layer: nn.Module, _inputs: Any, output: Tensor) -> None:
-        producers[output] = layers[layer], version_of(output)
-
-    def before_norm(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        name, version = producers.get(inputs[0], (None, None))
-        # A new version means that a shortcut was added in place, so the channel is not silent.
-        if name is None or version != version_of(inputs[0]):
-            return
-        if norm.weight is None:
+        return followers
+    for norm, name in _layers_before(norms, layers, plain, example).items():
+        channels = len(slots[name].kind.layout.to_rows(slots[name].parameter)[0])
+        own = [each for each in norm.parameters() if each.numel() == channels == len(each)]
+        if own and len(own) == len(list(norm.parameters())):
+            followers.update({names[parameter]: name for parameter in own})
+        elif norm in batch_norms(plain) and norm.weight is None:
             raise UsageError(
                 f"The BatchNorm after {name!r} has no scale, so a pruned channel would still emit "
                 "its running mean. Give it affine=True, or exclude the layer."
             )
-        followers.update({names[parameter]: name for parameter in norm.parameters()})
+        else:
+            warnings.warn(
+                f"The {type(norm).__name__} after {name!r} has no scale for each channel, so a "
+                "pruned channel is not zero after it. Exclude the layer, or give the norm one.",
+                stacklevel=2,
+            )
+    return followers
+
+
+def _can_refill_a_channel(module: nn.Module) -> bool:
+    """Norms go by their class names, since most libraries have some of their own."""
+    kind = type(module).__name__
+    if "Norm" not in kind or isinstance(module, nn.LocalResponseNorm):
+        return False
+    inner = (each for child in module.children() for each in child.parameters())
+    if next(inner, None) is not None:  # A block with a norm in it, such as Conv2dNormActivation.
+        return False
+    only_scales = "RMS" in kind.upper() or kind == "T5LayerNorm"
+    is_per_channel = "Instance" in kind and not getattr(module, "track_running_stats", False)
+    return not (only_scales or is_per_channel) or getattr(module, "bias", None) is not None
+
+
+def _layers_before(
+    norms: list[nn.Module], layers: dict[Any, str], plain: nn.Module, example: Any
+) -> dict[nn.Module, str]:
+    """For each norm that a pruned channel would reach as zeros, the weight that it comes from."""
+    origins, found = _Origins(), {}
+
+    def before_norm(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if inputs and (name := origins.of(inputs[0])) is not None:
+            found[norm] = name
 
     for layer in layers:
-        layer.register_forward_hook(after_layer)
+        layer.register_forward_hook(lambda layer, _, output: origins.note(output, layers[layer]))
     for norm in norms:
         norm.register_forward_pre_hook(before_norm)
-    with preserved_generators(), torch.no_grad():
-        plain(*as_inputs(example, plain))
-    return followers
+    with preserved_generators(), torch.no_grad(), origins:
+        run_example(plain, example)
+    return found
+
+
+class _Origins(TorchFunctionMode):
+    """Follows each layer's output through the operations that keep its zeros."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._known: dict[Tensor, tuple[str, int]] = {}
+
+    def note(self, tensor: Tensor, name: str) -> None:
+        self._known[tensor] = name, version_of(tensor)
+
+    def of(self, tensor: Tensor) -> str | None:
+        name, version = self._known.get(tensor, (None, None))
+        # A new version means that a shortcut was added in place, so the channel is not silent.
+        return name if name is not None and version == version_of(tensor) else None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        keeps = (
+            args
+            and isinstance(args[0], Tensor)
+            and _KEEPS_ZEROS.fullmatch(getattr(func, "__name__", ""))
+        )
+        name = self.of(args[0]) if keeps else None
+        result = func(*args, **(kwargs or {}))
+        if name is not None and isinstance(result, Tensor):
+            self.note(result, name)
+        return result

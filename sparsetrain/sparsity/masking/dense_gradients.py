@@ -1,6 +1,6 @@
 """Collecting the dense gradient that the masked tensors captured during a step."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -8,18 +8,35 @@ from torch import Tensor
 from sparsetrain import ranks
 from sparsetrain.sparsity.masking.masked_tensor import MaskedTensor
 
+_BATCH_ENTRIES = 1 << 22
+
 
 def take_dense_gradients(tensors: Mapping[str, MaskedTensor], scale: float) -> dict[str, Tensor]:
     """Summed over micro-batches, unscaled and averaged over ranks. Unused tensors are left out."""
     captures = {name: tensor.parametrization.capture for name, tensor in tensors.items()}
-    taken = {name: capture.take() if capture else None for name, capture in captures.items()}
-    found = {name: gradient for name, gradient in taken.items() if gradient is not None}
-    if ranks.world_size() > 1:  # A layer may have been used on some ranks only.
-        (users,) = ranks.summed([torch.tensor([int(name in found) for name in tensors])])
-        found = {
-            name: found[name] if name in found else torch.zeros_like(tensor.mask).float()
-            for (name, tensor), count in zip(tensors.items(), users.tolist(), strict=True)
-            if count
-        }
-    means = ranks.averaged(list(found.values()))
-    return {name: mean / scale for name, mean in zip(found, means, strict=True)}
+    found = {
+        n: total for n, each in captures.items() if each and (total := each.take()) is not None
+    }
+    # FSDP2 has averaged the gradients of the weights that it shards.
+    whole_ones = [name for name, tensor in tensors.items() if not tensor.parametrization.is_sharded]
+    if ranks.world_size() > 1 and whole_ones:  # A layer may have been used on some ranks only.
+        (users,) = ranks.summed([torch.tensor([int(name in found) for name in whole_ones])])
+        used = [name for name, count in zip(whole_ones, users.tolist(), strict=True) if count]
+        for name in (name for name in used if name not in found):
+            found[name] = torch.zeros_like(tensors[name].mask, dtype=torch.float32)
+        for batch in in_batches({name: found.pop(name)} for name in used):
+            found |= zip(batch, ranks.averaged(list(batch.values())), strict=True)
+    return {name: found[name].div_(scale) for name in tensors if name in found}
+
+
+def in_batches(parts: Iterable[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    """Joined into few messages for other ranks, none of which is a copy of a large model."""
+    batch: dict[str, Tensor] = {}
+    size = 0
+    for part in parts:
+        batch |= part
+        size += sum(map(Tensor.numel, part.values()))
+        if size >= _BATCH_ENTRIES:
+            yield batch
+            batch, size = {}, 0
+    yield batch

@@ -5,23 +5,47 @@ masks need live on that class, so they vanish with it and leave a stock module b
 """
 
 import copy
-from typing import Any
+from typing import Any, NoReturn
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils import parametrize
 
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.layers.names import masked_attributes
+from sparsetrain.sparsity.layers.sharding import (
+    TENSOR_PARALLELISM,
+)
+from sparsetrain.sparsity.masking import attribute, saving
 from sparsetrain.sparsity.masking.mask import Mask
 from sparsetrain.torch_internals import (
+    after_conversions,
+    is_fsdp_managed,
     own_modules,
     own_parameters,
     recurrent_caches,
     refresh_recurrent_caches,
     set_state_loader,
-    state_loader,
 )
+
+
+class _Chain(parametrize.ParametrizationList):
+    """Tells its mask when the stored parameter is replaced, as by a load with `assign=True`."""
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        self.renew_guard()
+
+    def renew_guard(self) -> None:
+        mask, stored = own_modules(self)["0"], own_parameters(self).get("original")
+        if stored is not None:
+            mask.guard(stored)
+
+
+after_conversions(_Chain, _Chain.renew_guard)
+
+
+class _NotPicklableError(UsageError, RuntimeError):
+    """It is also the RuntimeError that PyTorch raises for any parametrized module."""
 
 
 def install(module: nn.Module, key: str, mask: Mask) -> None:
@@ -31,74 +55,91 @@ def install(module: nn.Module, key: str, mask: Mask) -> None:
     parameter = module.get_parameter(key)
     own_parameters(module)[key] = nn.Parameter(parameter.detach(), requires_grad=False)
     parametrize.register_parametrization(module, key, mask, unsafe=True)
-    masked_attributes(module)[key].original = parameter
+    chain = masked_attributes(module)[key]
+    chain.__class__ = _Chain
+    chain.original = parameter
     generated: Any = type(module)
-    generated.stock_order = order
-    generated.__deepcopy__ = _independent_copy
-    set_state_loader(generated, _load_dense_or_masked)
-    setattr(generated, key, _masked_attribute(key))
+    generated.stock_class, generated.stock_order = generated.__bases__[0], order
+    generated.__deepcopy__, generated.__getstate__ = _independent_copy, _refuse_pickling
+    generated.__setattr__, generated.__delattr__ = _set_attribute, _delete_attribute
+    generated.register_parameter = _register_parameter
+    generated.state_dict = saving.state_dict_of_masked
+    set_state_loader(generated, saving.load_plain_or_masked)
+    setattr(generated, key, property(lambda owner: attribute.read(owner, key)))
 
 
 def uninstall(module: nn.Module, key: str) -> None:
-    """Hand the stored parameter back to the module, at its old place in `parameters()`."""
-    order = getattr(type(module), "stock_order", ())
-    parametrize.remove_parametrizations(module, key, leave_parametrized=False)
+    """Hand the stored parameter back to the module, at its old place in `parameters()`.
+
+    The module's class is exchanged and not edited, since a copy of the module may share it.
+    """
+    generated, chains = type(module), own_modules(module)["parametrizations"]
+    order, stored = getattr(generated, "stock_order", ()), chains.pop(key).original
+    if len(chains):
+        members = {name: member for name, member in vars(generated).items() if name != key}
+        module.__class__ = type(generated.__name__, generated.__bases__, members)
+    else:
+        del own_modules(module)["parametrizations"]
+        module.__class__ = generated.__bases__[0]
+    parameters = own_parameters(module)
+    parameters[key] = stored
     for name in order:
-        if name in own_parameters(module):
-            own_parameters(module)[name] = own_parameters(module).pop(name)
+        if name in parameters:
+            parameters[name] = parameters.pop(name)
     refresh_recurrent_caches(module)
 
 
-def _masked_attribute(key: str) -> property:
-    # Unlike torch's property, this one ignores parametrize.cached(), whose entries leak between
-    # copies of a model and lose their gradient when first read under no_grad.
-    def read(module: Any) -> Tensor:
-        # Module calls and attribute lookups would cost a small network several percent a step.
-        chain = own_modules(own_modules(module)["parametrizations"])[key]
-        links = own_modules(chain)
-        if len(links) == 1:
-            weight: Tensor = links["0"].forward(own_parameters(chain)["original"])
-        else:
-            weight = chain()
-        return weight
+def check_removable(module: nn.Module, key: str) -> None:
+    if key not in vars(type(module)) or is_fsdp_managed(masked_attributes(module)[key]):
+        raise UsageError(
+            "This model was sharded after it was masked, and FSDP2 holds on to its masked "
+            "modules. For stock weights, use st.plain_state_dict(model)."
+        )
 
-    def write(module: Any, value: Tensor) -> None:
-        chain = module.parametrizations[key]
-        if value.shape != chain.original.shape:
-            raise UsageError(
-                f"{key!r} has shape {tuple(chain.original.shape)}, not {tuple(value.shape)}."
-            )
-        chain.original.detach().copy_(value.detach())
-        if not chain[0].keeps_pruned_values:
-            chain[0].zero_pruned(chain.original)
 
-    return property(read, write)
+def _is_masked(module: nn.Module, name: str) -> bool:
+    is_computed = isinstance(getattr(type(module), name, None), property)
+    return is_computed and name in masked_attributes(module)
+
+
+def _set_attribute(module: Any, name: str, value: Any) -> None:
+    if _is_masked(module, name):
+        attribute.assign(module, name, value)
+    else:
+        module.stock_class.__setattr__(module, name, value)
+
+
+def _delete_attribute(module: Any, name: str) -> None:
+    if _is_masked(module, name):
+        raise UsageError(attribute.removal_refusal(name))
+    module.stock_class.__delattr__(module, name)
+
+
+def _register_parameter(module: Any, name: str, parameter: nn.Parameter | None) -> None:
+    if name.startswith("parametrizations."):  # As parallelize_module does.
+        raise UsageError(TENSOR_PARALLELISM)
+    if _is_masked(module, name):
+        attribute.assign(module, name, parameter)
+    else:
+        module.stock_class.register_parameter(module, name, parameter)
+
+
+def _refuse_pickling(module: nn.Module) -> NoReturn:
+    raise _NotPicklableError(
+        "A masked model cannot be pickled. Save st.bake(model), which is a stock module, or "
+        "model.state_dict()."
+    )
 
 
 def _independent_copy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
-    """A deep copy with its own generated class, since unmasking a module edits its class."""
+    """A deep copy with its own generated class, since PyTorch edits a module's class."""
     shared = type(module)
     own: Any = type(shared.__name__, shared.__bases__, dict(vars(shared)))
     replica: nn.Module = own.__new__(own)
     memo[id(module)] = replica
-    # A recurrent module caches its masked weights, which are graph nodes and cannot be copied.
+    # A recurrent module caches its masked weights, which may be graph nodes and cannot be copied.
     caches = recurrent_caches(module)
     state = {key: value for key, value in vars(module).items() if key not in caches}
     vars(replica).update(copy.deepcopy(state, memo))
     refresh_recurrent_caches(replica)
     return replica
-
-
-def _load_dense_or_masked(
-    module: nn.Module, state: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any
-) -> None:
-    """Accept a dense checkpoint's `weight` for a masked one, and keep the present mask."""
-    for key, chain in masked_attributes(module).items():
-        stored = f"{prefix}parametrizations.{key}."
-        if prefix + key not in state or f"{stored}original" in state:
-            continue
-        value, mask = state.pop(prefix + key), chain[0]
-        if value.shape == mask.mask.shape and not mask.keeps_pruned_values:
-            value = torch.where(mask.mask.to(value.device), value, 0)
-        state.update({**chain.state_dict(prefix=stored), f"{stored}original": value})
-    state_loader(type(module).__bases__[0])(module, state, prefix, *args, **kwargs)

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel
 
 from sparsetrain.sparsity.layers.names import unwrap, wrappers
+from sparsetrain.sparsity.masking import frozen_sets
 from sparsetrain.sparsity.masking.mask import Mask
 from sparsetrain.torch_internals import (
     COMPILED_CHILD,
@@ -19,18 +20,13 @@ from sparsetrain.torch_internals import (
     set_ddp_exclusions,
 )
 
-_OURS = re.compile(r"parametrizations\.\w+\.0\.\w*mask$")
+_OURS = re.compile(r"parametrizations\.\w+\.0\.\w*mask$|_frozen$")
 
 
 def refresh_ddp_exclusions(model: nn.Module) -> None:
-    """Keep DDP, present or future, from broadcasting the masks at every step."""
+    """Keep DDP, present or future, from broadcasting masks and frozen sets at every step."""
     root = unwrap(model)
-    names = [
-        name
-        for path, module in root.named_modules()
-        if isinstance(module, Mask)
-        for name, _ in module.named_buffers(path)
-    ]
+    names = _our_buffers(root)
     # A DDP around a compiled model sees the same buffers under a prefix.
     ours = [*names, *(f"{COMPILED_CHILD}.{name}" for name in names)]
     theirs = [name for name in ddp_exclusions(root) if not _OURS.search(name)]
@@ -40,14 +36,29 @@ def refresh_ddp_exclusions(model: nn.Module) -> None:
             wrapper.parameters_to_ignore.update(ours)
 
 
+def _our_buffers(model: nn.Module) -> list[str]:
+    return [
+        f"{path}.{name}".lstrip(".")
+        for path, module in model.named_modules()
+        for name in (
+            own_buffers(module) if isinstance(module, Mask) else frozen_sets.names_in(module)
+        )
+    ]
+
+
 @functools.cache
 def support_averaged_models() -> None:
-    """Make every later AveragedModel copy the live masks instead of averaging them."""
+    """Make a later AveragedModel of a masked or frozen model copy its masks, not average them."""
     register_module_module_registration_hook(_on_submodule)
 
 
-def _on_submodule(parent: nn.Module, name: str, _child: nn.Module | None) -> None:
-    if isinstance(parent, AveragedModel) and name == "module":
+def _on_submodule(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if (
+        isinstance(parent, AveragedModel)
+        and name == "module"
+        and child is not None
+        and _our_buffers(child)
+    ):
         vars(parent)["update_parameters"] = functools.partial(_update_average, parent)
 
 

@@ -6,10 +6,17 @@ import torch
 from torch import Tensor
 
 from sparsetrain.sparsity.layers.names import Masking, Slot, reject_data_parallel
-from sparsetrain.sparsity.masking.capture import GradientCapture
+from sparsetrain.sparsity.layers.sharding import (
+    is_sharded,
+    placed_like,
+)
+from sparsetrain.sparsity.masking.capture import GradientCapture, GradientGuard
 from sparsetrain.sparsity.stepping.hooks import Step
 from sparsetrain.sparsity.stepping.optimizer_state import Group
 from sparsetrain.torch_internals import (
+    after_conversions,
+    is_under_torch_func,
+    local_part,
     own_buffers,
     refuse_data_parallel,
     version_of,
@@ -19,6 +26,8 @@ from sparsetrain.torch_internals import (
 # product, several times faster than torch.where, and unlike a product it turns inf into 0.
 _gated = torch.ops.aten.threshold_backward.default
 _gated_into = torch.ops.aten.threshold_backward.grad_input
+#: The number of entries from which a tensor's memory matters more than the time of one step.
+_LARGE = 1 << 20
 
 
 class Kernel(Protocol):
@@ -30,6 +39,17 @@ class Kernel(Protocol):
     def choice(self) -> str: ...
 
     def take_over_sgd(self, step: Step, weight: Tensor) -> None: ...
+
+
+class Owner(Protocol):
+    """What a mask needs of the engine that it belongs to."""
+
+    #: Whether `state_dict()` gives the keys of a stock model, as it does under a callback.
+    saves_plain: bool
+
+    def note_plain_save(self) -> None: ...
+
+    def note_plain_load(self, mask: "Mask", values: Tensor) -> Tensor: ...
 
 
 class Mask(Masking):
@@ -44,23 +64,66 @@ class Mask(Masking):
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
         self.register_buffer("mask", torch.ones_like(weight, dtype=torch.bool))
+        self.is_sharded = is_sharded(weight)
+        self.is_tied = False
         self.editing = False
+        self.owner: Owner | None = None
         self.capture: GradientCapture | None = None
         self.kernel: Kernel | None = None
+        self._guard: GradientGuard | None = None
         self._writes = 0
-        # A float copy of the mask. Only a Sparsifier's own masks keep one: a write through
-        # `.data`, which is how averaged copies are often updated, would leave it stale.
-        self.caches_gate = False
+        # A float copy of the mask. Only a mask with an owner keeps one: a write through `.data`,
+        # which is how averaged copies are often updated, would leave it stale.
         self._gate: tuple[Tensor, Tensor, int] | None = None
 
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        super().register_buffer(name, tensor, persistent)
+        self.note_own_buffer()
+
+    def note_own_buffer(self) -> None:
+        """So that a mask that stands in for it, as in `functional_call`, can be told from it."""
+        self._own_buffer = [own_buffers(self)["mask"]]
+
     def forward(self, weight: Tensor) -> Tensor:
-        return weight if self.editing else self.effective(weight)
+        # What FSDP2 gathers is made of shards that are zero where pruned.
+        return weight if self.editing or self.is_sharded else self.effective(weight)
 
     def effective(self, weight: Tensor) -> Tensor:
-        if self.capture is None:
-            return self.select(weight)
-        # The capture masks the gradient at the parameter, outside any compiled graph.
-        return straight_through(self.select(weight.detach()), weight)
+        if self.capture is not None and (torch.compiler.is_compiling() or self.guards(weight)):
+            # The guard sees the dense gradient and then masks it, outside any compiled graph.
+            return straight_through(self.select(weight.detach()), weight)
+        return self.select(weight)
+
+    def guard(self, parameter: Tensor) -> None:
+        """Mask this parameter's gradient from now on, in place of any earlier one's."""
+        if self.owner is None or self.guards(parameter) or parameter.is_inference():
+            return
+        self.stop_guarding()
+        if is_sharded(parameter) and not self.is_sharded:
+            return
+        if not self.keeps_pruned_values:
+            self._guard = GradientGuard(parameter, self.select, self.capture, self.mask)
+        elif self.capture is not None:
+            self._guard = GradientGuard(parameter, lambda whole: whole, self.capture, self.mask)
+
+    def guards(self, weight: Tensor) -> bool:
+        return self._guard is not None and not is_under_torch_func() and self._guard.covers(weight)
+
+    def stop_guarding(self) -> None:
+        if self._guard is not None:
+            self._guard.remove()
+        self._guard = None
+
+    def can_hand_out(self, stored: Tensor) -> bool:
+        """Whether the stored parameter, once its pruned entries are zeroed, is the weight."""
+        mask = own_buffers(self)["mask"]
+        if self.keeps_pruned_values or self.editing or mask is not self._own_buffer[0]:
+            return False
+        return self.guards(stored) and stored.shape == mask.shape
+
+    def stored_for(self, values: Tensor) -> Tensor:
+        """The stored values that give these effective ones, where they are kept."""
+        return values
 
     def select(self, values: Tensor) -> Tensor:
         """`values` where kept, and exactly 0 elsewhere."""
@@ -70,18 +133,23 @@ class Mask(Masking):
         return selected
 
     def zero_pruned(self, values: Tensor) -> None:
-        values = values.data  # No new version: nothing that a graph has saved changes.
+        values = local_part(values).data  # No new version: nothing that a graph has saved changes.
         if (gate := self._gate_for(values)) is None:
-            values.masked_fill_(~self.mask, 0)
+            values.masked_fill_(~local_part(self.mask), 0)
         else:
             _gated_into(values, gate, 0, grad_input=values)
 
     def write(self, mask: Tensor) -> None:
         # Through `.data`, so that a graph that awaits its backward pass sees the new mask.
-        self.mask.data.copy_(mask)
+        local_part(self.mask).data.copy_(local_part(placed_like(mask, self.mask)))
         self._writes += 1
         if self._gate is not None and self._gate[1] is self.mask:
-            self._gate[0].data.copy_(mask)
+            self._gate[0].data.copy_(self.mask)
+
+    def shard_like(self, parameter: Tensor) -> None:
+        """Follow a weight that FSDP2 has sharded since it was masked."""
+        self.register_buffer("mask", placed_like(self.mask, parameter))
+        self.is_sharded, self._gate, self.kernel = True, None, None
 
     def revision(self) -> tuple[int, int, int]:
         """Changes whenever the mask may have."""
@@ -89,9 +157,14 @@ class Mask(Masking):
         return id(mask), 0 if mask.is_inference() else version_of(mask), self._writes
 
     def _gate_for(self, values: Tensor) -> Tensor | None:
-        if not (self.caches_gate and values.is_cpu and values.is_floating_point()):
+        if self.owner is None or self.is_sharded or not values.is_cpu:
             return None
         mask = own_buffers(self)["mask"]
+        if not values.is_floating_point() or is_under_torch_func():
+            return None
+        if self.capture is not None and self.capture.armed and mask.numel() >= _LARGE:
+            self._gate = None  # The dense gradient takes its place in memory.
+            return None
         if self._gate is not None:
             gate, source, version = self._gate
             if source is mask and version == version_of(mask) and gate.dtype == values.dtype:
@@ -104,10 +177,11 @@ class Mask(Masking):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy belongs to no Sparsifier."""
-        links = dict.fromkeys(("capture", "kernel", "_gate"))
-        return {**vars(self), **links, "editing": False, "caches_gate": False}
+        links = dict.fromkeys(("owner", "capture", "kernel", "_guard", "_gate"))
+        return {**vars(self), **links, "editing": False}
 
 
+after_conversions(Mask, Mask.note_own_buffer)
 refuse_data_parallel(Mask, reject_data_parallel)
 
 
@@ -150,5 +224,7 @@ class _StraightThrough(torch.autograd.Function):
 
 def straight_through(value: Tensor, source: Tensor) -> Tensor:
     """`value` in the forward pass; its whole gradient goes to `source`."""
+    if is_under_torch_func():  # Its transforms take only PyTorch's own operations.
+        return value.detach() + (source - source.detach())
     result: Tensor = _StraightThrough.apply(value, source)
     return result

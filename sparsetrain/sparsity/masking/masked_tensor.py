@@ -3,42 +3,75 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.layers.names import Slot, masked_attributes
+from sparsetrain.sparsity.layers.sharding import (
+    check_placement,
+    is_sharded,
+    placed_like,
+)
 from sparsetrain.sparsity.masking.baking import unmask
 from sparsetrain.sparsity.masking.capture import GradientCapture
-from sparsetrain.sparsity.masking.install import install
-from sparsetrain.sparsity.masking.mask import LatentMask, Mask
+from sparsetrain.sparsity.masking.install import check_removable, install
+from sparsetrain.sparsity.masking.mask import LatentMask, Mask, Owner
+from sparsetrain.sparsity.masking.write_through import resize_refusal
 from sparsetrain.sparsity.stepping.optimizer_state import Group, reset_entries
 from sparsetrain.torch_internals import (
+    local_part,
     own_parameters,
 )
 
+#: Stands in for a parameter that FSDP1 has taken away. No mask has its shape, so it is refused.
+_GONE = torch.empty(0)
 Homes = Iterable[tuple[Optimizer, dict[Tensor, Group]]]
 """Optimizers, each with the groups of its parameters."""
 
 
 class MaskedTensor:
-    def __init__(self, slot: Slot, parametrization: Mask, captures_gradient: bool) -> None:
+    def __init__(
+        self, slot: Slot, parametrization: Mask, owner: Owner, captures_gradient: bool
+    ) -> None:
         self.parametrization = parametrization
         self.latent = parametrization if isinstance(parametrization, LatentMask) else None
         self._owners = slot.owners
+        parametrization.owner, parametrization.is_tied = owner, len(slot.owners) > 1
+        parametrization.capture = GradientCapture() if captures_gradient else None
         for module, key in slot.owners:
             install(module, key, parametrization)
         module, key = slot.owners[0]
         self._chain: Any = masked_attributes(module)[key]
-        parametrization.caches_gate = True
-        if captures_gradient:
-            select = parametrization.select if self.latent is None else lambda gradient: gradient
-            parametrization.capture = GradientCapture(self.parameter, select)
+        self._shard = slot.parameter if is_sharded(slot.parameter) else None
 
     @property
     def parameter(self) -> Tensor:
-        # Looked up each time, since moving a model to some devices replaces its parameters.
-        parameter: Tensor = own_parameters(self._chain)["original"]
-        return parameter
+        """Looked up each time, since it may be replaced. FSDP2 does so whenever it gathers it."""
+        stored: Tensor = own_parameters(self._chain).get("original", _GONE)
+        if self._shard is None or is_sharded(stored):
+            return stored
+        return self._shard
+
+    def needs_sharding(self) -> bool:
+        return self._shard is None and is_sharded(self.parameter)
+
+    def follow_sharding(self) -> None:
+        self._shard = self.parameter
+        self.parametrization.shard_like(self._shard)
+        self.parametrization.guard(self._shard)
+        self.restrict_gradient()
+
+    def check_placement(self, name: str) -> None:
+        if self.parameter.shape != self.mask.shape:
+            raise UsageError(f"{name!r}: {resize_refusal(self.mask.shape, self.parameter.shape)}")
+        if self.needs_sharding():
+            check_placement(name, self._chain, self.parameter)
+
+    def check_removable(self) -> None:
+        for module, key in self._owners:
+            check_removable(module, key)
 
     @property
     def mask(self) -> Tensor:
@@ -57,17 +90,18 @@ class MaskedTensor:
             self.latent.write(mask)
             self.latent.refresh(parameter.detach())
             return
-        changed = mask != self.mask
+        mask = placed_like(mask, self.mask)
+        changed = local_part(mask) != local_part(self.mask)
         self.parametrization.write(mask)
-        parameter.data.masked_fill_(changed, 0)
+        local_part(parameter).data.masked_fill_(changed, 0)
         self.restrict_gradient()
         for optimizer, groups in homes:
             if parameter in groups:
                 reset_entries(optimizer, parameter, groups[parameter], changed)
 
     def reset_pruned_state(self, optimizer: Optimizer, groups: dict[Tensor, Group]) -> None:
-        if self.latent is None and self.parameter in optimizer.state:
-            reset_entries(optimizer, self.parameter, groups[self.parameter], ~self.mask)
+        if self.latent is None and self.parameter in groups:
+            reset_entries(optimizer, self.parameter, groups[self.parameter], ~local_part(self.mask))
 
     def project(self) -> None:
         if self.latent is None:
@@ -91,6 +125,6 @@ class MaskedTensor:
         return learners.count_nonzero()
 
     def remove(self) -> None:
-        if self.parametrization.capture is not None:
-            self.parametrization.capture.remove()
         unmask(Slot(self.parameter, self.parametrization, owners=self._owners))
+        self.parametrization.stop_guarding()
+        self.parametrization.owner = None

@@ -55,6 +55,17 @@ class Method:
         """Whether the masks may change once training has begun."""
         return self.rule.learns_masks or any(each.updates_masks for each in self.schedulers)
 
+    def description(self) -> str:
+        """What must be the same for a saved state to fit: the parts, and the sparsity."""
+        parts = [" ".join(map(str, scheduler.description())) for scheduler in self.schedulers]
+        return ", ".join([*parts, type(self.rule).__name__])
+
+    @property
+    def works_on_shards(self) -> bool:
+        by_layer = all(scheduler.works_by_layer for scheduler in self.schedulers)
+        needs_whole = self.keeps_pruned_values or self.init or isinstance(self.pattern, Channel)
+        return by_layer and not needs_whole
+
     @property
     def may_use_loss(self) -> bool:
         """Whether a score may call `loss`. A user's own score is taken to."""

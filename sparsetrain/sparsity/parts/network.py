@@ -1,7 +1,7 @@
 """What scores and schedulers see of a model."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -9,11 +9,47 @@ from torch import Tensor, nn
 
 from sparsetrain.durations import Timeline
 from sparsetrain.seeds import seeded_generator
-from sparsetrain.sparsity.layers.names import named_tensors
+from sparsetrain.sparsity.layers.names import named_tensors, present_names
+from sparsetrain.sparsity.layers.sharding import is_sharded, whole
+from sparsetrain.sparsity.layers.table import Layout
 from sparsetrain.sparsity.masking.baking import bake
 from sparsetrain.sparsity.masking.mask import Mask
 
 Loss = Callable[[nn.Module], Tensor]
+
+
+class OnDemand(Mapping[str, Tensor]):
+    """Tensors that are made as they are read, so that only one need exist at a time."""
+
+    def __init__(self, shapes: Mapping[str, torch.Size], make: Callable[[str], Tensor]) -> None:
+        self.shapes, self._make = dict(shapes), make
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self.shapes:
+            raise KeyError(name)
+        return self._make(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.shapes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.shapes)
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+
+def shapes_of(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+    if isinstance(tensors, OnDemand):
+        return dict(tensors.shapes)
+    return {name: tensor.shape for name, tensor in tensors.items()}
+
+
+def gathering(tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """`tensors` as every score expects them: whole, even where they are stored in shards."""
+    if not any(map(is_sharded, tensors.values())):
+        return tensors
+    return OnDemand(shapes_of(tensors), lambda name: whole(tensors[name]))
 
 
 @dataclass(frozen=True)
@@ -33,11 +69,26 @@ class Network:
     loss: Loss | None = None
     example: Any = None
     output_layer: str | None = None
-    """The name of the model's last conv or linear weight."""
+    """The name of the weight of the model's output layer."""
+    input_layer: str | None = None
+    is_sharded: bool = False
+    layouts: Mapping[str, Layout] = field(default_factory=dict)
+    """For the weights that are not stored as (outputs, inputs, *kernel)."""
+    as_stored: "Network | None" = None
+    """If this is a view by rows, the network that it is a view of."""
 
     @property
     def sizes(self) -> dict[str, torch.Size]:
-        return {name: weight.shape for name, weight in self.weights.items()}
+        return shapes_of(self.weights)
+
+    def only(self, names: Sequence[str]) -> "Network":
+        """The same network with fewer tensors. Of a sharded one, those are gathered now."""
+        return replace(
+            self,
+            weights={name: self.weights[name] for name in names},
+            masks={name: self.masks[name] for name in names},
+            gradients={name: self.gradients[name] for name in names if name in self.gradients},
+        )
 
     def generator(self, *stream: object) -> torch.Generator:
         """A CPU generator that is the same on every rank and after every resume."""
@@ -47,7 +98,9 @@ class Network:
         """A masked stock copy that is safe to run, and its tensors that stand for `weights`."""
         plain = bake(self.model).requires_grad_(False)
         tensors = named_tensors(plain)
-        weights = {name: tensors[name] for name in self.weights}
+        # A wrapper may have renamed a layer since it was masked.
+        now = present_names(self.model, self.parametrizations)
+        weights = {name: tensors[now.get(name, name)] for name in self.weights}
         for name, weight in weights.items():
             weight.masked_fill_(~self.masks[name], 0).requires_grad_(True)
         return plain, weights

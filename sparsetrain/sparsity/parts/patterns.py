@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sparsetrain.errors import UsageError
-from sparsetrain.sparsity.layers.names import TRANSPOSED_CONVS, Masks, Slot
+from sparsetrain.sparsity.layers.names import Masks, Slot
 from sparsetrain.sparsity.parts.budgets import Budget, Global, Uniform
 from sparsetrain.sparsity.parts.selection import top_count, top_per_row
 
@@ -108,6 +108,8 @@ class Channel(_Pooled):
     def obstacle(self, slot: Slot, is_output: bool) -> str | None:
         if is_output:
             return "its channels are the model's outputs"
+        if slot.kind.layout.is_stacked:
+            return "its experts share their channels"
         return _row_obstacle(slot) if slot.is_layer_weight else "it is no conv or linear weight"
 
     def to_units(self, values: Tensor) -> Tensor:
@@ -146,7 +148,7 @@ class FanIn(Pattern):
                 f"{name!r} may keep {count} weights, too few for a constant fan-in of 1 over its "
                 f"{len(score)} outputs. Lower the sparsity, or exclude the layer."
             )
-        return {name: top_per_row(self.to_units(score), count // len(score)).view(score.shape)}
+        return {name: top_per_row(self.to_units(score), count // len(score)).reshape(score.shape)}
 
 
 @dataclass(frozen=True)
@@ -176,7 +178,8 @@ class NOfM(Pattern):
     def obstacle(self, slot: Slot, is_output: bool) -> str | None:
         if (obstacle := _row_obstacle(slot)) is not None:
             return obstacle
-        inputs = slot.parameter.shape[1]
+        stand_in = torch.empty(slot.parameter.shape, device="meta")
+        inputs = slot.kind.layout.to_rows(stand_in)[0].shape[1]
         return f"its {inputs} inputs are no multiple of {self.m}" if inputs % self.m else None
 
     def to_units(self, values: Tensor) -> Tensor:
@@ -199,9 +202,7 @@ class NOfM(Pattern):
 def _row_obstacle(slot: Slot) -> str | None:
     if slot.parameter.dim() < 2:
         return "it is no matrix"
-    if isinstance(slot.owners[0][0], TRANSPOSED_CONVS):
-        return "a transposed convolution stores its outputs on the second axis"
-    return None
+    return slot.kind.rowless
 
 
 _LONGEST_BLOCK_SIDE = 8_192

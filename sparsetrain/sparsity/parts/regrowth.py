@@ -1,7 +1,7 @@
 """Schedulers that drop weights and grow as many elsewhere."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from sparsetrain.sparsity.parts import scores
 from sparsetrain.sparsity.parts.budgets import BudgetLike, as_budget
 from sparsetrain.sparsity.parts.network import Network
 from sparsetrain.sparsity.parts.patterns import FanIn, NOfM, Pattern, as_pattern
-from sparsetrain.sparsity.parts.schedulers import PruningScheduler
+from sparsetrain.sparsity.parts.schedulers import PruningScheduler, quotas_of
 from sparsetrain.sparsity.parts.schedules import Schedule
 from sparsetrain.sparsity.parts.scores import Score
 from sparsetrain.sparsity.parts.selection import apportion, top_count, top_per_row
@@ -32,6 +32,7 @@ class Regrow(PruningScheduler):
     """In each layer, drops the lowest `drop` scores and grows as many of the highest `grow`."""
 
     revives = True
+    sees_rows = True
 
     def __init__(
         self,
@@ -52,7 +53,7 @@ class Regrow(PruningScheduler):
     def prepare(self, network: Network) -> None:
         super().prepare(network)
         for score in (self.grow, self.drop):
-            if not scores.needs_gradients(score):
+            if not (scores.needs_gradients(score) or scores.works_by_layer(score)):
                 scores.evaluate(score, network)  # So that it cannot fail mid-run.
 
     def update(self, network: Network, amount: float) -> Masks:
@@ -68,6 +69,21 @@ class Regrow(PruningScheduler):
             masks[name] = self.pattern.from_units(units, mask.shape)
         return masks
 
+    @property
+    def works_by_layer(self) -> bool:
+        by_layer = scores.works_by_layer(self.grow) and scores.works_by_layer(self.drop)
+        return by_layer and type(self).update is Regrow.update
+
+    def updates(self, network: Network, amount: float) -> Iterator[Masks]:
+        if self.works_by_layer:
+            yield from (self.update(network.only([name]), amount) for name in network.masks)
+        else:
+            yield self.update(network, amount)
+
+    def description(self) -> list[object]:
+        names = (getattr(each, "__name__", type(each).__name__) for each in (self.grow, self.drop))
+        return [*super().description(), *names]
+
     def _units(self, values: Tensor, mask: Tensor) -> Tensor:
         return self.pattern.to_units(values).to(mask.device)
 
@@ -76,6 +92,7 @@ class Redistribute(PruningScheduler):
     """Sparse momentum: growth goes to the layers and entries with the largest mean gradient."""
 
     revives = True
+    sees_rows = True
     uses_gradients = True
     may_use_loss = False
 
@@ -165,6 +182,7 @@ class RegrowFanIn(PruningScheduler):
 
     pattern = FanIn()
     revives = True
+    sees_rows = True
     uses_gradients = True
     may_use_loss = False
 
@@ -179,7 +197,7 @@ class RegrowFanIn(PruningScheduler):
 
     def prepare(self, network: Network) -> None:
         super().prepare(network)
-        self._quotas = self.budget.quotas(network.sizes, self.sparsity)
+        self._quotas = quotas_of(self.budget, network, self.sparsity)
 
     def update(self, network: Network, amount: float) -> Masks:
         magnitudes = scores.evaluate(scores.magnitude, network)
@@ -198,7 +216,7 @@ class RegrowFanIn(PruningScheduler):
             surplus = max(int(eligible.count_nonzero()) - (count - dropped), 0)
             survivors = _survivors(drop, eligible, surplus)
             survivors &= top_per_row(drop.masked_fill(~survivors, -math.inf), fan_in)
-            masks[name] = _refill(grow, survivors, live * fan_in).view(gradient.shape)
+            masks[name] = _refill(grow, survivors, live * fan_in).reshape(gradient.shape)
         return masks
 
     def _live_rows(self, salient: Tensor, quota: int) -> Tensor:

@@ -193,6 +193,9 @@ class _SoftThresholdMask(LatentMask):
     def effective(self, weight: Tensor) -> Tensor:
         return weight.sign() * (weight.abs() - self.logit.sigmoid().squeeze()).relu()
 
+    def stored_for(self, values: Tensor) -> Tensor:
+        return values + values.sign() * self.logit.detach().sigmoid().squeeze()
+
     def learners(self) -> Tensor:
         return self.mask
 

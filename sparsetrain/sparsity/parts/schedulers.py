@@ -1,19 +1,22 @@
 """Pruning schedulers join a score, a budget, a pattern and a schedule to produce masks."""
 
 import math
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from sparsetrain.errors import UsageError, check_at_least, check_fraction
 from sparsetrain.sparsity.layers.names import Masks
 from sparsetrain.sparsity.parts import scores
-from sparsetrain.sparsity.parts.budgets import BudgetLike, Quotas, as_budget
+from sparsetrain.sparsity.parts.budgets import Budget, BudgetLike, ByHand, Quotas, as_budget
 from sparsetrain.sparsity.parts.network import Network
 from sparsetrain.sparsity.parts.patterns import Pattern, as_pattern
 from sparsetrain.sparsity.parts.schedules import Once, Plan, Schedule
 from sparsetrain.sparsity.parts.scores import Score
+from sparsetrain.sparsity.parts.selection import streamed_top_count
 
 
 class PruningScheduler:
@@ -26,6 +29,8 @@ class PruningScheduler:
     revives = False
     #: Whether it may call the network's `loss`.
     may_use_loss = True
+    #: Whether it is given the view of `rows.by_rows`, and returns masks of that view.
+    sees_rows = False
 
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
@@ -53,6 +58,19 @@ class PruningScheduler:
         """New masks for some or all tensors. `amount` comes from the schedule."""
         raise NotImplementedError
 
+    @property
+    def works_by_layer(self) -> bool:
+        """Whether `updates` needs only one layer at a time, so that weights may be sharded."""
+        return False
+
+    def updates(self, network: Network, amount: float) -> Iterator[Masks]:
+        """The masks of `update`, in as many parts as they can be worked out in."""
+        yield self.update(network, amount)
+
+    def description(self) -> list[object]:
+        """What must be the same for a saved state to fit. The schedule's times may differ."""
+        return [type(self).__name__, type(self.schedule).__name__, repr(self.pattern)]
+
     def state_dict(self) -> dict[str, Tensor]:
         return {}
 
@@ -72,6 +90,10 @@ class Fixed(PruningScheduler):
     def update(self, network: Network, amount: float) -> Masks:
         return dict(self.masks)
 
+    @property
+    def works_by_layer(self) -> bool:
+        return True
+
 
 class Prune(PruningScheduler):
     """Keeps the highest scores, up to the share of `sparsity` that the schedule has reached.
@@ -79,6 +101,8 @@ class Prune(PruningScheduler):
     Unless it `revives`, only weights that are still kept compete. With several `iterations`, an
     update gets there in equal ratios and scores afresh each time.
     """
+
+    sees_rows = True
 
     def __init__(
         self,
@@ -106,7 +130,11 @@ class Prune(PruningScheduler):
 
     def prepare(self, network: Network) -> None:
         super().prepare(network)
-        self._targets = self.budget.quotas(network.sizes, self.sparsity)
+        self._targets = quotas_of(self.budget, network, self.sparsity)
+        if network.is_sharded and self.pattern != Pattern() and max(map(len, self._targets)) > 1:
+            raise UsageError(
+                "On sharded weights, a pattern needs a budget for each layer, such as uniform."
+            )
         if self.uses_gradients and self.plan(0):
             raise UsageError(
                 "This score needs a gradient, and there is none before the first step. Prune "
@@ -119,11 +147,28 @@ class Prune(PruningScheduler):
         if amount == 0:
             release = network.masks.items() if self.revives else ()
             return {name: mask.new_ones(mask.shape) for name, mask in release}
-        quotas: Quotas = {}
-        for names, target in self._targets.items():
-            size = sum(network.weights[name].numel() for name in names)
-            quotas[names] = size - round(amount * (size - target))
-        return self.prune_to(network, quotas)
+        return self.prune_to(network, self._quotas_at(network, amount))
+
+    @property
+    def works_by_layer(self) -> bool:
+        is_stock = type(self).update is Prune.update and type(self).prune_to is Prune.prune_to
+        return is_stock and scores.works_by_layer(self.score) and self.iterations == 1
+
+    def updates(self, network: Network, amount: float) -> Iterator[Masks]:
+        if not self.works_by_layer:
+            yield self.update(network, amount)
+        elif amount == 0:
+            yield from (self.update(network.only([name]), 0) for name in network.masks)
+        else:
+            for names, count in self._quotas_at(network, amount).items():
+                if network.is_sharded and len(names) > 1:
+                    yield from self._streamed(network, names, count)
+                else:
+                    yield self.prune_to(network.only(names), {names: count})
+
+    def description(self) -> list[object]:
+        score = getattr(self.score, "__name__", type(self.score).__name__)
+        return [*super().description(), float(self.sparsity), score, type(self.budget).__name__]
 
     def prune_to(self, network: Network, quotas: Quotas) -> Masks:
         """Masks that meet `quotas`."""
@@ -135,8 +180,31 @@ class Prune(PruningScheduler):
                 if iteration < self.iterations and before[names]:
                     ratio = (count / before[names]) ** (iteration / self.iterations)
                     count = round(before[names] * ratio)
-                masks |= self._select({name: _pop(ranked, name) for name in names}, masks, count)
+                group = {name: _pop(ranked, name) for name in names}
+                if network.step == 0 or not self.revives:  # The others would pay at every step.
+                    _warn_if_all_equal(group, count)
+                masks |= self._select(group, masks, count)
         return masks
+
+    def _quotas_at(self, network: Network, amount: float) -> Quotas:
+        quotas: Quotas = {}
+        sizes = network.sizes
+        for names, target in self._targets.items():
+            size = sum(sizes[name].numel() for name in names)
+            quotas[names] = size - round(amount * (size - target))
+        return quotas
+
+    def _streamed(self, network: Network, names: Sequence[str], count: int) -> Iterator[Masks]:
+        """One ranking over several layers, of which only one is gathered at a time."""
+
+        def score_each() -> Iterator[Tensor]:
+            for name in names:
+                layer = network.only([name])
+                ranked = _pop(scores.evaluate(self.score, layer), name)
+                yield ranked if self.revives else ranked.where(layer.masks[name], -math.inf)
+
+        for name, mask in zip(names, streamed_top_count(score_each, count), strict=True):
+            yield {name: mask if self.revives else mask & network.masks[name]}
 
     def _select(self, ranked: dict[str, Tensor], masks: Masks, count: int) -> Masks:
         pruned = [] if self.revives else [name for name in ranked if not masks[name].all()]
@@ -148,9 +216,34 @@ class Prune(PruningScheduler):
     def _rehearse(self, network: Network) -> None:
         """Make the final selection now and discard it, so that it cannot fail mid-run."""
         score = scores.magnitude if self.uses_gradients else self.score
-        ranked = scores.evaluate(score, network)
+        ranked = None if scores.works_by_layer(score) else scores.evaluate(score, network)
         for names, count in self._targets.items():
-            self.pattern.select({name: ranked[name] for name in names}, count)
+            if len(names) == 1 or not network.is_sharded:
+                own = ranked or scores.evaluate(score, network.only(names))
+                self.pattern.select({name: own[name] for name in names}, count)
+
+
+def quotas_of(budget: Budget, network: Network, sparsity: float) -> Quotas:
+    """A budget by hand finds `first` and `last` at the ends, so the real ones are put there."""
+    sizes = network.sizes
+    if isinstance(budget, ByHand):
+        order = {network.input_layer: -1, network.output_layer: 1}
+        sizes = dict(sorted(sizes.items(), key=lambda item: order.get(item[0], 0)))
+    return budget.quotas(sizes, sparsity)
+
+
+def _warn_if_all_equal(ranked: Mapping[str, Tensor], count: int) -> None:
+    corners = {float(each[(0,) * each.dim()]) for each in ranked.values() if each.numel()}
+    if len(corners) == 1 and 0 < count < sum(map(Tensor.numel, ranked.values())):
+        ends = {
+            float(end) for each in ranked.values() if each.numel() for end in torch.aminmax(each)
+        }
+        if len(ends) == 1:
+            warnings.warn(
+                f"Every score is {ends.pop():g} in {', '.join(list(ranked)[:3])}, so they rank "
+                "nothing, and the first entries are kept. Is a layer initialised to zero?",
+                stacklevel=2,
+            )
 
 
 def _kept(masks: Masks, quotas: Quotas) -> Quotas:

@@ -6,6 +6,7 @@ A score is any function from a `Network` to one tensor for each of its weights.
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
@@ -14,8 +15,9 @@ from torch import Tensor, nn
 from sparsetrain import ranks
 from sparsetrain.errors import UsageError, suggest
 from sparsetrain.seeds import derive_seed
-from sparsetrain.sparsity.layers.examples import as_inputs, output_sum
+from sparsetrain.sparsity.layers.examples import output_sum, run_example
 from sparsetrain.sparsity.masking.preservation import preserved_generators
+from sparsetrain.sparsity.parts import rows
 from sparsetrain.sparsity.parts.network import Network
 
 Scores = dict[str, Tensor]
@@ -37,6 +39,16 @@ def without_loss(score: AnyScore) -> AnyScore:
     return score
 
 
+def by_layer(score: AnyScore) -> AnyScore:
+    """Mark a score that needs nothing but a layer's own tensors, in any layout."""
+    vars(score)["works_by_layer"] = True
+    return score
+
+
+def works_by_layer(score: Score) -> bool:
+    return bool(getattr(score, "works_by_layer", False))
+
+
 def may_use_loss(score: Score) -> bool:
     return bool(getattr(score, "may_use_loss", True))
 
@@ -45,11 +57,13 @@ def needs_gradients(score: Score) -> bool:
     return bool(getattr(score, "uses_gradients", False))
 
 
+@by_layer
 @without_loss
 def magnitude(network: Network) -> Scores:
     return {name: weight.abs() for name, weight in network.weights.items()}
 
 
+@by_layer
 @without_loss
 def random(network: Network) -> Scores:
     return {
@@ -59,12 +73,14 @@ def random(network: Network) -> Scores:
 
 
 @uses_gradients
+@by_layer
 @without_loss
 def gradient(network: Network) -> Scores:
     """The magnitude of the dense gradient."""
     return {name: dense.abs() for name, dense in network.gradients.items()}
 
 
+@by_layer
 @without_loss
 def lamp(network: Network) -> Scores:
     """Each squared weight over the sum of itself and all larger ones in its layer."""
@@ -108,9 +124,7 @@ def synflow(network: Network) -> Scores:
         if tensor.is_floating_point():
             tensor.detach().abs_()
     with preserved_generators(), torch.enable_grad():
-        flows = _gradients(
-            output_sum(plain(*as_inputs(network.example, plain, ones=True))), weights
-        )
+        flows = _gradients(output_sum(run_example(plain, network.example, ones=True)), weights)
     return {n: (w.detach() * f).abs() for (n, w), f in zip(weights.items(), flows, strict=True)}
 
 
@@ -135,6 +149,11 @@ def as_score(score: str | Score) -> Score:
 
 def evaluate(score: Score, network: Network) -> Scores:
     """Call `score`, and check what it returns. Only a layer without a gradient may be absent."""
+    if (stored := network.as_stored) is not None and not works_by_layer(score):
+        # Such a score sees the tensors as the model stores them.
+        masks = {n: m for batch in rows.joined([network.masks], stored) for n, m in batch.items()}
+        in_place = replace(stored, masks={name: masks[name] for name in stored.masks})
+        return dict(rows.split(evaluate(score, in_place), stored.layouts))
     given = score(network)
     scores = {}
     for name, weight in network.weights.items():

@@ -1,10 +1,13 @@
 """Choosing the highest scores by exact count. Of equal scores, the earliest is kept."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
+
+_DIGIT_BITS = 16
+_DIGITS = 1 << _DIGIT_BITS
 
 
 def top_count(scores: Sequence[Tensor], count: int) -> list[Tensor]:
@@ -57,3 +60,35 @@ def apportion(shares: Sequence[float], total: int) -> list[int]:
     for index in by_remainder[: total - sum(counts)]:
         counts[index] += 1
     return counts
+
+
+def streamed_top_count(score_each: Callable[[], Iterator[Tensor]], count: int) -> Iterator[Tensor]:
+    """The masks of `top_count`, with only one tensor's scores in memory at a time.
+
+    Each pass over the scores counts 16 more bits of them, and so narrows down the threshold.
+    """
+    bits = 8 * next(score_each()).element_size()
+    threshold, ties_to_keep = -(1 << (bits - 1)), count
+    for shift in range(bits - _DIGIT_BITS, -1, -_DIGIT_BITS):
+        counts, start = torch.zeros(_DIGITS, dtype=torch.long), threshold >> shift
+        for scores in score_each():
+            upper = _ordered_integers(scores) >> shift
+            digits = upper[(upper >= start) & (upper <= start + _DIGITS - 1)] - start
+            counts += torch.bincount(digits, minlength=_DIGITS).cpu()
+        at_least = counts.flip(0).cumsum(0).flip(0)
+        digit = max(int((at_least >= ties_to_keep).sum()) - 1, 0)
+        ties_to_keep -= int(at_least[digit] - counts[digit])
+        threshold += digit << shift
+    for scores in score_each():
+        keys = _ordered_integers(scores)
+        mask, ties = keys > threshold, (keys == threshold).nonzero()[:ties_to_keep, 0]
+        mask[ties] = True
+        ties_to_keep -= len(ties)
+        yield mask.view(scores.shape)
+
+
+def _ordered_integers(scores: Tensor) -> Tensor:
+    """Flat integers that compare as the floats do. Adding 0 makes -0 equal to 0."""
+    integer = torch.int64 if scores.dtype == torch.float64 else torch.int32
+    bits = (scores.reshape(-1) + 0.0).view(integer)
+    return torch.where(bits < 0, bits ^ torch.iinfo(integer).max, bits)

@@ -1,48 +1,101 @@
 """Handing the parameters that a gradient rule adds, such as scores, to the user's optimizer."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from sparsetrain.errors import UsageError
+from sparsetrain.sparsity.stepping import carried_state
 from sparsetrain.sparsity.stepping.optimizer_state import Group, groups_by_parameter
+from sparsetrain.sparsity.stepping.wrappers import state_holders
+from sparsetrain.torch_internals import (
+    lr_scheduler_lists,
+)
+
+
+@dataclass(frozen=True)
+class NewGroup:
+    optimizer: Optimizer
+    options: Group
+    beside: int
+    """The index of the group whose weights these parameters belong to."""
 
 
 def plan_groups(
     optimizers: Sequence[Optimizer],
     added: Mapping[Tensor, Sequence[Tensor]],
     own_options: Callable[[Group], Group],
-) -> list[tuple[Optimizer, Group]]:
+    can_extend_schedulers: bool,
+) -> list[NewGroup]:
     """New parameter groups for `added`, which maps each weight to the parameters beside it.
 
     They go to the optimizer that trains the weight, with the options of the weight's group,
-    except for those that `own_options` gives.
+    except for those that `own_options` gives. A group that holds nothing else is left as it is.
     """
     if not optimizers:
         return []
     homes = {p: (each, g) for each in optimizers for p, g in groups_by_parameter(each).items()}
-    planned: dict[int, tuple[Optimizer, Group]] = {}
+    ours = {parameter for parameters in added.values() for parameter in parameters}
+    planned: dict[int, NewGroup] = {}
     for weight, parameters in added.items():
-        missing = [parameter for parameter in parameters if parameter not in homes]
-        if not missing:
-            continue
         optimizer, group = homes.get(weight, (optimizers[0], optimizers[0].param_groups[0]))
-        if "initial_lr" in group:
+        peak = group.get("initial_lr", group["lr"])
+        own = own_options({**group, "lr": peak})
+        # An optimizer that was built from model.parameters() has them among the weights.
+        misplaced = [
+            each
+            for each in parameters
+            if each not in homes or (own and not ours.issuperset(homes[each][1]["params"]))
+        ]
+        if not misplaced:
+            continue
+        if "initial_lr" in group and not can_extend_schedulers:
             raise UsageError(
                 "This method adds parameters, which an existing rate scheduler would not know. "
-                "Call sparsify before you build the scheduler."
+                "Call sparsify, and attach, before you build the scheduler."
             )
         if id(group) not in planned:
-            options = {**group, **own_options(group), "params": []}
-            if "param_names" in group:
-                options["param_names"] = []
-            planned[id(group)] = optimizer, options
-        planned[id(group)][1]["params"] += missing
-    for _, options in planned.values():
-        if "param_names" in options:
-            options["param_names"] = [f"mask_parameter_{i}" for i in range(len(options["params"]))]
+            options = {**group, **own, "params": []}
+            options.pop(carried_state.KEY, None)
+            if "initial_lr" in group and "lr" in own:
+                options |= {"initial_lr": own["lr"], "lr": own["lr"] * group["lr"] / (peak or 1)}
+            index = [id(each) for each in optimizer.param_groups].index(id(group))
+            planned[id(group)] = NewGroup(optimizer, options, index)
+        planned[id(group)].options["params"] += misplaced
+    for new in planned.values():
+        if "param_names" in new.options:
+            count = len(new.options["params"])
+            new.options["param_names"] = [f"mask_parameter_{index}" for index in range(count)]
     return list(planned.values())
+
+
+def add_groups(
+    groups: Sequence[NewGroup], optimizers: Sequence[Optimizer], lr_schedulers: Sequence[Any]
+) -> None:
+    """Each scheduler treats a new group as it treats the one beside it."""
+    for new in groups:
+        for optimizer in optimizers:
+            withdraw(optimizer, new.options["params"])
+        new.optimizer.add_param_group(new.options)
+        for scheduler in lr_schedulers:
+            if scheduler.optimizer in state_holders(new.optimizer):
+                _extend(scheduler, new)
+
+
+def _extend(scheduler: Any, new: NewGroup) -> None:
+    for name, values in lr_scheduler_lists(scheduler):
+        if len(values) >= len(new.optimizer.param_groups):  # A resumed scheduler has loaded it.
+            continue
+        if name == "base_lrs":
+            values.append(new.options["initial_lr"])
+        elif name == "lr_lambdas":
+            # Of a plain function LambdaLR saves nothing, so its state still loads without us.
+            values.append(lambda step, factor=values[new.beside]: factor(step))
+        else:
+            values.append(values[new.beside])
 
 
 def withdraw(optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:

@@ -16,11 +16,13 @@ from sparsetrain.sparsity.stepping.optimizer_state import (
     groups_by_parameter,
     initial_value,
     is_elementwise,
+    weight_copy_kind,
 )
 from sparsetrain.torch_internals import (
     clear_fused_gradient_scale,
     fused_gradient_scale,
     fused_step_overflowed,
+    local_part,
     step_wrapper_code,
 )
 
@@ -47,27 +49,32 @@ class Step:
             return
         state = entry_state(self.optimizer, parameter)
         saved_state = {key: value.clone() for key, value in state.items()}
-        self._held.append((parameter, entries, parameter.detach().clone(), saved_state))
+        entries, values = local_part(entries), local_part(parameter).detach().clone()
+        self._held.append((parameter, entries, values, saved_state))
         if not is_elementwise(self.optimizer):
             # Muon would mix the resting momentum into every update of the other entries.
             for key, value in state.items():
-                value.masked_fill_(entries, initial_value(key, self.groups[parameter]))
+                if weight_copy_kind(self.optimizer, key, value, values) is None:
+                    value.masked_fill_(entries, initial_value(key, self.groups[parameter]))
 
     def skip(self, parameter: Tensor) -> None:
         self.skipped[parameter], parameter.grad = parameter.grad, None
 
     def restore_values(self) -> None:
         for parameter, entries, values, _ in self._held:
-            stored = parameter.detach()
+            stored = local_part(parameter).detach()
             torch.where(entries, values, stored, out=stored)
 
     def restore_state(self) -> None:
         for parameter, gradient in self.skipped.items():
             parameter.grad = gradient
         # In reverse, so that of two holds on one entry the earlier snapshot wins.
-        for parameter, entries, _, saved in reversed(self._held):
+        for parameter, entries, values, saved in reversed(self._held):
             for key, value in entry_state(self.optimizer, parameter).items():
-                if key in saved:
+                copy = weight_copy_kind(self.optimizer, key, value, values)
+                if copy == "running" or (copy == "starting" and key not in saved):
+                    torch.where(entries, values.to(value), value, out=value)
+                elif key in saved:
                     torch.where(entries, saved[key], value, out=value)
                 else:
                     value.masked_fill_(entries, initial_value(key, self.groups[parameter]))

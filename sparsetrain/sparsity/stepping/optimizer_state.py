@@ -1,38 +1,29 @@
-"""The per-entry state of an optimizer, and saving it by name."""
+"""The state that an optimizer keeps for each entry of a parameter."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
-from sparsetrain.errors import UsageError
+from sparsetrain.sparsity.stepping.wrappers import state_holders
+from sparsetrain.torch_internals import (
+    local_part,
+)
 
-Optimizers = Optimizer | Iterable[Optimizer] | None
 Group = dict[str, Any]
 
 FIRST_MOMENTS = ("momentum_buffer", "exp_avg")
 _SECOND_MOMENTS = ("exp_avg_sq", "square_avg")
+#: Copies towards which an optimizer moves the weights: those of schedule-free and Lookahead.
+_RUNNING_COPIES = ("z", "lookahead_slow_buff", "slow_params", "slow_buffer", "cached_params")
+#: Copies that begin at the weights and then go their own way: MADGRAD's start and ASGD's average.
+_STARTING_COPIES = ("x0", "ax")
 _COUNTERS = ("step", "eta", "mu", "mu_product")
-_NAMES_KEY = "plain_names"
 _ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
     *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD),
 )
-
-
-def as_optimizers(optimizers: Optimizers) -> list[Optimizer]:
-    if optimizers is None:
-        return []
-    listed = list(optimizers) if isinstance(optimizers, Iterable) else [optimizers]
-    for optimizer in listed:
-        if not isinstance(optimizer, Optimizer):
-            raise UsageError(
-                f"Expected an optimizer, several or None, not {type(optimizer).__name__}."
-            )
-    return list(dict.fromkeys(listed))
 
 
 def is_elementwise(optimizer: Optimizer) -> bool:
@@ -45,12 +36,13 @@ def groups_by_parameter(optimizer: Optimizer) -> dict[Tensor, Group]:
 
 
 def entry_state(optimizer: Optimizer, parameter: Tensor) -> dict[str, Tensor]:
-    """The state tensors that hold one value for each entry of `parameter`."""
+    """The state tensors that hold one value for each entry of `parameter`, or of its shard."""
     if isinstance(optimizer, optim.LBFGS):  # Its history spans all parameters.
         return {}
     return {
-        key: value
-        for key, value in optimizer.state.get(parameter, {}).items()
+        key: local_part(value)
+        for holder in state_holders(optimizer)
+        for key, value in holder.state.get(parameter, {}).items()
         if isinstance(value, Tensor) and value.shape == parameter.shape and key not in _COUNTERS
     }
 
@@ -64,13 +56,39 @@ def initial_value(key: str, group: Group) -> float:
     return 0.0
 
 
+def weight_copy_kind(
+    optimizer: Optimizer, key: str, state: Tensor, values: Tensor
+) -> Literal["running", "starting"] | None:
+    """Whether a state tensor is a copy of the weights, as opposed to a moment or a sum."""
+    if key in _RUNNING_COPIES or key in _STARTING_COPIES:
+        return "running" if key in _RUNNING_COPIES else "starting"
+    is_torchs = (
+        type(optimizer).__module__.startswith("torch.") and len(state_holders(optimizer)) == 1
+    )
+    if is_torchs or key in (*FIRST_MOMENTS, *_SECOND_MOMENTS):
+        return None
+    # Under a name that we do not know, a copy gives itself away by lying near the weights.
+    verdicts = vars(optimizer).setdefault("_sparsetrain_copies", {})
+    if key not in verdicts and (size := float(values.float().norm())) > 0:
+        verdicts[key] = float((state.float() - values.float()).norm()) < 0.3 * size
+    return "running" if verdicts.get(key) else None
+
+
+def align_weight_copies(optimizer: Optimizer, parameter: Tensor, entries: Tensor) -> None:
+    """Give the optimizer's running copies the present values, so that they pull no entry away."""
+    values, entries = local_part(parameter).detach(), local_part(entries)
+    for key, state in entry_state(optimizer, parameter).items():
+        if weight_copy_kind(optimizer, key, state, values) == "running":
+            torch.where(entries, values.to(state), state, out=state)
+
+
 def reset_entries(optimizer: Optimizer, parameter: Tensor, group: Group, where: Tensor) -> None:
     for key, state in entry_state(optimizer, parameter).items():
-        state.masked_fill_(where, initial_value(key, group))
+        state.masked_fill_(local_part(where), initial_value(key, group))
 
 
 def clear_momentum(optimizer: Optimizer) -> None:
-    for parameter in optimizer.state:
+    for parameter in groups_by_parameter(optimizer):
         for key, state in entry_state(optimizer, parameter).items():
             if key in FIRST_MOMENTS:
                 state.zero_()
@@ -87,70 +105,5 @@ def seed_second_moments(optimizer: Optimizer, parameter: Tensor, kept: Tensor) -
     for key, moment in entry_state(optimizer, parameter).items():
         if key in _SECOND_MOMENTS:
             typical = moment.sum() / moment.count_nonzero().clamp(min=1)
-            seeded = torch.maximum(parameter.grad.square(), typical)
-            moment.copy_(torch.where(kept & (moment == 0), seeded, moment))
-
-
-def named_state(optimizer: Optimizer, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    """The state of each parameter, without the groups' options."""
-    return {name: dict(optimizer.state[p]) for name, p in tensors.items() if p in optimizer.state}
-
-
-def load_named_state(
-    optimizer: Optimizer, tensors: Mapping[str, Tensor], state: Mapping[str, Any]
-) -> None:
-    positions = {parameter: index for index, parameter in enumerate(groups_by_parameter(optimizer))}
-    by_position = {positions[tensors[name]]: saved for name, saved in state.items()}
-    optimizer.load_state_dict({**optimizer.state_dict(), "state": by_position})
-    # Fused kernels walk memory in order, so state must be laid out like its parameter.
-    for parameter in positions:
-        for key, value in entry_state(optimizer, parameter).items():
-            optimizer.state[parameter][key] = torch.empty_like(parameter).copy_(value)
-
-
-def key_state_by_name(
-    optimizer: Optimizer, tensors: Callable[[], Mapping[str, Tensor]]
-) -> list[RemovableHandle]:
-    """Make saved state find its parameter by name.
-
-    Masking moves `weight` behind `bias` in `parameters()`, and PyTorch matches state by position.
-    """
-
-    def current_names() -> list[list[str | None]]:
-        names = {parameter: name for name, parameter in tensors().items()}
-        return [[names.get(p) for p in group["params"]] for group in optimizer.param_groups]
-
-    def add_names(_: Optimizer, state: dict[str, Any]) -> None:
-        state[_NAMES_KEY] = current_names()
-
-    def reorder(_: Optimizer, state: dict[str, Any]) -> dict[str, Any] | None:
-        saved_names, wanted_names = state.get(_NAMES_KEY), current_names()
-        if saved_names is None or len(saved_names) != len(wanted_names):
-            return None
-        groups = [
-            _reordered(group, saved, wanted)
-            for group, saved, wanted in zip(
-                state["param_groups"], saved_names, wanted_names, strict=True
-            )
-        ]
-        return {**state, "param_groups": groups, _NAMES_KEY: wanted_names}
-
-    return [
-        optimizer.register_state_dict_post_hook(add_names),
-        optimizer.register_load_state_dict_pre_hook(reorder),
-    ]
-
-
-def _reordered(group: Group, saved: list[str | None], wanted: list[str | None]) -> Group:
-    if differing := set(saved) ^ set(wanted):
-        raise UsageError(
-            "The saved optimizer state is for other parameters: "
-            f"{sorted(map(str, differing))} are on one side only."
-        )
-    # Parameters from outside the model have no name, and keep their order.
-    positions: dict[str | None, list[int]] = {}
-    for position, name in enumerate(saved):
-        positions.setdefault(name, []).append(position)
-    order = [positions[name].pop(0) for name in wanted]
-    listed = [key for key in ("params", "param_names") if key in group]
-    return {**group, **{key: [group[key][position] for position in order] for key in listed}}
+            seeded = torch.maximum(local_part(parameter.grad).square(), typical)
+            moment.copy_(torch.where(local_part(kept) & (moment == 0), seeded, moment))

@@ -1,0 +1,1 @@
+"""Callbacks for other training frameworks. Each module here imports its own framework."""

@@ -1,0 +1,67 @@
+"""Pruning and freezing under transformers' Trainer. Needs the `transformers` extra."""
+
+import math
+import traceback
+import warnings
+from typing import Any
+
+from transformers import Trainer, TrainerCallback
+
+from sparsetrain.errors import UsageError
+from sparsetrain.integrations.callback import BaseCallback
+from sparsetrain.sparsity.mask_engine import Framework
+from sparsetrain.sparsity.sparsifier import engine_of
+
+
+class SparsityCallback(BaseCallback, TrainerCallback):
+    """`Trainer(..., callbacks=[SparsityCallback(st.methods.gmp(0.9), exclude="last")])`
+
+    It takes a method, or `frozen=`, or both, and the options of `st.sparsify`. It logs `sparsity`
+    and `masked_sparsity`, and resumes from the Trainer's ordinary checkpoints.
+    """
+
+    _when_last_trained = 0.0
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        trainer, loader = _calling_trainer(), kwargs["train_dataloader"]
+        try:
+            steps_per_epoch = math.ceil(len(loader) / args.gradient_accumulation_steps)
+        except TypeError:  # The data is a stream.
+            steps_per_epoch = None
+        self._start(
+            trainer.model_wrapped,
+            [kwargs["optimizer"]],
+            Framework([kwargs["lr_scheduler"]], is_resuming=state.global_step > 0),
+            total_steps=state.max_steps,
+            steps_per_epoch=steps_per_epoch,
+        )
+        # Loggers are callbacks too, and see only what those before them have added to the logs.
+        handler = trainer.callback_handler
+        handler.callbacks = sorted(handler.callbacks, key=lambda each: each is not self)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._when_last_trained = self._sparsities().get("sparsity", 0.0)
+
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        kwargs["logs"].update(self._sparsities())
+        if state.log_history:
+            state.log_history[-1].update(self._sparsities())
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self.sparsifier is None:
+            return
+        engine_of(self.sparsifier).mask_set.adopts_loaded_zeros = False
+        if (sparsity := self._sparsities()["sparsity"]) < self._when_last_trained - 1e-3:
+            warnings.warn(
+                f"The best checkpoint, which is now loaded, is {sparsity:.1%} sparse. Training "
+                f"reached {self._when_last_trained:.1%}.",
+                stacklevel=2,
+            )
+
+
+def _calling_trainer() -> Trainer:
+    """A callback is not handed its Trainer, which alone has the wrapped model and the loggers."""
+    for frame, _ in traceback.walk_stack(None):
+        if isinstance(trainer := frame.f_locals.get("self"), Trainer):
+            return trainer
+    raise UsageError("SparsityCallback works inside Trainer.train(). Elsewhere, use st.sparsify.")

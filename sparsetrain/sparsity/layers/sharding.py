@@ -1,0 +1,78 @@
+"""Tensors that FSDP2 shards, and the kinds of parallelism that are refused."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from sparsetrain.errors import UsageError
+from sparsetrain.torch_internals import is_fsdp_managed, local_part
+
+USE_FSDP2 = "Use FSDP2 (torch.distributed.fsdp.fully_shard) or DistributedDataParallel."
+TENSOR_PARALLELISM = f"Tensor parallelism is not supported. {USE_FSDP2}"
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return local_part(tensor) is not tensor
+
+
+def whole(tensor: Any) -> Tensor:
+    """Gather a sharded tensor. Every rank must call this, in the same order."""
+    gathered: Tensor = tensor
+    if is_sharded(tensor):
+        gathered = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
+    return gathered
+
+
+def placed_like(values: Any, like: Any) -> Tensor:
+    """`values`, which every rank has, sharded as `like` is, or whole if `like` is not sharded."""
+    if not is_sharded(like):
+        return whole(values)
+    if is_sharded(values) and (values.device_mesh, values.placements) == (
+        like.device_mesh,
+        like.placements,
+    ):
+        same: Tensor = values
+        return same
+    from torch.distributed.tensor import distribute_tensor  # Slow to import.
+
+    part = distribute_tensor(whole(values), like.device_mesh, like.placements, src_data_rank=None)
+    return part.to(like.device, copy=True)  # Without the copy, it would hold on to the whole.
+
+
+def count_kept(mask: Tensor) -> int:
+    """Over all ranks, if the mask is sharded. Every rank must then call this."""
+    return int(whole(mask.sum()) if is_sharded(mask) else mask.count_nonzero())
+
+
+def reshard(model: nn.Module) -> bool:
+    """Put the shards back on modules that FSDP2 left gathered. Returns whether it has any."""
+    sharding: list[Any] = [m for m in model.modules() if _is_a(m, "FSDPModule")]
+    for module in sharding:
+        module.reshard()
+    return bool(sharding)
+
+
+def check_parallelism(model: nn.Module) -> None:
+    """Refuse the wrappers that flatten weights or split them in ways that masks cannot follow."""
+    for module in model.modules():
+        if _is_a(module, "FullyShardedDataParallel"):
+            raise UsageError(f"FSDP1 flattens the weights, so it is not supported. {USE_FSDP2}")
+        if _is_a(module, "DeepSpeedEngine"):
+            raise UsageError(f"DeepSpeed trains a copy of the weights. {USE_FSDP2}")
+
+
+def check_placement(name: str, module: nn.Module, parameter: Any) -> None:
+    if parameter.is_meta:
+        raise UsageError(
+            f"{name!r} is on the meta device and has no values. Materialise and initialise the "
+            "model first."
+        )
+    if is_sharded(parameter):
+        splits = sum(not placement.is_replicate() for placement in parameter.placements)
+        if splits > 1 or not is_fsdp_managed(module):
+            raise UsageError(f"{name!r} is a DTensor that FSDP2 did not make. {TENSOR_PARALLELISM}")
+
+
+def _is_a(module: nn.Module, class_name: str) -> bool:
+    """By name, since importing these classes takes longer than all of sparsetrain."""
+    return any(each.__name__ == class_name for each in type(module).__mro__)

@@ -1,0 +1,133 @@
+"""The layer table: for each kind of weight, what its axes mean and how often it is used.
+
+Other libraries' layers are known by their names and attributes, so that none is imported.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparsetrain.errors import UsageError
+from sparsetrain.sparsity.layers.examples import tensors_in
+
+CountUses = Callable[[Any, str, Sequence[Any], dict[str, Any], Any], float]
+"""From a module, a weight's name, and a call's arguments and output: each entry's multiply-adds."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a weight is stored. Its rows are (outputs, inputs, *kernel), as in Linear and Conv."""
+
+    #: Whether inputs come before outputs.
+    is_transposed: bool = False
+    #: Whether the first axis runs over separate weights, such as the experts of a mixture.
+    is_stacked: bool = False
+
+    def to_rows(self, stored: Tensor) -> list[Tensor]:
+        """Views of the weight, or of each one in the stack."""
+        weights = stored.unbind(0) if self.is_stacked else [stored]
+        return [each.transpose(0, 1) if self.is_transposed else each for each in weights]
+
+    def from_rows(self, weights: Sequence[Tensor]) -> Tensor:
+        stored = [each.transpose(0, 1) if self.is_transposed else each for each in weights]
+        return torch.stack(stored) if self.is_stacked else stored[0]
+
+
+@dataclass(frozen=True)
+class WeightKind:
+    layout: Layout = Layout()
+    #: Whether it is a conv or linear weight: masked by default, and part of the headline sparsity.
+    is_layer_weight: bool = True
+    #: Why its rows are not the layer's outputs, if they are not.
+    rowless: str | None = None
+    #: None leaves the count to the operators that are seen to take the weight.
+    count_uses: CountUses | None = None
+
+
+def _for_each_output(module: Any, key: str, args: Any, kwargs: Any, output: Any) -> float:
+    return float(next(tensors_in(output)).numel() / len(getattr(module, key)))
+
+
+def _for_each_input(module: Any, key: str, args: Any, kwargs: Any, output: Any) -> float:
+    return float(next(tensors_in([args, kwargs])).numel() / len(getattr(module, key)))
+
+
+def _for_each_token(module: Any, key: str, args: Any, kwargs: Any, output: Any) -> float:
+    return next(tensors_in([args, kwargs])).shape[:-1].numel()
+
+
+def _in_attention(module: Any, key: str, args: Any, kwargs: Any, output: Any) -> float:
+    named = dict(zip(("query", "key", "value"), args, strict=False)) | kwargs
+    tokens = {name[0]: named[name].shape[:-1].numel() for name in ("query", "key", "value")}
+    return float(sum(tokens.values()) / 3 if key == "in_proj_weight" else tokens[key[0]])
+
+
+def _for_each_routing(module: Any, key: str, args: Any, kwargs: Any, output: Any) -> float:
+    """The mean over the experts. Without indices, the tokens arrive sorted and repeated."""
+    given = list(tensors_in([args, kwargs]))
+    chosen = next((each for each in given if not each.is_floating_point()), None)
+    routings = given[0].shape[:-1].numel() if chosen is None else chosen.numel()
+    return routings / len(getattr(module, key))
+
+
+_LINEAR = WeightKind(count_uses=_for_each_output)
+_TRANSPOSED_CONV = WeightKind(
+    rowless="a transposed convolution stores its outputs on the second axis",
+    count_uses=_for_each_input,
+)
+_CONV1D_OF_TRANSFORMERS = WeightKind(Layout(is_transposed=True), count_uses=_for_each_input)
+_ATTENTION = WeightKind(is_layer_weight=False, count_uses=_in_attention)
+_RECURRENT = WeightKind(is_layer_weight=False, count_uses=_for_each_token)
+EMBEDDING = WeightKind(is_layer_weight=False)
+
+_BY_CLASS: dict[tuple[type, str], WeightKind] = {
+    **{(each, "weight"): _LINEAR for each in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)},
+    (nn.ConvTranspose1d, "weight"): _TRANSPOSED_CONV,
+    (nn.ConvTranspose2d, "weight"): _TRANSPOSED_CONV,
+    (nn.ConvTranspose3d, "weight"): _TRANSPOSED_CONV,
+    **{(nn.MultiheadAttention, f"{part}_proj_weight"): _ATTENTION for part in ("in", *"qkv")},
+    **{(each, "weight"): EMBEDDING for each in (nn.Embedding, nn.EmbeddingBag)},
+}
+
+
+def register_weight(
+    layer: type[nn.Module], name: str = "weight", *, transposed: bool = False, stacked: bool = False
+) -> None:
+    """Add a weight of your own layer to the table, so that it is masked and counted by default.
+
+    Args:
+        layer: The module's class. Its subclasses count too.
+        name: The parameter's name in that module.
+        transposed: Whether it is stored as (inputs, outputs), and not as (outputs, inputs).
+        stacked: Whether an extra first axis runs over separate weights, such as experts.
+    """
+    if not (isinstance(layer, type) and issubclass(layer, nn.Module)):
+        raise UsageError(f"register_weight needs a module's class, not {layer!r}.")
+    _BY_CLASS[layer, name] = WeightKind(Layout(transposed, stacked))
+
+
+def kind_of_weight(module: nn.Module, key: str, dimensions: int = 2) -> WeightKind | None:
+    """None for a parameter that the table does not know."""
+    for each in type(module).__mro__:
+        if (each, key) in _BY_CLASS:
+            return _BY_CLASS[each, key]
+        if (each.__name__, key) == ("Conv1D", "weight") and hasattr(module, "nf"):
+            return _CONV1D_OF_TRANSFORMERS
+        if each.__name__.endswith("Experts") and dimensions == 3:
+            return _experts(module)
+    if isinstance(module, nn.RNNBase | nn.RNNCellBase) and key.startswith("weight"):
+        return _RECURRENT
+    return None
+
+
+def _experts(module: nn.Module) -> WeightKind | None:
+    """transformers says on the module which way round they are. Nothing else is guessed at."""
+    is_transposed = getattr(module, "is_transposed", None)
+    if is_transposed is None and "Llama4" in type(module).__name__:
+        is_transposed = True
+    if not isinstance(is_transposed, bool):
+        return None
+    return WeightKind(Layout(is_transposed, is_stacked=True), count_uses=_for_each_routing)

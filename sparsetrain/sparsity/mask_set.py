@@ -1,0 +1,193 @@
+"""All the masked tensors of one Sparsifier, and every write to their masks."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from sparsetrain import ranks
+from sparsetrain.errors import UsageError
+from sparsetrain.sparsity.first_masks import Setup, follower_masks
+from sparsetrain.sparsity.inspection.connectivity import connected_masks
+from sparsetrain.sparsity.inspection.flops import weight_uses
+from sparsetrain.sparsity.inspection.layer_report import Report, build_report
+from sparsetrain.sparsity.layers.names import Masks, aliases_of, checked_masks, present_names
+from sparsetrain.sparsity.layers.sharding import count_kept, is_sharded
+from sparsetrain.sparsity.masking.dense_gradients import in_batches
+from sparsetrain.sparsity.masking.mask import Mask
+from sparsetrain.sparsity.masking.masked_tensor import Homes, MaskedTensor
+
+
+class MaskSet:
+    """Tensors go by the names that they had when they were masked. A wrapper may change those."""
+
+    def __init__(
+        self, setup: Setup, engine: object, homes: Callable[[], Homes], saves_plain: bool
+    ) -> None:
+        self._engine = engine  # The model holds its masks, and so keeps their schedule alive.
+        self._model, self._homes = setup.network.model, homes
+        self._followers, self._layouts = setup.followers, setup.network.layouts
+        self._aliases = aliases_of(setup.slots)
+        self.saves_plain = saves_plain
+        self.adopts_loaded_zeros = saves_plain
+        """Whether a plain checkpoint brings its zeros as masks, as a framework's own ones must."""
+        self.remembers_loads = False
+        self._loaded: dict[Mask, Tensor] = {}
+        self._was_saved_plain = False
+        self._projecting: RemovableHandle | None = None
+        self.writes = 0
+        captures = any(scheduler.uses_gradients for scheduler in setup.schedulers)
+        self.targets = {
+            name: MaskedTensor(setup.slots[name], mask, self, captures)
+            for name, mask in setup.network.parametrizations.items()
+        }
+        self.tensors = self.targets | {
+            name: MaskedTensor(setup.slots[name], Mask(setup.slots[name].parameter), self, False)
+            for name in self._followers
+        }
+        self.latent = [(t, t.latent) for t in self.targets.values() if t.latent is not None]
+        self.derived = [(tensor, mask) for tensor, mask in self.latent if mask.is_derived]
+        self.captures = [c for t in self.targets.values() if (c := t.parametrization.capture)]
+        self.follow_sharding()
+
+    @property
+    def is_sharded(self) -> bool:
+        return self._projecting is not None
+
+    @property
+    def is_saved_without_masks(self) -> bool:
+        return self.saves_plain or self._was_saved_plain
+
+    def added(self) -> dict[Tensor, Sequence[Tensor]]:
+        """For each weight that has any, the parameters that the method adds beside it."""
+        return {t.parameter: own for t, mask in self.latent if (own := list(mask.parameters()))}
+
+    def present_names(self) -> dict[str, str]:
+        """For each tensor that is still part of the model, the name that it has there now."""
+        return present_names(self._model, {n: t.parametrization for n, t in self.tensors.items()})
+
+    def copies(self) -> Masks:
+        now = self.present_names()
+        return {now.get(name, name): tensor.mask.clone() for name, tensor in self.tensors.items()}
+
+    def report(self, example: Any) -> Report:
+        now = self.present_names()
+        masks = {new: self.tensors[name].mask for name, new in now.items()}
+        targets = [now[name] for name in self.targets if name in now]
+        if example is None:
+            return build_report(self._model, masks, targets, None, {})
+        connected = connected_masks(self._model, masks, example)
+        return build_report(
+            self._model, masks, targets, weight_uses(self._model, example), connected
+        )
+
+    def checked(self, masks: Mapping[str, Tensor]) -> Masks:
+        parameters = {name: tensor.parameter for name, tensor in self.tensors.items()}
+        aliases = self._aliases
+        if isinstance(masks, Mapping) and not masks.keys() <= aliases.keys():
+            aliases = {now: name for name, now in self.present_names().items()} | aliases
+        return checked_masks(masks, parameters, aliases)
+
+    def checked_and_complete(self, masks: Mapping[str, Tensor]) -> Masks:
+        masks = self.checked(masks)
+        masks = follower_masks(masks, self._followers, self._layouts) | masks
+        if missing := self.tensors.keys() - masks.keys():
+            raise UsageError(f"The state has no mask for {', '.join(map(repr, sorted(missing)))}.")
+        return masks
+
+    def write(self, masks: Masks, agreed: bool = False) -> None:
+        """Rank 0's masks count, unless all ranks are known to have `agreed` on them."""
+        masks = follower_masks(masks, self._followers, self._layouts) | masks
+        self.writes += 1
+        homes = self._homes()
+        for batch in in_batches({name: masks[name]} for name in sorted(masks)):
+            if not agreed:
+                sent = [name for name, mask in batch.items() if not is_sharded(mask)]
+                batch |= zip(sent, ranks.tensors_from_main([batch[n] for n in sent]), strict=True)
+            for name, mask in batch.items():
+                self.tensors[name].write(mask, homes)
+
+    def restore(self, masks: Masks, latent: Mapping[str, Tensor] | None = None) -> None:
+        """Take saved masks, and leave the optimizer's state alone, which is saved beside them."""
+        self.writes += 1
+        for name, tensor in self.tensors.items():
+            mask, stored = tensor.parametrization, tensor.parameter
+            if (loaded := self._loaded.pop(mask, None)) is not None and not mask.is_sharded:
+                # The weights came first, and the masks of that moment dropped some of them.
+                stored.copy_(torch.where(mask.mask, stored, loaded.to(stored)))
+            mask.write(masks[name])
+            tensor.project()
+        if latent is not None:
+            for name, values in self._latent_tensors().items():
+                values.copy_(latent[name])
+
+    def hidden_from_plain_state(self) -> dict[str, dict[str, Tensor]]:
+        """What a state dict with stock keys lacks."""
+        masks = {name: tensor.mask for name, tensor in self.tensors.items()}
+        return {"masks": masks, "latent": self._latent_tensors()}
+
+    def note_plain_save(self) -> None:
+        self._was_saved_plain = True
+
+    def note_plain_load(self, mask: Mask, values: Tensor) -> Tensor:
+        """Returns the values to store."""
+        if self.adopts_loaded_zeros:
+            kept = (values != 0).to(mask.mask.device)
+            if mask.keeps_pruned_values or count_kept(kept & ~mask.mask):
+                mask.write(kept)
+                self.writes += 1
+            return mask.stored_for(values.to(mask.mask.device))
+        if self.remembers_loads and not mask.keeps_pruned_values:
+            self._loaded[mask] = values
+        return values
+
+    def after_step(self) -> None:
+        self._was_saved_plain = False
+        self._loaded.clear()
+        for tensor, mask in self.derived:
+            mask.refresh(tensor.parameter.detach())
+
+    def reset_pruned_state(self) -> None:
+        for optimizer, groups in self._homes():
+            for tensor in self.tensors.values():
+                tensor.reset_pruned_state(optimizer, groups)
+
+    def follow_sharding(self) -> None:
+        for tensor in self.tensors.values():
+            if tensor.needs_sharding():
+                tensor.follow_sharding()
+        if not self.is_sharded and any(t.parametrization.is_sharded for t in self.tensors.values()):
+            # FSDP2 gathers the shards without reading `weight`, so they are zeroed beforehand.
+            self._projecting = self._model.register_forward_pre_hook(self._project, prepend=True)
+
+    def warn_of_replaced_layers(self) -> None:
+        if gone := self.tensors.keys() - self.present_names().keys():
+            warnings.warn(
+                f"{', '.join(sorted(gone))} left the model after st.sparsify, and whatever took "
+                "its place is not masked. Replace or resize layers first.",
+                stacklevel=2,
+            )
+
+    def remove(self) -> None:
+        if self._projecting is not None:
+            self._projecting.remove()
+        for tensor in self.tensors.values():
+            tensor.remove()
+
+    def _project(self, *_: object) -> None:
+        for tensor in self.tensors.values():
+            tensor.project()
+
+    def _latent_tensors(self) -> dict[str, Tensor]:
+        return {
+            f"{name}.{key}": values
+            for name, tensor in self.targets.items()
+            if tensor.latent is not None
+            for key, values in {
+                "stored": tensor.parameter.detach(),
+                **tensor.latent.state_dict(),
+            }.items()
+        }

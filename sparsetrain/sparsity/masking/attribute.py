@@ -1,0 +1,89 @@
+"""Reading and assigning a masked attribute, such as `module.weight`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparsetrain.errors import UsageError
+from sparsetrain.sparsity.layers.sharding import TENSOR_PARALLELISM, is_sharded
+from sparsetrain.sparsity.masking.capture import GradientGuard
+from sparsetrain.sparsity.masking.write_through import WriteThrough, resize_refusal
+from sparsetrain.torch_internals import (
+    is_jit_tracing,
+    is_under_torch_func,
+    own_modules,
+    own_parameters,
+    refresh_recurrent_caches,
+)
+
+
+def read(module: nn.Module, key: str) -> Tensor:
+    """The weight that the forward pass uses, as a tensor on which writes last.
+
+    As a rule that is the stored parameter itself: its gradient is masked by a hook, and whatever
+    was written to its pruned entries is zeroed here. Unlike torch's own property, this one ignores
+    `parametrize.cached()`, whose entries leak between copies of a model.
+    """
+    # Module calls and attribute lookups would cost a small network several percent a step.
+    chain = own_modules(own_modules(module)["parametrizations"])[key]
+    links = own_modules(chain)
+    mask, stored = links["0"], own_parameters(chain).get("original")
+    weight: Tensor
+    if len(links) > 1 or stored is None:
+        weight = chain()
+    elif torch.compiler.is_compiling() or is_jit_tracing():
+        weight = mask.forward(stored)
+    elif mask.can_hand_out(stored):
+        mask.zero_pruned(weight := stored)
+    elif is_under_torch_func():
+        weight = mask.forward(stored)
+    elif mask.editing or is_sharded(stored) != mask.is_sharded:
+        # FSDP2 has gathered it from shards that are masked, or has only just sharded it.
+        weight = stored
+    elif stored.shape != mask.mask.shape:
+        raise UsageError(resize_refusal(mask.mask.shape, stored.shape))
+    elif mask.is_sharded:
+        mask.zero_pruned(weight := stored)
+    elif stored.is_meta or not isinstance(stored, nn.Parameter):
+        weight = chain()  # The call lets Accelerate fetch a weight that it has offloaded.
+    else:
+        weight = WriteThrough.of(mask.forward(stored), stored, mask)
+    return weight
+
+
+def assign(module: nn.Module, key: str, value: Any) -> None:
+    """A parameter takes the place of the stored one, as on a stock module. A tensor is copied."""
+    chain = own_modules(own_modules(module)["parametrizations"])[key]
+    mask, stored = chain[0], chain.original
+    if value is stored or (
+        isinstance(value, WriteThrough) and value.source.stored is stored and not value.is_view
+    ):
+        return
+    if not isinstance(value, Tensor):
+        raise UsageError(removal_refusal(key))
+    if value.shape != stored.shape:
+        raise UsageError(
+            f"{key!r} has shape {tuple(stored.shape)}. {resize_refusal(stored.shape, value.shape)}"
+        )
+    if mask.is_sharded and isinstance(value, nn.Parameter):  # FSDP2 swaps in what it has gathered.
+        own_parameters(chain)["original"] = value
+    elif is_sharded(value) and not mask.is_sharded:
+        raise UsageError(TENSOR_PARALLELISM)
+    elif isinstance(value, nn.Parameter) and not isinstance(value, WriteThrough):
+        if GradientGuard.is_on(value) and not mask.guards(value):
+            raise UsageError(
+                f"{key!r} cannot be tied to a weight that has a mask of its own. Tie them before "
+                "st.sparsify, which then gives them one mask."
+            )
+        value.data = mask.stored_for(value.data)
+        chain.original = value
+        refresh_recurrent_caches(module)
+    else:
+        stored.detach().copy_(value.detach())
+        if not mask.keeps_pruned_values:
+            mask.zero_pruned(stored)
+
+
+def removal_refusal(key: str) -> str:
+    return f"{key!r} is masked. To remove it, first call sparsifier.remove() or st.bake."

@@ -1,0 +1,38 @@
+"""The keyword arguments of `sparsify`, which the framework callbacks take too."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch.amp.grad_scaler import GradScaler
+
+from sparsetrain.errors import UsageError
+from sparsetrain.sparsity.layers.targets import Globs
+from sparsetrain.sparsity.parts.network import Loss
+
+
+@dataclass(frozen=True)
+class Options:
+    """`sparsify` explains each."""
+
+    total_steps: int | None = None
+    steps_per_epoch: int | None = None
+    include: Globs | None = None
+    exclude: Globs = ()
+    seed: int | None = None
+    scaler: GradScaler | None = None
+    loss: Loss | None = None
+    example: Any = None
+    backend: str = "masked"
+    process_group: Any = None
+
+    def __post_init__(self) -> None:
+        if self.backend not in ("masked", "sparse"):
+            raise UsageError(f"There is no backend {self.backend!r}. Choose 'masked' or 'sparse'.")
+        for name, count, least in (
+            ("total_steps", self.total_steps, 0),
+            ("steps_per_epoch", self.steps_per_epoch, 1),
+        ):
+            if count is not None and not (count >= least and count == int(count)):
+                raise UsageError(
+                    f"{name} must be a whole number of at least {least}, not {count!r}."
+                )

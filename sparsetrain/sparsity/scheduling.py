@@ -1,0 +1,142 @@
+"""The clock, and running the pruning schedulers when it says that they are due."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from sparsetrain.errors import UsageError
+from sparsetrain.sparsity.first_masks import Setup, warn_of_empty_layers
+from sparsetrain.sparsity.layers.names import Masks
+from sparsetrain.sparsity.layers.sharding import count_kept
+from sparsetrain.sparsity.mask_set import MaskSet
+from sparsetrain.sparsity.masking.dense_gradients import in_batches, take_dense_gradients
+from sparsetrain.sparsity.parts.network import Network, gathering
+from sparsetrain.sparsity.parts.running import new_masks, view_for
+
+
+@dataclass(frozen=True)
+class MaskUpdate:
+    """How much one update changed the masks."""
+
+    step: int
+    pruned: int
+    grown: int
+
+
+class Scheduling:
+    def __init__(self, masks: MaskSet, setup: Setup) -> None:
+        self._masks, self._schedulers = masks, setup.schedulers
+        self._base = replace(setup.network, weights={}, masks={})
+        self.step = 0
+        self.last_update: MaskUpdate | None = None
+        self.armed = False
+        """Whether the next step captures the dense gradient."""
+        self._postponed: int | None = None
+
+    def record(self) -> dict[str, Any]:
+        return {
+            "step": self.step,
+            "seed": self._base.seed,
+            "postponed": self._postponed,
+            "last_update": None if self.last_update is None else dict(vars(self.last_update)),
+        }
+
+    def scheduler_states(self) -> list[dict[str, Tensor]]:
+        return [scheduler.state_dict() for scheduler in self._schedulers]
+
+    def load(self, record: Mapping[str, Any], states: Sequence[Mapping[str, Tensor]]) -> None:
+        if [saved.keys() for saved in states] != [own.keys() for own in self.scheduler_states()]:
+            raise UsageError("The state was saved under another method.")
+        for scheduler, saved in zip(self._schedulers, states, strict=True):
+            scheduler.load_state_dict(saved)
+        self.step, self._postponed = record["step"], record["postponed"]
+        self.last_update = record["last_update"] and MaskUpdate(**record["last_update"])
+        self._base = replace(self._base, seed=record["seed"])
+
+    def arm(self) -> None:
+        self.armed = any(
+            scheduler.wants_gradients(step)
+            for scheduler in self._schedulers
+            for step in (self.step + 1, self._postponed)
+            if step is not None
+        )
+        for capture in self._masks.captures:
+            capture.armed = self.armed
+
+    def tick(self) -> bool:
+        """Count a step. Returns whether `run` has anything to do."""
+        self.step += 1
+        if any(scheduler.is_due(self.step) for scheduler in self._schedulers):
+            self._postponed = self.step
+        return self.armed or self._postponed is not None
+
+    def run(self, loss_scale: float) -> MaskUpdate | None:
+        """Show the schedulers this step's dense gradient, and make the update if one is due."""
+        gradients = take_dense_gradients(self._masks.targets, loss_scale) if self.armed else {}
+        if self.armed and not gradients and self._postponed is not None:
+            raise UsageError(
+                "A mask update needs the dense gradient, but no backward() reached the masked "
+                "weights since the last step."
+            )
+        for scheduler in self._schedulers if gradients else ():
+            scheduler.observe(view_for(scheduler, self._network(self.step, gradients)))
+        if (due := self._postponed) is None:
+            return None
+        if any(count_kept(~gradient.isfinite()) for gradient in gradients.values()):
+            warnings.warn(
+                "A mask update waits for the next step, since the dense gradient is not finite.",
+                stacklevel=2,
+            )
+            return None
+        self._postponed = None
+        self.last_update = self._update(due, gradients)
+        return self.last_update
+
+    def _update(self, due: int, gradients: dict[str, Tensor]) -> MaskUpdate:
+        """A layer's old mask and its gradient are dropped as soon as it is done, to save memory."""
+        targets, changes = self._masks.targets, _Changes()
+        plans = [
+            (each, amount) for each in self._schedulers if (amount := each.plan(due)) is not None
+        ]
+        before: Masks = {}
+        for number, (scheduler, amount) in enumerate(plans, 1):
+            for batch in in_batches(new_masks(scheduler, self._network(due, gradients), amount)):
+                masks = self._masks.checked(batch)
+                names = [name for name in masks if name in targets]
+                before |= {name: targets[name].mask.clone() for name in names if name not in before}
+                # Ranks that share shards have gathered the same values, and so agree.
+                self._masks.write(masks, agreed=self._masks.is_sharded)
+                for name in names if number == len(plans) else ():
+                    changes.add(name, before.pop(name), targets[name].mask)
+                    gradients.pop(name, None)
+        for name, old in before.items():
+            changes.add(name, old, targets[name].mask)
+        warn_of_empty_layers(changes.emptied)
+        return MaskUpdate(self.step, changes.pruned, changes.grown)
+
+    def _network(self, step: int, gradients: Mapping[str, Tensor]) -> Network:
+        targets = self._masks.targets.items()
+        return replace(
+            self._base,
+            weights=gathering({name: tensor.parameter.detach() for name, tensor in targets}),
+            masks=gathering({name: tensor.mask for name, tensor in targets}),
+            step=step,
+            gradients=gathering(gradients),
+            is_sharded=self._masks.is_sharded,
+        )
+
+
+class _Changes:
+    def __init__(self) -> None:
+        self.pruned = self.grown = 0
+        self.emptied: list[str] = []
+
+    def add(self, name: str, old: Tensor, new: Tensor) -> None:
+        was_kept, is_kept, stayed = count_kept(old), count_kept(new), count_kept(old & new)
+        self.pruned += was_kept - stayed
+        self.grown += is_kept - stayed
+        if was_kept and not is_kept:
+            self.emptied.append(name)

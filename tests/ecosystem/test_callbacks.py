@@ -1,0 +1,222 @@
+"""SparsityCallback under the Trainers of transformers and of Lightning."""
+
+import lightning
+import peft
+import pytest
+import torch
+import transformers
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
+from lightning.pytorch.loggers import CSVLogger
+
+import sparsetrain as st
+from sparsetrain.integrations import lightning as for_lightning
+from sparsetrain.integrations import transformers as for_transformers
+from tests.support import assert_same_tensors, same_bits, sheet
+from tests.support.language_models import language_model, tokens
+
+METHODS = {
+    "gmp": st.methods.gmp(0.8, interval=2),
+    "rigl": st.methods.rigl(0.8, interval=2),
+    "snfs": st.methods.snfs(0.8, interval=2, init="sparse_fan_in"),
+    "movement": st.methods.movement(0.8),
+    "str": st.methods.str(logit=-4.0),
+}
+RESUMED = [(kind, name) for kind in ("gpt2", "llama") for name in ("gmp", "rigl")]
+RESUMED += [("llama", name) for name in ("snfs", "movement", "str")]
+ROWS = [{"input_ids": row, "labels": row} for step in range(6) for row in tokens(step)]
+OLD_TOKENS = (torch.arange(64) < 60)[:, None].expand(64, 32)
+
+
+def plain(model):
+    return st.bake(model).state_dict()
+
+
+def hugging_face(model, callbacks, folder="out", optimizer=None, **more):
+    arguments = {
+        **{"max_steps": 12, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2},
+        **{"learning_rate": 0.01, "weight_decay": 0.1, "save_steps": 5, "logging_steps": 4},
+        **{"report_to": [], "use_cpu": True, "disable_tqdm": True, **more},
+    }
+    return transformers.Trainer(
+        model,
+        transformers.TrainingArguments(folder, **arguments),
+        train_dataset=ROWS,
+        eval_dataset=ROWS[:4],
+        callbacks=callbacks,
+        optimizers=(optimizer, None),
+    )
+
+
+@pytest.mark.parametrize(("kind", "name"), RESUMED)
+def test_trainer_resumes_bit_for_bit(kind, name):
+    whole, resumed = (
+        for_transformers.SparsityCallback(METHODS[name], exclude="last") for _ in "ab"
+    )
+    hugging_face(first := language_model(kind), [whole]).train()
+    hugging_face(second := language_model(kind, seed=1), [resumed], "b").train("out/checkpoint-5")
+    assert whole.sparsifier.step == resumed.sparsifier.step == 12
+    assert whole.sparsifier.report().masked_sparsity > (0 if name == "str" else 0.799)
+    assert_same_tensors(resumed.sparsifier.masks, whole.sparsifier.masks)
+    assert_same_tensors(plain(second), plain(first))
+    assert_same_tensors(type(first).from_pretrained("out/checkpoint-12").state_dict(), plain(first))
+
+
+@pytest.mark.parametrize("name", ["rigl", "movement"])
+def test_trainer_resumes_a_model_that_was_masked_by_hand(name):
+    ends = []
+    for folder, checkpoint in (("a", None), ("b", "a/checkpoint-5")):
+        optimizer = torch.optim.AdamW((model := language_model("llama")).parameters())
+        st.sparsify(model, optimizer, METHODS[name], total_steps=12)
+        hugging_face(model, [], folder, optimizer).train(checkpoint)
+        ends.append(plain(model))
+    assert_same_tensors(*ends)
+
+
+def test_the_same_trainer_can_go_back_to_a_checkpoint():
+    trainer = hugging_face(
+        language_model("llama"), [for_transformers.SparsityCallback(METHODS["movement"])]
+    )
+    trainer.train()
+    first = plain(trainer.model)
+    trainer.train("out/checkpoint-5")
+    assert_same_tensors(plain(trainer.model), first)
+
+
+def test_trainers_loggers_get_the_sparsity_and_old_tokens_stay_frozen():
+    class Logger(transformers.TrainerCallback):
+        def on_log(self, args, state, control, logs, **_):
+            seen.append(logs["masked_sparsity"])
+
+    model, seen = language_model("gpt2"), []
+    before = model.lm_head.weight.detach().clone()
+    frozen = {"lm_head.weight": OLD_TOKENS}
+    trainer = hugging_face(
+        model, [Logger(), for_transformers.SparsityCallback(METHODS["gmp"], frozen=frozen)]
+    )
+    trainer.train()
+    assert seen == [row["masked_sparsity"] for row in trainer.state.log_history]
+    assert 0 < seen[0] < seen[-1] == pytest.approx(0.8, abs=1e-3)
+    assert torch.equal(model.lm_head.weight == before, OLD_TOKENS)
+
+
+def test_the_best_checkpoint_comes_back_with_its_own_masks():
+    best = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 5}
+    worst_loss = {"metric_for_best_model": "loss", "greater_is_better": True}
+    callback = for_transformers.SparsityCallback(st.methods.gmp(0.8, end="100%"))
+    trainer = hugging_face(model := language_model("llama"), [callback], **best, **worst_loss)
+    with pytest.warns(UserWarning, match="best checkpoint, which is now loaded"):
+        trainer.train()
+    saved = type(model).from_pretrained(trainer.state.best_model_checkpoint)
+    assert_same_tensors(plain(model), saved.state_dict())
+
+
+def test_adapters_resume_over_a_base_that_is_being_pruned():
+    ends = []
+    for folder, checkpoint in (("a", None), ("b", "a/checkpoint-5")):
+        model = peft.get_peft_model(
+            language_model("llama"), peft.LoraConfig(target_modules=["q_proj"])
+        )
+        hugging_face(model, [for_transformers.SparsityCallback(METHODS["gmp"])], folder).train(
+            checkpoint
+        )
+        ends.append(plain(model))
+    assert_same_tensors(*ends)
+
+
+@pytest.mark.parametrize(
+    ("earlier", "message"), [(None, "no state of"), ("rigl", "another method")]
+)
+def test_trainer_refuses_a_checkpoint_of_something_else(earlier, message):
+    callbacks = [for_transformers.SparsityCallback(METHODS[earlier])] if earlier else []
+    hugging_face(language_model("llama"), callbacks).train()
+    model, callback = language_model("llama"), for_transformers.SparsityCallback(METHODS["gmp"])
+    with pytest.raises(st.UsageError, match=message):
+        hugging_face(model, [callback], "b").train("out/checkpoint-5")
+    assert type(model.lm_head) is torch.nn.Linear
+
+
+class Language(lightning.LightningModule):
+    def __init__(self, kind="llama", seed=0):
+        super().__init__()
+        self.save_hyperparameters()
+        self.net = language_model(kind, seed)
+
+    def training_step(self, batch):
+        return self.net(**batch).loss
+
+    def test_step(self, batch):
+        self.log("loss", self.training_step(batch))
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), 0.01)
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / 12)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+LOADER = torch.utils.data.DataLoader(ROWS[:16], batch_size=2)
+
+
+def fit(module, callbacks, checkpoint=None, **more):
+    arguments = {"max_epochs": 3, "accumulate_grad_batches": 2, "gradient_clip_val": 1}
+    quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
+    trainer = lightning.Trainer(accelerator="cpu", callbacks=callbacks, **arguments, **quiet | more)
+    trainer.fit(module, LOADER, ckpt_path=checkpoint)
+    return trainer
+
+
+def every_epoch(**more):
+    return ModelCheckpoint("saved", "{epoch}", save_top_k=-1, **more)
+
+
+@pytest.mark.parametrize(("kind", "name"), RESUMED)
+def test_lightning_resumes_bit_for_bit(kind, name):
+    whole, resumed = (for_lightning.SparsityCallback(METHODS[name], exclude="last") for _ in "ab")
+    fit(first := Language(kind), [whole, every_epoch()])
+    fit(second := Language(kind, seed=1), [resumed], "saved/epoch=0.ckpt")
+    assert whole.sparsifier.step == resumed.sparsifier.step == 12
+    assert whole.sparsifier.report().masked_sparsity > (0 if name == "str" else 0.799)
+    assert_same_tensors(resumed.sparsifier.masks, whole.sparsifier.masks)
+    assert_same_tensors(plain(second), plain(first))
+    assert_same_tensors(
+        Language.load_from_checkpoint("saved/epoch=2.ckpt").state_dict(), plain(first)
+    )
+
+
+def test_lightning_logs_freezes_and_tests_an_earlier_checkpoint_as_it_was():
+    module, frozen = Language(), {"net.model.embed_tokens.weight": OLD_TOKENS}
+    before = module.net.model.embed_tokens.weight.detach().clone()
+    callbacks = [
+        for_lightning.SparsityCallback(METHODS["rigl"], frozen=frozen),
+        every_epoch(save_weights_only=True),
+    ]
+    trainer = fit(module, callbacks, logger=CSVLogger("logs", version=0), log_every_n_steps=4)
+    assert same_bits(module.net.model.embed_tokens.weight[:60], before[:60])
+    logged = [float(row["sparsity"]) for row in sheet("logs/lightning_logs/version_0/metrics.csv")]
+    assert logged == pytest.approx([0.8] * 3, abs=1e-3)
+    trainer.test(module, LOADER, ckpt_path="saved/epoch=0.ckpt", verbose=False)
+    assert_same_tensors(
+        plain(module), Language.load_from_checkpoint("saved/epoch=0.ckpt").state_dict()
+    )
+
+
+def test_lightnings_own_wrapper_is_followed():
+    class ByHand(Language):
+        def on_train_start(self):
+            self.sparsifier = st.sparsify(
+                self.net, self.optimizers(), METHODS["gmp"], total_steps=12
+            )
+
+    fit(module := ByHand(), [])
+    assert module.sparsifier.report().masked_sparsity == pytest.approx(0.8, abs=1e-3)
+
+
+def test_mistakes_are_named():
+    for arguments, options, message in (
+        ((), {}, "needs a method"),
+        ((st.methods.gmp,), {}, "must be a Method"),
+        ((METHODS["gmp"],), {"exlude": "last"}, "Did you mean 'exclude'"),
+    ):
+        with pytest.raises(st.UsageError, match=message):
+            for_lightning.SparsityCallback(*arguments, **options)
+    with pytest.raises(st.UsageError, match="WeightAveraging copies the model"):
+        fit(Language(), [for_lightning.SparsityCallback(METHODS["gmp"]), WeightAveraging()])

@@ -1,0 +1,140 @@
+"""Saved models load without sparsetrain, and a schedule comes back with its optimizer."""
+
+import copy
+import subprocess
+import sys
+
+import peft
+import pytest
+import torch
+import transformers
+
+import sparsetrain as st
+from tests.support import assert_same_tensors, mlp, sgd, train
+from tests.support.language_models import language_model, tokens
+
+
+@pytest.mark.parametrize(
+    ("kind", "method", "include"),
+    [
+        ("gpt2", st.methods.magnitude(0.5), None),
+        ("gpt2", st.methods.magnitude(0.5), "*"),
+        ("gpt2", st.methods.dpf(0.5, end=0), "*"),
+        ("llama", st.methods.str(logit=-4.0, logit_decay=0.1), None),
+        ("mixtral", st.methods.static(0.5), None),
+    ],
+)
+@pytest.mark.parametrize("how", ["whole", "a part", "a given state", "a copy"])
+def test_from_pretrained_gives_the_masked_model(kind, method, include, how):
+    model = language_model(kind).eval()
+    part = model.base_model if how == "a part" else model
+    st.sparsify(part, None, method, include=include)
+    name, norm = next((n, p) for n, p in part.named_parameters() if p.dim() == 1)
+    st.freeze(part, None, frozen={name: norm > 0})
+    given = {"state_dict": model.state_dict()} if how == "a given state" else {}
+    (copy.deepcopy(model) if how == "a copy" else model).save_pretrained("saved", **given)
+    loaded, faults = type(model).from_pretrained("saved", output_loading_info=True)
+    assert not any(faults.values())
+    assert torch.equal(loaded(tokens()).logits, model(tokens()).logits)
+    assert any("parametrizations" in key for key in model.state_dict())
+    assert "save_pretrained" not in vars(st.bake(model))
+
+
+def test_a_plain_state_dict_is_the_baked_models():
+    st.sparsify(model := mlp(), None, st.methods.movement(0.5, start=0, end=0))
+    st.freeze(model, None, frozen={"0.bias": model[0].bias > 0})
+    assert_same_tensors(st.plain_state_dict(model), st.bake(model).state_dict())
+
+
+def started(method, with_optimizer=True):
+    optimizer = torch.optim.Adam((model := mlp()).parameters(), 0.01)
+    return (
+        model,
+        optimizer,
+        st.sparsify(model, optimizer if with_optimizer else None, method, total_steps=20),
+    )
+
+
+@pytest.mark.parametrize("attached", ["before", "after"])
+@pytest.mark.parametrize("name", ["gmp", "rigl", "snfs", "acdc"])
+def test_the_model_and_the_optimizer_are_all_that_a_resume_needs(name, attached):
+    method = getattr(st.methods, name)(0.7)
+    model, optimizer, _ = started(method)
+    train(model, optimizer, 7)
+    torch.save([model.state_dict(), optimizer.state_dict()], "checkpoint.pt")
+    train(model, optimizer, 13, first=7)
+    resumed, second, sparsifier = started(method, with_optimizer=attached == "before")
+    for part, state in zip((resumed, second), torch.load("checkpoint.pt"), strict=True):
+        part.load_state_dict(state)
+    sparsifier.attach(second)
+    assert sparsifier.step == 7
+    train(resumed, second, 13, first=7)
+    assert_same_tensors(resumed.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("other", [st.methods.gmp(0.8), st.methods.rigl(0.7), st.methods.dpf(0.7)])
+def test_the_state_of_another_method_or_sparsity_is_refused(other):
+    model, optimizer, sparsifier = started(st.methods.gmp(0.7))
+    train(model, optimizer, 7)
+    _, second, theirs = started(other)
+    for loader, saved in ((theirs, sparsifier), (second, optimizer)):
+        with pytest.raises(st.UsageError, match="another method or sparsity"):
+            loader.load_state_dict(saved.state_dict())
+    assert (theirs.step, second.state) == (0, {})
+
+
+def test_rewinding_an_optimizer_leaves_the_masks_alone():
+    model, optimizer, sparsifier = started(st.methods.magnitude(0.2))
+    initial = copy.deepcopy((st.bake(model).state_dict(), optimizer.state_dict()))
+    ticket = st.sparsify(mlp(1), None, st.methods.magnitude(0.8)).masks
+    sparsifier.set_masks(ticket)
+    model.load_state_dict(initial[0]), optimizer.load_state_dict(initial[1])
+    assert_same_tensors(sparsifier.masks, ticket)
+    started(st.methods.fixed(ticket))[1].load_state_dict(initial[1])
+
+
+def test_a_dense_runs_optimizer_state_finds_its_parameters():
+    train(dense := mlp(), first := sgd(dense), 3)
+    sparsifier = st.sparsify(model := mlp(), None, st.methods.magnitude(0.5))
+    sparsifier.attach(second := sgd(model))
+    second.load_state_dict(first.state_dict())
+    for name, parameter in dense.named_parameters():
+        assert_same_tensors(second.state[model.get_parameter(name)], first.state[parameter])
+
+
+def test_importing_sparsetrain_loads_no_framework():
+    frameworks = {"transformers", "lightning", "peft", "accelerate", "timm"}
+    check = f"import sys, sparsetrain; sys.exit(len({frameworks} & sys.modules.keys()))"
+    assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+LOAD_ALONE = """
+import sys, torch, transformers
+sys.modules["sparsetrain"] = None
+model = transformers.AutoModelForCausalLM.from_pretrained("merged")
+masks, text = torch.load("checks.pt")
+assert all(torch.equal(model.get_parameter(name) != 0, mask) for name, mask in masks.items())
+print(model(text, labels=text).loss.item())
+"""
+
+
+def test_distilgpt2_is_pruned_tuned_merged_and_loaded_without_sparsetrain():
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
+    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    sentence = "A winning ticket is a sparse subnetwork that trains as well as the dense one."
+    text = tokenizer(sentence, return_tensors="pt").input_ids
+    sparsifier = st.sparsify(model, None, st.methods.magnitude(0.5, "uniform"))
+    assert len(sparsifier.masks) == 24
+    torch.save((sparsifier.masks, text), "checks.pt")
+    before = model(text, labels=text).loss.item()
+    config = peft.LoraConfig(target_modules=["c_attn", "c_fc"], fan_in_fan_out=True)
+    adapted = peft.get_peft_model(model, config)
+    optimizer = torch.optim.AdamW([p for p in adapted.parameters() if p.requires_grad], 3e-3)
+    for _ in range(6):
+        optimizer.zero_grad()
+        adapted(text, labels=text).loss.backward()
+        optimizer.step()
+    adapted.merge_and_unload().save_pretrained("merged")
+    after = float(subprocess.check_output([sys.executable, "-c", LOAD_ALONE]))
+    print(before, after)
+    assert after < before - 0.1

@@ -1,0 +1,234 @@
+"""What is written to a masked weight acts on its kept entries, as on a stock module."""
+
+import copy
+import gc
+import io
+import weakref
+
+import accelerate
+import peft
+import pytest
+import torch
+from torch import nn
+from torch.optim import swa_utils
+
+import sparsetrain as st
+from tests.support import assert_same_tensors, batch, loss_of, mlp, sgd, stored, train
+from tests.support.language_models import language_loss, language_model, train_on_tokens
+
+METHODS = {
+    "magnitude": st.methods.magnitude(0.5),
+    "rigl": st.methods.rigl(0.5, interval=2),
+    "dpf": st.methods.dpf(0.5, end=0),
+    "edge_popup": st.methods.edge_popup(),
+    "str": st.methods.str(logit=-2.0),
+}
+
+
+def add_to_data(layer):
+    layer.weight.data += 1
+
+
+def set_data(layer):
+    layer.weight.data = torch.full((12, 8), 3.0)
+
+
+@torch.no_grad()
+def write_to_views(layer):
+    layer.weight[0] = 2
+    layer.weight[1:].T[2].fill_(4)
+    layer.weight.data.view(-1)[-9:].mul_(5)
+
+
+def assign_a_parameter(layer):
+    layer.weight = nn.Parameter(torch.full((12, 8), 3.0))
+
+
+WRITES = [
+    *(add_to_data, set_data, write_to_views, assign_a_parameter, nn.Linear.reset_parameters),
+    *(lambda layer: nn.init.normal_(layer.weight), lambda layer: nn.init.orthogonal_(layer.weight)),
+]
+
+
+def sparsified(name, model=None):
+    model = mlp() if model is None else model
+    optimizer = sgd(model)
+    return model, optimizer, st.sparsify(model, optimizer, METHODS[name], total_steps=20)
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_write_gives_the_stock_result_on_the_kept_entries(name, write, copied):
+    model, _, sparsifier = sparsified(name)
+    model, stock = copy.deepcopy(model) if copied else model, st.bake(model)
+    for each in (model, stock):
+        torch.manual_seed(3)
+        write(each[0])
+    kept = sparsifier.masks["0.weight"]
+    torch.testing.assert_close(model[0].weight[kept], stock[0].weight[kept])
+    if (name, write) != ("str", assign_a_parameter):  # STR's mask follows from the new values.
+        assert not model[0].weight[~kept].any()
+
+
+@pytest.mark.parametrize("name", ["magnitude", "rigl", "dpf"])
+def test_requires_grad_hooks_and_grad_are_those_of_the_parameter(name):
+    model, _, sparsifier = sparsified(name)
+    model.requires_grad_(False)
+    model[0].weight.requires_grad = True
+    model[0].weight.register_hook((seen := []).append)
+    loss_of(model).backward()
+    assert model[0].weight.grad is stored(model[0]).grad
+    assert torch.equal(seen[0], model[0].weight.grad)
+    assert model[0].weight.grad[~sparsifier.masks["0.weight"]].any() == (name == "dpf")
+
+
+def test_a_loss_on_the_parameters_themselves_is_masked_too():
+    model, _, sparsifier = sparsified("magnitude")
+    sum(parameter.sum() for parameter in model.parameters()).backward()
+    assert torch.equal(model[0].weight.grad, sparsifier.masks["0.weight"].float())
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_training_goes_on_alike_after_a_load_that_assigns(plain):
+    ends = []
+    for assign in (False, True):
+        model, _, sparsifier = sparsified("rigl")
+        state = copy.deepcopy((st.bake(model) if plain else model).state_dict())
+        model.load_state_dict(state, assign=assign)
+        sparsifier.attach(optimizer := sgd(model))
+        nn.init.constant_(model[2].weight, 0.1)
+        train(model, optimizer, 6)
+        ends.append(model.state_dict())
+    assert_same_tensors(*ends)
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_fusing_batch_norm_keeps_the_function(name):
+    model, _, _ = sparsified(name, nn.Sequential(nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4)))
+    inputs = torch.randn(8, 4, 6, 6)
+    model(3 * inputs)
+    fused = nn.utils.fuse_conv_bn_eval(*model.eval())
+    torch.testing.assert_close(fused(inputs), model(inputs))
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+@pytest.mark.parametrize(
+    ("options", "safe_merge"),
+    [({}, False), ({}, True), ({"use_dora": True}, False), ({"init_lora_weights": "pissa"}, False)],
+)
+def test_merging_an_adapter_gives_the_stock_merge_under_the_masks(kind, options, safe_merge):
+    model = language_model(kind)
+    sparsifier = st.sparsify(model, None, st.methods.magnitude(0.5, "uniform"))
+    masks, merged = sparsifier.masks, []
+    targets = {"target_modules": ["c_fc", "up_proj"], "fan_in_fan_out": kind == "gpt2"}
+    for each in (model, st.bake(model)):
+        torch.manual_seed(1)
+        adapted = peft.get_peft_model(each, peft.LoraConfig(r=4, **targets, **options))
+        for name, parameter in adapted.named_parameters():
+            if "lora_B" in name:
+                nn.init.normal_(parameter, std=0.1)
+        merged.append(adapted.merge_and_unload(safe_merge=safe_merge))
+    for name, mask in masks.items():
+        ours, theirs = (each.get_parameter(name) for each in merged)
+        torch.testing.assert_close(ours, theirs * mask)
+
+
+@pytest.mark.parametrize("name", ["magnitude", "dpf"])
+def test_tying_again_changes_nothing_and_resizing_names_its_remedy(name):
+    model = language_model("llama", tie_word_embeddings=True)
+    sparsifier = st.sparsify(model, optimizer := sgd(model), METHODS[name], include="*")
+    before = language_loss(model)
+    model.tie_weights()
+    assert torch.equal(language_loss(model), before)
+    train_on_tokens(model, optimizer, 1)
+    assert torch.equal(model.lm_head.weight, model.model.embed_tokens.weight)
+    with pytest.raises(st.UsageError, match=r"before st\.sparsify, or after sparsifier\.remove"):
+        model.resize_token_embeddings(70, mean_resizing=False)
+    sparsifier.remove()
+    model.resize_token_embeddings(72, mean_resizing=False)
+    assert model.lm_head.weight.shape == (72, 32)
+
+
+def test_a_replaced_layer_is_pointed_out_and_reported_as_dense():
+    model, optimizer, sparsifier = sparsified("magnitude")
+    model[2] = nn.Linear(12, 4)
+    with pytest.warns(UserWarning, match=r"2\.weight left the model"):
+        train(model, optimizer, 1)
+    assert sparsifier.report().layers[1].sparsity == 0
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+def test_baking_a_quantisation_aware_model_leaves_it_working():
+    quantization = torch.ao.quantization
+    model = nn.Sequential(quantization.QuantStub(), *mlp())
+    sparsifier = st.sparsify(model, None, st.methods.magnitude(0.5))
+    model.qconfig = quantization.get_default_qat_qconfig("x86")
+    quantization.prepare_qat(model, inplace=True)
+    plain = st.bake(model)
+    assert torch.equal(plain[1].weight != 0, sparsifier.masks["1.weight"])
+    assert torch.equal(loss_of(model), loss_of(plain))
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_torch_func_gives_autograds_gradients_and_leaves_the_model_alone(name):
+    model, _, _ = sparsified(name)
+    inputs, before = batch(model)[0], copy.deepcopy(model.state_dict())
+    learning = {n: p for n, p in model.named_parameters() if p.requires_grad}
+    expected = dict(
+        zip(learning, torch.autograd.grad(model(inputs).sum(), [*learning.values()]), strict=True)
+    )
+
+    def total(parameters, example):
+        return torch.func.functional_call(model, parameters, (example,)).sum()
+
+    detached = {n: p.detach() for n, p in learning.items()}
+    each = torch.func.vmap(torch.func.grad(total), (None, 0))(detached, inputs)
+    torch.testing.assert_close({n: g.sum(0) for n, g in each.items()}, expected)
+    fast = {n: p.clone().requires_grad_() for n, p in detached.items()}
+    gradients = torch.autograd.grad(total(fast, inputs), [*fast.values()])
+    torch.testing.assert_close(list(gradients), [*expected.values()])
+    other = {n: nn.Parameter(torch.ones_like(p)) for n, p in learning.items()}
+    (
+        total(other, inputs),
+        total({"0.parametrizations.weight.0.mask": torch.zeros(12, 8) > 0}, inputs),
+    )
+    assert all(parameter.all() for parameter in other.values())
+    assert_same_tensors(model.state_dict(), before)
+
+
+def test_an_offloaded_model_computes_the_same():
+    model, _, _ = sparsified("magnitude")
+    inputs = batch(model)[0]
+    expected = model(inputs)
+    accelerate.disk_offload(model, "offload", execution_device=torch.device("cpu"))
+    assert torch.equal(model(inputs), expected)
+
+
+def test_what_cannot_work_names_its_remedy():
+    model, _, _ = sparsified("magnitude")
+    with pytest.raises(RuntimeError, match=r"st\.bake"):
+        torch.save(model, io.BytesIO())
+    with pytest.raises(st.UsageError, match=r"sparsifier\.remove"):
+        del model[0].weight
+    with pytest.raises(st.UsageError, match="Tie them before"):
+        model[0].weight = sparsified("rigl")[0][0].weight
+    with torch.device("meta"), pytest.raises(st.UsageError, match="Materialise"):
+        st.sparsify(mlp(), None, st.methods.static(0.5))
+
+
+def test_only_averages_of_masked_or_frozen_models_are_changed():
+    masked, _, _ = sparsified("magnitude")
+    assert "update_parameters" in vars(swa_utils.AveragedModel(masked))
+    assert "update_parameters" not in vars(swa_utils.AveragedModel(mlp()))
+
+
+@pytest.mark.parametrize("name", ["magnitude", "rigl"])
+def test_a_masked_and_frozen_model_is_freed(name):
+    model, optimizer, sparsifier = sparsified(name)
+    st.freeze(model, optimizer, frozen={"0.weight": sparsifier.masks["0.weight"]})
+    train(model, optimizer, 3)
+    weight = weakref.ref(model[0].weight)
+    del model, optimizer, sparsifier
+    gc.collect()
+    assert weight() is None
