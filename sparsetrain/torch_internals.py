@@ -77,6 +77,17 @@ def after_conversions(kind: Any, callback: Callable[[Any], None]) -> None:
     kind._apply = converting
 
 
+def after_loads(kind: Any, callback: Callable[[Any], None]) -> None:
+    """Call `callback(module)` after a module of this class has loaded its own entries."""
+    load = state_loader(kind)
+
+    def loading(module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        load(module, *args, **kwargs)
+        callback(module)
+
+    set_state_loader(kind, loading)
+
+
 def remove_save_hook(module: nn.Module, hook: object) -> None:
     """Remove a state dict hook without its handle, which a copy of the module does not have."""
     for key in [key for key, each in module._state_dict_hooks.items() if each is hook]:
@@ -144,6 +155,13 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
 def hook_token(tensor: Tensor) -> tuple[object, int]:
     """Changes whenever the gradient hooks that a tensor had may no longer fire on it."""
     return tensor._backward_hooks, tensor._cdata
+
+
+def reconnect_hooks(tensor: Any) -> None:
+    """`torch.utils.swap_tensors` leaves tables of hooks behind that autograd no longer reads."""
+    for table in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(tensor, table)) is not None:
+            setattr(tensor, table, hooks)
 
 
 def local_part(tensor: Tensor) -> Tensor:

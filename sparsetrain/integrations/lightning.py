@@ -7,7 +7,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from sparsetrain.errors import UsageError
 from sparsetrain.integrations.callback import BaseCallback
-from sparsetrain.sparsity.mask_engine import Framework
+from sparsetrain.sparsity.attachment import Framework
 
 _AVERAGING = ("WeightAveraging", "StochasticWeightAveraging")
 

@@ -9,7 +9,7 @@ from transformers import Trainer, TrainerCallback
 
 from sparsetrain.errors import UsageError
 from sparsetrain.integrations.callback import BaseCallback
-from sparsetrain.sparsity.mask_engine import Framework
+from sparsetrain.sparsity.attachment import Framework
 from sparsetrain.sparsity.sparsifier import engine_of
 
 

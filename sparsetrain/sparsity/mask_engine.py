@@ -1,22 +1,22 @@
 """The one owner of a model's masks, the optimizer state that goes with them, and the clock."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import LBFGS, SGD, Optimizer
+from torch.optim import SGD, Optimizer
 
 from sparsetrain import ranks
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity import engine_state
+from sparsetrain.sparsity.attachment import Attachment, Framework, checked_attachment
 from sparsetrain.sparsity.first_masks import Setup, check_works_on_shards
-from sparsetrain.sparsity.following import Following, clock_of
+from sparsetrain.sparsity.following import Following
 from sparsetrain.sparsity.inspection.layer_report import Report
 from sparsetrain.sparsity.layers.names import named_tensors, wrappers
 from sparsetrain.sparsity.layers.sharding import check_parallelism, reshard
@@ -41,26 +41,6 @@ from sparsetrain.sparsity.stepping.wrappers import Optimizers, as_optimizers, sc
 from sparsetrain.torch_internals import fused_gradient_scale
 
 
-@dataclass(frozen=True)
-class Framework:
-    """What a callback knows of the framework that it runs in."""
-
-    lr_schedulers: Sequence[Any]
-    is_resuming: bool
-
-
-@dataclass(frozen=True)
-class _Attachment:
-    """What following some optimizers will take, worked out and checked beforehand."""
-
-    optimizers: list[Optimizer]
-    clock: list[Optimizer]
-    new_groups: list[added_parameters.NewGroup]
-    label: str
-    waiting: Carried | None
-    """Our state, if an optimizer has loaded it already."""
-
-
 class MaskEngine(StepListener):
     """The working parts behind a `Sparsifier`. The runner's meters read them; users do not."""
 
@@ -76,8 +56,11 @@ class MaskEngine(StepListener):
         framework: Framework | None = None,
     ) -> None:
         self._model, self._method, self._options = model, method, options
-        self._root, self._timeline = setup.network.model, setup.network.timeline
+        self._root = setup.network.model
         self._following = Following(self, lambda: named_tensors(model))
+        self._checked_attachment = partial(
+            checked_attachment, self._root, method, setup.network.timeline, self._following
+        )
         self._removed, self._is_first_step = False, True
         self._waiting: set[Optimizer] = set()
         self._hidden_groups = 0
@@ -324,49 +307,7 @@ class MaskEngine(StepListener):
             check_works_on_shards(self._method)
             self.mask_set.follow_sharding()
 
-    def _checked_attachment(
-        self,
-        optimizer: Optimizers,
-        masked: Mapping[str, Tensor],
-        added: Mapping[Tensor, Sequence[Tensor]],
-        framework: Framework | None,
-    ) -> _Attachment:
-        optimizers, method = as_optimizers(optimizer), self._method
-        if method.updates_masks and any(isinstance(each, LBFGS) for each in optimizers):
-            raise UsageError(
-                "LBFGS keeps a history over all weights, which a mask update would invalidate. "
-                "Use it with fixed or one-shot masks, or choose another optimizer."
-            )
-        if method.seed_moments and optimizers and all(isinstance(each, SGD) for each in optimizers):
-            warnings.warn(
-                "seed_moments does nothing under SGD, which has no second moments.", stacklevel=1
-            )
-        stepped = {p for each in optimizers for p in groups_by_parameter(each)}
-        if optimizers and masked and stepped.isdisjoint(self._root.parameters()):
-            raise UsageError("The optimizer holds none of this model's parameters.")
-        new_groups = added_parameters.plan_groups(
-            optimizers,
-            added,
-            lambda group: method.rule.group_options(group, self._timeline),
-            can_extend_schedulers=framework is not None,
-        )
-        clock = clock_of(
-            optimizers, {*masked.values(), *(p for each in added.values() for p in each)}
-        )
-        label = self._following.label_in(clock[0]) if clock else ""
-        waiting = carried_state.waiting_in(clock[0], label) if clock else None
-        if waiting is not None and not engine_state.is_to_be_loaded(waiting, method, masked):
-            waiting = None
-        # An optimizer that is followed already has handed its state over when it loaded.
-        is_lost = waiting is None and optimizers != self._following.optimizers
-        if framework is not None and framework.is_resuming and is_lost and masked:
-            raise UsageError(
-                "This checkpoint has no state of the Sparsifier: it was saved without this "
-                "callback, or without the optimizer. Load its weights and start a new run."
-            )
-        return _Attachment(optimizers, clock, new_groups, label, waiting)
-
-    def _attach(self, attachment: _Attachment, framework: Framework | None) -> None:
+    def _attach(self, attachment: Attachment, framework: Framework | None) -> None:
         optimizers, groups = attachment.optimizers, attachment.new_groups
         added_parameters.add_groups(
             groups, optimizers, framework.lr_schedulers if framework else ()

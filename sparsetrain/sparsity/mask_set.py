@@ -14,10 +14,16 @@ from sparsetrain.sparsity.first_masks import Setup, follower_masks
 from sparsetrain.sparsity.inspection.connectivity import connected_masks
 from sparsetrain.sparsity.inspection.flops import weight_uses
 from sparsetrain.sparsity.inspection.layer_report import Report, build_report
-from sparsetrain.sparsity.layers.names import Masks, aliases_of, checked_masks, present_names
+from sparsetrain.sparsity.layers.names import (
+    Masks,
+    aliases_of,
+    checked_masks,
+    find_slots,
+    present_names,
+)
 from sparsetrain.sparsity.layers.sharding import count_kept, is_sharded
 from sparsetrain.sparsity.masking.dense_gradients import in_batches
-from sparsetrain.sparsity.masking.mask import Mask
+from sparsetrain.sparsity.masking.mask import Mask, mask_of
 from sparsetrain.sparsity.masking.masked_tensor import Homes, MaskedTensor
 
 
@@ -77,6 +83,11 @@ class MaskSet:
         now = self.present_names()
         masks = {new: self.tensors[name].mask for name, new in now.items()}
         targets = [now[name] for name in self.targets if name in now]
+        for name, slot in find_slots(self._model).items():
+            # PEFT replaces a layer that it trains in full by a copy, which keeps its mask.
+            if (copied := mask_of(slot)) is not None and copied.owner is None:
+                masks[name] = copied.mask
+                targets += [name] if slot.is_layer_weight else []
         if example is None:
             return build_report(self._model, masks, targets, None, {})
         connected = connected_masks(self._model, masks, example)

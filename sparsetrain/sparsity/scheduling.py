@@ -77,10 +77,8 @@ class Scheduling:
         """Show the schedulers this step's dense gradient, and make the update if one is due."""
         gradients = take_dense_gradients(self._masks.targets, loss_scale) if self.armed else {}
         if self.armed and not gradients and self._postponed is not None:
-            raise UsageError(
-                "A mask update needs the dense gradient, but no backward() reached the masked "
-                "weights since the last step."
-            )
+            self._wait_for_gradients()
+            return None
         for scheduler in self._schedulers if gradients else ():
             scheduler.observe(view_for(scheduler, self._network(self.step, gradients)))
         if (due := self._postponed) is None:
@@ -94,6 +92,14 @@ class Scheduling:
         self._postponed = None
         self.last_update = self._update(due, gradients)
         return self.last_update
+
+    def _wait_for_gradients(self) -> None:
+        """A loop may skip a batch, as Lightning's does. One that never gave any is miswired."""
+        cause = "no backward() reached the masked weights since the last step."
+        learns = any(tensor.parameter.requires_grad for tensor in self._masks.targets.values())
+        if self.step == 1 or not learns:
+            raise UsageError(f"A mask update needs the dense gradient, but {cause}")
+        warnings.warn(f"A mask update waits for the next step, since {cause}", stacklevel=3)
 
     def _update(self, due: int, gradients: dict[str, Tensor]) -> MaskUpdate:
         """A layer's old mask and its gradient are dropped as soon as it is done, to save memory."""

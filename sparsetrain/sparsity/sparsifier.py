@@ -10,11 +10,12 @@ from torch.amp.grad_scaler import GradScaler
 from sparsetrain import ranks
 from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError
+from sparsetrain.sparsity.attachment import Framework
 from sparsetrain.sparsity.first_masks import set_up
 from sparsetrain.sparsity.inspection.layer_report import Report
 from sparsetrain.sparsity.layers.names import Masks
 from sparsetrain.sparsity.layers.targets import Globs
-from sparsetrain.sparsity.mask_engine import Framework, MaskEngine
+from sparsetrain.sparsity.mask_engine import MaskEngine
 from sparsetrain.sparsity.options import Options
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.network import Loss

@@ -210,6 +210,18 @@ def test_lightnings_own_wrapper_is_followed():
     assert module.sparsifier.report().masked_sparsity == pytest.approx(0.8, abs=1e-3)
 
 
+def test_an_update_waits_when_lightning_skips_its_batch():
+    class Skipping(Language):
+        def training_step(self, batch):
+            return None if self.global_step == 1 else super().training_step(batch)
+
+    callback = for_lightning.SparsityCallback(METHODS["rigl"], total_steps=12)
+    with pytest.warns(UserWarning, match="waits for the next step"):
+        fit(Skipping(), [callback], max_steps=3)
+    assert callback.sparsifier.last_update.step == 3
+    assert callback.sparsifier.last_update.grown > 0
+
+
 def test_mistakes_are_named():
     for arguments, options, message in (
         ((), {}, "needs a method"),

@@ -136,5 +136,4 @@ def test_distilgpt2_is_pruned_tuned_merged_and_loaded_without_sparsetrain():
         optimizer.step()
     adapted.merge_and_unload().save_pretrained("merged")
     after = float(subprocess.check_output([sys.executable, "-c", LOAD_ALONE]))
-    print(before, after)
     assert after < before - 0.1

@@ -197,6 +197,29 @@ def test_torch_func_gives_autograds_gradients_and_leaves_the_model_alone(name):
     assert_same_tensors(model.state_dict(), before)
 
 
+def test_gradients_stay_masked_when_a_load_swaps_the_parameters(request):
+    request.addfinalizer(lambda: torch.__future__.set_swap_module_params_on_conversion(False))
+    ends = []
+    for swaps in (False, True):
+        torch.__future__.set_swap_module_params_on_conversion(swaps)
+        model, optimizer, _ = sparsified("rigl")
+        model.double().float().load_state_dict(copy.deepcopy(model.state_dict()))
+        train(model, optimizer, 4)
+        ends.append(model.state_dict())
+    assert_same_tensors(*ends)
+
+
+def test_the_copy_that_peft_trains_in_full_keeps_its_mask_and_is_reported():
+    sparsifier = st.sparsify(model := language_model("llama"), None, METHODS["magnitude"])
+    before = sparsifier.report()
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])
+    adapted = peft.get_peft_model(model, config)
+    train_on_tokens(adapted, torch.optim.AdamW(adapted.parameters()), 2)
+    head = adapted.merge_and_unload().lm_head.weight
+    assert sparsifier.report() == before
+    assert head.count_nonzero() == before.layers[-1].kept
+
+
 def test_an_offloaded_model_computes_the_same():
     model, _, _ = sparsified("magnitude")
     inputs = batch(model)[0]
@@ -205,6 +228,7 @@ def test_an_offloaded_model_computes_the_same():
     assert torch.equal(model(inputs), expected)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_what_cannot_work_names_its_remedy():
     model, _, _ = sparsified("magnitude")
     with pytest.raises(RuntimeError, match=r"st\.bake"):
@@ -213,6 +237,8 @@ def test_what_cannot_work_names_its_remedy():
         del model[0].weight
     with pytest.raises(st.UsageError, match="Tie them before"):
         model[0].weight = sparsified("rigl")[0][0].weight
+    with pytest.raises(st.UsageError, match=r"Give it st\.bake"):
+        torch.ao.quantization.quantize_dynamic(model)
     with torch.device("meta"), pytest.raises(st.UsageError, match="Materialise"):
         st.sparsify(mlp(), None, st.methods.static(0.5))
 

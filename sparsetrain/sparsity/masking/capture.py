@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sparsetrain import ranks
 from sparsetrain.sparsity.layers.sharding import is_sharded
-from sparsetrain.torch_internals import hook_token, local_part, version_of
+from sparsetrain.torch_internals import hook_token, local_part, reconnect_hooks, version_of
 
 
 @contextmanager
@@ -20,6 +20,7 @@ def accepting_hooks(parameter: Tensor) -> Iterator[None]:
     required = parameter.requires_grad
     parameter.requires_grad_(True)
     try:
+        reconnect_hooks(parameter)
         yield
     finally:
         parameter.requires_grad_(required)

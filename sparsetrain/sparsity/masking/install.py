@@ -8,6 +8,7 @@ import copy
 from typing import Any, NoReturn
 
 from torch import nn
+from torch.ao.quantization.observer import PlaceholderObserver
 from torch.nn.utils import parametrize
 
 from sparsetrain.errors import UsageError
@@ -19,6 +20,7 @@ from sparsetrain.sparsity.masking import attribute, saving
 from sparsetrain.sparsity.masking.mask import Mask
 from sparsetrain.torch_internals import (
     after_conversions,
+    after_loads,
     is_fsdp_managed,
     own_modules,
     own_parameters,
@@ -41,7 +43,9 @@ class _Chain(parametrize.ParametrizationList):
             mask.guard(stored)
 
 
+# Either may swap the parameter's contents, and its hooks are then lost.
 after_conversions(_Chain, _Chain.renew_guard)
+after_loads(_Chain, _Chain.renew_guard)
 
 
 class _NotPicklableError(UsageError, RuntimeError):
@@ -103,10 +107,17 @@ def _is_masked(module: nn.Module, name: str) -> bool:
 
 
 def _set_attribute(module: Any, name: str, value: Any) -> None:
+    if name == "qconfig" and _quantises_dynamically(value):
+        raise UsageError("Dynamic quantisation takes only stock layers. Give it st.bake(model).")
     if _is_masked(module, name):
         attribute.assign(module, name, value)
     else:
         module.stock_class.__setattr__(module, name, value)
+
+
+def _quantises_dynamically(qconfig: Any) -> bool:
+    observer = qconfig.activation() if hasattr(qconfig, "activation") else None
+    return isinstance(observer, PlaceholderObserver) and observer.is_dynamic
 
 
 def _delete_attribute(module: Any, name: str) -> None:
