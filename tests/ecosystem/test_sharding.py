@@ -1,5 +1,6 @@
 """FSDP2, ZeRO and process groups, on two gloo ranks that run support/sharding_worker.py."""
 
+import re
 import subprocess
 import sys
 
@@ -7,13 +8,23 @@ import torch
 from hypothesis import given, strategies
 
 from sparsetrain.sparsity.parts.selection import streamed_top_count
+from tests.support import ROOT
+
+
+def on_two_ranks(*arguments):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
+    return subprocess.run([*torchrun, "--local-addr=127.0.0.1", *arguments], check=False).returncode
+
+
+def test_the_manuals_recipe_runs(tmp_path):
+    page = (ROOT / "docs/frameworks.md").read_text(encoding="utf-8")
+    script = re.search(r"# sharded\.py.*?(?=```)", page, re.DOTALL)[0]
+    (tmp_path / "sharded.py").write_text(script, encoding="utf-8")
+    assert on_two_ranks("sharded.py") == 0
 
 
 def test_every_check_holds_on_both_ranks():
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
-    subprocess.run(
-        [*torchrun, "--local-addr=127.0.0.1", "-m", "tests.support.sharding_worker"], check=True
-    )
+    assert on_two_ranks("-m", "tests.support.sharding_worker") == 0
     for rank in range(2):
         outcomes = torch.load(f"rank{rank}.pt")
         assert len(outcomes) > 20
