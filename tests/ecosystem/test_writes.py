@@ -10,6 +10,7 @@ import peft
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.optim import swa_utils
 
 import sparsetrain as st
@@ -239,6 +240,9 @@ def test_what_cannot_work_names_its_remedy():
         model[0].weight = sparsified("rigl")[0][0].weight
     with pytest.raises(st.UsageError, match=r"Give it st\.bake"):
         torch.ao.quantization.quantize_dynamic(model)
+    with pytest.raises(st.UsageError, match=r"sparsifier\.set_masks"):
+        prune.l1_unstructured(model[0], "weight", 0.5)
+    assert st.bake(model).state_dict().keys() == mlp().state_dict().keys()
     with torch.device("meta"), pytest.raises(st.UsageError, match="Materialise"):
         st.sparsify(mlp(), None, st.methods.static(0.5))
 

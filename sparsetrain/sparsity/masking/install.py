@@ -129,6 +129,11 @@ def _delete_attribute(module: Any, name: str) -> None:
 def _register_parameter(module: Any, name: str, parameter: nn.Parameter | None) -> None:
     if name.startswith("parametrizations."):  # As parallelize_module does.
         raise UsageError(TENSOR_PARALLELISM)
+    if name.endswith("_orig") and _is_masked(module, name.removesuffix("_orig")):
+        raise UsageError(
+            "torch.nn.utils.prune cannot take a masked weight. Use sparsifier.set_masks, or call "
+            "sparsifier.remove() first."
+        )
     if _is_masked(module, name):
         attribute.assign(module, name, parameter)
     else:
