@@ -187,7 +187,7 @@ def test_mixup_blends_inputs_and_labels_alike():
 
 def test_the_weight_average_has_the_live_mask():
     made = trainer(*MLP, *RIGL, "train.weight_average=uniform", "train.average_start=5")
-    history = [made.model.fc1.weight.detach() for _ in made.steps()][5:]
+    history = [made.model.fc1.weight.detach().clone() for _ in made.steps()][5:]
     expected = torch.stack(history).mean(0) * made.sparsifier.masks["fc1.weight"]
     torch.testing.assert_close(made.result().fc1.weight, expected)
 
