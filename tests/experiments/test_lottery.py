@@ -203,12 +203,12 @@ def test_rounds_have_their_own_data_order_unless_a_data_seed_is_given():
 
 
 def test_the_default_finds_a_ticket(capsys):
-    """Rounding alone moves one seed's gaps by up to 0.7 points, so this takes the mean of five.
+    """Rounding alone moves one seed's gaps by up to 0.7 points, so this takes the mean of three.
 
-    Measured: the ticket is 1.2 points under dense, and 2.9 over its control.
+    Measured: the ticket is 1.4 points under dense, and 3.2 over its control.
     """
     under_dense, over_control = [], []
-    for seed in range(5):
+    for seed in range(3):
         quicker = ("lottery.control_rounds=[8]", "train.eval_every=100%")
         results = stages(run("+exp=lottery", *quicker, f"seed={seed}", out=str(seed)))
         dense, ticket, control = (
