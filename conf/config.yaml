@@ -1,12 +1,13 @@
 defaults:
   - _self_
   - data: fashion_mini
-  - model: lenet_300_100
+  - task: auto
   - schedule: cosine
   - optional recipe/data: ${data}
   - optional recipe/model: ${model}
   - optional recipe/pair: ${data}-${model}
   - optim: sgd # After the recipes, whose rates are SGD's, so that Adam brings its own.
+  - model: lenet_300_100 # After the optimizer, so that a transformer can choose AdamW.
   - method: dense
 
 seed: 0
@@ -14,6 +15,11 @@ out: null # The run folder. By default one under results/runs/, named for the co
 device: auto # cuda, mps or cpu; auto takes the first that is there.
 threads: null # CPU threads. By default, PyTorch's choice.
 on_code_change: stop # If your code has changed since the run was made. Or new, or keep.
+preprocessing: auto # Of images: that of pretrained weights, if they bring one. Or weights, or data.
+callbacks: [] # Import paths or _target_s, such as [sparsetrain.callbacks.GradientNorms].
+
+task:
+  penalty: null # The import path of a function of the model, which is added to the mean loss.
 
 masks:
   include: null # Globs of the tensors to mask. By default, all conv and linear weights.
@@ -33,6 +39,9 @@ train:
   data_seed: null # If given, every round sees the same order and augmentation.
   label_smoothing: 0.0
   mixup: 0.0 # The Beta distribution's parameter; 0 is off.
+  cutmix: 0.0 # The same for CutMix.
+  rand_augment: null # RandAugment's magnitude, from 0 to 30. 9 is usual.
+  random_erasing: 0.0 # The probability for each image. 0.25 is usual.
   clip_norm: null
   weight_average: null # A decay such as 0.999, or uniform.
   average_start: 0
@@ -56,6 +65,18 @@ start:
   run: null # A run folder to start from, or a folder with one run for each seed.
   stage: null # By default, the last finished stage of its main line.
   take: trained # Its weights and masks. Or ticket (masks, rewind weights), weights, masks.
+
+distill:
+  teacher: null # A run folder, a folder with one run for each seed, or a weights file.
+  stage: null # By default, the run's last dense stage.
+  task_weight: 0.5 # Of the task's own loss.
+  output_weight: 0.5 # Of the distance between the two models' outputs.
+  outputs: auto # logits: by KL divergence. values: by squared error. auto: values for regression.
+  temperature: 2.0 # For logits.
+  squarehead_weight: 0.0 # Of the distance between the outputs of their blocks.
+  blocks: null # Globs of those modules. By default they are found.
+  other_data: false # Accept a teacher that was trained on other examples.
+  allow_import: false # Build a teacher whose model is other code of yours than the student's.
 
 checkpoint:
   seconds: 30 # Time between checkpoints.

@@ -1,7 +1,13 @@
 """The errors that a user can cause and mend, and the checks that raise them."""
 
 import difflib
+import importlib
+import pkgutil
+import sysconfig
+import traceback
 from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
 
 
 class UsageError(ValueError):
@@ -35,3 +41,48 @@ def check_fraction(name: str, value: object) -> None:
 def check_at_least(name: str, value: float, minimum: float) -> None:
     if not minimum <= value < float("inf"):
         raise UsageError(f"{name} must be finite and at least {minimum}, not {value}.")
+
+
+def import_extra(module: str, extra: str, needed_by: str) -> Any:
+    """Import a package that is not installed with sparsetrain, or say how to get it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UsageError(
+            f"{needed_by} needs the {module} package ({error}). In sparsetrain's folder, run: "
+            f'pip install ".[{extra}]"'
+        ) from None
+
+
+def resolved(path: str, what: str) -> Any:
+    """The object that an import path such as `my_package.my_score` names."""
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UsageError(f"The {what} {path!r} cannot be imported: {error}.") from error
+
+
+def instance_at(path: str, what: str) -> Any:
+    """As `resolved`, but a class gives an instance of itself."""
+    if not isinstance(found := resolved(path, what), type):
+        return found
+    try:
+        return found()
+    except TypeError as error:
+        raise UsageError(
+            f"The {what} {path} needs arguments ({error}). Write {{_target_:{path},KEY:VALUE}}."
+        ) from None
+
+
+def described(error: BaseException) -> str:
+    """One line on an error from other people's code, with its place if that is the user's file."""
+    own = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if {"site-packages", "dist-packages"}.isdisjoint(Path(frame.filename).parts)
+        and not Path(frame.filename).is_relative_to(Path(__file__).parent)
+        and not Path(frame.filename).is_relative_to(sysconfig.get_path("stdlib"))
+    ]
+    place = f" (at {Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+    kind = "" if isinstance(error, UsageError) else f"{type(error).__name__}: "
+    return f"{kind}{' '.join(str(error).split()):.400}{place}"

@@ -15,6 +15,7 @@ from sparsetrain.config.saved_stages import load_stage
 from sparsetrain.deploy import measured_formats
 from sparsetrain.deploy.measured_formats import Export
 from sparsetrain.errors import UsageError
+from sparsetrain.records.identity import Config
 
 _LARGEST_BATCH = 100_000
 
@@ -30,7 +31,7 @@ def _export(arguments: argparse.Namespace) -> int:
     console = make_console()
     stage = load_stage(arguments.run, arguments.stage, arguments.allow_import)
     folder = (arguments.out or arguments.run / "exports" / stage.name).expanduser()
-    inputs = torch.randn(arguments.batch_size, *stage.input_shape, generator=torch.Generator())
+    inputs = _random_inputs(stage.inputs, arguments.batch_size)
     formats = dict.fromkeys(arguments.format or measured_formats.FORMATS)
     source = measured_formats.Source(stage.model, inputs, stage.architecture, folder, formats)
     source.check_folder()
@@ -54,6 +55,18 @@ def _export(arguments: argparse.Namespace) -> int:
     )
     console.print(f"The files of {stage.name} are in {folder}")
     return 0
+
+
+def _random_inputs(recorded: Config, count: int) -> torch.Tensor:
+    shape, kind = (count, *recorded["input_shape"]), recorded.get("input_kind", "images")
+    if kind == "other":
+        raise UsageError(
+            "This run's model does not take one tensor, so it cannot be timed here. In Python, "
+            "give Run.model() to the functions of sparsetrain.deploy."
+        )
+    if kind in ("tokens", "sentences"):  # Every vocabulary has these two tokens.
+        return torch.randint(2, shape, generator=torch.Generator())
+    return torch.randn(shape, generator=torch.Generator())
 
 
 def _table(exports: list[tuple[str, Export]], seconds: list[float]) -> Table:

@@ -17,7 +17,7 @@ _MOVED = {
     "analysis.report": ("analysis.runs_report",),
     "config.building": ("config.binding",),
     "config.command": ("cli.arguments", "cli.messages", "cli.statuses"),
-    "config.job": ("config.job_binding", "experiments.job"),
+    "config.job": ("config.job_binding", "config.sections", "experiments.job"),
     "config.saved_runs": ("config.saved_stages",),
     "data.cifar": ("data.images.cifar",),
     "data.idx": ("data.images.idx",),

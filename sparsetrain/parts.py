@@ -1,10 +1,12 @@
 """What a new score or method is made from."""
 
+from sparsetrain.sparsity.masking.mask import LatentMask, straight_through
 from sparsetrain.sparsity.parts.budgets import Budget
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.network import Network
+from sparsetrain.sparsity.parts.patterns import Pattern
 from sparsetrain.sparsity.parts.regrowth import Regrow
-from sparsetrain.sparsity.parts.rules import StraightThrough, WiderSet
+from sparsetrain.sparsity.parts.rules import GradientRule, StraightThrough, WiderSet
 from sparsetrain.sparsity.parts.schedulers import Prune, PruningScheduler
 from sparsetrain.sparsity.parts.schedules import Alternating, Cosine, Cubic, Once, Schedule
 from sparsetrain.sparsity.parts.scores import uses_gradients
@@ -14,14 +16,18 @@ __all__ = [
     "Budget",
     "Cosine",
     "Cubic",
+    "GradientRule",
+    "LatentMask",
     "Method",
     "Network",
     "Once",
+    "Pattern",
     "Prune",
     "PruningScheduler",
     "Regrow",
     "Schedule",
     "StraightThrough",
     "WiderSet",
+    "straight_through",
     "uses_gradients",
 ]

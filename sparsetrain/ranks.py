@@ -1,5 +1,6 @@
 """Collectives over the default process group, or a chosen one. In one process they do nothing."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -79,10 +80,37 @@ def summed(tensors: Sequence[Tensor]) -> list[Tensor]:
     return _unflatten(flat, tensors)
 
 
+def gathered(value: T) -> list[T]:
+    """Every rank's `value`, by rank."""
+    if world_size() == 1:
+        return [value]
+    values = [value] * world_size()
+    dist.all_gather_object(values, value, group=_GROUP.get())
+    return values
+
+
+def host_group() -> Any:
+    """A group of all ranks whose messages go over the CPU, and so never wait for a GPU."""
+    return _host_group_of(dist.group.WORLD) if world_size() > 1 else None
+
+
+@functools.lru_cache(maxsize=1)
+def _host_group_of(_world: object) -> Any:
+    return dist.new_group(backend="gloo")
+
+
+def total(count: int) -> int:
+    """The sum of a count over all ranks."""
+    if (group := host_group()) is None:
+        return count
+    dist.all_reduce(counts := torch.tensor(count), group=group)
+    return int(counts)
+
+
 def averaged(tensors: Sequence[Tensor]) -> list[Tensor]:
     if world_size() == 1:
         return list(tensors)
-    return [total / world_size() for total in summed(tensors)]
+    return [each / world_size() for each in summed(tensors)]
 
 
 def _flatten(tensors: Sequence[Tensor]) -> Tensor:

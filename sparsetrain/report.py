@@ -7,7 +7,6 @@ from pathlib import Path
 
 from sparsetrain.analysis.runs import find_runs, load_sound_runs
 from sparsetrain.analysis.runs_report import RunsReport
-from sparsetrain.analysis.tables import MEASURES
 from sparsetrain.cli.messages import make_console
 from sparsetrain.cli.statuses import exit_status
 
@@ -41,7 +40,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--out", type=Path, help="by default DIR, or the working directory if there are several"
     )
-    parser.add_argument("--measure", choices=MEASURES, default="test_accuracy")
+    parser.add_argument(
+        "--measure", help="such as validation_loss; by default the task's first, on test"
+    )
     return parser
 
 

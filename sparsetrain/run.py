@@ -1,17 +1,50 @@
-"""`python -m sparsetrain.run +exp=lottery [KEY=VALUE ...]`"""
+"""`python -m sparsetrain.run +exp=lottery [KEY=VALUE ...]`, and the same from Python."""
 
 import argparse
+import os
+import signal
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 
 import yaml
 
+from sparsetrain.analysis.runs import Run, load_run
 from sparsetrain.analysis.runs_report import conclude_run
 from sparsetrain.cli.arguments import overrides_parser
 from sparsetrain.cli.messages import make_console
 from sparsetrain.cli.statuses import exit_status
 from sparsetrain.config.composing import compose_config, composer
 from sparsetrain.config.job_binding import bind_job
+from sparsetrain.records.run_folder import RunFolder
+from sparsetrain.sparsity.masking.preservation import preserved_generators
+from sparsetrain.training.interruptions import Interrupted
+
+PathLike = str | os.PathLike[str]
+
+
+def run(*overrides: str, config_dir: PathLike | Sequence[PathLike] = ()) -> Run:
+    """Run or resume an experiment in this process, as the command does, and return the run.
+
+    Args:
+        overrides: The words of the command line, such as `"+exp=train"` and `"method=rigl"`. One
+            may be the path of a run's `config.yaml`, to repeat that run.
+        config_dir: One or more folders with config files of your own.
+
+    Raises:
+        UsageError: For what the command would print as an error.
+    """
+    folders = [config_dir] if isinstance(config_dir, str | os.PathLike) else config_dir
+    words = [os.fspath(override) for override in overrides]
+    with preserved_generators():
+        job = bind_job(compose_config(words, [os.fspath(folder) for folder in folders]))
+        try:
+            folder = job.run(make_console(), conclude_run)
+        except Interrupted as stop:
+            if stop.exit_status != 128 + signal.SIGINT:
+                raise SystemExit(stop.exit_status) from None
+            raise KeyboardInterrupt("A checkpoint is saved. Call run again to go on.") from None
+    return replace(load_run(RunFolder(folder.path.absolute())), is_trusted=True)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -45,7 +78,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = overrides_parser(
         "run",
         "Run or resume an experiment, such as +exp=lottery or +exp=train method=rigl.",
-        listed=("exp", "data", "model", "method", "optim", "schedule"),
+        listed=("exp", "data", "model", "task", "method", "optim", "schedule"),
     )
     parser.add_argument("-m", "--multirun", action="store_true", help="run each of KEY=A,B,C")
     parser.add_argument("-c", "--cfg", choices=["job"], help="print the config instead of running")

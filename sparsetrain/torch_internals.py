@@ -187,6 +187,11 @@ def as_pair(size: Any) -> tuple[Any, ...]:
     return tuple(_pair(size))
 
 
+def leaves_of(nested: Any) -> list[Any]:
+    """The leaves of any container that PyTorch knows."""
+    return list(_pytree.tree_leaves(nested))
+
+
 def map_leaves(convert: Callable[[Any], Any], nested: Any) -> Any:
     """Convert the leaves of any container that PyTorch knows. Without a change it is not copied."""
     leaves, structure = _pytree.tree_flatten(nested)

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -20,6 +21,11 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_T
 os.environ.pop("WANDB_API_KEY", None)
 os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    # A run collects garbage after each stage, which would walk every imported library each time.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -9,7 +9,8 @@ import pytest
 import yaml
 
 from sparsetrain import files
-from sparsetrain.config.composing import composer, groups
+from sparsetrain.config.composing import composer
+from sparsetrain.config.group_files import groups
 from sparsetrain.sweeps.grid import make_grid
 from sparsetrain.sweeps.launchers import make_launcher
 from sparsetrain.sweeps.planning import distinct_jobs

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from sparsetrain.analysis.groups import Stat
+from sparsetrain.tasks.measures import Measure
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -85,10 +86,12 @@ def ordered_styles(names: Sequence[str]) -> Styles:
     return looks
 
 
-def draw_band(axes: "Axes", xs: Sequence[float], stats: Sequence[Stat], **style: Any) -> Any:
-    """Means in percent, within one standard deviation."""
-    means = [100 * stat.mean for stat in stats]
-    spreads = [100 * (stat.std or 0) for stat in stats]
+def draw_band(
+    axes: "Axes", xs: Sequence[float], stats: Sequence[Stat], scale: float, **style: Any
+) -> Any:
+    """Means within one standard deviation, times `scale`."""
+    means = [scale * stat.mean for stat in stats]
+    spreads = [scale * (stat.std or 0) for stat in stats]
     if any(spreads) and len(xs) == 1:
         axes.errorbar(xs, means, spreads, color=style["color"], capsize=3)
     elif any(spreads):
@@ -97,6 +100,19 @@ def draw_band(axes: "Axes", xs: Sequence[float], stats: Sequence[Stat], **style:
         )
         axes.fill_between(xs, low, high, color=style["color"], alpha=0.15, linewidth=0)
     return axes.plot(xs, means, **style)[0]
+
+
+def scale_of(measure: Measure) -> float:
+    return 100 if measure.is_percent else 1
+
+
+def capitalised(text: str) -> str:
+    """Unlike `str.capitalize`, it leaves RMSE as it is."""
+    return text[:1].upper() + text[1:]
+
+
+def axis_label(measure: Measure) -> str:
+    return capitalised(measure.title) + ("" if measure.higher_is_better else ", lower is better")
 
 
 def add_legend(figure: "Figure", handles: dict[str, Any]) -> None:
@@ -110,12 +126,14 @@ def add_legend(figure: "Figure", handles: dict[str, Any]) -> None:
         figure.legend(list(handles.values()), names, loc="outside right upper")
 
 
-def panels(figure: "Figure", titles: Sequence[str], height: float = 2.9) -> list["Axes"]:
-    """Axes in a grid, with one scale."""
+def panels(
+    figure: "Figure", titles: Sequence[str], height: float = 2.9, share_scale: bool = True
+) -> list["Axes"]:
+    """Axes in a grid."""
     columns = 2 if len(titles) == 4 else min(len(titles), 3)
     rows = math.ceil(len(titles) / columns)
     figure.set_size_inches(max(3.4 * columns, 7.5), max(height * rows + 0.5, 4))
-    grid = figure.subplots(rows, columns, sharey=True, squeeze=False).flatten().tolist()
+    grid = figure.subplots(rows, columns, sharey=share_scale, squeeze=False).flatten().tolist()
     for spare in grid[len(titles) :]:
         spare.remove()
     for axes, title in zip(grid, titles, strict=False):

@@ -25,6 +25,8 @@ def settings_of(config: Config) -> Settings:
     settings |= {group: choice(config, group) for group in _CHOICES}
     if config.get("inputs", {}).get("start", {}).get("masked"):
         settings["method"] = "fixed"
+    teacher = config.get("inputs", {}).get("teacher")
+    settings["teacher"] = "none" if teacher is None else teacher.get("model", "file")
     identity = identity_of(config)
     settings |= identity.older_values() | identity.across_seeds()
     for key in _NUMERICS:
@@ -68,6 +70,8 @@ def _causes(key: str) -> tuple[str, ...]:
     if not dot or key == TARGET:
         return ()
     own = "experiment" if section in _EXPERIMENTS else section
+    if section == "distill":
+        own = "teacher"
     return ("data", "model") if key in _OF_EVERY_OPTIMIZER else ("data", "model", own)
 
 

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, TypeVar
@@ -11,6 +12,7 @@ from sparsetrain.analysis import drawing
 from sparsetrain.analysis.drawing import Plot
 from sparsetrain.analysis.groups import Group, Stat, name_of, series_of, sparsity_of
 from sparsetrain.analysis.runs import Run
+from sparsetrain.tasks.measures import Measure
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -20,18 +22,23 @@ T = TypeVar("T")
 _Curve = dict[float, Stat]
 _Panels = dict[str, dict[str, _Curve]]
 _MOST_PANELS, _MOST_CURVES, _MOST_POINTS, _MOST_NAMED_LAYERS = 12, 6, 200, 8
+_DENSITY = Measure("density", format=".0%")
 _UNFINISHED = {"color": "0.6", "marker": "x", "linestyle": ":"}
 _CHOSEN = f"At most {_MOST_PANELS} panels are drawn, with {_MOST_CURVES} sparsities each."
 
 
-def training_curves(groups: Sequence[Group], runs: Sequence[Run]) -> Plot | None:
-    panels = _panels(groups, lambda group: _accuracy_curve(group.runs, group.stage))
-    for run in _spread([run for run in runs if not run.finished], 3):
+def training_curves(
+    groups: Sequence[Group], runs: Sequence[Run], measure: Measure | None = None
+) -> Plot | None:
+    """By default, of the first run's leading measure."""
+    measure = measure or runs[0].measures[0].on("test")
+    panels = _panels(groups, lambda group: logged_curve(group.runs, group.stage, measure.key))
+    for run in evenly_chosen([run for run in runs if not run.finished], 3):
         rows = [row for row in run.readable_rows() if row["stage"] not in run.stages]
-        if rows and (curve := _accuracy_curve([run], rows[-1]["stage"])):
+        if rows and (curve := logged_curve([run], rows[-1]["stage"], measure.key)):
             panels[f"{rows[-1]['stage']} of {run.path.absolute().name}"] = {"unfinished": curve}
     caption = f"The mean over seeds, within one standard deviation. {_CHOSEN}"
-    draw = partial(_draw, panels, _sparsity_styles(groups), "Step", "Test accuracy (%)", _step_axis)
+    draw = partial(_draw, panels, _sparsity_styles(groups), "Step", measure, step_axis)
     return Plot("training", "Training curves", caption, draw) if panels else None
 
 
@@ -42,7 +49,7 @@ def layer_densities(groups: Sequence[Group]) -> Plot | None:
     names = layers.pop() if len(layers) == 1 else ()
     caption = f"The mean over seeds. A line breaks at a layer that is empty. {_CHOSEN}"
     draw = partial(
-        _draw, panels, _sparsity_styles(groups), "Layer", "Density (%)", partial(_layer_axes, names)
+        _draw, panels, _sparsity_styles(groups), "Layer", _DENSITY, partial(_layer_axes, names)
     )
     return Plot("layers", "Density of each layer", caption, draw) if panels else None
 
@@ -66,10 +73,19 @@ def interpolations(groups: Sequence[Group]) -> Plot | None:
         panels,
         drawing.styles(("test", "train")),
         "From the first copy to the second",
-        "Error (%)",
+        _error_of(groups),
         lambda _: None,
     )
     return Plot("interpolation", "Linear mode connectivity", caption, draw) if panels else None
+
+
+def _error_of(groups: Sequence[Group]) -> Measure:
+    """What `Measure.error` makes of the leading measure of the groups that were interpolated."""
+    found = (g.runs[0].measures[0] for g in groups if "interpolation" in g.results[0])
+    if (leading := next(found, _DENSITY)).higher_is_better:
+        label = "error" if leading.is_percent else f"negative {leading.label}"
+        return replace(leading, label=label)
+    return leading
 
 
 def _panels(groups: Sequence[Group], curve_of: Callable[[Group], _Curve]) -> _Panels:
@@ -89,7 +105,7 @@ def _sparsity_styles(groups: Sequence[Group]) -> drawing.Styles:
 
 
 def _drawn_of(line: Sequence[Group]) -> list[Group]:
-    return _spread(line, _MOST_CURVES)
+    return evenly_chosen(line, _MOST_CURVES)
 
 
 def _sparsity_label(group: Group) -> str:
@@ -98,21 +114,21 @@ def _sparsity_label(group: Group) -> str:
     return f"{round(100 * sparsity, digits):g}% sparse" if sparsity else "dense"
 
 
-def _spread(items: Sequence[T], most: int) -> list[T]:
-    """Evenly chosen, with the first and the last."""
+def evenly_chosen(items: Sequence[T], most: int) -> list[T]:
+    """The first and the last are among them."""
     if len(items) <= most:
         return list(items)
     return [items[round(index * (len(items) - 1) / (most - 1))] for index in range(most)]
 
 
-def _accuracy_curve(runs: Sequence[Run], stage: str) -> _Curve:
-    """At the steps where every run was tested."""
+def logged_curve(runs: Sequence[Run], stage: str, key: str) -> _Curve:
+    """At the steps where every run has logged a number under `key`."""
     by_step = defaultdict(list)
     logs = [rows for run in runs if (rows := run.readable_rows(stage))]
-    for row in (row for rows in logs for row in rows if "test_accuracy" in row):
-        by_step[row["step"]].append(row["test_accuracy"])
+    for row in (row for rows in logs for row in rows if isinstance(row.get(key), int | float)):
+        by_step[row["step"]].append(row[key])
     steps = sorted(step for step, values in by_step.items() if len(values) == len(logs))
-    return {step: Stat.of(by_step[step]) for step in _spread(steps, _MOST_POINTS)}
+    return {step: Stat.of(by_step[step]) for step in evenly_chosen(steps, _MOST_POINTS)}
 
 
 def _density_curve(group: Group) -> _Curve:
@@ -129,7 +145,7 @@ def _draw(
     panels: _Panels,
     styles: drawing.Styles,
     x_label: str,
-    y_label: str,
+    measure: Measure,
     finish: Callable[["Axes"], None],
     figure: "Figure",
 ) -> None:
@@ -139,12 +155,14 @@ def _draw(
     for axes, curves in zip(drawing.panels(figure, list(panels)), panels.values(), strict=True):
         for name, curve in curves.items():
             style = styles[name] | {"markevery": max(len(curve) // 8, 1), "label": name}
-            handles[name] = drawing.draw_band(axes, list(curve), list(curve.values()), **style)
+            handles[name] = drawing.draw_band(
+                axes, list(curve), list(curve.values()), drawing.scale_of(measure), **style
+            )
         finish(axes)
         if not shared:
             axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.12), ncols=2, fontsize=8)
     figure.supxlabel(x_label, fontsize=10)
-    figure.supylabel(y_label, fontsize=10)
+    figure.supylabel(drawing.axis_label(measure), fontsize=10)
     if shared:
         drawing.add_legend(figure, {name: handles[name] for name in names})
     else:
@@ -156,7 +174,7 @@ def _by_sparsity(name: str) -> tuple[float, str]:
     return float(number) if percent else 0.0, name
 
 
-def _step_axis(axes: "Axes") -> None:
+def step_axis(axes: "Axes") -> None:
     axes.set_xlim(0, 1.04 * max(axes.dataLim.x1, 1))
     axes.locator_params(axis="x", nbins=4, integer=True)
     axes.xaxis.set_major_formatter("{x:,.0f}")

@@ -2,19 +2,22 @@
 
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from sparsetrain.config.saved_stages import stock_model
 from sparsetrain.errors import UsageError
 from sparsetrain.experiments.kinds import ExperimentSettings, Kind, kind_of
 from sparsetrain.files import DamagedFileError
 from sparsetrain.records.metrics_log import Row, read_rows
 from sparsetrain.records.run_folder import Result, RunFolder, run_folders
+from sparsetrain.records.saved_measures import measures_in
+from sparsetrain.tasks.measures import Measure
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +26,8 @@ class Run:
     config: dict[str, Any] = field(repr=False)
     stages: dict[str, Result] = field(repr=False)
     """The finished stages' entries, by name."""
+    is_trusted: bool = field(default=False, repr=False)
+    """Whether this process ran it, and so has run the code that it names already."""
 
     @property
     def seed(self) -> int:
@@ -34,6 +39,11 @@ class Run:
         planned = self.config.get("stages") or self.experiment.stage_names()
         skipped = self.config.get("skipped_stages", ())
         return all(stage in self.stages or stage in skipped for stage in planned)
+
+    @cached_property
+    def measures(self) -> Sequence[Measure]:
+        """Those of its task. The first leads."""
+        return measures_in(self.config)
 
     @property
     def kind(self) -> Kind:
@@ -67,6 +77,15 @@ class Run:
     def weights(self, stage: str | None = None) -> dict[str, Tensor]:
         return self._tensors(stage, "weights")
 
+    def model(self, stage: str | None = None, *, allow_import: bool = False) -> nn.Module:
+        """A stage's network as a stock module, on the CPU and in eval mode.
+
+        Building a model that is not ours runs the code that the run names, if `allow_import`.
+        """
+        folder, remedy = RunFolder(self.path), "pass allow_import=True"
+        name = folder.finished_stage(stage)["name"]
+        return stock_model(folder, name, allow_import or self.is_trusted, remedy)
+
     def _tensors(self, stage: str | None, kind: str) -> dict[str, Tensor]:
         folder = RunFolder(self.path)
         return folder.load_tensors(folder.finished_stage(stage)["name"], kind)
@@ -76,6 +95,7 @@ def load_run(folder: RunFolder) -> Run:
     run = Run(folder.path, folder.config(), {each["name"]: each for each in _results(folder)})
     try:
         next(run.experiment.stage_names())
+        measures_in(run.config)
     except (UsageError, TypeError, AttributeError) as error:
         raise DamagedFileError(f"{folder.path / 'config.yaml'} is damaged: {error}") from None
     return run

@@ -2,6 +2,7 @@
 
 import base64
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,18 +11,27 @@ import yaml
 from rich.console import Console
 
 from sparsetrain import files
-from sparsetrain.analysis import diagnostics, profiles, table_formats, tables, tradeoffs
+from sparsetrain.analysis import (
+    callback_views,
+    diagnostics,
+    profiles,
+    table_formats,
+    tables,
+    tradeoffs,
+)
 from sparsetrain.analysis.drawing import Plot
 from sparsetrain.analysis.groups import group_runs
 from sparsetrain.analysis.labels import as_text
 from sparsetrain.analysis.runs import Run, load_run
-from sparsetrain.errors import UsageError
+from sparsetrain.errors import UsageError, suggest
 from sparsetrain.records.history import INHERITED_FLOPS
 from sparsetrain.records.own_files import OwnFiles
 from sparsetrain.records.run_folder import RunFolder
+from sparsetrain.records.saved_measures import by_recorded_key
+from sparsetrain.tasks.measures import Measure
 
-_FIGURES = ("sparsity", "flops", "interpolation", "training", "layers")
-_SHEETS = ("results", "seeds", "structure", "overlap", "classes")
+_FIGURES = ("sparsity", "flops", "interpolation", "training", "layers", "callbacks")
+_SHEETS = ("results", "seeds", "structure", "overlap", "classes", "callbacks")
 #: One of these that an earlier report wrote, and this one lacks, would pass for current.
 _PAPER_FILES = (
     *(f"report/{name}.{suffix}" for name in _FIGURES for suffix in ("png", "pdf")),
@@ -32,11 +42,11 @@ _TEMPLATE = Path(__file__).with_name("report.html.jinja")
 
 
 class RunsReport:
-    def __init__(self, runs: Sequence[Run], title: str, measure: str = "test_accuracy") -> None:
-        self._runs, self._title, self._measure = runs, title, measure
+    def __init__(self, runs: Sequence[Run], title: str, measure: str | None = None) -> None:
+        """`measure` is a key such as `validation_loss`. By default, most runs' leading one."""
+        self._runs, self._title = runs, title
         self.groups = group_runs(runs)
-        if self.groups and not any(group.stat(measure) for group in self.groups):
-            raise UsageError(f"None of these runs has recorded {measure}.")
+        self._measure = self._chosen(measure)
         for run in runs:
             if "start" in run.config["inputs"] and any(
                 INHERITED_FLOPS not in each for each in run.stages.values()
@@ -46,8 +56,8 @@ class RunsReport:
                     "Run its command again to add them, which trains nothing.",
                     stacklevel=1,
                 )
-        self.results = tables.results_table(self.groups, measure)
-        self.curve = tradeoffs.against_sparsity(self.groups, measure)
+        self.results = tables.results_table(self.groups, self._measure)
+        self.curve = tradeoffs.against_sparsity(self.groups, self._measure)
 
     def print(self, console: Console) -> None:
         if self.groups:
@@ -74,6 +84,7 @@ class RunsReport:
             "structure": diagnostics.structure_table(groups),
             "overlap": diagnostics.overlap_table(groups),
             "classes": diagnostics.classes_table(groups),
+            "callbacks": callback_views.callbacks_table(groups),
         }
         written: dict[str, bytes] = {}
         figures = []
@@ -104,14 +115,29 @@ class RunsReport:
         beside = {f"report/{name}": data for name, data in written.items()}
         return {**beside, "report.html": html.encode(errors="replace")}
 
+    def _chosen(self, key: str | None) -> Measure:
+        tasks = Counter(tuple(run.measures) for run in self._runs).most_common()
+        known: dict[str, Measure] = {}
+        for measures, _ in tasks:
+            known |= {k: each for k, each in by_recorded_key(measures).items() if k not in known}
+        if key is None:
+            return next(iter(known.values()))
+        recorded = [k for k in known if any(group.stat(k) for group in self.groups)]
+        if key not in (recorded if self.groups else known):
+            raise UsageError(f"None of these runs has recorded {key}. {suggest(key, recorded)}")
+        return known[key]
+
     def _plots(self) -> list[Plot]:
         groups = self.groups
         compares = len({(repr(group.settings), group.results[0]["round"]) for group in groups}) > 1
+        is_logged = not self._measure.key.startswith("early_stop_")
+        followed = self._measure if is_logged else None
         plots = [
             *([self.curve, tradeoffs.against_flops(groups, self._measure)] if compares else []),
             profiles.interpolations(groups),
-            profiles.training_curves(groups, self._runs),
+            profiles.training_curves(groups, self._runs, followed),
             profiles.layer_densities(groups),
+            callback_views.callback_curves(groups),
         ]
         return [plot for plot in plots if plot is not None]
 

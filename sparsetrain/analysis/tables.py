@@ -8,21 +8,31 @@ from sparsetrain.analysis.groups import Group, Stat
 from sparsetrain.analysis.runs import Run
 from sparsetrain.analysis.table_formats import Column, Table
 from sparsetrain.records.run_folder import RunFolder
-
-MEASURES = {
-    "test_accuracy": "test accuracy",
-    "test_top5_accuracy": "test top-5 accuracy",
-    "validation_accuracy": "validation accuracy",
-    "early_stop_test_accuracy": "test accuracy at early stop",
-}
+from sparsetrain.records.saved_measures import UNNAMED, by_recorded_key
+from sparsetrain.tasks.measures import Measure
 
 
-def results_table(groups: Sequence[Group], measure: str) -> Table:
+def shown_measures(runs: Sequence[Run], chosen: Measure) -> list[Measure]:
+    """The chosen one, and each task's others on its split. A classifier's others are left out."""
+    split = "validation" if chosen.key.startswith("validation_") else "test"
+    shown = {chosen.key: chosen}
+    for measures in dict.fromkeys(tuple(run.measures) for run in runs):
+        if measures == UNNAMED:
+            measures = () if chosen.key in by_recorded_key(UNNAMED) else measures[:1]
+        for measure in measures:
+            shown.setdefault(measure.on(split).key, measure.on(split))
+    return list(shown.values())
+
+
+def results_table(groups: Sequence[Group], measure: Measure) -> Table:
+    measures = shown_measures([group.runs[0] for group in groups], measure)
+    leading = next((g.runs[0].measures[0] for g in groups if g.stat("test_instability")), measure)
+    unit = "points" if leading.is_percent else leading.label
     statistics = [
-        Column(measure, f"{MEASURES[measure]} (%)", ".2%"),
+        *(Column(each.key, each.title, each.format) for each in measures),
         Column("early_stop_step", "early stop (step)", ",.0f"),
-        Column("test_instability", "test instability (points)", ".2%"),
-        Column("train_instability", "train instability (points)", ".2%"),
+        Column("test_instability", f"test instability ({unit})", leading.format),
+        Column("train_instability", f"train instability ({unit})", leading.format),
     ]
     columns = [
         *naming_columns(groups),
@@ -45,29 +55,34 @@ def results_table(groups: Sequence[Group], measure: str) -> Table:
         "Mean ± standard deviation over seeds. FLOPs are theoretical, and those of training "
         "include the stages and runs that led to this one, but not what made a weights file."
     )
+    if lower := [each.label for each in measures if not each.higher_is_better]:
+        caption += f" Lower is better for: {', '.join(lower)}."
     return Table("Results", columns, rows, caption)
 
 
 def rounds_table(run: Run) -> Table:
-    """One row for each round, with its controls' test accuracy beside it."""
+    """One row for each round, with its controls' leading measure beside it."""
+    leading, *others = shown_measures([run], run.measures[0].on("test"))
     rows: dict[int, dict[str, Any]] = {}
     for result in run.stages.values():
         row = rows.setdefault(result["round"], {"round": result["round"]})
-        row[result["control"] or "test_accuracy"] = result["test_accuracy"]
+        row[result["control"] or leading.key] = result.get(leading.key)
         if result["control"] is None:
             share = result["inference_flops"] / max(result["dense_inference_flops"], 1)
             row |= {
                 "sparsity": result["sparsity"],
                 "density": 1 - result["sparsity"],
                 "flops": share,
+                **{each.key: result.get(each.key) for each in others},
             }
     controls = sorted({result["control"] for result in run.stages.values()} - {None})
     columns = [
         Column("round", "round", "d"),
         *(Column(key, key, ".2%", "%") for key in ("sparsity", "density")),
         Column("flops", "FLOPs", ".3f", "×"),
-        Column("test_accuracy", "test accuracy", ".2%", "%"),
-        *(Column(control, control, ".2%", "%") for control in controls),
+        _with_unit(leading.key, leading.label, leading),
+        *(_with_unit(control, control, leading) for control in controls),
+        *(_with_unit(each.key, each.label, each) for each in others),
     ]
     return Table("Rounds", columns, list(rows.values()))
 
@@ -128,6 +143,10 @@ def naming_cells(group: Group) -> dict[str, Any]:
 def mean(group: Group, key: str) -> float | None:
     stat = group.stat(key)
     return None if stat is None else stat.mean
+
+
+def _with_unit(key: str, title: str, measure: Measure) -> Column:
+    return Column(key, title, measure.format, "%" if measure.is_percent else "")
 
 
 def _inference_share(group: Group) -> float | None:

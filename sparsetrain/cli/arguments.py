@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from sparsetrain.config.composing import groups
+from sparsetrain.config.group_files import groups
 
 
 def overrides_parser(name: str, description: str, listed: Sequence[str]) -> argparse.ArgumentParser:

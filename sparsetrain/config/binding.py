@@ -4,12 +4,13 @@ import inspect
 import re
 import typing
 from collections.abc import Callable, Collection, Mapping
-from functools import partial
+from functools import partial, wraps
 from typing import Any, TypeVar
 
 import pydantic
 from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
+from pydantic_core import SchemaError
 
 from sparsetrain.errors import UsageError, suggest
 
@@ -18,23 +19,57 @@ Section = dict[str, Any]
 _TYPE_CHECKING = pydantic.ConfigDict(arbitrary_types_allowed=True, strict=True)
 
 
-def bind_target(
-    name: str, section: Section, own: Collection[str] = (), supplied: Collection[str] = ()
-) -> "partial[Any]":
-    """The section's `_target_`, with its arguments checked and bound.
-
-    The caller handles the keys in `own` itself, and passes the arguments in `supplied` later.
-    """
+def load_target(name: str, section: Section) -> Callable[..., Any]:
     path = section.get("_target_")
     if not isinstance(path, str):
         raise UsageError(f"{name} has no _target_. Choose one with {name}=NAME.")
     try:
-        target = get_object(path)
+        target: Callable[..., Any] = get_object(path)
     except Exception as error:  # Importing the user's module can raise anything.
         raise UsageError(
             f"{name}._target_={path} cannot be loaded: {error.__cause__ or error}"
         ) from None
+    if not callable(target):
+        raise UsageError(f"{name}._target_={path} is no function or class.")
+    return target
+
+
+def bind_target(
+    name: str,
+    section: Section,
+    own: Collection[str] = (),
+    supplied: Collection[str] = (),
+    untyped: Collection[str] = (),
+) -> "partial[Any]":
+    """The section's `_target_`, with its arguments checked and bound.
+
+    The caller handles the keys in `own` itself, and passes the arguments in `supplied` later. Our
+    own files have set the dotted keys in `untyped`, so the target gets only those that it takes.
+    """
+    target = load_target(name, section)
+    parameters = inspect.signature(target).parameters
+    spare = [k for k in section if f"{name}.{k}" in untyped and k not in (*parameters, *own)]
+    if spare and any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        target = _dropping_refused(target, spare)
+    else:
+        for key in spare:
+            del section[key]
     return bind(target, name, section, ("_target_", *own), supplied)
+
+
+def _dropping_refused(target: Callable[..., T], spare: Collection[str]) -> Callable[..., T]:
+    """A target with `**kwargs` shows only when it is called whether it takes a key."""
+
+    @wraps(target, updated=())
+    def call(*args: Any, **kwargs: Any) -> T:
+        try:
+            return target(*args, **kwargs)
+        except TypeError as error:
+            if not (refused := [k for k in spare if k in kwargs and repr(k) in str(error)]):
+                raise
+        return call(*args, **{key: value for key, value in kwargs.items() if key not in refused})
+
+    return call
 
 
 def bind(
@@ -57,8 +92,8 @@ def bind(
         if key not in named and key not in own and not open_ended:
             known = [*named, *(each for each in own if each != "_target_")]
             raise UsageError(f"There is no key '{name}.{key}' here. {suggest(str(key), known)}")
-    arguments = {key: _built(f"{name}.{key}", v) for key, v in section.items() if key not in own}
-    hints = _hints(target)
+    arguments = {key: built(f"{name}.{key}", v) for key, v in section.items() if key not in own}
+    hints = _hints(inspect.unwrap(target))
     for key, parameter in named.items():
         if key in own:
             continue
@@ -74,6 +109,8 @@ def bind(
 def check_type(key: str, value: object, hint: Any) -> None:
     try:
         pydantic.TypeAdapter(tuple[hint], config=_TYPE_CHECKING).validate_python((value,))
+    except (pydantic.PydanticUserError, SchemaError):  # A library's hint, which is left to it.
+        return
     except pydantic.ValidationError as error:
         wishes = [each["msg"].removeprefix("Input should be ") for each in error.errors()]
         usable = [w for w in dict.fromkeys(wishes) if not re.search(r"instance of|callable", w)]
@@ -83,7 +120,7 @@ def check_type(key: str, value: object, hint: Any) -> None:
         raise UsageError(f"{key} cannot be {value!r}: it should be {wanted}.") from None
 
 
-def _built(key: str, value: Any) -> Any:
+def built(key: str, value: Any) -> Any:
     if not (isinstance(value, Mapping) and "_target_" in value):
         return value
     try:

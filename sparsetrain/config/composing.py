@@ -1,6 +1,8 @@
 """Composing a config with Hydra's compose API, which starts on every supported Python."""
 
+import json
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,7 +11,6 @@ from pathlib import Path
 from typing import Any, cast
 
 import yaml
-from hydra import compose, initialize_config_dir
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, OverrideParseException
 from omegaconf import OmegaConf
@@ -17,26 +18,22 @@ from omegaconf.errors import OmegaConfBaseException
 
 from sparsetrain import bounded_yaml, files
 from sparsetrain.config import limits
+from sparsetrain.config.group_files import CONF, composed_in, groups, key_of, options_in, yaml_files
+from sparsetrain.config.hydra_errors import circular_defaults, explained
+from sparsetrain.config.saved_configs import saved_config_as_yaml
 from sparsetrain.errors import UsageError, suggest
+from sparsetrain.experiments.config_keys import is_ours
 from sparsetrain.models.zoo import torchvision_names
 from sparsetrain.sparsity.parts.patterns import NOfM, as_pattern
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-# Inside the package in a wheel, and beside it in a checkout.
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 PATH_KEYS = (
     *("out", "data.root", "data.cache", "data.labels", "data.url"),
     *("model.weights", "start.run", "method.masks", "hydra.sweep.dir"),
 )
 _SWEEP_GROUPS = ("sweep", "launcher")
-
-
-def groups() -> dict[str, list[str]]:
-    return {path.name: _options(path) for path in sorted(CONF.iterdir()) if path.is_dir()}
-
-
-def key_of(override: str) -> str:
-    return override.lstrip("+~").partition("=")[0]
+_TARGET_SECTIONS = ("data", "model", "task", "method", "optim", "schedule")
+_ANY_OF_TORCH = "sparsetrain.training.torch_optimizer"
+_MARK = "<from our files>"
 
 
 def compose_config(overrides: Sequence[str], config_dirs: Sequence[str] = ()) -> dict[str, Any]:
@@ -48,12 +45,63 @@ def compose_config(overrides: Sequence[str], config_dirs: Sequence[str] = ()) ->
 @dataclass(frozen=True)
 class Composer:
     folder: Path
+    our_files: Sequence[Path]
+    """Those in the folder that are not the user's."""
 
     def compose(self, overrides: Sequence[str]) -> dict[str, Any]:
+        """A run's `config.yaml` among the overrides takes the place of our files."""
         for override in overrides:
             if (group := key_of(override).partition(".")[0]) in _SWEEP_GROUPS:
                 raise UsageError(f"{group} is for sweeps. Use python -m sparsetrain.sweep, or -m.")
-        return self._composed("config", overrides, resolve=True)
+        saved = [
+            each
+            for each in overrides
+            if each.endswith(".yaml") and Path(each).expanduser().is_file()
+        ]
+        if saved:
+            return self._repeated(saved[0], [each for each in overrides if each != saved[0]])
+        overrides = self._opened(overrides)
+        config = self._composed("config", overrides, resolve=True)
+        foreign = [name for name in _TARGET_SECTIONS if _has_foreign_target(config.get(name))]
+        return config | {"untyped": self._untyped(foreign, overrides)} if foreign else config
+
+    def _opened(self, overrides: Sequence[str]) -> list[str]:
+        """No file lists the keys of someone else's target, so they need no plus sign."""
+        choices = [o for o in overrides if key_of(o) in groups() or key_of(o).endswith("._target_")]
+        if not any(o.partition(".")[0] in _TARGET_SECTIONS for o in overrides if o not in choices):
+            return list(overrides)
+        chosen = self._composed("config", choices, resolve=False)
+        opened = [
+            name
+            for name in _TARGET_SECTIONS
+            if _has_foreign_target(section := chosen.get(name))
+            or (isinstance(section, dict) and section.get("_target_") == _ANY_OF_TORCH)
+        ]
+        return [f"++{o}" if o.partition(".")[0] in opened else o for o in overrides]
+
+    def _untyped(self, sections: Sequence[str], overrides: Sequence[str]) -> list[str]:
+        """The keys whose values come from our files. To see which, those files get marks."""
+        with tempfile.TemporaryDirectory() as temporary:
+            marked = Path(shutil.copytree(self.folder, temporary, dirs_exist_ok=True))
+            for path in self.our_files:
+                (marked / path.relative_to(self.folder)).write_text(_marked(files.read_text(path)))
+            config: Any = OmegaConf.to_container(
+                composed_in(marked, "config", [*map(quoted, overrides)])
+            )
+        return [f"{name}.{k}" for name in sections for k, v in config[name].items() if v == _MARK]
+
+    def _repeated(self, saved: str, overrides: Sequence[str]) -> dict[str, Any]:
+        for override in overrides:
+            if key_of(override) in groups():
+                raise UsageError(
+                    f"{saved} has made its choices already, so {override} cannot apply. Single "
+                    "keys, such as seed= or out=, can."
+                )
+        usual = self._composed("config", [], resolve=True)
+        files.write_text(self.folder / "saved.yaml", saved_config_as_yaml(Path(saved), usual))
+        config = self._composed("saved", overrides, resolve=True)
+        typed = set(map(key_of, overrides))
+        return config | {"untyped": [key for key in config.get("untyped", ()) if key not in typed]}
 
     def keys(self, choices: Sequence[str]) -> set[str]:
         """The dotted keys that exist under these choices of groups."""
@@ -67,7 +115,7 @@ class Composer:
         return dict(self._composed(f"launcher/{name}", keys, resolve=True).get("launcher", {}))
 
     def options(self, group: str) -> list[str]:
-        return _options(self.folder / group)
+        return options_in(self.folder / group)
 
     def text_of(self, group: str, choice: str) -> str:
         return files.read_text(self.folder / group / f"{self._option(group, choice)}.yaml")
@@ -75,6 +123,8 @@ class Composer:
     def check_choices(self, overrides: Sequence[str]) -> None:
         for override in overrides:
             key, equals, choice = override.lstrip("+").partition("=")
+            if not equals and override.endswith(".yaml"):
+                raise UsageError(f"{override} is missing. It should be the config.yaml of a run.")
             if not equals and not override.startswith("~"):
                 raise UsageError(
                     f"{override!r} is no KEY=VALUE. Put no spaces around the equals sign."
@@ -102,14 +152,13 @@ class Composer:
         overrides = [quoted(override) for override in overrides]
         self.check_choices(overrides)
         try:
-            with initialize_config_dir(str(self.folder), version_base="1.3"):
-                config = compose(name, overrides)
+            config = composed_in(self.folder, name, overrides)
             limits.check_interpolations(cast(dict[str, Any], OmegaConf.to_container(config)))
             plain = OmegaConf.to_container(config, resolve=resolve, throw_on_missing=resolve)
         except RecursionError:
-            raise UsageError(_circular_defaults(self.folder)) from None
+            raise UsageError(circular_defaults(self.folder)) from None
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
-            raise UsageError(_explained(error, self.folder, overrides)) from None
+            raise UsageError(explained(error, self.folder, overrides)) from None
         return cast(dict[str, Any], plain)
 
 
@@ -151,8 +200,9 @@ def composer(config_dirs: Sequence[str] = ()) -> Iterator[Composer]:
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         (folder / "config.yaml").write_text(files.read_text(CONF / "config.yaml"), encoding="utf-8")
+        ours = {folder / "config.yaml"}
         for source in (CONF, *(Path(each).expanduser() for each in config_dirs)):
-            paths = [path for group in groups() for path in _yaml_files(source / group)]
+            paths = [path for group in groups() for path in yaml_files(source / group)]
             if not paths:
                 raise UsageError(
                     f"--config-dir {source} has no files such as exp/NAME.yaml or method/NAME.yaml."
@@ -162,7 +212,13 @@ def composer(config_dirs: Sequence[str] = ()) -> Iterator[Composer]:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 bounded_yaml.check_limits(text := files.read_text(path), path)
                 target.write_text(_header_first(text), encoding="utf-8")
-        yield Composer(folder)
+                (ours.add if source is CONF else ours.discard)(target)
+        yield Composer(folder, list(ours))
+
+
+def _has_foreign_target(section: object) -> bool:
+    target = section.get("_target_") if isinstance(section, Mapping) else None
+    return target is not None and not is_ours(target)
 
 
 def _header_first(text: str) -> str:
@@ -173,15 +229,6 @@ def _header_first(text: str) -> str:
     return found[2] + "\n" * found[1].count("\n") + text[found.end() :]
 
 
-def _yaml_files(group: Path) -> list[Path]:
-    named = [path for path in group.rglob("*") if path.suffix.lower() in (".yaml", ".yml")]
-    return sorted(path for path in named if not path.name.startswith("."))
-
-
-def _options(group: Path) -> list[str]:
-    return [path.relative_to(group).with_suffix("").as_posix() for path in _yaml_files(group)]
-
-
 def _dotted(config: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
     for name, value in config.items():
         yield f"{prefix}{name}"
@@ -189,64 +236,11 @@ def _dotted(config: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
             yield from _dotted(value, f"{prefix}{name}.")
 
 
-def _explained(error: Exception, folder: Path, overrides: Sequence[str]) -> str:
-    message = str(error).replace(f"{folder}/", "").partition("\nConfig search path")[0].strip()
-    if isinstance(error, OverrideParseException):
-        return explained_grammar(error)
-    if "Ambiguous value" in message:
-        return f"{message.splitlines()[0]}. For several runs add -m; for a list write [a,b]."
-    if unknown := re.match(r"Could not override '([^']+)'", message):
-        key = unknown[1]
-        if key in groups():
-            return f"Write +{key}=, with the plus sign."
-        return f"There is no key {key!r} here. {_nearest_key(key, folder, overrides)}"
-    if message.startswith("Multiple values for"):
-        return f"{message.partition('. ')[0]}. Leave out the plus sign, or give it only once."
-    cause = f": {error.__cause__}" if message.startswith("In '") and error.__cause__ else ""
-    return (message + cause).replace(f"{folder}/", "").partition("\n    full_key")[0]
-
-
-def explained_grammar(error: OverrideParseException) -> str:
-    return (
-        f"{error.override} cannot be read ({str(error).strip().splitlines()[0]}). Write a list as "
-        "[a,b] and a mapping as {a:1}. Put text with brackets in two pairs of "
-        "quotes: \"key='[a]b'\"."
-    )
-
-
-def _circular_defaults(folder: Path) -> str:
-    """Name the user's files that have a defaults list. Ours are known to have no circle."""
-    suspects = [
-        path.relative_to(folder).as_posix()
-        for path in _yaml_files(folder)
-        if re.search(r"^defaults:", text := files.read_text(path), re.MULTILINE)
-        and not (
-            (ours := CONF / path.relative_to(folder)).exists() and files.read_text(ours) == text
-        )
-    ]
-    return (
-        "The config never ends: a defaults list includes itself, directly or through another file, "
-        f"or ${{…}} references go too deep. See {', '.join(suspects) or 'the overrides'}."
-    )
-
-
-def _nearest_key(wrong: str, folder: Path, overrides: Sequence[str]) -> str:
-    choices = [each for each in overrides if key_of(each) in groups()]
-    with initialize_config_dir(str(folder), version_base="1.3"):
-        config = cast(dict[str, Any], OmegaConf.to_container(compose("config", choices)))
-    keys = [
-        key
-        for name, section in config.items()
-        for key in ([f"{name}.{k}" for k in section] if isinstance(section, dict) else [name])
-        if "_target_" not in key
-    ]
-    section = wrong.rpartition(".")[0]
-    if section not in config and section in _options(folder / "exp"):
-        return f"The {section} keys need +exp={section}."
-    if same_name := [key for key in keys if key.rpartition(".")[2] == wrong.rpartition(".")[2]]:
-        return f"Did you mean {' or '.join(map(repr, same_name))}?"
-    if siblings := [key.partition(".")[2] for key in keys if key.startswith(f"{section}.")]:
-        owner = str(config[section].get("_target_", section)).rpartition(".")[2]
-        close = suggest(wrong.rpartition(".")[2], siblings)
-        return close if close.startswith("Did") else f"{owner} takes: {', '.join(siblings)}."
-    return suggest(wrong, keys) if section not in config else f"This {section} takes no keys."
+def _marked(text: str) -> str:
+    """One of our files with `_MARK` in place of each value."""
+    content = yaml.safe_load(text) or {}
+    for key, value in content.items():
+        if key not in ("defaults", "_target_"):
+            content[key] = dict.fromkeys(value, _MARK) if isinstance(value, dict) else _MARK
+    header = text.partition("\n")[0] if text.startswith("# @package") else ""
+    return f"{header}\n{json.dumps(content)}"

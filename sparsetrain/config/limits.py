@@ -15,6 +15,8 @@ LARGEST = {
     "instability.points": 10_000,
     "model.depth": 2_000,
     "model.width": 10_000,
+    "model.features": 100_000,
+    "data.length": 10**7,
     "model.widen": 10_000,
     "method.iterations": 100_000,
     "schedule.gamma": 1_000,

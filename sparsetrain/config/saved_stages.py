@@ -2,22 +2,25 @@
 
 import warnings
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from sparsetrain import methods
-from sparsetrain.config.job_binding import bind_model
+from sparsetrain import methods, models
 from sparsetrain.config.limits import check_numbers
+from sparsetrain.config.sections import bind_model
 from sparsetrain.errors import UsageError
 from sparsetrain.experiments.architectures import fitted_to
 from sparsetrain.experiments.config_keys import identity_of
 from sparsetrain.experiments.single_run import narrowed, narrowed_sparsity
-from sparsetrain.models.weights import fitted
+from sparsetrain.models.weights import fitted, load_weights
+from sparsetrain.records.identity import Config
 from sparsetrain.records.run_folder import RunFolder
 from sparsetrain.records.sources import Sources
 from sparsetrain.records.user_code import code_digests
+from sparsetrain.sparsity.masking.preservation import preserved_generators
 from sparsetrain.sparsity.sparsifier import sparsify
 
 _OUR_MODELS = "sparsetrain.models"
@@ -28,7 +31,8 @@ class SavedStage:
     name: str
     model: nn.Module
     """Masked, and in eval mode."""
-    input_shape: tuple[int, ...]
+    inputs: Config
+    """What the run recorded of its data."""
     architecture: dict[str, Any] | None
 
 
@@ -37,21 +41,43 @@ def load_stage(path: Path, stage: str | None, allow_import: bool) -> SavedStage:
     folder = RunFolder(path.expanduser())
     config = folder.config()
     stage = str(folder.finished_stage(stage or None)["name"])
-    package, _, function = str(config["model"]["_target_"]).rpartition(".")
-    nested = any(isinstance(v, dict) and "_target_" in v for v in config["model"].values())
-    if (package != _OUR_MODELS or nested) and not allow_import:
+    model, build = _rebuilt(folder, stage, allow_import, "add --allow-import")
+    masks = {name: m for name, m in folder.load_tensors(stage, "masks").items() if not m.all()}
+    sparsify(model, None, methods.fixed(masks))
+    architecture = None
+    if _is_ours(config["model"]) and build.func not in models.FROM_ELSEWHERE:
+        architecture = {
+            "name": config["model"]["_target_"].rpartition(".")[2],
+            "arguments": build.keywords,
+            "class_names": folder.class_names(),
+        }
+    return SavedStage(stage, model, config["inputs"], architecture)
+
+
+def stock_model(folder: RunFolder, stage: str, allow_import: bool, remedy: str) -> nn.Module:
+    """In eval mode, with zeros where it is pruned. `remedy` says how to allow the import."""
+    return _rebuilt(folder, stage, allow_import, remedy)[0]
+
+
+def _rebuilt(
+    folder: RunFolder, stage: str, allow_import: bool, remedy: str
+) -> tuple[nn.Module, "partial[nn.Module]"]:
+    config = folder.config()
+    if not (_is_ours(config["model"]) or allow_import):
         raise UsageError(
-            f"This run's model is {package}.{function}, and building it runs that code. If you "
-            "trust the run folder, add --allow-import."
+            f"This run's model is {config['model']['_target_']}, and building it runs that code. "
+            f"If you trust the run folder, {remedy}."
         )
-    inputs, weights = config["inputs"], folder.load_tensors(stage, "weights")
+    weights = folder.load_tensors(stage, "weights")
     try:
         check_numbers(config)
-        build = fitted_to(bind_model(config["model"]), inputs["input_shape"], inputs["classes"])
-        if (sparsity := narrowed_sparsity(config)) is not None:
-            build = narrowed(build, methods.small_dense(sparsity))
-        model = build()
-        model.load_state_dict(fitted(weights, model, key=f"stage {stage}"))
+        architecture = bind_model(config["model"], config.get("untyped", ()))
+        build = fitted_to(architecture, config["inputs"], folder.class_names())
+        with preserved_generators():
+            if (sparsity := narrowed_sparsity(config)) is not None:
+                build = narrowed(build, methods.small_dense(sparsity))
+            model = build()
+        load_weights(model, {**model.state_dict(), **fitted(weights, model, key=f"stage {stage}")})
     except UsageError as error:
         raise UsageError(
             f"The model that {folder.path / 'config.yaml'} describes cannot be rebuilt. {error}"
@@ -59,15 +85,10 @@ def load_stage(path: Path, stage: str | None, allow_import: bool) -> SavedStage:
     made_by = (Sources.of(config) or Sources()).code
     now = code_digests(identity_of({"model": config["model"]}).values.values())
     if edited := [name for name in now if made_by.get(name, now[name]) != now[name]]:
-        warnings.warn(f"{', '.join(edited)} changed since {path} was trained.", stacklevel=1)
-    masks = {name: m for name, m in folder.load_tensors(stage, "masks").items() if not m.all()}
-    sparsify(model, None, methods.fixed(masks))
-    architecture = {
-        "name": function,
-        "arguments": build.keywords,
-        "class_names": folder.class_names(),
-    }
-    ours = package == _OUR_MODELS and not nested
-    return SavedStage(
-        stage, model.eval(), tuple(inputs["input_shape"]), architecture if ours else None
-    )
+        warnings.warn(f"{', '.join(edited)} changed since {folder.path} was trained.", stacklevel=1)
+    return model.eval(), build
+
+
+def _is_ours(section: Config) -> bool:
+    nested = any(isinstance(value, dict) and "_target_" in value for value in section.values())
+    return str(section["_target_"]).rpartition(".")[0] == _OUR_MODELS and not nested

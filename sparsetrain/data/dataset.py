@@ -1,18 +1,31 @@
 """What the trainer knows of data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from sparsetrain.errors import UsageError
 from sparsetrain.files import checksum
+from sparsetrain.preprocessing import Preprocessing
 from sparsetrain.seeds import seeded_generator
 
-Batch = tuple[Tensor, Tensor]
+Batch = Any
+"""Only a task looks inside one. That of an image dataset is a pair of images and labels."""
+InputKind = Literal["images", "features", "tokens", "sentences", "other"]
+ImageTransform = Callable[[Tensor], Tensor]
+"""Changes one uint8 image at random, by torch's global generator."""
 _MOST_NAMES_SHOWN = 10
+_EXAMPLES = {
+    "images": "images of {}",
+    "features": "examples of {} values",
+    "tokens": "windows of {} tokens",
+    "sentences": "texts of about {} tokens",
+    "other": "examples",
+}
 
 
 @dataclass(frozen=True)
@@ -31,16 +44,33 @@ class Normalisation:
 
 
 class Split(ABC):
-    """Labelled images."""
+    """Examples that can be read in any order. A subclass without `labels` defines `__len__`."""
 
     labels: Tensor
+    #: What the model is given. `tokens` are windows of a text, and `sentences` have a label each.
+    input_kind: InputKind = "images"
 
     def __len__(self) -> int:
         return len(self.labels)
 
     @property
     @abstractmethod
-    def input_shape(self) -> tuple[int, int, int]: ...
+    def input_shape(self) -> tuple[int, ...]: ...
+
+    def example(self) -> Any:
+        """A batch of one input on the CPU, from which FLOPs are counted."""
+        return torch.zeros(1, *self.input_shape)
+
+    def preprocessed(self, preprocessing: Preprocessing) -> "Split":
+        """This split as pretrained weights expect it, or itself if that is not ours to change."""
+        return self
+
+    def transformed(self, transform: ImageTransform) -> "Split":
+        """This split with more augmentation, which follows its own."""
+        raise UsageError(
+            "train.rand_augment and train.random_erasing are for sparsetrain's image datasets. "
+            "Your own dataset can apply torchvision's transforms itself."
+        )
 
     @abstractmethod
     def fingerprint(self) -> str:
@@ -58,7 +88,7 @@ class Split(ABC):
 
     @abstractmethod
     def batches(self, indices: Sequence[Tensor], seed: int | None = None) -> Iterator[Batch]:
-        """A normalised batch on the device for each tensor of `indices`.
+        """A batch on the device for each tensor of `indices`.
 
         With a `seed` they are augmented. An example's augmentation depends on the seed and its
         index alone, so it is the same after a resume and on any number of ranks.
@@ -76,6 +106,8 @@ class Dataset:
     """What else the user should know when a run starts, such as files that were passed over."""
     class_names: Sequence[str] | None = None
     """By label."""
+    task: str | None = "classification"
+    """The task that a run takes unless it names one. `classes` counts that task's outputs."""
 
     def __post_init__(self) -> None:
         names = self.class_names
@@ -97,18 +129,25 @@ class Dataset:
         if len(names) > _MOST_NAMES_SHOWN:
             names[_MOST_NAMES_SHOWN - 1 : -1] = ["…"]
         listed = f" ({', '.join(names)})" if names else ""
-        found = f"Data: {self.name}, with {counts} images of {shape} in {self.classes:,} classes"
-        return [f"{found}{listed}.", *(self.note or "").splitlines()]
+        examples = _EXAMPLES[self.test.input_kind].format(shape)
+        outputs = {
+            "classification": f" in {self.classes:,} classes{listed}",
+            "regression": f", each with {self.classes:,} to predict",
+            "causal_lm": f", from a vocabulary of {self.classes:,}",
+        }
+        found = f"Data: {self.name}, with {counts} {examples}{outputs.get(self.task or '', '')}."
+        return [found, *(self.note or "").splitlines()]
+
+    def each_split(self, change: Callable[[Split], Split]) -> "Dataset":
+        train, validation = (s if s is None else change(s) for s in (self.train, self.validation))
+        return replace(self, train=train, validation=validation, test=change(self.test))
 
     def _splits(self) -> dict[str, Split]:
         splits = {"training": self.train, "validation": self.validation, "test": self.test}
         return {role: split for role, split in splits.items() if split is not None}
 
     def to(self, device: torch.device) -> "Dataset":
-        train, validation = (
-            s if s is None else s.to(device) for s in (self.train, self.validation)
-        )
-        return replace(self, train=train, validation=validation, test=self.test.to(device))
+        return self.each_split(lambda split: split.to(device))
 
     def holding_out(self, amount: float) -> "Dataset":
         """Move a count or a fraction of the training examples to the validation split.
@@ -126,6 +165,11 @@ class Dataset:
                 f"data.validation={amount} must be a count or a fraction of the {size:,} training "
                 "examples that leaves some on both sides."
             )
-        order = torch.randperm(size, generator=seeded_generator(0, "validation"))
-        held, kept = order[: int(count)].sort().values, order[int(count) :].sort().values
-        return replace(self, train=self.train.subset(kept), validation=self.train.subset(held))
+        kept, held = divided(self.train, int(count), "validation")
+        return replace(self, train=kept, validation=held)
+
+
+def divided(split: Split, count: int, purpose: str) -> tuple[Split, Split]:
+    """The rest of a split, and `count` of its examples, which depend on no run's seed."""
+    order = torch.randperm(len(split), generator=seeded_generator(0, purpose))
+    return split.subset(order[count:].sort().values), split.subset(order[:count].sort().values)

@@ -65,7 +65,8 @@ def read_export(
     if model is not None:
         return tensors, header, model
     architecture = header.get("architecture")
-    if not isinstance(architecture, dict) or architecture.get("name") not in models.__all__:
+    known = [each for each in models.__all__ if getattr(models, each) not in models.FROM_ELSEWHERE]
+    if not isinstance(architecture, dict) or architecture.get("name") not in known:
         raise UsageError(f"{path} does not name one of sparsetrain's architectures. Pass model=.")
     try:
         return tensors, header, getattr(models, architecture["name"])(**architecture["arguments"])

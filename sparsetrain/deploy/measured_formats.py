@@ -20,10 +20,11 @@ from sparsetrain.deploy.shrinking import shrink
 from sparsetrain.deploy.state_files import save_shrunk, save_state_dict
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.inspection.flops import weight_uses
+from sparsetrain.sparsity.layers.examples import tensors_in
 from sparsetrain.sparsity.layers.names import find_slots
 from sparsetrain.sparsity.masking.baking import bake
 
-Predict = Callable[[Tensor], Tensor]
+Predict = Callable[[Tensor], object]
 _TIMING_SECONDS = 0.5
 _FILE_NAMES = {
     "state_dict": "state_dict.safetensors",
@@ -124,7 +125,8 @@ def semi_structured(source: Source) -> Export:
         converted = to_semi_structured(source.model)
     except UsageError as error:
         raise NotApplicableError(str(error)) from None
-    plain, inputs = bake(source.dense).cuda().half(), source.inputs.cuda().half()
+    plain, inputs = bake(source.dense).cuda().half(), source.inputs.cuda()
+    inputs = inputs.half() if inputs.is_floating_point() else inputs
     uses, cost = weight_uses(plain, inputs[:1]), flops(plain, inputs)
     halved = [name for name, why in semi_structured_layers(plain).items() if why is None]
     saved = sum(uses[f"{n}.weight"] * plain.get_parameter(f"{n}.weight").numel() for n in halved)
@@ -141,9 +143,9 @@ def latencies(exports: Sequence[Export], inputs: Tensor) -> list[float]:
 
     def seconds(predict: Predict) -> float:
         # The first call compiles kernels, builds indices and fills the processor's caches.
-        predict(inputs).cpu()
+        next(tensors_in(predict(inputs))).cpu()
         began = time.perf_counter()
-        predict(inputs).cpu()
+        next(tensors_in(predict(inputs))).cpu()
         return time.perf_counter() - began
 
     times: dict[Predict, list[float]] = {export.predict: [] for export in exports}

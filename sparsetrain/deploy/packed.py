@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from sparsetrain.deploy.file_header import Architecture, PathLike, read_export, write_export
 from sparsetrain.errors import UsageError
 from sparsetrain.files import DamagedFileError
+from sparsetrain.models.weights import load_weights
 from sparsetrain.sparsity.layers.names import aliases_of, find_slots
 from sparsetrain.sparsity.masking.baking import bake
 from sparsetrain.sparsity.parts.method import Method
@@ -71,7 +72,7 @@ def load_packed(path: PathLike, model: nn.Module | None = None) -> nn.Module:
             state[name] = tensors[name]
     if extra := {name.partition(":")[0] for name in tensors} - state.keys():
         raise UsageError(f"{path} is for another architecture: it has {sorted(extra)[0]!r}.")
-    model.load_state_dict(state)
+    load_weights(model, state)
     sparsify(model, None, Method(Fixed(masks)), seed=0, backend="sparse")
     return model.eval()
 

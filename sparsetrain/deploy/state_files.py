@@ -7,6 +7,7 @@ from torch import nn
 from sparsetrain.deploy.file_header import Architecture, PathLike, read_export, write_export
 from sparsetrain.deploy.shrinking import RESIZABLE, replace_tensors
 from sparsetrain.errors import UsageError
+from sparsetrain.models.weights import load_weights
 from sparsetrain.sparsity.masking.baking import bake
 
 
@@ -33,7 +34,7 @@ def load_shrunk(path: PathLike, model: nn.Module | None = None) -> nn.Module:
             own = {key: tensors[f"{name}.{key}".lstrip(".")] for key in module.state_dict()}
             replace_tensors(module, own)
     try:
-        model.load_state_dict(tensors)
+        load_weights(model, tensors)
     except RuntimeError as error:
         raise UsageError(f"{path} is for another architecture: {error}") from None
     return model.eval()

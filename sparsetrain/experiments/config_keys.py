@@ -1,17 +1,18 @@
 """The sections of a run's config, and the role that each key has in the run's identity."""
 
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from sparsetrain.experiments.kinds import KINDS
 from sparsetrain.experiments.start_settings import StartSettings
 from sparsetrain.experiments.workbench import MaskSelection
-from sparsetrain.key_roles import CIRCUMSTANCE, ORDERED, Role, roles_of
+from sparsetrain.key_roles import CIRCUMSTANCE, ORDERED, Role, added, roles_of
 from sparsetrain.records.identity import Config, Identity
 from sparsetrain.records.run_folder import RECORDED_KEYS
 from sparsetrain.records.sources import OnCodeChange
+from sparsetrain.tasks.distillation import DistillSettings
 from sparsetrain.training.settings import TrainSettings
 
 Section = dict[Any, Any]
@@ -23,12 +24,15 @@ class TopLevel:
 
     data: Section
     model: Section
+    task: Section
     method: Section
     masks: Section
     optim: Section
     schedule: Section
     train: Section
     start: Section
+    distill: Section
+    callbacks: Annotated[list[Any], added(older=[])]
     checkpoint: Annotated[Section, CIRCUMSTANCE]
     wandb: Annotated[Section, CIRCUMSTANCE]
     seed: int
@@ -36,6 +40,10 @@ class TopLevel:
     device: Annotated[str, CIRCUMSTANCE]
     threads: Annotated[int | None, CIRCUMSTANCE]
     on_code_change: Annotated[OnCodeChange, CIRCUMSTANCE]
+    preprocessing: Annotated[Literal["auto", "weights", "data"], CIRCUMSTANCE]
+    """What comes of it is among the run's inputs, which do count."""
+    untyped: Annotated[Sequence[str], CIRCUMSTANCE] = ()
+    """The keys that our own files have put beside a `_target_` of the user's, if there is one."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +67,7 @@ _DECLARATIONS: dict[str, type] = {
     "masks": MaskSelection,
     "train": TrainSettings,
     "start": StartSettings,
+    "distill": DistillSettings,
     **{kind.name: kind.settings for kind in KINDS if kind.has_section},
 }
 #: These hold under any `_target_`, a user's too. A checksum of the data stands in for its paths.
@@ -67,6 +76,8 @@ _SHARED_BY_TARGETS = {
     **{f"data.{key}": CIRCUMSTANCE for key in ("workers", "cache")},
     "method.budget": ORDERED,
     "optim.layer_lr": ORDERED,
+    "task._target_": added(older=None),
+    "task.penalty": added(older=None),
 }
 
 

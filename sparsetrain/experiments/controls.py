@@ -1,16 +1,20 @@
 """Controls: functions from a ticket's weights and masks to those of a sibling stage."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sparsetrain.errors import UsageError
 from sparsetrain.experiments.workbench import Workbench
 from sparsetrain.seeds import seeded_generator
 from sparsetrain.sparsity.layers.names import Masks, find_slots
+from sparsetrain.sparsity.layers.table import Layout
+from sparsetrain.sparsity.parts import rows
+from sparsetrain.sparsity.parts.network import Network
 from sparsetrain.sparsity.parts.patterns import Pattern
 
 
@@ -21,6 +25,9 @@ class Ticket:
     masks: Masks
     pattern: Pattern
     round: int
+    allowed: Masks
+    """The masks that the lottery started under, outside which no weight has a value."""
+    layouts: Mapping[str, Layout]
 
 
 def reinit(ticket: Ticket, bench: Workbench) -> Ticket:
@@ -52,14 +59,14 @@ def shuffle(ticket: Ticket, bench: Workbench) -> Ticket:
     masks: Masks = {}
     for name, mask in ticket.masks.items():
         generator = seeded_generator(bench.seed, "shuffle", ticket.round, name)
-        masks |= _at_random({name: mask}, ticket.pattern, generator)
+        masks |= _at_random({name: mask}, ticket, generator)
     return replace(ticket, masks=masks)
 
 
 def random(ticket: Ticket, bench: Workbench) -> Ticket:
     """The same weights and the same count over all layers together, at random places."""
     generator = seeded_generator(bench.seed, "random", ticket.round)
-    return replace(ticket, masks=_at_random(ticket.masks, ticket.pattern, generator))
+    return replace(ticket, masks=_at_random(ticket.masks, ticket, generator))
 
 
 ControlName = Literal["reinit", "shuffle", "random"]
@@ -75,9 +82,15 @@ LINE_NAMES = {
 }
 
 
-def _at_random(masks: Masks, pattern: Pattern, generator: torch.Generator) -> Masks:
-    scores = {}
-    for name, mask in masks.items():  # One draw for each unit, whatever its size.
+def _at_random(masks: Masks, ticket: Ticket, generator: torch.Generator) -> Masks:
+    pattern, scores = ticket.pattern, {}
+    allowed = rows.split(ticket.allowed, ticket.layouts)
+    for name, mask in rows.split(masks, ticket.layouts).items():
+        # One draw for each unit, whatever its size.
         units = torch.rand(pattern.kept_units(mask).shape, generator=generator, dtype=torch.float64)
         scores[name] = pattern.from_units(units, mask.shape)
-    return pattern.select(scores, sum(int(mask.count_nonzero()) for mask in masks.values()))
+        if name in allowed:
+            scores[name] = scores[name].where(allowed[name], -math.inf)
+    chosen = pattern.select(scores, sum(int(mask.count_nonzero()) for mask in masks.values()))
+    stored = Network(nn.Module(), masks, masks, layouts=ticket.layouts)
+    return {name: mask for part in rows.joined([chosen], stored) for name, mask in part.items()}

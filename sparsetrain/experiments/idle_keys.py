@@ -1,7 +1,9 @@
 """Keys that are set and have no effect. Released commands may have them, so they only warn."""
 
+from sparsetrain.experiments.config_keys import is_ours
 from sparsetrain.records.identity import Config
 from sparsetrain.sparsity.parts.method import Method
+from sparsetrain.tasks.distillation import DistillSettings
 
 
 def idle_keys(config: Config, method: object) -> list[str]:
@@ -9,7 +11,14 @@ def idle_keys(config: Config, method: object) -> list[str]:
     train, data, lottery = config["train"], config["data"], config.get("lottery", {})
     uses_loss = isinstance(method, Method) and method.may_use_loss
     decay = config["optim"].get("weight_decay")
+    distill = DistillSettings(**config["distill"])
     reasons = {
+        "The distill keys do nothing without distill.teacher.": (
+            distill.teacher is None and distill != DistillSettings()
+        ),
+        "data.subset does nothing without data.name.": (
+            is_ours(data["_target_"]) and data.get("subset") and not data["name"]
+        ),
         "train.score_examples does nothing: this method's scores use no examples.": (
             train["score_examples"] is not None and not uses_loss
         ),

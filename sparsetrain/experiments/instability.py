@@ -13,6 +13,7 @@ from sparsetrain.errors import UsageError, check_at_least
 from sparsetrain.experiments.stage_log import Stage
 from sparsetrain.experiments.stages import StageRunner
 from sparsetrain.experiments.workbench import Workbench
+from sparsetrain.models.weights import load_weights
 from sparsetrain.records.run_folder import Result
 from sparsetrain.seeds import derive_seed, seeded_generator
 from sparsetrain.sparsity.parts.method import Method
@@ -123,10 +124,11 @@ class Instability:
         first = runner.load(_FIRST, "weights")
 
         def error(weights: Weights, on: str) -> float:
-            model.load_state_dict(weights)
+            load_weights(model, weights)
             trainer.settle_batch_norm(model)
             split = sample if on == "train" else trainer.data.test
-            return 1 - trainer.evaluate_on(model, split).scores["accuracy"]
+            leading = trainer.task.measures[0]
+            return leading.error(trainer.evaluate_on(model, split).scores[leading.key])
 
         paths = {
             on: errors_between(first, second, partial(error, on=on), self._settings.points)

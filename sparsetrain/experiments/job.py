@@ -1,29 +1,24 @@
 """One run, with every section of its config checked and bound."""
 
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from rich.console import Console
-from torch import nn
 
 from sparsetrain import ranks
 from sparsetrain.data.dataset import Dataset
-from sparsetrain.errors import UsageError
-from sparsetrain.experiments.architectures import fitted_to
 from sparsetrain.experiments.config_keys import identity_of
-from sparsetrain.experiments.fixed_masks import FixedMasks, warn_of_zeros
+from sparsetrain.experiments.fixed_masks import FixedMasks
 from sparsetrain.experiments.idle_keys import idle_keys
 from sparsetrain.experiments.intervals import Intervals
 from sparsetrain.experiments.kinds import ExperimentSettings, Kind
+from sparsetrain.experiments.setting_up import SettingUp
 from sparsetrain.experiments.stages import Experiment, StageRunner
-from sparsetrain.experiments.start_settings import StartSettings
-from sparsetrain.experiments.starting_point import from_run, from_weights
-from sparsetrain.experiments.workbench import MaskSelection, Workbench
+from sparsetrain.experiments.workbench import Workbench
 from sparsetrain.records import provenance
 from sparsetrain.records.claim import Claim
 from sparsetrain.records.identity import choice
@@ -53,14 +48,17 @@ class Job:
     config: dict[str, Any]
     kind: Kind
     settings: ExperimentSettings
-    data_source: Callable[[], object]
-    architecture: "partial[nn.Module]"
-    method: Method | Narrowing | FixedMasks
-    recipe: Recipe
-    selection: MaskSelection
-    start: StartSettings
+    setting_up: SettingUp
     checkpoint: CheckpointSettings
     wandb: WandbSettings
+
+    @property
+    def method(self) -> Method | Narrowing | FixedMasks:
+        return self.setting_up.method
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.setting_up.recipe
 
     @cached_property
     def device(self) -> torch.device:
@@ -71,7 +69,7 @@ class Job:
         """A sentence for each key that is set and has no effect."""
         return idle_keys(self.config, self.method)
 
-    def run(self, console: Console, present: Presenter | None = None) -> None:
+    def run(self, console: Console, present: Presenter | None = None) -> RunFolder:
         """Run or resume, in `out`, or in a folder that is named for the config."""
         with hardware.configured(self.device, self.recipe.settings, self.config["threads"]):
             hardware.join_ranks(self.device)
@@ -79,18 +77,23 @@ class Job:
             experiment = self._experiment(bench)
             claim = self._claim(bench, None if self.config["out"] else DEFAULT_PARENT)
             environment = provenance.environment(self.device)
-            for line in (*bench.data.description(), provenance.describe(environment)):
+            for line in (*bench.data.description(), *bench.notes, provenance.describe(environment)):
                 console.print(line)
             for sentence in self.idle_keys:
                 warnings.warn(sentence, stacklevel=1)
-            recorded = {"out": str(claim.folder.path), "environment": environment}
+            recorded = {
+                "out": str(claim.folder.path),
+                "environment": environment,
+                "measures": [asdict(measure) for measure in claim.measures],
+            }
             recorder = Recorder(claim, {**claim.identity.config, **recorded}, self.wandb, console)
             with recorder.recording(experiment.stage_lengths(), present):
                 experiment.run(StageRunner(recorder, self.checkpoint))
+        return claim.folder
 
     def rehearse(self, data: Dataset, parent: Path, thoroughly: bool) -> tuple[Claim, list[str]]:
         """Set up on the CPU, without training. Returns a claim in `parent`, and stage names."""
-        bench = self._workbench(data, torch.device("cpu")).with_settings(**_REHEARSAL)
+        bench = self.setting_up.workbench(data, torch.device("cpu")).with_settings(**_REHEARSAL)
         experiment = self._experiment(bench)
         if thoroughly:
             Intervals(self.recipe.settings, self.checkpoint, bench.timeline)
@@ -98,33 +101,10 @@ class Job:
         return self._claim(bench, parent), list(experiment.stage_lengths())
 
     def load_data(self) -> Dataset:
-        data = self.data_source()
-        if not isinstance(data, Dataset):
-            raise UsageError(f"data._target_ must return a Dataset, not {type(data).__name__}.")
-        return data.holding_out(self.config["data"]["validation"])
+        return self.setting_up.whole_data().holding_out(self.config["data"]["validation"])
 
     def workbench(self) -> Workbench:
-        return self._workbench(self.load_data().to(self.device), self.device)
-
-    def _workbench(self, data: Dataset, device: torch.device) -> Workbench:
-        architecture = fitted_to(self.architecture, data.test.input_shape, data.classes)
-        seed, model = self.config["seed"], self.config["model"]
-        bench = Workbench(data, architecture, self.recipe, self.selection, device, seed)
-        bench.check_model()
-        if self.start.run is not None:
-            bench = from_run(bench, self.start, model["new_classifier"])
-        elif model["weights"] is not None:
-            bench = from_weights(bench, model)
-        if not isinstance(self.method, FixedMasks):
-            # A run's zeros come with their masks, unless the user has asked to leave those behind.
-            if not bench.given_masks and self.start.take == "trained":
-                warn_of_zeros(bench.initial_model())
-        elif not bench.given_masks:
-            masks = self.method.masks_for(bench.initial_model(), self.selection)
-            bench = replace(bench, given_masks=masks)
-        elif self.method.file is not None:
-            raise UsageError("start.run and method.masks both bring masks. Set start.take=weights.")
-        return bench
+        return self.setting_up.workbench(self.load_data().to(self.device), self.device)
 
     def _experiment(self, bench: Workbench) -> Experiment:
         # The masks of `method=fixed` are on the bench by now, and stay fixed under a dense method.
@@ -133,12 +113,15 @@ class Job:
 
     def _claim(self, bench: Workbench, parent: Path | None) -> Claim:
         """On a folder in `parent` that is named for the config or, without a parent, on `out`."""
-        identity = identity_of({**self.config, "inputs": bench.inputs()})
+        config = {**self.config, "inputs": bench.inputs()}
+        if self.setting_up.task.is_usual_for(bench.data):  # Naming it makes no other run.
+            config["task"] = config["task"] | {"_target_": None}
+        identity = identity_of(config)
         on_change, data = self.config["on_code_change"], bench.data
         code, inherited = code_digests(identity.values.values()), bench.history.code
         if edited := [name for name in code if inherited.get(name, code[name]) != code[name]]:
             warnings.warn(
-                f"{', '.join(edited)} changed since start.run={self.start.run} was made.",
+                f"{', '.join(edited)} changed since start.run={config['start']['run']} was made.",
                 stacklevel=1,
             )
         contents = data.fingerprint()
@@ -150,4 +133,12 @@ class Job:
             choices = "-".join(choice(self.config, group) for group in ("data", "model", "method"))
             usual = parent / f"{self.kind.name}-{choices}-seed{bench.seed}-{identity.digest}"
             folder = ranks.on_main(lambda: choose_folder(usual, sources, on_change))
-        return Claim(folder, identity, sources, on_change, bench.history, data.class_names)
+        return Claim(
+            folder,
+            identity,
+            sources,
+            on_change,
+            bench.history,
+            data.class_names,
+            bench.task.measures,
+        )

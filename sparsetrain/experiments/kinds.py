@@ -36,7 +36,7 @@ class Kind:
     has_section: bool = True
     #: Whether the experiment sets the sparsity round by round, so that the method has none.
     has_rounds: bool = False
-    #: Whether its stages record measures beyond accuracy, which its closing table must show.
+    #: Whether its stages record more than the task's measures, which its table must show.
     has_own_measures: bool = False
 
     def settings_in(self, config: Config) -> ExperimentSettings:

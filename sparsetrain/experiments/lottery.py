@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Literal
 
@@ -22,18 +22,25 @@ from sparsetrain.experiments.controls import (
 )
 from sparsetrain.experiments.stage_log import Stage
 from sparsetrain.experiments.stages import StageRunner
-from sparsetrain.experiments.workbench import Workbench
+from sparsetrain.experiments.workbench import MaskSelection, Workbench
 from sparsetrain.key_roles import CIRCUMSTANCE, ORDERED
-from sparsetrain.sparsity.first_masks import follower_masks, followers_of, pattern_targets
+from sparsetrain.sparsity.first_masks import (
+    follower_masks,
+    followers_of,
+    layouts_of,
+    pattern_targets,
+)
 from sparsetrain.sparsity.inspection.ends import layer_order
 from sparsetrain.sparsity.layers.names import Masks, find_slots, matching, named_tensors
+from sparsetrain.sparsity.parts import rows
+from sparsetrain.sparsity.parts.bounds import check_suits_pattern
 from sparsetrain.sparsity.parts.budgets import ByHand, Global, Quotas, Uniform, kept_count
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.network import Network
 from sparsetrain.sparsity.parts.patterns import NOfM
 from sparsetrain.sparsity.parts.schedulers import Prune
 from sparsetrain.training.learning_rates import RateSchedule
-from sparsetrain.training.scoring import example_input, scoring_loss
+from sparsetrain.training.scoring import scoring_loss
 from sparsetrain.training.trainer import Trainer
 
 NOT_ONE_SHOT = (
@@ -107,11 +114,7 @@ class Lottery:
         self._bench, self._settings = bench, settings
         self._prune = _one_shot_scheduler(method, settings)
         assert isinstance(method, Method)
-        if bench.given_masks:
-            raise UsageError(
-                "start.run brings masks, but a lottery begins dense. Choose a dense start.stage, "
-                "or start.take=weights."
-            )
+        self._given = dict(bench.given_masks or {})
         self._total = bench.timeline.total_steps or 0
         self._rewind = bench.timeline.steps(settings.rewind, "lottery.rewind")
         if self._rewind > 0 and self._rewind >= self._total:
@@ -121,12 +124,15 @@ class Lottery:
             )
         self._rates = self._finetuning_rates() if settings.retrain == "finetune" else None
         model = bench.initial_model()
-        selection, example = bench.selection, example_input(bench.data)
+        selection, example = bench.selection, bench.task.example()
         layers = layer_order(model, find_slots(model), example)
         names = pattern_targets(model, method, selection.include, selection.exclude, layers)
         self._followers = followers_of(model, method, names, example)
         slots = find_slots(model)
         self._sizes = {name: slots[name].parameter.shape for name in names}
+        self._layouts = layouts_of(method, {name: slots[name] for name in names})
+        self._allowed = {name: self._given[name] for name in names if name in self._given}
+        check_suits_pattern(self._allowed, self._prune.pattern, self._layouts)
         self._unpruned = sum(
             slot.parameter.numel()
             for n, slot in slots.items()
@@ -146,7 +152,11 @@ class Lottery:
         return retrained | {stage_name(0): self._total}
 
     def first_trainer(self) -> Trainer:
-        return self._bench.trainer(self._bench.initial_model(), methods.dense())
+        if not self._given:
+            return self._bench.trainer(self._bench.initial_model(), methods.dense())
+        # The selection says what later rounds prune. The given masks hold in every tensor.
+        bench = replace(self._bench, selection=MaskSelection())
+        return bench.trainer(bench.initial_model(), methods.fixed(self._given))
 
     def run(self, runner: StageRunner) -> None:
         previous = runner.run(Stage(stage_name(0), rewind_step=self._rewind), self.first_trainer)
@@ -180,12 +190,21 @@ class Lottery:
             weights = runner.load(stage_name(0), "rewind") if rewinds else trained
         else:
             unmasked = runner.load(stage_name(0), "rewind" if rewinds else "weights")
-            ticket = Ticket(unmasked, self._masks(runner, round), self._prune.pattern, round)
+            ticket = Ticket(
+                unmasked,
+                self._masks(runner, round),
+                self._prune.pattern,
+                round,
+                self._allowed,
+                self._layouts,
+            )
             ticket = CONTROLS[control](ticket, self._bench)
             weights, masks = dict(ticket.weights), ticket.masks
         return self._bench.trainer(
             self._bench.model_with(weights),
-            methods.fixed(masks | follower_masks(masks, self._followers)),
+            methods.fixed(
+                self._given | masks | follower_masks(masks, self._followers, self._layouts)
+            ),
             round=round,
             start=self._rewind,
             rates=self._rates,
@@ -207,17 +226,24 @@ class Lottery:
             {name: mask.to(bench.device) for name, mask in masks.items()},
             seed=bench.seed,
             step=round,
-            loss=scoring_loss(bench.data, bench.recipe.settings, bench.seed),
-            example=example_input(bench.data),
+            loss=scoring_loss(bench.data, bench.task, bench.recipe.settings, bench.seed),
+            example=bench.task.example(),
+            layouts=self._layouts,
         )
-        return self._prune.prune_to(network, self._quotas(masks))
+        view = rows.by_rows(network)
+        pruned = self._prune.prune_to(view, self._quotas(view.masks))
+        return {
+            name: mask for part in rows.joined([pruned], network) for name, mask in part.items()
+        }
 
     def _quotas(self, masks: Mapping[str, Tensor]) -> Quotas:
         rate, budget = self._settings.rate, self._prune.budget
         kept = {name: int(mask.count_nonzero()) for name, mask in masks.items()}
-        rates = (dict.fromkeys(kept, rate) if budget == Uniform() else {}) | self._layer_rates
+        rates = dict.fromkeys(kept, rate) if budget == Uniform() else {}
+        for name, own in self._layer_rates.items():  # A stack of experts has a mask for each.
+            rates |= {part: own for part in kept if name in (part, part.rpartition(".")[0])}
         quotas: Quotas = {(name,): kept_count(kept[name], own) for name, own in rates.items()}
-        if rest := {name: size for name, size in self._sizes.items() if name not in rates}:
+        if rest := {name: mask.shape for name, mask in masks.items() if name not in rates}:
             active = sum(kept[name] for name in rest)
             target = kept_count(active, rate)
             if self._settings.counting == "open_lth":
@@ -227,6 +253,8 @@ class Lottery:
 
     def _finetuning_rates(self) -> RateSchedule:
         recipe, rate = self._bench.recipe, self._settings.finetune_lr
+        if rate is not None and recipe.optimizer.lr is None:
+            raise UsageError("lottery.finetune_lr needs the optimizer's own rate in optim.lr.")
         if rate is not None:
             factor = rate / recipe.optimizer.lr if recipe.optimizer.lr else 0.0
         else:
@@ -242,10 +270,14 @@ class Lottery:
     def _rehearse(self, model: nn.Module) -> None:
         """Prune and try the controls on the untrained model, so that no round fails late."""
         masks = {name: torch.ones(size, dtype=torch.bool) for name, size in self._sizes.items()}
+        masks |= self._allowed
         if self._settings.rounds:
             masks = {name: mask.cpu() for name, mask in self._pruned(model, masks, 1).items()}
             for control in self._settings.controls:
-                CONTROLS[control](Ticket({}, masks, self._prune.pattern, 1), self._bench)
+                CONTROLS[control](
+                    Ticket({}, masks, self._prune.pattern, 1, self._allowed, self._layouts),
+                    self._bench,
+                )
 
 
 def _one_shot_scheduler(method: object, settings: LotterySettings) -> Prune:

@@ -8,12 +8,15 @@ from typing import Any
 import torch
 
 from sparsetrain import ranks
+from sparsetrain.errors import UsageError
 from sparsetrain.experiments.early_stop import EarlyStop
 from sparsetrain.experiments.intervals import Intervals
+from sparsetrain.experiments.stopwatch import Stopwatch
 from sparsetrain.records.history import INHERITED_FLOPS
 from sparsetrain.records.metrics_log import Row
 from sparsetrain.records.recorder import Recorder
 from sparsetrain.records.run_folder import Result
+from sparsetrain.records.saved_measures import task_keys
 from sparsetrain.sparsity.inspection.layer_report import LayerReport, Report
 from sparsetrain.training.trainer import Trainer
 
@@ -35,35 +38,49 @@ class StageLog:
     """Every rank makes the same calls."""
 
     def __init__(
-        self, stage: Stage, trainer: Trainer, recorder: Recorder, intervals: Intervals
+        self,
+        stage: Stage,
+        trainer: Trainer,
+        recorder: Recorder,
+        intervals: Intervals,
+        stopwatch: Stopwatch,
     ) -> None:
         self._stage, self._trainer = stage, trainer
-        self._recorder, self._intervals = recorder, intervals
+        self._recorder, self._intervals, self._stopwatch = recorder, intervals, stopwatch
         self._stops_early = trainer.settings.validate_every is not None
         resumes = self._stops_early and trainer.step > trainer.start
         earlier = ranks.on_main(lambda: recorder.rows_of(stage.name)) if resumes else []
-        self._early_stop = EarlyStop(row for row in earlier if intervals.validates(row["step"]))
+        self._early_stop = EarlyStop(
+            trainer.task.measures, (row for row in earlier if intervals.validates(row["step"]))
+        )
 
     def after_step(self) -> None:
         trainer, step = self._trainer, self._trainer.step
         evaluates, validates = self._intervals.evaluates(step), self._intervals.validates(step)
-        if not (evaluates or validates or self._intervals.logs(step)):
+        if not (evaluates or validates or self._intervals.logs(step) or trainer.callbacks.pending):
             return
         trainer.check_loss()
-        scores = trainer.evaluate() if evaluates else {}
-        if validates and not evaluates:  # The test split matters only where training might stop.
-            scores = trainer.evaluate(["validation"])
-            if self._early_stop.would_move_to(scores):
-                scores = trainer.evaluate(["test"]) | scores
+        with self._stopwatch.paused():
+            scores = trainer.evaluate() if evaluates else {}
+            if (
+                validates and not evaluates
+            ):  # The test split matters only where training might stop.
+                scores = trainer.evaluate(["validation"])
+                if self._early_stop.would_move_to(scores):
+                    scores = trainer.evaluate(["test"]) | scores
         self._log(scores, validates)
 
     def finish(self) -> Result:
         trainer = self._trainer
         trainer.check_loss()
-        row = self._log(trainer.evaluate(), self._stops_early)
+        with self._stopwatch.paused():
+            scores = trainer.evaluate()
+        row = self._log(scores, self._stops_early)
         measured = {
-            "test_class_accuracy": trainer.class_accuracy["test"],
+            **trainer.details,
             **(self._stage.measure(trainer) if self._stage.measure else {}),
+            **({"callbacks": trainer.callbacks.latest} if trainer.callbacks else {}),
+            **self._stopwatch.result(),
         }
         weights = trainer.result().state_dict()
         return ranks.on_main(lambda: self._write_result(row, measured, weights))
@@ -80,6 +97,7 @@ class StageLog:
             "total_step": earlier["total_steps"] + trainer.step - trainer.start,
             "final": trainer.step == trainer.end,
             "lr": trainer.rate,
+            **self._stopwatch.row(trainer.window.count),
             **trainer.window.take(),
             **scores,
             **_sparsities(report),
@@ -88,6 +106,11 @@ class StageLog:
             "total_training_flops": earlier["total_training_flops"] + trainer.flops.total(),
             "layer_sparsity": {layer.name: layer.sparsity for layer in report.layers},
         }
+        if taken := row.keys() & trainer.callbacks.pending:
+            raise UsageError(
+                f"A callback returns {min(taken)!r}, which every row has already. Rename it."
+            )
+        row |= trainer.callbacks.take()
         if may_stop_here:
             self._early_stop.see(row)
         ranks.on_main(lambda: self._recorder.log(row))
@@ -102,6 +125,7 @@ class StageLog:
             "name": stage.name,
             "round": stage.round,
             "control": stage.control,
+            **task_keys(trainer.task.measures),
             **_sparsities(report),
             "effective_sparsity": report.effective_sparsity,
             "ever_active": trainer.ever_active.share(report),

@@ -11,6 +11,7 @@ from sparsetrain import ranks
 from sparsetrain.errors import UsageError
 from sparsetrain.experiments.intervals import Intervals
 from sparsetrain.experiments.stage_log import Stage, StageLog
+from sparsetrain.experiments.stopwatch import Stopwatch
 from sparsetrain.records.recorder import Recorder
 from sparsetrain.records.run_folder import Result
 from sparsetrain.sparsity.masking.baking import bake
@@ -60,10 +61,13 @@ class StageRunner:
                     f"The checkpoint in {checkpoints.folder} does not fit this run. Delete that "
                     f"folder to start the stage again. {error!s:.300}"
                 ) from None
+        stopwatch = Stopwatch(
+            getattr(trainer.task, "unit", "examples"), (state or {}).get("stopwatch")
+        )
         del state
         position = (stage.name, trainer.start, trainer.step, trainer.end)
         ranks.on_main(lambda: self._recorder.begin_stage(*position))
-        log = StageLog(stage, trainer, self._recorder, intervals)
+        log = StageLog(stage, trainer, self._recorder, intervals, stopwatch)
         with self._interruptions.deferred():
             saved_at = time.monotonic()
             self._keep_rewind_point(stage, trainer)
@@ -76,7 +80,7 @@ class StageRunner:
                 overdue = time.monotonic() - saved_at >= self._checkpoint.seconds
                 signal, overdue = self._interruptions.agree(overdue)
                 if signal or overdue or intervals.saves(step):
-                    self._save(checkpoints, trainer)
+                    self._save(checkpoints, trainer, stopwatch)
                     saved_at = time.monotonic()
                 if signal:
                     raise Interrupted(signal)
@@ -91,7 +95,7 @@ class StageRunner:
             weights = bake(trainer.model).state_dict()
             ranks.on_main(lambda: self._folder.save_tensors(stage.name, "rewind", weights))
 
-    def _save(self, checkpoints: Checkpoints, trainer: Trainer) -> None:
-        state = trainer.state_dict()
+    def _save(self, checkpoints: Checkpoints, trainer: Trainer, stopwatch: Stopwatch) -> None:
+        state = trainer.state_dict() | {"stopwatch": stopwatch.state_dict()}
         ranks.on_main(self._recorder.flush)
         ranks.on_main(lambda: checkpoints.save(trainer.step, state))

@@ -22,7 +22,7 @@ from sparsetrain.records.sources import Sources
 def from_weights(bench: Workbench, model: Config) -> Workbench:
     """`model` is that section of the config."""
     weights = read_weights(model["weights"], model.get("name"))
-    weights = fitted(weights, bench.architecture(), model["new_classifier"])
+    weights = fitted(weights, bench.drawn_model(), model["new_classifier"])
     stages = Path(model["weights"]).expanduser().absolute().parent.parent
     if stages.name == "stages" and not model["new_classifier"]:  # It may be a run's own file.
         _compare_classes(RunFolder(stages.parent), bench)
@@ -32,14 +32,12 @@ def from_weights(bench: Workbench, model: Config) -> Workbench:
 def from_run(bench: Workbench, settings: StartSettings, new_classifier: bool) -> Workbench:
     assert settings.run is not None
     path = Path(settings.run).expanduser()
-    folder = _with_seed(path, bench.seed)
+    folder = run_with_seed(path, bench.seed, "start.run")
     config, stage = folder.config(), folder.finished_stage(settings.stage)
     if settings.take == "ticket":
         _check_is_ticket(folder, config, stage)
     source = (stage_name(0), "rewind") if settings.take == "ticket" else (stage["name"], "weights")
-    weights = fitted(
-        folder.load_tensors(*source), bench.architecture(), new_classifier, "start.run"
-    )
+    weights = fitted(folder.load_tensors(*source), bench.drawn_model(), new_classifier, "start.run")
     saved = {} if settings.take == "weights" else folder.load_tensors(stage["name"], "masks")
     masks = {name: mask for name, mask in saved.items() if name in weights and not mask.all()}
     if settings.take == "masks" and not masks:
@@ -78,7 +76,7 @@ def _compare_classes(source: RunFolder, bench: Workbench) -> None:
             "outputs are taken to be this data's classes, in order.",
             stacklevel=1,
         )
-    if theirs is None or list(ours) == theirs:
+    if theirs is None or list(ours) == theirs or len(ours) != len(theirs):
         return
     pairs = list(zip(theirs, ours, strict=True))
     index = next(number for number, (old, new) in enumerate(pairs) if old != new)
@@ -99,7 +97,7 @@ def _compare_classes(source: RunFolder, bench: Workbench) -> None:
     )
 
 
-def _with_seed(path: Path, seed: int) -> RunFolder:
+def run_with_seed(path: Path, seed: int, key: str) -> RunFolder:
     """The run folder itself or, in a folder of runs, the one with this seed."""
     found = run_folders(path)
     if found == [RunFolder(path)]:
@@ -113,7 +111,7 @@ def _with_seed(path: Path, seed: int) -> RunFolder:
             warnings.warn(f"The run {folder.path} is left out. {error}", stacklevel=1)
     if len(matching) != 1:
         raise UsageError(
-            f"start.run={path} holds {len(matching)} runs with seed {seed}. Name one run's "
+            f"{key}={path} holds {len(matching)} runs with seed {seed}. Name one run's "
             "folder, or a folder with one run for each seed."
         )
     return matching[0]

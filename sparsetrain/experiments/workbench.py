@@ -1,11 +1,9 @@
 """The data, architecture and recipe that all stages of a run share."""
 
-import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,13 +11,15 @@ from sparsetrain import files, methods
 from sparsetrain.data.dataset import Dataset
 from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError
+from sparsetrain.experiments.architectures import model_inputs
+from sparsetrain.models.weights import load_weights
 from sparsetrain.records.history import History
-from sparsetrain.seeds import derive_seed
+from sparsetrain.seeds import derive_seed, seed_every_library
 from sparsetrain.sparsity.masking.preservation import preserved_generators
 from sparsetrain.sparsity.parts.method import Method
+from sparsetrain.tasks.protocol import Task
 from sparsetrain.training.batching import timeline_of
 from sparsetrain.training.learning_rates import RateSchedule
-from sparsetrain.training.scoring import example_input
 from sparsetrain.training.trainer import Recipe, Trainer
 
 
@@ -34,6 +34,7 @@ class MaskSelection:
 @dataclass(frozen=True)
 class Workbench:
     data: Dataset
+    task: Task
     architecture: Callable[..., nn.Module]
     recipe: Recipe
     selection: MaskSelection
@@ -44,6 +45,10 @@ class Workbench:
     origin: Mapping[str, Any] | None = None
     """The stage of another run that the given tensors came from."""
     history: History = field(default_factory=History)
+    more_inputs: Mapping[str, Any] = field(default_factory=dict)
+    """What else the identity holds, such as the teacher."""
+    notes: Sequence[str] = ()
+    """What the user is told when the run starts."""
 
     @property
     def timeline(self) -> Timeline:
@@ -53,17 +58,21 @@ class Workbench:
         settings = replace(self.recipe.settings, **changes)
         return replace(self, recipe=replace(self.recipe, settings=settings))
 
+    def noting(self, note: str | None = None, **inputs: Any) -> "Workbench":
+        notes = [*self.notes, note] if note else self.notes
+        return replace(self, notes=notes, more_inputs={**self.more_inputs, **inputs})
+
     def inputs(self) -> dict[str, Any]:
         """Checksums and sizes, which stand in for paths in the run's identity."""
         weights = None if self.origin else self.given_weights
         masks = None if self.origin and self.origin["masked"] else self.given_masks
         return {
             "data": self.data.fingerprint_by_name(),
-            "input_shape": list(self.data.test.input_shape),
-            "classes": self.data.classes,
+            **model_inputs(self.data),
             "weights": weights and files.tensors_checksum(weights),
             **({"start": dict(self.origin)} if self.origin else {}),
             **({"masks": files.tensors_checksum(masks)} if masks else {}),
+            **self.more_inputs,
         }
 
     def starting(self, method: Method) -> Method:
@@ -72,20 +81,14 @@ class Workbench:
             raise UsageError("method.init would overwrite the given weights. Set method.init=null.")
         if not self.given_masks:
             return method
-        if not method.is_dense:
-            raise UsageError(
-                "start.run brings masks, which stay fixed, so this method has nothing to do. Use "
-                "method=dense, or start.take=weights to leave the masks behind."
-            )
-        return methods.fixed(self.given_masks)
+        return (
+            methods.fixed(self.given_masks) if method.is_dense else method.under(self.given_masks)
+        )
 
     def drawn_model(self, *stream: object) -> nn.Module:
         """A model whose initial weights depend on the seed and `stream` alone."""
         with preserved_generators():
-            seed = derive_seed(self.seed, "init", *stream)
-            torch.default_generator.manual_seed(seed)
-            random.seed(seed)  # A user's model may draw from these too.
-            np.random.seed(seed % 2**32)
+            seed_every_library(derive_seed(self.seed, "init", *stream))
             return self.architecture()
 
     def initial_model(self) -> nn.Module:
@@ -94,22 +97,8 @@ class Workbench:
 
     def model_with(self, weights: Mapping[str, Tensor]) -> nn.Module:
         model = self.drawn_model()
-        model.load_state_dict({**model.state_dict(), **weights})
+        load_weights(model, {**model.state_dict(), **weights})
         return model
-
-    def check_model(self) -> None:
-        example, classes = example_input(self.data), self.data.classes
-        model = self.drawn_model().eval()
-        try:
-            with torch.no_grad():
-                output = model(example)
-        except (RuntimeError, AssertionError) as error:
-            raise UsageError(
-                f"The model cannot take this data's images, of shape {tuple(example.shape[1:])}: "
-                f"{error}"
-            ) from None
-        if not isinstance(output, Tensor) or output.shape != (1, classes):
-            raise UsageError(f"The model must return one logit for each of the {classes} classes.")
 
     def trainer(
         self,
@@ -129,6 +118,7 @@ class Workbench:
             self.data,
             self.recipe if rates is None else replace(self.recipe, rates=rates),
             self.device,
+            task=self.task,
             seed=derive_seed(self.seed, "round", round),
             start=start,
             stop=stop,

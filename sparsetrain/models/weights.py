@@ -12,8 +12,9 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from sparsetrain.errors import UsageError, suggest
+from sparsetrain.errors import UsageError
 from sparsetrain.files import DamagedFileError
+from sparsetrain.models.zoo import torchvision_weights
 from sparsetrain.torch_internals import (
     COMPILED_CHILD,
 )
@@ -28,14 +29,26 @@ def read_weights(source: str, torchvision_name: str | None = None) -> Weights:
     if scheme == "hf":
         return read_tensors(_from_hugging_face(rest.lstrip("/")))
     if scheme == "torchvision":
-        return _from_torchvision(torchvision_name, rest or "DEFAULT")
+        state = _from_torchvision(torchvision_name, rest)
+        return _as_torchvision_builds_it(torchvision_name, state)
     path = Path(source).expanduser()
     if not path.is_file():
         raise UsageError(
             f"The weights file {path} does not exist. Give a file, hf:OWNER/REPO for Hugging Face, "
             "or torchvision:DEFAULT."
         )
-    return read_tensors(path)
+    state = read_tensors(path)
+    # Inception's extra heads stay in a file of the user's, whose model may be built with them.
+    is_inception = torchvision_name in ("googlenet", "inception_v3")
+    return state if is_inception else _as_torchvision_builds_it(torchvision_name, state)
+
+
+def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """`load_state_dict` with each module's present version, which MNASNet insists on knowing."""
+    state = model.state_dict()
+    state.clear()  # The versions stay, since they are an attribute of it.
+    state.update(weights)
+    model.load_state_dict(state)
 
 
 def fitted(
@@ -47,8 +60,11 @@ def fitted(
     """
     wanted = model.state_dict()
     weights = without_wrappers(weights, wanted)
-    layers = [name for name, m in model.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)]
-    classifier = {f"{name}.{part}" for name in layers[-1:] for part in ("weight", "bias")}
+    # A file may hold a tied weight under only one of its names, as transformers saves it.
+    ties = {name: id(tensor) for name, tensor in model.state_dict(keep_vars=True).items()}
+    tied = {ties[name]: tensor for name, tensor in weights.items() if name in ties}
+    weights = {name: tied[tie] for name, tie in ties.items() if tie in tied} | weights
+    classifier = classifier_names(model)
     fresh = classifier if new_classifier else set()
     found = {name: tensor for name, tensor in weights.items() if name not in fresh}
     missing = [
@@ -72,6 +88,11 @@ def fitted(
                 f"{tuple(wanted[name].shape)}.{remedy}"
             )
     return found
+
+
+def classifier_names(model: nn.Module) -> set[str]:
+    layers = [name for name, m in model.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)]
+    return {f"{name}.{part}" for name in layers[-1:] for part in ("weight", "bias")}
 
 
 def without_wrappers(tensors: Weights, wanted: Mapping[str, Tensor]) -> Weights:
@@ -143,24 +164,22 @@ def _from_hugging_face(address: str) -> Path:
 
 
 def _from_torchvision(name: str | None, version: str) -> Weights:
-    from torchvision import models
-
-    if name is None:
-        raise UsageError("torchvision's weights need one of its models, such as model=resnet50.")
-    versions = models.get_model_weights(name).__members__
-    if version not in versions:
-        raise UsageError(f"{name} has no weights {version!r}. {suggest(version, versions)}")
+    published = torchvision_weights(name, version)
     try:
-        state = versions[version].get_state_dict(check_hash=True, weights_only=True)
+        return dict(published.get_state_dict(check_hash=True, weights_only=True))
     except (OSError, RuntimeError) as error:
-        raise UsageError(f"Fetching {versions[version].url} failed: {error}") from None
-    return _as_torchvision_builds_it(name, state)
+        raise UsageError(f"Fetching {published.url} failed: {error}") from None
 
 
-def _as_torchvision_builds_it(name: str, state: Mapping[str, Tensor]) -> Weights:
-    """The published files predate two changes that torchvision makes up for as it loads them."""
+def _as_torchvision_builds_it(name: str | None, state: Weights) -> Weights:
+    """The published files predate changes that torchvision makes up for as it loads them."""
     if name in ("googlenet", "inception_v3"):
         return {key: value for key, value in state.items() if not key.lower().startswith("aux")}
-    if name.startswith("densenet"):
+    if name is not None and name.startswith("densenet"):
         return {re.sub(r"\.(norm|conv)\.([12])\.", r".\1\2.", key): v for key, v in state.items()}
-    return dict(state)
+    if name is not None and name.startswith("vit_"):
+        return {
+            key.replace(".mlp.linear_1.", ".mlp.0.").replace(".mlp.linear_2.", ".mlp.3."): value
+            for key, value in state.items()
+        }
+    return state

@@ -7,6 +7,9 @@ from torch import nn
 
 from sparsetrain.errors import UsageError, suggest
 from sparsetrain.models.common import Shape
+from sparsetrain.preprocessing import Preprocessing
+
+_INCEPTIONS = ("googlenet", "inception_v3")
 
 
 def torchvision_names() -> list[str]:
@@ -29,7 +32,7 @@ def torchvision(
         raise UsageError(f"torchvision has no model {name!r}. {suggest(name, torchvision_names())}")
     # These two return extra outputs in training unless told not to.
     single_output = {"aux_logits": False, "init_weights": True}
-    defaults = single_output if name in ("googlenet", "inception_v3") else {}
+    defaults = single_output if name in _INCEPTIONS else {}
     try:
         model: nn.Module = models.get_model(
             name, num_classes=classes, **{**defaults, **(options or {})}
@@ -37,3 +40,27 @@ def torchvision(
     except TypeError as error:
         raise UsageError(f"model.options does not suit {name}: {error}.") from None
     return model
+
+
+def torchvision_weights(name: str | None, version: str) -> Any:
+    """torchvision's description of one version of a model's pretrained weights."""
+    from torchvision import models
+
+    if name not in torchvision_names():
+        raise UsageError("torchvision's weights need one of its models, such as model=resnet50.")
+    versions = models.get_model_weights(name).__members__
+    if (version := version or "DEFAULT") not in versions:
+        raise UsageError(f"{name} has no weights {version!r}. {suggest(version, versions)}")
+    return versions[version]
+
+
+def torchvision_preprocessing(name: str | None, version: str) -> Preprocessing:
+    transforms = torchvision_weights(name, version).transforms()
+    return Preprocessing(
+        transforms.crop_size[0],
+        transforms.resize_size[0],
+        transforms.interpolation.value,
+        tuple(transforms.mean),
+        tuple(transforms.std),
+        transform_input=name in _INCEPTIONS,
+    )

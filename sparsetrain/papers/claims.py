@@ -10,17 +10,18 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from sparsetrain.analysis.groups import Stat
 from sparsetrain.analysis.labels import as_text
-from sparsetrain.analysis.tables import MEASURES
 from sparsetrain.config.composing import Composer
 from sparsetrain.errors import UsageError, suggest
+from sparsetrain.records.saved_measures import by_recorded_key
 from sparsetrain.sweeps.grid import read_sweep_file
+from sparsetrain.tasks.measures import Measure
 
 FOLDER = "papers/"
 Values = Sequence[Mapping[str, Any]]
 """A row for each stage and seed: the job's overrides by key, and the stage's numbers."""
 Selector = dict[str, str]
 _CLAIMABLE = (
-    *(*MEASURES, "early_stop_step", "sparsity", "effective_sparsity", "ever_active"),
+    *("early_stop_step", "sparsity", "effective_sparsity", "ever_active"),
     *("test_instability", "train_instability", "inference_flops", "training_flops"),
     *("total_training_flops", "inference_flops_share", "training_flops_share"),
 )
@@ -38,9 +39,10 @@ class Claim(_Strict):
     minus: Selector | None = None
     over: Selector | None = None
     published: float
-    bound: Literal["within", "at_least", "at_most"] = "within"
+    bound: Literal["within", "at_least", "at_most", "no_worse"] = "within"
+    """`no_worse` is one of the two before it, by the direction of the measure."""
     tolerance: pydantic.NonNegativeFloat
-    measure: str
+    measure: str | None
     source: str
     """This, the tolerance and the measure may be given once for the whole paper."""
     finding: str | None = None
@@ -64,11 +66,33 @@ class Paper(_Strict):
     title: str
     cost: str
     notes: str | None = None
-    measure: str = "test_accuracy"
+    measure: str | None = None
+    """By default the task's leading one, on the test split."""
     test_examples: int | None = None
     """Guards against a stand-in for the data."""
     untrained: Untrained | None = None
     claims: list[Claim] = []
+
+    def for_task(self, measures: Sequence[Measure]) -> "Paper":
+        """With every default filled in from the measures of the runs' task, and checked by them."""
+        known = by_recorded_key(measures)
+        leading = next(iter(known))
+        named = [
+            (self.measure, list(known)),
+            *((c.measure, [*known, *_CLAIMABLE]) for c in self.claims),
+        ]
+        for key, choices in named:
+            if key is not None and key not in choices:
+                raise UsageError(f"There is no measure {key!r} here. {suggest(key, choices)}")
+        claims = []
+        for claim in self.claims:
+            key, bound = claim.measure or leading, claim.bound
+            if bound == "no_worse":
+                if key not in known:
+                    raise UsageError(f"{key} has no better side. Use at_least or at_most.")
+                bound = "at_least" if known[key].higher_is_better else "at_most"
+            claims.append(claim.model_copy(update={"measure": key, "bound": bound}))
+        return self.model_copy(update={"measure": self.measure or leading, "claims": claims})
 
 
 @dataclass(frozen=True)
@@ -92,7 +116,7 @@ def load_paper(name: str, composer: Composer) -> Paper:
     if not isinstance(section, dict):
         raise UsageError(f"sweep/{FOLDER}{name}.yaml has no paper section.")
     shared = {key: section.pop(key) for key in ("source", "tolerance") if key in section}
-    shared["measure"] = section.get("measure", "test_accuracy")
+    shared["measure"] = section.get("measure")
     if isinstance(claims := section.get("claims"), list):
         section["claims"] = [shared | each if isinstance(each, dict) else each for each in claims]
     try:
@@ -101,10 +125,6 @@ def load_paper(name: str, composer: Composer) -> Paper:
         first = error.errors()[0]
         place = ".".join(map(str, ("paper", *first["loc"])))
         raise UsageError(f"In sweep/{FOLDER}{name}.yaml, {place}: {first['msg']}.") from None
-    measures = [(paper.measure, MEASURES), *((c.measure, _CLAIMABLE) for c in paper.claims)]
-    for measure, known in measures:
-        if measure not in known:
-            raise UsageError(f"There is no measure {measure!r} here. {suggest(measure, known)}")
     for claim in paper.claims:
         if claim.minus and claim.over:
             raise UsageError(f"The claim {claim.text!r} has both minus and over. Give one of them.")
@@ -129,7 +149,7 @@ def check_selectors(paper: Paper, stages: Values) -> None:
 def judge(claim: Claim, values: Values) -> Verdict:
     def measured(selector: Selector) -> dict[int, float]:
         rows = _selected(claim, selector, values)
-        return {seed: row[claim.measure] for seed, row in rows.items() if claim.measure in row}
+        return {seed: row[key] for seed, row in rows.items() if (key := claim.measure or "") in row}
 
     ours = measured(claim.of)
     if (other := claim.minus or claim.over) is not None:

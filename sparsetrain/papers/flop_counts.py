@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import torch
 
-from sparsetrain.config.job_binding import bind_model
 from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError
 from sparsetrain.experiments.architectures import fitted_to
@@ -22,7 +21,9 @@ def count_flops(job: Job, input_shape: tuple[int, int, int], classes: int) -> di
     method, settings = job.method, job.recipe.settings
     if not isinstance(method, Method) or method.keeps_pruned_values or not settings.steps:
         raise UsageError("Counting needs train.steps, and a method whose pruned weights rest.")
-    model = fitted_to(bind_model(job.config["model"]), input_shape, classes)()
+    model = fitted_to(
+        job.setting_up.architecture, {"input_shape": input_shape, "classes": classes}
+    )()
     example = torch.zeros(1, *input_shape)
     uses, tensors = weight_uses(model, example), named_tensors(model)
 
@@ -34,8 +35,8 @@ def count_flops(job: Job, input_shape: tuple[int, int, int], classes: int) -> di
         model,
         method,
         timeline=Timeline(settings.steps),
-        include=job.selection.include,
-        exclude=job.selection.exclude,
+        include=job.setting_up.selection.include,
+        exclude=job.setting_up.selection.exclude,
         seed=job.config["seed"],
         loss=None,
         example=example,

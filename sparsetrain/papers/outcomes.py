@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,8 @@ from sparsetrain.analysis.drawing import Plot
 from sparsetrain.analysis.runs import load_run
 from sparsetrain.analysis.runs_report import RunsReport
 from sparsetrain.analysis.table_formats import Column, Table
-from sparsetrain.config.composing import PATH_KEYS, Composer, key_of
+from sparsetrain.config.composing import PATH_KEYS, Composer
+from sparsetrain.config.group_files import key_of
 from sparsetrain.experiments.config_keys import roles_in
 from sparsetrain.experiments.job import DEFAULT_PARENT
 from sparsetrain.experiments.kinds import KINDS
@@ -22,6 +23,7 @@ from sparsetrain.papers.claims import FOLDER, Paper, check_selectors, describe_s
 from sparsetrain.papers.flop_counts import count_flops
 from sparsetrain.papers.record_files import Record
 from sparsetrain.records import provenance
+from sparsetrain.records.saved_measures import UNNAMED
 from sparsetrain.sweeps.grid import make_grid
 from sparsetrain.sweeps.planning import distinct_jobs
 from sparsetrain.sweeps.whole_sweep import Sweep
@@ -34,9 +36,19 @@ _CIRCUMSTANCES = [key for key, role in roles_in({}).items() if not role.in_ident
 _HARMLESS = tuple(
     key
     for key in (*_CIRCUMSTANCES, "launcher", "hydra/launcher", "hydra.launcher")
-    if not key.startswith(("start.", "model.", *(f"{k.name}." for k in KINDS if k.has_section)))
+    if not key.startswith(
+        (
+            "start.",
+            "model.",
+            "distill.",
+            "preprocessing",
+            *(f"{k.name}." for k in KINDS if k.has_section),
+        )
+    )
 )
-_MEASURES = ("sparsity", "test_accuracy", "inference_flops", "total_training_flops")
+_COSTS = ("inference_flops", "total_training_flops")
+#: These may be several in one sweep, so the command line does not take them as paths outright.
+_OTHER_PATH_KEYS = ("distill.teacher", "data.train", "data.test")
 _NAMING = ("method", "method.budget", "method.sparsity")
 _SHARES = {"inference_flops_share": "inference", "training_flops_share": "training"}
 
@@ -52,6 +64,7 @@ class Outcome:
 
 def plan_sweep(name: str, paper: Paper, overrides: Sequence[str], composer: Composer) -> Sweep:
     sweep = Sweep([f"+sweep={FOLDER}{name}", *overrides], composer)
+    paper.for_task(sweep.jobs[0].claim.measures)
     if not changes_in(overrides):  # A shortened sweep may well lack a claim's stage.
         stages = [(j.overrides, s, j.config["seed"]) for j in sweep.jobs for s in j.stages]
         check_selectors(paper, [_described(*stage) for stage in stages])
@@ -59,7 +72,10 @@ def plan_sweep(name: str, paper: Paper, overrides: Sequence[str], composer: Comp
 
 
 def from_runs(name: str, paper: Paper, overrides: Sequence[str], sweep: Sweep) -> Outcome:
-    measures = dict.fromkeys((*_MEASURES, paper.measure, *(c.measure for c in paper.claims)))
+    of_task = tuple(sweep.jobs[0].claim.measures)
+    paper = paper.for_task(of_task)
+    claimed = map(str, (paper.measure, *(claim.measure for claim in paper.claims)))
+    measures = dict.fromkeys(("sparsity", of_task[0].on("test").key, *_COSTS, *claimed))
     values, changes = [], changes_in(overrides)
     for job in sweep.jobs:
         run = load_run(job.folder)
@@ -72,7 +88,10 @@ def from_runs(name: str, paper: Paper, overrides: Sequence[str], sweep: Sweep) -
     runs = sweep.runs()
     environments = {repr(run.config["environment"]): run.config["environment"] for run in runs}
     changes = list(dict.fromkeys(changes))
-    record = Record(_command(name, overrides), changes, list(environments.values()), values)
+    declared = [] if of_task == UNNAMED else [asdict(each) for each in of_task]
+    record = Record(
+        _command(name, overrides), changes, list(environments.values()), values, declared
+    )
     report = RunsReport(runs, name, paper.measure)
     return Outcome(record, report.results, report.curve, sweep.home)
 
@@ -121,7 +140,9 @@ def _command(name: str, overrides: Sequence[str]) -> str:
 
 def _without_path(override: str) -> str:
     """A record is for publishing, and one machine's paths mean nothing on another."""
-    return f"{override.partition('=')[0]}=PATH" if key_of(override) in PATH_KEYS else override
+    key, _, value = override.partition("=")
+    is_path = key_of(key) in PATH_KEYS or (key_of(key) in _OTHER_PATH_KEYS and "/" in value)
+    return f"{key}=PATH" if is_path else override
 
 
 def _draw_shares(rows: list[dict[str, Any]], figure: "Figure") -> None:

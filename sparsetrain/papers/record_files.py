@@ -1,17 +1,20 @@
 """The record of a reproduction: each seed's values, how they were made, and the page about them."""
 
 import json
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from sparsetrain import files
 from sparsetrain.analysis.drawing import Plot
 from sparsetrain.analysis.table_formats import Column, Table, as_markdown, markdown_text
-from sparsetrain.config.composing import CONF
+from sparsetrain.config.group_files import CONF
 from sparsetrain.errors import UsageError
 from sparsetrain.papers.claims import Paper, Verdict, judge
 from sparsetrain.records.own_files import OwnFiles
+from sparsetrain.records.saved_measures import by_recorded_key, measures_in
+from sparsetrain.tasks.measures import Measure
 
 FORMAT = 1
 _FILES = ("figure.png", "README.md", "values.json")
@@ -26,9 +29,15 @@ class Record:
     """How the run departs from the paper's sweep. With any, it is no reproduction."""
     environments: list[dict[str, Any]]
     values: list[dict[str, Any]]
+    measures: list[dict[str, Any]] = field(default_factory=list)
+    """Those of the runs' task, unless that is classification."""
+
+    @property
+    def task_measures(self) -> Sequence[Measure]:
+        return measures_in({"measures": self.measures})
 
     def verdicts(self, paper: Paper) -> list[Verdict]:
-        return [judge(claim, self.values) for claim in paper.claims]
+        return [judge(claim, self.values) for claim in paper.for_task(self.task_measures).claims]
 
     def outcome(self, paper: Paper) -> str:
         if self.changes:
@@ -58,7 +67,8 @@ def check_is_free(folder: Path) -> None:
 
 def write_record(folder: Path, record: Record, paper: Paper, table: Table, plot: Plot) -> None:
     check_is_free(folder)
-    content = {"format": FORMAT, **asdict(record), "values": []}
+    others = {k: v for k, v in asdict(record).items() if k != "values" and (k != "measures" or v)}
+    content = {"format": FORMAT, **others, "values": []}
     rows = ",\n".join(f"    {json.dumps(row)}" for row in record.values)  # One line each.
     text = json.dumps(content, indent=2).removesuffix("[]\n}")
     values = f"{text}[\n{rows}\n  ]\n}}\n"
@@ -68,12 +78,13 @@ def write_record(folder: Path, record: Record, paper: Paper, table: Table, plot:
 
 def claims_table(record: Record, paper: Paper) -> Table:
     sources = list(dict.fromkeys(claim.source for claim in paper.claims))
-    rows = []
+    rows, known = [], by_recorded_key(record.task_measures)
     for verdict in record.verdicts(paper):
         claim, word = verdict.claim, "held" if verdict.held else "MISSED"
-        in_percent = "accuracy" in claim.measure and claim.over is None
+        measure = known.get(claim.measure or "") if claim.over is None else None
+        in_percent = measure is not None and measure.is_percent
         sign = "+" * (claim.minus is not None)
-        number = Column("", "", f"{sign}.2%" if in_percent else f"{sign}.3g")
+        number = Column("", "", sign + (".3g" if measure is None else measure.format.lstrip("+")))
         mark = f" [{sources.index(claim.source) + 1}]" * (len(sources) > 1)
         rows.append(
             {

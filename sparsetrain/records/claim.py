@@ -8,6 +8,7 @@ from sparsetrain.records.history import History
 from sparsetrain.records.identity import Identity
 from sparsetrain.records.run_folder import RunFolder
 from sparsetrain.records.sources import OnCodeChange, Sources, check_sources
+from sparsetrain.tasks.measures import Measure
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Claim:
     on_code_change: OnCodeChange
     history: History
     class_names: Sequence[str] | None
+    measures: Sequence[Measure]
 
     def check_sources(self) -> None:
         check_sources(self.folder, self.sources, self.on_code_change)

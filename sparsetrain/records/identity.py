@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,8 +12,12 @@ from sparsetrain.key_roles import Role
 
 Config = Mapping[str, Any]
 
-#: The rest of `inputs.start` names the source, whose own seed may follow this run's.
-_SEEDED = ("seed", "inputs.start.checksum")
+#: The other keys of a start or a teacher name that run, whose own seed may follow this run's.
+_SEEDED = ("seed", "inputs.start.checksum", "inputs.teacher.checksum")
+_NAMED_ELSEWHERE = (
+    *("sparsetrain.models.hf", "sparsetrain.models.timm"),
+    "sparsetrain.training.torch_optimizer",
+)
 
 
 @dataclass(frozen=True)
@@ -69,11 +74,11 @@ def choice(config: Config, group: str) -> str:
     """A short name for the data, model, method, optimizer or schedule."""
     section = config[group]
     name = str(section["_target_"]).rpartition(".")[2]
-    return (
-        str(section.get("name") or f"{name}{section.get('depth', '')}")
-        if group == "model"
-        else name
-    )
+    if section["_target_"] in _NAMED_ELSEWHERE:  # Its name may be a path, or hold a colon.
+        return re.split(r"[/\\:]", str(section["name"]).rstrip("/\\"))[-1]
+    if group == "model":
+        return str(section.get("name") or f"{name}{section.get('depth', '')}")
+    return name
 
 
 def digest_of(values: Mapping[str, Any]) -> str:

@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from sparsetrain.records.metrics_log import Row
+from sparsetrain.tasks.measures import Measure
 
 _SECONDS_BETWEEN_LINES = 10
 #: So many of the longest steps are left out of the estimate. Those are the ones that compiled
@@ -38,8 +39,8 @@ class Pace:
 
 
 class ProgressDisplay:
-    def __init__(self, console: Console, steps_to_do: int) -> None:
-        self._console = console
+    def __init__(self, console: Console, steps_to_do: int, shown: Measure) -> None:
+        self._console, self._shown = console, shown
         self._to_do, self._done = steps_to_do, 0
         self._pace, self._last_line = Pace(), time.monotonic()
         self._bars: Progress | None = None
@@ -85,8 +86,8 @@ class ProgressDisplay:
         scores = [f"sparsity {row['sparsity']:.2%}"]
         if row["train_loss"] is not None:
             scores.append(f"loss {row['train_loss']:.4f}")
-        if "test_accuracy" in row:
-            scores.append(f"test accuracy {row['test_accuracy']:.2%}")
+        if (shown := self._shown).key in row:
+            scores.append(f"{shown.label} {row[shown.key]:{shown.format}}")
         self._scores = ", ".join(scores)
         if row["final"]:
             self._line("done", self._scores)

@@ -28,7 +28,8 @@ class Recorder:
         self.folder, self.history = claim.folder, claim.history
         self._claim, self._console = claim, console
         self._config = {**config, "sources": asdict(claim.sources)}
-        self._mirror = WandbMirror(wandb, claim.folder.path)
+        self._tested = [measure.on("test") for measure in claim.measures]
+        self._mirror = WandbMirror(wandb, claim.folder.path, [each.key for each in self._tested])
         self._stack = ExitStack()
         self._log: MetricsLog | None = None
         self._display: ProgressDisplay | None = None
@@ -56,7 +57,9 @@ class Recorder:
     def begin_stage(self, name: str, start: int, step: int, end: int) -> None:
         """The first stage to get this far has a sound config, and so makes the folder a run."""
         self._opened_log((name, step if step > start else -1))
-        self._display = self._display or ProgressDisplay(self._console, self._steps_to_do)
+        self._display = self._display or ProgressDisplay(
+            self._console, self._steps_to_do, self._tested[0]
+        )
         self._display.begin_stage(name, start, step, end)
 
     def advance(self, step: int) -> None:

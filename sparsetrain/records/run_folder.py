@@ -22,7 +22,15 @@ from sparsetrain.records.identity import Config, Identity
 FORMAT = 1
 Result = dict[str, Any]
 #: What a run adds to its saved config, besides `inputs`. None of it is part of the identity.
-RECORDED_KEYS = ("format", "environment", "stages", "skipped_stages", "concluded", "sources")
+RECORDED_KEYS = (
+    "format",
+    "environment",
+    "stages",
+    "skipped_stages",
+    "concluded",
+    "sources",
+    "measures",
+)
 _RECORDS = ("stages", "summary.json", "metrics.jsonl")
 WANDB_ID = "wandb/id"
 _CLASS_NAMES = "class_names.json"
@@ -73,7 +81,7 @@ class RunFolder:
             below = sorted(str(path.parent) for path in self.path.glob("*/config.yaml"))
             advice = f" Did you mean {below[0]}?" if below else ""
             raise UsageError(f"{self.path} is no run folder: it has no config.yaml.{advice}")
-        return _read_record(self.path / "config.yaml", schemas.SavedConfig)
+        return read_config(self.path / "config.yaml")
 
     def write_config(self, config: Config) -> None:
         text = yaml.safe_dump({"format": FORMAT, **config}, sort_keys=False, allow_unicode=True)
@@ -191,6 +199,10 @@ class RunFolder:
                 + "".join(f"  {change}\n" for change in changes)
                 + "Choose another out=, or leave it out to get a new folder."
             )
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    return _read_record(path, schemas.SavedConfig)
 
 
 def run_folders(path: Path) -> list[RunFolder]:

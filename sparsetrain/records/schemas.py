@@ -3,6 +3,7 @@
 A format gains keys without a new version, so other keys pass, and later ones are optional.
 """
 
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import pydantic
@@ -11,6 +12,7 @@ from sparsetrain.files import DamagedFileError
 
 _Share = Annotated[float, pydantic.Field(ge=0, le=1)]
 _Cost = Annotated[float, pydantic.Field(ge=0)]
+_SCORES = pydantic.TypeAdapter(dict[str, pydantic.FiniteFloat])
 
 
 class _Strict(pydantic.BaseModel):
@@ -40,6 +42,15 @@ class _Sources(_Strict):
     data: str | None
 
 
+class _Measure(_Strict):
+    model_config = pydantic.ConfigDict(extra="forbid")
+
+    key: str
+    label: str
+    format: str
+    higher_is_better: bool
+
+
 class SavedConfig(_Strict):
     seed: int
     data: _Choice
@@ -53,6 +64,7 @@ class SavedConfig(_Strict):
     stages: list[str] = []
     skipped_stages: list[str] = []
     sources: _Sources | None = None
+    measures: list[_Measure] = []
 
 
 class _Layer(_Strict):
@@ -76,9 +88,10 @@ class _OfAStage(_Strict):
 
 class StageResult(_OfAStage):
     name: str
-    test_accuracy: _Share
+    measures: list[str] = []
+    """Absent from a classifier's result."""
     test_examples: int
-    test_class_accuracy: list[_Share | None] = []
+    callbacks: dict[str, Any] = {}
     inference_flops: _Cost
     dense_inference_flops: _Cost
     training_flops: _Cost
@@ -87,6 +100,21 @@ class StageResult(_OfAStage):
     empty_layers: list[str] = []
     layers: dict[str, _Layer] = {}
     interpolation: _Interpolation | None = None
+
+    @pydantic.model_validator(mode="wrap")
+    @classmethod
+    def _check_scores(cls, content: Any, check_the_rest: Callable[[Any], "StageResult"]) -> Any:
+        result = check_the_rest(content)
+        if not result.measures:
+            _ClassifierScores.model_validate(content)
+        keys = content.keys() & {f"test_{key}" for key in result.measures}
+        _SCORES.validate_python({key: content[key] for key in keys}, strict=True)
+        return result
+
+
+class _ClassifierScores(_Strict):
+    test_accuracy: _Share
+    test_class_accuracy: list[_Share | None] = []
 
 
 class ClassNames(_Strict):
@@ -100,7 +128,7 @@ class Summary(_Strict):
 class LoggedRow(_OfAStage):
     stage: str
     step: int
-    test_accuracy: _Share = 0
+    test_accuracy: float = 0
 
 
 def check(schema: type[pydantic.BaseModel], content: object, place: object, remedy: str) -> None:

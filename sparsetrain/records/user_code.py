@@ -16,6 +16,8 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
 
+from sparsetrain.records.notebook_code import notebook_digests
+
 _IMPORT_PATH = re.compile(r"([^\W\d][\w.]*)[.:][\w.]+")
 
 
@@ -36,9 +38,9 @@ def code_digests(values: Iterable[object]) -> dict[str, str]:
     Call it once the config is bound, since only a name whose package has been imported is taken
     for an import path. Libraries that were installed from a package index are left out.
     """
-    named = (found[1] for text in _texts(values) if (found := _IMPORT_PATH.fullmatch(text)))
-    waiting = [name for name in named if name.partition(".")[0] in sys.modules]
-    seen, digests = set(), {}
+    paths = [found for text in _texts(values) if (found := _IMPORT_PATH.fullmatch(text))]
+    waiting = [path[1] for path in paths if path[1].partition(".")[0] in sys.modules]
+    seen, digests = set(), notebook_digests(path[0] for path in paths)
     while waiting:
         for spec in _users_modules_along(waiting.pop()):
             if spec.name not in seen and spec.has_location and spec.origin is not None:

@@ -42,8 +42,9 @@ class WandbMirror:
     Charts use the axes of `define_metric`. On a resume, the rows that wandb lacks are sent again.
     """
 
-    def __init__(self, settings: WandbSettings, folder: Path) -> None:
-        self._settings = settings
+    def __init__(self, settings: WandbSettings, folder: Path, measures: Sequence[str]) -> None:
+        """`measures` are the keys that are charted against sparsity."""
+        self._settings, self._measures = settings, measures
         self._folder = folder
         self._run: Any = None
         self._next_row = 0
@@ -74,7 +75,7 @@ class WandbMirror:
     def log(self, number: int, row: Row) -> None:
         if self._run is not None and not self._failed and number >= self._next_row:
             with self._guarded():
-                self._run.log(_wandb_row(row), step=number, commit=True)
+                self._run.log(_wandb_row(row, self._measures), step=number, commit=True)
 
     def finish(self, results: Sequence[Result], curve: Path, succeeded: bool) -> None:
         if self._run is None:
@@ -83,9 +84,8 @@ class WandbMirror:
 
         with self._guarded():
             if main := [result for result in results if result["control"] is None]:
-                self._run.summary.update(
-                    {key: main[-1][key] for key in ("sparsity", "test_accuracy")}
-                )
+                keys = main[-1].keys() & {"sparsity", *self._measures}
+                self._run.summary.update({key: main[-1][key] for key in keys})
             if succeeded and curve.exists():
                 self._run.summary["curve"] = wandb.Image(str(curve))
         with self._guarded():
@@ -151,7 +151,7 @@ def _remove_offline_run(folder: Path) -> None:
     shutil.rmtree(folder)
 
 
-def _wandb_row(row: Row) -> Row:
+def _wandb_row(row: Row, measures: Sequence[str]) -> Row:
     """Controls get their own prefix, so that their curves lie beside the main line's."""
     prefix = f"{row['control']}/" if row["control"] else ""
     values = {
@@ -165,7 +165,7 @@ def _wandb_row(row: Row) -> Row:
         values[f"{prefix}{change}_per_update"] = sum(counts) / len(counts)
     if row["final"]:
         values["final/sparsity"] = row["sparsity"]
-        values[f"final/{prefix.replace('/', '_')}test_accuracy"] = row["test_accuracy"]
+        values |= {f"final/{prefix.replace('/', '_')}{k}": row[k] for k in measures if k in row}
     return {"stage": row["stage"], **{axis: row[axis] for axis in _AXES}, **values}
 
 

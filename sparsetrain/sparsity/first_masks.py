@@ -32,6 +32,7 @@ from sparsetrain.sparsity.layers.targets import (
 )
 from sparsetrain.sparsity.masking.channels import channel_followers
 from sparsetrain.sparsity.masking.mask import Mask
+from sparsetrain.sparsity.parts.bounds import check_suits_pattern
 from sparsetrain.sparsity.parts.budgets import ByHand
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.network import Loss, Network, gathering
@@ -90,7 +91,10 @@ def set_up(
     for name in names:
         check_maskable(name, slots[name])
     followers = followers_of(model, method, names, example)
-    for name in followers:
+    bounds = checked_masks(method.bounds, named_tensors(model), aliases_of(slots))
+    allowed = {name: bounds.pop(name) for name in names if name in bounds}
+    held = {name: mask for name, mask in bounds.items() if name not in followers}
+    for name in (*followers, *held):
         check_maskable(name, slots[name])
     if names and include is None and not given:
         warn_of_dense_matrices(slots, names, exclude)
@@ -100,7 +104,7 @@ def set_up(
         name: method.rule.parametrization(weight, seeded_generator(seed, "scores", name))
         for name, weight in weights.items()
     }
-    masks = {name: each.mask for name, each in parametrizations.items()}
+    masks = {name: each.mask for name, each in parametrizations.items()} | allowed
     network = Network(
         model,
         gathering(weights),
@@ -113,8 +117,10 @@ def set_up(
         input_layer=layers[0] if layers else None,
         output_layer=layers[-1] if layers else None,
         is_sharded=is_sharding,
-        layouts=_layouts(method, {name: slots[name] for name in names}),
+        layouts=layouts_of(method, {name: slots[name] for name in names}),
+        allowed=allowed,
     )
+    check_suits_pattern(allowed, method.pattern, network.layouts)
     for scheduler in schedulers:
         scheduler.prepare(view_for(scheduler, network))
     for scheduler in schedulers:
@@ -127,8 +133,10 @@ def set_up(
             network = replace(network, masks=gathering(masks))
     warn_of_empty_layers([name for name, m in masks.items() if m.numel() and not count_kept(m)])
     redrawn = {name: _redrawn(name, slots[name], method, network) for name in names if method.init}
-    kept_slots = {name: slots[name] for name in (*names, *followers)}
-    return Setup(network, masks, schedulers, kept_slots, followers, redrawn)
+    # A method that keeps pruned values, or whose masks follow from them, must not find any there.
+    redrawn |= {name: redrawn.get(name, weights[name]) * mask for name, mask in allowed.items()}
+    kept_slots = {name: slots[name] for name in (*names, *followers, *held)}
+    return Setup(network, masks | held, schedulers, kept_slots, followers, redrawn)
 
 
 def check_works_on_shards(method: Method) -> None:
@@ -194,7 +202,7 @@ def _asks_for_the_ends(method: Method) -> bool:
     return isinstance(method.pattern, Channel | FanIn) or names_an_end(*by_hand)
 
 
-def _layouts(method: Method, slots: Mapping[str, Slot]) -> dict[str, Layout]:
+def layouts_of(method: Method, slots: Mapping[str, Slot]) -> dict[str, Layout]:
     """Without a pattern it does not matter which way round a matrix is."""
     layouts = {name: slot.kind.layout for name, slot in slots.items()}
     if method.pattern == Pattern():

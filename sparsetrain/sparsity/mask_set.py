@@ -51,8 +51,9 @@ class MaskSet:
             for name, mask in setup.network.parametrizations.items()
         }
         self.tensors = self.targets | {
-            name: MaskedTensor(setup.slots[name], Mask(setup.slots[name].parameter), self, False)
-            for name in self._followers
+            name: MaskedTensor(slot, Mask(slot.parameter), self, False)
+            for name, slot in setup.slots.items()
+            if name not in self.targets
         }
         self.latent = [(t, t.latent) for t in self.targets.values() if t.latent is not None]
         self.derived = [(tensor, mask) for tensor, mask in self.latent if mask.is_derived]

@@ -11,7 +11,9 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep, Glob, Override
 from hydra.errors import HydraException, OverrideParseException
 
-from sparsetrain.config.composing import Composer, explained_grammar, groups, key_of, quoted
+from sparsetrain.config.composing import Composer, quoted
+from sparsetrain.config.group_files import groups, key_of
+from sparsetrain.config.hydra_errors import explained_grammar
 from sparsetrain.errors import UsageError, suggest
 
 MOST_JOBS = 10_000

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from sparsetrain.cli.messages import explain
-from sparsetrain.config.composing import Composer, key_of
+from sparsetrain.config.composing import Composer
+from sparsetrain.config.group_files import key_of
 from sparsetrain.config.job_binding import bind_job
 from sparsetrain.data.dataset import Dataset
 from sparsetrain.errors import UsageError

@@ -53,7 +53,7 @@ class Sweep:
         left = len(states) - states.count("finished")
         console.print(f"{left} of {len(states)} jobs would run, in {self.home}")
 
-    def run(self, console: Console, measure: str = "test_accuracy") -> int:
+    def run(self, console: Console, measure: str | None = None) -> int:
         """Returns the exit status."""
         failures = self._run_jobs(console)
         if not is_first_process():

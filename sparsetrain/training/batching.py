@@ -26,8 +26,10 @@ class StepData:
 def batch_sizes(examples: int, settings: TrainSettings) -> list[int]:
     """One epoch's batches. A last batch of one example is dropped: BatchNorm cannot take it."""
     full, rest = divmod(examples, settings.batch_size)
-    keep_rest = rest > 1 and not settings.drop_last
-    return [settings.batch_size] * full + [rest] * keep_rest
+    sizes = [settings.batch_size] * full
+    if rest > 1 and not settings.drop_last:
+        sizes.append(rest)
+    return sizes
 
 
 def timeline_of(split: Split | None, settings: TrainSettings) -> Timeline:
@@ -37,7 +39,7 @@ def timeline_of(split: Split | None, settings: TrainSettings) -> Timeline:
         return Timeline(0, max(len(sizes), 1))
     if split is None:
         raise UsageError(
-            "The data has no train folder. Add one, or set train.epochs=0 to evaluate."
+            "The data has no train folder or file. Add one, or set train.epochs=0 to evaluate."
         )
     if not sizes:
         raise UsageError(

@@ -1,5 +1,6 @@
 """A stage's two newest checkpoints, as safetensors files with no pickle in them."""
 
+import json
 import re
 import warnings
 from collections.abc import Mapping
@@ -7,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from sparsetrain import files
@@ -15,7 +18,8 @@ from sparsetrain.errors import UsageError, check_at_least
 
 FORMAT = 1
 FILE_NAME = re.compile(r"checkpoint-\d{9,}\.safetensors")
-_TENSOR = "$tensor"
+#: What JSON lacks is saved as a mapping with one of these as its only key.
+_TENSOR, _ARRAY, _TUPLE, _PAIRS = "$tensor", "$array", "$tuple", "$pairs"
 
 
 @dataclass(frozen=True)
@@ -67,22 +71,47 @@ class Checkpoints:
         return sorted(paths, reverse=True)
 
 
+def as_reloaded(state: Any, owner: str) -> Any:
+    """What a state becomes in a checkpoint, or an error if a checkpoint cannot hold it."""
+    tensors: dict[str, Tensor] = {}
+    rest = json.dumps(_split_off_tensors(state, owner, tensors))
+    return _put_tensors_back(json.loads(rest), {k: v.detach().clone() for k, v in tensors.items()})
+
+
 def _split_off_tensors(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
-    if isinstance(value, Tensor):
-        tensors[path] = value
-        return {_TENSOR: path}
+    if isinstance(value, Tensor | np.ndarray):
+        while path in tensors:  # Keys that hold a slash can spell the same path.
+            path += "'"
+        tensors[path] = value if isinstance(value, Tensor) else torch.tensor(value)
+        return {_TENSOR if isinstance(value, Tensor) else _ARRAY: path}
     if isinstance(value, Mapping):
-        return {k: _split_off_tensors(v, f"{path}/{k}", tensors) for k, v in value.items()}
+        if all(isinstance(key, str) for key in value):
+            return {k: _split_off_tensors(v, f"{path}/{k}", tensors) for k, v in value.items()}
+        return {_PAIRS: _split_off_tensors([list(item) for item in value.items()], path, tensors)}
     if isinstance(value, list | tuple):
-        return [_split_off_tensors(v, f"{path}/{i}", tensors) for i, v in enumerate(value)]
-    return value
+        items = [_split_off_tensors(v, f"{path}/{i}", tensors) for i, v in enumerate(value)]
+        return items if isinstance(value, list) else {_TUPLE: items}
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise UsageError(
+        f"A checkpoint cannot hold {path.strip('/')}, a {type(value).__name__}. A state may have "
+        "tensors, arrays, numbers and text, in lists, tuples and mappings."
+    )
 
 
 def _put_tensors_back(value: Any, tensors: Mapping[str, Tensor]) -> Any:
-    if isinstance(value, dict):
-        if _TENSOR in value:
-            return tensors[value[_TENSOR]]
-        return {key: _put_tensors_back(item, tensors) for key, item in value.items()}
     if isinstance(value, list):
         return [_put_tensors_back(item, tensors) for item in value]
-    return value
+    if not isinstance(value, dict):
+        return value
+    if _TENSOR in value:
+        return tensors[value[_TENSOR]]
+    if _ARRAY in value:
+        return tensors[value[_ARRAY]].numpy()
+    if _TUPLE in value:
+        return tuple(_put_tensors_back(value[_TUPLE], tensors))
+    if _PAIRS in value:
+        return dict(_put_tensors_back(value[_PAIRS], tensors))
+    return {key: _put_tensors_back(item, tensors) for key, item in value.items()}

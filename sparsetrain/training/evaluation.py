@@ -1,48 +1,82 @@
-"""Loss and accuracy over a whole split."""
+"""A task's scores over a whole split."""
 
-from collections.abc import Callable
+import math
+import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from sparsetrain import ranks
-from sparsetrain.data.dataset import Split
+from sparsetrain.data.dataset import Batch, Split
+from sparsetrain.errors import UsageError
+from sparsetrain.tasks.protocol import Evaluator, Sums, Task
 from sparsetrain.training.batching import evaluation_data
 from sparsetrain.training.meters import widest_float
+
+BatchSums = Callable[[Evaluator, Batch], Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
 class Evaluation:
     scores: dict[str, float]
-    class_accuracy: list[float | None]
-    """None for a class that the split lacks."""
+    """Without those that are not finite."""
+    details: dict[str, list[Any]]
+    """The scores that are lists, such as one for each class. Only a stage's result has them."""
+    has_diverged: bool
+    """Whether the model's outputs were not finite, as opposed to a ratio such as 0/0."""
 
 
 @torch.no_grad()
-def evaluate(
-    predict: Callable[[Tensor], Tensor],
-    split: Split,
-    classes: int,
-    batch_size: int,
-    device: torch.device,
-) -> Evaluation:
-    totals = torch.zeros(2, dtype=widest_float(device), device=device)
-    by_class = totals.new_zeros(2, classes)
-    for inputs, labels in evaluation_data(split, batch_size):
-        logits = predict(inputs).float()
-        top1 = logits.argmax(1) == labels
-        top5 = (logits.topk(min(5, logits.shape[1])).indices == labels[:, None]).any(1) | top1
-        totals[0] += functional.cross_entropy(logits, labels, reduction="sum")
-        totals[1] += top5.sum()
-        by_class.index_add_(1, labels, torch.stack([top1, torch.ones_like(top1)]).to(totals))
-    (loss, nearly_right), (right, seen) = (t.tolist() for t in ranks.summed([totals, by_class]))
-    examples = sum(seen)
-    scores = {
-        "loss": round(loss / examples, 8),
-        "accuracy": sum(right) / examples,
-        "top5_accuracy": nearly_right / examples,
-        "examples": int(examples),
-    }
-    return Evaluation(scores, [r / n if n else None for r, n in zip(right, seen, strict=True)])
+def evaluate(task: Task, batch_sums: BatchSums, split: Split, batch_size: int) -> Evaluation:
+    evaluator, count = task.evaluator(), 0
+    totals: dict[str, Tensor] = {}
+    for batch in evaluation_data(split, batch_size):
+        count += task.count(batch)
+        for key, value in batch_sums(evaluator, batch).items():
+            value = torch.as_tensor(value)
+            totals[key] = totals.get(key, 0) + value.to(widest_float(value.device))
+    own = {"count": torch.tensor(count), **totals}
+    sums: dict[str, Tensor] = {}
+    # They are gathered and not reduced, since a rank may have had no batch at all.
+    for each in ranks.gathered({key: total.cpu().double() for key, total in own.items()}):
+        sums |= {key: sums.get(key, 0) + total for key, total in each.items()}
+    values = checked_scores(task, evaluator, sums)
+    numbers = {key: value for key, value in values.items() if isinstance(value, int | float)}
+    finite = {key: value for key, value in numbers.items() if math.isfinite(value)}
+    has_diverged = not all(total.isfinite().all() for total in sums.values())
+    if len(finite) < len(numbers) and not has_diverged:
+        names = ", ".join(key for key in numbers if key not in finite)
+        warnings.warn(f"{names} is not finite (NaN or inf), and is left out.", stacklevel=1)
+    return Evaluation(
+        finite | {"examples": len(split)},
+        {key: without_nan(value) for key, value in values.items() if isinstance(value, list)},
+        has_diverged,
+    )
+
+
+def checked_scores(task: Task, evaluator: Evaluator, sums: Sums) -> dict[str, Any]:
+    values = {key: as_plain(value) for key, value in evaluator.scores(sums).items()}
+    numbers = [key for key, value in values.items() if isinstance(value, int | float)]
+    if lacking := [measure.key for measure in task.measures if measure.key not in numbers]:
+        raise UsageError(
+            f"The task declares the measure {lacking[0]!r}, but its evaluator gives a single "
+            f"number only for: {', '.join(numbers) or 'nothing'}."
+        )
+    return values
+
+
+def as_plain(value: Any) -> Any:
+    """Numbers and lists in place of what PyTorch and NumPy have for them."""
+    if isinstance(value, list | tuple):
+        return [as_plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def without_nan(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, list):
+        return [without_nan(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from sparsetrain.errors import UsageError, check_at_least
+from sparsetrain.seeds import seed_every_library
 from sparsetrain.training.settings import TrainSettings
 
 
@@ -105,9 +106,12 @@ def leave_ranks() -> None:
         dist.destroy_process_group()
 
 
-def seed_global_generators(seed: int, device: torch.device) -> None:
+def seed_global_generators(seed: int, device: torch.device, every_library: bool) -> None:
     """Like torch.manual_seed for one device, and cheap enough to call at every step."""
-    torch.default_generator.manual_seed(seed)
+    if every_library:
+        seed_every_library(seed)
+    else:
+        torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)
     elif device.type == "mps":

@@ -4,7 +4,6 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -27,8 +26,7 @@ class Interrupted(BaseException):
 class Interruptions:
     def __init__(self) -> None:
         self._received = 0
-        # Votes go over the CPU, so that they never wait for a GPU.
-        self._group: Any = dist.new_group(backend="gloo") if ranks.world_size() > 1 else None
+        self._group = ranks.host_group()
 
     @contextmanager
     def deferred(self) -> Iterator[None]:

@@ -25,9 +25,10 @@ class FlopsMeter:
     """
 
     def __init__(
-        self, engine: MaskEngine, uses: Mapping[str, float], sizes: Mapping[str, int]
+        self, engine: MaskEngine, uses: Mapping[str, float], sizes: Mapping[str, int], extra: int
     ) -> None:
-        self._engine = engine
+        """`extra` is what else one example costs, such as a teacher's forward pass."""
+        self._engine, self._extra = engine, extra
         self._uses = {name: round(count) for name, count in uses.items()}
         self._sizes = sizes
         self._settled = 0
@@ -52,7 +53,7 @@ class FlopsMeter:
         self._settled, self._pending, self._cost_valid_for = total, 0, None
 
     def _cost_per_example(self) -> Tensor | int:
-        cost: Tensor | int = 0
+        cost: Tensor | int = self._extra
         for name, uses in self._uses.items():
             tensor = self._engine.tensors.get(name)
             if tensor is None:
@@ -90,24 +91,28 @@ class Window:
 
     def __init__(self, device: torch.device) -> None:
         self.summed_loss = torch.zeros((), dtype=widest_float(device), device=device)
-        self._examples = 0
+        self.count = 0
+        """The examples or tokens that the loss is summed over."""
         self._updates: list[dict[str, int]] = []
 
-    def add(self, summed_loss: Tensor, examples: int, engine: MaskEngine) -> None:
+    def add(self, summed_loss: Tensor, count: int, engine: MaskEngine) -> None:
         self.summed_loss += summed_loss
-        self._examples += examples
+        self.count += count
         update = engine.last_update
         if update is not None and update.step == engine.step:
             self._updates.append(asdict(update))
 
+    def is_finite(self) -> bool:
+        return bool(ranks.summed([self.summed_loss])[0].isfinite())
+
     def state_dict(self) -> dict[str, Any]:
         """Summed over ranks, so that a run can resume on another number of them."""
         loss = float(ranks.summed([self.summed_loss])[0])
-        return {"loss": loss, "examples": self._examples, "updates": list(self._updates)}
+        return {"loss": loss, "examples": self.count, "updates": list(self._updates)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.summed_loss.fill_(state["loss"] if ranks.is_main() else 0)
-        self._examples, self._updates = state["examples"], list(state["updates"])
+        self.count, self._updates = state["examples"], list(state["updates"])
 
     def take(self) -> dict[str, Any]:
         state = self.state_dict()

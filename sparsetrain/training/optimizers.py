@@ -36,25 +36,34 @@ class OptimizerRecipe:
             check_at_least(f"optim.layer_lr.{glob}", rate, 0)
 
     def build(self, model: nn.Module, fused: bool) -> Optimizer:
-        slots = find_slots(model)
-        layers = layer_order(model, slots, certain=names_an_end(list(self.layer_lr or ())))
-        rates = {
-            name: rate
-            for glob, rate in (self.layer_lr or {}).items()
-            for name in matching(glob, slots, layers)
-        }
-        grouped: dict[tuple[float, float], list[Tensor]] = {}
-        for name, slot in slots.items():
-            decay = self.weight_decay if self.decay_all or slot.parameter.dim() > 1 else 0.0
-            grouped.setdefault((rates.get(name, self.lr), decay), []).append(slot.parameter)
-        groups: list[dict[str, Any]] = [
-            {"params": parameters, "lr": rate, "weight_decay": decay}
-            for (rate, decay), parameters in grouped.items()
-        ]
+        own = {"lr": self.lr, "weight_decay": self.weight_decay}
+        groups = parameter_groups(model, own, self.decay_all, self.layer_lr)
         try:
             return self.create(groups, lr=self.lr, fused=fused or None)
         except ValueError as error:
             raise UsageError(f"optim: {error}.") from None
+
+
+def parameter_groups(
+    model: nn.Module, usual: Mapping[str, Any], decay_all: bool, layer_lr: LayerRates
+) -> list[dict[str, Any]]:
+    """A group for each set of options. Each has the `usual` ones, unless its layers differ."""
+    slots = find_slots(model)
+    layers = layer_order(model, slots, certain=names_an_end(list(layer_lr or ())))
+    rates = {
+        name: rate
+        for glob, rate in (layer_lr or {}).items()
+        for name in matching(glob, slots, layers)
+    }
+    grouped: dict[tuple[tuple[str, Any], ...], list[Tensor]] = {}
+    for name, slot in slots.items():
+        options = dict(usual)
+        if name in rates:
+            options["lr"] = rates[name]
+        if not decay_all and slot.parameter.dim() < 2:
+            options["weight_decay"] = 0.0
+        grouped.setdefault(tuple(options.items()), []).append(slot.parameter)
+    return [{"params": parameters, **dict(options)} for options, parameters in grouped.items()]
 
 
 def sgd(

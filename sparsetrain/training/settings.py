@@ -19,6 +19,9 @@ class TrainSettings:
     data_seed: int | None = None
     label_smoothing: float = 0.0
     mixup: float = 0.0
+    cutmix: Annotated[float, added(older=0.0)] = 0.0
+    rand_augment: Annotated[int | None, added(older=None)] = None
+    random_erasing: Annotated[float, added(older=0.0)] = 0.0
     clip_norm: float | None = None
     weight_average: float | Literal["uniform"] | None = None
     average_start: Duration = 0
@@ -38,12 +41,15 @@ class TrainSettings:
     backend: Annotated[Literal["auto", "masked", "sparse"], CIRCUMSTANCE] = "auto"
 
     def __post_init__(self) -> None:
-        for name in ("epochs", "steps", "mixup", "bn_batches"):
+        for name in ("epochs", "steps", "mixup", "cutmix", "bn_batches"):
             check_at_least(f"train.{name}", getattr(self, name) or 0, 0)
         for name in ("batch_size", "eval_batch_size", "accumulate", "score_examples"):
             if getattr(self, name) is not None:
                 check_at_least(f"train.{name}", getattr(self, name), 1)
         check_fraction("train.label_smoothing", self.label_smoothing)
+        check_fraction("train.random_erasing", self.random_erasing)
+        if self.rand_augment is not None and not 0 <= self.rand_augment <= 30:
+            raise UsageError(f"train.rand_augment must be from 0 to 30, not {self.rand_augment}.")
         if self.clip_norm is not None and not self.clip_norm > 0:
             raise UsageError(f"train.clip_norm must be above 0 or null, not {self.clip_norm}.")
         if self.weight_average is None and self.average_start != 0:

@@ -1,22 +1,18 @@
 """The one trainer. It runs from one step to another, and knows nothing of rounds or files."""
 
-import math
-import random
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.amp.grad_scaler import GradScaler
-from torch.nn import functional
-from torch.nn.parallel import DistributedDataParallel
 
 from sparsetrain import ranks
-from sparsetrain.data.dataset import Dataset, Split
-from sparsetrain.errors import UsageError, suggest
+from sparsetrain.data.dataset import Batch, Dataset, Split
+from sparsetrain.errors import UsageError
+from sparsetrain.models.weights import load_weights
 from sparsetrain.seeds import derive_seed
 from sparsetrain.sparsity.inspection.flops import weight_uses
 from sparsetrain.sparsity.inspection.layer_report import Report, build_report
@@ -25,21 +21,22 @@ from sparsetrain.sparsity.layers.targets import Globs
 from sparsetrain.sparsity.masking.baking import bake
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.sparsifier import engine_of, sparsify
-from sparsetrain.sparsity.stepping.state_names import load_named_state, named_state
-from sparsetrain.torch_internals import (
-    batch_norms,
-)
-from sparsetrain.training import batching
+from sparsetrain.tasks.protocol import Task
+from sparsetrain.torch_internals import batch_norms
+from sparsetrain.training import batching, wrapping
+from sparsetrain.training.any_optimizer import AnyOptimizer
 from sparsetrain.training.averaging import WeightAverage
+from sparsetrain.training.callback_list import CallbackList, MakeCallback
 from sparsetrain.training.evaluation import Evaluation, evaluate
 from sparsetrain.training.hardware import choose_backend, seed_global_generators, uses_channels_last
 from sparsetrain.training.learning_rates import RateSchedule
 from sparsetrain.training.meters import EverActive, FlopsMeter, Window
+from sparsetrain.training.objective import Objective
 from sparsetrain.training.optimizers import OptimizerRecipe
-from sparsetrain.training.scoring import example_input, scoring_loss
+from sparsetrain.training.scoring import scoring_loss
 from sparsetrain.training.settings import TrainSettings
+from sparsetrain.training.updater import Updater
 
-_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _LOSS_CHECK_INTERVAL = 100
 _SMALLEST_LOSS_SCALE = 1e-4
 
@@ -55,12 +52,15 @@ class DivergedError(UsageError):
 @dataclass(frozen=True)
 class Recipe:
     settings: TrainSettings
-    optimizer: OptimizerRecipe
+    optimizer: OptimizerRecipe | AnyOptimizer
     rates: RateSchedule
+    callbacks: Sequence[MakeCallback] = ()
+    runs_foreign_code: bool = False
+    """Such a model or task may draw from NumPy's generator, or leave some layers unused."""
 
 
 class Trainer:
-    """Trains `model` under `method`.
+    """Trains `model` for `task` under `method`.
 
     The rate, the data order, augmentation, dropout and random masks are functions of a seed and
     the step, so a checkpoint needs no generator state. Only applied steps count: a batch that
@@ -75,6 +75,7 @@ class Trainer:
         recipe: Recipe,
         device: torch.device,
         *,
+        task: Task,
         seed: int,
         start: int = 0,
         stop: int | None = None,
@@ -82,25 +83,23 @@ class Trainer:
         exclude: Globs = (),
     ) -> None:
         self.settings = settings = recipe.settings
-        self.data, self.device, self.start = data, device, start
+        self.data, self.task, self.device, self.start = data, task, device, start
         self.timeline = batching.timeline_of(data.train, settings)
         self.end = (self.timeline.total_steps or 0) if stop is None else stop
-        self._seed = seed
+        self._seed, self._is_foreign = seed, recipe.runs_foreign_code
         self.data_seed = seed if settings.data_seed is None else settings.data_seed
-        self._channels_last = uses_channels_last(model, device, settings.channels_last)
+        channels_last = uses_channels_last(model, device, settings.channels_last)
         self.model = model.to(device).train()
-        if self._channels_last:
+        if channels_last:
             model.to(memory_format=torch.channels_last)
-        example = example_input(data)
-        self._uses = weight_uses(model, example)
+        self._uses = weight_uses(model, task.example())
         sizes = {name: tensor.numel() for name, tensor in named_tensors(model).items()}
 
-        fused = device.type == "cuda" if settings.fused is None else settings.fused
-        self.optimizer = recipe.optimizer.build(model, fused)
-        self.scaler = GradScaler(device.type) if settings.precision == "fp16" else None
+        self._updater = Updater(model, recipe.optimizer, settings, device)
+        self.optimizer, self.scaler = self._updater.optimizers[0], self._updater.scaler
         self.sparsifier = sparsify(
             model,
-            self.optimizer,
+            self._updater.optimizers,
             method,
             total_steps=self.end - start,
             steps_per_epoch=self.timeline.steps_per_epoch,
@@ -108,13 +107,13 @@ class Trainer:
             exclude=exclude,
             seed=seed,
             scaler=self.scaler,
-            loss=scoring_loss(data, settings, seed),
-            example=example,
+            loss=scoring_loss(data, task, settings, seed),
+            example=task.example(),
             backend=choose_backend(device, settings),
         )
         self._engine = engine_of(self.sparsifier)
-        self._lr, self._factor = recipe.optimizer.lr, recipe.rates(self.timeline)
-        self._base_rates = [group["lr"] for group in self.optimizer.param_groups]
+        self._updater.note_base_rates()
+        self._factor = recipe.rates(self.timeline)
         self._average_start = self.timeline.steps(settings.average_start, "train.average_start")
         self._average = None
         if settings.weight_average is not None:
@@ -126,12 +125,18 @@ class Trainer:
         if settings.validate_every is not None and data.validation is None:
             raise UsageError("train.validate_every needs a validation split. Set data.validation.")
         self.window = Window(device)
-        self.flops = FlopsMeter(self._engine, self._uses, sizes)
+        self.flops = FlopsMeter(self._engine, self._uses, sizes, getattr(task, "extra_flops", 0))
         self.ever_active = EverActive(self._engine)
-        self.class_accuracy: dict[str, list[float | None]] = {}
-        """By split, from its latest evaluation."""
-        self._parallel = self._data_parallel() if ranks.world_size() > 1 and self.end else None
-        self.forward = self._compiled(model if self._parallel is None else self._parallel)
+        self.callbacks = CallbackList(recipe.callbacks, model, data, self._engine)
+        self.details: dict[str, list[Any]] = {}
+        """Those of the latest evaluation on the test split."""
+        self._objective = Objective(model, task, device, settings.precision, channels_last)
+        self._parallel = None
+        if ranks.world_size() > 1 and self.end:
+            self._parallel = wrapping.data_parallel(
+                self._objective, device, settings, self._is_foreign
+            )
+        self.forward = wrapping.compiled(model, settings)
 
     @property
     def step(self) -> int:
@@ -140,7 +145,7 @@ class Trainer:
     @property
     def rate(self) -> float:
         """The learning rate of the latest step."""
-        return self._lr * self._factor(max(self.step - 1, 0))
+        return self._updater.lr * self._factor(max(self.step - 1, 0))
 
     def steps(self) -> Iterator[int]:
         """Train to the end, pausing after every applied step."""
@@ -156,31 +161,35 @@ class Trainer:
             yield self.step
 
     def check_loss(self) -> None:
-        if not math.isfinite(self.window.state_dict()["loss"]):
+        if not self.window.is_finite():
             raise DivergedError(self.step)
 
     def evaluate(self, only: Collection[str] = ("test", "validation")) -> dict[str, float]:
         """Scores on the test split and, if there is one, the validation split."""
-        needs_copy = self._average is not None or self.settings.bn_batches
-        model = self.result() if needs_copy else _with_buffers_of_main(self.model)
-        splits = {"test": self.data.test, "validation": self.data.validation}
+        needs_copy = self._average or self.settings.bn_batches or self._updater.has_own_weights
+        model = self.result() if needs_copy else wrapping.with_buffers_of_main(self.model)
         scores: dict[str, float] = {}
-        for name, split in splits.items():
+        for name, split in (("test", self.data.test), ("validation", self.data.validation)):
             if split is not None and name in only:
                 evaluation = self.evaluate_on(model, split)
-                self.class_accuracy[name] = evaluation.class_accuracy
                 scores |= {f"{name}_{key}": value for key, value in evaluation.scores.items()}
-        if not all(map(math.isfinite, scores.values())):
-            raise DivergedError(self.step)
+                if name == "test":
+                    self.details = {f"test_{k}": value for k, value in evaluation.details.items()}
+        if "test" in only:
+            self.callbacks.see_scores(self.step, model.eval(), scores)
+            model.train()
         return scores
 
     def evaluate_on(self, model: nn.Module, split: Split) -> Evaluation:
-        predict, size = partial(self._predict, model), self.settings.eval_batch_size
-        model.eval()
+        self._seed_generators("evaluation")
+        sums = partial(self._objective.sums, model.eval())
         try:
-            return evaluate(predict, split, self.data.classes, size, self.device)
+            evaluation = evaluate(self.task, sums, split, self.settings.eval_batch_size)
         finally:
             model.train()
+        if evaluation.has_diverged:
+            raise DivergedError(self.step)
+        return evaluation
 
     def report(self) -> Report:
         """Counts and FLOPs from the present masks, quickly: connectivity is left out."""
@@ -189,7 +198,8 @@ class Trainer:
 
     def result(self) -> nn.Module:
         """The stock model that `evaluate` scores: averaged, with fresh BatchNorm statistics."""
-        plain = bake(self.model)
+        with self._updater.weights_to_evaluate():
+            plain = bake(self.model)
         if self._average is not None:
             self._average.write_to(plain, self.sparsifier.masks)
         self.settle_batch_norm(plain)
@@ -203,25 +213,23 @@ class Trainer:
             for norm in batch_norms(plain.eval()):
                 norm.train().reset_running_stats()
                 norm.momentum = None  # A plain mean over the batches.
-            seed = derive_seed(self.data_seed, "batch norm")
+            seed, evaluator = derive_seed(self.data_seed, "batch norm"), self.task.evaluator()
             for data in batching.training_data(self.data.train, self.settings, seed, 0, count):
-                for inputs, _ in data.pieces:
-                    self._predict(plain, inputs)
-        _with_buffers_of_main(plain)
+                for batch in data.pieces:
+                    self._objective.sums(plain, evaluator, batch)
+        wrapping.with_buffers_of_main(plain)
 
     def state_dict(self) -> dict[str, Any]:
         self.check_loss()
         return {
             "model": self.model.state_dict(),
-            "optimizer": named_state(self.optimizer, named_tensors(self.model)),
             "flops": self.flops.total(),
             "ever_active": self.ever_active.masks,
             **{name: part.state_dict() for name, part in self._stateful().items()},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.model.load_state_dict(state["model"])
-        load_named_state(self.optimizer, named_tensors(self.model), state["optimizer"])
+        load_weights(self.model, state["model"])
         self.flops.restore(state["flops"])
         for name, part in self._stateful().items():
             part.load_state_dict(state[name])
@@ -229,115 +237,70 @@ class Trainer:
 
     def _stateful(self) -> dict[str, Any]:
         parts = {
+            "optimizer": self._updater,
             "sparsifier": self.sparsifier,
             "window": self.window,
             "scaler": self.scaler,
             "average": self._average,
+            "callbacks": self.callbacks or None,
         }
         return {name: part for name, part in parts.items() if part is not None}
 
     def take_step(self, data: batching.StepData) -> None:
         """Apply one step on `data`. In fp16 that can take several tries."""
-        step, factor = self.step, self._factor(self.step)
-        for group, rate in zip(self.optimizer.param_groups, self._base_rates, strict=True):
-            group["lr"] = rate * factor
-        flops = self.flops.count_next_step(data.examples)
+        step, batches = self.step, data.pieces
+        count = ranks.total(sum(map(self.task.count, batches)))
+        if (augmented := getattr(self.task, "augmented", None)) is not None:
+            batches = [augmented(batch, self.data_seed, step) for batch in batches]
+        backward = partial(self._backward, batches, max(count, 1), step)
+        self._updater.set_rates(self._factor(step))
+        flops, passes = self.flops.count_next_step(data.examples), 1
         while self.step == step:
-            seed_global_generators(derive_seed(self._seed, "step", step, ranks.rank()), self.device)
-            summed_loss = self._backward(data)
+            summed_loss = backward()
+            self._updater.unscale()
+            self.callbacks.see_gradients(step + 1, may_overflow=self.scaler is not None)
             try:
-                self._apply_gradients()
+                passes += self._updater.apply(lambda: ranks.summed([backward()])[0] / max(count, 1))
             except UsageError:  # A mask update cannot rank the weights of a diverged run.
                 if not all(parameter.isfinite().all() for parameter in self.model.parameters()):
                     raise DivergedError(self.step) from None
                 raise
-        self.window.add(summed_loss, data.examples, self._engine)
-        self.flops.add(flops)
+            self._check_step_was_taken(step)
+        self.window.add(summed_loss, count, self._engine)
+        self.flops.add(flops if passes == 1 else flops * passes)
         self.ever_active.update()
+        self.callbacks.see_masks(self.step)
         if self._average is not None and self.step > self._average_start:
             self._average.update()
 
-    def _backward(self, data: batching.StepData) -> Tensor:
+    def _backward(self, batches: Sequence[Batch], count: int, step: int) -> Tensor:
         """Leave the gradient of the whole batch's mean loss. Returns this rank's summed loss."""
-        self.optimizer.zero_grad()
+        self._seed_generators("step", step)
+        self._updater.zero_grad()
         sums = []
-        for index, (inputs, labels) in enumerate(data.pieces, 1):
-            last = index == len(data.pieces)
-            with nullcontext() if last or self._parallel is None else self._parallel.no_sync():
-                loss = self._loss(inputs, labels)
-                # DDP takes the mean over ranks, whose shares of the batch may differ.
-                share = len(labels) * ranks.world_size() / data.examples
-                weighted = loss if share == 1 else loss * share
-                (weighted if self.scaler is None else self.scaler.scale(weighted)).backward()
-            sums.append(loss.detach() * len(labels))
+        for index, batch in enumerate(batches, 1):
+            is_last = index == len(batches)
+            with nullcontext() if is_last or self._parallel is None else self._parallel.no_sync():
+                loss = (self._parallel or self._objective.forward)(self.forward, batch)
+                # DDP takes the mean over ranks, whose shares of the count may differ.
+                share = loss * (ranks.world_size() / count)
+                (share if self.scaler is None else self.scaler.scale(share)).backward()
+            sums.append(loss.detach().float())
         return sums[0] if len(sums) == 1 else torch.stack(sums).sum()
 
-    def _loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
-        alpha, smoothing = self.settings.mixup, self.settings.label_smoothing
-        if not alpha:
-            logits = self._predict(self.forward, inputs).float()
-            return functional.cross_entropy(logits, labels, label_smoothing=smoothing)
-        own = random.Random(derive_seed(self.data_seed, "mixup", self.step)).betavariate(
-            alpha, alpha
-        )
-        logits = self._predict(self.forward, inputs.roll(1, 0).lerp(inputs, own)).float()
-        first, second = (
-            functional.cross_entropy(logits, each, label_smoothing=smoothing)
-            for each in (labels, labels.roll(1, 0))
-        )
-        return own * first + (1 - own) * second
-
-    def _apply_gradients(self) -> None:
-        if self.scaler is not None:
-            self.scaler.unscale_(self.optimizer)
-        if self.settings.clip_norm is not None:
-            nn.utils.clip_grad_norm_(self.model.parameters(), self.settings.clip_norm)
-        if self.scaler is None:
-            self.optimizer.step()
-            return
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
-        if self.sparsifier.step == 0:
+    def _check_step_was_taken(self, step: int) -> None:
+        """Only a GradScaler may skip it."""
+        if self.scaler is None and self.step != step + 1:
+            raise UsageError(
+                f"One call of {type(self.optimizer).__name__}.step made {self.step - step} steps "
+                "of the optimizer inside it. The masks' schedule needs exactly one."
+            )
+        if self.scaler is not None and self.sparsifier.step == 0:
             # Fused SGD leaves uninitialised momentum behind when it skips its first step.
             self.optimizer.state.clear()
-        if self.scaler.get_scale() < _SMALLEST_LOSS_SCALE:
+        if self.scaler is not None and self.scaler.get_scale() < _SMALLEST_LOSS_SCALE:
             raise DivergedError(self.step)
 
-    def _predict(self, model: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
-        if self._channels_last:
-            inputs = inputs.contiguous(memory_format=torch.channels_last)
-        with self._autocast():
-            return model(inputs)
-
-    def _autocast(self) -> AbstractContextManager[Any]:
-        dtype = _AUTOCAST.get(self.settings.precision)
-        return nullcontext() if dtype is None else torch.autocast(self.device.type, dtype)
-
-    def _data_parallel(self) -> DistributedDataParallel:
-        # DDP regroups its buckets after the first step, which reorders sums over more than two
-        # ranks and would make a resumed run differ. Looking for unused parameters stops that.
-        exact = self.device.type == "cpu" or self.settings.deterministic
-        return DistributedDataParallel(
-            self.model,
-            device_ids=[self.device] if self.device.type == "cuda" else None,
-            find_unused_parameters=exact and ranks.world_size() > 2,
-        )
-
-    def _compiled(self, model: nn.Module) -> Callable[[Tensor], Tensor]:
-        if not self.settings.compile:
-            return model
-        backend = "inductor" if self.settings.compile is True else self.settings.compile
-        if backend not in (known := torch.compiler.list_backends(exclude_tags=())):
-            raise UsageError(f"train.compile has no backend {backend!r}. {suggest(backend, known)}")
-        # Earlier stages' models would use up the recompile limit and leave this one uncompiled.
-        torch.compiler.reset()
-        return torch.compile(model, backend=backend, dynamic=False)
-
-
-def _with_buffers_of_main(model: nn.Module) -> nn.Module:
-    """Each rank has its own BatchNorm statistics, and rank 0's are the ones that are saved."""
-    if ranks.world_size() > 1:
-        buffers = [buffer for buffer in model.buffers() if buffer.is_floating_point()]
-        for buffer, value in zip(buffers, ranks.tensors_from_main(buffers), strict=True):
-            buffer.copy_(value)
-    return model
+    def _seed_generators(self, *stream: object) -> None:
+        seed = derive_seed(self._seed, *stream, ranks.rank())
+        seed_global_generators(seed, self.device, every_library=self._is_foreign)

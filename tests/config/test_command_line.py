@@ -7,7 +7,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given, strategies
 
 from sparsetrain import files
-from sparsetrain.config.composing import compose_config, groups, quoted
+from sparsetrain.config.composing import compose_config, quoted
+from sparsetrain.config.group_files import groups
 from sparsetrain.config.job_binding import bind_job
 from sparsetrain.run import main
 from tests.support import TOY, refusal, run, stages
@@ -90,11 +91,13 @@ def test_a_mistake_gets_a_short_message_and_leaves_nothing(line, capsys):
         f"{'+' * (group == 'exp')}{group}={option}"
         for group, options in groups().items()
         for option in options
-        if group not in ("recipe", "sweep", "launcher") and option != "torchvision"
+        if group not in ("recipe", "sweep", "launcher")
     ],
 )
 def test_every_shipped_file_composes_and_needs_no_default_filled_in(choice):
-    config = compose_config([choice])
+    needs_a_name = choice.partition("=")[2] in ("torchvision", "timm", "hf", "torch")
+    name = "optim.name=Adam" if choice == "optim=torch" else "model.name=resnet18"
+    config = compose_config([choice, name] if needs_a_name else [choice])
     assert bind_job(config).config == config
 
 

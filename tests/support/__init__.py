@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional
 
-from sparsetrain.config.composing import groups
+from sparsetrain.config.group_files import groups
 from sparsetrain.data import Dataset, TensorSplit
 from sparsetrain.data.dataset import Normalisation
 from sparsetrain.data.images.in_memory import Augmentation
@@ -129,13 +129,19 @@ def refusal(capsys, *overrides):
     return capsys.readouterr().err
 
 
+def untimed(record):
+    """Without the figures that differ from one run of a config to the next."""
+    return {k: v for k, v in record.items() if not k.endswith(("_seconds", "_per_second"))}
+
+
 def stages(folder):
     summary = json.loads((Path(folder) / "summary.json").read_text())
-    return {stage["name"]: stage for stage in summary["stages"]}
+    return {stage["name"]: untimed(stage) for stage in summary["stages"]}
 
 
 def rows(folder):
-    return [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
+    lines = (Path(folder) / "metrics.jsonl").read_text().splitlines()
+    return [untimed(json.loads(line)) for line in lines]
 
 
 def tensors(folder, stage="train", kind="weights"):

@@ -7,7 +7,8 @@ from hypothesis import given, settings, strategies
 
 from sparsetrain import files, sweep
 from sparsetrain.analysis import load_runs
-from sparsetrain.config.composing import composer, groups
+from sparsetrain.config.composing import composer
+from sparsetrain.config.group_files import groups
 from sparsetrain.sweeps.grid import make_grid
 from sparsetrain.sweeps.launchers import make_launcher
 from sparsetrain.sweeps.planning import distinct_jobs

@@ -102,7 +102,12 @@ def _on_background(image: Image.Image) -> Image.Image:
     return shown
 
 
-def centre_crop(image: Image.Image, resize: int, size: int) -> Image.Image:
+def centre_crop(
+    image: Image.Image,
+    resize: int,
+    size: int,
+    resampling: Image.Resampling = Image.Resampling.BILINEAR,
+) -> Image.Image:
     """Scale the short side to `resize` and cut out the middle, as torchvision does."""
     short = min(image.size)
     width, height = (int(resize * side / short) for side in image.size)
@@ -110,8 +115,8 @@ def centre_crop(image: Image.Image, resize: int, size: int) -> Image.Image:
     if width * height > MAX_PIXELS:  # A thin strip: scale only the part that is kept.
         scale = short / resize
         box = (left * scale, top * scale, (left + size) * scale, (top + size) * scale)
-        return image.resize((size, size), Image.Resampling.BILINEAR, box)
-    scaled = image.resize((width, height), Image.Resampling.BILINEAR)
+        return image.resize((size, size), resampling, box)
+    scaled = image.resize((width, height), resampling)
     return scaled.crop((left, top, left + size, top + size))
 
 

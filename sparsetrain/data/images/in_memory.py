@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sparsetrain.data.dataset import Batch, Normalisation, Split
+from sparsetrain.data.dataset import Batch, ImageTransform, Normalisation, Split
+from sparsetrain.data.images.transforms import transform_each
 from sparsetrain.errors import UsageError
 from sparsetrain.files import checksum
+from sparsetrain.preprocessing import Preprocessing
 from sparsetrain.seeds import seeded_generator
 
 
@@ -45,6 +47,9 @@ class TensorSplit(Split):
     labels: Tensor
     normalisation: Normalisation
     augmentation: Augmentation = Augmentation()
+    transform: ImageTransform | None = None
+    preprocessing: Preprocessing | None = None
+    """That of pretrained weights. Each whole image is scaled to their size, on the device."""
 
     def __post_init__(self) -> None:
         side = min(self.images.shape[2:])
@@ -54,8 +59,21 @@ class TensorSplit(Split):
 
     @property
     def input_shape(self) -> tuple[int, int, int]:
+        if (wanted := self.preprocessing) is not None:
+            return len(wanted.mean), wanted.size, wanted.size
         channels, height, width = self.images.shape[1:]
         return channels, height, width
+
+    def preprocessed(self, preprocessing: Preprocessing) -> "TensorSplit":
+        if (channels := self.images.shape[1]) not in (1, len(preprocessing.mean)):
+            raise UsageError(
+                f"These weights expect images of {len(preprocessing.mean)} channels, not "
+                f"{channels}. Set preprocessing=data."
+            )
+        return replace(self, preprocessing=preprocessing)
+
+    def transformed(self, transform: ImageTransform) -> "TensorSplit":
+        return replace(self, transform=transform)
 
     def fingerprint(self) -> str:
         return checksum([self.images.cpu(), self.labels.cpu()])
@@ -71,12 +89,28 @@ class TensorSplit(Split):
             return
         # Everything goes to the device now, so that no step waits for a transfer.
         device = self.images.device
-        scale, shift = self.normalisation.on(self.images.shape[1], device)
+        normalisation = self.normalisation
+        if self.preprocessing is not None:
+            normalisation = Normalisation(self.preprocessing.mean, self.preprocessing.std)
+        scale, shift = normalisation.on(self.input_shape[0], device)
         draws = None
         if seed is not None and self.augmentation != Augmentation():
             draws = self.augmentation.draw(len(self), seeded_generator(seed)).to(device)
-        for batch in torch.cat(list(indices)).to(device).split([len(each) for each in indices]):
+        on_device = torch.cat(list(indices)).to(device).split([len(each) for each in indices])
+        for batch, on_host in zip(on_device, indices, strict=True):
             images = self.images.index_select(0, batch)
             if draws is not None:
                 images = self.augmentation.apply(images, draws.index_select(1, batch))
-            yield images.float().mul_(scale).add_(shift), self.labels.index_select(0, batch)
+            if seed is not None and self.transform is not None:
+                images = torch.stack(transform_each(self.transform, images, on_host.tolist(), seed))
+            pixels = images.float()
+            if self.preprocessing is not None:
+                pixels = _scaled(pixels, self.preprocessing)
+            yield pixels.mul_(scale).add_(shift), self.labels.index_select(0, batch)
+
+
+def _scaled(pixels: Tensor, wanted: Preprocessing) -> Tensor:
+    """Grey images become coloured ones, if those are wanted."""
+    mode = "bilinear" if wanted.interpolation == "bilinear" else "bicubic"
+    scaled = functional.interpolate(pixels, (wanted.size,) * 2, mode=mode, antialias=True)
+    return scaled.clamp_(0, 255).expand(-1, len(wanted.mean), -1, -1).contiguous()

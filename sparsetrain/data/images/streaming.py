@@ -1,26 +1,26 @@
 """Large images, decoded by worker processes and sent to the device as uint8."""
 
 import math
-import os
 import random
-import signal
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils import data as torch_data
 
-from sparsetrain.data.dataset import Batch, Normalisation, Split
+from sparsetrain.data.dataset import Batch, ImageTransform, Normalisation, Split
 from sparsetrain.data.images.decoding import as_tensor, centre_crop, read_rgb
 from sparsetrain.data.images.listing import Listing
+from sparsetrain.data.images.transforms import transform_each
+from sparsetrain.data.loading import loaded_batches
 from sparsetrain.errors import UsageError
 from sparsetrain.files import checksum
+from sparsetrain.preprocessing import Preprocessing
 from sparsetrain.seeds import derive_seed
 
 _CPU = torch.device("cpu")
-_MOST_DEFAULT_WORKERS = 16
 
 
 @dataclass(frozen=True)
@@ -32,18 +32,29 @@ class Cropping:
     max_aspect: float = 4 / 3
     flip: bool = True
     upright: bool = False
+    resize: int | None = None
+    interpolation: str = "bilinear"
+    squashes: bool = False
 
     def __post_init__(self) -> None:
         if self.size < 1 or not 0 < self.min_area <= 1 or self.max_aspect < 1:
             raise UsageError("data needs size ≥ 1, min_area in (0, 1] and max_aspect ≥ 1.")
 
+    @property
+    def short_side(self) -> int:
+        """What an image is scaled to for evaluation, before its middle is cut out."""
+        return round(self.size * 256 / 224) if self.resize is None else self.resize
+
     def read(self, path: str, seed: int | None) -> Tensor:
         image = read_rgb(path, self.upright)
+        resampling = Image.Resampling[self.interpolation.upper()]
         if seed is None:
-            return as_tensor(centre_crop(image, round(self.size * 256 / 224), self.size))
+            if self.squashes:
+                image = image.resize((self.short_side, self.short_side), resampling)
+            return as_tensor(centre_crop(image, self.short_side, self.size, resampling))
         draw = random.Random(seed)
         crop = image.crop(self._box(*image.size, draw))
-        crop = crop.resize((self.size, self.size), Image.Resampling.BILINEAR)
+        crop = crop.resize((self.size, self.size), resampling)
         if self.flip and draw.random() < 0.5:
             crop = crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
         return as_tensor(crop)
@@ -71,6 +82,7 @@ class FileSplit(Split):
     normalisation: Normalisation
     workers: int | None = None
     device: torch.device = _CPU
+    transform: ImageTransform | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "labels", self.listing.labels)
@@ -96,50 +108,31 @@ class FileSplit(Split):
 
     def batches(self, indices: Sequence[Tensor], seed: int | None = None) -> Iterator[Batch]:
         scale, shift = self.normalisation.on(3, self.device)
-        workers = _default_workers() if self.workers is None else self.workers
-        loader = torch_data.DataLoader(
-            _BatchReader(self.listing, self.cropping, seed),
-            batch_size=None,
-            sampler=[batch.tolist() for batch in indices],
-            num_workers=min(workers, len(indices)) if len(indices) > 1 else 0,
-            pin_memory=self.device.type == "cuda",
-            worker_init_fn=_leave_signals_to_the_trainer,
-            generator=torch.Generator(),  # Otherwise the loader draws from the global one.
-        )
-        for loaded in loader:
-            if isinstance(loaded, UsageError):
-                raise loaded
-            pixels, labels = (each.to(self.device, non_blocking=True) for each in loaded)
+        read = partial(self._read, seed)
+        for pixels, labels in loaded_batches(read, indices, self.workers, self.device):
             yield pixels.float().mul_(scale).add_(shift), labels
 
+    def preprocessed(self, preprocessing: Preprocessing) -> "FileSplit":
+        cropping = replace(
+            self.cropping,
+            size=preprocessing.size,
+            resize=preprocessing.resize,
+            interpolation=preprocessing.interpolation,
+            squashes=preprocessing.squashes,
+        )
+        normalisation = Normalisation(preprocessing.mean, preprocessing.std)
+        colours = [(*each.mean, *each.std) for each in (normalisation, self.normalisation)]
+        is_usual = cropping == replace(self.cropping, resize=self.cropping.short_side)
+        if is_usual and colours[0] == colours[1]:
+            return self
+        return replace(self, cropping=cropping, normalisation=normalisation)
 
-@dataclass(frozen=True, eq=False)
-class _BatchReader(torch_data.Dataset[Batch | UsageError]):
-    listing: Listing
-    cropping: Cropping
-    seed: int | None
+    def transformed(self, transform: ImageTransform) -> "FileSplit":
+        return replace(self, transform=transform)
 
-    def __getitem__(self, indices: list[int]) -> Batch | UsageError:
-        seeds = [None if self.seed is None else derive_seed(self.seed, i) for i in indices]
-        try:
-            images = list(map(self.cropping.read, map(self.listing.path, indices), seeds))
-        except UsageError as error:
-            return error  # Raised here, it would reach the user wrapped in a traceback.
+    def _read(self, seed: int | None, indices: list[int]) -> Batch:
+        seeds = [None if seed is None else derive_seed(seed, index) for index in indices]
+        images = list(map(self.cropping.read, map(self.listing.path, indices), seeds))
+        if seed is not None and self.transform is not None:
+            images = transform_each(self.transform, images, indices, seed)
         return torch.stack(images), self.listing.labels[indices]
-
-
-def _default_workers() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    # Set by torchrun, and by a sweep that runs several jobs at once.
-    ranks, jobs = (
-        int(os.environ.get(name, 1)) for name in ("LOCAL_WORLD_SIZE", "SPARSETRAIN_JOBS")
-    )
-    share = (cores or 1) // (ranks * jobs)
-    return max(1, min(share, _MOST_DEFAULT_WORKERS))
-
-
-def _leave_signals_to_the_trainer(_worker: int) -> None:
-    """Terminals and job schedulers signal every process, and a dead worker aborts the trainer."""
-    for name in ("SIGINT", "SIGTERM", "SIGUSR1"):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_IGN)

@@ -40,8 +40,10 @@ def connected_masks(model: nn.Module, masks: Mapping[str, Tensor], example: Any)
             slot.parameter.fill_(0 if name.endswith("bias") else 1)
     if not weights:
         return {}
-    with preserved_generators(), torch.enable_grad(), _OpenPaths():
+    with preserved_generators(), torch.enable_grad(), _OpenPaths() as paths:
         total = output_sum(run_example(plain, example, ones=True))
+    if paths.met_attention:
+        return {}
     flows = torch.autograd.grad(total, list(weights.values()), materialize_grads=True)
     return {n: (w != 0) & (f != 0) for (n, w), f in zip(weights.items(), flows, strict=True)}
 
@@ -49,8 +51,11 @@ def connected_masks(model: nn.Module, masks: Mapping[str, Tensor], example: Any)
 class _OpenPaths(TorchFunctionMode):
     """Replaces the operations that block a path or invent a signal by ones that do neither."""
 
+    met_attention = False
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        self.met_attention |= name == "scaled_dot_product_attention"
         if name.rstrip("_") in _PASS_THROUGH and args:
             return args[0]
         result = func(*args, **kwargs)

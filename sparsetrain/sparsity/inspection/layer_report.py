@@ -183,7 +183,7 @@ def _remark(layer: LayerReport) -> str:
     if layer.masked:
         return ""
     if layer.kept < layer.total:
-        return "follows its channels"
+        return "follows its channels" if len(layer.shape) < 2 else "keeps its starting mask"
     return (
         "not masked" if layer.is_layer_weight or len(layer.shape) < 2 else "not masked or counted"
     )

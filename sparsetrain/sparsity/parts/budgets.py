@@ -6,7 +6,7 @@ from typing import Protocol, runtime_checkable
 
 import torch
 
-from sparsetrain.errors import UsageError, check_fraction, suggest
+from sparsetrain.errors import UsageError, check_fraction, instance_at, suggest
 from sparsetrain.sparsity.layers.names import matching
 from sparsetrain.sparsity.parts.selection import apportion
 
@@ -99,7 +99,9 @@ _NAMED: dict[str, Budget] = {
 
 
 def as_budget(budget: BudgetLike) -> Budget:
-    """A budget from its name, from a mapping such as `{"last": 0.5, "rest": "erk"}`, or itself."""
+    """From a name, an import path, a mapping such as `{"last": 0.5, "rest": "erk"}`, or itself."""
+    if isinstance(budget, str) and "." in budget:
+        budget = instance_at(budget, "budget")
     if isinstance(budget, Budget):
         return budget
     if isinstance(budget, Mapping):

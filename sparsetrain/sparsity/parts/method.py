@@ -1,5 +1,10 @@
 """A method is a list of pruning schedulers and a gradient rule."""
 
+import copy
+from collections.abc import Mapping
+
+from torch import Tensor
+
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.parts.initialisers import Initialiser, as_initialiser
 from sparsetrain.sparsity.parts.patterns import Channel, Pattern
@@ -31,6 +36,7 @@ class Method:
         self.init = None if init is None else as_initialiser(init)
         self.seed_moments = seed_moments
         self.restart_momentum = restart_momentum
+        self.bounds: Mapping[str, Tensor] = {}
         patterns = {scheduler.pattern for scheduler in schedulers}
         if len(patterns) > 1:
             raise UsageError(f"The schedulers of one method must share a pattern, not {patterns}.")
@@ -40,6 +46,17 @@ class Method:
                 "This method brings pruned weights back, which the channel pattern cannot do: a "
                 "channel without its bias and norm scale gets no gradient. Use gmp or magnitude."
             )
+
+    def under(self, masks: Mapping[str, Tensor]) -> "Method":
+        """This method, starting from `masks` and never keeping an entry that they prune.
+
+        Its sparsity is still the total. A mask on a tensor that it does not prune stays as it is.
+        """
+        if self.is_dense:
+            raise UsageError("A dense method prunes nothing. To keep masks, use methods.fixed.")
+        bounded = copy.copy(self)
+        bounded.bounds = masks
+        return bounded
 
     @property
     def is_dense(self) -> bool:
@@ -64,7 +81,7 @@ class Method:
     def works_on_shards(self) -> bool:
         by_layer = all(scheduler.works_by_layer for scheduler in self.schedulers)
         needs_whole = self.keeps_pruned_values or self.init or isinstance(self.pattern, Channel)
-        return by_layer and not needs_whole
+        return by_layer and not needs_whole and not self.bounds
 
     @property
     def may_use_loss(self) -> bool:

@@ -76,6 +76,8 @@ class Network:
     """For the weights that are not stored as (outputs, inputs, *kernel)."""
     as_stored: "Network | None" = None
     """If this is a view by rows, the network that it is a view of."""
+    allowed: Mapping[str, Tensor] = field(default_factory=dict)
+    """The masks that the method started under, if any. No entry outside them is ever kept."""
 
     @property
     def sizes(self) -> dict[str, torch.Size]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sparsetrain.errors import UsageError
+from sparsetrain.errors import UsageError, instance_at
 from sparsetrain.sparsity.layers.names import Masks, Slot
 from sparsetrain.sparsity.parts.budgets import Budget, Global, Uniform
 from sparsetrain.sparsity.parts.selection import top_count, top_per_row
@@ -210,7 +210,9 @@ _NAMED = {"unstructured": Pattern(), "fan_in": FanIn(), "channel": Channel()}
 
 
 def as_pattern(pattern: str | Pattern) -> Pattern:
-    """A pattern from `unstructured`, `2:4`, `block4x4`, `fan_in` or `channel`, or itself."""
+    """From `unstructured`, `2:4`, `block4x4`, `fan_in`, `channel`, an import path, or itself."""
+    if isinstance(pattern, str) and re.fullmatch(r"[^\W\d]\w*(\.\w+)+", pattern):
+        pattern = instance_at(pattern, "pattern")
     if isinstance(pattern, Pattern):
         return pattern
     text = str(pattern)

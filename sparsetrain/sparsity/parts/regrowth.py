@@ -9,6 +9,7 @@ from torch import Tensor
 from sparsetrain.errors import UsageError, check_fraction
 from sparsetrain.sparsity.layers.names import Masks
 from sparsetrain.sparsity.parts import scores
+from sparsetrain.sparsity.parts.bounds import within_bounds
 from sparsetrain.sparsity.parts.budgets import BudgetLike, as_budget
 from sparsetrain.sparsity.parts.network import Network
 from sparsetrain.sparsity.parts.patterns import FanIn, NOfM, Pattern, as_pattern
@@ -65,7 +66,8 @@ class Regrow(PruningScheduler):
             active = self.pattern.kept_units(mask)
             dropped = self._round(amount * int(active.count_nonzero()))
             survivors = _survivors(self._units(drop[name], mask), active, dropped)
-            units = _refill(self._units(grow[name], mask), survivors, active.sum(1))
+            growth = within_bounds(grow[name], name, network)
+            units = _refill(self._units(growth, mask), survivors, active.sum(1))
             masks[name] = self.pattern.from_units(units, mask.shape)
         return masks
 
@@ -128,7 +130,10 @@ class Redistribute(PruningScheduler):
     def update(self, network: Network, amount: float) -> Masks:
         names = [name for name in network.masks if name in network.gradients]
         magnitudes = scores.evaluate(scores.magnitude, network)
-        growth = [self.pattern.to_units(self._averages[name].abs()) for name in names]
+        growth = [
+            self.pattern.to_units(within_bounds(self._averages[name].abs(), name, network))
+            for name in names
+        ]
         active = [self.pattern.kept_units(network.masks[name]) for name in names]
         means = [
             float(g[a].mean()) if a.any() else 0.0 for g, a in zip(growth, active, strict=True)
@@ -145,7 +150,10 @@ class Redistribute(PruningScheduler):
             dropped = math.ceil((min(amount, sparsity) if crowded else amount) * count)
             survivors.append(_survivors(self.pattern.to_units(magnitudes[name]), kept, dropped))
             total += dropped
-        free = [int((~kept).count_nonzero()) for kept in survivors]
+        free = [
+            int((~kept & ~g.isneginf()).count_nonzero())
+            for kept, g in zip(survivors, growth, strict=True)
+        ]
         masks = {}
         for name, score, kept, grant in zip(
             names, growth, survivors, share_out(shares, free, total), strict=True
@@ -203,7 +211,10 @@ class RegrowFanIn(PruningScheduler):
         magnitudes = scores.evaluate(scores.magnitude, network)
         masks = {}
         for name, gradient in scores.evaluate(scores.gradient, network).items():
-            drop, grow = magnitudes[name].flatten(1), gradient.flatten(1)
+            drop, grow = (
+                magnitudes[name].flatten(1),
+                within_bounds(gradient, name, network).flatten(1),
+            )
             active, quota = network.masks[name].flatten(1), self._quotas[name,]
             count = int(active.count_nonzero())
             dropped = math.floor(amount * count)

@@ -26,6 +26,7 @@ def by_rows(network: Network) -> Network:
         weights=split(network.weights, network.layouts),
         masks=split(network.masks, network.layouts),
         gradients=split(network.gradients, network.layouts),
+        allowed=split(network.allowed, network.layouts),
         layouts={},
         as_stored=network,
     )

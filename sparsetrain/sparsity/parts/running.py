@@ -16,4 +16,7 @@ def new_masks(scheduler: PruningScheduler, network: Network, amount: float) -> I
     """An update's masks as the model stores them, a few tensors at a time."""
     view = view_for(scheduler, network)
     updates = scheduler.updates(view, amount)
-    return updates if view is network else rows.joined(updates, network)
+    allowed = network.allowed
+    for masks in updates if view is network else rows.joined(updates, network):
+        # A user's scheduler need not know of the bounds.
+        yield {n: m & allowed[n].to(m.device) if n in allowed else m for n, m in masks.items()}

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sparsetrain.errors import UsageError, check_at_least, check_fraction
 from sparsetrain.sparsity.layers.names import Masks
-from sparsetrain.sparsity.parts import scores
+from sparsetrain.sparsity.parts import bounds, scores
 from sparsetrain.sparsity.parts.budgets import Budget, BudgetLike, ByHand, Quotas, as_budget
 from sparsetrain.sparsity.parts.network import Network
 from sparsetrain.sparsity.parts.patterns import Pattern, as_pattern
@@ -131,6 +131,8 @@ class Prune(PruningScheduler):
     def prepare(self, network: Network) -> None:
         super().prepare(network)
         self._targets = quotas_of(self.budget, network, self.sparsity)
+        bounds.check_quotas(self._targets, self.pattern, network)
+        self._starts = {names: bounds.allowed_count(names, network) for names in self._targets}
         if network.is_sharded and self.pattern != Pattern() and max(map(len, self._targets)) > 1:
             raise UsageError(
                 "On sharded weights, a pattern needs a budget for each layer, such as uniform."
@@ -147,7 +149,7 @@ class Prune(PruningScheduler):
         if amount == 0:
             release = network.masks.items() if self.revives else ()
             return {name: mask.new_ones(mask.shape) for name, mask in release}
-        return self.prune_to(network, self._quotas_at(network, amount))
+        return self.prune_to(network, self._quotas_at(amount))
 
     @property
     def works_by_layer(self) -> bool:
@@ -160,7 +162,7 @@ class Prune(PruningScheduler):
         elif amount == 0:
             yield from (self.update(network.only([name]), 0) for name in network.masks)
         else:
-            for names, count in self._quotas_at(network, amount).items():
+            for names, count in self._quotas_at(amount).items():
                 if network.is_sharded and len(names) > 1:
                     yield from self._streamed(network, names, count)
                 else:
@@ -183,16 +185,16 @@ class Prune(PruningScheduler):
                 group = {name: _pop(ranked, name) for name in names}
                 if network.step == 0 or not self.revives:  # The others would pay at every step.
                     _warn_if_all_equal(group, count)
+                group = {n: bounds.within_bounds(each, n, network) for n, each in group.items()}
                 masks |= self._select(group, masks, count)
         return masks
 
-    def _quotas_at(self, network: Network, amount: float) -> Quotas:
-        quotas: Quotas = {}
-        sizes = network.sizes
-        for names, target in self._targets.items():
-            size = sum(sizes[name].numel() for name in names)
-            quotas[names] = size - round(amount * (size - target))
-        return quotas
+    def _quotas_at(self, amount: float) -> Quotas:
+        """The schedule runs from the weights that the method started with to its target."""
+        return {
+            names: start - round(amount * max(start - self._targets[names], 0))
+            for names, start in self._starts.items()
+        }
 
     def _streamed(self, network: Network, names: Sequence[str], count: int) -> Iterator[Masks]:
         """One ranking over several layers, of which only one is gathered at a time."""

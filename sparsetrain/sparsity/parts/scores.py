@@ -3,17 +3,17 @@
 A score is any function from a `Network` to one tensor for each of its weights.
 """
 
-import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sparsetrain import ranks
-from sparsetrain.errors import UsageError, suggest
+from sparsetrain.errors import UsageError, resolved, suggest
 from sparsetrain.seeds import derive_seed
 from sparsetrain.sparsity.layers.examples import output_sum, run_example
 from sparsetrain.sparsity.masking.preservation import preserved_generators
@@ -102,7 +102,8 @@ def snip(network: Network) -> Scores:
 
 def grasp(network: Network) -> Scores:
     """Signed weight × Hessian-gradient product, with the model's output at temperature 200."""
-    with _scoring(network, "grasp") as (plain, weights, loss):
+    # Only the plain kernel of attention has second derivatives.
+    with _scoring(network, "grasp") as (plain, weights, loss), sdpa_kernel(SDPBackend.MATH):
         plain.register_forward_hook(_soften)
         gradients = _gradients(loss(), weights, create_graph=True)
         constant = ranks.averaged([each.detach() for each in gradients])
@@ -136,10 +137,7 @@ _NAMED: dict[str, Score] = {
 def as_score(score: str | Score) -> Score:
     """A score from its name, from an import path such as `my_package.my_score`, or itself."""
     if isinstance(score, str) and "." in score:
-        try:
-            score = pkgutil.resolve_name(score)
-        except (ImportError, AttributeError, ValueError) as error:
-            raise UsageError(f"The score {score!r} cannot be imported: {error}.") from error
+        score = resolved(score, "score")
     if callable(score):
         return score
     if not isinstance(score, str) or score not in _NAMED:
@@ -204,10 +202,13 @@ def _gradients(
     ]
 
 
-def _soften(_module: nn.Module, _inputs: object, logits: object) -> Tensor:
-    if not isinstance(logits, Tensor):
+def _soften(_module: nn.Module, _inputs: object, output: Any) -> Any:
+    if isinstance(output, Tensor):
+        return output / _GRASP_TEMPERATURE
+    if not isinstance(getattr(output, "logits", None), Tensor):
         raise UsageError("The grasp score needs a model whose output is one tensor of logits.")
-    return logits / _GRASP_TEMPERATURE
+    output.logits = output.logits / _GRASP_TEMPERATURE
+    return output
 
 
 def _float64_device(tensor: Tensor) -> torch.device:

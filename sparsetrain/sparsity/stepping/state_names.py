@@ -26,10 +26,14 @@ def load_named_state(
     positions = {parameter: index for index, parameter in enumerate(groups_by_parameter(optimizer))}
     by_position = {positions[tensors[name]]: saved for name, saved in state.items()}
     optimizer.load_state_dict({**optimizer.state_dict(), "state": by_position})
-    # Fused kernels walk memory in order, so state must be laid out like its parameter.
-    for parameter in positions:
-        for key, value in entry_state(optimizer, parameter).items():
-            optimizer.state[parameter][key] = torch.empty_like(parameter).copy_(value)
+    lay_out_like_parameters(optimizer)
+
+
+def lay_out_like_parameters(optimizer: Optimizer) -> None:
+    """Fused kernels walk memory in order, so state must be laid out like its parameter."""
+    for parameter in groups_by_parameter(optimizer):
+        for value in entry_state(optimizer, parameter).values():
+            value.data = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
 def key_state_by_name(

@@ -1,0 +1,14 @@
+# @package _global_
+# Lottery tickets in a small language model of characters, on the embedded Tiny Shakespeare.
+defaults:
+  - lottery
+  - override /data: tiny_shakespeare
+  - override /model: gpt
+  - _self_
+
+optim:
+  lr: 0.01
+
+lottery:
+  rounds: 5
+  rewind: 10%

@@ -1,0 +1,1 @@
+_target_: null # The task that the data brings.

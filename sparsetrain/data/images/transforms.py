@@ -1,0 +1,39 @@
+"""torchvision's RandAugment and random erasing, drawn for each image from a seed and its index."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from sparsetrain.data.dataset import ImageTransform
+from sparsetrain.errors import UsageError
+from sparsetrain.seeds import derive_seed
+
+#: About the mean of natural images, which normalisation takes to 0.
+_GREY = 114
+
+
+def stronger_augmentation(magnitude: int | None, erasing: float, channels: int) -> ImageTransform:
+    """RandAugment's two operations at `magnitude`, then erasing with the probability `erasing`."""
+    from torchvision.transforms import v2  # Slow to import.
+
+    steps = [v2.RandomErasing(erasing, value=_GREY)]
+    if magnitude is not None:
+        if channels not in (1, 3):
+            raise UsageError(
+                f"train.rand_augment needs grey or RGB images, not {channels} channels."
+            )
+        steps.insert(0, v2.RandAugment(magnitude=magnitude))
+    transform: ImageTransform = v2.Compose(steps)
+    return transform
+
+
+def transform_each(
+    transform: ImageTransform, images: Iterable[Tensor], indices: Sequence[int], seed: int
+) -> list[Tensor]:
+    changed = []
+    with torch.random.fork_rng(devices=[]):
+        for image, index in zip(images, indices, strict=True):
+            torch.default_generator.manual_seed(derive_seed(seed, "transform", index))
+            changed.append(transform(image))
+    return changed

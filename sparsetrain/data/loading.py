@@ -1,0 +1,83 @@
+"""Reading batches in worker processes."""
+
+import os
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.utils import data as torch_data
+
+from sparsetrain.data.dataset import Batch
+from sparsetrain.errors import UsageError
+from sparsetrain.torch_internals import map_leaves
+
+_MOST_DEFAULT_WORKERS = 16
+
+
+def loaded_batches(
+    read: Callable[[list[int]], Batch],
+    indices: Sequence[Tensor],
+    workers: int | None,
+    device: torch.device,
+) -> Iterator[Batch]:
+    """`read(batch)` on the device, for each tensor of `indices` in order."""
+    workers = _default_workers() if workers is None else workers
+    loader = torch_data.DataLoader(
+        _Reader(read),
+        batch_size=None,
+        sampler=[batch.tolist() for batch in indices],
+        collate_fn=_unchanged,
+        num_workers=min(workers, len(indices)) if len(indices) > 1 else 0,
+        pin_memory=device.type == "cuda",
+        worker_init_fn=_leave_signals_to_the_trainer,
+        generator=torch.Generator(),  # Otherwise the loader draws from the global one.
+    )
+    for loaded in loader:
+        if isinstance(loaded, UsageError):
+            raise loaded
+        yield moved(loaded, device)
+
+
+def moved(batch: Batch, device: torch.device) -> Batch:
+    """Whatever has a `to` method is moved, such as a tokenizer's output or a graph."""
+
+    def move(leaf: object) -> object:
+        if isinstance(leaf, Tensor):
+            return leaf.to(device, non_blocking=device.type == "cuda")
+        return leaf.to(device) if hasattr(leaf, "to") else leaf
+
+    return map_leaves(move, batch)
+
+
+@dataclass(frozen=True, eq=False)
+class _Reader(torch_data.Dataset[Batch]):
+    read: Callable[[list[int]], Batch]
+
+    def __getitem__(self, indices: list[int]) -> Batch:
+        try:
+            return self.read(indices)
+        except UsageError as error:
+            return error  # Raised here, it would reach the user wrapped in a traceback.
+
+
+def _unchanged(batch: Batch) -> Batch:
+    return batch
+
+
+def _default_workers() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    # Set by torchrun, and by a sweep that runs several jobs at once.
+    ranks, jobs = (
+        int(os.environ.get(name, 1)) for name in ("LOCAL_WORLD_SIZE", "SPARSETRAIN_JOBS")
+    )
+    share = (cores or 1) // (ranks * jobs)
+    return max(1, min(share, _MOST_DEFAULT_WORKERS))
+
+
+def _leave_signals_to_the_trainer(_worker: int) -> None:
+    """Terminals and job schedulers signal every process, and a dead worker aborts the trainer."""
+    for name in ("SIGINT", "SIGTERM", "SIGUSR1"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)

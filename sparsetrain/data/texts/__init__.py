@@ -1,0 +1,1 @@
+"""Text: windows of tokens for language models, and sentences with labels."""

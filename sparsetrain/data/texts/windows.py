@@ -1,0 +1,153 @@
+"""Text for language modelling, cut into disjoint windows of tokens."""
+
+import gzip
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated
+
+import torch
+from torch import Tensor
+
+from sparsetrain import files
+from sparsetrain.data.dataset import Batch, Dataset, Split
+from sparsetrain.data.texts import tables
+from sparsetrain.data.texts.tokenizing import load_tokenizer
+from sparsetrain.errors import UsageError, check_at_least
+from sparsetrain.key_roles import CIRCUMSTANCE
+
+#: A checksum of the tokens stands in for such a key in a run's identity.
+Source = Annotated[str | None, CIRCUMSTANCE]
+_SHAKESPEARE = Path(__file__).with_name("tiny_shakespeare.txt.gz")
+_BETWEEN_ROWS = "\n\n"
+
+
+@dataclass(frozen=True, eq=False)
+class WindowSplit(Split):
+    """A batch is one tensor of tokens, as (windows, length)."""
+
+    windows: Tensor
+    input_kind = "tokens"
+
+    def __len__(self) -> int:
+        return len(self.windows)
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return (self.windows.shape[1],)
+
+    def example(self) -> Tensor:
+        return self.windows[:1].cpu()
+
+    def fingerprint(self) -> str:
+        return files.checksum([self.windows.cpu()])
+
+    def subset(self, indices: Tensor) -> "WindowSplit":
+        return replace(self, windows=self.windows[indices])
+
+    def to(self, device: torch.device) -> "WindowSplit":
+        return replace(self, windows=self.windows.to(device))
+
+    def batches(self, indices: Sequence[Tensor], seed: int | None = None) -> Iterator[Batch]:
+        if indices:  # They go to the device together, so that no step waits for a transfer.
+            on_device = torch.cat(list(indices)).to(self.windows.device)
+            for batch in on_device.split([len(each) for each in indices]):
+                yield self.windows.index_select(0, batch)
+
+
+def text(
+    train: Source = None,
+    test: Source = None,
+    length: int = 256,
+    tokenizer: Source = None,
+    name: str | None = None,
+    subset: str | None = None,
+    text_column: str = "text",
+    lines_as_rows: bool = False,
+    test_windows: int | None = None,
+) -> Dataset:
+    """Text files or tables, or the splits of the dataset `name` on the Hugging Face hub.
+
+    A text file is read as it stands. The rows of a table are joined by blank lines.
+    """
+    check_at_least("data.length", length, 2)
+    if name is not None:
+        found = tables.hub_tables(name, subset, {"train": train, "test": test})
+        texts = {role: (table.place, _joined(table, text_column)) for role, table in found.items()}
+    elif train is None and test is None:
+        raise UsageError("data=text needs files in data.train and data.test, or a data.name.")
+    else:
+        given = {role: file for role, file in (("train", train), ("test", test)) if file}
+        texts = {
+            role: (file, _read(tables.existing_file(file, role), text_column, lines_as_rows))
+            for role, file in given.items()
+        }
+    encoder = load_tokenizer(tokenizer)
+    streams = {role: (place, encoder.stream(content)) for role, (place, content) in texts.items()}
+    title = name or Path(train or test or "").name
+    return _dataset(title, encoder.size, streams, length, test_windows)
+
+
+def tiny_shakespeare(length: int = 64, tokenizer: Source = None) -> Dataset:
+    """1.1 MB of Shakespeare's plays, as gathered by Andrej Karpathy. A token is a character."""
+    check_at_least("data.length", length, 2)
+    plays, alphabet = gzip.decompress(_SHAKESPEARE.read_bytes()).decode(), None
+    if tokenizer is None:
+        codes, tokens = load_tokenizer("bytes").stream(plays).unique(return_inverse=True)
+        alphabet, size = [chr(code) for code in codes.tolist()], len(codes)
+    else:
+        encoder = load_tokenizer(tokenizer)
+        tokens, size = encoder.stream(plays), encoder.size
+    data = _dataset("tiny_shakespeare", size, {"train": ("The text", tokens)}, length, None)
+    return replace(data, class_names=alphabet, note=None)
+
+
+def _dataset(
+    name: str,
+    vocabulary: int,
+    streams: dict[str, tuple[str, Tensor]],
+    length: int,
+    test_windows: int | None,
+) -> Dataset:
+    """`streams` has the tokens of each role, with what a message calls them."""
+    note = None
+    if "test" not in streams:
+        place, tokens = streams["train"]
+        end = int(0.9 * len(tokens))
+        streams = {
+            "train": (place, tokens[:end]),
+            "test": (f"The last tenth of {place}, which is held out for testing,", tokens[end:]),
+        }
+        note = "There is no data.test, so the last tenth of the text is held out for it."
+    splits = {role: _windows(place, tokens, length) for role, (place, tokens) in streams.items()}
+    test = splits["test"]
+    if test_windows is not None:
+        if not 1 <= test_windows <= len(test):
+            raise UsageError(f"data.test_windows must be from 1 to the text's {len(test):,}.")
+        test = test.subset(torch.arange(test_windows))
+    return Dataset(name, vocabulary, splits.get("train"), test, note=note, task="causal_lm")
+
+
+def _windows(place: str, tokens: Tensor, length: int) -> WindowSplit:
+    if len(tokens) < length:
+        raise UsageError(
+            f"{place} is too short: it has {len(tokens):,} tokens, and one window has {length:,}. "
+            "Give more text, or lower data.length."
+        )
+    return WindowSplit(tokens[: len(tokens) // length * length].view(-1, length))
+
+
+def _read(path: Path, column: str, lines_as_rows: bool) -> str:
+    if path.suffix.lower() in tables.SUFFIXES:
+        return _joined(tables.read_table(path), column)
+    content = files.read_text(path)
+    if not lines_as_rows:
+        return content
+    # The hub's copy of WikiText has these rows, from which published perplexities are worked out.
+    lines = content.removesuffix("\n").split("\n")
+    return _BETWEEN_ROWS.join(f"{line}\n" if line.strip() else "" for line in lines)
+
+
+def _joined(table: tables.Table, column: str) -> str:
+    rows = table.column(column, "text_column")
+    return _BETWEEN_ROWS.join("" if row is None else str(row) for row in rows)

@@ -1,0 +1,150 @@
+"""Small transformers: a GPT for tokens, and a ViT for images."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from sparsetrain.errors import UsageError, check_at_least, check_fraction
+from sparsetrain.models.common import Shape, scaled
+
+_INITIAL_STD = 0.02
+
+
+def gpt(
+    input_shape: tuple[int, ...] = (64,),
+    classes: int = 65,
+    *,
+    depth: int = 2,
+    features: int = 64,
+    heads: int = 4,
+    width: float = 1.0,
+    dropout: float = 0.0,
+) -> nn.Module:
+    """A decoder in the manner of GPT-2, with a head that is not tied to the embedding.
+
+    It takes up to `input_shape[0]` tokens, from a vocabulary of `classes`.
+    """
+    if len(input_shape) != 1:
+        raise UsageError("model=gpt needs tokens, such as those of data=tiny_shakespeare.")
+    return _initialised(
+        GPT(input_shape[0], classes, _blocks(depth, features, heads, width, dropout, True))
+    )
+
+
+def vit(
+    input_shape: Shape = (3, 32, 32),
+    classes: int = 10,
+    *,
+    depth: int = 4,
+    features: int = 64,
+    heads: int = 4,
+    patch: int = 4,
+    width: float = 1.0,
+    dropout: float = 0.0,
+) -> nn.Module:
+    """A vision transformer (Dosovitskiy et al. 2021) that classifies the mean of its patches."""
+    if len(input_shape) != 3:
+        raise UsageError("model=vit needs images.")
+    if patch < 1 or any(side % patch for side in input_shape[1:]):
+        sides = "×".join(map(str, input_shape[1:]))
+        raise UsageError(f"model.patch={patch} does not divide images of {sides} pixels.")
+    blocks = _blocks(depth, features, heads, width, dropout, False)
+    return _initialised(ViT(input_shape, classes, patch, blocks))
+
+
+class Attention(nn.Module):
+    def __init__(self, features: int, heads: int, is_causal: bool) -> None:
+        super().__init__()
+        self.heads, self.is_causal = heads, is_causal
+        self.qkv = nn.Linear(features, 3 * features)
+        self.out = nn.Linear(features, features)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        # Each of the three is (batch, heads, tokens, features of a head).
+        query, key, value = (
+            self.qkv(tokens).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        )
+        mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=self.is_causal)
+        output: Tensor = self.out(mixed.transpose(1, 2).flatten(2))
+        return output
+
+
+class Block(nn.Module):
+    def __init__(self, features: int, heads: int, dropout: float, is_causal: bool) -> None:
+        super().__init__()
+        self.features = features
+        self.norm1 = nn.LayerNorm(features)
+        self.attention = Attention(features, heads, is_causal)
+        self.norm2 = nn.LayerNorm(features)
+        self.up = nn.Linear(features, 4 * features)
+        self.down = nn.Linear(4 * features, features)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        tokens = tokens + self.dropout(self.attention(self.norm1(tokens)))
+        output: Tensor = tokens + self.dropout(
+            self.down(functional.gelu(self.up(self.norm2(tokens))))
+        )
+        return output
+
+
+class GPT(nn.Module):
+    def __init__(self, length: int, vocabulary: int, blocks: list[Block]) -> None:
+        super().__init__()
+        features = blocks[0].features
+        self.tokens = nn.Embedding(vocabulary, features)
+        self.positions = nn.Embedding(length, features)
+        self.blocks = nn.Sequential(*blocks)
+        self.norm = nn.LayerNorm(features)
+        self.head = nn.Linear(features, vocabulary)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        """Padding must come last, where no real token can attend to it."""
+        places = torch.arange(input_ids.shape[1], device=input_ids.device)
+        hidden = self.blocks(self.tokens(input_ids) + self.positions(places))
+        logits: Tensor = self.head(self.norm(hidden))
+        return logits
+
+
+class ViT(nn.Module):
+    def __init__(self, input_shape: Shape, classes: int, patch: int, blocks: list[Block]) -> None:
+        super().__init__()
+        channels, height, width = input_shape
+        features = blocks[0].features
+        self.patches = nn.Conv2d(channels, features, patch, stride=patch)
+        self.positions = nn.Embedding(height * width // patch**2, features)
+        self.blocks = nn.Sequential(*blocks)
+        self.norm = nn.LayerNorm(features)
+        self.head = nn.Linear(features, classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        tokens = self.patches(images).flatten(2).transpose(1, 2) + self.positions.weight
+        logits: Tensor = self.head(self.norm(self.blocks(tokens)).mean(1))
+        return logits
+
+
+def _blocks(
+    depth: int, features: int, heads: int, width: float, dropout: float, is_causal: bool
+) -> list[Block]:
+    """`width` scales each head, so that the features stay a multiple of the heads."""
+    check_at_least("model.depth", depth, 1)
+    check_at_least("model.heads", heads, 1)
+    check_fraction("model.dropout", dropout)
+    if features < heads or features % heads:
+        raise UsageError(f"model.features={features} must be a multiple of model.heads={heads}.")
+    features = heads * scaled(features // heads, width)
+    return [Block(features, heads, dropout, is_causal) for _ in range(depth)]
+
+
+def _initialised(model: GPT | ViT) -> nn.Module:
+    """As GPT-2 is. The layers that add to the residual stream start smaller in a deeper model."""
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear | nn.Embedding):
+            adds = name.endswith((".out", ".down"))
+            depth_factor = math.sqrt(2 * len(model.blocks)) if adds else 1
+            nn.init.normal_(module.weight, std=_INITIAL_STD / depth_factor)
+        if isinstance(module, nn.Linear):
+            nn.init.zeros_(module.bias)
+    return model

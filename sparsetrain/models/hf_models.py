@@ -1,0 +1,154 @@
+"""The models of Hugging Face's transformers, by their name on the hub or from a folder."""
+
+import json
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import nn
+
+from sparsetrain import files
+from sparsetrain.errors import UsageError, described, import_extra, suggest
+from sparsetrain.preprocessing import Preprocessing
+
+_AUTO_CLASSES = {
+    "tokens": "AutoModelForCausalLM",
+    "sentences": "AutoModelForSequenceClassification",
+    "images": "AutoModelForImageClassification",
+}
+
+
+def hf(
+    classes: int = 2,
+    input_kind: str = "tokens",
+    class_names: Sequence[str] | None = None,
+    *,
+    name: str,
+    pretrained: bool = True,
+    auto_class: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> nn.Module:
+    """In float32, with the head that suits the data, or that of `auto_class`.
+
+    `options` change its config. No code from the repository is run.
+    """
+    with _library(name) as (transformers, address):
+        auto_class = auto_class or _AUTO_CLASSES.get(input_kind)
+        if auto_class is None or not hasattr(transformers, auto_class):
+            raise UsageError(
+                "Name a class of transformers, such as AutoModel, in model.auto_class."
+            )
+        config = transformers.AutoConfig.from_pretrained(address, trust_remote_code=False)
+        for key, value in (options or {}).items():
+            if not hasattr(config, key):
+                raise UsageError(f"{name} has no option {key!r}. {suggest(key, config.to_dict())}")
+            setattr(config, key, value)
+        known_names = [config.id2label[number] for number in sorted(config.id2label or ())]
+        classifies = auto_class.endswith("Classification")
+        if classifies:
+            _fit_to_classes(config, classes, class_names)
+        builder = getattr(transformers, auto_class)
+        shared = {"dtype": torch.float32, "trust_remote_code": False}
+        try:
+            model: nn.Module = (
+                builder.from_pretrained(
+                    address, config=config, ignore_mismatched_sizes=True, **shared
+                )
+                if pretrained
+                else builder.from_config(config, **shared)
+            )
+        except ValueError as error:
+            if "Unrecognized configuration class" not in str(error):
+                raise
+            raise UsageError(
+                f"{name} is a {config.model_type} model, which does not fit this data: "
+                f"transformers has no {auto_class} for it."
+            ) from None
+    if pretrained and classifies and class_names and len(known_names) == classes:
+        _order_outputs(model, name, known_names, class_names)
+    return model.train()
+
+
+def preprocessing(name: str) -> Preprocessing | None:
+    """None for a model that comes without an image processor."""
+    with _library(name) as (transformers, address):
+        try:
+            processor = transformers.AutoImageProcessor.from_pretrained(
+                address, trust_remote_code=False
+            )
+        except OSError:
+            return None
+    short_side = processor.size.get("shortest_edge")
+    size = resize = short_side or processor.size.get("height")
+    squashes = short_side is None
+    if getattr(processor, "do_center_crop", False):
+        size = processor.crop_size.get("height")
+    elif getattr(processor, "crop_pct", None):  # ConvNeXt's processor crops only under 384 pixels.
+        resize, squashes = (int(size / processor.crop_pct), False) if size < 384 else (size, True)
+    mean, std = processor.image_mean, processor.image_std
+    if not processor.do_normalize:
+        mean, std = (0.0,) * 3, (1.0,) * 3
+    interpolation = Image.Resampling(processor.resample).name.lower()
+    return Preprocessing(size, resize, interpolation, tuple(mean), tuple(std), squashes)
+
+
+def config_checksum(name: str) -> str:
+    """Of the file that describes the model, which may change under the same name."""
+    with _library(name) as (transformers, address):
+        saved = transformers.PretrainedConfig.get_config_dict(address)[0]
+    counted = {k: v for k, v in saved.items() if k[0] != "_" and k != "transformers_version"}
+    return files.checksum([json.dumps(counted, sort_keys=True, default=str)])
+
+
+def _fit_to_classes(config: Any, classes: int, names: Sequence[str] | None) -> None:
+    if config.num_labels != classes:
+        config.num_labels = classes
+    if names and not all(name.isdigit() for name in names):
+        config.id2label = dict(enumerate(names))
+        config.label2id = {name: number for number, name in enumerate(names)}
+    if getattr(config, "pad_token_id", 0) is None:  # A decoder finds the end of a text by it.
+        ends = getattr(config, "eos_token_id", None)
+        config.pad_token_id = ends[0] if isinstance(ends, list) else ends
+
+
+@torch.no_grad()
+def _order_outputs(model: nn.Module, name: str, known: list[str], wanted: Sequence[str]) -> None:
+    """Put a trained classifier's outputs in the order of the data's classes, by their names."""
+    theirs, ours = ([each.casefold() for each in names] for names in (known, wanted))
+    if sorted(theirs) == sorted(ours):
+        head = [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
+        for parameter in head.parameters():
+            parameter.copy_(parameter[[theirs.index(each) for each in ours]])
+    elif not (theirs[0] == "label_0" or all(each.lstrip("n").isdigit() for each in ours)):
+        pairs = ", ".join(
+            f"{one} as {other}" for one, other in list(zip(known, wanted, strict=True))[:4]
+        )
+        warnings.warn(f"The classes of {name} are matched by position: {pairs}.", stacklevel=1)
+
+
+@contextmanager
+def _library(name: str) -> Iterator[tuple[Any, str]]:
+    """transformers without its progress bars and log, and what it should load."""
+    transformers = import_extra("transformers", "transformers", "model=hf")
+    folder, log = Path(name).expanduser(), transformers.logging
+    if (folder.exists() or name.startswith((".", "/", "~"))) and not (
+        folder / "config.json"
+    ).is_file():
+        raise UsageError(f"model.name={name} is no folder with a config.json.")
+    had_bars, verbosity = log.is_progress_bar_enabled(), log.get_verbosity()
+    log.disable_progress_bar()
+    log.set_verbosity_error()
+    try:
+        yield transformers, str(folder) if folder.exists() else name
+    except (UsageError, MemoryError):
+        raise
+    except Exception as error:  # The hub's errors derive from those of its HTTP client.
+        raise UsageError(f"transformers cannot load {name}. {described(error)}") from None
+    finally:
+        log.set_verbosity(verbosity)
+        if had_bars:
+            log.enable_progress_bar()

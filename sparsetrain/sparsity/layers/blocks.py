@@ -1,0 +1,38 @@
+"""Finding the repeated blocks that a network is built of."""
+
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from sparsetrain.errors import UsageError, suggest
+from sparsetrain.sparsity.layers.names import find_slots
+
+
+def block_names(model: nn.Module, globs: str | Sequence[str] | None = None) -> list[str]:
+    """The modules that the globs name or, without any, the blocks that the model's lists hold.
+
+    A model without such blocks gives its conv and linear layers, apart from the last.
+    """
+    if globs is None:
+        layers = [n.rpartition(".")[0] for n, s in find_slots(model).items() if s.is_layer_weight]
+        return list(_listed_blocks(model, "")) or layers[:-1]
+    names, chosen = [name for name, _ in model.named_modules() if name], set()
+    for glob in [globs] if isinstance(globs, str) else globs:
+        # A star stands for one level, so that `layers.*` does not reach inside the layers.
+        found = [n for n in names if fnmatchcase(n, glob) and n.count(".") == glob.count(".")]
+        if not found:
+            raise UsageError(f"{glob!r} matches no module. {suggest(glob, names)}")
+        chosen.update(found)
+    return [name for name in names if name in chosen]
+
+
+def _listed_blocks(module: nn.Module, prefix: str) -> Iterator[str]:
+    is_list = isinstance(module, nn.ModuleList | nn.Sequential)
+    for name, child in module.named_children():
+        inside = list(_listed_blocks(child, f"{prefix}{name}."))
+        layers = sum(slot.is_layer_weight for slot in find_slots(child).values())
+        if inside:
+            yield from inside
+        elif is_list and layers > 1 and not isinstance(child, nn.ModuleList):
+            yield prefix + name

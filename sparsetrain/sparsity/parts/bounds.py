@@ -1,0 +1,59 @@
+"""Pruning further: the masks that a method starts under, and never leaves."""
+
+import math
+import warnings
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from sparsetrain.errors import UsageError
+from sparsetrain.sparsity.layers.table import Layout
+from sparsetrain.sparsity.parts import rows
+from sparsetrain.sparsity.parts.budgets import Quotas
+from sparsetrain.sparsity.parts.network import Network
+from sparsetrain.sparsity.parts.patterns import NOfM, Pattern
+
+
+def within_bounds(values: Tensor, name: str, network: Network) -> Tensor:
+    """Scores that put every entry outside the bounds last."""
+    if name not in network.allowed:
+        return values
+    return values.where(network.allowed[name].to(values.device), -math.inf)
+
+
+def allowed_count(names: tuple[str, ...], network: Network) -> int:
+    sizes, allowed = network.sizes, network.allowed
+    return sum(int(allowed[n].count_nonzero()) if n in allowed else sizes[n].numel() for n in names)
+
+
+def check_suits_pattern(
+    allowed: Mapping[str, Tensor], pattern: Pattern, layouts: Mapping[str, Layout]
+) -> None:
+    """A unit of several weights is kept whole, so none of them may be pruned already."""
+    for name, mask in rows.split(allowed, layouts).items():
+        if not pattern.from_units(pattern.kept_units(mask), mask.shape).equal(mask):
+            raise UsageError(
+                f"The starting mask of {name} is not made of this pattern's whole blocks or "
+                "channels, so it cannot be pruned further in that pattern."
+            )
+
+
+def check_quotas(quotas: Quotas, pattern: Pattern, network: Network) -> None:
+    if not network.allowed:
+        return
+    counts = {names: allowed_count(names, network) for names in quotas}
+    if all(counts[names] <= quota for names, quota in quotas.items()) and not isinstance(
+        pattern, NOfM
+    ):
+        now = 1 - sum(counts.values()) / sum(size.numel() for size in network.sizes.values())
+        raise UsageError(
+            f"The starting masks are {now:.2%} sparse already, so this method has nothing to "
+            "prune. Its sparsity is the total, and must be higher. To keep the masks, use "
+            "method=dense; to leave them behind, start.take=weights."
+        )
+    if short := [names[0] for names, quota in quotas.items() if counts[names] < quota]:
+        warnings.warn(
+            f"{', '.join(short[:5])} start sparser than this budget asks, and stay so. The result "
+            "is then sparser than the method's sparsity. A global budget meets that exactly.",
+            stacklevel=2,
+        )

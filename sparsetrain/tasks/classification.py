@@ -1,0 +1,120 @@
+"""One class for each example, by cross-entropy."""
+
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sparsetrain.data.dataset import Batch, Dataset
+from sparsetrain.errors import UsageError
+from sparsetrain.seeds import derive_seed, seeded
+from sparsetrain.tasks.measures import LOSS, Measure
+from sparsetrain.tasks.protocol import Sums
+from sparsetrain.tasks.supervised import Supervised, shape_of
+
+
+@dataclass(frozen=True)
+class Softening:
+    """The keys of `train` that soften the labels of the batches that are trained on."""
+
+    label_smoothing: float = 0.0
+    mixup: float = 0.0
+    cutmix: float = 0.0
+
+
+@dataclass(frozen=True)
+class _SoftLabels:
+    """Labels or probabilities, each with its share of the loss."""
+
+    shares: tuple[tuple[float, Tensor], ...]
+    smoothing: float
+
+    def __len__(self) -> int:
+        return len(self.shares[0][1])
+
+
+class Classification(Supervised):
+    measures = (
+        Measure("accuracy", format=".2%"),
+        Measure("top5_accuracy", "top-5 accuracy", ".2%"),
+        LOSS,
+    )
+    softening = Softening()
+
+    def summed_loss(self, outputs: Any, targets: Tensor | _SoftLabels) -> Tensor:
+        self._check(outputs, targets)
+        if isinstance(targets, Tensor):
+            mean = functional.cross_entropy(outputs, targets.long())
+        else:
+            first, *others = (
+                share * functional.cross_entropy(outputs, each, label_smoothing=targets.smoothing)
+                for share, each in targets.shares
+            )
+            mean = sum(others, first)
+        # In float64 this product and the trainer's division cancel exactly, so the gradient has the
+        # same bits as that of PyTorch's mean loss.
+        return (mean if mean.is_mps else mean.double()) * len(targets)
+
+    def sums(self, outputs: Any, targets: Tensor) -> Mapping[str, Tensor | float]:
+        self._check(outputs, targets)
+        labels = targets.long()
+        top1 = outputs.argmax(1) == labels
+        top5 = (outputs.topk(min(5, outputs.shape[1])).indices == labels[:, None]).any(1) | top1
+        by_class = labels.new_zeros(2, self.data.classes)
+        by_class.index_add_(1, labels, torch.stack([top1, torch.ones_like(top1)]).long())
+        loss = functional.cross_entropy(outputs, labels, reduction="sum")
+        return {"loss": loss, "top5": top5.sum(), "by_class": by_class}
+
+    def scores(self, sums: Sums) -> Mapping[str, Any]:
+        right, seen = sums["by_class"].tolist()
+        examples = sum(seen)
+        return {
+            "loss": round(float(sums["loss"]) / examples, 8),
+            "accuracy": sum(right) / examples,
+            "top5_accuracy": float(sums["top5"]) / examples,
+            "class_accuracy": [r / n if n else None for r, n in zip(right, seen, strict=True)],
+        }
+
+    def augmented(self, batch: Batch, seed: int, step: int) -> Batch:
+        """With both mixup and CutMix, each step takes one of them at random."""
+        if (softening := self.softening) == Softening():
+            return batch
+        inputs, labels = self.unpacked(batch)
+        labels, draw = labels.long(), random.Random(derive_seed(seed, "mixup", step))
+        shares: tuple[tuple[float, Tensor], ...] = ((1.0, labels),)
+        if softening.cutmix and (not softening.mixup or draw.random() < 0.5):
+            from torchvision.transforms import v2  # Slow to import.
+
+            cut_and_mix = v2.CutMix(alpha=softening.cutmix, num_classes=self.data.classes)
+            with seeded(derive_seed(seed, "cutmix", step)):
+                inputs, probabilities = cut_and_mix(inputs, labels)
+            shares = ((1.0, probabilities),)
+        elif softening.mixup:
+            own = draw.betavariate(softening.mixup, softening.mixup)
+            inputs = inputs.roll(1, 0).lerp(inputs, own)
+            shares = ((own, labels), (1 - own, labels.roll(1, 0)))
+        return inputs, _SoftLabels(shares, softening.label_smoothing)
+
+    def _check(self, outputs: Any, targets: Any) -> None:
+        if isinstance(targets, Tensor) and (targets.is_floating_point() or targets.dim() != 1):
+            raise UsageError(
+                "task=classification needs one whole number as the label of each example, not "
+                f"{targets.dtype} of {shape_of(targets)}. For values, use task=regression."
+            )
+        if getattr(outputs, "shape", None) != (len(targets), self.data.classes):
+            raise UsageError(
+                f"The model must return one logit for each of the {self.data.classes} classes, "
+                f"but for a batch of {len(targets)} it returns {shape_of(outputs)}."
+            )
+
+
+def check_softening(softening: Softening, data: Dataset) -> None:
+    kind = data.test.input_kind
+    if softening.cutmix and kind != "images":
+        raise UsageError("train.cutmix needs images.")
+    if softening.mixup and kind not in ("images", "features"):
+        raise UsageError("train.mixup needs inputs that can be blended, such as images.")

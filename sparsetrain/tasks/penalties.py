@@ -1,0 +1,39 @@
+"""A term that is added to a task's mean loss, and depends on the model alone."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from sparsetrain.data.dataset import Batch
+from sparsetrain.errors import UsageError, check_at_least
+from sparsetrain.sparsity.layers.names import find_slots
+from sparsetrain.tasks.protocol import Task, TaskWrapper
+
+Penalty = Callable[[nn.Module], Tensor]
+
+
+class Penalised(TaskWrapper):
+    def __init__(self, inner: Task, penalty: Penalty) -> None:
+        super().__init__(inner)
+        self._penalty = penalty
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        """Each micro-batch and rank carries its share, so that a step has the penalty once."""
+        loss, penalty = self.inner.loss(model, batch), self._penalty(model)
+        if not isinstance(penalty, Tensor) or penalty.numel() != 1:
+            raise UsageError(
+                f"task.penalty must return a tensor of one value, not {penalty!r:.80}."
+            )
+        return loss + self.inner.count(batch) * penalty.reshape(())
+
+
+def l1(strength: float) -> Penalty:
+    """`strength` times the sum of the absolute conv and linear weights."""
+    check_at_least("The strength of l1", strength, 0)
+
+    def penalty(model: nn.Module) -> Tensor:
+        layers = (slot.owners[0] for slot in find_slots(model).values() if slot.is_layer_weight)
+        return strength * torch.stack([getattr(*layer).abs().sum() for layer in layers]).sum()
+
+    return penalty

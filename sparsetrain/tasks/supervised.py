@@ -1,0 +1,81 @@
+"""The base of the tasks whose batches hold inputs and targets."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from sparsetrain.data.batches import inputs_and_targets
+from sparsetrain.data.dataset import Batch, Dataset
+from sparsetrain.errors import UsageError
+from sparsetrain.tasks.measures import LOSS, Measure
+from sparsetrain.tasks.protocol import Evaluator, Sums, means
+
+
+class Supervised:
+    """A subclass defines `summed_loss` and, to report more than that, `measures` and `sums`."""
+
+    measures: Sequence[Measure] = (LOSS,)
+
+    def __init__(self, data: Dataset) -> None:
+        self.data = data
+
+    def summed_loss(self, outputs: Any, targets: Any) -> Tensor:
+        """The loss of one batch, summed over its examples."""
+        raise UsageError(f"{type(self).__name__} must define summed_loss(outputs, targets).")
+
+    def sums(self, outputs: Any, targets: Any) -> Mapping[str, Tensor | float]:
+        """What an evaluation adds up over the batches of a split."""
+        return {"loss": self.summed_loss(outputs, targets)}
+
+    def scores(self, sums: Sums) -> Mapping[str, Any]:
+        """The measures, from the totals. By default, each total's mean."""
+        return means(sums)
+
+    def example(self) -> Any:
+        return self.data.test.example()
+
+    def count(self, batch: Batch) -> int:
+        return len(self.unpacked(batch)[1])
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        return self.summed_loss(*self.predicted(model, batch))
+
+    def evaluator(self) -> Evaluator:
+        return Evaluator(lambda model, batch: self.sums(*self.predicted(model, batch)), self.scores)
+
+    def unpacked(self, batch: Batch) -> tuple[Any, Any]:
+        inputs, targets = inputs_and_targets(batch)
+        if targets is None:
+            raise UsageError(
+                f"{type(self).__name__} needs a target for each example, and this data has none: "
+                "an example is a pair, or a mapping with labels. For plain text use task=causal_lm."
+            )
+        return inputs, targets
+
+    def predicted(self, model: nn.Module, batch: Batch) -> tuple[Any, Any]:
+        """The model's outputs, and the targets."""
+        inputs, targets = self.unpacked(batch)
+        return logits_of(call(model, inputs)), targets
+
+
+def call(model: nn.Module, inputs: Any) -> Any:
+    if isinstance(inputs, Tensor):
+        return model(inputs)
+    if isinstance(inputs, Mapping):
+        return model(**inputs)
+    return model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
+
+
+def logits_of(output: Any) -> Any:
+    """In float32 after autocast. A model of transformers returns them as one field of several."""
+    output = getattr(output, "logits", output)
+    is_narrow = isinstance(output, Tensor) and output.is_floating_point() and output.itemsize < 4
+    return output.float() if is_narrow else output
+
+
+def shape_of(output: object) -> str:
+    """For a message."""
+    if isinstance(output, Tensor):
+        return f"the shape {tuple(output.shape)}"
+    return f"a {type(output).__name__}"

@@ -1,0 +1,130 @@
+"""Calling a stage's callbacks, and holding what they return until it is logged."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from sparsetrain.callbacks import Callback, Moment
+from sparsetrain.data.dataset import Dataset
+from sparsetrain.errors import UsageError, suggest
+from sparsetrain.seeds import derive_seed, seeded
+from sparsetrain.sparsity.mask_engine import MaskEngine
+from sparsetrain.training.checkpoints import as_reloaded
+from sparsetrain.training.evaluation import as_plain, without_nan
+
+MakeCallback = Callable[[], object]
+HOOKS = ("on_step", "on_mask_update", "on_evaluation")
+
+
+def check_is_callback(callback: object) -> None:
+    name = type(callback).__name__
+    if misspelt := [n for n in dir(callback) if n.startswith("on_") and n not in HOOKS]:
+        raise UsageError(
+            f"{name}.{misspelt[0]} would never be called. {suggest(misspelt[0], HOOKS)}"
+        )
+    if not any(_has_own(callback, hook) for hook in HOOKS):
+        raise UsageError(f"{name} is no callback: it has none of {', '.join(HOOKS)}.")
+    if _has_own(callback, "state_dict") != _has_own(callback, "load_state_dict"):
+        raise UsageError(f"{name} needs both state_dict and load_state_dict, or neither.")
+    as_reloaded(_state_of(callback), f"the state of {name}")
+
+
+class CallbackList:
+    def __init__(
+        self, makers: Sequence[MakeCallback], model: nn.Module, data: Dataset, engine: MaskEngine
+    ) -> None:
+        self._callbacks: list[Any] = [make() for make in makers]
+        self._model, self._data, self._engine = model, data, engine
+        self._hooks = {
+            hook: [getattr(each, hook) for each in self._callbacks if _has_own(each, hook)]
+            for hook in HOOKS
+        }
+        self.pending: dict[str, Any] = {}
+        """What has been returned since the last row."""
+        self.latest: dict[str, Any] = {}
+        """The last value under each name."""
+        self.note_masks()
+
+    def note_masks(self) -> None:
+        self._writes = self._engine.mask_set.writes
+        self._previous = self._engine.mask_set.copies() if self._hooks["on_mask_update"] else {}
+
+    def see_gradients(self, step: int, may_overflow: bool) -> None:
+        """A step that overflows in fp16 is taken again, and only that try is shown."""
+        if not self._hooks["on_step"]:
+            return
+        gradients = (each.grad for each in self._model.parameters() if each.grad is not None)
+        if not may_overflow or all(each.isfinite().all() for each in gradients):
+            self._call("on_step", step, self._model)
+
+    def see_masks(self, step: int) -> None:
+        masks = self._engine.mask_set
+        if self._hooks["on_mask_update"] and (masks.writes != self._writes or masks.derived):
+            self._call("on_mask_update", step, self._model, previous_masks=self._previous)
+            self.note_masks()
+
+    def see_scores(self, step: int, model: nn.Module, scores: Mapping[str, float]) -> None:
+        self._call("on_evaluation", step, model, scores=dict(scores))
+
+    def take(self) -> dict[str, Any]:
+        taken, self.pending = self.pending, {}
+        return taken
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"latest": self.latest, "own": [_state_of(each) for each in self._callbacks]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.latest = dict(state["latest"])
+        for callback, saved in zip(self._callbacks, state["own"], strict=True):
+            if _has_own(callback, "load_state_dict"):
+                callback.load_state_dict(saved)
+        self.note_masks()
+
+    def __len__(self) -> int:
+        return len(self._callbacks)
+
+    def _call(self, hook: str, step: int, model: nn.Module, **more: Any) -> None:
+        if not self._hooks[hook]:
+            return
+        masks = {name: tensor.mask for name, tensor in self._engine.tensors.items()}
+        moment, returned = Moment(step, model, self._data, masks, **more), dict[str, Any]()
+        # A callback's random draws repeat after a resume, and leave those of training alone.
+        with seeded(derive_seed(step, hook)):
+            for method in self._hooks[hook]:
+                values = _loggable(method(moment), method)
+                if twice := values.keys() & returned.keys():
+                    raise UsageError(f"Two callbacks return {min(twice)!r}. Rename one of them.")
+                returned |= values
+        self.pending |= returned
+        self.latest |= returned
+
+
+def _has_own(callback: object, name: str) -> bool:
+    method = getattr(callback, name, None)
+    return method is not None and getattr(method, "__func__", None) is not getattr(Callback, name)
+
+
+def _state_of(callback: Any) -> Any:
+    return callback.state_dict() if _has_own(callback, "state_dict") else {}
+
+
+def _loggable(returned: object, method: Callable[..., Any]) -> dict[str, Any]:
+    name = getattr(method, "__qualname__", "A callback")
+    if returned is not None and not isinstance(returned, Mapping):
+        raise UsageError(f"{name} must return values by name, or None, not {returned!r:.60}.")
+    values = {}
+    for key, value in (returned or {}).items():
+        is_scalar = isinstance(value, Tensor) and value.numel() == 1
+        values[str(key)] = plain = without_nan(as_plain(value.reshape(()) if is_scalar else value))
+        if not _is_plain(plain):
+            raise UsageError(
+                f"{name} returns a {type(value).__name__} as {key!r}, which cannot be logged."
+            )
+    return values
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, list):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, str | int | float)

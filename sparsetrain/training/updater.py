@@ -1,0 +1,128 @@
+"""From gradients to new weights: the optimizers, their rates, loss scaling and clipping."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+
+from sparsetrain.errors import UsageError
+from sparsetrain.sparsity.layers.names import named_tensors
+from sparsetrain.sparsity.masking.preservation import preserved_buffers, put_back
+from sparsetrain.sparsity.stepping.state_names import (
+    lay_out_like_parameters,
+    load_named_state,
+    named_state,
+)
+from sparsetrain.training.any_optimizer import AnyOptimizer
+from sparsetrain.training.optimizer_trial import needs_closure, set_mode
+from sparsetrain.training.optimizers import OptimizerRecipe
+from sparsetrain.training.settings import TrainSettings
+
+
+class Updater:
+    def __init__(
+        self,
+        model: nn.Module,
+        recipe: OptimizerRecipe | AnyOptimizer,
+        settings: TrainSettings,
+        device: torch.device,
+    ) -> None:
+        self._model, self._clip_norm = model, settings.clip_norm
+        self._is_ours = isinstance(recipe, OptimizerRecipe)
+        self._needs_closure = isinstance(recipe, AnyOptimizer) and needs_closure(recipe, model)
+        built = recipe.build(
+            model, device.type == "cuda" if settings.fused is None else settings.fused
+        )
+        self.optimizers = built if isinstance(built, list) else [built]
+        set_mode(self.optimizers, "train")
+        self.scaler = GradScaler(device.type) if settings.precision == "fp16" else None
+        if self.scaler is not None and (self._needs_closure or len(self.optimizers) > 1):
+            raise UsageError(
+                "train.precision=fp16 skips steps that overflow, which works only with a single "
+                "optimizer that needs no closure. Use bf16."
+            )
+        self.lr = float(self._groups()[0].get("lr") or 0) if recipe.lr is None else recipe.lr
+        self._base_rates: list[float | None] = []
+
+    def set_rates(self, factor: float) -> None:
+        for group, rate in zip(self._groups(), self._base_rates, strict=True):
+            if rate is not None:  # Some optimizers work out their own.
+                group["lr"] = rate * factor
+
+    def note_base_rates(self) -> None:
+        """Call it once the method has added its own groups of parameters."""
+        self._base_rates = [group.get("lr") for group in self._groups()]
+
+    def zero_grad(self) -> None:
+        if self._is_ours:
+            self.optimizers[0].zero_grad()
+        else:  # A factory may leave out parameters, whose gradients would pile up.
+            self._model.zero_grad()
+
+    def unscale(self) -> None:
+        if self.scaler is not None:
+            self.scaler.unscale_(self.optimizers[0])
+
+    def apply(self, recompute: Callable[[], Tensor]) -> int:
+        """Step on the present gradients. Returns how often `recompute` was called for new ones."""
+        self._clip()
+        if self.scaler is not None:
+            self.scaler.step(self.optimizers[0])
+            self.scaler.update()
+            return 0
+        passes = 0
+
+        def closure() -> Any:
+            nonlocal passes
+            passes += 1
+            # BatchNorm's statistics come from the first pass alone, as SAM's authors advise.
+            with torch.enable_grad(), preserved_buffers(self._model):
+                loss = recompute()
+            self._clip()
+            return loss
+
+        for optimizer in self.optimizers:
+            optimizer.step(*([closure] if self._needs_closure else []))
+        return passes
+
+    @property
+    def has_own_weights(self) -> bool:
+        """Whether the weights to evaluate are not those that are being trained."""
+        return any(hasattr(optimizer, "eval") for optimizer in self.optimizers)
+
+    @contextmanager
+    def weights_to_evaluate(self) -> Iterator[None]:
+        """The way there and back is not exact, so the weights are put back from a copy."""
+        held = self._model.parameters() if self.has_own_weights else ()
+        saved = [(parameter, parameter.detach().clone()) for parameter in held]
+        set_mode(self.optimizers, "eval")
+        try:
+            yield
+        finally:
+            set_mode(self.optimizers, "train")
+            for parameter, values in saved:
+                put_back(parameter, values)
+
+    def state_dict(self) -> Any:
+        """Other people's optimizers may keep state in their groups, or beside them."""
+        if self._is_ours:
+            return named_state(self.optimizers[0], named_tensors(self._model))
+        return [optimizer.state_dict() for optimizer in self.optimizers]
+
+    def load_state_dict(self, state: Any) -> None:
+        if isinstance(state, Mapping):
+            load_named_state(self.optimizers[0], named_tensors(self._model), state)
+            return
+        for optimizer, saved in zip(self.optimizers, state, strict=True):
+            optimizer.load_state_dict(saved)
+            lay_out_like_parameters(optimizer)
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    def _clip(self) -> None:
+        if self._clip_norm is not None:
+            nn.utils.clip_grad_norm_(self._model.parameters(), self._clip_norm)

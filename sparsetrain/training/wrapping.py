@@ -1,0 +1,46 @@
+"""Putting a model under DistributedDataParallel and torch.compile."""
+
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from sparsetrain import ranks
+from sparsetrain.errors import UsageError, suggest
+from sparsetrain.sparsity.masking.interop import refresh_ddp_exclusions
+from sparsetrain.training.settings import TrainSettings
+
+
+def data_parallel(
+    module: nn.Module, device: torch.device, settings: TrainSettings, may_skip_layers: bool
+) -> DistributedDataParallel:
+    refresh_ddp_exclusions(module)
+    # DDP regroups its buckets after the first step, which reorders sums over more than two
+    # ranks and would make a resumed run differ. Looking for unused parameters stops that.
+    exact = device.type == "cpu" or settings.deterministic
+    return DistributedDataParallel(
+        module,
+        device_ids=[device] if device.type == "cuda" else None,
+        find_unused_parameters=may_skip_layers or (exact and ranks.world_size() > 2),
+    )
+
+
+def compiled(model: nn.Module, settings: TrainSettings) -> nn.Module:
+    if not settings.compile:
+        return model
+    backend = "inductor" if settings.compile is True else settings.compile
+    if backend not in (known := torch.compiler.list_backends(exclude_tags=())):
+        raise UsageError(f"train.compile has no backend {backend!r}. {suggest(backend, known)}")
+    # Earlier stages' models would use up the recompile limit and leave this one uncompiled.
+    torch.compiler.reset()
+    return cast(nn.Module, torch.compile(model, backend=backend, dynamic=False))
+
+
+def with_buffers_of_main(model: nn.Module) -> nn.Module:
+    """Each rank has its own BatchNorm statistics, and rank 0's are the ones that are saved."""
+    if ranks.world_size() > 1:
+        buffers: list[Tensor] = [each for each in model.buffers() if each.is_floating_point()]
+        for buffer, value in zip(buffers, ranks.tensors_from_main(buffers), strict=True):
+            buffer.copy_(value)
+    return model
