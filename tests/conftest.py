@@ -18,6 +18,7 @@ hypothesis.settings.load_profile("quick")
 
 # Child processes inherit these, so no test reaches an outside host or fights over the cores.
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ.pop("WANDB_API_KEY", None)
 os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
 torch.set_num_threads(1)

@@ -9,6 +9,11 @@ defaults:
 optim:
   lr: 0.01
 
+train:
+  steps: 400
+  eval_every: 100%
+
 lottery:
   rounds: 5
+  rate: 0.5
   rewind: 10%

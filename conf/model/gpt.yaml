@@ -1,5 +1,5 @@
 defaults:
-  - override /optim: adamw
+  - override /optim@_global_.optim: adamw
 
 _target_: sparsetrain.models.gpt
 depth: 2

@@ -1,5 +1,5 @@
 defaults:
-  - override /optim: finetune
+  - override /optim@_global_.optim: finetune
 
 _target_: sparsetrain.models.hf
 name: ??? # A model on the Hugging Face hub, or a folder.

@@ -98,7 +98,7 @@ def bind(
         if key in own:
             continue
         if key in arguments:
-            check_type(f"{name}.{key}", arguments[key], hints.get(key, Any))
+            arguments[key] = _as_hinted(f"{name}.{key}", arguments[key], hints.get(key, Any))
         elif parameter.default is parameter.empty:
             raise UsageError(f"{name}.{key} needs a value.")
         elif isinstance(default := parameter.default, bool | int | float | str | tuple | None):
@@ -118,6 +118,17 @@ def check_type(key: str, value: object, hint: Any) -> None:
         if "instances are not allowed as a Sequence" in wanted or not wanted:
             wanted = "a list, such as [a,b]" if "Sequence" in str(hint) else "of another type"
         raise UsageError(f"{key} cannot be {value!r}: it should be {wanted}.") from None
+
+
+def _as_hinted(key: str, value: Any, hint: Any) -> Any:
+    """YAML has no tuples, so a list stands for one where only that will do."""
+    try:
+        check_type(key, value, hint)
+    except UsageError:
+        if not isinstance(value, list) or "tuple" not in str(hint).lower():
+            raise
+        check_type(key, value := tuple(value), hint)
+    return value
 
 
 def built(key: str, value: Any) -> Any:

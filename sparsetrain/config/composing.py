@@ -32,6 +32,7 @@ PATH_KEYS = (
 )
 _SWEEP_GROUPS = ("sweep", "launcher")
 _TARGET_SECTIONS = ("data", "model", "task", "method", "optim", "schedule")
+_NEVER_PASSED_ON = {"_target_", "validation", "penalty", "weights", "new_classifier"}
 _ANY_OF_TORCH = "sparsetrain.training.torch_optimizer"
 _MARK = "<from our files>"
 
@@ -60,16 +61,22 @@ class Composer:
         ]
         if saved:
             return self._repeated(saved[0], [each for each in overrides if each != saved[0]])
-        overrides = self._opened(overrides)
-        config = self._composed("config", overrides, resolve=True)
-        foreign = [name for name in _TARGET_SECTIONS if _has_foreign_target(config.get(name))]
+        try:
+            config = self._composed("config", overrides, resolve=True)
+        except UsageError:
+            if (opened := self._opened(overrides)) == list(overrides):
+                raise
+            config, overrides = self._composed("config", opened, resolve=True), opened
+        foreign = [
+            name
+            for name in _TARGET_SECTIONS
+            if _has_foreign_target(config.get(name)) and config[name].keys() - _NEVER_PASSED_ON
+        ]
         return config | {"untyped": self._untyped(foreign, overrides)} if foreign else config
 
     def _opened(self, overrides: Sequence[str]) -> list[str]:
         """No file lists the keys of someone else's target, so they need no plus sign."""
         choices = [o for o in overrides if key_of(o) in groups() or key_of(o).endswith("._target_")]
-        if not any(o.partition(".")[0] in _TARGET_SECTIONS for o in overrides if o not in choices):
-            return list(overrides)
         chosen = self._composed("config", choices, resolve=False)
         opened = [
             name
@@ -101,6 +108,8 @@ class Composer:
         files.write_text(self.folder / "saved.yaml", saved_config_as_yaml(Path(saved), usual))
         config = self._composed("saved", overrides, resolve=True)
         typed = set(map(key_of, overrides))
+        if typed - {"out"}:  # Other keys may well change the inputs.
+            del config["inputs"]
         return config | {"untyped": [key for key in config.get("untyped", ()) if key not in typed]}
 
     def keys(self, choices: Sequence[str]) -> set[str]:
@@ -210,7 +219,9 @@ def composer(config_dirs: Sequence[str] = ()) -> Iterator[Composer]:
             for path in paths:
                 target = (folder / path.relative_to(source)).with_suffix(".yaml")
                 target.parent.mkdir(parents=True, exist_ok=True)
-                bounded_yaml.check_limits(text := files.read_text(path), path)
+                text = files.read_text(path)
+                if source is not CONF:
+                    bounded_yaml.check_limits(text, path)
                 target.write_text(_header_first(text), encoding="utf-8")
                 (ours.add if source is CONF else ours.discard)(target)
         yield Composer(folder, list(ours))

@@ -1,5 +1,6 @@
 """Our config files, the groups and choices that they make, and handing them to Hydra."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,6 +15,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 
+@functools.cache
 def groups() -> dict[str, list[str]]:
     return {path.name: options_in(path) for path in sorted(CONF.iterdir()) if path.is_dir()}
 

@@ -41,7 +41,7 @@ def bind_job(composed: Mapping[str, Any]) -> Job:
         "distill": {},
     }
     config |= {key: value for key, value in newer.items() if key not in config}
-    untyped = config.get("untyped", [])
+    untyped, repeated_inputs = config.get("untyped", []), config.pop("inputs", None)
     _check_top_level(config)
     check_numbers(config)
     kind = kind_of(config)
@@ -70,6 +70,7 @@ def bind_job(composed: Mapping[str, Any]) -> Job:
     return Job(
         config=config,
         setting_up=setting_up,
+        repeated_inputs=repeated_inputs,
         checkpoint=bind(CheckpointSettings, "checkpoint", config["checkpoint"])(),
         wandb=bind(WandbSettings, "wandb", config["wandb"])(),
         kind=kind,

@@ -11,7 +11,7 @@ from sparsetrain.records.run_folder import RECORDED_KEYS, read_config
 
 
 def saved_config_as_yaml(path: Path, usual: Config) -> str:
-    """Without what the run recorded of itself, and with the keys that `usual` has gained since."""
+    """Of what the run recorded only its inputs stay. The keys that are newer come from `usual`."""
     saved = read_config(path.expanduser())
     config = {key: value for key, value in saved.items() if key not in (*RECORDED_KEYS, "inputs")}
     for key, value in usual.items():
@@ -19,7 +19,7 @@ def saved_config_as_yaml(path: Path, usual: Config) -> str:
             config[key] = value
         elif isinstance(value, dict) and "_target_" not in value:
             config[key] = value | config[key]
-    return OmegaConf.to_yaml(_as_text(config | {"out": None}))
+    return OmegaConf.to_yaml(_as_text(config | {"out": None, "inputs": saved["inputs"]}))
 
 
 def _as_text(value: Any) -> Any:

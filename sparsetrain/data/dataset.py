@@ -61,6 +61,9 @@ class Split(ABC):
         """A batch of one input on the CPU, from which FLOPs are counted."""
         return torch.zeros(1, *self.input_shape)
 
+    def evaluation_order(self) -> Tensor:
+        return torch.arange(len(self))
+
     def preprocessed(self, preprocessing: Preprocessing) -> "Split":
         """This split as pretrained weights expect it, or itself if that is not ours to change."""
         return self

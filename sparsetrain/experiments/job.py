@@ -51,6 +51,8 @@ class Job:
     setting_up: SettingUp
     checkpoint: CheckpointSettings
     wandb: WandbSettings
+    repeated_inputs: dict[str, Any] | None = None
+    """Those of the run whose config.yaml this one was read from."""
 
     @property
     def method(self) -> Method | Narrowing | FixedMasks:
@@ -117,6 +119,12 @@ class Job:
         if self.setting_up.task.is_usual_for(bench.data):  # Naming it makes no other run.
             config["task"] = config["task"] | {"_target_": None}
         identity = identity_of(config)
+        earlier = self.repeated_inputs or config["inputs"]
+        if changed := [key for key in earlier if earlier[key] != config["inputs"].get(key)]:
+            warnings.warn(
+                f"This is no exact repeat, since these inputs have changed: {', '.join(changed)}.",
+                stacklevel=1,
+            )
         on_change, data = self.config["on_code_change"], bench.data
         code, inherited = code_digests(identity.values.values()), bench.history.code
         if edited := [name for name in code if inherited.get(name, code[name]) != code[name]]:

@@ -63,7 +63,9 @@ def fitted(
     # A file may hold a tied weight under only one of its names, as transformers saves it.
     ties = {name: id(tensor) for name, tensor in model.state_dict(keep_vars=True).items()}
     tied = {ties[name]: tensor for name, tensor in weights.items() if name in ties}
-    weights = {name: tied[tie] for name, tie in ties.items() if tie in tied} | weights
+    weights |= {
+        name: tied[tie] for name, tie in ties.items() if tie in tied and name not in weights
+    }
     classifier = classifier_names(model)
     fresh = classifier if new_classifier else set()
     found = {name: tensor for name, tensor in weights.items() if name not in fresh}

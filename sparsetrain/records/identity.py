@@ -48,7 +48,9 @@ class Identity:
         old, new, older = Identity(saved, self.roles).values, self.values, self.older_values()
 
         def shown(values: dict[str, Any], key: str) -> str:
-            return json.dumps(values.get(key, older.get(key)), ensure_ascii=False, default=str)
+            return json.dumps(
+                values.get(key, _canonical(older.get(key))), ensure_ascii=False, default=str
+            )
 
         return [
             f"{key}: {shown(old, key)} there, {shown(new, key)} now"

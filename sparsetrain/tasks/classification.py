@@ -89,7 +89,7 @@ class Classification(Supervised):
         if softening.cutmix and (not softening.mixup or draw.random() < 0.5):
             from torchvision.transforms import v2  # Slow to import.
 
-            cut_and_mix = v2.CutMix(alpha=softening.cutmix, num_classes=self.data.classes)
+            cut_and_mix = v2.CutMix(alpha=float(softening.cutmix), num_classes=self.data.classes)
             with seeded(derive_seed(seed, "cutmix", step)):
                 inputs, probabilities = cut_and_mix(inputs, labels)
             shares = ((1.0, probabilities),)

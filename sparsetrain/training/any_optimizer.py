@@ -1,5 +1,6 @@
 """Optimizers that we did not write: any class of `torch.optim`, and any other class or factory."""
 
+import difflib
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
@@ -77,13 +78,15 @@ class AnyOptimizer:
         return self.create(groups[0]["params"] if is_plain else groups, **options)
 
     def _warn_of_swallowed_options(self, optimizers: list[Optimizer]) -> None:
-        """Many optimizer classes take any keyword, and drop those that they do not know."""
+        """Many optimizer classes take any keyword, and never read those that they do not know."""
         if not inspect.isclass(self.create):
             return
-        known = {*inspect.signature(self.create).parameters, *own_keys_of(self.create)}
-        known |= {key for each in optimizers for key in (*vars(each), *each.param_groups[0])}
-        for key in self.options.keys() - known:
-            warnings.warn(f"{self.name} ignores optim.{key}. {suggest(key, known)}", stacklevel=1)
+        named = {*inspect.signature(self.create).parameters, *own_keys_of(self.create)}
+        kept = {key for each in optimizers for key in (*vars(each), *each.param_groups[0])}
+        for key in self.options.keys() - named:
+            if key not in kept or difflib.get_close_matches(key, named, cutoff=0.8):
+                advice = suggest(key, named)
+                warnings.warn(f"{self.name} seems to ignore optim.{key}. {advice}", stacklevel=1)
 
 
 def own_keys_of(create: Callable[..., Any]) -> tuple[str, ...]:

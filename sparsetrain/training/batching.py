@@ -79,7 +79,7 @@ def training_data(
 
 def evaluation_data(split: Split, batch_size: int) -> Iterator[Batch]:
     """This rank's share of `split`, with no padding, so that each example counts once."""
-    share = torch.arange(len(split)).tensor_split(ranks.world_size())[ranks.rank()]
+    share = split.evaluation_order().tensor_split(ranks.world_size())[ranks.rank()]
     return split.batches(share.split(batch_size) if len(share) else [])
 
 

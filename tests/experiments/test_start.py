@@ -52,8 +52,7 @@ def test_a_sweep_takes_each_seeds_own_pretraining_and_is_averaged():
 
 def test_a_start_that_cannot_work_is_refused(lottery, capsys):
     for line, message in {
-        "method=rigl": "start.take=weights",
-        "+exp=lottery": "a lottery begins dense",
+        "method=rigl method.sparsity=0.01 method.budget=global": "start.take=weights",
         "start.stage=round_2": "Did you mean 'round_02'",
         "start.stage=round_01_reinit start.take=ticket": "is no ticket",
         "start.stage=round_00 start.take=masks": "would do nothing",

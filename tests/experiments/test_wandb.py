@@ -12,6 +12,7 @@ from sparsetrain import sweep
 from sparsetrain.records import wandb_mirror
 from sparsetrain.run import main
 from tests.support import RUN, TOY, file_contents, rows, run, served, stages
+from tests.support.own_problem import LANGUAGE
 
 LOTTERY = ("+exp=lottery", *TOY, "model.width=0.1")
 
@@ -69,6 +70,15 @@ def test_the_offline_run_has_every_round_even_after_a_resume():
     axes = {r.metric.glob_name: r.metric.step_metric for r in records("out") if r.metric.glob_name}
     assert axes == {"*": "total_step", "final/*": "final/sparsity"}
     assert list(Path("out/wandb").glob("offline-run-*/files/media/images/*.png"))
+
+
+def test_charts_follow_the_tasks_measures_and_the_callbacks():
+    run(*LANGUAGE, "callbacks=[sparsetrain.callbacks.GradientNorms]", "wandb.mode=offline")
+    first, *_, last = history("out")
+    assert first["gradient_norm/head.weight"] == rows("out")[0]["gradient_norm/head.weight"]
+    assert last["final/test_perplexity"] == stages("out")["train"]["test_perplexity"]
+    assert last["tokens_per_second"] > 0
+    assert "final/test_accuracy" not in last
 
 
 def test_three_jobs_give_three_runs_although_two_fail(capsys):

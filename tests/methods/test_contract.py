@@ -12,6 +12,7 @@ from sparsetrain.config.job_binding import bind_job
 from sparsetrain.sparsity.parts.patterns import FanIn, NOfM
 from sparsetrain.training.checkpoints import Checkpoints
 from tests.support import METHODS, TOY, assert_same_tensors, run, stages, tensors
+from tests.support.own_problem import LANGUAGE, VOCABULARY
 
 CONVNET = (*TOY, "model._target_=tests.support.toy_convnet", "~model.width", "~model.init")
 
@@ -55,10 +56,21 @@ def test_it_learns_and_ends_with_exact_counts_in_a_valid_pattern(name):
         assert all((mask.view(-1, pattern.m).sum(1) == pattern.n).all() for mask in masks.values())
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
 @pytest.mark.parametrize("name", METHODS)
-def test_resume_is_bit_identical_and_baking_changes_nothing(name, optimizer, tmp_path):
-    overrides = (*CONVNET, f"optim={optimizer}")
+def test_it_learns_a_language_with_exact_counts(name):
+    sparsity = ["method.sparsity=0.5"] * ("sparsity" in job(name).config["method"])
+    result = stages(run(*LANGUAGE, f"method={name}", *sparsity, "train.steps=40"))["train"]
+    assert result["test_perplexity"] < VOCABULARY / 2  # A guess has the whole vocabulary's.
+    weights, masks = tensors("out"), tensors("out", kind="masks")
+    assert not any(weights[key][~mask].any() for key, mask in masks.items())
+    if sparsity and name != "small_dense":
+        assert result["sparsity"] == pytest.approx(0.5, abs=0.03 if name == "srigl" else 1e-9)
+
+
+@pytest.mark.parametrize("problem", ["sgd", "adamw", "language"])
+@pytest.mark.parametrize("name", METHODS)
+def test_resume_is_bit_identical_and_baking_changes_nothing(name, problem, tmp_path):
+    overrides = LANGUAGE if problem == "language" else (*CONVNET, f"optim={problem}")
     if "sparsity" in (made := job(name)).config["method"] and name != "srste":
         overrides += ("method.sparsity=0.5",)
     whole, checkpoints = trainer(name, *overrides), Checkpoints(tmp_path)
@@ -75,8 +87,9 @@ def test_resume_is_bit_identical_and_baking_changes_nothing(name, optimizer, tmp
     if "interval" in made.config["method"]:
         assert resumed.sparsifier.last_update.step > 9
 
-    inputs = torch.randn(5, 4, 8, 8)
-    assert torch.equal(st.bake(whole.model).eval()(inputs), whole.model.eval()(inputs))
+    inputs = torch.randint(9, (5, 8)) if problem == "language" else torch.randn(5, 4, 8, 8)
+    baked, masked = (each.eval()(inputs) for each in (st.bake(whole.model), whole.model))
+    assert torch.equal(baked, masked)
 
 
 @pytest.mark.parametrize("name", METHODS)

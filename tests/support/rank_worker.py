@@ -1,4 +1,4 @@
-"""Run under torchrun by test_distributed. Each rank saves what it saw, for the test to compare."""
+"""What the ranks of test_distributed run. Each rank saves what it saw, for the test to compare."""
 
 import pytest
 import torch
@@ -6,7 +6,9 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import sparsetrain as st
+from sparsetrain.training import batching
 from tests.support import METHODS, TOY_CONVNET, convnet, loss_of, mlp, sgd, train
+from tests.support.own_problem import LANGUAGE
 from tests.support.torch_probes import recorded_broadcasts
 from tests.support.trainers import MLP, RIGL, finished, trainer
 
@@ -60,7 +62,29 @@ def late_parameters():
     return str(refused.value)
 
 
-if __name__ == "__main__":
+def language_steps():
+    """A first gradient, with a teacher and a penalty, and then scores after SAM's closures."""
+    plain = (*LANGUAGE, "model.dropout=0", "train.accumulate=2", "method=snip")
+    penalty = "task.penalty={_target_:sparsetrain.tasks.l1,strength:0.001}"
+    made = trainer(*plain, "distill.teacher=teacher", penalty)
+    step = next(batching.training_data(made.data.train, made.settings, made.data_seed, 0, 1))
+    made.take_step(step)
+    sam = ("optim._target_=pytorch_optimizer.SAM", "optim.base_optimizer=torch.optim.SGD")
+    return {
+        "own_tokens": sum(map(made.task.count, step.pieces)),
+        "gradients": [parameter.grad for parameter in made.model.parameters()],
+        "loss": torch.tensor(made.window.take()["train_loss"]),
+        "scores": torch.tensor([*finished(*plain, *sam, "train.steps=3").evaluate().values()]),
+    }
+
+
+def save_language_steps():
+    dist.init_process_group("gloo")
+    torch.save(language_steps(), f"rank{dist.get_rank()}.pt")
+    dist.destroy_process_group()
+
+
+def save_agreement():
     dist.init_process_group("gloo")
     seen = {
         "methods": every_method(),

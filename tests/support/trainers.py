@@ -18,7 +18,7 @@ RIGL = ("method=rigl", "method.sparsity=0.7", "method.interval=4")
 def trainer(*overrides):
     job = bind_job(compose_config(overrides))
     bench = job.workbench()
-    return bench.trainer(bench.initial_model(), job.method)
+    return bench.trainer(bench.initial_model(), bench.starting(job.method))
 
 
 def finished(*overrides):

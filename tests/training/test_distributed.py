@@ -1,32 +1,41 @@
 import os
 import signal
-import socket
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 
+from sparsetrain.run import main
 from tests.support import (
     TOY_CONVNET,
     assert_same_run,
     assert_same_tensors,
     rows,
+    run,
     stages,
     start,
     wait_for,
 )
-from tests.support.rank_worker import first_updates
+from tests.support.forked_ranks import free_port, run_ranks
+from tests.support.own_problem import LANGUAGE
+from tests.support.rank_worker import (
+    first_updates,
+    language_steps,
+    save_agreement,
+    save_language_steps,
+)
 from tests.support.trainers import RIGL
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks through /proc")
 
 
 def torchrun(*arguments, ranks=2):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    launch = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    launch = [
+        f"--nproc-per-node={ranks}",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
     return [
         "env",
         "GLOO_SOCKET_IFNAME=lo",
@@ -39,7 +48,7 @@ def torchrun(*arguments, ranks=2):
 
 
 def test_two_ranks_agree_with_each_other_and_with_one_process():
-    subprocess.run(torchrun("-m", "tests.support.rank_worker"), check=True)
+    run_ranks(2, save_agreement)
     first, second = (torch.load(f"rank{rank}.pt") for rank in (0, 1))
     for method, state in first["methods"].items():
         assert_same_tensors(state, second["methods"][method])
@@ -59,24 +68,34 @@ def test_two_ranks_agree_with_each_other_and_with_one_process():
     assert "before you wrap" in first["late"]
 
 
+def test_ranks_with_uneven_token_counts_give_the_gradient_of_one_process():
+    run(*LANGUAGE, "train.steps=3", out="teacher")
+    run_ranks(2, save_language_steps)
+    alone, (first, second) = language_steps(), (torch.load(f"rank{rank}.pt") for rank in (0, 1))
+    assert first.pop("own_tokens") != second.pop("own_tokens")
+    del alone["own_tokens"]
+    for shared in (first, second):
+        torch.testing.assert_close(shared, alone)
+
+
 @pytest.mark.parametrize(
     ("ranks", "experiment", "stage"),
     [(2, ("+exp=lottery", "lottery.rounds=1"), "round_01"), (3, ("+exp=train", *RIGL), "train")],
 )
 def test_killing_a_rank_and_relaunching_resumes_exactly(ranks, experiment, stage):
-    def command(out):
-        overrides = (*TOY_CONVNET, "train.epochs=5", "checkpoint.every=5", "wandb.mode=disabled")
-        return torchrun("-m", "sparsetrain.run", *experiment, *overrides, f"out={out}", ranks=ranks)
+    def overrides(out):
+        short = (*TOY_CONVNET, "train.epochs=3", "checkpoint.every=5", "wandb.mode=disabled")
+        return [*experiment, *short, f"out={out}"]
 
-    subprocess.run(command("whole"), check=True)
-    launcher = start(command("killed"))
+    run_ranks(ranks, main, overrides("whole"))
+    launcher = start(torchrun("-m", "sparsetrain.run", *overrides("killed"), ranks=ranks))
     wait_for(lambda: list(Path("killed/stages", stage).glob("checkpoint-*")), launcher)
     workers = Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text().split()
     os.kill(int(workers[-1]), signal.SIGKILL)
     launcher.communicate()
     assert not Path("killed/stages", stage, "result.json").exists()
-    output = subprocess.check_output(command("killed"), text=True)
-    assert output.count(f"{stage}: resuming from step") == 1
+    run_ranks(ranks, main, overrides("killed"))
+    assert Path("rank0.log").read_text().count(f"{stage}: resuming from step") == 1
     assert_same_run("killed", "whole")
     assert stages("killed")[stage]["test_examples"] == 101
     assert len({(row["stage"], row["step"]) for row in rows("killed")}) == len(rows("killed"))

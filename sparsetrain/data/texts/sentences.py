@@ -40,6 +40,10 @@ class SentenceSplit(Split):
         tokens = self.tokens[:1, : self.usual_length]
         return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
 
+    def evaluation_order(self) -> Tensor:
+        """Texts of one length need no padding, which would take half of the time."""
+        return self.lengths.argsort(stable=True)
+
     def fingerprint(self) -> str:
         return files.checksum([self.tokens, self.lengths, self.labels])
 

@@ -1,0 +1,41 @@
+"""Ranks that are forked from one server, which spares each of them the import of PyTorch."""
+
+import multiprocessing
+import os
+import socket
+import sys
+
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["sparsetrain.run", "torch._dynamo", "matplotlib.figure", "numba"])
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def start_ranks(count, function, *arguments):
+    """Each calls `function` in the environment that torchrun gives, and prints to rankN.log."""
+    shared = {"WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    environment = {**os.environ, **shared, "GLOO_SOCKET_IFNAME": "lo"}
+    processes = [
+        _FORKS.Process(target=_as_rank, args=(rank, environment, function, arguments), daemon=True)
+        for rank in range(count)
+    ]
+    for process in processes:
+        process.start()
+    return processes
+
+
+def run_ranks(count, function, *arguments):
+    processes = start_ranks(count, function, *arguments)
+    for process in processes:
+        process.join(300)
+    assert [process.exitcode for process in processes] == [0] * count
+
+
+def _as_rank(rank, environment, function, arguments):
+    own = {"RANK": rank, "LOCAL_RANK": rank}
+    os.environ.update({key: str(value) for key, value in (environment | own).items()})
+    with open(f"rank{rank}.log", "w") as sys.stdout:  # noqa: PTH123
+        sys.exit(function(*arguments))
