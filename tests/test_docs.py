@@ -17,7 +17,7 @@ from sparsetrain.sweeps.planning import distinct_jobs
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SMALL = ["train.steps=40", "train.batch_size=500", "model.width=0.2", "wandb.mode=disabled"]
+SMALL = ["train.steps=40", "wandb.mode=disabled"]
 
 
 def commands(block):
@@ -28,6 +28,8 @@ def commands(block):
 
 def run_small(name, arguments):
     if name in ("run", "sweep"):
+        has_own_model = re.search(r"model\._target_|waves", " ".join(arguments))
+        arguments += [] if has_own_model else ["model.width=0.2"]
         arguments += [*SMALL, *["lottery.rounds=1"] * ("+exp=lottery" in arguments)]
     if name == "sweep":
         arguments += ["launcher=basic"]

@@ -1,6 +1,7 @@
 """What every file in conf/method must satisfy. A new file joins by existing."""
 
 import inspect
+import re
 
 import pytest
 import torch
@@ -11,8 +12,19 @@ from sparsetrain.config.composing import compose_config
 from sparsetrain.config.job_binding import bind_job
 from sparsetrain.sparsity.parts.patterns import FanIn, NOfM
 from sparsetrain.training.checkpoints import Checkpoints
-from tests.support import METHODS, TOY, assert_same_tensors, run, stages, tensors
+from tests.support import (
+    METHODS,
+    ROOT,
+    TOY,
+    assert_same_run,
+    assert_same_tensors,
+    run,
+    stages,
+    tensors,
+)
+from tests.support.own_code import save_module
 from tests.support.own_problem import LANGUAGE, VOCABULARY
+from tests.support.trainers import MLP, interrupt
 
 CONVNET = (*TOY, "model._target_=tests.support.toy_convnet", "~model.width", "~model.init")
 
@@ -99,3 +111,21 @@ def test_the_file_lists_every_argument_with_the_librarys_default(name):
     assert list(section) == ["_target_", *parameters]
     different = {key for key, each in parameters.items() if section[key] != each.default}
     assert different <= {"sparsity"} | ({"init"} if name == "edge_popup" else set())
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ("method._target_=my_parts.steady",),
+        ("method=rigl", "method.pattern=my_parts.FanOut", "method.budget=my_parts.DenserEarly"),
+    ],
+)
+def test_the_manuals_own_parts_hold_and_resume(overrides, own_code, monkeypatch):
+    page = (ROOT / "docs/methods.md").read_text(encoding="utf-8")
+    save_module("my_parts.py", re.search(r"# my_parts\.py.*?(?=```)", page, re.DOTALL)[0])
+    overrides = (*MLP, *overrides, "method.sparsity=0.5")
+    assert interrupt(monkeypatch, overrides, 10) > 0
+    assert_same_run(run(*overrides), run(*overrides, out="whole"))
+    mask = tensors("out", kind="masks")["fc1.weight"]
+    assert mask.float().mean() == pytest.approx(0.5, abs=0.02)
+    assert (len(mask.sum(0).unique()) == 1) == ("method=rigl" in overrides)
