@@ -10,7 +10,8 @@ optim:
   lr: 0.01
 
 train:
-  steps: 400
+  steps: 500
+  batch_size: 16
   eval_every: 100%
 
 lottery:

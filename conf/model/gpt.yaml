@@ -2,7 +2,7 @@ defaults:
   - override /optim@_global_.optim: adamw
 
 _target_: sparsetrain.models.gpt
-depth: 2
+layers: 2
 features: 64
 heads: 4
 width: 1.0 # Scales the features.

@@ -2,7 +2,7 @@ defaults:
   - override /optim@_global_.optim: adamw
 
 _target_: sparsetrain.models.vit
-depth: 4
+layers: 4
 features: 64
 heads: 4
 patch: 4

@@ -14,6 +14,7 @@ LARGEST = {
     "lottery.rounds": 1_000,
     "instability.points": 10_000,
     "model.depth": 2_000,
+    "model.layers": 2_000,
     "model.width": 10_000,
     "model.features": 100_000,
     "data.length": 10**7,

@@ -16,7 +16,7 @@ def gpt(
     input_shape: tuple[int, ...] = (64,),
     classes: int = 65,
     *,
-    depth: int = 2,
+    layers: int = 2,
     features: int = 64,
     heads: int = 4,
     width: float = 1.0,
@@ -29,7 +29,7 @@ def gpt(
     if len(input_shape) != 1:
         raise UsageError("model=gpt needs tokens, such as those of data=tiny_shakespeare.")
     return _initialised(
-        GPT(input_shape[0], classes, _blocks(depth, features, heads, width, dropout, True))
+        GPT(input_shape[0], classes, _blocks(layers, features, heads, width, dropout, True))
     )
 
 
@@ -37,7 +37,7 @@ def vit(
     input_shape: Shape = (3, 32, 32),
     classes: int = 10,
     *,
-    depth: int = 4,
+    layers: int = 4,
     features: int = 64,
     heads: int = 4,
     patch: int = 4,
@@ -50,7 +50,7 @@ def vit(
     if patch < 1 or any(side % patch for side in input_shape[1:]):
         sides = "×".join(map(str, input_shape[1:]))
         raise UsageError(f"model.patch={patch} does not divide images of {sides} pixels.")
-    blocks = _blocks(depth, features, heads, width, dropout, False)
+    blocks = _blocks(layers, features, heads, width, dropout, False)
     return _initialised(ViT(input_shape, classes, patch, blocks))
 
 
@@ -126,16 +126,16 @@ class ViT(nn.Module):
 
 
 def _blocks(
-    depth: int, features: int, heads: int, width: float, dropout: float, is_causal: bool
+    layers: int, features: int, heads: int, width: float, dropout: float, is_causal: bool
 ) -> list[Block]:
     """`width` scales each head, so that the features stay a multiple of the heads."""
-    check_at_least("model.depth", depth, 1)
+    check_at_least("model.layers", layers, 1)
     check_at_least("model.heads", heads, 1)
     check_fraction("model.dropout", dropout)
     if features < heads or features % heads:
         raise UsageError(f"model.features={features} must be a multiple of model.heads={heads}.")
     features = heads * scaled(features // heads, width)
-    return [Block(features, heads, dropout, is_causal) for _ in range(depth)]
+    return [Block(features, heads, dropout, is_causal) for _ in range(layers)]
 
 
 def _initialised(model: GPT | ViT) -> nn.Module:

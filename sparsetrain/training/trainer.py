@@ -112,7 +112,7 @@ class Trainer:
             backend=choose_backend(device, settings),
         )
         self._engine = engine_of(self.sparsifier)
-        self._updater.note_base_rates()
+        self._updater.note_parameters()
         self._factor = recipe.rates(self.timeline)
         self._average_start = self.timeline.steps(settings.average_start, "train.average_start")
         self._average = None
@@ -283,8 +283,7 @@ class Trainer:
             with nullcontext() if is_last or self._parallel is None else self._parallel.no_sync():
                 loss = (self._parallel or self._objective.forward)(self.forward, batch)
                 # DDP takes the mean over ranks, whose shares of the count may differ.
-                share = loss * (ranks.world_size() / count)
-                (share if self.scaler is None else self.scaler.scale(share)).backward()
+                self._updater.backward(loss, ranks.world_size() / count)
             sums.append(loss.detach().float())
         return sums[0] if len(sums) == 1 else torch.stack(sums).sum()
 

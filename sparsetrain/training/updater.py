@@ -45,22 +45,29 @@ class Updater:
                 "optimizer that needs no closure. Use bf16."
             )
         self.lr = float(self._groups()[0].get("lr") or 0) if recipe.lr is None else recipe.lr
-        self._base_rates: list[float | None] = []
+        self.note_parameters()
 
     def set_rates(self, factor: float) -> None:
         for group, rate in zip(self._groups(), self._base_rates, strict=True):
             if rate is not None:  # Some optimizers work out their own.
                 group["lr"] = rate * factor
 
-    def note_base_rates(self) -> None:
-        """Call it once the method has added its own groups of parameters."""
+    def note_parameters(self) -> None:
+        """Call it again once the method has added parameters of its own."""
+        self._parameters = list(self._model.parameters())
         self._base_rates = [group.get("lr") for group in self._groups()]
 
     def zero_grad(self) -> None:
-        if self._is_ours:
-            self.optimizers[0].zero_grad()
-        else:  # A factory may leave out parameters, whose gradients would pile up.
-            self._model.zero_grad()
+        """Also of the parameters that no optimizer holds, whose gradients would pile up."""
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def backward(self, summed_loss: Tensor, share: float) -> None:
+        """Add the gradient of `share` times the loss."""
+        if self.scaler is not None:
+            self.scaler.scale(summed_loss * share).backward()
+        else:  # As the starting gradient, the share costs no step in the graph.
+            summed_loss.backward(torch.full_like(summed_loss, share))
 
     def unscale(self) -> None:
         if self.scaler is not None:
@@ -125,4 +132,4 @@ class Updater:
 
     def _clip(self) -> None:
         if self._clip_norm is not None:
-            nn.utils.clip_grad_norm_(self._model.parameters(), self._clip_norm)
+            nn.utils.clip_grad_norm_(self._parameters, self._clip_norm)

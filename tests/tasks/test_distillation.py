@@ -189,4 +189,4 @@ def test_blocks_are_found():
     assert block_names(models.lenet_300_100()) == ["fc1", "fc2"]
     assert block_names(language_model("gpt2")) == ["transformer.h.0", "transformer.h.1"]
     assert block_names(language_model("llama")) == ["model.layers.0", "model.layers.1"]
-    assert block_names(models.vit(depth=2), "blocks.*") == ["blocks.0", "blocks.1"]
+    assert block_names(models.vit(layers=2), "blocks.*") == ["blocks.0", "blocks.1"]

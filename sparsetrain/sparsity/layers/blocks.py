@@ -8,6 +8,8 @@ from torch import nn
 from sparsetrain.errors import UsageError, suggest
 from sparsetrain.sparsity.layers.names import find_slots
 
+_LISTS = (nn.ModuleList, nn.Sequential)
+
 
 def block_names(model: nn.Module, globs: str | Sequence[str] | None = None) -> list[str]:
     """The modules that the globs name or, without any, the blocks that the model's lists hold.
@@ -28,11 +30,15 @@ def block_names(model: nn.Module, globs: str | Sequence[str] | None = None) -> l
 
 
 def _listed_blocks(module: nn.Module, prefix: str) -> Iterator[str]:
-    is_list = isinstance(module, nn.ModuleList | nn.Sequential)
+    is_list = isinstance(module, _LISTS)
     for name, child in module.named_children():
         inside = list(_listed_blocks(child, f"{prefix}{name}."))
         layers = sum(slot.is_layer_weight for slot in find_slots(child).values())
-        if inside:
+        # The unlike parts of one block may be in a list too, as those of T5 are.
+        kinds = {
+            type(child.get_submodule(each.removeprefix(f"{prefix}{name}."))) for each in inside
+        }
+        if inside and (len(kinds) == 1 or not is_list or isinstance(child, _LISTS)):
             yield from inside
         elif is_list and layers > 1 and not isinstance(child, nn.ModuleList):
             yield prefix + name
