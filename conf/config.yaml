@@ -46,7 +46,9 @@ train:
   weight_average: null # A decay such as 0.999, or uniform.
   average_start: 0
   bn_batches: 0 # Re-estimate BatchNorm statistics on this many batches before evaluating.
-  score_examples: null # Examples for SNIP and GraSP. By default, one batch.
+  score_examples: null # Examples for SNIP, GraSP and OBD. By default, one batch.
+  calibration_examples: 128 # Training examples for Wanda, SparseGPT and OWL.
+  calibration_order: random # Or first, for those at the start of the training split.
   validate_every: null # Such as 100it: also record the step of the lowest validation loss.
   precision: fp32 # bf16 or fp16 for autocast.
   # The rest may change when a run is resumed.

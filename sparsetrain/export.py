@@ -16,6 +16,8 @@ from sparsetrain.deploy import measured_formats
 from sparsetrain.deploy.measured_formats import Export
 from sparsetrain.errors import UsageError
 from sparsetrain.records.identity import Config
+from sparsetrain.records.pretrained_folder import write_pretrained_folder
+from sparsetrain.sparsity.masking.baking import bake
 
 _LARGEST_BATCH = 100_000
 
@@ -26,13 +28,24 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _export(arguments: argparse.Namespace) -> int:
-    if not 1 <= arguments.batch_size <= _LARGEST_BATCH:
+    if arguments.batch_size is not None and not 1 <= arguments.batch_size <= _LARGEST_BATCH:
         raise UsageError(f"--batch-size must be at least 1, and at most {_LARGEST_BATCH:,}.")
     console = make_console()
     stage = load_stage(arguments.run, arguments.stage, arguments.allow_import)
     folder = (arguments.out or arguments.run / "exports" / stage.name).expanduser()
-    inputs = _random_inputs(stage.inputs, arguments.batch_size)
-    formats = dict.fromkeys(arguments.format or measured_formats.FORMATS)
+    is_hf = hasattr(stage.model, "save_pretrained")
+    formats = dict.fromkeys(
+        arguments.format or [*measured_formats.FORMATS, *(["hf"] if is_hf else [])]
+    )
+    if "hf" in formats:
+        if not is_hf:
+            raise UsageError("--format hf is for a run of model=hf.")
+        del formats["hf"]
+        write_pretrained_folder(bake(stage.model), stage.config, folder)
+        console.print(f"from_pretrained loads {stage.name} from {folder}")
+        if not formats:
+            return 0
+    inputs = _random_inputs(stage.config["inputs"], arguments.batch_size)
     source = measured_formats.Source(stage.model, inputs, stage.architecture, folder, formats)
     source.check_folder()
     exports = [("dense", measured_formats.dense(source))]
@@ -57,8 +70,9 @@ def _export(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _random_inputs(recorded: Config, count: int) -> torch.Tensor:
-    shape, kind = (count, *recorded["input_shape"]), recorded.get("input_kind", "images")
+def _random_inputs(recorded: Config, count: int | None) -> torch.Tensor:
+    kind = recorded.get("input_kind", "images")
+    shape = (count or (1 if kind == "tokens" else 128), *recorded["input_shape"])
     if kind == "other":
         raise UsageError(
             "This run's model does not take one tensor, so it cannot be timed here. In Python, "
@@ -105,10 +119,15 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("run", type=Path, metavar="RUN", help="a run folder")
     parser.add_argument("--stage", help="by default the last of the main line")
     parser.add_argument(
-        "--format", nargs="+", choices=measured_formats.FORMATS, help="by default all that apply"
+        "--format",
+        nargs="+",
+        choices=[*measured_formats.FORMATS, "hf"],
+        help="by default all that apply",
     )
     parser.add_argument("--out", type=Path, help="by default RUN/exports/STAGE")
-    parser.add_argument("--batch-size", type=int, default=128, help="for the latency")
+    parser.add_argument(
+        "--batch-size", type=int, help="for the latency; by default 128, or one window of text"
+    )
     parser.add_argument(
         "--allow-import", action="store_true", help="build a model that is not ours"
     )

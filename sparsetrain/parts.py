@@ -2,6 +2,7 @@
 
 from sparsetrain.sparsity.masking.mask import LatentMask, straight_through
 from sparsetrain.sparsity.parts.budgets import Budget
+from sparsetrain.sparsity.parts.fitted_budgets import Owl
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.network import Network
 from sparsetrain.sparsity.parts.patterns import Pattern
@@ -9,7 +10,7 @@ from sparsetrain.sparsity.parts.regrowth import Regrow
 from sparsetrain.sparsity.parts.rules import GradientRule, StraightThrough, WiderSet
 from sparsetrain.sparsity.parts.schedulers import Prune, PruningScheduler
 from sparsetrain.sparsity.parts.schedules import Alternating, Cosine, Cubic, Once, Schedule
-from sparsetrain.sparsity.parts.scores import uses_gradients
+from sparsetrain.sparsity.parts.scores import uses_gradients, uses_initial_weights
 
 __all__ = [
     "Alternating",
@@ -21,6 +22,7 @@ __all__ = [
     "Method",
     "Network",
     "Once",
+    "Owl",
     "Pattern",
     "Prune",
     "PruningScheduler",
@@ -30,4 +32,5 @@ __all__ = [
     "WiderSet",
     "straight_through",
     "uses_gradients",
+    "uses_initial_weights",
 ]

@@ -129,6 +129,20 @@ def overrides_forward(kind: type[nn.Module], stock: type[nn.Module]) -> bool:
     return any(getattr(kind, name, None) is not getattr(stock, name, None) for name in names)
 
 
+def convolve(layer: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+    """A convolution layer's operation, with its padding and stride, on another weight."""
+    output: Tensor = layer._conv_forward(inputs, weight, None)
+    return output
+
+
+def remove_forward_hooks_of(module: nn.Module, owner: object) -> None:
+    """Remove the hooks that are methods of `owner`. In a copy of a model they have no handle."""
+    for key, hook in list(module._forward_hooks.items()):
+        if getattr(hook, "__self__", None) is owner:
+            del module._forward_hooks[key]
+            module._forward_hooks_with_kwargs.pop(key, None)
+
+
 def ddp_exclusions(model: nn.Module) -> list[str]:
     """The names of the tensors that a DDP which wraps `model` later will leave alone."""
     return list(vars(model).get(_DDP_EXCLUSIONS, ()))

@@ -22,7 +22,7 @@ SMALL = ["train.steps=40", "wandb.mode=disabled"]
 
 def commands(block):
     pattern = r"(?:-m sparsetrain\.|scripts/(?=run))(\w+)(.*)"
-    for name, arguments in re.findall(pattern, block.replace("\\\n", "")):
+    for name, arguments in re.findall(pattern, block.replace("\\\n", "").replace("&&", "\n")):
         yield name, shlex.split(arguments, comments=True)
 
 
@@ -38,6 +38,8 @@ def run_small(name, arguments):
 
 
 def check_configs(name, arguments):
+    if name == "export":  # It has no config.
+        return
     if name == "reproduce":
         arguments[0] = f"+sweep=papers/{arguments[0]}"
     with composer() as configs:

@@ -9,3 +9,4 @@ end: 75%
 interval: null
 init: null
 seed_moments: false
+supar: false

@@ -8,3 +8,4 @@ end: 75%
 interval: null
 init: null
 seed_moments: false
+supar: false

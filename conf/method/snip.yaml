@@ -3,3 +3,4 @@ sparsity: ${implied_sparsity:${.pattern},0.9}
 budget: global
 pattern: unstructured
 init: null
+batch_norm: null

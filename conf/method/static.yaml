@@ -3,3 +3,4 @@ sparsity: ${implied_sparsity:${.pattern},0.9}
 budget: erk
 pattern: unstructured
 init: null
+supar: false

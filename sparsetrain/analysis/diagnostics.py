@@ -24,6 +24,7 @@ def structure_table(groups: Sequence[Group]) -> Table:
     columns = [
         *naming_columns(groups),
         Column("effective_sparsity", "effective sparsity (%)", ".2%"),
+        Column("effective_flops_share", "FLOPs after dead channels (× dense)", ".3f"),
         Column("dead_units", "dead units (%)", ".1%"),
         Column("ever_active", "ever active (%)", ".1%"),
         Column("collapsed_layers", "collapsed layers"),
@@ -32,6 +33,7 @@ def structure_table(groups: Sequence[Group]) -> Table:
         {
             **naming_cells(group),
             "effective_sparsity": group.stat("effective_sparsity"),
+            "effective_flops_share": _effective_flops_share(group),
             "dead_units": _dead_share(group),
             "ever_active": group.stat("ever_active"),
             "collapsed_layers": _collapsed(group),
@@ -120,6 +122,11 @@ def _dead_share(group: Group) -> Stat | None:
         if traced := [each for each in result.get("layers", {}).values() if "dead_units" in each]:
             shares.append(sum(t["dead_units"] for t in traced) / sum(t["units"] for t in traced))
     return Stat.of(shares) if shares else None
+
+
+def _effective_flops_share(group: Group) -> float | None:
+    live, dense = (mean(group, f"{kind}_inference_flops") for kind in ("effective", "dense"))
+    return live / dense if live is not None and dense else None
 
 
 def _collapsed(group: Group) -> str:

@@ -15,6 +15,7 @@ from sparsetrain.analysis import (
     callback_views,
     diagnostics,
     profiles,
+    scan_views,
     table_formats,
     tables,
     tradeoffs,
@@ -30,8 +31,8 @@ from sparsetrain.records.run_folder import RunFolder
 from sparsetrain.records.saved_measures import by_recorded_key
 from sparsetrain.tasks.measures import Measure
 
-_FIGURES = ("sparsity", "flops", "interpolation", "training", "layers", "callbacks")
-_SHEETS = ("results", "seeds", "structure", "overlap", "classes", "callbacks")
+_FIGURES = ("sparsity", "flops", "interpolation", "training", "layers", "callbacks", "scan")
+_SHEETS = ("results", "seeds", "structure", "overlap", "classes", "callbacks", "scan")
 #: One of these that an earlier report wrote, and this one lacks, would pass for current.
 _PAPER_FILES = (
     *(f"report/{name}.{suffix}" for name in _FIGURES for suffix in ("png", "pdf")),
@@ -57,11 +58,16 @@ class RunsReport:
                     stacklevel=1,
                 )
         self.results = tables.results_table(self.groups, self._measure)
-        self.curve = tradeoffs.against_sparsity(self.groups, self._measure)
+        self.scan = scan_views.scan_table(self.groups, self._measure)
+        self._scan_plot = scan_views.scan_plot(self.groups, self._measure)
+        self._against_sparsity = tradeoffs.against_sparsity(self.groups, self._measure)
+        self.curve = self._scan_plot or self._against_sparsity
 
     def print(self, console: Console) -> None:
         if self.groups:
             table_formats.print_table(self.results, console)
+        if self.scan.rows:
+            table_formats.print_table(self.scan, console)
         if note := self._unfinished():
             console.print(note)
 
@@ -81,6 +87,7 @@ class RunsReport:
         """The report's files, by their paths in its folder."""
         groups = self.groups
         details = {
+            "scan": self.scan,
             "structure": diagnostics.structure_table(groups),
             "overlap": diagnostics.overlap_table(groups),
             "classes": diagnostics.classes_table(groups),
@@ -128,12 +135,19 @@ class RunsReport:
         return known[key]
 
     def _plots(self) -> list[Plot]:
-        groups = self.groups
-        compares = len({(repr(group.settings), group.results[0]["round"]) for group in groups}) > 1
+        groups, scans = self.groups, scan_views.scans_in(self.groups)
+        compares = (
+            len({(repr(g.settings), g.results[0]["round"]) for g in groups if g not in scans}) > 1
+        )
         is_logged = not self._measure.key.startswith("early_stop_")
         followed = self._measure if is_logged else None
         plots = [
-            *([self.curve, tradeoffs.against_flops(groups, self._measure)] if compares else []),
+            *(
+                [self._against_sparsity, tradeoffs.against_flops(groups, self._measure)]
+                if compares
+                else []
+            ),
+            self._scan_plot,
             profiles.interpolations(groups),
             profiles.training_curves(groups, self._runs, followed),
             profiles.layer_densities(groups),
@@ -161,5 +175,7 @@ def conclude_run(folder: RunFolder, console: Console) -> None:
     written = OwnFiles(folder.path).write(contents)
     table = report.results if run.kind.has_own_measures else tables.rounds_table(run)
     table_formats.print_table(table, console)
+    if report.scan.rows:
+        table_formats.print_table(report.scan, console)
     pages = f", {' and '.join(sorted(written))}" if written else ""
     console.print(f"The results{pages} are in {folder.path}")

@@ -55,6 +55,10 @@ def results_table(groups: Sequence[Group], measure: Measure) -> Table:
         "Mean ± standard deviation over seeds. FLOPs are theoretical, and those of training "
         "include the stages and runs that led to this one, but not what made a weights file."
     )
+    for protocol in dict.fromkeys(
+        _protocol_of(group) for group in groups if "calibration" in group.results[0]
+    ):
+        caption += f" {protocol}"
     if lower := [each.label for each in measures if not each.higher_is_better]:
         caption += f" Lower is better for: {', '.join(lower)}."
     return Table("Results", columns, rows, caption)
@@ -143,6 +147,16 @@ def naming_cells(group: Group) -> dict[str, Any]:
 def mean(group: Group, key: str) -> float | None:
     stat = group.stat(key)
     return None if stat is None else stat.mean
+
+
+def _protocol_of(group: Group) -> str:
+    result = group.results[0]
+    used, shape = result["calibration"], "×".join(map(str, result["calibration"]["input_shape"]))
+    chosen = "the first" if used["order"] == "first" else "a random"
+    return (
+        f"Calibration is on {chosen} {used['examples']:,} training examples of {used['data']}, of "
+        f"size {shape}, and scoring on {result['test_examples']:,} test examples."
+    )
 
 
 def _with_unit(key: str, title: str, measure: Measure) -> Column:

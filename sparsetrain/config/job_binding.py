@@ -14,7 +14,6 @@ from sparsetrain.experiments.config_keys import TopLevel
 from sparsetrain.experiments.fixed_masks import FixedMasks
 from sparsetrain.experiments.job import Job
 from sparsetrain.experiments.kinds import KINDS, Kind, kind_of, kinds_in
-from sparsetrain.experiments.lottery import NOT_ONE_SHOT
 from sparsetrain.experiments.pretrained import is_pretrained
 from sparsetrain.experiments.setting_up import SettingUp
 from sparsetrain.experiments.start_settings import StartSettings
@@ -95,8 +94,8 @@ def _check_top_level(config: dict[str, Any]) -> None:
             raise UsageError(f"The config needs {key!r}.")
     if len(kinds_in(config)) > 1:
         raise UsageError(
-            "A run is a lottery or an instability analysis, not both. For a ticket's instability, "
-            "set start.run to the lottery's folder and start.take=ticket."
+            "A run is a lottery or an instability analysis, not both, and a scan is neither. For a "
+            "ticket's instability, set start.run to the lottery's folder and start.take=ticket."
         )
 
 
@@ -113,15 +112,16 @@ def _check_starting_point(model: Section, start: StartSettings, is_pretrained: b
 
 
 def _method(section: Section, kind: Kind, untyped: list[str]) -> Method | Narrowing | FixedMasks:
-    if kind.has_rounds:
+    if kind.sparsity_from is not None:
+        keys, which_methods = kind.sparsity_from
         if section.get("sparsity") is not None:
             raise UsageError(
-                f"method.sparsity={section['sparsity']} would do nothing in the lottery. Its "
-                "sparsity follows from lottery.rate, a fraction such as 0.2, and lottery.rounds."
+                f"method.sparsity={section['sparsity']} would do nothing in the {kind.name}. Its "
+                f"sparsity follows from {keys}."
             )
         create = bind_target("method", section, own=["sparsity"], untyped=untyped)
         if "sparsity" not in inspect.signature(create).parameters:
-            raise UsageError(NOT_ONE_SHOT)
+            raise UsageError(which_methods)
         method = create(sparsity=0.5)  # Only its parts are used.
     else:
         method = bind_target("method", section, untyped=untyped)()

@@ -31,8 +31,7 @@ class SavedStage:
     name: str
     model: nn.Module
     """Masked, and in eval mode."""
-    inputs: Config
-    """What the run recorded of its data."""
+    config: Config
     architecture: dict[str, Any] | None
 
 
@@ -51,7 +50,7 @@ def load_stage(path: Path, stage: str | None, allow_import: bool) -> SavedStage:
             "arguments": build.keywords,
             "class_names": folder.class_names(),
         }
-    return SavedStage(stage, model, config["inputs"], architecture)
+    return SavedStage(stage, model, config, architecture)
 
 
 def stock_model(folder: RunFolder, stage: str, allow_import: bool, remedy: str) -> nn.Module:

@@ -27,6 +27,7 @@ def save_onnx(model: nn.Module, path: PathLike, example: Tensor) -> None:
         raise UsageError(INSTALL_ADVICE)
     target = free_path(path)
     plain, example = bake(model).cpu().eval(), example.cpu()
+    plain.register_forward_hook(lambda _, __, output: getattr(output, "logits", None))
     traced = torch.cat([example, example])  # A batch of one would be taken for a constant.
     logger = logging.getLogger("torch.onnx")
     level = logger.level

@@ -6,6 +6,7 @@ goes only if it is zero throughout its group, and no operation that we do not kn
 
 import inspect
 import operator
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,13 +16,16 @@ from torch import Tensor, fx, nn
 from torch.fx.passes.shape_prop import ShapeProp
 from torch.nn import functional
 
+from sparsetrain.deploy.mlp_width import remove_pruned_width, resize_linear
 from sparsetrain.errors import UsageError
-from sparsetrain.sparsity.layers.examples import as_arguments, tensors_in
+from sparsetrain.sparsity.layers.examples import as_arguments, run_example, tensors_in
+from sparsetrain.sparsity.layers.names import find_slots
+from sparsetrain.sparsity.layers.table import kind_of_weight
 from sparsetrain.sparsity.masking.baking import bake
 
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-RESIZABLE = (*_LAYERS, *_NORMS)
+_RESIZABLE = (*_LAYERS, *_NORMS)
 # These treat each channel by itself, and leave a zero channel zero.
 _CHANNELWISE = {
     *(nn.Identity, nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Hardswish, nn.Tanh),
@@ -68,16 +72,33 @@ class _Channels:
 
 @torch.no_grad()
 def shrink(model: nn.Module, example: Any) -> nn.Module:
-    """A copy of `model` in eval mode, of the same class, without its always-zero channels."""
+    """A copy of `model` in eval mode, of the same class, without its always-zero channels.
+
+    From a transformer it removes the pruned hidden units of each MLP. A warning names the layers
+    that keep pruned channels.
+    """
     plain = bake(model).eval()
-    args, keywords = as_arguments(example, plain)
-    inputs = inspect.signature(plain.forward).bind(*args, **keywords).args
-    expected = plain(*inputs)
+    expected = run_example(plain, example)
+    has_mlps = remove_pruned_width(plain, example)
     try:
         graph = fx.symbolic_trace(plain)
+        args, keywords = as_arguments(example, plain)
+        ShapeProp(graph).propagate(*inspect.signature(plain.forward).bind(*args, **keywords).args)
     except Exception as error:  # Tracing runs the user's forward pass on stand-ins.
-        raise UsageError(f"Shrinking needs a model that torch.fx can trace: {error}") from None
-    ShapeProp(graph).propagate(*inputs)
+        if not has_mlps:
+            raise UsageError(f"Shrinking needs a model that torch.fx can trace: {error}") from None
+    else:
+        _remove_zero_channels(graph)
+    try:
+        outputs = (list(tensors_in(each)) for each in (run_example(plain, example), expected))
+        torch.testing.assert_close(*outputs, rtol=1e-3, atol=1e-3)
+    except (RuntimeError, AssertionError) as error:
+        raise UsageError(f"The model's forward pass depends on its widths: {error}") from None
+    _warn_of_what_stays(plain)
+    return plain
+
+
+def _remove_zero_channels(graph: fx.GraphModule) -> None:
     for module, (read, written) in _channels_of_modules(graph).items():
         tensors = dict(module.state_dict())
         if written is not None:
@@ -85,17 +106,37 @@ def shrink(model: nn.Module, example: Any) -> nn.Module:
         if read is not None and isinstance(module, _LAYERS):
             tensors["weight"] = tensors["weight"][:, read.kept()]
         replace_tensors(module, tensors)
-    try:
-        torch.testing.assert_close(
-            *(list(tensors_in(o)) for o in (plain(*inputs), expected)), rtol=1e-3, atol=1e-3
+
+
+def _warn_of_what_stays(plain: nn.Module) -> None:
+    counts = {
+        name.removesuffix(".weight"): sum(
+            int((~rows.flatten(1).any(1)).sum())
+            for rows in slot.kind.layout.to_rows(slot.parameter)
         )
-    except (RuntimeError, AssertionError) as error:
-        raise UsageError(f"The model's forward pass depends on its widths: {error}") from None
-    return plain
+        for name, slot in find_slots(plain).items()
+        if slot.is_layer_weight and slot.kind.rowless is None
+    }
+    if left := [f"{name} ({count:,})" for name, count in counts.items() if count]:
+        more = f", and {len(left) - 8} more layers" if len(left) > 8 else ""
+        warnings.warn(
+            f"These keep pruned channels: {', '.join(left[:8])}{more}. Such a channel feeds a "
+            "residual sum, attention's heads, the model's output or an operation that depends on "
+            "the width, or it still has a bias.",
+            stacklevel=4,
+        )
+
+
+def is_resizable(module: nn.Module) -> bool:
+    kind = kind_of_weight(module, "weight")
+    return isinstance(module, _RESIZABLE) or (kind is not None and kind.layout.is_transposed)
 
 
 def replace_tensors(module: Any, tensors: Mapping[str, Tensor]) -> None:
     """Give a layer or a norm tensors of other widths."""
+    if isinstance(module, nn.Linear) or not isinstance(module, _RESIZABLE):
+        resize_linear(module, dict(tensors))
+        return
     for key, tensor in tensors.items():
         old = getattr(module, key)
         is_parameter = isinstance(old, nn.Parameter)
@@ -104,8 +145,6 @@ def replace_tensors(module: Any, tensors: Mapping[str, Tensor]) -> None:
         module.num_features = next(
             (len(t) for t in tensors.values() if t.dim()), module.num_features
         )
-    elif isinstance(module, nn.Linear):
-        module.out_features, module.in_features = module.weight.shape
     else:
         module.out_channels = len(module.weight)
         module.in_channels = module.weight.shape[1] * module.groups

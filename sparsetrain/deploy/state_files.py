@@ -5,7 +5,7 @@ import copy
 from torch import nn
 
 from sparsetrain.deploy.file_header import Architecture, PathLike, read_export, write_export
-from sparsetrain.deploy.shrinking import RESIZABLE, replace_tensors
+from sparsetrain.deploy.shrinking import is_resizable, replace_tensors
 from sparsetrain.errors import UsageError
 from sparsetrain.models.weights import load_weights
 from sparsetrain.sparsity.masking.baking import bake
@@ -30,7 +30,7 @@ def load_shrunk(path: PathLike, model: nn.Module | None = None) -> nn.Module:
     if differing := tensors.keys() ^ model.state_dict().keys():
         raise UsageError(f"{path} is for another architecture: see {sorted(differing)[0]!r}.")
     for name, module in model.named_modules():
-        if isinstance(module, RESIZABLE):
+        if is_resizable(module):
             own = {key: tensors[f"{name}.{key}".lstrip(".")] for key in module.state_dict()}
             replace_tensors(module, own)
     try:

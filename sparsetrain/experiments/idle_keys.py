@@ -22,6 +22,10 @@ def idle_keys(config: Config, method: object) -> list[str]:
         "train.score_examples does nothing: this method's scores use no examples.": (
             train["score_examples"] is not None and not uses_loss
         ),
+        "The calibration keys of train do nothing: this method needs no calibration.": (
+            (train["calibration_examples"], train["calibration_order"]) != (128, "random")
+            and not (isinstance(method, Method) and method.needs_calibration)
+        ),
         "method.explore does nothing without optim.weight_decay.": (
             config["method"].get("explore") is True and decay == 0
         ),

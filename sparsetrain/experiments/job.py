@@ -1,7 +1,7 @@
 """One run, with every section of its config checked and bound."""
 
 import warnings
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -37,7 +37,7 @@ DEFAULT_PARENT = Path("results/runs")
 #: What makes a first trainer quick to build on any machine, and hides no mistake in the config.
 _REHEARSAL: dict[str, Any] = {
     **{"precision": "fp32", "compile": False, "channels_last": False, "fused": False},
-    **{"backend": "masked", "score_examples": 2},
+    **{"backend": "masked", "score_examples": 2, "calibration_examples": 2},
 }
 
 
@@ -96,6 +96,7 @@ class Job:
     def rehearse(self, data: Dataset, parent: Path, thoroughly: bool) -> tuple[Claim, list[str]]:
         """Set up on the CPU, without training. Returns a claim in `parent`, and stage names."""
         bench = self.setting_up.workbench(data, torch.device("cpu")).with_settings(**_REHEARSAL)
+        bench = replace(bench, recipe=replace(bench.recipe, is_rehearsal=True))
         experiment = self._experiment(bench)
         if thoroughly:
             Intervals(self.recipe.settings, self.checkpoint, bench.timeline)

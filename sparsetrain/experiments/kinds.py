@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from typing import Any, Protocol
 
+from sparsetrain.experiments import lottery, scan
 from sparsetrain.experiments.instability import Instability, InstabilitySettings
-from sparsetrain.experiments.lottery import Lottery, LotterySettings
 from sparsetrain.experiments.single_run import SingleRun, SingleRunSettings
 from sparsetrain.experiments.stages import Experiment
 from sparsetrain.records.identity import Config
@@ -34,8 +34,10 @@ class Kind:
     settings: type[Any]
     #: Whether the config has a section of this name, which is what selects the kind.
     has_section: bool = True
-    #: Whether the experiment sets the sparsity round by round, so that the method has none.
+    #: Whether each stage of its main line is a round, whose masks come before its training.
     has_rounds: bool = False
+    #: If the experiment sets the method's sparsity: from which keys, and which methods it takes.
+    sparsity_from: tuple[str, str] | None = None
     #: Whether its stages record more than the task's measures, which its table must show.
     has_own_measures: bool = False
 
@@ -49,7 +51,19 @@ class Kind:
 SINGLE_RUN = Kind("train", SingleRun, SingleRunSettings, has_section=False)
 KINDS = (
     SINGLE_RUN,
-    Kind("lottery", Lottery, LotterySettings, has_rounds=True),
+    Kind(
+        "lottery",
+        lottery.Lottery,
+        lottery.LotterySettings,
+        has_rounds=True,
+        sparsity_from=(
+            "lottery.rate, a fraction such as 0.2, and lottery.rounds",
+            lottery.NOT_ONE_SHOT,
+        ),
+    ),
+    Kind(
+        "scan", scan.Scan, scan.ScanSettings, sparsity_from=("scan.sparsities", scan.NOT_ONE_SHOT)
+    ),
     Kind("instability", Instability, InstabilitySettings, has_own_measures=True),
 )
 

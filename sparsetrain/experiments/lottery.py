@@ -40,12 +40,12 @@ from sparsetrain.sparsity.parts.network import Network
 from sparsetrain.sparsity.parts.patterns import NOfM
 from sparsetrain.sparsity.parts.schedulers import Prune
 from sparsetrain.training.learning_rates import RateSchedule
-from sparsetrain.training.scoring import scoring_loss
+from sparsetrain.training.scoring import Scoring
 from sparsetrain.training.trainer import Trainer
 
 NOT_ONE_SHOT = (
     "The lottery takes its score, budget and pattern from a one-shot method: magnitude, lamp, "
-    "random, snip, grasp or synflow, without at= or init=. For other methods use +exp=train."
+    "random, snip, grasp, synflow or obd, without at= or init=. For others use +exp=train."
 )
 
 
@@ -180,7 +180,10 @@ class Lottery:
         if control is None:
             trained = runner.load(stage_name(round - 1), "weights")
             before = self._masks(runner, round - 1)
-            masks = self._pruned(self._bench.model_with(trained), before, round)
+            initial = (
+                runner.load(stage_name(0), "rewind") if self._prune.uses_initial_weights else {}
+            )
+            masks = self._pruned(self._bench.model_with(trained), before, round, initial)
             if all(torch.equal(masks[name].cpu(), before[name]) for name in before):
                 reason = f"At lottery.rate={self._settings.rate}, round {round} removes no weight"
                 # One such round still shows what retraining alone does.
@@ -216,7 +219,9 @@ class Lottery:
             n: saved.get(n, torch.ones(size, dtype=torch.bool)) for n, size in self._sizes.items()
         }
 
-    def _pruned(self, trained: nn.Module, masks: Masks, round: int) -> Masks:
+    def _pruned(
+        self, trained: nn.Module, masks: Masks, round: int, initial: Mapping[str, Tensor]
+    ) -> Masks:
         """The next round's masks, from the trained weights that are still kept."""
         bench = self._bench
         tensors = named_tensors(trained.to(bench.device))
@@ -226,9 +231,10 @@ class Lottery:
             {name: mask.to(bench.device) for name, mask in masks.items()},
             seed=bench.seed,
             step=round,
-            loss=scoring_loss(bench.data, bench.task, bench.recipe.settings, bench.seed),
+            loss=Scoring(bench.data, bench.task, bench.recipe.settings, bench.seed),
             example=bench.task.example(),
             layouts=self._layouts,
+            initial_weights={name: initial[name] for name in masks if name in initial},
         )
         view = rows.by_rows(network)
         pruned = self._prune.prune_to(view, self._quotas(view.masks))
@@ -272,7 +278,10 @@ class Lottery:
         masks = {name: torch.ones(size, dtype=torch.bool) for name, size in self._sizes.items()}
         masks |= self._allowed
         if self._settings.rounds:
-            masks = {name: mask.cpu() for name, mask in self._pruned(model, masks, 1).items()}
+            masks = {
+                name: mask.cpu()
+                for name, mask in self._pruned(model, masks, 1, named_tensors(model)).items()
+            }
             for control in self._settings.controls:
                 CONTROLS[control](
                     Ticket({}, masks, self._prune.pattern, 1, self._allowed, self._layouts),
@@ -281,7 +290,7 @@ class Lottery:
 
 
 def _one_shot_scheduler(method: object, settings: LotterySettings) -> Prune:
-    if not isinstance(method, Method) or method.init or not method.is_one_shot:
+    if not isinstance(method, Method) or method.sets_initial_values or not method.is_one_shot:
         raise UsageError(NOT_ONE_SHOT)
     prune, *others = method.schedulers
     if others or not isinstance(prune, Prune) or prune.uses_gradients:

@@ -80,6 +80,7 @@ class StageLog:
             **trainer.details,
             **(self._stage.measure(trainer) if self._stage.measure else {}),
             **({"callbacks": trainer.callbacks.latest} if trainer.callbacks else {}),
+            **({"calibration": trainer.scoring.protocol()} if trainer.is_calibrated else {}),
             **self._stopwatch.result(),
         }
         weights = trainer.result().state_dict()
@@ -136,6 +137,7 @@ class StageLog:
             },
             **self._early_stop.result(),
             "dense_inference_flops": round(report.dense_flops or 0),
+            "effective_inference_flops": report.effective_flops and round(report.effective_flops),
             INHERITED_FLOPS: self._recorder.history.flops,
             "steps": trainer.step - trainer.start,
             "total_steps": row["total_step"],

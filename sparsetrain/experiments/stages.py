@@ -46,6 +46,12 @@ class StageRunner:
     def skip(self, stages: Sequence[str], reason: str) -> None:
         ranks.on_main(lambda: self._recorder.skip(stages, reason))
 
+    def after_point(self, label: str, scores: Result) -> None:
+        """For a long measurement: show one of its points, and stop if a signal has come."""
+        ranks.on_main(lambda: self._recorder.show_point(label, scores))
+        if signal := self._interruptions.agree()[0]:
+            raise Interrupted(signal)
+
     def load(self, stage: str, kind: str) -> dict[str, Tensor]:
         """A finished stage's `weights`, `masks` or `rewind` tensors."""
         return ranks.on_main(lambda: self._folder.load_tensors(stage, kind))
@@ -84,6 +90,8 @@ class StageRunner:
                     saved_at = time.monotonic()
                 if signal:
                     raise Interrupted(signal)
+            if stage.measure is not None and trainer.end > trainer.start:
+                self._save(checkpoints, trainer, stopwatch)  # The measurement may be stopped.
             result = log.finish()
             ranks.on_main(checkpoints.clear)
             if signal := self._interruptions.agree()[0]:

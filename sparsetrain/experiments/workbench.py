@@ -79,6 +79,11 @@ class Workbench:
         """The method that trains from the starting point, whose masks it must keep."""
         if method.init is not None and self.given_weights is not None:
             raise UsageError("method.init would overwrite the given weights. Set method.init=null.")
+        if method.sets_initial_values and self.given_weights is not None:
+            raise UsageError(
+                "method.supar and method.initial_scale are for training from scratch, and would "
+                "spoil the given weights."
+            )
         if not self.given_masks:
             return method
         return (

@@ -96,6 +96,16 @@ def preprocessing(name: str) -> Preprocessing | None:
     return Preprocessing(size, resize, interpolation, tuple(mean), tuple(std), squashes)
 
 
+def save_with_companion(model: Any, folder: str, source: str | None, is_text: bool) -> None:
+    """Save a model, and the tokenizer or the image processor of `source` if it has one."""
+    source = None if source == "bytes" else source
+    with _library(source or "the model") as (transformers, address):
+        model.save_pretrained(folder)
+        if source is not None and (is_text or preprocessing(source) is not None):
+            loader = transformers.AutoTokenizer if is_text else transformers.AutoImageProcessor
+            loader.from_pretrained(address, trust_remote_code=False).save_pretrained(folder)
+
+
 def config_checksum(name: str) -> str:
     """Of the file that describes the model, which may change under the same name."""
     with _library(name) as (transformers, address):

@@ -35,7 +35,14 @@ _CIRCUMSTANCES = [key for key, role in roles_in({}).items() if not role.in_ident
 #: Keys that say where and how fast a paper runs, and not what is run.
 _HARMLESS = tuple(
     key
-    for key in (*_CIRCUMSTANCES, "launcher", "hydra/launcher", "hydra.launcher")
+    for key in (
+        *_CIRCUMSTANCES,
+        "data.train",
+        "data.test",
+        "launcher",
+        "hydra/launcher",
+        "hydra.launcher",
+    )
     if not key.startswith(
         (
             "start.",
@@ -84,7 +91,7 @@ def from_runs(name: str, paper: Paper, overrides: Sequence[str], sweep: Sweep) -
             numbers = {key: result[key] for key in measures if result.get(key) is not None}
             values.append(_described(job.overrides, stage, run.seed) | numbers)
             if paper.test_examples not in (None, tested := result["test_examples"]):
-                changes.append(f"{tested:,} of {paper.test_examples:,} test images")
+                changes.append(f"{tested:,} of {paper.test_examples:,} test examples")
     runs = sweep.runs()
     environments = {repr(run.config["environment"]): run.config["environment"] for run in runs}
     changes = list(dict.fromkeys(changes))

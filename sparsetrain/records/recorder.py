@@ -56,7 +56,8 @@ class Recorder:
 
     def begin_stage(self, name: str, start: int, step: int, end: int) -> None:
         """The first stage to get this far has a sound config, and so makes the folder a run."""
-        self._opened_log((name, step if step > start else -1))
+        # A checkpoint at the last step comes before the stage's last row.
+        self._opened_log((name, min(step, end - 1) if step > start else -1))
         self._display = self._display or ProgressDisplay(
             self._console, self._steps_to_do, self._tested[0]
         )
@@ -72,6 +73,11 @@ class Recorder:
         self._mirror.log(log.count - 1, row)
         if self._display is not None:
             self._display.show(row)
+
+    def show_point(self, label: str, scores: Row) -> None:
+        leading = self._tested[0]
+        value = f"{scores[leading.key]:{leading.format}}" if leading.key in scores else "not finite"
+        self._console.print(f"{label}: {leading.label} {value}")
 
     def skip(self, stages: Sequence[str], reason: str) -> None:
         """Record that planned stages will never be needed, so that the run can finish."""

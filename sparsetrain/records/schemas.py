@@ -79,6 +79,20 @@ class _Interpolation(_Strict):
     train_error: list[float] = pydantic.Field(min_length=2)
 
 
+class _Point(_Strict):
+    layer: str | None
+    target: _Share
+    sparsity: _Share
+    inference_flops: _Cost
+
+
+class _Calibration(_Strict):
+    data: str
+    examples: int
+    order: str
+    input_shape: list[int]
+
+
 class _OfAStage(_Strict):
     round: int
     control: str | None
@@ -100,6 +114,9 @@ class StageResult(_OfAStage):
     empty_layers: list[str] = []
     layers: dict[str, _Layer] = {}
     interpolation: _Interpolation | None = None
+    scan: list[_Point] = []
+    calibration: _Calibration | None = None
+    effective_inference_flops: _Cost | None = None
 
     @pydantic.model_validator(mode="wrap")
     @classmethod

@@ -81,7 +81,12 @@ def _check_kinds(optimizers: list[Optimizer], method: Method) -> None:
             "LBFGS keeps a history over all weights, which a mask update would invalidate. "
             "Use it with fixed or one-shot masks, or choose another optimizer."
         )
-    if method.seed_moments and optimizers and all(isinstance(each, SGD) for each in optimizers):
+    is_sgd = bool(optimizers) and all(isinstance(each, SGD) for each in optimizers)
+    if method.supar and is_sgd:
+        raise UsageError("supar's rates are derived for Adam, and are wrong for SGD.")
+    if method.rule.needs_adam and is_sgd:
+        warnings.warn("Under SGD this method's variances hardly move. Use Adam.", stacklevel=1)
+    if method.seed_moments and is_sgd:
         warnings.warn(
             "seed_moments does nothing under SGD, which has no second moments.", stacklevel=1
         )

@@ -1,4 +1,4 @@
-"""Working out a method's first masks. Nothing here changes the model, so errors cost nothing."""
+"""Working out a method's first masks. Errors here leave the model as it was."""
 
 import copy
 import warnings
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError
 from sparsetrain.seeds import seeded_generator
+from sparsetrain.sparsity.calibration.passes import Calibration
 from sparsetrain.sparsity.inspection.ends import layer_order
 from sparsetrain.sparsity.layers.names import (
     Masks,
@@ -31,7 +32,7 @@ from sparsetrain.sparsity.layers.targets import (
     warn_of_dense_matrices,
 )
 from sparsetrain.sparsity.masking.channels import channel_followers
-from sparsetrain.sparsity.masking.mask import Mask
+from sparsetrain.sparsity.masking.mask import LatentMask, Mask
 from sparsetrain.sparsity.parts.bounds import check_suits_pattern
 from sparsetrain.sparsity.parts.budgets import ByHand
 from sparsetrain.sparsity.parts.method import Method
@@ -54,6 +55,8 @@ class Setup:
     followers: dict[str, str]
     """Tensors that are pruned with another's channels, each with that one's name."""
     redrawn: dict[str, Tensor]
+    step_factors: dict[str, float]
+    """What each weight's optimizer steps are multiplied by, under SuPar."""
 
 
 def set_up(
@@ -66,12 +69,18 @@ def set_up(
     seed: int,
     loss: Loss | None,
     example: Any,
+    calibration: Calibration | None = None,
+    training_examples: int | None = None,
 ) -> Setup:
     check_parallelism(model)
     model = unwrap(model)
     is_sharding = reshard(model)
     if is_sharding:
         check_works_on_shards(method)
+    if calibration is not None and not method.needs_calibration:
+        raise UsageError(
+            "calibration= does nothing here. It is for wanda, sparsegpt and the owl budget."
+        )
     slots = find_slots(model)
     certain = names_an_end(include, exclude) or _asks_for_the_ends(method)
     layers = layer_order(model, slots, example, certain)
@@ -87,7 +96,7 @@ def set_up(
     elif any(isinstance(each, Fixed) for each in schedulers):
         names = _given_targets(model, slots, given, include, exclude, layers)
     else:
-        names = pattern_targets(model, method, include, exclude, layers)
+        names = pattern_targets(model, method, include, exclude, layers, example)
     for name in names:
         check_maskable(name, slots[name])
     followers = followers_of(model, method, names, example)
@@ -105,6 +114,7 @@ def set_up(
         for name, weight in weights.items()
     }
     masks = {name: each.mask for name, each in parametrizations.items()} | allowed
+    keeps_initial = any(scheduler.uses_initial_weights for scheduler in schedulers)
     network = Network(
         model,
         gathering(weights),
@@ -119,6 +129,10 @@ def set_up(
         is_sharded=is_sharding,
         layouts=layouts_of(method, {name: slots[name] for name in names}),
         allowed=allowed,
+        initial_weights={n: w.clone() for n, w in weights.items() if keeps_initial},
+        followers=followers,
+        calibration=calibration,
+        training_examples=training_examples,
     )
     check_suits_pattern(allowed, method.pattern, network.layouts)
     for scheduler in schedulers:
@@ -133,10 +147,25 @@ def set_up(
             network = replace(network, masks=gathering(masks))
     warn_of_empty_layers([name for name, m in masks.items() if m.numel() and not count_kept(m)])
     redrawn = {name: _redrawn(name, slots[name], method, network) for name in names if method.init}
+    densities = {n: max(count_kept(m), 1) / m.numel() for n, m in masks.items() if method.supar}
+    redrawn |= {name: weights[name] / density**0.5 for name, density in densities.items()}
+    for scheduler in schedulers:
+        redrawn |= scheduler.initial_values()
     # A method that keeps pruned values, or whose masks follow from them, must not find any there.
     redrawn |= {name: redrawn.get(name, weights[name]) * mask for name, mask in allowed.items()}
+    for name, latent in parametrizations.items():
+        if isinstance(latent, LatentMask):
+            latent.start(redrawn.get(name, weights[name]), masks[name], slots[name].kind.layout)
     kept_slots = {name: slots[name] for name in (*names, *followers, *held)}
-    return Setup(network, masks | held, schedulers, kept_slots, followers, redrawn)
+    return Setup(
+        network,
+        masks | held,
+        schedulers,
+        kept_slots,
+        followers,
+        redrawn,
+        {n: 1 / d for n, d in densities.items()},
+    )
 
 
 def check_works_on_shards(method: Method) -> None:
@@ -158,24 +187,40 @@ def warn_of_empty_layers(names: list[str]) -> None:
 
 
 def pattern_targets(
-    model: nn.Module, method: Method, include: Globs | None, exclude: Globs, layers: list[str]
+    model: nn.Module,
+    method: Method,
+    include: Globs | None,
+    exclude: Globs,
+    layers: list[str],
+    example: Any = None,
 ) -> list[str]:
-    """The selected tensors that can take the method's pattern. It warns of the others."""
+    """The selected tensors that can take the method and its pattern. It warns of the others."""
     slots = find_slots(model)
-    obstacles = {
-        name: method.pattern.obstacle(slots[name], name in layers[-1:])
-        for name in select_targets(model, slots, include, exclude, layers)
-    }
+    selected = select_targets(model, slots, include, exclude, layers)
+    if include is None and any(each.spares_language_head for each in method.schedulers):
+        selected = [name for name in selected if name != _language_head(slots, layers)]
+    obstacles = {n: method.pattern.obstacle(slots[n], n in layers[-1:]) for n in selected}
+    for scheduler in method.schedulers:
+        left = {n: slots[n].parameter for n, obstacle in obstacles.items() if obstacle is None}
+        obstacles |= scheduler.obstacles(Network(model, left, {}, example=example))
     names = [name for name, obstacle in obstacles.items() if obstacle is None]
     reasons = "; ".join(f"{name} ({why})" for name, why in obstacles.items() if why is not None)
     if not names:
-        raise UsageError(f"No tensor can take this pattern: {reasons}.")
+        raise UsageError(f"No tensor can take this pattern or method: {reasons}.")
     if reasons:
         warnings.warn(
             f"These cannot take the pattern and stay dense: {reasons}. Exclude them to say so.",
             stacklevel=2,
         )
     return names
+
+
+def _language_head(slots: Mapping[str, Slot], layers: list[str]) -> str | None:
+    """The output layer, if it has an output for each row of the model's largest embedding."""
+    vocabulary = max(
+        (len(slot.parameter) for slot in slots.values() if slot.is_embedding), default=0
+    )
+    return next((name for name in layers[-1:] if len(slots[name].parameter) == vocabulary), None)
 
 
 def followers_of(

@@ -64,6 +64,8 @@ class MaskEngine(StepListener):
         self._removed, self._is_first_step = False, True
         self._waiting: set[Optimizer] = set()
         self._hidden_groups = 0
+        self._penalties = [each for each in setup.schedulers if each.edits_gradients]
+        self._step_factors = setup.step_factors
         added = {
             setup.slots[name].parameter: parameters
             for name, mask in setup.network.parametrizations.items()
@@ -241,7 +243,8 @@ class MaskEngine(StepListener):
 
     def edits_gradients(self) -> bool:
         latent = self.mask_set.latent
-        return self._seeds_moments() or any(mask.edits_gradient for _, mask in latent)
+        edits = self._penalties or self._seeds_moments()
+        return bool(edits) or any(mask.edits_gradient for _, mask in latent)
 
     def begin(self, step: Step) -> None:
         if self._is_first_step:  # Frameworks shard, and replace layers, just before they train.
@@ -251,12 +254,16 @@ class MaskEngine(StepListener):
         for tensor, mask in self.mask_set.latent:
             if (held := mask.held()) is not None:
                 step.hold(tensor.parameter, held)
+        for name, factor in self._step_factors.items():
+            step.scale(self.tensors[name].parameter, factor)
 
     def edit_gradients(self, step: Step) -> None:
-        for tensor in self.tensors.values():
+        for name, tensor in self.tensors.items():
             parameter, mask = tensor.parameter, tensor.latent
             if parameter.grad is None or parameter not in step.groups:
                 continue
+            for penalty in self._penalties:
+                penalty.edit_gradient(name, parameter, tensor.parametrization, self.step)
             if mask is not None and mask.edits_gradient:
                 mask.edit_gradient(parameter.detach(), parameter.grad, step.groups[parameter])
             if self._seeds_moments():
@@ -357,7 +364,7 @@ class MaskEngine(StepListener):
 
     def _load_carried(self, carried: Carried) -> None:
         record, section = engine_state.record_of(carried), partial(engine_state.section_of, carried)
-        count = len(self._method.schedulers)
+        count = len(self.scheduling.scheduler_states())
         with self.in_use():
             self.scheduling.load(record, [section(f"scheduler {n}") for n in range(count)])
             if record["has_masks"]:

@@ -24,6 +24,8 @@ class Options:
     example: Any = None
     backend: str = "masked"
     process_group: Any = None
+    calibration: Any = None
+    training_examples: int | None = None
 
     def __post_init__(self) -> None:
         if self.backend not in ("masked", "sparse"):
@@ -31,6 +33,7 @@ class Options:
         for name, count, least in (
             ("total_steps", self.total_steps, 0),
             ("steps_per_epoch", self.steps_per_epoch, 1),
+            ("training_examples", self.training_examples, 1),
         ):
             if count is not None and not (count >= least and count == int(count)):
                 raise UsageError(

@@ -29,7 +29,7 @@ class MaskUpdate:
 class Scheduling:
     def __init__(self, masks: MaskSet, setup: Setup) -> None:
         self._masks, self._schedulers = masks, setup.schedulers
-        self._base = replace(setup.network, weights={}, masks={})
+        self._base = replace(setup.network, weights={}, masks={}, calibration=None)
         self.step = 0
         self.last_update: MaskUpdate | None = None
         self.armed = False
@@ -45,13 +45,17 @@ class Scheduling:
         }
 
     def scheduler_states(self) -> list[dict[str, Tensor]]:
-        return [scheduler.state_dict() for scheduler in self._schedulers]
+        """One for each, and after them the initial weights, if a score needs those."""
+        states = [scheduler.state_dict() for scheduler in self._schedulers]
+        return [*states, dict(initial)] if (initial := self._base.initial_weights) else states
 
     def load(self, record: Mapping[str, Any], states: Sequence[Mapping[str, Tensor]]) -> None:
         if [saved.keys() for saved in states] != [own.keys() for own in self.scheduler_states()]:
             raise UsageError("The state was saved under another method.")
-        for scheduler, saved in zip(self._schedulers, states, strict=True):
+        for scheduler, saved in zip(self._schedulers, states, strict=False):
             scheduler.load_state_dict(saved)
+        for name, initial in self._base.initial_weights.items():
+            initial.copy_(states[-1][name])
         self.step, self._postponed = record["step"], record["postponed"]
         self.last_update = record["last_update"] and MaskUpdate(**record["last_update"])
         self._base = replace(self._base, seed=record["seed"])
@@ -131,6 +135,9 @@ class Scheduling:
             masks=gathering({name: tensor.mask for name, tensor in targets}),
             step=step,
             gradients=gathering(gradients),
+            kept_gradients=gathering(
+                {n: g for n, t in targets if (g := t.parameter.grad) is not None}
+            ),
             is_sharded=self._masks.is_sharded,
         )
 

@@ -1,6 +1,8 @@
 """The one line that makes a model sparse, and the handle that it returns."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,6 +13,7 @@ from sparsetrain import ranks
 from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.attachment import Framework
+from sparsetrain.sparsity.calibration.passes import Calibration
 from sparsetrain.sparsity.first_masks import set_up
 from sparsetrain.sparsity.inspection.layer_report import Report
 from sparsetrain.sparsity.layers.names import Masks
@@ -106,6 +109,8 @@ def sparsify(
     example: Any = None,
     backend: str = "masked",
     process_group: Any = None,
+    calibration: Any = None,
+    training_examples: int | None = None,
 ) -> Sparsifier:
     """Mask `model` by `method`, and keep it so through every step of `optimizer`.
 
@@ -118,11 +123,15 @@ def sparsify(
         exclude: Globs of tensors to leave dense. `"first"` and `"last"` name those layers.
         seed: For random masks. By default, rank 0's `torch.initial_seed()`.
         scaler: Your GradScaler, so that captured gradients are unscaled.
-        loss: `loss(model)` gives a scalar to score by, for SNIP and GraSP.
+        loss: `loss(model)` gives a scalar to score by, for SNIP and GraSP. For OBD it gives one
+            for each example.
         example: An input batch, a tuple of arguments or a mapping of keywords, for SynFlow,
             channel pruning, FLOPs and finding the output layer.
         backend: `"sparse"` runs each layer on the sparse CPU kernels where they win.
         process_group: The ranks that train this model together. By default, all of them.
+        calibration: Batches of the model's inputs, each in a form that `example` takes, for Wanda,
+            SparseGPT and the `owl` budget.
+        training_examples: The size of the training set, for variational dropout.
     """
     options = Options(
         total_steps=total_steps,
@@ -135,6 +144,8 @@ def sparsify(
         example=example,
         backend=backend,
         process_group=process_group,
+        calibration=calibration,
+        training_examples=training_examples,
     )
     return Sparsifier(start_engine(model, optimizer, method, options))
 
@@ -152,7 +163,11 @@ def start_engine(
     framework: Framework | None = None,
 ) -> MaskEngine:
     check_is_method(method)
-    with ranks.using(options.process_group), torch.no_grad():
+    calibration = None if options.calibration is None else Calibration.of(options.calibration)
+    options = replace(options, calibration=None)  # The engine would keep the batches in memory.
+    # Calibrated pruning changes each block before it goes on to the next.
+    undoing = nullcontext() if calibration is None else calibration.undo.on_error()
+    with ranks.using(options.process_group), torch.no_grad(), undoing:
         setup = set_up(
             model,
             method,
@@ -162,6 +177,8 @@ def start_engine(
             seed=ranks.from_main(torch.initial_seed()) if options.seed is None else options.seed,
             loss=options.loss,
             example=options.example,
+            calibration=calibration,
+            training_examples=options.training_examples,
         )
         if options.backend == "sparse" and setup.network.is_sharded:
             raise UsageError('The sparse kernels do not run under FSDP2. Use backend="masked".')

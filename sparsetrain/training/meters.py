@@ -56,8 +56,9 @@ class FlopsMeter:
         cost: Tensor | int = self._extra
         for name, uses in self._uses.items():
             tensor = self._engine.tensors.get(name)
-            if tensor is None:
-                cost = cost + 2 * uses * 3 * self._sizes[name]
+            products = 1 if tensor is None else getattr(tensor.latent, "dense_products", 0)
+            if tensor is None or products:
+                cost = cost + 2 * uses * 3 * products * self._sizes[name]
             else:
                 cost = cost + 2 * uses * (2 * tensor.mask.count_nonzero() + tensor.learner_count())
         return int(cost) if isinstance(cost, Tensor) and cost.is_cpu else cost

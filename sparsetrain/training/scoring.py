@@ -1,29 +1,96 @@
-"""The loss that scores such as SNIP get from a dataset."""
+"""What scores and solvers get from the training split: a loss, or batches to calibrate on."""
 
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from sparsetrain import ranks
-from sparsetrain.data.dataset import Dataset
+from sparsetrain.data.dataset import Batch, Dataset, Split
 from sparsetrain.errors import UsageError
-from sparsetrain.seeds import derive_seed
-from sparsetrain.sparsity.parts.network import Loss
+from sparsetrain.seeds import derive_seed, seeded_generator
+from sparsetrain.sparsity.calibration.passes import Calibration
+from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.tasks.protocol import Task
 from sparsetrain.training.batching import training_data
 from sparsetrain.training.settings import TrainSettings
 
+_EXAMPLES_TO_COUNT = 256
 
-def scoring_loss(data: Dataset, task: Task, settings: TrainSettings, seed: int) -> Loss:
-    """The task's mean loss on one batch. Each rank takes its share, and the score averages them."""
 
-    def loss(model: nn.Module) -> Tensor:
-        if data.train is None:
-            raise UsageError("This score needs training examples, and the data has none.")
-        size = min(settings.score_examples or settings.batch_size, len(data.train))
-        one_batch = replace(settings, batch_size=size, accumulate=1)
-        step = next(training_data(data.train, one_batch, derive_seed(seed, "scoring"), 0, 1))
+@dataclass(frozen=True)
+class Scoring:
+    """Called on a model, it is the task's mean loss on one batch, which the ranks share."""
+
+    data: Dataset
+    task: Task
+    settings: TrainSettings
+    seed: int
+
+    def __call__(self, model: nn.Module) -> Tensor:
+        one_batch = replace(self.settings, batch_size=self._size, accumulate=1)
+        step = next(training_data(self._train, one_batch, derive_seed(self.seed, "scoring"), 0, 1))
         (batch,) = step.pieces
-        return task.loss(model, batch) * ranks.world_size() / ranks.total(task.count(batch))
+        count = ranks.total(self.task.count(batch))
+        return self.task.loss(model, batch) * ranks.world_size() / count
 
-    return loss
+    def by_example(self, model: nn.Module) -> Iterator[Tensor]:
+        own = self._drawn(self._size, "scoring")[ranks.rank() :: ranks.world_size()]
+        for batch in self._train.batches(own.split(1) if len(own) else []):
+            yield self.task.loss(model, batch) / max(self.task.count(batch), 1)
+
+    def options_for(self, method: Method, is_quiet: bool = False) -> dict[str, Any]:
+        """The keywords of `sparsify` that come from the data."""
+        options = {"loss": self, "example": self.task.example()}
+        if method.needs_calibration:
+            # The model is called by the task's loss, which alone knows what a batch holds.
+            calls = [partial(_called_on, self.task, batch) for batch in self._calibration_batches()]
+            options["calibration"] = Calibration(calls, is_quiet=is_quiet)
+        if any(scheduler.edits_gradients for scheduler in method.schedulers) and self.data.train:
+            sample = self._drawn(_EXAMPLES_TO_COUNT, "counting")
+            count = sum(map(self.task.count, self._train.batches([sample])))
+            options["training_examples"] = max(round(count * len(self._train) / len(sample)), 1)
+        return options
+
+    def protocol(self) -> dict[str, Any]:
+        """What must be known to compare one calibrated result with another."""
+        return {
+            "data": self.data.name,
+            "split": "training",
+            "examples": min(self.settings.calibration_examples, len(self._train)),
+            "order": self.settings.calibration_order,
+            "input_shape": list(self._train.input_shape),
+        }
+
+    @property
+    def _train(self) -> Split:
+        if self.data.train is None:
+            raise UsageError(
+                "This method needs training examples, and the data has none. It never looks at "
+                "the test split."
+            )
+        return self.data.train
+
+    @property
+    def _size(self) -> int:
+        return min(self.settings.score_examples or self.settings.batch_size, len(self._train))
+
+    def _drawn(self, count: int, purpose: str) -> Tensor:
+        return torch.randperm(len(self._train), generator=seeded_generator(self.seed, purpose))[
+            :count
+        ]
+
+    def _calibration_batches(self) -> Iterator[Batch]:
+        """They are not augmented, and every rank has them all."""
+        count = min(self.settings.calibration_examples, len(self._train))
+        is_random = self.settings.calibration_order == "random"
+        indices = self._drawn(count, "calibration") if is_random else torch.arange(count)
+        size = min(self.settings.eval_batch_size, self.settings.batch_size)
+        return self._train.batches(indices.split(size))
+
+
+def _called_on(task: Task, batch: Batch, model: nn.Module) -> None:
+    task.loss(model, batch)

@@ -27,6 +27,8 @@ class TrainSettings:
     average_start: Duration = 0
     bn_batches: int = 0
     score_examples: int | None = None
+    calibration_examples: Annotated[int, added(older=128)] = 128
+    calibration_order: Annotated[Literal["random", "first"], added(older="random")] = "random"
     validate_every: Annotated[Duration | None, added(older=None)] = None
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     accumulate: Annotated[int, CIRCUMSTANCE] = 1
@@ -43,7 +45,13 @@ class TrainSettings:
     def __post_init__(self) -> None:
         for name in ("epochs", "steps", "mixup", "cutmix", "bn_batches"):
             check_at_least(f"train.{name}", getattr(self, name) or 0, 0)
-        for name in ("batch_size", "eval_batch_size", "accumulate", "score_examples"):
+        for name in (
+            "batch_size",
+            "eval_batch_size",
+            "accumulate",
+            "score_examples",
+            "calibration_examples",
+        ):
             if getattr(self, name) is not None:
                 check_at_least(f"train.{name}", getattr(self, name), 1)
         check_fraction("train.label_smoothing", self.label_smoothing)

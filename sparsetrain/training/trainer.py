@@ -33,7 +33,7 @@ from sparsetrain.training.learning_rates import RateSchedule
 from sparsetrain.training.meters import EverActive, FlopsMeter, Window
 from sparsetrain.training.objective import Objective
 from sparsetrain.training.optimizers import OptimizerRecipe
-from sparsetrain.training.scoring import scoring_loss
+from sparsetrain.training.scoring import Scoring
 from sparsetrain.training.settings import TrainSettings
 from sparsetrain.training.updater import Updater
 
@@ -57,6 +57,7 @@ class Recipe:
     callbacks: Sequence[MakeCallback] = ()
     runs_foreign_code: bool = False
     """Such a model or task may draw from NumPy's generator, or leave some layers unused."""
+    is_rehearsal: bool = False
 
 
 class Trainer:
@@ -97,6 +98,8 @@ class Trainer:
 
         self._updater = Updater(model, recipe.optimizer, settings, device)
         self.optimizer, self.scaler = self._updater.optimizers[0], self._updater.scaler
+        self.scoring = Scoring(data, task, settings, seed)
+        self.is_calibrated = method.needs_calibration
         self.sparsifier = sparsify(
             model,
             self._updater.optimizers,
@@ -107,9 +110,8 @@ class Trainer:
             exclude=exclude,
             seed=seed,
             scaler=self.scaler,
-            loss=scoring_loss(data, task, settings, seed),
-            example=task.example(),
             backend=choose_backend(device, settings),
+            **self.scoring.options_for(method, is_quiet=recipe.is_rehearsal),
         )
         self._engine = engine_of(self.sparsifier)
         self._updater.note_parameters()
@@ -180,14 +182,14 @@ class Trainer:
             model.train()
         return scores
 
-    def evaluate_on(self, model: nn.Module, split: Split) -> Evaluation:
+    def evaluate_on(self, model: nn.Module, split: Split, may_diverge: bool = False) -> Evaluation:
         self._seed_generators("evaluation")
         sums = partial(self._objective.sums, model.eval())
         try:
             evaluation = evaluate(self.task, sums, split, self.settings.eval_batch_size)
         finally:
             model.train()
-        if evaluation.has_diverged:
+        if evaluation.has_diverged and not may_diverge:
             raise DivergedError(self.step)
         return evaluation
 

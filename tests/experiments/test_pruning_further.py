@@ -43,16 +43,16 @@ def half(made_once):
 
 
 @pytest.mark.filterwarnings("ignore:.*start sparser")
-@pytest.mark.parametrize("name", sorted(set(METHODS) - {"dense", "small_dense"}))
+@pytest.mark.parametrize("name", sorted(set(METHODS) - {"dense", "small_dense", "slimming"}))
 def test_every_method_stays_under_the_starting_masks_at_every_step(name, half):
     keys = compose_config([f"method={name}"])["method"]
     wanted = {"sparsity": 0.8, "budget": "uniform", "init": "null"}
-    options = [f"method.{k}={v}" for k, v in wanted.items() if k in keys and name != "srste"]
+    options = [f"method.{k}={v}" for k, v in wanted.items() if k in keys and "ste" not in name]
     made = trainer(*FURTHER, f"method={name}", *options)
     for _ in made.steps():
         assert not any((mask & ~half[key]).any() for key, mask in made.sparsifier.masks.items())
     assert not any(made.result().state_dict()[key][~mask].any() for key, mask in half.items())
-    if name not in ("str", "srste", "srigl"):
+    if name not in ("str", "variational_dropout", "srste", "sste", "srigl"):
         assert made.report().sparsity == pytest.approx(0.8, abs=2e-4)
 
 

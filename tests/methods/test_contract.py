@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from itertools import product
 
 import pytest
 import torch
@@ -27,6 +28,7 @@ from tests.support.own_problem import LANGUAGE, VOCABULARY
 from tests.support.trainers import MLP, interrupt
 
 CONVNET = (*TOY, "model._target_=tests.support.toy_convnet", "~model.width", "~model.init")
+WITHOUT_NORMS = [name for name in METHODS if name != "slimming"]
 
 
 def job(name, *overrides):
@@ -41,7 +43,17 @@ def trainer(name, *overrides):
     return bench.trainer(bench.initial_model(), made.method)
 
 
-@pytest.mark.parametrize("name", METHODS)
+def test_slimming_learns_and_ends_with_its_share_of_the_channels():
+    """It needs norms, which the models of the other two tests of learning lack."""
+    assert (
+        stages(run(*CONVNET, "method=slimming", "train.epochs=8"))["train"]["test_accuracy"] > 0.6
+    )
+    weights, masks = tensors("out"), tensors("out", kind="masks")
+    assert not any(weights[key][~mask].any() for key, mask in masks.items())
+    assert masks["1.weight"].sum() + masks["5.weight"].sum() == 8
+
+
+@pytest.mark.parametrize("name", WITHOUT_NORMS)
 def test_it_learns_and_ends_with_exact_counts_in_a_valid_pattern(name):
     overrides = ("+exp=train", "train.epochs=2")
     result = stages(run(f"method={name}", *overrides))["train"]
@@ -68,7 +80,7 @@ def test_it_learns_and_ends_with_exact_counts_in_a_valid_pattern(name):
         assert all((mask.view(-1, pattern.m).sum(1) == pattern.n).all() for mask in masks.values())
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", WITHOUT_NORMS)
 def test_it_learns_a_language_with_exact_counts(name):
     sparsity = ["method.sparsity=0.5"] * ("sparsity" in job(name).config["method"])
     result = stages(run(*LANGUAGE, f"method={name}", *sparsity, "train.steps=40"))["train"]
@@ -76,14 +88,16 @@ def test_it_learns_a_language_with_exact_counts(name):
     weights, masks = tensors("out"), tensors("out", kind="masks")
     assert not any(weights[key][~mask].any() for key, mask in masks.items())
     if sparsity and name != "small_dense":
-        assert result["sparsity"] == pytest.approx(0.5, abs=0.03 if name == "srigl" else 1e-9)
+        assert result["masked_sparsity"] == pytest.approx(0.5, abs=0.03 if name == "srigl" else 0)
 
 
-@pytest.mark.parametrize("problem", ["sgd", "adamw", "language"])
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize(
+    ("name", "problem"),
+    [*product(METHODS, ["sgd", "adamw"]), *product(WITHOUT_NORMS, ["language"])],
+)
 def test_resume_is_bit_identical_and_baking_changes_nothing(name, problem, tmp_path):
     overrides = LANGUAGE if problem == "language" else (*CONVNET, f"optim={problem}")
-    if "sparsity" in (made := job(name)).config["method"] and name != "srste":
+    if "sparsity" in (made := job(name)).config["method"] and name not in ("srste", "sste"):
         overrides += ("method.sparsity=0.5",)
     whole, checkpoints = trainer(name, *overrides), Checkpoints(tmp_path)
     for step in whole.steps():

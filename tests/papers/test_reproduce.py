@@ -96,7 +96,7 @@ def test_a_reproduction_is_recorded_and_a_shortened_one_never_counts(capsys):
 def test_a_stand_in_for_the_data_never_counts(capsys):
     files.write_text(Path("mine/sweep/papers/toy.yaml"), TOY_PAPER.replace("101", "10000"))
     assert reproduce.main(TOY_COMMAND) == 0
-    assert "no reproduction: 101 of 10,000 test images" in capsys.readouterr().out
+    assert "no reproduction: 101 of 10,000 test examples" in capsys.readouterr().out
     assert not Path("results/toy").exists()
 
 

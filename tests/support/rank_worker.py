@@ -16,7 +16,11 @@ from tests.support.trainers import MLP, RIGL, finished, trainer
 def every_method():
     seen = {}
     for name in sorted(set(METHODS) - {"small_dense"}):
-        half = () if name in ("dense", "str", "srste") else ("method.sparsity=0.5",)
+        half = (
+            ()
+            if name in ("dense", "str", "variational_dropout", "srste")
+            else ("method.sparsity=0.5",)
+        )
         made = finished(
             *TOY_CONVNET, f"method={name}", *half, "train.accumulate=2", "train.steps=8"
         )

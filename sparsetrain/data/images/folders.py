@@ -53,8 +53,12 @@ def imagenet(
     elif labels is not None:
         raise UsageError(f"data.labels is for a flat folder, but {held_out} has class folders.")
     test = _classes_in(held_out, scans)
-    # Without a training split, a pretrained model's 1,000 outputs decide the labels.
-    classes = sorted(train or (wnids if test.keys() <= set(wnids) else test))
+    # Without a training split of the same classes, a pretrained model's 1,000 outputs decide the
+    # labels. One of other classes can still serve for calibration.
+    is_imagenet = {*test, *(train or ())} <= set(wnids)
+    classes = sorted(
+        wnids if is_imagenet and test.keys().isdisjoint(train or ()) else train or test
+    )
     numbers = {name: number for number, name in enumerate(classes)}
 
     def split(folder: Path, found: ClassFiles) -> Split:

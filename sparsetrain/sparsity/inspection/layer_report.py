@@ -80,6 +80,14 @@ class Report:
         return sum(counted) if counted else None
 
     @property
+    def effective_flops(self) -> float | None:
+        """As `flops`, without the weights that lead into or out of a dead channel."""
+        if self.flops is None or self.effective_sparsity is None:
+            return None
+        kept = (each.kept if each.connected is None else each.connected for each in self.layers)
+        return sum(2 * n * (each.uses or 0) for n, each in zip(kept, self.layers, strict=True))
+
+    @property
     def dense_flops(self) -> float | None:
         counted = [2 * layer.total * layer.uses for layer in self.layers if layer.uses is not None]
         return sum(counted) if counted else None
@@ -122,6 +130,10 @@ class Report:
                 f"Theoretical FLOPs for one example: {self.flops:,.0f}, "
                 f"{self.flops / self.dense_flops:.3f} of dense."
             )
+            if (live := self.effective_flops) is not None and live < self.flops:
+                lines.append(
+                    f"After dead channels: {live:,.0f}, {live / self.dense_flops:.3f} of dense."
+                )
         else:
             lines.append("Pass example= for FLOPs and effective sparsity.")
         if self.empty_layers:

@@ -67,6 +67,27 @@ def channel_followers(model: nn.Module, weights: Collection[str], example: Any) 
     return followers
 
 
+def summed_layers(model: nn.Module, weights: Collection[str], example: Any) -> list[list[str]]:
+    """The weights in groups whose output channels are added to each other, as by a shortcut."""
+    plain, origins = bake(model).eval(), _Origins(follows_sums=True)
+    slots, entering = find_slots(plain), dict[nn.Module, str | None]()
+    for name in weights:
+        for layer, _ in slots[name].owners:
+            layer.register_forward_hook(lambda _, __, output, name=name: origins.note(output, name))
+    for norm in filter(_can_refill_a_channel, plain.modules()):
+        norm.register_forward_pre_hook(
+            lambda m, inputs: entering.update({m: origins.of(inputs[0])})
+        )
+        norm.register_forward_hook(lambda m, _, output: origins.note(output, entering[m]))
+    with preserved_generators(), torch.no_grad(), origins:
+        run_example(plain, example)
+    groups = {name: [name] for name in weights}
+    for first, second in origins.sums:
+        joined = sorted({*groups[first], *groups[second]}, key=list(weights).index)
+        groups |= dict.fromkeys(joined, joined)
+    return [group for name, group in groups.items() if name == group[0]]
+
+
 def _can_refill_a_channel(module: nn.Module) -> bool:
     """Norms go by their class names, since most libraries have some of their own."""
     kind = type(module).__name__
@@ -102,11 +123,13 @@ def _layers_before(
 class _Origins(TorchFunctionMode):
     """Follows each layer's output through the operations that keep its zeros."""
 
-    def __init__(self) -> None:
+    def __init__(self, follows_sums: bool = False) -> None:
         super().__init__()
-        self._known: dict[Tensor, tuple[str, int]] = {}
+        self._known: dict[Tensor, tuple[str | None, int]] = {}
+        self._follows_sums = follows_sums
+        self.sums: list[tuple[str, str]] = []
 
-    def note(self, tensor: Tensor, name: str) -> None:
+    def note(self, tensor: Tensor, name: str | None) -> None:
         self._known[tensor] = name, version_of(tensor)
 
     def of(self, tensor: Tensor) -> str | None:
@@ -121,6 +144,12 @@ class _Origins(TorchFunctionMode):
             and _KEEPS_ZEROS.fullmatch(getattr(func, "__name__", ""))
         )
         name = self.of(args[0]) if keeps else None
+        if self._follows_sums and getattr(func, "__name__", "").strip("_") in ("add", "iadd"):
+            terms = [each for each in args if isinstance(each, Tensor)]
+            if len(terms) == 2 and terms[0].shape == terms[1].shape:
+                first, second = map(self.of, terms)
+                self.sums += [(first, second)] if first and second else []
+                name = first or second
         result = func(*args, **(kwargs or {}))
         if name is not None and isinstance(result, Tensor):
             self.note(result, name)

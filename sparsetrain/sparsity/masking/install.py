@@ -26,6 +26,7 @@ from sparsetrain.torch_internals import (
     own_parameters,
     recurrent_caches,
     refresh_recurrent_caches,
+    remove_forward_hooks_of,
     set_state_loader,
 )
 
@@ -70,6 +71,8 @@ def install(module: nn.Module, key: str, mask: Mask) -> None:
     generated.state_dict = saving.state_dict_of_masked
     set_state_loader(generated, saving.load_plain_or_masked)
     setattr(generated, key, property(lambda owner: attribute.read(owner, key)))
+    if (after_layer := getattr(mask, "after_layer", None)) is not None:
+        module.register_forward_hook(after_layer, with_kwargs=True)
 
 
 def uninstall(module: nn.Module, key: str) -> None:
@@ -78,6 +81,7 @@ def uninstall(module: nn.Module, key: str) -> None:
     The module's class is exchanged and not edited, since a copy of the module may share it.
     """
     generated, chains = type(module), own_modules(module)["parametrizations"]
+    remove_forward_hooks_of(module, chains[key][0])
     order, stored = getattr(generated, "stock_order", ()), chains.pop(key).original
     if len(chains):
         members = {name: member for name, member in vars(generated).items() if name != key}

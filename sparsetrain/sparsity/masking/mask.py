@@ -10,6 +10,7 @@ from sparsetrain.sparsity.layers.sharding import (
     is_sharded,
     placed_like,
 )
+from sparsetrain.sparsity.layers.table import Layout
 from sparsetrain.sparsity.masking.capture import GradientCapture, GradientGuard
 from sparsetrain.sparsity.stepping.hooks import Step
 from sparsetrain.sparsity.stepping.optimizer_state import Group
@@ -196,6 +197,11 @@ class LatentMask(Mask):
     edits_gradient = False
     #: Whether the mask follows from the parameters after every step, and so cannot be set.
     is_derived = False
+    #: If training runs dense whatever the mask, the number of such products in a forward pass.
+    dense_products = 0
+
+    def start(self, weight: Tensor, first_mask: Tensor, layout: Layout) -> None:
+        """Called once, when the first mask is known."""
 
     def learners(self) -> Tensor | None:
         """The entries whose gradient must be computed, or None for all."""

@@ -90,7 +90,8 @@ class ByHand:
 
 BudgetLike = str | Mapping[str, float | str] | Budget
 
-_NAMED: dict[str, Budget] = {
+#: `fitted_budgets` adds its own.
+NAMED: dict[str, Budget] = {
     "global": Global(),
     "uniform": Uniform(),
     "er": ErdosRenyi(kernel=False),
@@ -111,7 +112,7 @@ def as_budget(budget: BudgetLike) -> Budget:
                 check_fraction(f"The sparsity of {glob!r}", sparsity)
                 by_hand[str(glob)] = float(sparsity)
         return ByHand(by_hand, as_budget(str(budget.get("rest", "uniform"))))
-    if not isinstance(budget, str) or budget not in _NAMED:
-        remedy = "Use 'uniform'." if budget == "layerwise" else suggest(str(budget), _NAMED)
+    if not isinstance(budget, str) or budget not in NAMED:
+        remedy = "Use 'uniform'." if budget == "layerwise" else suggest(str(budget), NAMED)
         raise UsageError(f"There is no budget {budget!r}. {remedy}")
-    return _NAMED[budget]
+    return NAMED[budget]

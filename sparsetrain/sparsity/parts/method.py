@@ -21,6 +21,8 @@ class Method:
         init: Redraws the masked weights once their first masks are known.
         seed_moments: Keeps Adam from overshooting on revived weights.
         restart_momentum: Clears all momentum whenever weights are revived.
+        supar: Divides each layer's initial weights by the root of its first density, and its
+            optimizer steps by that density (SuPar, Dey et al. 2024).
     """
 
     def __init__(
@@ -30,12 +32,18 @@ class Method:
         init: str | Initialiser | None = None,
         seed_moments: bool = False,
         restart_momentum: bool = False,
+        supar: bool = False,
     ) -> None:
         self.schedulers = schedulers
         self.rule = rule or GradientRule()
         self.init = None if init is None else as_initialiser(init)
         self.seed_moments = seed_moments
         self.restart_momentum = restart_momentum
+        self.supar = supar
+        if supar and init is not None:
+            raise UsageError(
+                "supar and init both set the scale of the initial weights. Choose one."
+            )
         self.bounds: Mapping[str, Tensor] = {}
         patterns = {scheduler.pattern for scheduler in schedulers}
         if len(patterns) > 1:
@@ -58,6 +66,23 @@ class Method:
         bounded.bounds = masks
         return bounded
 
+    def with_sparsity(self, sparsity: float) -> "Method":
+        """The same one-shot method at another sparsity."""
+        (scheduler,) = self.schedulers
+        method, changed = copy.copy(self), copy.copy(scheduler)
+        vars(changed)["sparsity"], method.schedulers = sparsity, (changed,)
+        return method
+
+    @property
+    def needs_calibration(self) -> bool:
+        return any(scheduler.needs_calibration for scheduler in self.schedulers)
+
+    @property
+    def sets_initial_values(self) -> bool:
+        """Whether it is for training from scratch, and would spoil trained weights."""
+        by_scheduler = any(scheduler.sets_initial_values for scheduler in self.schedulers)
+        return self.init is not None or self.supar or by_scheduler
+
     @property
     def is_dense(self) -> bool:
         return not self.schedulers and not self.keeps_pruned_values
@@ -75,13 +100,16 @@ class Method:
     def description(self) -> str:
         """What must be the same for a saved state to fit: the parts, and the sparsity."""
         parts = [" ".join(map(str, scheduler.description())) for scheduler in self.schedulers]
-        return ", ".join([*parts, type(self.rule).__name__])
+        return ", ".join([*parts, type(self.rule).__name__, *(["SuPar"] if self.supar else [])])
 
     @property
     def works_on_shards(self) -> bool:
         by_layer = all(scheduler.works_by_layer for scheduler in self.schedulers)
         needs_whole = self.keeps_pruned_values or self.init or isinstance(self.pattern, Channel)
-        return by_layer and not needs_whole and not self.bounds
+        budgets = (getattr(scheduler, "budget", None) for scheduler in self.schedulers)
+        sees_all = self.bounds or self.supar or any(hasattr(each, "quotas_for") for each in budgets)
+        has_history = any(scheduler.uses_initial_weights for scheduler in self.schedulers)
+        return by_layer and not (needs_whole or sees_all or has_history)
 
     @property
     def may_use_loss(self) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from sparsetrain.durations import Timeline
 from sparsetrain.seeds import seeded_generator
+from sparsetrain.sparsity.calibration.passes import Calibration
 from sparsetrain.sparsity.layers.names import named_tensors, present_names
 from sparsetrain.sparsity.layers.sharding import is_sharded, whole
 from sparsetrain.sparsity.layers.table import Layout
@@ -78,6 +79,15 @@ class Network:
     """If this is a view by rows, the network that it is a view of."""
     allowed: Mapping[str, Tensor] = field(default_factory=dict)
     """The masks that the method started under, if any. No entry outside them is ever kept."""
+    initial_weights: Mapping[str, Tensor] = field(default_factory=dict)
+    """For a score that is marked to use them: those at the start, or a lottery's rewind point."""
+    kept_gradients: Mapping[str, Tensor] = field(default_factory=dict)
+    """The latest step's gradient, which is 0 where pruned. Unlike the dense one, it is free."""
+    followers: Mapping[str, str] = field(default_factory=dict)
+    """Under the channel pattern, each bias or norm tensor with the weight that it follows."""
+    calibration: Calibration | None = None
+    """Only before the first step."""
+    training_examples: int | None = None
 
     @property
     def sizes(self) -> dict[str, torch.Size]:

@@ -4,6 +4,8 @@ A pattern views a weight as a matrix of units. A unit is kept or pruned whole, a
 that matrix keeps the same number of units.
 """
 
+import functools
+import itertools
 import math
 import re
 from collections.abc import Mapping
@@ -188,15 +190,48 @@ class NOfM(Pattern):
     def from_units(self, units: Tensor, size: torch.Size) -> Tensor:
         return units.reshape(size[0], *size[2:], size[1]).movedim(-1, 1)
 
+    def best(self, scores: Tensor) -> Tensor:
+        return self.from_units(top_per_row(self.to_units(scores), self.n), scores.shape)
+
     def select(self, scores: Mapping[str, Tensor], count: int) -> Masks:
-        safe = {
-            name: self.from_units(top_per_row(self.to_units(score), self.n), score.shape)
-            for name, score in scores.items()
-        }
+        safe = {name: self.best(score) for name, score in scores.items()}
         if count <= sum(score.numel() for score in scores.values()) // self.m * self.n:
             return safe
         raised = {name: score.masked_fill(safe[name], math.inf) for name, score in scores.items()}
         return super().select(raised, count)
+
+
+@dataclass(frozen=True)
+class Transposable(NOfM):
+    """2:4 along the inputs and along the outputs, so that the backward pass is sparse too.
+
+    Each 4×4 tile takes the best of the 90 masks that have two entries in every row and column.
+    """
+
+    n: int = 2
+    m: int = 4
+
+    def obstacle(self, slot: Slot, is_output: bool) -> str | None:
+        if (obstacle := super().obstacle(slot, is_output)) is not None:
+            return obstacle
+        outputs = len(slot.kind.layout.to_rows(torch.empty(slot.parameter.shape, device="meta"))[0])
+        return f"its {outputs} outputs are no multiple of 4" if outputs % 4 else None
+
+    def best(self, scores: Tensor) -> Tensor:
+        matrix = scores.movedim(1, -1).flatten(1)
+        # A score of -inf times a 0 of a tile would be NaN.
+        lowest = -16 * matrix.nan_to_num(neginf=0).abs().max() - 1
+        tiles = matrix.clamp(min=lowest).unflatten(1, (-1, 4)).unflatten(0, (-1, 4)).transpose(1, 2)
+        choices = _tiles().to(scores.device)
+        chosen = choices[(tiles.flatten(2) @ choices.flatten(1).T.to(scores.dtype)).argmax(2)]
+        return self.from_units(chosen.transpose(1, 2), scores.shape)
+
+
+@functools.cache
+def _tiles() -> Tensor:
+    rows = [row for row in itertools.product((False, True), repeat=4) if sum(row) == 2]
+    tiles = torch.tensor(list(itertools.product(rows, repeat=4)))
+    return tiles[(tiles.sum(1) == 2).all(1)]
 
 
 def _row_obstacle(slot: Slot) -> str | None:
@@ -206,7 +241,12 @@ def _row_obstacle(slot: Slot) -> str | None:
 
 
 _LONGEST_BLOCK_SIDE = 8_192
-_NAMED = {"unstructured": Pattern(), "fan_in": FanIn(), "channel": Channel()}
+_NAMED = {
+    "unstructured": Pattern(),
+    "fan_in": FanIn(),
+    "channel": Channel(),
+    "transposable": Transposable(),
+}
 
 
 def as_pattern(pattern: str | Pattern) -> Pattern:
@@ -226,5 +266,5 @@ def as_pattern(pattern: str | Pattern) -> Pattern:
         return Block(int(tile[1]), int(tile[2]))
     raise UsageError(
         f"There is no pattern {pattern!r}. Choose unstructured, N:M (such as '2:4', in quotes in "
-        "a YAML file), blockRxC (such as block4x4), fan_in or channel."
+        "a YAML file), blockRxC (such as block4x4), fan_in, channel or transposable."
     )

@@ -12,7 +12,7 @@ from sparsetrain.sparsity.parts import scores
 from sparsetrain.sparsity.parts.bounds import within_bounds
 from sparsetrain.sparsity.parts.budgets import BudgetLike, as_budget
 from sparsetrain.sparsity.parts.network import Network
-from sparsetrain.sparsity.parts.patterns import FanIn, NOfM, Pattern, as_pattern
+from sparsetrain.sparsity.parts.patterns import FanIn, NOfM, Pattern, Transposable, as_pattern
 from sparsetrain.sparsity.parts.schedulers import PruningScheduler, quotas_of
 from sparsetrain.sparsity.parts.schedules import Schedule
 from sparsetrain.sparsity.parts.scores import Score
@@ -47,6 +47,8 @@ class Regrow(PruningScheduler):
         super().__init__(schedule)
         self.grow, self.drop = scores.as_score(grow), scores.as_score(drop)
         self.pattern = as_pattern(pattern)
+        if isinstance(self.pattern, Transposable):
+            raise UsageError("Growing weights row by row would break a transposable mask.")
         self.uses_gradients = scores.needs_gradients(self.grow) or scores.needs_gradients(self.drop)
         self.may_use_loss = scores.may_use_loss(self.grow) or scores.may_use_loss(self.drop)
         self._round = math.ceil if round_up else math.floor

@@ -27,6 +27,8 @@ def by_rows(network: Network) -> Network:
         masks=split(network.masks, network.layouts),
         gradients=split(network.gradients, network.layouts),
         allowed=split(network.allowed, network.layouts),
+        initial_weights=split(network.initial_weights, network.layouts),
+        kept_gradients=split(network.kept_gradients, network.layouts),
         layouts={},
         as_stored=network,
     )

@@ -26,6 +26,8 @@ class GradientRule:
     keeps_pruned_values = False
     #: Whether the rule learns the masks itself, so that they move with or without a scheduler.
     learns_masks = False
+    #: Whether it is made for optimizers that normalise their steps, and does little under SGD.
+    needs_adam = False
 
     def parametrization(self, weight: Tensor, generator: torch.Generator) -> Mask:
         return Mask(weight)

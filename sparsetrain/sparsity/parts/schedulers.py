@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sparsetrain.errors import UsageError, check_at_least, check_fraction
 from sparsetrain.sparsity.layers.names import Masks
+from sparsetrain.sparsity.masking.mask import Mask
 from sparsetrain.sparsity.parts import bounds, scores
 from sparsetrain.sparsity.parts.budgets import Budget, BudgetLike, ByHand, Quotas, as_budget
 from sparsetrain.sparsity.parts.network import Network
@@ -31,6 +32,21 @@ class PruningScheduler:
     may_use_loss = True
     #: Whether it is given the view of `rows.by_rows`, and returns masks of that view.
     sees_rows = False
+    #: Whether a language model's head stays dense unless it is included by name.
+    spares_language_head = False
+    #: Whether `edit_gradient` is called in each step.
+    edits_gradients = False
+    #: Whether it has `initial_values`, and so is for training from scratch.
+    sets_initial_values = False
+
+    @property
+    def needs_calibration(self) -> bool:
+        return bool(getattr(getattr(self, "budget", None), "needs_calibration", False))
+
+    @property
+    def uses_initial_weights(self) -> bool:
+        used = (getattr(self, key, None) for key in ("score", "grow", "drop"))
+        return any(getattr(score, "uses_initial_weights", False) for score in used)
 
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
@@ -41,9 +57,20 @@ class PruningScheduler:
         """Whether it may act after the first step."""
         return not getattr(self.schedule, "only_at_start", False)
 
+    def obstacles(self, network: Network) -> Mapping[str, str | None]:
+        """For each selected tensor, why it cannot be pruned in this way and so stays dense."""
+        return {}
+
     def prepare(self, network: Network) -> None:
         """Check everything that can be checked before the first step."""
         self.plan = self.schedule.plan(network.timeline)
+
+    def initial_values(self) -> Mapping[str, Tensor]:
+        """New values for masked tensors, by name. Called after `prepare`."""
+        return {}
+
+    def edit_gradient(self, name: str, parameter: Tensor, mask: Mask, step: int) -> None:
+        """Add a penalty's gradient to that of a masked tensor, after `step` applied steps."""
 
     def is_due(self, step: int) -> bool:
         return self.plan(step) is not None
@@ -227,6 +254,8 @@ class Prune(PruningScheduler):
 
 def quotas_of(budget: Budget, network: Network, sparsity: float) -> Quotas:
     """A budget by hand finds `first` and `last` at the ends, so the real ones are put there."""
+    if (fitted := getattr(budget, "quotas_for", None)) is not None:
+        return dict(fitted(network, sparsity))
     sizes = network.sizes
     if isinstance(budget, ByHand):
         order = {network.input_layer: -1, network.output_layer: 1}

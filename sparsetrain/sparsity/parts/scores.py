@@ -4,7 +4,7 @@ A score is any function from a `Network` to one tensor for each of its weights.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -19,6 +19,7 @@ from sparsetrain.sparsity.layers.examples import output_sum, run_example
 from sparsetrain.sparsity.masking.preservation import preserved_generators
 from sparsetrain.sparsity.parts import rows
 from sparsetrain.sparsity.parts.network import Network
+from sparsetrain.torch_internals import batch_norms
 
 Scores = dict[str, Tensor]
 Score = Callable[[Network], Mapping[str, Tensor]]
@@ -30,6 +31,12 @@ _GRASP_TEMPERATURE = 200
 def uses_gradients(score: AnyScore) -> AnyScore:
     """Mark a score that reads `network.gradients`, so that they are captured for it."""
     vars(score)["uses_gradients"] = True
+    return score
+
+
+def uses_initial_weights(score: AnyScore) -> AnyScore:
+    """Mark a score that reads `network.initial_weights`, so that they are kept for it."""
+    vars(score)["uses_initial_weights"] = True
     return score
 
 
@@ -100,6 +107,56 @@ def snip(network: Network) -> Scores:
     return {n: (w.detach() * g).abs() for (n, w), g in zip(weights.items(), gradients, strict=True)}
 
 
+def snip_with_batch_norm(mode: str | None) -> Score:
+    """SNIP with BatchNorm in `"train"` or `"eval"` mode, or by default as the model has it."""
+    if mode is None:
+        return snip
+    if mode not in ("train", "eval"):
+        raise UsageError(f"batch_norm must be train, eval or None, not {mode!r}.")
+
+    def score(network: Network) -> Scores:
+        with ExitStack() as stack:
+            for norm in batch_norms(network.model):  # The copy that is scored takes their mode.
+                stack.callback(norm.train, norm.training)
+                norm.train(mode == "train")
+            return snip(network)
+
+    score.__name__ = f"snip_{mode}"
+    return score
+
+
+def obd(network: Network) -> Scores:
+    """Half the squared weight, times the mean of its squared gradient over single examples."""
+    with _scoring(network, "obd") as (plain, weights, loss):
+        plain.eval()
+        losses: Any = getattr(network.loss, "by_example", lambda _: loss())(plain)
+        if isinstance(losses, Tensor) and losses.dim() == 0:
+            raise UsageError(
+                "The obd score squares each example's gradient, so loss(model) must give one loss "
+                "for each: a vector, as from reduction='none', or a generator of scalars."
+            )
+        wide = [torch.promote_types(each.dtype, torch.float32) for each in weights.values()]
+        sums = [torch.zeros_like(w, dtype=d) for w, d in zip(weights.values(), wide, strict=True)]
+        count = 0
+        for each in losses.flatten() if isinstance(losses, Tensor) else losses:
+            count += 1
+            for total, own in zip(sums, _gradients(each, weights, keeps_graph=True), strict=True):
+                total.addcmul_(own, own)
+    if not (count := sum(ranks.gathered(count))):
+        raise UsageError("The obd score got no example: loss(model) gave nothing.")
+    fishers = zip(weights.items(), ranks.summed(sums), strict=True)
+    return {name: total / (2 * count) * w.detach().square() for (name, w), total in fishers}
+
+
+@uses_initial_weights
+@by_layer
+@without_loss
+def same_sign(network: Network) -> Scores:
+    """The magnitude, or 0 where the sign has changed. It finds supermasks (Zhou et al. 2019)."""
+    initial = network.initial_weights
+    return {n: (w * initial[n].sign().to(w)).clamp(min=0) for n, w in network.weights.items()}
+
+
 def grasp(network: Network) -> Scores:
     """Signed weight × Hessian-gradient product, with the model's output at temperature 200."""
     # Only the plain kernel of attention has second derivatives.
@@ -130,7 +187,8 @@ def synflow(network: Network) -> Scores:
 
 
 _NAMED: dict[str, Score] = {
-    score.__name__: score for score in (magnitude, random, gradient, lamp, snip, grasp, synflow)
+    score.__name__: score
+    for score in (magnitude, random, gradient, lamp, snip, grasp, synflow, obd, same_sign)
 }
 
 
@@ -188,12 +246,21 @@ def _scoring(
 
 
 def _gradients(
-    loss: Tensor, weights: Mapping[str, Tensor], create_graph: bool = False
+    loss: Tensor,
+    weights: Mapping[str, Tensor],
+    create_graph: bool = False,
+    keeps_graph: bool = False,
 ) -> Sequence[Tensor]:
     found: Sequence[Tensor | None] = [None]
     if isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad:
         inputs = list(weights.values())
-        found = torch.autograd.grad(loss, inputs, create_graph=create_graph, allow_unused=True)
+        found = torch.autograd.grad(
+            loss,
+            inputs,
+            retain_graph=create_graph or keeps_graph,
+            create_graph=create_graph,
+            allow_unused=True,
+        )
     if all(each is None for each in found):
         raise UsageError("loss(model) must return a scalar computed with the model it is given.")
     return [

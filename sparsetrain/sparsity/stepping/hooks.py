@@ -35,6 +35,7 @@ class Step:
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
         self._held: list[tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]] = []
+        self._scaled: list[tuple[Tensor, Tensor, float]] = []
         self.skipped: dict[Tensor, Tensor | None] = {}
         """Parameters that are updated already, with the gradients hidden from the optimizer."""
 
@@ -56,6 +57,15 @@ class Step:
             for key, value in state.items():
                 if weight_copy_kind(self.optimizer, key, value, values) is None:
                     value.masked_fill_(entries, initial_value(key, self.groups[parameter]))
+
+    def scale(self, parameter: Tensor, factor: float) -> None:
+        """Multiply this step's change of a parameter, as a learning rate of its own would."""
+        if parameter in self.groups:
+            self._scaled.append((parameter, parameter.detach().clone(), factor))
+
+    def apply_scales(self) -> None:
+        for parameter, before, factor in self._scaled:
+            parameter.detach().lerp_(before, 1 - factor)
 
     def skip(self, parameter: Tensor) -> None:
         self.skipped[parameter], parameter.grad = parameter.grad, None
@@ -170,6 +180,7 @@ class _StepHooks:
         step = self._open.pop() if self._open else None
         if step is None:
             return
+        step.apply_scales()
         step.restore_state()
         self._settle_values(step)
         for listener in self.listeners:

@@ -1,0 +1,134 @@
+"""Pruning one network in many ways and scoring each, with no training in between."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from sparsetrain import methods
+from sparsetrain.errors import UsageError, check_fraction
+from sparsetrain.experiments.stage_log import Stage
+from sparsetrain.experiments.stages import StageRunner
+from sparsetrain.experiments.workbench import Workbench
+from sparsetrain.models.weights import load_weights
+from sparsetrain.records.run_folder import Result
+from sparsetrain.seeds import derive_seed
+from sparsetrain.sparsity.first_masks import pattern_targets
+from sparsetrain.sparsity.inspection.ends import layer_order
+from sparsetrain.sparsity.layers.names import find_slots
+from sparsetrain.sparsity.parts.method import Method
+from sparsetrain.sparsity.parts.patterns import NOfM
+from sparsetrain.sparsity.sparsifier import sparsify
+from sparsetrain.training.trainer import Trainer
+
+_STAGE = "dense"
+NOT_ONE_SHOT = (
+    "A scan needs a method that prunes in one shot: magnitude, lamp, random, snip, grasp, synflow, "
+    "obd, wanda or sparsegpt, without at=, init= or an N:M pattern, which has only one sparsity."
+)
+
+
+@dataclass(frozen=True)
+class ScanSettings:
+    """conf/exp/curve.yaml explains each field."""
+
+    sparsities: Sequence[float] = (0.3, 0.5, 0.7, 0.9)
+    by_layer: bool = False
+
+    has_tickets = False
+
+    def __post_init__(self) -> None:
+        if not self.sparsities:
+            raise UsageError("scan.sparsities needs at least one sparsity.")
+        for sparsity in self.sparsities:
+            check_fraction("Each of scan.sparsities", sparsity)
+
+    def stage_names(self) -> Iterator[str]:
+        yield _STAGE
+
+    def line_name(self, control: str | None) -> str | None:
+        return None
+
+    def is_preliminary(self, stage: str) -> bool:
+        return False
+
+
+class Scan:
+    """Its one stage is the dense network. The points are numbers in that stage's result."""
+
+    def __init__(self, bench: Workbench, method: object, settings: ScanSettings) -> None:
+        is_usable = (
+            isinstance(method, Method) and method.is_one_shot and len(method.schedulers) == 1
+        )
+        if (
+            not isinstance(method, Method)
+            or not is_usable
+            or method.sets_initial_values
+            or isinstance(method.pattern, NOfM)
+        ):
+            raise UsageError(NOT_ONE_SHOT)
+        if bench.given_masks:
+            raise UsageError("A scan starts from a dense network. Set start.take=weights.")
+        if bench.given_weights is None and not bench.timeline.total_steps:
+            raise UsageError(
+                "A scan needs a trained network. Give start.run, model.weights or a pretrained "
+                "model, or train one first with train.epochs."
+            )
+        if method.needs_calibration and bench.data.train is None:
+            raise UsageError("This method calibrates on training examples, and the data has none.")
+        self._bench, self._method, self._settings = bench, method, settings
+        model, selection, example = bench.drawn_model(), bench.selection, bench.task.example()
+        layers = layer_order(model, find_slots(model), example)
+        self._names = pattern_targets(
+            model, method, selection.include, selection.exclude, layers, example
+        )
+
+    def stage_lengths(self) -> dict[str, int]:
+        return {_STAGE: self._bench.timeline.total_steps or 0}
+
+    def first_trainer(self) -> Trainer:
+        return self._bench.trainer(self._bench.initial_model(), methods.dense())
+
+    def run(self, runner: StageRunner) -> None:
+        runner.run(
+            Stage(_STAGE, measure=lambda trainer: self._points(runner, trainer)), self.first_trainer
+        )
+
+    def _points(self, runner: StageRunner, trainer: Trainer) -> Result:
+        """One working copy is pruned for each point, and then given the dense weights back."""
+        model, points = trainer.result(), []
+        dense = {name: tensor.to("cpu", copy=True) for name, tensor in model.state_dict().items()}
+        for layer in self._names if self._settings.by_layer else [None]:
+            for sparsity in sorted(set(self._settings.sparsities)):
+                point = self._point(trainer, model, layer, sparsity)
+                load_weights(model, dense)
+                points.append(point)
+                runner.after_point(f"{layer or 'All layers'} at {sparsity:.1%}", point)
+        protocol = (
+            {"calibration": trainer.scoring.protocol()} if self._method.needs_calibration else {}
+        )
+        return {"scan": points, **protocol}
+
+    def _point(
+        self, trainer: Trainer, model: nn.Module, layer: str | None, sparsity: float
+    ) -> Result:
+        method = self._method.with_sparsity(sparsity)
+        sparsifier = sparsify(
+            model,
+            None,
+            method,
+            include=self._names if layer is None else layer,
+            seed=derive_seed(self._bench.seed, "round", 0),
+            **trainer.scoring.options_for(method, is_quiet=True),
+        )
+        report = sparsifier.report()
+        sparsifier.remove()
+        trainer.settle_batch_norm(model)
+        point: dict[str, Any] = {"layer": layer, "target": sparsity, "sparsity": report.sparsity}
+        point["inference_flops"] = round(report.flops or 0)
+        for name, split in (("test", trainer.data.test), ("validation", trainer.data.validation)):
+            if split is not None:
+                scores = trainer.evaluate_on(model, split, may_diverge=True).scores
+                point |= {f"{name}_{key}": value for key, value in scores.items()}
+        return point

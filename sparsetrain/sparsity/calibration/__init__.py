@@ -1,0 +1,1 @@
+"""Statistics of each layer's inputs, gathered block by block, and the solvers that use them."""

@@ -1,0 +1,94 @@
+"""A layer as a matrix product: its weight as a matrix, and its inputs as rows for that matrix.
+
+A convolution's columns go by kernel position and then by channel, so that neighbouring columns are
+neighbouring input channels, as N:M groups need. Everything has a first axis for the layer's groups.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from sparsetrain.sparsity.layers.names import Slot
+
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+#: Patches repeat each input many times, so about this many of their entries are made at once.
+_MOST_ENTRIES = 1 << 23
+
+
+def obstacle(slot: Slot) -> str | None:
+    """Why a tensor has no such form, if it has none."""
+    if not slot.is_layer_weight:
+        return "it is no conv or linear weight"
+    if slot.kind.layout.is_stacked:
+        return "its experts do not see the same inputs"
+    if slot.kind.count_uses is None:
+        return "what its layer multiplies it by is not known"
+    return slot.kind.rowless
+
+
+def as_matrices(values: Tensor, slot: Slot) -> Tensor:
+    """A tensor with the weight's shape as (groups, outputs, columns)."""
+    (rows,) = slot.kind.layout.to_rows(values)
+    return (
+        rows.movedim(1, -1).flatten(1).unflatten(0, (getattr(slot.owners[0][0], "groups", 1), -1))
+    )
+
+
+def as_stored(matrices: Tensor, slot: Slot) -> Tensor:
+    (rows,) = slot.kind.layout.to_rows(slot.parameter)
+    return slot.kind.layout.from_rows([matrices.reshape(rows.movedim(1, -1).shape).movedim(-1, 1)])
+
+
+def input_rows(layer: Any, inputs: Tensor, real: Tensor | None) -> Iterator[Tensor]:
+    """In pieces of (groups, rows, columns). `real` marks the tokens that are no padding."""
+    if not isinstance(layer, CONVOLUTIONS):
+        rows = inputs.reshape(-1, inputs.shape[-1])
+        yield (rows if real is None else rows[real.flatten()])[None]
+        return
+    batch = inputs if inputs.dim() == len(layer.kernel_size) + 2 else inputs[None]
+    entries = batch[0].numel() * torch.Size(layer.kernel_size).numel()
+    for piece in batch.split(max(_MOST_ENTRIES // entries, 1)):
+        yield _patches(layer, piece)
+
+
+def _patches(layer: Any, inputs: Tensor) -> Tensor:
+    spans = [d * (k - 1) + 1 for k, d in zip(layer.kernel_size, layer.dilation, strict=True)]
+    if layer.padding == "same":
+        margins = [((span - 1) // 2, span // 2) for span in spans]
+    else:
+        margins = [
+            (0, 0) if layer.padding == "valid" else (layer.padding[axis],) * 2
+            for axis in range(len(spans))
+        ]
+    mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
+    windows = functional.pad(inputs, [side for pair in reversed(margins) for side in pair], mode)
+    for axis, (span, stride, dilation) in enumerate(
+        zip(spans, layer.stride, layer.dilation, strict=True), 2
+    ):
+        windows = windows.unfold(axis, span, stride)[..., ::dilation]
+    # From (batch, channels, *places, *kernel) to (groups, batch, *places, *kernel, channels).
+    grouped = windows.unflatten(1, (layer.groups, -1)).movedim(2, -1).transpose(0, 1)
+    return grouped.reshape(layer.groups, -1, layer.weight[0].numel())
+
+
+class InputStatistics:
+    """The mean of x xᵀ over a layer's input rows or, unless it is `full`, only its diagonal."""
+
+    def __init__(self, is_full: bool) -> None:
+        self._is_full = is_full
+        self.total: Tensor | None = None
+        self.rows = 0
+
+    def add(self, rows: Tensor) -> None:
+        rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
+        self.rows += rows.shape[1]
+        if not self._is_full:
+            squares = rows.square().sum(1)
+            self.total = squares if self.total is None else self.total + squares
+        elif self.total is None:
+            self.total = rows.mT @ rows
+        else:
+            self.total.baddbmm_(rows.mT, rows)

@@ -1,0 +1,280 @@
+"""Running calibration batches through a model, one block at a time.
+
+The model's own forward pass runs each time, so each block gets every argument that it would. The
+pass ends after the block in question, and finished blocks hand back a saved output without running.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparsetrain import ranks
+from sparsetrain.errors import UsageError, described
+from sparsetrain.sparsity.calibration.layer_inputs import InputStatistics, input_rows
+from sparsetrain.sparsity.calibration.undoing import Undo
+from sparsetrain.sparsity.layers.blocks import block_names
+from sparsetrain.sparsity.layers.examples import run_example, tensors_in
+from sparsetrain.sparsity.layers.names import Slot
+from sparsetrain.torch_internals import map_leaves
+
+_PADDING_MASKS = ("attention_mask", "decoder_attention_mask")
+
+
+@dataclass(frozen=True)
+class Calibration:
+    batches: Sequence[Any]
+    """Inputs of the model, or functions that call the model that they are given."""
+    undo: Undo = field(default_factory=Undo)
+    is_quiet: bool = False
+
+    @classmethod
+    def of(cls, given: Any) -> "Calibration":
+        if isinstance(given, Calibration):
+            return given
+        if isinstance(given, str) or not isinstance(given, Iterable):
+            raise UsageError(
+                f"calibration= must hold batches, and {type(given).__name__} does not."
+            )
+        batches = [given] if isinstance(given, Tensor | Mapping) else list(given)
+        if not batches:
+            raise UsageError("calibration= is empty. If it is a generator, it may be used up.")
+        return cls(batches)
+
+
+@dataclass
+class Block:
+    """A block of the model, or a layer that lies in none."""
+
+    name: str
+    module: nn.Module
+    weights: list[str]
+    calls: int = 0
+    """In one forward pass."""
+
+
+class _PassEnded(Exception):
+    pass
+
+
+class Passes:
+    def __init__(
+        self,
+        model: nn.Module,
+        slots: Mapping[str, Slot],
+        calibration: Calibration,
+        globs: str | Sequence[str] | None,
+    ) -> None:
+        self._model, self._slots, self._calibration = model, slots, calibration
+        self._padding: dict[str, Tensor] = {}
+        #: For each batch, the output of the last of the blocks that need not run again.
+        self._saved: dict[int, Any] = {}
+        self._done = 0
+        self.blocks = self._in_order_of_use(_blocks_of(model, slots, globs))
+
+    def each_block(self, is_full: bool) -> Iterator[tuple[Block, dict[str, InputStatistics]]]:
+        """Whatever the caller does to a block's weights, the later blocks see."""
+        for number, block in enumerate(self.blocks):
+            if not self._calibration.is_quiet and ranks.is_main():
+                print(
+                    f"Calibrating {number + 1} of {len(self.blocks)}: {block.name}", file=sys.stderr
+                )
+            if self._done and not self._can_skip(number):
+                self._done = 0
+            statistics = {name: InputStatistics(is_full) for name in block.weights}
+            with self._watching(
+                block.weights, lambda name, rows, own=statistics: own[name].add(rows)
+            ):
+                for index in range(len(self._calibration.batches)):
+                    self._run_through(number, index, self._done, saves=True)
+            self._done = number if len(self._saved) == len(self._calibration.batches) else 0
+            yield block, _finished(statistics)
+            statistics.clear()
+
+    def all_at_once(self) -> dict[str, InputStatistics]:
+        """The diagonal statistics of every layer, from the model as it is."""
+        statistics = {name: InputStatistics(is_full=False) for name in self._slots}
+        with self._watching(self._slots, lambda name, rows: statistics[name].add(rows)):
+            for index in range(len(self._calibration.batches)):
+                self._run_through(len(self.blocks) - 1, index, 0, saves=False)
+        return _finished(statistics)
+
+    def _in_order_of_use(self, blocks: list[Block]) -> list[Block]:
+        called: list[int] = []
+        with ExitStack() as stack:
+            for number, block in enumerate(blocks):
+                note = partial(lambda number, *_: called.append(number), number)
+                stack.enter_context(block.module.register_forward_hook(note))
+            self._run(0)
+        for number, block in enumerate(blocks):
+            block.calls = called.count(number)
+        # One that the first batch does not reach may still serve others, as an expert does.
+        return [blocks[number] for number in dict.fromkeys([*called, *range(len(blocks))])]
+
+    def _can_skip(self, number: int) -> bool:
+        """Whether saved outputs give this block the inputs that a whole pass does.
+
+        They do not where it needs an earlier block's output too, as a decoder or a U-Net does.
+        """
+        seen: list[list[Tensor]] = []
+        for skipped in (0, self._done):
+            seen.append([])
+            note = lambda _, rows: seen[-1].append(rows.sum(1))  # noqa: E731
+            with self._watching(self.blocks[number].weights, note):
+                try:
+                    self._run_through(number, 0, skipped, saves=False)
+                except UsageError:
+                    return False
+        return len(seen[0]) == len(seen[1]) > 0 and all(map(torch.equal, *seen))
+
+    def _run_through(self, number: int, index: int, skipped: int, saves: bool) -> None:
+        """Run one batch up to the end of a block, without the first `skipped` blocks."""
+        block, calls, before = self.blocks[number], [], []
+
+        def end_after_last_call(*_: object) -> None:
+            calls.append(None)
+            if len(calls) == block.calls:
+                raise _PassEnded
+
+        with ExitStack() as stack:
+            for done in self.blocks[:skipped]:
+                stack.enter_context(_returning(done.module, self._saved[index]))
+            if saves and number:
+                keep = lambda _, __, output: before.append(_copied(output))  # noqa: E731
+                stack.enter_context(self.blocks[number - 1].module.register_forward_hook(keep))
+            stack.enter_context(block.module.register_forward_hook(end_after_last_call))
+            self._run(index)
+        if before:
+            self._saved[index] = before[-1]
+        elif saves:
+            self._saved.pop(index, None)
+
+    def _run(self, index: int) -> None:
+        batch = self._calibration.batches[index]
+        if not callable(batch) and not any(each.numel() for each in tensors_in(batch)):
+            raise UsageError(f"Calibration batch {index} is empty, or holds no tensor.")
+        try:
+            with (
+                self._model.register_forward_pre_hook(self._note_padding, with_kwargs=True),
+                suppress(_PassEnded),
+            ):
+                batch(self._model) if callable(batch) else run_example(self._model, batch)
+        except (UsageError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # It is the user's model on the user's data.
+            raise UsageError(
+                f"The model cannot take calibration batch {index}: {described(error)}. A batch is "
+                "a tensor, a tuple of arguments or a mapping of keywords, without the labels."
+            ) from None
+
+    def _note_padding(self, model: nn.Module, args: Any, kwargs: Any) -> None:
+        given = dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) | kwargs
+        masks = {
+            k: m for k in _PADDING_MASKS if isinstance(m := given.get(k), Tensor) and m.dim() == 2
+        }
+        if not all(((mask == 0) | (mask == 1)).all() for mask in masks.values()):
+            raise UsageError(
+                "A calibration batch gives the model an attention_mask with values other than 0 "
+                "and 1. If those are labels, leave them out."
+            )
+        self._padding = {key: mask.bool() for key, mask in masks.items()}
+
+    def _real_tokens(self, name: str, inputs: Tensor) -> Tensor | None:
+        keys = _PADDING_MASKS[::-1] if "decoder" in name else _PADDING_MASKS
+        masks = (self._padding[key] for key in keys if key in self._padding)
+        fitting = (m for m in masks if inputs.shape[:-1] in (m.shape, (m.numel(),)))
+        return next((mask.to(inputs.device) for mask in fitting), None)
+
+    @contextmanager
+    def _watching(
+        self, names: Collection[str], see: Callable[[str, Tensor], object]
+    ) -> Iterator[None]:
+        def see_inputs(name: str, layer: nn.Module, args: Any, kwargs: Any) -> None:
+            inputs = next(tensors_in([args, kwargs]))
+            with torch.autocast(inputs.device.type, enabled=False):
+                for rows in input_rows(layer, inputs, self._real_tokens(name, inputs)):
+                    see(name, rows)
+
+        with ExitStack() as stack:
+            for name in names:
+                for layer, _ in self._slots[name].owners:
+                    owner, hook = _attention_around(layer, self._model), partial(see_inputs, name)
+                    if owner is not None:
+                        hook = partial(_before_projection, hook)
+                    stack.enter_context(
+                        (owner or layer).register_forward_pre_hook(hook, with_kwargs=True)
+                    )
+            yield
+
+
+def _blocks_of(
+    model: nn.Module, slots: Mapping[str, Slot], globs: str | Sequence[str] | None
+) -> list[Block]:
+    blocks = [Block(name, model.get_submodule(name), []) for name in block_names(model, globs)]
+    homes = {module: block for block in reversed(blocks) for module in block.module.modules()}
+    for name, slot in slots.items():
+        layer = slot.owners[0][0]
+        if layer not in homes:
+            called = _attention_around(layer, model) or layer
+            blocks.append(homes.setdefault(layer, Block(name.removesuffix(".weight"), called, [])))
+        homes[layer].weights.append(name)
+    return [block for block in blocks if block.weights]
+
+
+def _attention_around(layer: nn.Module, model: nn.Module) -> nn.Module | None:
+    """PyTorch's attention uses the weight of its output projection, and never calls that layer."""
+    found = (
+        m for m in model.modules() if isinstance(m, nn.MultiheadAttention) and m.out_proj is layer
+    )
+    return next(found, None)
+
+
+def _before_projection(see: Callable[..., None], attention: Any, args: Any, kwargs: Any) -> None:
+    """Through an identity in its place, the projection's inputs become the module's outputs."""
+    projection = attention.out_proj
+    attention.out_proj = identity = nn.Linear(1, 1, bias=False)
+    identity.weight = nn.Parameter(torch.eye(attention.embed_dim).to(projection.weight))
+    try:
+        inputs = attention.forward(*args, **kwargs)[0]
+    finally:
+        attention.out_proj = projection
+    see(projection, (inputs,), {})
+
+
+@contextmanager
+def _returning(module: nn.Module, output: Any) -> Iterator[None]:
+    own_forward, copy = vars(module).get("forward"), _copied(output)
+    module.forward = lambda *_, **__: copy
+    try:
+        yield
+    finally:
+        del module.forward
+        if own_forward is not None:
+            module.forward = own_forward
+
+
+def _copied(output: Any) -> Any:
+    """What follows a block may change its output in place."""
+    return map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, output)
+
+
+def _finished(statistics: dict[str, InputStatistics]) -> dict[str, InputStatistics]:
+    """Checked, and made means over the rows of all ranks."""
+    for name, own in statistics.items():
+        if own.total is None or not own.rows:
+            raise UsageError(
+                f"No calibration input reaches {name}, or only padding does. Give other batches, "
+                "or exclude the layer."
+            )
+        own.total, own.rows = ranks.summed([own.total])[0], sum(ranks.gathered(own.rows))
+        if not own.total.div_(own.rows).isfinite().all():
+            raise UsageError(
+                f"The inputs of {name} are not finite (NaN or inf) on the calibration batches."
+            )
+    return statistics

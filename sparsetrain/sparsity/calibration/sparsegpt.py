@@ -1,0 +1,112 @@
+"""SparseGPT's solver (Frantar and Alistarh 2023), for one matrix.
+
+The paper works with U, the upper Cholesky factor of H⁻¹, which takes two factorisations and an
+inverse. Here H = R Rᵀ with R upper triangular, so that R = U⁻¹, which takes one factorisation. The
+errors E of the paper satisfy E U = W − Ŵ, so E = (W − Ŵ) R, and what earlier columns add to a block
+follows from their changes and R. Only the small diagonal blocks of R are ever inverted.
+"""
+
+import math
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sparsetrain.errors import UsageError
+
+#: Within a block, so many columns are finished one by one before a product updates the others.
+_PANEL = 16
+_DAMPINGS = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)
+
+
+def factor(hessian: Tensor, damping: float, name: str) -> Tensor:
+    """R. A failure is tried again in float64, and then with more damping, and is reported."""
+    flipped = hessian.flip(0, 1)
+    diagonal = flipped.diagonal()
+    undamped = diagonal.masked_fill(diagonal == 0, 1)
+    wide = torch.float32 if hessian.is_mps else torch.float64
+    tries = [(hessian.dtype, damping), *((wide, d) for d in (damping, *_DAMPINGS) if d >= damping)]
+    for number, (dtype, share) in enumerate(dict.fromkeys(tries)):
+        flipped = flipped.to(dtype)
+        flipped.diagonal().copy_(undamped + share * undamped.mean())
+        lower, failed = torch.linalg.cholesky_ex(flipped)
+        if not failed and lower.diagonal().isfinite().all():
+            if number:
+                warnings.warn(
+                    f"The Cholesky factorisation for {name} failed at damping={damping:g}, and "
+                    f"succeeded in {str(dtype).removeprefix('torch.')} at damping={share:g}. More "
+                    "calibration data would help.",
+                    stacklevel=2,
+                )
+            upper: Tensor = lower.flip(0, 1).to(hessian.dtype)
+            return upper
+    raise UsageError(f"The Cholesky factorisation for {name} fails, even with a damping of 1.")
+
+
+def solve(
+    weight: Tensor,
+    upper: Tensor,
+    forced: Tensor,
+    removals: Sequence[int] | tuple[int, int],
+    block: int,
+    is_n_of_m: bool,
+) -> tuple[Tensor, Tensor]:
+    """The new weights and their mask. `forced` marks the entries that must be pruned.
+
+    `removals` is how many to prune in each block of columns, or the N and M of a pattern.
+    """
+    # Columns are stored as rows here, so that each lies together in memory.
+    original, forced = weight.T.to(upper.dtype).contiguous(), forced.T
+    changes, pruned = torch.empty_like(original), torch.empty_like(original, dtype=torch.bool)
+    for number, start in enumerate(range(0, len(original), block)):
+        own = slice(start, start + block)
+        corner = upper[own, own]
+        identity = torch.eye(len(corner), dtype=corner.dtype, device=corner.device)
+        inverse = torch.linalg.solve_triangular(corner, identity, upper=True)
+        columns = torch.addmm(original[own], inverse.T, upper[:start, own].T @ changes[:start])
+        if not is_n_of_m:
+            scores = _costs(columns, inverse.diagonal(), forced[own])
+            pruned[own] = _lowest(scores.flatten(), removals[number]).view_as(scores)
+        pattern = (removals[0], removals[1]) if is_n_of_m else None
+        _finish_block(columns, inverse, pruned[own], forced[own], pattern)
+        changes[own] = original[own] - columns.masked_fill_(pruned[own], 0)
+        original[own] = columns  # No later block reads the old values.
+    return original.T, ~pruned.T
+
+
+def _finish_block(
+    columns: Tensor,
+    inverse: Tensor,
+    pruned: Tensor,
+    forced: Tensor,
+    pattern: tuple[int, int] | None,
+) -> None:
+    """Spread each column's pruned values over the later ones. For N:M, choose them on the way."""
+    kept, group = pattern or (0, 1)
+    width = group * math.ceil(_PANEL / group)
+    diagonal = inverse.diagonal()
+    shares = (inverse / diagonal[:, None]).triu_(1)
+    for start in range(0, len(columns), width):
+        end = start + width
+        panel, marks = columns[start:end], pruned[start:end]
+        for index, share in enumerate(shares[start:end, start:end]):
+            if pattern is not None and index % group == 0:
+                own = slice(start + index, start + index + group)
+                order = _costs(columns[own], diagonal[own], forced[own]).argsort(dim=0, stable=True)
+                pruned[own] = forced[own].scatter(0, order[: group - kept], True)
+            panel[index + 1 :].addr_(share[index + 1 :], panel[index] * marks[index], alpha=-1)
+        columns[end:].addmm_(shares[start:end, end:].T, panel * marks, alpha=-1)
+
+
+def _costs(columns: Tensor, diagonal: Tensor, forced: Tensor) -> Tensor:
+    return (columns / diagonal[:, None]).square_().masked_fill_(forced, -1)
+
+
+def _lowest(scores: Tensor, count: int) -> Tensor:
+    if not scores.is_cpu or not 0 < count < len(scores):
+        lowest = scores.argsort(stable=True)[:count]
+        return torch.zeros_like(scores, dtype=torch.bool).index_fill_(0, lowest, True)
+    values = scores.numpy()  # NumPy selects several times faster than PyTorch does on the CPU.
+    lowest = torch.from_numpy(values.argpartition(count - 1)[:count])
+    return torch.zeros_like(scores, dtype=torch.bool).index_fill_(0, lowest, True)

@@ -1,0 +1,46 @@
+"""Putting weights back if pruning fails half way."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import IO
+
+import torch
+from torch import Tensor
+
+
+class Undo:
+    """The old values wait in a temporary file, so that memory does not grow with the model."""
+
+    def __init__(self) -> None:
+        self._file: IO[bytes] | None = None
+        self._changed: list[Tensor] = []
+
+    @contextmanager
+    def on_error(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            self._file, self._changed = stack.enter_context(tempfile.TemporaryFile()), []
+            try:
+                yield
+            except BaseException:  # An interrupt counts too.
+                self._restore(self._file)
+                raise
+            finally:
+                self._file, self._changed = None, []
+
+    def overwrite(self, weight: Tensor, values: Tensor) -> None:
+        assert self._file is not None
+        self._file.write(_bytes_of(weight.detach().cpu().contiguous()))
+        self._changed.append(weight)
+        weight.detach().copy_(values)
+
+    def _restore(self, file: IO[bytes]) -> None:
+        file.seek(0)
+        for weight in self._changed:
+            old = torch.empty(weight.shape, dtype=weight.dtype)
+            _bytes_of(old)[:] = file.read(old.nbytes)
+            weight.detach().copy_(old)
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.view(-1).view(torch.uint8).numpy().data

@@ -1,0 +1,213 @@
+"""Schedulers that prune a trained network once, by the inputs that its layers see."""
+
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor
+
+from sparsetrain import ranks
+from sparsetrain.errors import UsageError, check_at_least, check_fraction
+from sparsetrain.sparsity.calibration import layer_inputs, sparsegpt
+from sparsetrain.sparsity.calibration.layer_inputs import InputStatistics
+from sparsetrain.sparsity.calibration.passes import Passes
+from sparsetrain.sparsity.layers.names import Masks, Slot, find_slots
+from sparsetrain.sparsity.masking.preservation import preserved_buffers, preserved_generators
+from sparsetrain.sparsity.parts import bounds
+from sparsetrain.sparsity.parts.budgets import BudgetLike, Global, as_budget
+from sparsetrain.sparsity.parts.network import Network
+from sparsetrain.sparsity.parts.patterns import NOfM, Pattern, as_pattern
+from sparsetrain.sparsity.parts.schedulers import PruningScheduler, quotas_of
+from sparsetrain.sparsity.parts.schedules import Once
+from sparsetrain.sparsity.parts.selection import apportion, top_count, top_per_row
+
+Blocks = str | Sequence[str] | None
+
+
+@contextmanager
+def passes_over(network: Network, blocks: Blocks, user: str) -> Iterator[Passes]:
+    """The model is in eval mode and in full precision inside, and as it was afterwards."""
+    if network.calibration is None:
+        raise UsageError(f"{user} needs calibration=, some batches of the model's inputs.")
+    model, stored = network.model, network.as_stored or network
+    slots = {name: slot for name, slot in find_slots(model).items() if name in stored.weights}
+    with ExitStack() as stack:
+        for manager in (torch.no_grad(), preserved_generators(), preserved_buffers(model)):
+            stack.enter_context(manager)
+        # TF32 would lose the small eigenvalues, and the fast path calls none of its layers.
+        stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        stack.callback(
+            torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
+        )
+        torch.set_float32_matmul_precision("highest")
+        torch.backends.mha.set_fastpath_enabled(False)
+        yield Passes(model.eval(), slots, network.calibration, blocks)
+
+
+class Calibrated(PruningScheduler):
+    """Prunes block by block, so that each block is fitted to the outputs of the pruned ones."""
+
+    may_use_loss = False
+    spares_language_head = True
+    #: Whether it needs the products of all pairs of inputs, and not only their squares.
+    needs_pairs: bool
+
+    def __init__(
+        self, sparsity: float, budget: BudgetLike, pattern: str | Pattern, blocks: Blocks
+    ) -> None:
+        super().__init__(Once())
+        check_fraction("sparsity", sparsity)
+        self.sparsity, self.budget, self.blocks = sparsity, as_budget(budget), blocks
+        self.pattern, self.name = as_pattern(pattern), type(self).__name__
+        if type(self.pattern) not in (Pattern, NOfM):
+            raise UsageError(f"{self.name} takes the unstructured pattern, or N:M such as 2:4.")
+        if isinstance(getattr(self.budget, "rest", self.budget), Global):
+            raise UsageError(
+                f"{self.name}'s scores have no common scale across layers, so it cannot take a "
+                "global budget. Use uniform, erk or owl."
+            )
+        self.pattern.check(sparsity, self.budget)
+
+    @property
+    def needs_calibration(self) -> bool:
+        return True
+
+    def obstacles(self, network: Network) -> Mapping[str, str | None]:
+        slots = find_slots(network.model)
+        return {name: layer_inputs.obstacle(slots[name]) for name in network.weights}
+
+    def description(self) -> list[object]:
+        return [*super().description(), float(self.sparsity), type(self.budget).__name__]
+
+    def updates(self, network: Network, amount: float) -> Iterator[Masks]:
+        quotas = quotas_of(self.budget, network, self.sparsity)
+        if any(len(names) > 1 for names in quotas):
+            raise UsageError(
+                f"{self.name} needs a budget that gives each layer a count of its own."
+            )
+        bounds.check_quotas(quotas, self.pattern, network)
+        slots, masks = find_slots(network.model), {}
+        with passes_over(network, self.blocks, self.name) as passes:
+            assert network.calibration is not None
+            for block, statistics in passes.each_block(self.needs_pairs):
+                for name in block.weights:
+                    slot, stored = slots[name], network.parametrizations[name].mask
+                    values, mask = self._pruned(
+                        name, slot, network, statistics.pop(name), quotas[name,]
+                    )
+                    network.calibration.undo.overwrite(slot.parameter, values)
+                    masks[name] = stored.copy_(mask)  # So that each mask is in memory only once.
+        yield masks
+
+    def solve(
+        self, name: str, weight: Tensor, moments: Tensor, forced: Tensor, count: int
+    ) -> tuple[Tensor, Tensor]:
+        """New values and a mask that keeps `count`. All have the form of `as_matrices`."""
+        raise NotImplementedError
+
+    def _pruned(
+        self, name: str, slot: Slot, network: Network, statistics: InputStatistics, count: int
+    ) -> tuple[Tensor, Tensor]:
+        assert statistics.total is not None
+        weight = layer_inputs.as_matrices(slot.parameter.detach(), slot)
+        if not weight.isfinite().all():
+            raise UsageError(f"{name} has weights that are not finite (NaN or inf).")
+        is_quiet = network.calibration is None or network.calibration.is_quiet
+        if self.needs_pairs and statistics.rows < weight.shape[2] and not is_quiet:
+            warnings.warn(
+                f"{name} has {weight.shape[2]:,} inputs, and calibration gives it only "
+                f"{statistics.rows:,} rows to fit them on. Give more batches, or exclude it.",
+                stacklevel=2,
+            )
+        forced = ~layer_inputs.as_matrices(network.masks[name], slot)
+        values, mask = self.solve(name, weight, statistics.total, forced, count)
+        values = ranks.tensors_from_main([values.masked_fill(~mask, 0).to(weight.dtype)])[0]
+        if not values.isfinite().all():
+            raise UsageError(f"{self.name}'s new weights for {name} overflow {weight.dtype}.")
+        return layer_inputs.as_stored(values, slot), layer_inputs.as_stored(mask, slot)
+
+
+class Wanda(Calibrated):
+    """Each output keeps its weights with the highest magnitude × norm of their input."""
+
+    needs_pairs = False
+
+    def solve(
+        self, name: str, weight: Tensor, moments: Tensor, forced: Tensor, count: int
+    ) -> tuple[Tensor, Tensor]:
+        scores = wanda_scores(weight, moments).masked_fill_(forced, -math.inf).flatten(0, 1)
+        if isinstance(self.pattern, NOfM):
+            mask = top_per_row(scores.reshape(-1, self.pattern.m), self.pattern.n).view_as(scores)
+        else:
+            mask = _evenly_by_row(scores, count)
+        return weight, mask.view(weight.shape) & ~forced
+
+
+class SparseGPT(Calibrated):
+    """Prunes column by column, and makes up for it in the columns that are still to come."""
+
+    needs_pairs = True
+
+    def __init__(
+        self,
+        sparsity: float,
+        budget: BudgetLike,
+        pattern: str | Pattern,
+        blocks: Blocks,
+        damping: float,
+        block_size: int,
+    ) -> None:
+        super().__init__(sparsity, budget, pattern, blocks)
+        check_at_least("damping", damping, 0)
+        check_at_least("block_size", block_size, 1)
+        self.damping, self.block_size = damping, block_size
+        if isinstance(self.pattern, NOfM):  # A group must not straddle two blocks.
+            self.block_size = self.pattern.m * math.ceil(block_size / self.pattern.m)
+
+    def solve(
+        self, name: str, weight: Tensor, moments: Tensor, forced: Tensor, count: int
+    ) -> tuple[Tensor, Tensor]:
+        to_remove = weight.numel() - count
+        # The updates would refill the zeros of weights that were pruned before.
+        if self.pattern == Pattern() and (zeros := forced | (weight == 0)).sum() <= to_remove:
+            forced = zeros
+        removals = self._removals(forced, to_remove)
+        solved = []
+        for own, hessian, must_go, counts in zip(weight, moments, forced, removals, strict=True):
+            upper = sparsegpt.factor(hessian, self.damping, name)
+            own = own.masked_fill(hessian.diagonal() == 0, 0)  # These inputs are always zero.
+            is_n_of_m = isinstance(self.pattern, NOfM)
+            solved.append(sparsegpt.solve(own, upper, must_go, counts, self.block_size, is_n_of_m))
+        values, masks = zip(*solved, strict=True)
+        return torch.stack(values), torch.stack(masks)
+
+    def _removals(self, forced: Tensor, total: int) -> list[Sequence[int]]:
+        """For each group and block: what must go, and the same share of what is left."""
+        if isinstance(self.pattern, NOfM):
+            return [(self.pattern.n, self.pattern.m)] * len(forced)
+        blocks = forced.split(self.block_size, dim=2)
+        gone = torch.stack([block.sum((1, 2)) for block in blocks], 1)
+        free = torch.tensor([block[0].numel() for block in blocks]) - gone.cpu()
+        more, room = max(total - int(gone.sum()), 0), max(int(free.sum()), 1)
+        shares = apportion([more * each / room for each in free.flatten().tolist()], more)
+        return list((gone.cpu() + torch.tensor(shares).view_as(gone)).tolist())
+
+
+def wanda_scores(weight: Tensor, mean_squares: Tensor) -> Tensor:
+    return weight.abs().to(mean_squares.dtype) * mean_squares.sqrt()[:, None]
+
+
+def _evenly_by_row(scores: Tensor, count: int) -> Tensor:
+    """Exactly `count`, with rows as equal as their room allows. Spare places go to the best."""
+    room = (~scores.isneginf()).sum(1)
+    each = count // len(scores)
+    while each < scores.shape[1] and room.clamp(max=each + 1).sum() <= count:
+        each += 1
+    mask = top_per_row(scores, each) & ~scores.isneginf()
+    if spare := count - int(mask.sum()):
+        best, places = scores.masked_fill(mask, -math.inf).max(1)
+        rows = top_count([best], spare)[0]
+        mask[rows, places[rows]] = True
+    return mask

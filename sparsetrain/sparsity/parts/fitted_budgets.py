@@ -1,0 +1,150 @@
+"""Budgets that look at the network, and not only at the shapes of its weights."""
+
+import warnings
+from dataclasses import dataclass
+
+import torch
+
+from sparsetrain.errors import UsageError, check_at_least, check_fraction
+from sparsetrain.sparsity.calibration import layer_inputs
+from sparsetrain.sparsity.inspection.flops import weight_uses
+from sparsetrain.sparsity.layers.names import find_slots, named_tensors
+from sparsetrain.sparsity.parts import scores
+from sparsetrain.sparsity.parts.budgets import NAMED, Quotas, Sizes, kept_count
+from sparsetrain.sparsity.parts.calibrated import Blocks, passes_over, wanda_scores
+from sparsetrain.sparsity.parts.network import Network
+from sparsetrain.sparsity.parts.selection import apportion
+
+
+class _Fitted:
+    def quotas(self, sizes: Sizes, sparsity: float) -> Quotas:
+        raise UsageError(
+            f"The {type(self).__name__.lower()} budget is worked out once, for a whole network. It "
+            "cannot serve a lottery's rounds, or the rest of a budget by hand."
+        )
+
+
+@dataclass(frozen=True)
+class Owl(_Fitted):
+    """OWL (Yin et al. 2024): blocks with more outliers among their Wanda scores stay denser.
+
+    Args:
+        outlier_factor: A score over this many times its block's mean is an outlier. The paper's M.
+        spread: The densities of the blocks span twice this. The paper's λ.
+        blocks: Globs of the blocks. By default they are found.
+    """
+
+    outlier_factor: float = 5.0
+    spread: float = 0.08
+    blocks: Blocks = None
+    needs_calibration = True
+
+    def __post_init__(self) -> None:
+        check_at_least("outlier_factor", self.outlier_factor, 0)
+        check_fraction("spread", self.spread)
+
+    def quotas_for(self, network: Network, sparsity: float) -> Quotas:
+        sizes, shares = network.sizes, self._outlier_shares(network)
+        total = sum(size.numel() for size in sizes.values())
+        low, high = min(shares.values()), max(shares.values())
+        rises = {
+            n: 2 * self.spread * (share - low) / ((high - low) or 1) for n, share in shares.items()
+        }
+        # The mean is weighted, so that blocks of unequal size still meet the sparsity.
+        mean = sum(rises[name] * sizes[name].numel() for name in sizes) / total
+        offsets = {name: rise - mean for name, rise in rises.items()}
+        room = [
+            (sparsity if each > 0 else 1 - sparsity) / abs(each)
+            for each in offsets.values()
+            if each
+        ]
+        scale = 1.0
+        if room and min(room) <= 1:
+            scale = min(room) / 2
+            warnings.warn(
+                f"At sparsity={sparsity}, OWL's spread of {self.spread} would leave a block's "
+                f"density outside 0 to 1. It is {self.spread * scale:.3g} instead.",
+                stacklevel=2,
+            )
+        wanted = [(1 - sparsity + scale * offsets[name]) * sizes[name].numel() for name in sizes]
+        counts = apportion(wanted, kept_count(total, sparsity))
+        return {(name,): count for name, count in zip(sizes, counts, strict=True)}
+
+    def _outlier_shares(self, network: Network) -> dict[str, float]:
+        """Each weight's is that of its block."""
+        slots, shares = find_slots(network.model), {}
+        for name in (network.as_stored or network).weights:
+            if (obstacle := layer_inputs.obstacle(slots[name])) is not None:
+                raise UsageError(f"The owl budget cannot score {name}: {obstacle}. Exclude it.")
+        with passes_over(network, self.blocks, "The owl budget") as passes:
+            statistics = passes.all_at_once()
+        for block in passes.blocks:
+            pooled = torch.cat(
+                [
+                    wanda_scores(
+                        layer_inputs.as_matrices(slots[n].parameter.detach(), slots[n]), total
+                    ).flatten()
+                    for n in block.weights
+                    if (total := statistics[n].total) is not None
+                ]
+            )
+            outliers = int((pooled > self.outlier_factor * pooled.mean()).count_nonzero())
+            shares |= dict.fromkeys(block.weights, outliers / len(pooled))
+        return shares
+
+
+@dataclass(frozen=True)
+class Flops(_Fitted):
+    """`sparsity` is the share of the whole model's inference FLOPs to remove.
+
+    Each layer's count comes from one ranking of the starting weights, by their LAMP score for each
+    multiply-add that they cost.
+    """
+
+    def quotas_for(self, network: Network, sparsity: float) -> Quotas:
+        if network.example is None:
+            raise UsageError("The flops budget needs example=, an input for the model.")
+        uses, tensors = weight_uses(network.model, network.example), named_tensors(network.model)
+        dense = sum(count * tensors[name].numel() for name, count in uses.items())
+        # Each expert of a stack has its index after the name.
+        costs = {n: uses.get(n, uses.get(n.rpartition(".")[0], 0.0)) for n in network.weights}
+        sizes = {name: size.numel() for name, size in network.sizes.items()}
+        prunable = sum(costs[name] * size for name, size in sizes.items())
+        if sparsity * dense > prunable:
+            raise UsageError(
+                f"The tensors to prune have only {prunable / dense:.1%} of the model's FLOPs, so "
+                f"sparsity={sparsity} of them cannot be removed. Exclude fewer layers."
+            )
+        worths = {
+            name: scores.lamp(network.only([name]))[name].flatten().sort().values.cpu() / cost
+            for name, cost in costs.items()
+            if cost
+        }
+        removed = _cheapest(worths, costs, sparsity * dense)
+        return {(name,): size - removed.get(name, 0) for name, size in sizes.items()}
+
+
+def _cheapest(
+    worths: dict[str, torch.Tensor], costs: dict[str, float], flops: float
+) -> dict[str, int]:
+    """How many of each layer's ascending `worths` to remove, for the nearest to these FLOPs."""
+
+    def under(threshold: float) -> dict[str, int]:
+        return {name: int(torch.searchsorted(own, threshold)) for name, own in worths.items()}
+
+    def cost_of(counts: dict[str, int]) -> float:
+        return sum(costs[name] * count for name, count in counts.items())
+
+    low, high = 0.0, 2 * max(float(own[-1]) for own in worths.values())
+    for _ in range(200):
+        middle = (low + high) / 2
+        low, high = (middle, high) if cost_of(under(middle)) <= flops else (low, middle)
+    counts = under(low)
+    for name, most in under(high).items():  # These are tied at the threshold, as zeros are.
+        counts[name] = min(
+            most, counts[name] + max(round((flops - cost_of(counts)) / costs[name]), 0)
+        )
+    return counts
+
+
+NAMED.update(owl=Owl(), flops=Flops())

@@ -1,0 +1,200 @@
+"""Gradient rules whose forward pass does more than mask: S-STE, and variational dropout."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from sparsetrain.durations import Duration, Timeline
+from sparsetrain.errors import UsageError, check_at_least
+from sparsetrain.sparsity.calibration import layer_inputs
+from sparsetrain.sparsity.layers.examples import tensors_in
+from sparsetrain.sparsity.layers.names import find_slots, stored_parameter
+from sparsetrain.sparsity.layers.table import Layout
+from sparsetrain.sparsity.masking.mask import LatentMask, Mask, straight_through
+from sparsetrain.sparsity.parts.network import Network
+from sparsetrain.sparsity.parts.patterns import NOfM
+from sparsetrain.sparsity.parts.rules import GradientRule
+from sparsetrain.sparsity.parts.schedulers import PruningScheduler
+from sparsetrain.sparsity.stepping.optimizer_state import Group
+from sparsetrain.torch_internals import convolve
+
+#: Molchanov et al.'s fit of the KL divergence.
+_K1, _K2, _K3 = 0.63576, 1.87320, 1.48695
+_INITIAL_LOG_VARIANCE = -10.0
+#: The authors' bound on log(σ² / weight²), past which the KL term has no gradient.
+_LARGEST_LOG_ALPHA = 8.0
+
+
+@dataclass(frozen=True)
+class SoftStraightThrough(GradientRule):
+    """S-STE: each group shrinks by its largest pruned magnitude, and a fixed scale restores it."""
+
+    pattern: NOfM
+    keeps_pruned_values = True
+
+    def parametrization(self, weight: Tensor, generator: torch.Generator) -> Mask:
+        return _SoftMask(weight, self.pattern)
+
+
+class _SoftMask(LatentMask):
+    scale: Tensor
+
+    def __init__(self, weight: Tensor, pattern: NOfM) -> None:
+        super().__init__(weight)
+        self.register_buffer("scale", weight.new_ones(()))
+        self._pattern, self._layout = pattern, Layout()
+
+    def start(self, weight: Tensor, first_mask: Tensor, layout: Layout) -> None:
+        """The scale is the one that best gives the weight back now, and it never changes."""
+        self._layout, wide = layout, torch.promote_types(weight.dtype, torch.float32)
+        shrunk = (self._shrunk(weight) * first_mask).to(wide)
+        if (size := shrunk.square().sum()) > 0:
+            self.scale.copy_((weight * shrunk).sum() / size)
+
+    def effective(self, weight: Tensor) -> Tensor:
+        return straight_through(self.scale * self.select(self._shrunk(weight.detach())), weight)
+
+    def stored_for(self, values: Tensor) -> Tensor:
+        return values / self.scale
+
+    def _shrunk(self, weight: Tensor) -> Tensor:
+        pattern, shrunk = self._pattern, []
+        for rows in self._layout.to_rows(weight):
+            groups = pattern.to_units(rows)
+            threshold = groups.abs().kthvalue(pattern.m - pattern.n, dim=1, keepdim=True).values
+            shrunk.append(
+                pattern.from_units(groups - groups.clamp(-threshold, threshold), rows.shape)
+            )
+        return self._layout.from_rows(shrunk)
+
+
+@dataclass(frozen=True)
+class GaussianNoise(GradientRule):
+    """Each weight learns a variance σ², and is pruned if log(σ² / weight²) passes `threshold`."""
+
+    threshold: float = 3.0
+    noise_lr: float | None = None
+    keeps_pruned_values = learns_masks = needs_adam = True
+
+    def parametrization(self, weight: Tensor, generator: torch.Generator) -> Mask:
+        return _NoisyMask(weight, self.threshold)
+
+    def group_options(self, weights: Group, timeline: Timeline) -> Group:
+        return {"weight_decay": 0.0} | ({} if self.noise_lr is None else {"lr": self.noise_lr})
+
+
+class _NoisyMask(LatentMask):
+    is_derived = True
+    dense_products = 2
+
+    def __init__(self, weight: Tensor, threshold: float) -> None:
+        super().__init__(weight)
+        self.log_variance = nn.Parameter(torch.full_like(weight, _INITIAL_LOG_VARIANCE))
+        self._threshold, self._is_transposed = threshold, False
+        self._allowed: Tensor | None = None
+
+    def start(self, weight: Tensor, first_mask: Tensor, layout: Layout) -> None:
+        self._is_transposed, self._allowed = (
+            layout.is_transposed,
+            None if first_mask.all() else first_mask,
+        )
+
+    def log_alpha(self, weight: Tensor) -> Tensor:
+        ratio = self.log_variance.float() - (weight.float().square() + 1e-16).log()
+        return ratio.clamp(-_LARGEST_LOG_ALPHA, _LARGEST_LOG_ALPHA)
+
+    def effective(self, weight: Tensor) -> Tensor:
+        """Training uses every weight, so that one which is drowned in noise can come back."""
+        return self._within_bounds(weight) if self._learns() else self.select(weight)
+
+    def after_layer(self, layer: Any, args: Any, kwargs: Any, output: Tensor) -> Tensor:
+        """The noise is drawn for each output and example, which is far steadier than by weight."""
+        if not self._learns():
+            return output
+        weight, squares = (
+            stored_parameter(layer, "weight"),
+            next(tensors_in([args, kwargs])).square(),
+        )
+        variances = self._within_bounds(
+            (self.log_alpha(weight).exp() * weight.square()).to(weight.dtype)
+        )
+        if isinstance(layer, layer_inputs.CONVOLUTIONS):
+            spread = convolve(layer, squares, variances)
+        else:
+            spread = functional.linear(squares, variances.T if self._is_transposed else variances)
+        return output + ((spread.float() + 1e-8).sqrt() * torch.randn_like(output)).to(output.dtype)
+
+    def refresh(self, weight: Tensor) -> None:
+        with torch.no_grad():
+            self.write(self._within_bounds(self.log_alpha(weight) < self._threshold))
+
+    def _learns(self) -> bool:
+        return self.training and torch.is_grad_enabled()
+
+    def _within_bounds(self, values: Tensor) -> Tensor:
+        return values if self._allowed is None else values * self._allowed.to(values.device)
+
+
+def kl_divergence(log_alpha: Tensor) -> Tensor:
+    """From the log-uniform prior, for each weight. It falls to 0 as the noise grows."""
+    return _K1 - _K1 * (_K2 + _K3 * log_alpha).sigmoid() + 0.5 * functional.softplus(-log_alpha)
+
+
+class _Never:
+    def plan(self, timeline: Timeline) -> Any:
+        return lambda step: None
+
+
+class KlPenalty(PruningScheduler):
+    """Adds the gradient of variational dropout's KL term, which rises from `start` to `end`."""
+
+    may_use_loss = False
+    edits_gradients = True
+
+    def __init__(self, strength: float, start: Duration, end: Duration) -> None:
+        super().__init__(_Never())
+        check_at_least("kl_weight", strength, 0)
+        self._strength, self._ramp = strength, (start, end)
+
+    def obstacles(self, network: Network) -> Mapping[str, str | None]:
+        slots, modules = find_slots(network.model), network.model.modules()
+        never_called = {m.out_proj for m in modules if isinstance(m, nn.MultiheadAttention)}
+        return {
+            name: "attention never calls it, so it gets no noise"
+            if slots[name].owners[0][0] in never_called
+            else layer_inputs.obstacle(slots[name])
+            for name in network.weights
+        }
+
+    def prepare(self, network: Network) -> None:
+        if not network.training_examples:
+            raise UsageError(
+                "Variational dropout weighs its KL term against the whole training set, so pass "
+                "training_examples=, the number of its examples or tokens."
+            )
+        self._scale = self._strength / network.training_examples
+        self._start, self._end = (
+            network.timeline.steps(*each) for each in zip(self._ramp, ("start", "end"), strict=True)
+        )
+        if self._start > self._end:
+            raise UsageError(f"The KL term would start at step {self._start}, after its end.")
+
+    def edit_gradient(self, name: str, parameter: Tensor, mask: Mask, step: int) -> None:
+        share = (
+            1.0
+            if step >= self._end
+            else max(step - self._start, 0) / (self._end - self._start or 1)
+        )
+        if not (isinstance(mask, _NoisyMask) and share):
+            return
+        with torch.enable_grad():
+            weight = parameter.detach().requires_grad_()
+            term = share * self._scale * kl_divergence(mask.log_alpha(weight)).sum()
+            extras = torch.autograd.grad(term, [weight, mask.log_variance])
+        for tensor, extra in zip((parameter, mask.log_variance), extras, strict=True):
+            if tensor.grad is not None:
+                tensor.grad.add_(extra)
