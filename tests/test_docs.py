@@ -30,6 +30,7 @@ def run_small(name, arguments):
     if name in ("run", "sweep"):
         has_own_model = re.search(r"model\._target_|waves", " ".join(arguments))
         arguments += [] if has_own_model else ["model.width=0.2"]
+        arguments += ["train.batch_size=500"] if "lottery.rewind=1ep" in arguments else []
         arguments += [*SMALL, *["lottery.rounds=1"] * ("+exp=lottery" in arguments)]
     if name == "sweep":
         arguments += ["launcher=basic"]

@@ -134,7 +134,7 @@ def is_resizable(module: nn.Module) -> bool:
 
 def replace_tensors(module: Any, tensors: Mapping[str, Tensor]) -> None:
     """Give a layer or a norm tensors of other widths."""
-    if isinstance(module, nn.Linear) or not isinstance(module, _RESIZABLE):
+    if hasattr(module, "in_features") or hasattr(module, "nf"):
         resize_linear(module, dict(tensors))
         return
     for key, tensor in tensors.items():

@@ -46,7 +46,7 @@ def trainer(name, *overrides):
 def test_slimming_learns_and_ends_with_its_share_of_the_channels():
     """It needs norms, which the models of the other two tests of learning lack."""
     assert (
-        stages(run(*CONVNET, "method=slimming", "train.epochs=8"))["train"]["test_accuracy"] > 0.6
+        stages(run(*CONVNET, "method=slimming", "train.epochs=16"))["train"]["test_accuracy"] > 0.6
     )
     weights, masks = tensors("out"), tensors("out", kind="masks")
     assert not any(weights[key][~mask].any() for key, mask in masks.items())

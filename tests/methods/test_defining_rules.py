@@ -215,13 +215,19 @@ def test_variational_dropout_finds_the_inputs_that_matter():
     sparsifier = st.sparsify(
         layer, optimizer, st.methods.variational_dropout(), total_steps=600, training_examples=200
     )
-    for _ in range(600):
+    for step in range(600):
+        for group in optimizer.param_groups:  # A weight must come to rest near 0 to be pruned.
+            group["lr"] = 0.05 * (1 - step / 600)
         optimizer.zero_grad()
         (2 * functional.mse_loss(layer(inputs)[:, 0], targets)).backward()
         optimizer.step()
     (mask,) = sparsifier.masks["weight"]
-    assert mask[:2].all()
-    assert mask[2:].sum() <= 6
+    # It keeps a weight about where the data puts that over one standard error from 0.
+    design = functional.pad(inputs, (0, 1), value=1)
+    covariance = (design.T @ design).inverse()
+    errors = ((covariance @ design.T @ targets).abs() / (0.5 * covariance.diagonal().sqrt()))[:20]
+    assert mask[errors > 1.6].all()
+    assert mask[errors < 0.6].float().mean() < 0.2
 
 
 def test_supar_equals_scaled_weights_and_a_rate_for_each_layer():

@@ -12,7 +12,7 @@ def plain_sparsegpt(weight, hessian, sparsity=0.5, n_of_m=None, damping=0.01, bl
     upper = torch.linalg.cholesky(inverse, upper=True)
     for start in range(0, weight.shape[1], block):
         own = slice(start, start + block)
-        slab, corner = weight[:, own].clone(), upper[own, own]
+        slab, corner = weight[:, own].clone(memory_format=torch.contiguous_format), upper[own, own]
         errors, marked = torch.zeros_like(slab), torch.zeros_like(slab, dtype=torch.bool)
         if n_of_m is None:
             costs = (slab / corner.diagonal()).square().flatten()

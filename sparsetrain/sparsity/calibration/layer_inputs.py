@@ -32,9 +32,8 @@ def obstacle(slot: Slot) -> str | None:
 def as_matrices(values: Tensor, slot: Slot) -> Tensor:
     """A tensor with the weight's shape as (groups, outputs, columns)."""
     (rows,) = slot.kind.layout.to_rows(values)
-    return (
-        rows.movedim(1, -1).flatten(1).unflatten(0, (getattr(slot.owners[0][0], "groups", 1), -1))
-    )
+    groups = getattr(slot.owners[0][0], "groups", 1)
+    return rows.movedim(1, -1).reshape(groups, len(rows) // groups, -1)
 
 
 def as_stored(matrices: Tensor, slot: Slot) -> Tensor:
@@ -71,7 +70,8 @@ def _patches(layer: Any, inputs: Tensor) -> Tensor:
         windows = windows.unfold(axis, span, stride)[..., ::dilation]
     # From (batch, channels, *places, *kernel) to (groups, batch, *places, *kernel, channels).
     grouped = windows.unflatten(1, (layer.groups, -1)).movedim(2, -1).transpose(0, 1)
-    return grouped.reshape(layer.groups, -1, layer.weight[0].numel())
+    patches: Tensor = grouped.reshape(layer.groups, -1, layer.weight[0].numel())
+    return patches
 
 
 class InputStatistics:

@@ -88,9 +88,7 @@ class Passes:
             if self._done and not self._can_skip(number):
                 self._done = 0
             statistics = {name: InputStatistics(is_full) for name in block.weights}
-            with self._watching(
-                block.weights, lambda name, rows, own=statistics: own[name].add(rows)
-            ):
+            with self._watching(block.weights, partial(_add_to, statistics)):
                 for index in range(len(self._calibration.batches)):
                     self._run_through(number, index, self._done, saves=True)
             self._done = number if len(self._saved) == len(self._calibration.batches) else 0
@@ -100,7 +98,7 @@ class Passes:
     def all_at_once(self) -> dict[str, InputStatistics]:
         """The diagonal statistics of every layer, from the model as it is."""
         statistics = {name: InputStatistics(is_full=False) for name in self._slots}
-        with self._watching(self._slots, lambda name, rows: statistics[name].add(rows)):
+        with self._watching(self._slots, partial(_add_to, statistics)):
             for index in range(len(self._calibration.batches)):
                 self._run_through(len(self.blocks) - 1, index, 0, saves=False)
         return _finished(statistics)
@@ -135,7 +133,7 @@ class Passes:
 
     def _run_through(self, number: int, index: int, skipped: int, saves: bool) -> None:
         """Run one batch up to the end of a block, without the first `skipped` blocks."""
-        block, calls, before = self.blocks[number], [], []
+        block, calls, before = self.blocks[number], list[None](), list[Any]()
 
         def end_after_last_call(*_: object) -> None:
             calls.append(None)
@@ -211,6 +209,10 @@ class Passes:
                         (owner or layer).register_forward_pre_hook(hook, with_kwargs=True)
                     )
             yield
+
+
+def _add_to(statistics: Mapping[str, InputStatistics], name: str, rows: Tensor) -> None:
+    statistics[name].add(rows)
 
 
 def _blocks_of(

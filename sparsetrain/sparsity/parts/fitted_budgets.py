@@ -72,7 +72,7 @@ class Owl(_Fitted):
 
     def _outlier_shares(self, network: Network) -> dict[str, float]:
         """Each weight's is that of its block."""
-        slots, shares = find_slots(network.model), {}
+        slots, shares = find_slots(network.model), dict[str, float]()
         for name in (network.as_stored or network).weights:
             if (obstacle := layer_inputs.obstacle(slots[name])) is not None:
                 raise UsageError(f"The owl budget cannot score {name}: {obstacle}. Exclude it.")
