@@ -45,10 +45,11 @@ def _check_own_task(task: Task, model: nn.Module, doubled: Batch, once: float) -
 
 
 def _summed_loss(task: Task, model: nn.Module, batch: Batch) -> float:
-    loss = task.loss(model, batch)
+    with torch.enable_grad():  # The loss itself may take a gradient.
+        loss = task.loss(model, batch)
     if not isinstance(loss, Tensor) or loss.dim():
         raise UsageError(f"The task's loss must be a tensor of one value, not {shape_of(loss)}.")
-    return float(loss)
+    return float(loss.detach())
 
 
 def _repeated(split: Split, copies: int) -> Batch:

@@ -58,15 +58,7 @@ class Scan:
     """Its one stage is the dense network. The points are numbers in that stage's result."""
 
     def __init__(self, bench: Workbench, method: object, settings: ScanSettings) -> None:
-        is_usable = (
-            isinstance(method, Method) and method.is_one_shot and len(method.schedulers) == 1
-        )
-        if (
-            not isinstance(method, Method)
-            or not is_usable
-            or method.sets_initial_values
-            or isinstance(method.pattern, NOfM)
-        ):
+        if not isinstance(method, Method) or not _has_any_sparsity(method):
             raise UsageError(NOT_ONE_SHOT)
         if bench.given_masks:
             raise UsageError("A scan starts from a dense network. Set start.take=weights.")
@@ -132,3 +124,9 @@ class Scan:
                 scores = trainer.evaluate_on(model, split, may_diverge=True).scores
                 point |= {f"{name}_{key}": value for key, value in scores.items()}
         return point
+
+
+def _has_any_sparsity(method: Method) -> bool:
+    if not method.is_one_shot or method.sets_initial_values or isinstance(method.pattern, NOfM):
+        return False
+    return [hasattr(scheduler, "sparsity") for scheduler in method.schedulers] == [True]

@@ -72,10 +72,11 @@ class CallbackList:
         return taken
 
     def state_dict(self) -> dict[str, Any]:
-        return {"latest": self.latest, "own": [_state_of(each) for each in self._callbacks]}
+        own = [_state_of(each) for each in self._callbacks]
+        return {"latest": self.latest, "pending": self.pending, "own": own}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.latest = dict(state["latest"])
+        self.latest, self.pending = dict(state["latest"]), dict(state["pending"])
         for callback, saved in zip(self._callbacks, state["own"], strict=True):
             if _has_own(callback, "load_state_dict"):
                 callback.load_state_dict(saved)

@@ -13,6 +13,7 @@ from sparsetrain.data.dataset import Batch, Dataset, Split
 from sparsetrain.errors import UsageError
 from sparsetrain.seeds import derive_seed, seeded_generator
 from sparsetrain.sparsity.calibration.passes import Calibration
+from sparsetrain.sparsity.calibration.undoing import Undo
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.tasks.protocol import Task
 from sparsetrain.training.batching import training_data
@@ -42,13 +43,13 @@ class Scoring:
         for batch in self._train.batches(own.split(1) if len(own) else []):
             yield self.task.loss(model, batch) / max(self.task.count(batch), 1)
 
-    def options_for(self, method: Method, is_quiet: bool = False) -> dict[str, Any]:
-        """The keywords of `sparsify` that come from the data."""
+    def options_for(self, method: Method, **calibrating: bool) -> dict[str, Any]:
+        """The keywords of `sparsify` that come from the data. `calibrating` go to `Calibration`."""
         options = {"loss": self, "example": self.task.example()}
         if method.needs_calibration:
             # The model is called by the task's loss, which alone knows what a batch holds.
             calls = [partial(_called_on, self.task, batch) for batch in self._calibration_batches()]
-            options["calibration"] = Calibration(calls, is_quiet=is_quiet)
+            options["calibration"] = Calibration(calls, Undo(), **calibrating)
         if any(scheduler.edits_gradients for scheduler in method.schedulers) and self.data.train:
             sample = self._drawn(_EXAMPLES_TO_COUNT, "counting")
             count = sum(map(self.task.count, self._train.batches([sample])))

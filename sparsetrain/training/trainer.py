@@ -111,7 +111,7 @@ class Trainer:
             seed=seed,
             scaler=self.scaler,
             backend=choose_backend(device, settings),
-            **self.scoring.options_for(method, is_quiet=recipe.is_rehearsal),
+            **self.scoring.options_for(method, is_rehearsal=recipe.is_rehearsal),
         )
         self._engine = engine_of(self.sparsifier)
         self._updater.note_parameters()

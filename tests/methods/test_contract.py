@@ -9,7 +9,6 @@ import torch
 
 import sparsetrain as st
 from sparsetrain import models
-from sparsetrain.config.composing import compose_config
 from sparsetrain.config.job_binding import bind_job
 from sparsetrain.sparsity.parts.patterns import FanIn, NOfM
 from sparsetrain.training.checkpoints import Checkpoints
@@ -25,14 +24,14 @@ from tests.support import (
 )
 from tests.support.own_code import save_module
 from tests.support.own_problem import LANGUAGE, VOCABULARY
-from tests.support.trainers import MLP, interrupt
+from tests.support.trainers import MLP, composed, interrupt
 
 CONVNET = (*TOY, "model._target_=tests.support.toy_convnet", "~model.width", "~model.init")
 WITHOUT_NORMS = [name for name in METHODS if name != "slimming"]
 
 
 def job(name, *overrides):
-    return bind_job(compose_config([f"method={name}", *overrides]))
+    return bind_job(composed(f"method={name}", *overrides))
 
 
 def trainer(name, *overrides):
@@ -120,7 +119,7 @@ def test_resume_is_bit_identical_and_baking_changes_nothing(name, problem, tmp_p
 
 @pytest.mark.parametrize("name", METHODS)
 def test_the_file_lists_every_argument_with_the_librarys_default(name):
-    section = compose_config([f"method={name}"])["method"]
+    section = composed(f"method={name}")["method"]
     parameters = inspect.signature(getattr(st.methods, name)).parameters
     assert list(section) == ["_target_", *parameters]
     different = {key for key, each in parameters.items() if section[key] != each.default}

@@ -1,5 +1,6 @@
 """Trainers built from overrides, without a run folder, and runs that a signal stops."""
 
+import functools
 import os
 import signal
 
@@ -15,8 +16,14 @@ MLP = (*TOY, "model.width=0.1")
 RIGL = ("method=rigl", "method.sparsity=0.7", "method.interval=4")
 
 
+@functools.cache
+def composed(*overrides):
+    """Composing takes longer than most tests' training. `bind_job` works on a copy."""
+    return compose_config(overrides)
+
+
 def trainer(*overrides):
-    job = bind_job(compose_config(overrides))
+    job = bind_job(composed(*overrides))
     bench = job.workbench()
     return bench.trainer(bench.initial_model(), bench.starting(job.method))
 

@@ -12,6 +12,7 @@ from scipy import stats
 from torch import nn
 from torch.nn import functional
 
+import sparsetrain as st
 from sparsetrain import analysis, files, report, reproduce, tasks
 from sparsetrain.analysis.runs_report import RunsReport
 from sparsetrain.data import from_torch
@@ -215,3 +216,21 @@ def test_a_measure_that_is_undefined_is_left_out_and_stops_nothing(capsys):
 def test_what_does_not_fit_is_refused_before_anything_is_written(overrides, message, capsys):
     assert message in refusal(capsys, *overrides, "out=out")
     assert not Path("out").exists()
+
+
+class Smooth(tasks.Regression):
+    def loss(self, model, batch):
+        inputs = batch[0].clone().requires_grad_()
+        outputs = model(inputs)
+        (slopes,) = torch.autograd.grad(outputs.sum(), inputs, create_graph=True)
+        return self.summed_loss(outputs, batch[1]) + slopes.square().sum()
+
+
+def test_a_loss_may_take_a_gradient_itself():
+    made = trainer(*REGRESSION, f"task._target_={OWN}.Smooth", "method=static", "train.steps=1")
+    plain = st.bake(made.model)
+    step = next(batching.training_data(made.data.train, made.settings, made.data_seed, 0, 1))
+    (made.task.loss(plain, step.pieces[0]) / 32).backward()
+    made.take_step(step)
+    expected = plain.fc1.weight.grad * made.sparsifier.masks["fc1.weight"]
+    torch.testing.assert_close(made.model.fc1.weight.grad, expected)

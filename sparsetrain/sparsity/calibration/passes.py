@@ -33,6 +33,8 @@ class Calibration:
     """Inputs of the model, or functions that call the model that they are given."""
     undo: Undo = field(default_factory=Undo)
     is_quiet: bool = False
+    is_rehearsal: bool = False
+    """Whether only to check the setup, with one pass and no pruning."""
 
     @classmethod
     def of(cls, given: Any) -> "Calibration":

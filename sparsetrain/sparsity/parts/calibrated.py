@@ -91,6 +91,8 @@ class Calibrated(PruningScheduler):
         slots, masks = find_slots(network.model), {}
         with passes_over(network, self.blocks, self.name) as passes:
             assert network.calibration is not None
+            if network.calibration.is_rehearsal:
+                return
             for block, statistics in passes.each_block(self.needs_pairs):
                 for name in block.weights:
                     slot, stored = slots[name], network.parametrizations[name].mask
