@@ -8,6 +8,7 @@ from sparsetrain.models.attention_nets import gpt, vit
 from sparsetrain.models.hf_models import hf
 from sparsetrain.models.plain_nets import conv, lenet5, lenet_300_100, vgg
 from sparsetrain.models.residual_nets import resnet, resnet18_cifar, wide_resnet
+from sparsetrain.models.shallow_convnet import shallow_net
 from sparsetrain.models.timm_models import timm
 from sparsetrain.models.zoo import torchvision
 
@@ -22,6 +23,7 @@ __all__ = [
     "lenet_300_100",
     "resnet",
     "resnet18_cifar",
+    "shallow_net",
     "timm",
     "torchvision",
     "vgg",

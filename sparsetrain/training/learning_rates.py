@@ -34,15 +34,26 @@ def step(
 
 def cosine(final: float = 0.0, warmup: Duration = 0) -> RateSchedule:
     """After the warm-up, half a cosine down to the fraction `final` of the rate."""
+    return _decaying(
+        lambda done, length: (1 + math.cos(math.pi * done / length)) / 2, final, warmup
+    )
+
+
+def linear(final: float = 0.0, warmup: Duration = 0) -> RateSchedule:
+    """After the warm-up, a straight line down to the fraction `final` of the rate."""
+    return _decaying(lambda done, length: 1 - done / length, final, warmup)
+
+
+def _decaying(shape: Callable[[int, int], float], final: float, warmup: Duration) -> RateSchedule:
+    """`shape` falls from 1 to 0 as the steps since the warm-up reach their total."""
     check_fraction("schedule.final", final)
 
     def bind(timeline: Timeline) -> Factor:
         start = timeline.steps(warmup, "schedule.warmup")
-        warming, length = _warming(start), max(timeline.steps("100%", "The cosine") - start, 1)
+        warming, length = _warming(start), max(timeline.steps("100%", "The decay") - start, 1)
 
         def factor(done: int) -> float:
-            wave = (1 + math.cos(math.pi * max(done - start, 0) / length)) / 2
-            return warming(done) * (final + (1 - final) * wave)
+            return warming(done) * (final + (1 - final) * shape(max(done - start, 0), length))
 
         return factor
 

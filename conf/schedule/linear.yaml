@@ -1,0 +1,3 @@
+_target_: sparsetrain.training.linear
+final: 0.0 # The share of the rate that is left at the end.
+warmup: 0
