@@ -84,7 +84,11 @@ def _cosines(size: int) -> Tensor:
 
 
 def _nearly_identity(inputs: int, outputs: int) -> nn.Conv2d:
-    """Its first filters pass the inputs on, and any further ones are random."""
+    """Its first filters mostly pass the inputs on, and any further ones are random.
+
+    The first keep some noise, since a sparse mask would leave nothing of an exact identity.
+    """
     conv = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
-    nn.init.dirac_(conv.weight[:inputs])
+    first = conv.weight.detach()[:inputs]
+    first.mul_(0.25).add_(nn.init.dirac_(torch.empty_like(first)))
     return conv
