@@ -12,8 +12,9 @@ defaults:
 
 seed: 0
 out: null # The run folder. By default one under results/runs/, named for the config.
-device: auto # cuda, mps or cpu; auto takes the first that is there.
+device: auto # The accelerator if there is one, else cpu. Or cpu, cuda, cuda:N, xpu, mps.
 threads: null # CPU threads. By default, PyTorch's choice.
+rank_timeout: 30 # Minutes that a rank waits for the others.
 on_code_change: stop # If your code has changed since the run was made. Or new, or keep.
 preprocessing: auto # Of images: that of pretrained weights, if they bring one. Or weights, or data.
 callbacks: [] # Import paths or _target_s, such as [sparsetrain.callbacks.GradientNorms].
@@ -59,7 +60,7 @@ train:
   tf32: true # On CUDA.
   channels_last: null # By default, for convnets wherever it is safe.
   fused: null # Fused optimizer kernels. By default, on CUDA only.
-  compile: false # true, or the name of a torch.compile backend.
+  compile: false # true, a mode such as reduce-overhead (CUDA graphs), or a backend.
   deterministic: false # Deterministic kernels, for bit-identical runs on CUDA.
   backend: auto # sparse or masked; auto is sparse for uncompiled fp32 on the CPU.
 

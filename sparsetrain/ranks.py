@@ -14,6 +14,8 @@ from sparsetrain.errors import UsageError
 
 T = TypeVar("T")
 _GROUP: ContextVar[Any] = ContextVar("process_group", default=None)
+#: The backends that move only one device's tensors.
+_ONLY_DEVICES = {"nccl": "cuda", "xccl": "xpu"}
 
 
 @contextmanager
@@ -114,8 +116,7 @@ def averaged(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _flatten(tensors: Sequence[Tensor]) -> Tensor:
-    # NCCL moves only CUDA tensors.
-    device = torch.device("cuda") if dist.get_backend(_GROUP.get()) == "nccl" else tensors[0].device
+    device = _ONLY_DEVICES.get(dist.get_backend(_GROUP.get()), tensors[0].device)
     return torch.cat([tensor.detach().reshape(-1).to(device) for tensor in tensors])
 
 

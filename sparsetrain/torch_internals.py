@@ -3,7 +3,7 @@
 When a new PyTorch breaks one of them, this is the only file to mend.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from types import CodeType
 from typing import Any, NoReturn
@@ -135,12 +135,18 @@ def convolve(layer: Any, inputs: Tensor, weight: Tensor) -> Tensor:
     return output
 
 
-def remove_forward_hooks_of(module: nn.Module, owner: object) -> None:
-    """Remove the hooks that are methods of `owner`. In a copy of a model they have no handle."""
-    for key, hook in list(module._forward_hooks.items()):
-        if getattr(hook, "__self__", None) is owner:
-            del module._forward_hooks[key]
+def forward_hooks(module: nn.Module, before: bool) -> Collection[Any]:
+    """The hooks that run before the module's forward pass, or those that run after it."""
+    return (module._forward_pre_hooks if before else module._forward_hooks).values()
+
+
+def remove_forward_hook(module: nn.Module, hook: object) -> None:
+    """Remove a hook of either kind without its handle, which a copy of a model does not have."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, each in hooks.items() if each == hook]:
+            del hooks[key]
             module._forward_hooks_with_kwargs.pop(key, None)
+            module._forward_hooks_always_called.pop(key, None)
 
 
 def ddp_exclusions(model: nn.Module) -> list[str]:
@@ -194,6 +200,26 @@ def pose_as_parameter(tensor: Any) -> None:
 def lerp_each(tensors: list[Tensor], ends: list[Tensor], weight: float) -> None:
     """Move each tensor towards its end, in place and in one batched operation."""
     torch._foreach_lerp_(tensors, ends, weight)
+
+
+def multiply_each(tensors: list[Tensor], factors: list[Tensor]) -> None:
+    """In place and in one batched operation."""
+    torch._foreach_mul_(tensors, factors)
+
+
+def maximum_each(tensors: list[Tensor], others: list[Tensor]) -> None:
+    """In place and in one batched operation."""
+    torch._foreach_maximum_(tensors, others)
+
+
+def products_of(firsts: list[Tensor], seconds: list[Tensor]) -> Sequence[Tensor]:
+    """In one batched operation."""
+    return torch._foreach_mul(firsts, seconds)
+
+
+def norms_of(tensors: Sequence[Tensor], order: float) -> list[Tensor]:
+    """In one batched operation."""
+    return list(torch._foreach_norm(list(tensors), order))
 
 
 def as_pair(size: Any) -> tuple[Any, ...]:
@@ -291,3 +317,12 @@ def clear_fused_gradient_scale(optimizer: Optimizer) -> None:
 def step_wrapper_code() -> CodeType:
     """The code of the wrapper around every `step`, which fires the step hooks."""
     return Optimizer.profile_hook_step(step_wrapper_code).__code__
+
+
+# Data
+
+
+def stop_loader_workers(batches: Any) -> None:
+    """End the processes behind a DataLoader's iterator, if it has any."""
+    if hasattr(batches, "_shutdown_workers"):
+        batches._shutdown_workers()

@@ -9,6 +9,7 @@ import torch
 from matplotlib.figure import Figure
 from PIL import Image
 
+from sparsetrain.data import download
 from tests.support.own_code import forget_modules
 
 hypothesis.settings.register_profile(
@@ -22,6 +23,26 @@ os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ.pop("WANDB_API_KEY", None)
 os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
 torch.set_num_threads(1)
+SIMULATED = Path(__file__).resolve().parent / "simulated"
+
+
+def is_simulating(config):
+    """A registered device stays for good, and `device=auto` takes it, so its tests run apart."""
+    return any(
+        Path(argument.partition("::")[0]).resolve().is_relative_to(SIMULATED)
+        for argument in config.args
+    )
+
+
+def pytest_configure(config):
+    if is_simulating(config):
+        from tests.support import simulated_device
+
+        simulated_device.register()
+
+
+def pytest_ignore_collect(collection_path, config):
+    return True if collection_path == SIMULATED and not is_simulating(config) else None
 
 
 def pytest_collection_finish():
@@ -41,6 +62,7 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("XDG_CACHE_HOME", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "NETRC"):
         monkeypatch.setenv(name, str(tmp_path / ".home" / name))
+    monkeypatch.setattr(download, "_PAUSES", (0, 0, 0))
     torch.manual_seed(0)
 
 

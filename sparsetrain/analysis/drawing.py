@@ -148,6 +148,10 @@ def log_ticks(low: float, high: float) -> list[float]:
         ticks = [s * 10.0**p for p in powers for s in steps if low <= s * 10.0**p <= high]
         if len(ticks) <= 8:
             break
+    if len(ticks) < 3 and low < high:  # Over so short a range, even steps are nearly logarithmic.
+        step = 10.0 ** math.floor(math.log10((high - low) / 2))
+        step *= 5 if high - low > 10 * step else 1
+        return [n * step for n in range(math.ceil(low / step), math.floor(high / step) + 1)]
     return ticks
 
 

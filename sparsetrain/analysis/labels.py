@@ -16,6 +16,8 @@ _EXPERIMENTS = [kind.name for kind in KINDS if kind.has_section]
 #: A run may resume with others of these, but they change rounding or BatchNorm's batches.
 _NUMERICS = ("train.backend", "train.accumulate", "environment.ranks")
 _OF_EVERY_OPTIMIZER = ("optim.lr", "optim.weight_decay")
+#: Checksums mean nothing to a reader, and the report gives each calibration's protocol anyway.
+_OBSCURE = ("inputs.", "train.calibration_")
 _IN_THE_CHOICE = ("model.name", "model.depth")
 
 
@@ -42,7 +44,7 @@ def distinctions(experiments: Sequence[Settings]) -> list[Settings]:
     """
     labels: list[Settings] = [{} for _ in experiments]
     keys = list(dict.fromkeys(key for settings in experiments for key in settings))
-    obscure = [k for k in keys if k.endswith("_target_") or k.startswith("inputs.")]
+    obscure = [k for k in keys if k.endswith("_target_") or k.startswith(_OBSCURE)]
     for key in (key for key in keys if key not in (*obscure, *_IN_THE_CHOICE)):
         families = [tuple(map(settings.get, _causes(key))) for settings in experiments]
         shown = [True] * len(labels) if key == "method" else _differs(key, experiments, families)

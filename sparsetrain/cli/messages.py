@@ -37,6 +37,8 @@ def explain(error: BaseException) -> str | None:
             "There is not enough memory. Lower train.batch_size or the size of the model or the "
             f"images, or raise train.accumulate. {error}"
         )
+    if isinstance(error, RuntimeError) and "does not have a deterministic" in str(error):
+        return f"This model cannot run with train.deterministic=true here. {error}"
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return (
             f"The disk is full ({error.strerror}). The last good state is kept. Free some space, "

@@ -33,6 +33,7 @@ def bind_job(composed: Mapping[str, Any]) -> Job:
     config = copy.deepcopy(dict(composed))
     # A job may have been queued, or a run saved, before these keys existed.
     newer = {
+        "rank_timeout": 30,
         "on_code_change": "stop",
         "preprocessing": "auto",
         "callbacks": [],

@@ -3,16 +3,20 @@
 import hashlib
 import http.client
 import logging
+import socket
+import time
+import urllib.error
 import urllib.request
 from collections.abc import Sequence
 from pathlib import Path
 
-from filelock import FileLock
-
 from sparsetrain.errors import UsageError
 from sparsetrain.files import atomic, cache_folder, remove_leftovers
+from sparsetrain.locks import locked
 
 _TIMEOUT_SECONDS = 30
+#: Seconds before each round of the mirrors.
+_PAUSES = (0, 1, 4)
 logger = logging.getLogger(__name__)
 
 
@@ -29,23 +33,34 @@ def data_root(root: str | None) -> Path:
 def fetch(mirrors: Sequence[str], name: str, md5: str, folder: Path) -> None:
     """Put the file `name` in `folder` from the first mirror that has it intact."""
     folder.mkdir(parents=True, exist_ok=True)
-    failures = []
-    with FileLock(folder / f".{name}.lock"):  # Ranks and parallel jobs download once.
+    failures: dict[str, object] = {}
+    with locked(folder / f".{name}.lock"):  # Ranks and parallel jobs download once.
         if (folder / name).exists():
             return
         remove_leftovers(folder, name.__eq__)
-        for mirror in mirrors:
-            url = f"{mirror.rstrip('/')}/{name}"
-            logger.info("Downloading %s to %s", url, folder)
-            try:
-                _download(url, md5, folder / name)
-                return
-            except (OSError, ValueError, http.client.HTTPException) as error:
-                failures.append(f"{url}: {error}")
+        urls = [f"{mirror.rstrip('/')}/{name}" for mirror in mirrors]
+        for pause in _PAUSES:
+            time.sleep(pause if urls else 0)
+            for url in urls:
+                logger.info("Downloading %s to %s", url, folder)
+                try:
+                    _download(url, md5, folder / name)
+                    return
+                except (OSError, ValueError, http.client.HTTPException) as error:
+                    failures[url] = error
+            urls = [url for url in urls if not _is_final(failures[url])]
+    reasons = "; ".join(f"{url}: {error}" for url, error in failures.items())
     raise UsageError(
-        f"{name} is not in {folder}, and downloading it failed ({'; '.join(failures)}). Point "
+        f"{name} is not in {folder}, and downloading it failed ({reasons}). Point "
         "data.root at a folder that has the files, or data.url at a mirror."
     )
+
+
+def _is_final(error: object) -> bool:
+    """Whether another try would end in the same way, as it does for a file that is not there."""
+    if isinstance(error, urllib.error.HTTPError):
+        return error.code < 500 and error.code not in (408, 429)
+    return isinstance(getattr(error, "reason", None), socket.gaierror | FileNotFoundError)
 
 
 def _download(url: str, md5: str, target: Path) -> None:

@@ -1,9 +1,11 @@
 """Reading batches in worker processes."""
 
+import atexit
 import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,9 +13,11 @@ from torch.utils import data as torch_data
 
 from sparsetrain.data.dataset import Batch
 from sparsetrain.errors import UsageError
-from sparsetrain.torch_internals import map_leaves
+from sparsetrain.torch_internals import map_leaves, stop_loader_workers
 
 _MOST_DEFAULT_WORKERS = 16
+#: The devices that can copy from page-locked memory while the host goes on.
+_PINNING = ("cuda", "xpu")
 
 
 def loaded_batches(
@@ -30,14 +34,22 @@ def loaded_batches(
         sampler=[batch.tolist() for batch in indices],
         collate_fn=_unchanged,
         num_workers=min(workers, len(indices)) if len(indices) > 1 else 0,
-        pin_memory=device.type == "cuda",
+        pin_memory=device.type in _PINNING,
         worker_init_fn=_leave_signals_to_the_trainer,
         generator=torch.Generator(),  # Otherwise the loader draws from the global one.
     )
-    for loaded in loader:
-        if isinstance(loaded, UsageError):
-            raise loaded
-        yield moved(loaded, device)
+    batches = iter(loader)
+    # A traceback keeps this generator alive until Python exits. Python would then send its workers
+    # SIGTERM, which they ignore, and wait for them for ever.
+    stop = atexit.register(partial(stop_loader_workers, batches))
+    try:
+        for loaded in batches:
+            if isinstance(loaded, UsageError):
+                raise loaded
+            yield moved(loaded, device)
+    finally:
+        atexit.unregister(stop)
+        stop()
 
 
 def moved(batch: Batch, device: torch.device) -> Batch:
@@ -45,7 +57,7 @@ def moved(batch: Batch, device: torch.device) -> Batch:
 
     def move(leaf: object) -> object:
         if isinstance(leaf, Tensor):
-            return leaf.to(device, non_blocking=device.type == "cuda")
+            return leaf.to(device, non_blocking=device.type in _PINNING)
         return leaf.to(device) if hasattr(leaf, "to") else leaf
 
     return map_leaves(move, batch)

@@ -8,12 +8,30 @@ from sparsetrain.sparsity.masking.baking import bake
 
 # The sizes that both of PyTorch's backends take in half precision.
 _OUTPUT_MULTIPLE, _INPUT_MULTIPLE = 32, 64
+#: In inference these modules pass their layers' weights to kernels that take only dense ones.
+_READ_BY_FUSED_KERNELS = {
+    nn.MultiheadAttention: ("out_proj",),
+    nn.TransformerEncoderLayer: ("linear1", "linear2"),
+}
 
 
 def semi_structured_layers(model: nn.Module) -> dict[str, str | None]:
     """For each linear layer, why it cannot be converted, or None if it can. Needs no GPU."""
-    layers = {n: m for n, m in bake(model).named_modules() if isinstance(m, nn.Linear)}
-    return {name: _obstacle(layer) for name, layer in layers.items()}
+    modules = dict(bake(model).named_modules())
+    read_directly = {
+        layer
+        for module in modules.values()
+        for kind, names in _READ_BY_FUSED_KERNELS.items()
+        if isinstance(module, kind)
+        for layer in map(module.get_submodule, names)
+    }
+    return {
+        name: "attention's fused kernel cannot take it"
+        if layer in read_directly
+        else _obstacle(layer)
+        for name, layer in modules.items()
+        if isinstance(layer, nn.Linear)
+    }
 
 
 def to_semi_structured(model: nn.Module, dtype: torch.dtype = torch.float16) -> nn.Module:
@@ -24,6 +42,11 @@ def to_semi_structured(model: nn.Module, dtype: torch.dtype = torch.float16) -> 
         raise UsageError(f"No linear layer can be a 2:4 tensor.{example}")
     if not torch.cuda.is_available():
         raise UsageError("The 2:4 pattern is valid, but semi-structured tensors need a CUDA GPU.")
+    if (capability := torch.cuda.get_device_capability()) < (8, 0):
+        raise UsageError(
+            "The 2:4 pattern is valid, but sparse tensor cores need compute capability 8.0, and "
+            f"this GPU has {capability[0]}.{capability[1]}."
+        )
     converted = bake(model).to("cuda", dtype).eval().requires_grad_(False)
     for name, layer in converted.named_modules():
         if isinstance(layer, nn.Linear) and obstacles[name] is None:

@@ -39,6 +39,7 @@ class TopLevel:
     out: Annotated[str | None, CIRCUMSTANCE]
     device: Annotated[str, CIRCUMSTANCE]
     threads: Annotated[int | None, CIRCUMSTANCE]
+    rank_timeout: Annotated[float, CIRCUMSTANCE]
     on_code_change: Annotated[OnCodeChange, CIRCUMSTANCE]
     preprocessing: Annotated[Literal["auto", "weights", "data"], CIRCUMSTANCE]
     """What comes of it is among the run's inputs, which do count."""

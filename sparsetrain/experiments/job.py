@@ -31,6 +31,7 @@ from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.narrowing import Narrowing
 from sparsetrain.training import hardware
 from sparsetrain.training.checkpoints import CheckpointSettings
+from sparsetrain.training.process_group import join_ranks
 from sparsetrain.training.trainer import Recipe
 
 DEFAULT_PARENT = Path("results/runs")
@@ -74,8 +75,9 @@ class Job:
     def run(self, console: Console, present: Presenter | None = None) -> RunFolder:
         """Run or resume, in `out`, or in a folder that is named for the config."""
         with hardware.configured(self.device, self.recipe.settings, self.config["threads"]):
-            hardware.join_ranks(self.device)
-            bench = self.workbench()
+            data = self.load_data()  # Listing ImageNet takes minutes, longer on some nodes.
+            join_ranks(self.device, self.config["rank_timeout"])
+            bench = self.setting_up.workbench(data.to(self.device), self.device)
             experiment = self._experiment(bench)
             claim = self._claim(bench, None if self.config["out"] else DEFAULT_PARENT)
             environment = provenance.environment(self.device)

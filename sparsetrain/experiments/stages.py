@@ -3,6 +3,7 @@
 import gc
 import time
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Protocol
 
 from torch import Tensor
@@ -70,19 +71,24 @@ class StageRunner:
         stopwatch = Stopwatch(
             getattr(trainer.task, "unit", "examples"), (state or {}).get("stopwatch")
         )
+        owes_row = (state or {}).get("owes_row", False)
         del state
-        position = (stage.name, trainer.start, trainer.step, trainer.end)
+        position = (stage.name, trainer.start, trainer.step - owes_row, trainer.end)
         ranks.on_main(lambda: self._recorder.begin_stage(*position))
         log = StageLog(stage, trainer, self._recorder, intervals, stopwatch)
         with self._interruptions.deferred():
             saved_at = time.monotonic()
             self._keep_rewind_point(stage, trainer)
-            for step in trainer.steps():
+            for step in chain([trainer.step] if owes_row else [], trainer.steps()):
                 self._recorder.advance(step)
                 self._keep_rewind_point(stage, trainer)
                 if step == trainer.end:
                     continue
-                log.after_step()
+                try:
+                    log.after_step()
+                except Interrupted:  # In an evaluation, which is repeated on resuming.
+                    self._save(checkpoints, trainer, stopwatch, owes_row=True)
+                    raise
                 overdue = time.monotonic() - saved_at >= self._checkpoint.seconds
                 signal, overdue = self._interruptions.agree(overdue)
                 if signal or overdue or intervals.saves(step):
@@ -90,9 +96,15 @@ class StageRunner:
                     saved_at = time.monotonic()
                 if signal:
                     raise Interrupted(signal)
-            if stage.measure is not None and trainer.end > trainer.start:
+            has_trained = trainer.end > trainer.start
+            if stage.measure is not None and has_trained:
                 self._save(checkpoints, trainer, stopwatch)  # The measurement may be stopped.
-            result = log.finish()
+            try:
+                result = log.finish()
+            except Interrupted:
+                if stage.measure is None and has_trained:
+                    self._save(checkpoints, trainer, stopwatch)
+                raise
             ranks.on_main(checkpoints.clear)
             if signal := self._interruptions.agree()[0]:
                 raise Interrupted(signal)
@@ -103,7 +115,13 @@ class StageRunner:
             weights = bake(trainer.model).state_dict()
             ranks.on_main(lambda: self._folder.save_tensors(stage.name, "rewind", weights))
 
-    def _save(self, checkpoints: Checkpoints, trainer: Trainer, stopwatch: Stopwatch) -> None:
-        state = trainer.state_dict() | {"stopwatch": stopwatch.state_dict()}
+    def _save(
+        self,
+        checkpoints: Checkpoints,
+        trainer: Trainer,
+        stopwatch: Stopwatch,
+        owes_row: bool = False,
+    ) -> None:
+        state = trainer.state_dict() | {"stopwatch": stopwatch.state_dict(), "owes_row": owes_row}
         ranks.on_main(self._recorder.flush)
         ranks.on_main(lambda: checkpoints.save(trainer.step, state))

@@ -5,6 +5,7 @@ same source serves AVX2, AVX-512 and NEON. Loads and stores take byte addresses.
 """
 
 import logging
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,10 @@ from numba.extending import intrinsic, models, register_model
 
 FLOAT_BYTES = 4
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
+
+if sys.platform == "darwin":
+    # There Numba's OpenMP would be a second copy beside PyTorch's, which is reported to crash.
+    numba.config.THREADING_LAYER_PRIORITY = ["tbb", "workqueue", "omp"]
 
 Kernel = Callable[..., Any]
 _typed: Callable[[Kernel], Kernel] = intrinsic

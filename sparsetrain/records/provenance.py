@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from sparsetrain import ranks
+from sparsetrain import accelerators, ranks
 
 _CHECKOUT = Path(__file__).resolve().parents[2]
 
@@ -21,7 +21,7 @@ def environment(device: torch.device) -> dict[str, Any]:
         "commit": _own_commit(),
         "torch": str(torch.__version__),
         "device": str(device),
-        "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),
+        "hardware": _processor() if device.type == "cpu" else accelerators.name_of(device),
         "ranks": ranks.world_size(),
         "threads": torch.get_num_threads(),
     }

@@ -4,18 +4,19 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pydantic
 import yaml
-from filelock import FileLock, Timeout
+from filelock import Timeout
 from torch import Tensor
 
 from sparsetrain import bounded_yaml, files
 from sparsetrain.errors import UsageError, suggest
+from sparsetrain.locks import locked
 from sparsetrain.records import schemas
 from sparsetrain.records.identity import Config, Identity
 
@@ -52,9 +53,10 @@ class RunFolder:
         self._check_belongs_to(identity)
         created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
-        lock, had_lock_file = FileLock(self.path / _LOCK), (self.path / _LOCK).exists()
+        lock, had_lock_file = ExitStack(), (self.path / _LOCK).exists()
         try:
-            lock.acquire(timeout=0.2)  # Outlasts another process's `is_held`.
+            # The wait outlasts another process's `is_held`.
+            lock.enter_context(locked(self.path / _LOCK, timeout=0.2))
         except Timeout:
             raise UsageError(
                 f"Another process is running in {self.path}. Wait for it, or choose another out=."
@@ -66,10 +68,10 @@ class RunFolder:
                 files.remove_leftovers(stage, _STAGE_FILE.fullmatch)
             yield
         finally:
-            lock.release()
+            lock.close()
             if not (had_lock_file or self.is_run()):  # It never began.
                 with suppress(OSError):
-                    Path(lock.lock_file).unlink(missing_ok=True)
+                    (self.path / _LOCK).unlink(missing_ok=True)
                     for folder in created:
                         folder.rmdir()
 
@@ -144,7 +146,7 @@ class RunFolder:
         if not (self.path / _LOCK).exists():
             return False
         try:
-            with FileLock(self.path / _LOCK, blocking=False):
+            with locked(self.path / _LOCK, timeout=0):
                 return False
         except Timeout:
             return True

@@ -1,20 +1,20 @@
 """A copy of the local record in wandb. Nothing that goes wrong here stops a run."""
 
 import glob
-import netrc
 import os
 import secrets
 import shutil
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
-from urllib.parse import urlparse
+
+from pydantic import ValidationError
 
 from sparsetrain import files
-from sparsetrain.errors import check_at_least
+from sparsetrain.errors import UsageError, check_at_least
 from sparsetrain.records.identity import Config
 from sparsetrain.records.metrics_log import Row
 from sparsetrain.records.run_folder import WANDB_ID, Result
@@ -34,6 +34,21 @@ class WandbSettings:
 
     def __post_init__(self) -> None:
         check_at_least("wandb.timeout", self.timeout, 1)
+        if self.mode != "disabled" and self.project != WandbSettings.project:
+            _check_with_wandb("project", project=self.project)
+        if self.mode != "disabled" and self.tags:
+            _check_with_wandb("tags", run_tags=tuple(self.tags))
+
+
+def _check_with_wandb(key: str, **setting: Any) -> None:
+    """Later, wandb would refuse the whole run."""
+    import wandb
+
+    try:
+        wandb.Settings(**setting)
+    except (wandb.errors.UsageError, ValueError) as error:
+        reason = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
+        raise UsageError(f"wandb does not take this wandb.{key}: {reason}") from None
 
 
 class WandbMirror:
@@ -61,7 +76,7 @@ class WandbMirror:
             self._superseded = list(self._folder.glob(pattern))
         if mode == "online":
             with self._guarded("It logs offline instead"):
-                self._open(config, "online")
+                self._open_online(config)
         if self._run is None:
             with self._guarded():
                 if self._failed:
@@ -94,6 +109,19 @@ class WandbMirror:
                 for folder in set(self._superseded) - {Path(self._run.dir).parent}:
                     _remove_offline_run(folder)
         self._run = None
+
+    def _open_online(self, config: Config) -> None:
+        """The server never takes the id of a run that was deleted, so that run gets a new one."""
+        import wandb
+
+        try:
+            self._open(config, "online")
+        except wandb.Error as error:
+            if "deleted" not in str(error):
+                raise
+            warnings.warn("This run was deleted in wandb, and is sent as a new one.", stacklevel=2)
+            (self._folder / WANDB_ID).unlink()
+            self._open(config, "online")
 
     def _open(self, config: Config, mode: Literal["online", "offline"]) -> None:
         import wandb  # Slow to import, and not needed when disabled.
@@ -184,12 +212,17 @@ def resolved_mode(asked: str) -> str:
 
 
 def _is_logged_in() -> bool:
-    """Asked without wandb's own login, which may prompt or wait for the network."""
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
+    """By wandb's own search for credentials. `wandb.login` would also wait for the server."""
     import wandb
 
-    with suppress(Exception):
-        host = urlparse(wandb.setup().settings.base_url).netloc
-        return host in netrc.netrc(os.environ.get("NETRC")).hosts
-    return False
+    try:
+        from wandb.sdk.lib.wbauth import authenticate_session
+
+        host = wandb.setup().settings.base_url
+        found = authenticate_session(
+            host=host, source="sparsetrain", prompt=False, update_session=False
+        )
+    except Exception as error:
+        warnings.warn(f"wandb logs offline, since its login cannot be read: {error}", stacklevel=3)
+        return False
+    return found is not None

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import SGD, Optimizer
+from torch.optim import SGD, AdamW, Optimizer
 
 from sparsetrain import ranks
 from sparsetrain.errors import UsageError
@@ -21,13 +21,14 @@ from sparsetrain.sparsity.inspection.layer_report import Report
 from sparsetrain.sparsity.layers.names import named_tensors, wrappers
 from sparsetrain.sparsity.layers.sharding import check_parallelism, reshard
 from sparsetrain.sparsity.mask_set import MaskSet
+from sparsetrain.sparsity.mask_updates import MaskUpdate
 from sparsetrain.sparsity.masking import interop
 from sparsetrain.sparsity.masking.baking import restore_forward
 from sparsetrain.sparsity.masking.masked_tensor import MaskedTensor
 from sparsetrain.sparsity.masking.saving import unwrap_save_pretrained, wrap_save_pretrained
 from sparsetrain.sparsity.options import Options
 from sparsetrain.sparsity.parts.method import Method
-from sparsetrain.sparsity.scheduling import MaskUpdate, Scheduling
+from sparsetrain.sparsity.scheduling import Scheduling
 from sparsetrain.sparsity.stepping import (
     added_parameters,
     carried_state,
@@ -265,7 +266,11 @@ class MaskEngine(StepListener):
             for penalty in self._penalties:
                 penalty.edit_gradient(name, parameter, tensor.parametrization, self.step)
             if mask is not None and mask.edits_gradient:
-                mask.edit_gradient(parameter.detach(), parameter.grad, step.groups[parameter])
+                # Before torch 2.7, AdamW's groups do not say how it decays.
+                decay = {"decoupled_weight_decay": isinstance(step.optimizer, AdamW)}
+                mask.edit_gradient(
+                    parameter.detach(), parameter.grad, decay | step.groups[parameter]
+                )
             if self._seeds_moments():
                 optimizer_state.seed_second_moments(step.optimizer, parameter, tensor.mask)
 
@@ -280,9 +285,7 @@ class MaskEngine(StepListener):
                     kernel.take_over_sgd(step, tensor.parameter)
 
     def project(self, step: Step) -> None:
-        for tensor in self.tensors.values():
-            if tensor.parameter not in step.skipped:
-                tensor.project()
+        self.mask_set.project(step.skipped)
 
     def finish(self, step: Step) -> None:
         if step.optimizer not in self._waiting:
@@ -295,7 +298,7 @@ class MaskEngine(StepListener):
             scaler = self._options.scaler or scaler_around(step.optimizer)
             with ranks.using(self._options.process_group), torch.no_grad():
                 update = self.scheduling.run(1.0 if scaler is None else scaler.get_scale())
-            if update is not None and update.grown and self._method.restart_momentum:
+            if update is not None and self._method.restart_momentum and update.result().grown:
                 for optimizer in self._following.optimizers:
                     optimizer_state.clear_momentum(optimizer)
         self._start_waiting()
@@ -313,6 +316,7 @@ class MaskEngine(StepListener):
         if any(tensor.needs_sharding() for tensor in self.tensors.values()):
             check_works_on_shards(self._method)
             self.mask_set.follow_sharding()
+        self.mask_set.follow_device()
 
     def _attach(self, attachment: Attachment, framework: Framework | None) -> None:
         optimizers, groups = attachment.optimizers, attachment.new_groups
@@ -372,5 +376,5 @@ class MaskEngine(StepListener):
             self._start_waiting()
 
     def _seeds_moments(self) -> bool:
-        update = self.last_update
+        update = self.scheduling.latest
         return self._method.seed_moments and update is not None and update.step == self.step

@@ -1,7 +1,7 @@
 """All the masked tensors of one Sparsifier, and every write to their masks."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from sparsetrain.sparsity.first_masks import Setup, follower_masks
 from sparsetrain.sparsity.inspection.connectivity import connected_masks
 from sparsetrain.sparsity.inspection.flops import weight_uses
 from sparsetrain.sparsity.inspection.layer_report import Report, build_report
+from sparsetrain.sparsity.layers.batched import in_batches, is_batchable
 from sparsetrain.sparsity.layers.names import (
     Masks,
     aliases_of,
@@ -22,9 +23,9 @@ from sparsetrain.sparsity.layers.names import (
     present_names,
 )
 from sparsetrain.sparsity.layers.sharding import count_kept, is_sharded
-from sparsetrain.sparsity.masking.dense_gradients import in_batches
 from sparsetrain.sparsity.masking.mask import Mask, mask_of
 from sparsetrain.sparsity.masking.masked_tensor import Homes, MaskedTensor
+from sparsetrain.sparsity.masking.zeroing import watch_forward_passes, zero_together
 
 
 class MaskSet:
@@ -59,6 +60,7 @@ class MaskSet:
         self.derived = [(tensor, mask) for tensor, mask in self.latent if mask.is_derived]
         self.captures = [c for t in self.targets.values() if (c := t.parametrization.capture)]
         self.follow_sharding()
+        self.follow_device()
 
     @property
     def is_sharded(self) -> bool:
@@ -131,7 +133,7 @@ class MaskSet:
                 # The weights came first, and the masks of that moment dropped some of them.
                 stored.copy_(torch.where(mask.mask, stored, loaded.to(stored)))
             mask.write(masks[name])
-            tensor.project()
+        self.project()
         if latent is not None:
             for name, values in self._latent_tensors().items():
                 values.copy_(latent[name])
@@ -140,6 +142,14 @@ class MaskSet:
         """What a state dict with stock keys lacks."""
         masks = {name: tensor.mask for name, tensor in self.tensors.items()}
         return {"masks": masks, "latent": self._latent_tensors()}
+
+    def stored_weights(self) -> Iterator[tuple[Mask, Tensor]]:
+        """Those whose pruned entries must be zero, each with its mask."""
+        plain = (tensor for tensor in self.tensors.values() if tensor.latent is None)
+        return ((tensor.parametrization, tensor.parameter) for tensor in plain)
+
+    def project(self, skipped: Container[Tensor] = ()) -> None:
+        zero_together(each for each in self.stored_weights() if each[1] not in skipped)
 
     def note_plain_save(self) -> None:
         self._was_saved_plain = True
@@ -175,6 +185,10 @@ class MaskSet:
             # FSDP2 gathers the shards without reading `weight`, so they are zeroed beforehand.
             self._projecting = self._model.register_forward_pre_hook(self._project, prepend=True)
 
+    def follow_device(self) -> None:
+        if any(is_batchable(stored) for _, stored in self.stored_weights()):
+            watch_forward_passes(self._model)
+
     def warn_of_replaced_layers(self) -> None:
         if gone := self.tensors.keys() - self.present_names().keys():
             warnings.warn(
@@ -190,8 +204,7 @@ class MaskSet:
             tensor.remove()
 
     def _project(self, *_: object) -> None:
-        for tensor in self.tensors.values():
-            tensor.project()
+        self.project()
 
     def _latent_tensors(self) -> dict[str, Tensor]:
         return {

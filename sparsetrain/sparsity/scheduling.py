@@ -2,28 +2,24 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from sparsetrain.errors import UsageError
-from sparsetrain.sparsity.first_masks import Setup, warn_of_empty_layers
+from sparsetrain.sparsity.first_masks import Setup
+from sparsetrain.sparsity.layers import batched
 from sparsetrain.sparsity.layers.names import Masks
-from sparsetrain.sparsity.layers.sharding import count_kept
+from sparsetrain.sparsity.layers.questions import Questions
 from sparsetrain.sparsity.mask_set import MaskSet
-from sparsetrain.sparsity.masking.dense_gradients import in_batches, take_dense_gradients
+from sparsetrain.sparsity.mask_updates import MaskUpdate, Tally
+from sparsetrain.sparsity.masking.dense_gradients import take_dense_gradients
 from sparsetrain.sparsity.parts.network import Network, gathering
 from sparsetrain.sparsity.parts.running import new_masks, view_for
 
-
-@dataclass(frozen=True)
-class MaskUpdate:
-    """How much one update changed the masks."""
-
-    step: int
-    pruned: int
-    grown: int
+#: About two for each update, so that a diverged run is noticed within a hundred of them.
+_MOST_OPEN_QUESTIONS = 200
 
 
 class Scheduling:
@@ -31,10 +27,15 @@ class Scheduling:
         self._masks, self._schedulers = masks, setup.schedulers
         self._base = replace(setup.network, weights={}, masks={}, calibration=None)
         self.step = 0
-        self.last_update: MaskUpdate | None = None
+        self.latest: Tally | None = None
+        self._questions = Questions()
         self.armed = False
         """Whether the next step captures the dense gradient."""
         self._postponed: int | None = None
+
+    @property
+    def last_update(self) -> MaskUpdate | None:
+        return None if self.latest is None else self.latest.result()
 
     def record(self) -> dict[str, Any]:
         return {
@@ -57,7 +58,7 @@ class Scheduling:
         for name, initial in self._base.initial_weights.items():
             initial.copy_(states[-1][name])
         self.step, self._postponed = record["step"], record["postponed"]
-        self.last_update = record["last_update"] and MaskUpdate(**record["last_update"])
+        self.latest = record["last_update"] and Tally(self._questions, **record["last_update"])
         self._base = replace(self._base, seed=record["seed"])
 
     def arm(self) -> None:
@@ -77,7 +78,7 @@ class Scheduling:
             self._postponed = self.step
         return self.armed or self._postponed is not None
 
-    def run(self, loss_scale: float) -> MaskUpdate | None:
+    def run(self, loss_scale: float) -> Tally | None:
         """Show the schedulers this step's dense gradient, and make the update if one is due."""
         gradients = take_dense_gradients(self._masks.targets, loss_scale) if self.armed else {}
         if self.armed and not gradients and self._postponed is not None:
@@ -87,15 +88,25 @@ class Scheduling:
             scheduler.observe(view_for(scheduler, self._network(self.step, gradients)))
         if (due := self._postponed) is None:
             return None
-        if any(count_kept(~gradient.isfinite()) for gradient in gradients.values()):
+        if not batched.are_finite(list(gradients.values())).all():
             warnings.warn(
                 "A mask update waits for the next step, since the dense gradient is not finite.",
                 stacklevel=2,
             )
             return None
         self._postponed = None
-        self.last_update = self._update(due, gradients)
-        return self.last_update
+        with self._questions.collecting():
+            self.latest = self._update(due, gradients)
+        self._answer_if_needed()
+        return self.latest
+
+    def _answer_if_needed(self) -> None:
+        """Where pruned weights keep their values, a bad mask destroys nothing, so checks can wait.
+
+        Those methods update their masks at every step, and must not hold the accelerator up.
+        """
+        if not self._masks.latent or len(self._questions.open) >= _MOST_OPEN_QUESTIONS:
+            self._questions.answer()
 
     def _wait_for_gradients(self) -> None:
         """A loop may skip a batch, as Lightning's does. One that never gave any is miswired."""
@@ -105,27 +116,30 @@ class Scheduling:
             raise UsageError(f"A mask update needs the dense gradient, but {cause}")
         warnings.warn(f"A mask update waits for the next step, since {cause}", stacklevel=3)
 
-    def _update(self, due: int, gradients: dict[str, Tensor]) -> MaskUpdate:
+    def _update(self, due: int, gradients: dict[str, Tensor]) -> Tally:
         """A layer's old mask and its gradient are dropped as soon as it is done, to save memory."""
-        targets, changes = self._masks.targets, _Changes()
+        targets, tally = self._masks.targets, Tally(self._questions, self.step)
+        present = {name: tensor.mask for name, tensor in targets.items()}
         plans = [
             (each, amount) for each in self._schedulers if (amount := each.plan(due)) is not None
         ]
         before: Masks = {}
         for number, (scheduler, amount) in enumerate(plans, 1):
-            for batch in in_batches(new_masks(scheduler, self._network(due, gradients), amount)):
+            updates = new_masks(scheduler, self._network(due, gradients), amount)
+            for batch in batched.in_batches(updates):
+                self._answer_if_needed()
                 masks = self._masks.checked(batch)
                 names = [name for name in masks if name in targets]
-                before |= {name: targets[name].mask.clone() for name in names if name not in before}
+                new = [name for name in names if name not in before]
+                before |= zip(new, batched.copies([present[name] for name in new]), strict=True)
                 # Ranks that share shards have gathered the same values, and so agree.
                 self._masks.write(masks, agreed=self._masks.is_sharded)
-                for name in names if number == len(plans) else ():
-                    changes.add(name, before.pop(name), targets[name].mask)
-                    gradients.pop(name, None)
-        for name, old in before.items():
-            changes.add(name, old, targets[name].mask)
-        warn_of_empty_layers(changes.emptied)
-        return MaskUpdate(self.step, changes.pruned, changes.grown)
+                if number == len(plans):
+                    tally.count({name: before.pop(name) for name in names}, present)
+                    for name in names:
+                        gradients.pop(name, None)
+        tally.count(before, present)
+        return tally
 
     def _network(self, step: int, gradients: Mapping[str, Tensor]) -> Network:
         targets = self._masks.targets.items()
@@ -140,16 +154,3 @@ class Scheduling:
             ),
             is_sharded=self._masks.is_sharded,
         )
-
-
-class _Changes:
-    def __init__(self) -> None:
-        self.pruned = self.grown = 0
-        self.emptied: list[str] = []
-
-    def add(self, name: str, old: Tensor, new: Tensor) -> None:
-        was_kept, is_kept, stayed = count_kept(old), count_kept(new), count_kept(old & new)
-        self.pruned += was_kept - stayed
-        self.grown += is_kept - stayed
-        if was_kept and not is_kept:
-            self.emptied.append(name)

@@ -19,10 +19,10 @@ from sparsetrain.sparsity.inspection.layer_report import Report
 from sparsetrain.sparsity.layers.names import Masks
 from sparsetrain.sparsity.layers.targets import Globs
 from sparsetrain.sparsity.mask_engine import MaskEngine
+from sparsetrain.sparsity.mask_updates import MaskUpdate
 from sparsetrain.sparsity.options import Options
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.network import Loss
-from sparsetrain.sparsity.scheduling import MaskUpdate
 from sparsetrain.sparsity.stepping.wrappers import Optimizers
 
 #: The first release showed these on Sparsifier without meaning to. Programs may still use them.

@@ -2,9 +2,11 @@
 
 import importlib.util
 import os
+import re
 import shutil
 import signal
 import subprocess
+import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,6 +24,7 @@ from joblib.externals.loky import BrokenProcessPool, get_reusable_executor
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from sparsetrain import accelerators
 from sparsetrain.config.binding import check_type
 from sparsetrain.config.composing import quoted
 from sparsetrain.errors import UsageError, check_at_least, suggest
@@ -33,6 +36,11 @@ Names = Mapping[int, str]
 _MOST_POOLS = 4
 _MOST_PROCESSES = 10_000
 _QUEUE_SECONDS = 15
+#: Seconds before each try. A busy controller often times out.
+_SQUEUE_PAUSES = (0, 2, 8, 30, 120)
+_DEFAULT_ARRAY_SIZE = 1001
+#: The variable that limits a process to some GPUs of a kind.
+_VISIBILITY = {"cuda": "CUDA_VISIBLE_DEVICES", "xpu": "ZE_AFFINITY_MASK"}
 # Hydra would otherwise write files for each job, and take over logging.
 _QUIET = ("hydra/job_logging=none", "hydra/hydra_logging=none", "hydra.output_subdir=null")
 
@@ -110,8 +118,9 @@ class Joblib(Launcher):
 
     def run(self, launch: Launch, names: Names, configs: Sequence[Mapping[str, Any]]) -> None:
         slots = self.slots(configs)
-        task = LocalTask(launch, self._ranks, Path.cwd(), slots, os.getpid())
         with ExitStack() as stack:
+            locks = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sparsetrain-")))
+            task = LocalTask(launch, self._ranks, Path.cwd(), slots, locks, os.getpid())
             for number in (signal.SIGINT, signal.SIGTERM):
                 stack.callback(signal.signal, number, signal.signal(number, launch.stop))
             for _ in range(_MOST_POOLS):  # A dead worker takes its pool along. The jobs resume.
@@ -123,7 +132,7 @@ class Joblib(Launcher):
 
     def slots(self, configs: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:
         """They depend on the whole sweep, so that a resumed job gets as many threads as before."""
-        cores, gpus = joblib.cpu_count(), _gpus(configs)
+        cores, (variable, gpus) = joblib.cpu_count(), _gpus(configs)
         asked = max(config["threads"] or 0 for config in configs) or _threads_in_environment()
         if gpus and self._ranks > len(gpus):
             raise UsageError(
@@ -136,9 +145,9 @@ class Joblib(Launcher):
             {"OMP_NUM_THREADS": str(threads), "SPARSETRAIN_JOBS": str(workers)}
             for _ in range(workers)
         ]
-        for index, slot in enumerate(slots if gpus else ()):
+        for index, slot in enumerate(slots if variable else ()):
             first = index % fitting * self._ranks
-            slot["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[first : first + self._ranks])
+            slot[variable] = ",".join(gpus[first : first + self._ranks])
         return slots
 
 
@@ -159,16 +168,23 @@ class Submitit(Launcher):
         return ours & _slurm_queue() if ours and not self.on_this_machine else set()
 
     def run(self, launch: Launch, names: Names, configs: Sequence[Mapping[str, Any]]) -> None:
-        from submitit.core.utils import UncompletedJobError
-
         if not self.on_this_machine and shutil.which("sbatch") is None:
             raise UsageError("There is no sbatch here. Launch from a node of the Slurm cluster.")
         threads = max((self._settings.get("cpus_per_task") or 1) // self._ranks, 1)
         task = SubmititTask(launch, self._ranks, Path.cwd(), {"OMP_NUM_THREADS": str(threads)})
+        size = len(names) if self.on_this_machine else _largest_slurm_array()
+        jobs = list(names.items())
+        for first in range(0, len(jobs), size):  # Each array starts once the last one has ended.
+            self._run_array(task, dict(jobs[first : first + size]))
+
+    def _run_array(self, task: SubmititTask, names: Names) -> None:
+        from submitit.core.utils import UncompletedJobError
+
+        launch, earlier = task.launch, _submitted(task.launch.path)
         try:
             self._launch(task, names, submitit_folder=str(launch.path / "submitit"))
         except UncompletedJobError as error:  # Raised at the first such job, while others run.
-            if not _submitted(launch.path):
+            if _submitted(launch.path) == earlier:
                 raise UsageError(f"Slurm refused the jobs: {error}") from None
             self.wait_for([launch.path])
             for process in _submitted(launch.path) if self.on_this_machine else ():
@@ -189,17 +205,6 @@ def make_launcher(section: Mapping[str, Any]) -> Launcher | None:
     return kinds[plugin](section)
 
 
-def _gpus(configs: Sequence[Mapping[str, Any]]) -> list[str]:
-    """The GPUs to share out. A job that names its own, such as cuda:1, keeps them all in view."""
-    devices = {config["device"] for config in configs}
-    if any(":" in name for name in devices) or all(
-        choose_device(d).type != "cuda" for d in devices
-    ):
-        return []
-    count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    return visible.split(",")[:count] if visible else [str(index) for index in range(count)]
-
-
 def _threads_in_environment() -> int:
     text = os.environ.get("OMP_NUM_THREADS", "")
     return int(text) if text.isdigit() else 0
@@ -210,8 +215,37 @@ def _submitted(launch: Path) -> set[str]:
     return {path.name.partition("_")[0] for path in launch.glob("submitit/*_submitted.pkl")}
 
 
+def _gpus(configs: Sequence[Mapping[str, Any]]) -> tuple[str, list[str]]:
+    """The variable that gives a worker its own GPUs, if there is one, and the GPUs to share out.
+
+    A job that names its own, such as cuda:1, keeps them all in view.
+    """
+    names = {config["device"] for config in configs}
+    if any(":" in name for name in names):
+        return "", []
+    kinds = {choose_device(name).type for name in names} - {"cpu"}
+    if not kinds:
+        return "", []
+    if (variable := _VISIBILITY.get(kind := kinds.pop())) is None:
+        return "", ["0"]  # Every worker would use the first device, so one is the default.
+    count, visible = accelerators.count(torch.device(kind)), os.environ.get(variable)
+    return variable, visible.split(",")[:count] if visible else [str(n) for n in range(count)]
+
+
 def _slurm_queue() -> set[str]:
-    listing = subprocess.run(["squeue", "--me", "-h", "-o", "%F"], capture_output=True, text=True)
-    if listing.returncode:
-        raise UsageError(f"squeue failed, so earlier jobs may still run: {listing.stderr.strip()}")
-    return set(listing.stdout.split())
+    for pause in _SQUEUE_PAUSES:
+        time.sleep(pause)
+        command = ["squeue", "--me", "-h", "-o", "%F"]
+        listing = subprocess.run(command, capture_output=True, text=True)
+        if not listing.returncode:
+            return set(listing.stdout.split())
+    raise UsageError(f"squeue failed, so earlier jobs may still run: {listing.stderr.strip()}")
+
+
+def _largest_slurm_array() -> int:
+    """Slurm's default, where `scontrol` does not say."""
+    with suppress(OSError):
+        shown = subprocess.run(["scontrol", "show", "config"], capture_output=True, text=True)
+        if found := re.search(r"^MaxArraySize\s*=\s*(\d+)", shown.stdout, re.MULTILINE):
+            return max(int(found[1]), 1)
+    return _DEFAULT_ARRAY_SIZE

@@ -12,7 +12,9 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
+
+from sparsetrain.locks import locked
 
 _POLL_SECONDS = 0.05
 
@@ -78,6 +80,7 @@ class Task:
 class LocalTask(Task):
     slots: list[dict[str, str]]
     """For each worker, the variables that give it its own GPUs and share of the cores."""
+    slot_locks: Path
     sweep_process: int
 
     def __call__(self, job: Any) -> None:
@@ -96,15 +99,13 @@ class LocalTask(Task):
 
     @contextmanager
     def _free_slot(self) -> Iterator[dict[str, str]]:
-        for index in cycle(range(len(self.slots))):
-            lock = FileLock(self.launch.path / f"slot-{index}.lock")
-            with suppress(Timeout):
-                lock.acquire(timeout=0)
-                break
-        try:
+        # They are on this machine's own disk, since a cluster's shared one may have no locks.
+        with ExitStack() as stack:
+            for index in cycle(range(len(self.slots))):
+                with suppress(Timeout):
+                    stack.enter_context(locked(self.slot_locks / str(index), timeout=0))
+                    break
             yield self.slots[index]
-        finally:
-            lock.release()
 
 
 @dataclass(frozen=True)

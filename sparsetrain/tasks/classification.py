@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sparsetrain.accelerators import widest_float
 from sparsetrain.data.dataset import Batch, Dataset
 from sparsetrain.errors import UsageError
 from sparsetrain.seeds import derive_seed, seeded
@@ -57,7 +58,7 @@ class Classification(Supervised):
             mean = sum(others, first)
         # In float64 this product and the trainer's division cancel exactly, so the gradient has the
         # same bits as that of PyTorch's mean loss.
-        return (mean if mean.is_mps else mean.double()) * len(targets)
+        return mean.to(widest_float(mean.device)) * len(targets)
 
     def sums(self, outputs: Any, targets: Tensor) -> Mapping[str, Tensor | float]:
         self._check(outputs, targets)

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from sparsetrain.accelerators import widest_float
 from sparsetrain.errors import UsageError
 from sparsetrain.tasks.measures import Measure
 from sparsetrain.tasks.protocol import Sums
@@ -27,7 +27,7 @@ class Regression(Supervised):
 
     def sums(self, outputs: Any, targets: Tensor) -> Mapping[str, Tensor | float]:
         # The variance is a difference of large sums, which float32 would lose.
-        wide = torch.float32 if targets.is_mps else torch.float64
+        wide = widest_float(targets.device)
         errors, values = (
             _errors(outputs, targets).to(wide),
             targets.reshape(len(targets), -1).to(wide),

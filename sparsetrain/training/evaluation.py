@@ -1,6 +1,7 @@
 """A task's scores over a whole split."""
 
 import math
+import time
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,12 +11,15 @@ import torch
 from torch import Tensor
 
 from sparsetrain import ranks
+from sparsetrain.accelerators import widest_float
 from sparsetrain.data.dataset import Batch, Split
 from sparsetrain.errors import UsageError
 from sparsetrain.tasks.protocol import Evaluator, Sums, Task
 from sparsetrain.training.batching import evaluation_data
-from sparsetrain.training.meters import widest_float
+from sparsetrain.training.interruptions import Interrupted, received_signal
 
+#: torchrun kills its ranks 30 seconds after a signal, and the checkpoint needs most of that.
+_PATIENCE_SECONDS = 3
 BatchSums = Callable[[Evaluator, Batch], Mapping[str, Any]]
 
 
@@ -31,13 +35,19 @@ class Evaluation:
 
 @torch.no_grad()
 def evaluate(task: Task, batch_sums: BatchSums, split: Split, batch_size: int) -> Evaluation:
-    evaluator, count = task.evaluator(), 0
+    """Raises `Interrupted` on all ranks if a signal has come and a long evaluation remains."""
+    evaluator, count, signal = task.evaluator(), 0, 0
+    deadline = time.monotonic() + _PATIENCE_SECONDS
     totals: dict[str, Tensor] = {}
     for batch in evaluation_data(split, batch_size):
+        if time.monotonic() > deadline and (signal := received_signal()):
+            break
         count += task.count(batch)
         for key, value in batch_sums(evaluator, batch).items():
             value = torch.as_tensor(value)
             totals[key] = totals.get(key, 0) + value.to(widest_float(value.device))
+    if signal := max(ranks.gathered(signal)):
+        raise Interrupted(signal)
     own = {"count": torch.tensor(count), **totals}
     sums: dict[str, Tensor] = {}
     # They are gathered and not reduced, since a rank may have had no batch at all.

@@ -1,41 +1,78 @@
-"""Choosing the device, joining torchrun's process group, and PyTorch's global switches."""
+"""Choosing the device, and setting PyTorch's global switches for a run on it."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import torch
-import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.modules.module import register_module_forward_hook
 
+from sparsetrain import accelerators
 from sparsetrain.errors import UsageError, check_at_least
+from sparsetrain.moved_modules import forwarding_to
 from sparsetrain.seeds import seed_every_library
 from sparsetrain.training.settings import TrainSettings
 
+__getattr__ = forwarding_to("training.process_group")
+
+_SLURM_GPUS = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE")
+_NVIDIA_DRIVER = Path("/proc/driver/nvidia/version")
+
 
 def choose_device(name: str) -> torch.device:
-    """`auto` takes CUDA, then MPS, then the CPU. Under torchrun each rank takes its own GPU."""
-    launched = int(os.environ.get("WORLD_SIZE", 1)) > 1
+    """`auto` takes the accelerator, if there is one. Under torchrun each rank takes its own."""
     if name == "auto":
-        mps = torch.backends.mps.is_available() and not launched
-        name = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
+        if (present := accelerators.registered()) is None:
+            _check_no_gpu_is_wasted()
+        is_launched = int(os.environ.get("WORLD_SIZE", 1)) > 1
+        # MPS has a single GPU and no collectives.
+        name = "cpu" if present is None or (is_launched and present.type == "mps") else present.type
     try:
         device = torch.device(name)
     except RuntimeError:
         device = torch.device("meta")
-    if device.type == "cuda":
-        index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
-        if index >= torch.cuda.device_count():
-            raise UsageError(
-                f"device={name} needs GPU {index}, but PyTorch sees {torch.cuda.device_count()} "
-                "GPUs. Use device=cpu, or fewer processes."
-            )
-        return torch.device("cuda", index)
-    if device.type == "mps" and not torch.backends.mps.is_available():
-        raise UsageError("device=mps is not available here. Use device=auto.")
-    if device.type not in ("cpu", "mps"):
-        raise UsageError(f"device must be auto, cpu, cuda, cuda:N or mps, not {name!r}.")
-    return device
+    if device.type == "meta":
+        raise UsageError(
+            f"device must be auto, cpu, cuda, cuda:N, xpu, mps or another accelerator that PyTorch "
+            f"has registered, not {name!r}."
+        )
+    if device.type == "cpu":
+        return device
+    index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
+    if index >= (count := accelerators.count(device)):
+        advice = _install_advice() if device.type == "cuda" and not count else ""
+        raise UsageError(
+            f"device={name} needs GPU {index}, but PyTorch sees {count} GPUs of that kind. "
+            f"{advice}Use device=cpu, or fewer processes."
+        )
+    return device if device.type == "mps" else torch.device(device.type, index)
+
+
+def _check_no_gpu_is_wasted() -> None:
+    """A PyTorch that is too new for the driver sees no GPU, and `auto` would take the CPU."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible in ("", "-1", "NoDevFiles"):
+        return
+    advice = f"{_install_advice()}To train on the CPU, set device=cpu."
+    if any(os.environ.get(name) for name in _SLURM_GPUS):
+        raise UsageError(f"This Slurm job holds a GPU, but PyTorch cannot use it. {advice}")
+    if visible is not None or _NVIDIA_DRIVER.exists():
+        warnings.warn(
+            f"There seems to be a GPU that PyTorch cannot use, so the CPU trains. {advice}",
+            stacklevel=1,
+        )
+
+
+def _install_advice() -> str:
+    built_for = "without CUDA" if torch.version.cuda is None else f"for CUDA {torch.version.cuda}"
+    return (
+        f"This PyTorch {torch.__version__} is built {built_for}. Install one that suits the GPU "
+        "and the driver that nvidia-smi shows, as docs/gpus.md explains. "
+    )
 
 
 @contextmanager
@@ -53,10 +90,12 @@ def configured(
             before = torch.are_deterministic_algorithms_enabled()
             stack.callback(torch.use_deterministic_algorithms, before)
             torch.use_deterministic_algorithms(True)
+        if device.type != "cpu" and device.index is not None:
+            torch.accelerator.set_device_index(device)
         if device.type == "cuda":
-            torch.cuda.set_device(device)
-            if settings.precision == "bf16" and not torch.cuda.is_bf16_supported():
-                raise UsageError("This GPU has no bf16. Use train.precision=fp16.")
+            _check_gpu(device, settings)
+            if settings.deterministic:
+                stack.enter_context(register_module_forward_hook(pool_deterministically))
             for backend, switch, value in (
                 (torch.backends.cuda.matmul, "allow_tf32", settings.tf32),
                 (torch.backends.cudnn, "allow_tf32", settings.tf32),
@@ -65,6 +104,33 @@ def configured(
                 stack.callback(setattr, backend, switch, getattr(backend, switch))
                 setattr(backend, switch, value)
         yield
+
+
+def _check_gpu(device: torch.device, settings: TrainSettings) -> None:
+    try:
+        torch.ones(1, device=device).cpu()
+    except RuntimeError as error:
+        if "no kernel image" not in str(error):
+            raise
+        name = accelerators.name_of(device)
+        raise UsageError(f"PyTorch has no kernels for the {name}. {_install_advice()}") from None
+    # Emulated bf16, as on a T4, is slower than fp32.
+    if settings.precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        raise UsageError("This GPU has no bf16. Use train.precision=fp16.")
+
+
+def pool_deterministically(
+    module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor
+) -> Tensor | None:
+    """Adaptive average pooling as two matrix products, whose gradient CUDA can repeat exactly."""
+    if type(module) is not nn.AdaptiveAvgPool2d or not inputs or output.shape[-2:] == (1, 1):
+        return None
+    images = inputs[0]
+    rows, columns = (
+        functional.adaptive_avg_pool1d(torch.eye(size, device=images.device), pooled).to(images)
+        for size, pooled in zip(images.shape[-2:], output.shape[-2:], strict=True)
+    )
+    return rows.T @ images @ columns
 
 
 def choose_backend(device: torch.device, settings: TrainSettings) -> str:
@@ -92,27 +158,10 @@ def uses_channels_last(model: nn.Module, device: torch.device, asked: bool | Non
     return bool(convs) and (not unsafe and device.type != "mps" if asked is None else asked)
 
 
-def join_ranks(device: torch.device) -> None:
-    """Join the process group that torchrun describes, if it launched us."""
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
-        if device.type == "cuda":
-            dist.init_process_group("nccl", device_id=device)
-        else:
-            dist.init_process_group("gloo")
-
-
-def leave_ranks() -> None:
-    if dist.is_available() and dist.is_initialized():
-        dist.destroy_process_group()
-
-
 def seed_global_generators(seed: int, device: torch.device, every_library: bool) -> None:
     """Like torch.manual_seed for one device, and cheap enough to call at every step."""
     if every_library:
         seed_every_library(seed)
     else:
         torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.manual_seed(seed)
-    elif device.type == "mps":
-        torch.mps.manual_seed(seed)
+    accelerators.seed(device, seed)

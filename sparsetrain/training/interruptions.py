@@ -4,6 +4,7 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,7 @@ from sparsetrain import ranks
 _SIGNALS = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
 ]
+_DEFERRING: ContextVar["Interruptions | None"] = ContextVar("interruptions", default=None)
 
 
 class Interrupted(BaseException):
@@ -23,15 +25,22 @@ class Interrupted(BaseException):
         self.exit_status = 128 + number
 
 
+def received_signal() -> int:
+    """The signal that this rank is putting off, or 0. Long work can ask, and stop early."""
+    current = _DEFERRING.get()
+    return 0 if current is None else current.received
+
+
 class Interruptions:
     def __init__(self) -> None:
-        self._received = 0
+        self.received = 0
         self._group = ranks.host_group()
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
         """Note signals instead of dying of them. A second Ctrl-C stops at once."""
         with ExitStack() as stack:
+            stack.callback(_DEFERRING.reset, _DEFERRING.set(self))
             if threading.current_thread() is threading.main_thread():
                 for number in _SIGNALS:
                     stack.callback(signal.signal, number, signal.signal(number, self._note))
@@ -40,13 +49,13 @@ class Interruptions:
     def agree(self, wants_checkpoint: bool = False) -> tuple[int, bool]:
         """The signal that any rank received, or 0, and whether any wants a checkpoint."""
         if self._group is None:
-            return self._received, wants_checkpoint
-        votes = torch.tensor([self._received, wants_checkpoint])
+            return self.received, wants_checkpoint
+        votes = torch.tensor([self.received, wants_checkpoint])
         dist.all_reduce(votes, dist.ReduceOp.MAX, group=self._group)
         return int(votes[0]), bool(votes[1])
 
     def _note(self, number: int, _frame: object) -> None:
         # torchrun passes a Ctrl-C on, so there each rank gets two.
-        if number == self._received == signal.SIGINT and self._group is None:
+        if number == self.received == signal.SIGINT and self._group is None:
             raise KeyboardInterrupt
-        self._received = number
+        self.received = number

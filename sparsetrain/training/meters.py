@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from sparsetrain import ranks
+from sparsetrain.accelerators import widest_float
 from sparsetrain.sparsity.inspection.layer_report import Report
+from sparsetrain.sparsity.layers import batched
 from sparsetrain.sparsity.layers.names import Masks
 from sparsetrain.sparsity.mask_engine import MaskEngine
-
-
-def widest_float(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
+from sparsetrain.sparsity.mask_updates import Tally
 
 
 class FlopsMeter:
@@ -34,34 +33,51 @@ class FlopsMeter:
         self._settled = 0
         self._pending: Tensor | int = 0
         self._cost: Tensor | int = 0
+        """Of one example, under the present masks."""
         self._cost_valid_for: object = None
+        self._examples = 0
+        """Those at that cost. The host counts them, so an ordinary step adds no operation."""
+        self._prices: dict[tuple[int, ...], Tensor] = {}
 
-    def count_next_step(self, examples: int) -> Tensor | int:
+    def note_next_step(self) -> None:
+        """Call it before a step, which may end by changing the masks."""
         if self._cost_valid_for != self._engine.revision:
+            self._pending, self._examples = self._pending + self._cost * self._examples, 0
             self._cost_valid_for, self._cost = self._engine.revision, self._cost_per_example()
-        return self._cost * examples
 
-    def add(self, flops: Tensor | int) -> None:
-        self._pending = self._pending + flops
+    def add(self, examples: int) -> None:
+        self._examples += examples
 
     def total(self) -> int:
-        self._settled += int(self._pending)
-        self._pending = 0
+        self._settled += int(self._pending + self._cost * self._examples)
+        self._pending = self._examples = 0
         return self._settled
 
     def restore(self, total: int) -> None:
-        self._settled, self._pending, self._cost_valid_for = total, 0, None
+        self._settled, self._pending, self._examples, self._cost_valid_for = total, 0, 0, None
 
     def _cost_per_example(self) -> Tensor | int:
-        cost: Tensor | int = self._extra
+        fixed, masks, prices = self._extra, [], []
         for name, uses in self._uses.items():
             tensor = self._engine.tensors.get(name)
             products = 1 if tensor is None else getattr(tensor.latent, "dense_products", 0)
             if tensor is None or products:
-                cost = cost + 2 * uses * 3 * products * self._sizes[name]
+                fixed += 2 * uses * 3 * products * self._sizes[name]
+                continue
+            masks.append(tensor.mask)
+            prices.append(2 * uses * 2)
+            if (learners := tensor.learners()) is None:
+                fixed += 2 * uses * self._sizes[name]
+            elif learners is masks[-1]:
+                prices[-1] += 2 * uses
             else:
-                cost = cost + 2 * uses * (2 * tensor.mask.count_nonzero() + tensor.learner_count())
-        return int(cost) if isinstance(cost, Tensor) and cost.is_cpu else cost
+                masks.append(learners)
+                prices.append(2 * uses)
+        counts = batched.kept_counts(masks)
+        if (key := tuple(prices)) not in self._prices:
+            self._prices[key] = torch.tensor(prices, dtype=torch.long).to(counts.device)
+        cost: Tensor = (counts * self._prices[key]).sum() + fixed
+        return int(cost) if cost.is_cpu else cost
 
 
 class EverActive:
@@ -75,8 +91,15 @@ class EverActive:
     def update(self) -> None:
         if self.masks is not None and self._seen != self._engine.revision:
             self._seen = self._engine.revision
-            for name, tensor in self._engine.tensors.items():
-                self.masks[name] = self.masks[name].to(tensor.mask.device) | tensor.mask
+            tensors = self._engine.tensors.items()
+            batched.include([self.masks[n] for n, _ in tensors], [t.mask for _, t in tensors])
+
+    def restore(self, masks: Masks | None) -> None:
+        if masks is None or self.masks is None:
+            self.masks = None
+            return
+        for name, own in self.masks.items():
+            own.copy_(masks[name])
 
     def share(self, report: Report) -> float | None:
         """Of all conv and linear weights."""
@@ -95,13 +118,14 @@ class Window:
         self.count = 0
         """The examples or tokens that the loss is summed over."""
         self._updates: list[dict[str, int]] = []
+        self._tallies: list[Tally] = []
 
     def add(self, summed_loss: Tensor, count: int, engine: MaskEngine) -> None:
         self.summed_loss += summed_loss
         self.count += count
-        update = engine.last_update
-        if update is not None and update.step == engine.step:
-            self._updates.append(asdict(update))
+        tally = engine.scheduling.latest
+        if tally is not None and tally.step == engine.step:
+            self._tallies.append(tally)
 
     def is_finite(self) -> bool:
         return bool(ranks.summed([self.summed_loss])[0].isfinite())
@@ -109,11 +133,13 @@ class Window:
     def state_dict(self) -> dict[str, Any]:
         """Summed over ranks, so that a run can resume on another number of them."""
         loss = float(ranks.summed([self.summed_loss])[0])
-        return {"loss": loss, "examples": self.count, "updates": list(self._updates)}
+        updates = [*self._updates, *(asdict(tally.result()) for tally in self._tallies)]
+        return {"loss": loss, "examples": self.count, "updates": updates}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.summed_loss.fill_(state["loss"] if ranks.is_main() else 0)
         self.count, self._updates = state["examples"], list(state["updates"])
+        self._tallies = []
 
     def take(self) -> dict[str, Any]:
         state = self.state_dict()

@@ -23,7 +23,7 @@ from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.sparsifier import engine_of, sparsify
 from sparsetrain.tasks.protocol import Task
 from sparsetrain.torch_internals import batch_norms
-from sparsetrain.training import batching, wrapping
+from sparsetrain.training import batching, compiling, wrapping
 from sparsetrain.training.any_optimizer import AnyOptimizer
 from sparsetrain.training.averaging import WeightAverage
 from sparsetrain.training.callback_list import CallbackList, MakeCallback
@@ -138,7 +138,7 @@ class Trainer:
             self._parallel = wrapping.data_parallel(
                 self._objective, device, settings, self._is_foreign
             )
-        self.forward = wrapping.compiled(model, settings)
+        self.forward = compiling.compiled(model, self._engine.mask_set, settings)
 
     @property
     def step(self) -> int:
@@ -235,7 +235,7 @@ class Trainer:
         self.flops.restore(state["flops"])
         for name, part in self._stateful().items():
             part.load_state_dict(state[name])
-        self.ever_active.masks = state.get("ever_active")
+        self.ever_active.restore(state.get("ever_active"))
 
     def _stateful(self) -> dict[str, Any]:
         parts = {
@@ -256,7 +256,8 @@ class Trainer:
             batches = [augmented(batch, self.data_seed, step) for batch in batches]
         backward = partial(self._backward, batches, max(count, 1), step)
         self._updater.set_rates(self._factor(step))
-        flops, passes = self.flops.count_next_step(data.examples), 1
+        self.flops.note_next_step()
+        passes = 1
         while self.step == step:
             summed_loss = backward()
             self._updater.unscale()
@@ -269,7 +270,7 @@ class Trainer:
                 raise
             self._check_step_was_taken(step)
         self.window.add(summed_loss, count, self._engine)
-        self.flops.add(flops if passes == 1 else flops * passes)
+        self.flops.add(data.examples * passes)
         self.ever_active.update()
         self.callbacks.see_masks(self.step)
         if self._average is not None and self.step > self._average_start:
@@ -279,6 +280,7 @@ class Trainer:
         """Leave the gradient of the whole batch's mean loss. Returns this rank's summed loss."""
         self._seed_generators("step", step)
         self._updater.zero_grad()
+        compiling.begin_step(self.settings)
         sums = []
         for index, batch in enumerate(batches, 1):
             is_last = index == len(batches)

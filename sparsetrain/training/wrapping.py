@@ -1,13 +1,10 @@
-"""Putting a model under DistributedDataParallel and torch.compile."""
-
-from typing import cast
+"""Putting a model under DistributedDataParallel."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from sparsetrain import ranks
-from sparsetrain.errors import UsageError, suggest
 from sparsetrain.sparsity.masking.interop import refresh_ddp_exclusions
 from sparsetrain.training.settings import TrainSettings
 
@@ -21,20 +18,9 @@ def data_parallel(
     exact = device.type == "cpu" or settings.deterministic
     return DistributedDataParallel(
         module,
-        device_ids=[device] if device.type == "cuda" else None,
+        device_ids=None if device.type == "cpu" else [device],
         find_unused_parameters=may_skip_layers or (exact and ranks.world_size() > 2),
     )
-
-
-def compiled(model: nn.Module, settings: TrainSettings) -> nn.Module:
-    if not settings.compile:
-        return model
-    backend = "inductor" if settings.compile is True else settings.compile
-    if backend not in (known := torch.compiler.list_backends(exclude_tags=())):
-        raise UsageError(f"train.compile has no backend {backend!r}. {suggest(backend, known)}")
-    # Earlier stages' models would use up the recompile limit and leave this one uncompiled.
-    torch.compiler.reset()
-    return cast(nn.Module, torch.compile(model, backend=backend, dynamic=False))
 
 
 def with_buffers_of_main(model: nn.Module) -> nn.Module:

@@ -42,6 +42,7 @@ def rows_of(found):
     [
         ("plain.csv", table(lineterminator="\n")),
         ("excel.CSV", table().encode("utf-8-sig")),
+        ("capitals.csv", table(headings=("Text", "LABEL"))),
         ("european.csv", table(delimiter=";")),
         ("declared.csv", "sep=;\r\n" + table(delimiter=";")),
         ("quoted [1].csv", table(quoting=csv.QUOTE_ALL)),
@@ -93,8 +94,8 @@ def test_labels_that_are_numbers_keep_their_order_or_their_values():
     [
         (
             "a.csv",
-            table(headings=("Text", "label")),
-            "no column 'text'. Set data.text_column. Did you mean 'Text'",
+            table(headings=("texts", "label")),
+            "no column 'text'. Set data.text_column. Did you mean 'texts'",
         ),
         ("a.csv", "text,label\ngood, very,yes\nbad,no\n", "line 2.*in quotes"),
         ("a.csv", "text,label\ngood,yes\nbad\n", "row 2 has nothing under 'label'"),

@@ -9,7 +9,6 @@ import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
 from sparsetrain import sweep
-from sparsetrain.records import wandb_mirror
 from sparsetrain.run import main
 from tests.support import RUN, TOY, file_contents, rows, run, served, stages
 from tests.support.own_problem import LANGUAGE
@@ -117,18 +116,6 @@ def test_a_wandb_failure_never_loses_a_run(owner, broken, monkeypatch, capsys):
     run("+exp=train", *TOY, "wandb.mode=offline")
     assert capsys.readouterr().err.count("wandb failed") == 1
     assert len(rows("out")) == 3
-
-
-def test_the_mode_follows_the_login(monkeypatch, tmp_path):
-    monkeypatch.delenv("WANDB_MODE")
-    monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
-    assert wandb_mirror.resolved_mode("auto") == "offline"
-    with pytest.warns(UserWarning, match="not logged in"):
-        assert wandb_mirror.resolved_mode("online") == "offline"
-    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
-    Path("netrc").write_text("machine 127.0.0.1:9 login user password secret")
-    assert wandb_mirror.resolved_mode("auto") == "online"
-    assert wandb_mirror.resolved_mode("disabled") == "disabled"
 
 
 def test_a_server_that_is_down_costs_only_the_timeout(monkeypatch):

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from sparsetrain import models
+from sparsetrain import data, models
 from sparsetrain.config.binding import bind_target
 from sparsetrain.config.composing import compose_config
 
@@ -33,6 +33,8 @@ def build(name, shape, classes=10):
         ("vgg19", (3, 32, 32), None, 14_715_584 + 9 * (256**2 + 2 * 512**2), None),
         ("wrn_22_2", (3, 32, 32), 1_079_642, 1_076_912, 157_730_048),
         ("wrn_28_10", (3, 32, 32), 36_479_194, None, None),
+        # 9 × (24×64 + 64² + 64×192 + 192² + 192×256 + 256²) + 256×10, and 2 × 1,024 in its norms.
+        ("shallow_net", (3, 32, 32), 1_527_808 + 2_048, 1_527_808, None),
         ("resnet50", (3, 224, 224), 25_557_032, 25_502_912, 4_089_184_256),
     ],
 )
@@ -60,3 +62,11 @@ def test_width_and_initialisation():
     assert 0 <= scale.min() < 0.1 < 0.9 < scale.max() < 1
     glorot = models.lenet_300_100(init="glorot").fc1
     assert glorot.weight.std().item() == pytest.approx((2 / 1084) ** 0.5, rel=0.02)
+
+
+def test_the_shallow_nets_filter_bank_whitens_real_patches():
+    images = data.fashion_mini().test.images[:200].float() / 80
+    features = models.shallow_net((1, 28, 28)).whitening(images)
+    positive, negative = features.transpose(0, 1).flatten(1).chunk(2)
+    assert torch.equal(positive, -negative)
+    torch.testing.assert_close(positive.cov(), torch.eye(4), rtol=0, atol=0.05)

@@ -39,3 +39,20 @@ def _as_rank(rank, environment, function, arguments):
     os.environ.update({key: str(value) for key, value in (environment | own).items()})
     with open(f"rank{rank}.log", "w") as sys.stdout:  # noqa: PTH123
         sys.exit(function(*arguments))
+
+
+def torchrun(*arguments, ranks=2):
+    launch = [
+        f"--nproc-per-node={ranks}",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
+    return [
+        "env",
+        "GLOO_SOCKET_IFNAME=lo",
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        *launch,
+        *arguments,
+    ]

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import Dataset, TensorDataset
 
-from sparsetrain import data, tasks
+from sparsetrain import data, ranks, tasks
 
 #: Overrides for a run of each task, of about twenty steps.
 LANGUAGE = (
@@ -107,3 +107,17 @@ class Net(nn.Sequential):
 
 def squares(model):
     return 0.01 * model.fc1.weight.square().sum()
+
+
+class Failing(Net):
+    """Raises in its third training step, on one rank."""
+
+    def __init__(self, input_shape, classes, rank: int = 0):
+        super().__init__(input_shape, classes)
+        self.rank, self.steps = rank, 0
+
+    def forward(self, inputs):
+        self.steps += self.training
+        if self.steps == 3 and ranks.rank() == self.rank:
+            raise ArithmeticError(f"It broke on rank {self.rank}.")
+        return super().forward(inputs)

@@ -1,4 +1,4 @@
-"""The private parts of PyTorch that tests look at. No other test file touches one."""
+"""The private parts of PyTorch that tests look at. Only the simulated device touches others."""
 
 from contextlib import contextmanager
 from unittest import mock
@@ -34,3 +34,17 @@ def recorded_broadcasts():
 
     with mock.patch.object(dist, "_broadcast_coalesced", recording):
         yield sent
+
+
+@contextmanager
+def counted_compilations():
+    """Yields a counter, which is the backend named `counting` inside the block."""
+    counter, registry = CompileCounter(), torch._dynamo.backends.registry
+    torch.compiler.list_backends()  # It fills the tables.
+    with (
+        mock.patch.dict(registry._BACKENDS, counting=None),
+        mock.patch.dict(registry._COMPILER_FNS, counting=counter),
+        mock.patch.object(counter, "_tags", (), create=True),
+    ):
+        torch.compiler.reset()
+        yield counter

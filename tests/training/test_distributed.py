@@ -17,7 +17,7 @@ from tests.support import (
     start,
     wait_for,
 )
-from tests.support.forked_ranks import free_port, run_ranks
+from tests.support.forked_ranks import run_ranks, torchrun
 from tests.support.own_problem import LANGUAGE
 from tests.support.rank_worker import (
     first_updates,
@@ -28,23 +28,6 @@ from tests.support.rank_worker import (
 from tests.support.trainers import RIGL
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks through /proc")
-
-
-def torchrun(*arguments, ranks=2):
-    launch = [
-        f"--nproc-per-node={ranks}",
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
-    ]
-    return [
-        "env",
-        "GLOO_SOCKET_IFNAME=lo",
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        *launch,
-        *arguments,
-    ]
 
 
 def test_two_ranks_agree_with_each_other_and_with_one_process():

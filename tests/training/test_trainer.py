@@ -21,7 +21,6 @@ from tests.support import (
     rows,
     run,
     stages,
-    torch_probes,
     toy_data,
 )
 from tests.support.trainers import MLP, RIGL, finished, trainer
@@ -106,68 +105,6 @@ def test_mixed_precision_learns_with_a_dynamic_method(precision, fused):
     in_fp32 = finished(*MLP, *RIGL, "train.epochs=6").evaluate()["test_loss"]
     assert made.evaluate()["test_loss"] == pytest.approx(in_fp32, rel=0.2)
     assert in_fp32 < 0.7 * math.log(4)
-
-
-@pytest.mark.parametrize("method", ["rigl", "gmp", "dpf", "str", "movement"])
-def test_mask_updates_cause_no_recompile(method):
-    compiled, eager = (
-        trainer(*TOY_CONVNET, f"method={method}", "train.drop_last=true", "train.backend=masked")
-        for _ in "ab"
-    )
-    torch.compiler.reset()
-    counter = torch_probes.CompileCounter()
-    compiled.forward = torch.compile(compiled.model, backend=counter, fullgraph=True)
-    first = compiled.sparsifier.masks
-    list(compiled.steps()), list(eager.steps())
-    assert counter.frame_count == 1
-    assert any(
-        not torch.equal(mask, first[name]) for name, mask in compiled.sparsifier.masks.items()
-    )
-    torch.testing.assert_close(compiled.model.state_dict(), eager.model.state_dict())
-
-
-def test_inductor_trains_a_dynamic_method_as_eager_does():
-    eager = finished(*MLP, *RIGL, "train.drop_last=true")
-    with torch_probes.recompiles_forbidden():
-        compiled = finished(*MLP, *RIGL, "train.drop_last=true", "train.compile=true")
-    torch.testing.assert_close(compiled.model.state_dict(), eager.model.state_dict())
-
-
-class DeviceLog(torch_probes.TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.host_tensors = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        tensors = [each for each in args if isinstance(each, torch.Tensor) and each.dim()]
-        self.host_tensors += [func for each in tensors if not each.is_meta]
-        return func(*args, **(kwargs or {}))
-
-
-@pytest.mark.parametrize("method", ["dense", "static", "rigl", "snfs", "str", "dpf"])
-def test_an_ordinary_step_stays_on_the_device_and_reads_nothing_back(method):
-    """Meta tensors have no values, so `.item()` and the like raise on them."""
-    options = (
-        "train.backend=masked",
-        "train.mixup=0.2",
-        "train.clip_norm=1",
-        "train.weight_average=0.9",
-        "train.steps=4000",
-    )
-    made, meta = trainer(*TOY_CONVNET, f"method={method}", *options), torch.device("meta")
-    with torch.no_grad():
-        for tensor in (*made.model.parameters(), *made.model.buffers(), made.window.summed_loss):
-            moved, hooks = tensor.to(meta), torch_probes.gradient_hooks(tensor)
-            wrapped = nn.Parameter(moved) if isinstance(tensor, nn.Parameter) else moved
-            torch.utils.swap_tensors(tensor, wrapped)
-            for hook in hooks:
-                tensor.register_hook(hook)
-    made.data = made.data.to(meta)
-    steps = made.steps()
-    next(steps)  # The first step of an epoch sends its indices to the device.
-    with DeviceLog() as log:
-        assert [next(steps) for _ in range(3)] == [2, 3, 4]
-    assert log.host_tensors == []
 
 
 def test_mixup_blends_inputs_and_labels_alike():

@@ -35,6 +35,9 @@ class Table:
         return getattr(self.rows.features[self._named(heading, key)], "names", None)
 
     def _named(self, heading: str, key: str) -> str:
+        alike = [each for each in self.headings if each.casefold() == heading.casefold()]
+        if len(alike) == 1:
+            return self.headings[alike[0]]
         if heading not in self.headings:
             raise UsageError(
                 f"{self.place} has no column {heading!r}. Set data.{key}. "

@@ -7,7 +7,7 @@ pass ends after the block in question, and finished blocks hand back a saved out
 import inspect
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -197,7 +197,12 @@ class Passes:
     ) -> Iterator[None]:
         def see_inputs(name: str, layer: nn.Module, args: Any, kwargs: Any) -> None:
             inputs = next(tensors_in([args, kwargs]))
-            with torch.autocast(inputs.device.type, enabled=False):
+            kind = inputs.device.type  # Not every accelerator has autocast, even to switch it off.
+            with (
+                torch.autocast(kind, enabled=False)
+                if torch.is_autocast_enabled(kind)
+                else nullcontext()
+            ):
                 for rows in input_rows(layer, inputs, self._real_tokens(name, inputs)):
                     see(name, rows)
 

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from sparsetrain.accelerators import widest_float
 from sparsetrain.errors import UsageError
 
 #: Within a block, so many columns are finished one by one before a product updates the others.
@@ -25,7 +26,7 @@ def factor(hessian: Tensor, damping: float, name: str) -> Tensor:
     flipped = hessian.flip(0, 1)
     diagonal = flipped.diagonal()
     undamped = diagonal.masked_fill(diagonal == 0, 1)
-    wide = torch.float32 if hessian.is_mps else torch.float64
+    wide = widest_float(hessian.device)
     tries = [(hessian.dtype, damping), *((wide, d) for d in (damping, *_DAMPINGS) if d >= damping)]
     for number, (dtype, share) in enumerate(dict.fromkeys(tries)):
         flipped = flipped.to(dtype)

@@ -19,7 +19,8 @@ from sparsetrain.torch_internals import observing_operators
 
 #: For each matrix product, the position of its first factor. The second follows it.
 _PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
-_COPIES = ("clone", "_to_copy")
+#: The views are for tensor subclasses, where they may have a storage of their own.
+_COPIES = ("clone", "_to_copy", "t", "transpose", "permute", "view", "expand")
 
 
 def weight_uses(model: nn.Module, example: Any) -> dict[str, float]:
@@ -53,14 +54,14 @@ class _Trace:
         self.order: list[str] = []
         self._slots = {n: s for n, s in find_slots(plain).items() if s.parameter.dim() > 1}
         self._names = {slot.parameter: name for name, slot in self._slots.items()}
-        # Views of a weight share its storage. Copies are added, and held so that none is reused.
-        self._stored = {_address(s.parameter): (n, s.parameter) for n, s in self._slots.items()}
+        # Views of a weight share its storage. Copies are added as they are made.
+        self._stored = {s.parameter.untyped_storage(): n for n, s in self._slots.items()}
         for module in dict.fromkeys(m for slot in self._slots.values() for m, _ in slot.owners):
             module.register_forward_hook(self._see_call, with_kwargs=True)
 
     def see_operator(self, operator: str, args: Any, result: Any) -> None:
         if operator in _COPIES and (name := self._name_of(args[0])):
-            self._stored[_address(result)] = name, result
+            self._stored[result.untyped_storage()] = name
         elif operator in _PRODUCTS:
             first, second = args[_PRODUCTS[operator] :][:2]
             for factor in (first, second):
@@ -90,8 +91,4 @@ class _Trace:
 
     def _name_of(self, tensor: Tensor) -> str | None:
         is_plain = tensor.layout == torch.strided and not tensor.is_nested and tensor.numel()
-        return self._stored.get(_address(tensor), (None,))[0] if is_plain else None
-
-
-def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+        return self._stored.get(tensor.untyped_storage()) if is_plain else None

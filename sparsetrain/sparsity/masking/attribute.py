@@ -9,6 +9,7 @@ from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.layers.sharding import TENSOR_PARALLELISM, is_sharded
 from sparsetrain.sparsity.masking.capture import GradientGuard
 from sparsetrain.sparsity.masking.write_through import WriteThrough, resize_refusal
+from sparsetrain.sparsity.masking.zeroing import zero_for_reading
 from sparsetrain.torch_internals import (
     is_jit_tracing,
     is_under_torch_func,
@@ -35,7 +36,7 @@ def read(module: nn.Module, key: str) -> Tensor:
     elif torch.compiler.is_compiling() or is_jit_tracing():
         weight = mask.forward(stored)
     elif mask.can_hand_out(stored):
-        mask.zero_pruned(weight := stored)
+        zero_for_reading(module, mask, weight := stored)
     elif is_under_torch_func():
         weight = mask.forward(stored)
     elif mask.editing or is_sharded(stored) != mask.is_sharded:

@@ -18,6 +18,7 @@ from sparsetrain.sparsity.masking.install import uninstall
 from sparsetrain.sparsity.masking.interop import refresh_ddp_exclusions
 from sparsetrain.sparsity.masking.mask import mask_of
 from sparsetrain.sparsity.masking.saving import unwrap_save_pretrained
+from sparsetrain.sparsity.masking.zeroing import stop_watching_forward_passes
 
 
 def bake(model: nn.Module) -> nn.Module:
@@ -53,6 +54,7 @@ class ForwardWrapper:
 
 
 def restore_forward(model: nn.Module) -> None:
+    stop_watching_forward_passes(model)
     if isinstance(wrapper := vars(model).get("forward"), ForwardWrapper):
         del model.forward
         if wrapper.own_forward is not None:

@@ -1,14 +1,13 @@
 """Collecting the dense gradient that the masked tensors captured during a step."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from sparsetrain import ranks
+from sparsetrain.sparsity.layers.batched import in_batches
 from sparsetrain.sparsity.masking.masked_tensor import MaskedTensor
-
-_BATCH_ENTRIES = 1 << 22
 
 
 def take_dense_gradients(tensors: Mapping[str, MaskedTensor], scale: float) -> dict[str, Tensor]:
@@ -27,16 +26,3 @@ def take_dense_gradients(tensors: Mapping[str, MaskedTensor], scale: float) -> d
         for batch in in_batches({name: found.pop(name)} for name in used):
             found |= zip(batch, ranks.averaged(list(batch.values())), strict=True)
     return {name: found[name].div_(scale) for name in tensors if name in found}
-
-
-def in_batches(parts: Iterable[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    """Joined into few messages for other ranks, none of which is a copy of a large model."""
-    batch: dict[str, Tensor] = {}
-    size = 0
-    for part in parts:
-        batch |= part
-        size += sum(map(Tensor.numel, part.values()))
-        if size >= _BATCH_ENTRIES:
-            yield batch
-            batch, size = {}, 0
-    yield batch

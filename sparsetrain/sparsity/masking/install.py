@@ -5,6 +5,8 @@ masks need live on that class, so they vanish with it and leave a stock module b
 """
 
 import copy
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from torch import nn
@@ -26,7 +28,7 @@ from sparsetrain.torch_internals import (
     own_parameters,
     recurrent_caches,
     refresh_recurrent_caches,
-    remove_forward_hooks_of,
+    remove_forward_hook,
     set_state_loader,
 )
 
@@ -81,7 +83,7 @@ def uninstall(module: nn.Module, key: str) -> None:
     The module's class is exchanged and not edited, since a copy of the module may share it.
     """
     generated, chains = type(module), own_modules(module)["parametrizations"]
-    remove_forward_hooks_of(module, chains[key][0])
+    remove_forward_hook(module, getattr(chains[key][0], "after_layer", None))
     order, stored = getattr(generated, "stock_order", ()), chains.pop(key).original
     if len(chains):
         members = {name: member for name, member in vars(generated).items() if name != key}
@@ -95,6 +97,27 @@ def uninstall(module: nn.Module, key: str) -> None:
         if name in parameters:
             parameters[name] = parameters.pop(name)
     refresh_recurrent_caches(module)
+
+
+@contextmanager
+def posing_as_stock(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Inside the block these masked modules have their stock class, and the stored weights."""
+    changed = []
+    try:
+        for module in modules:
+            generated, chains = type(module), own_modules(module)["parametrizations"]
+            # Where the user has a parametrization of their own, the module stays as it is.
+            links = [link for chain in chains.values() for link in own_modules(chain).values()]
+            if all(isinstance(link, Mask) for link in links):
+                changed.append((module, generated, list(chains)))
+                own_parameters(module).update({k: chain.original for k, chain in chains.items()})
+                object.__setattr__(module, "__class__", generated.__bases__[0])
+        yield
+    finally:
+        for module, generated, keys in changed:
+            object.__setattr__(module, "__class__", generated)
+            for key in keys:
+                del own_parameters(module)[key]
 
 
 def check_removable(module: nn.Module, key: str) -> None:

@@ -1,10 +1,12 @@
 """The parametrization that turns a stored weight into the weight that the forward pass uses."""
 
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from sparsetrain.sparsity.layers.batched import is_batchable
 from sparsetrain.sparsity.layers.names import Masking, Slot, reject_data_parallel
 from sparsetrain.sparsity.layers.sharding import (
     is_sharded,
@@ -29,6 +31,7 @@ _gated = torch.ops.aten.threshold_backward.default
 _gated_into = torch.ops.aten.threshold_backward.grad_input
 #: The number of entries from which a tensor's memory matters more than the time of one step.
 _LARGE = 1 << 20
+_INTEGERS_BY_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Kernel(Protocol):
@@ -47,6 +50,8 @@ class Owner(Protocol):
 
     #: Whether `state_dict()` gives the keys of a stock model, as it does under a callback.
     saves_plain: bool
+
+    def stored_weights(self) -> Iterator[tuple["Mask", Tensor]]: ...
 
     def note_plain_save(self) -> None: ...
 
@@ -73,7 +78,8 @@ class Mask(Masking):
         self.kernel: Kernel | None = None
         self._guard: GradientGuard | None = None
         self._writes = 0
-        # A float copy of the mask. Only a mask with an owner keeps one: a write through `.data`,
+        self._zero: Tensor | None = None
+        # The mask as numbers. Only a mask with an owner keeps one: a write through `.data`,
         # which is how averaged copies are often updated, would leave it stale.
         self._gate: tuple[Tensor, Tensor, int] | None = None
 
@@ -129,16 +135,26 @@ class Mask(Masking):
     def select(self, values: Tensor) -> Tensor:
         """`values` where kept, and exactly 0 elsewhere."""
         if torch.compiler.is_compiling() or (gate := self._gate_for(values)) is None:
-            return torch.where(self.mask, values, 0)
+            zero = self._zero_for(values)
+            return torch.where(self.mask, values, 0 if zero is None else zero)
         selected: Tensor = _gated(values, gate, 0)
         return selected
 
     def zero_pruned(self, values: Tensor) -> None:
         values = local_part(values).data  # No new version: nothing that a graph has saved changes.
-        if (gate := self._gate_for(values)) is None:
-            values.masked_fill_(~local_part(self.mask), 0)
-        else:
+        if (gate := self._gate_for(values)) is not None:
             _gated_into(values, gate, 0, grad_input=values)
+        elif (zero := self._zero_for(values)) is not None:
+            torch.where(self.mask, values, zero, out=values)
+        else:
+            values.masked_fill_(~local_part(self.mask), 0)
+
+    def integer_gate(self, values: Tensor) -> Tensor | None:
+        """The mask as integers as wide as `values`, if they gain from a batched operation."""
+        if not is_batchable(values) or values.numel() >= _LARGE or not self._may_cache(values):
+            return None
+        integer = _INTEGERS_BY_SIZE.get(values.element_size())
+        return None if integer is None else self._gate_of(integer)
 
     def write(self, mask: Tensor) -> None:
         # Through `.data`, so that a graph that awaits its backward pass sees the new mask.
@@ -158,27 +174,42 @@ class Mask(Masking):
         return id(mask), 0 if mask.is_inference() else version_of(mask), self._writes
 
     def _gate_for(self, values: Tensor) -> Tensor | None:
-        if self.owner is None or self.is_sharded or not values.is_cpu:
+        if not values.is_cpu or not self._may_cache(values):
             return None
-        mask = own_buffers(self)["mask"]
-        if not values.is_floating_point() or is_under_torch_func():
-            return None
-        if self.capture is not None and self.capture.armed and mask.numel() >= _LARGE:
+        if self.capture is not None and self.capture.armed and values.numel() >= _LARGE:
             self._gate = None  # The dense gradient takes its place in memory.
             return None
+        return self._gate_of(values.dtype)
+
+    def _gate_of(self, dtype: torch.dtype) -> Tensor | None:
+        mask = own_buffers(self)["mask"]
         if self._gate is not None:
             gate, source, version = self._gate
-            if source is mask and version == version_of(mask) and gate.dtype == values.dtype:
+            if source is mask and version == version_of(mask) and gate.dtype == dtype:
                 return gate
         if mask.is_inference():
             return None
         with torch.inference_mode(False):
-            self._gate = (mask.to(values.dtype), mask, version_of(mask))
+            self._gate = (mask.to(dtype), mask, version_of(mask))
         return self._gate[0]
+
+    def _zero_for(self, values: Tensor) -> Tensor | None:
+        """Given a plain 0, `torch.where` would make a tensor of it on the accelerator each time."""
+        if torch.compiler.is_compiling() or not (is_batchable(values) and self._may_cache(values)):
+            return None
+        zero = self._zero
+        if zero is None or zero.dtype != values.dtype or zero.device != values.device:
+            with torch.inference_mode(False):
+                self._zero = own_buffers(self)["mask"].new_zeros((), dtype=values.dtype)
+        return self._zero
+
+    def _may_cache(self, values: Tensor) -> bool:
+        is_ours = self.owner is not None and not self.is_sharded
+        return is_ours and values.is_floating_point() and not is_under_torch_func()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy belongs to no Sparsifier."""
-        links = dict.fromkeys(("owner", "capture", "kernel", "_guard", "_gate"))
+        links = dict.fromkeys(("owner", "capture", "kernel", "_guard", "_gate", "_zero"))
         return {**vars(self), **links, "editing": False}
 
 

@@ -103,10 +103,6 @@ class MaskedTensor:
         if self.latent is None and self.parameter in groups:
             reset_entries(optimizer, self.parameter, groups[self.parameter], ~local_part(self.mask))
 
-    def project(self) -> None:
-        if self.latent is None:
-            self.parametrization.zero_pruned(self.parameter)
-
     def restrict_gradient(self) -> None:
         gradient = self.parameter.grad
         if gradient is None:
@@ -116,13 +112,12 @@ class MaskedTensor:
         elif (held := self.latent.held()) is not None:
             gradient.masked_fill_(held, 0)
 
-    def learner_count(self) -> Tensor | int:
-        """How many entries' gradients the next step must compute."""
+    def learners(self) -> Tensor | None:
+        """The entries whose gradients the next step must compute, or None for all."""
         capture = self.parametrization.capture
-        learners = self.mask if self.latent is None else self.latent.learners()
-        if learners is None or (capture is not None and capture.armed):
-            return self.mask.numel()
-        return learners.count_nonzero()
+        if capture is not None and capture.armed:
+            return None
+        return self.mask if self.latent is None else self.latent.learners()
 
     def remove(self) -> None:
         unmask(Slot(self.parameter, self.parametrization, owners=self._owners))

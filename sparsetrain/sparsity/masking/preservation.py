@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sparsetrain import accelerators
 from sparsetrain.sparsity.masking.mask import Mask
 from sparsetrain.torch_internals import own_buffers
 
@@ -20,10 +21,7 @@ def preserved_generators(own: Sequence[torch.Generator] = ()) -> Iterator[None]:
         stack.callback(np.random.set_state, np.random.get_state())
         for generator in (torch.default_generator, *own):
             stack.callback(generator.set_state, generator.get_state())
-        if torch.cuda.is_initialized():
-            stack.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
-        if torch.backends.mps.is_available():
-            stack.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+        accelerators.restore_generators_on_leaving(stack)
         yield
 
 

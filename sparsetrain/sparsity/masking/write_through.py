@@ -53,6 +53,8 @@ class WriteThrough(Tensor):
 
     @classmethod
     def of(cls, computed: Tensor, stored: Tensor, mask: Mask) -> Tensor:
+        if type(computed) is not Tensor:  # PyTorch cannot give another subclass's tensor our class.
+            return computed
         weight = cls._wrapping(computed, _Source(computed, stored, mask), is_view=False)
         if mask.is_tied:  # transformers ties only what passes for a parameter.
             pose_as_parameter(weight)

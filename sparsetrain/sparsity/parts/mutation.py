@@ -70,6 +70,7 @@ class Mutate(PruningScheduler):
 
     def update(self, network: Network, amount: float) -> Masks:
         magnitudes, masks = scores.evaluate(scores.magnitude, network), {}
+        draws = scores.random(network)
         for name, kept in network.masks.items():
             quota, moved = self._quotas[name,], round(amount * kept.numel())
             after_drop, after_growth = (
@@ -80,7 +81,7 @@ class Mutate(PruningScheduler):
                 importance = importance + self.gradient_weight * network.kept_gradients[name].abs()
             survivors = top_count([importance.masked_fill(~kept, -math.inf)], after_drop)[0] & kept
             # A weight that was just dropped comes back only where a layer has no other room.
-            chances = scores.random(network.only([name]))[name] + ~kept
+            chances = draws.pop(name) + ~kept
             chances = within_bounds(chances, name, network).masked_fill(survivors, math.inf)
             masks[name] = top_count([chances], after_growth)[0]
         return masks

@@ -1,6 +1,6 @@
 """What scores and schedulers see of a model."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from sparsetrain.durations import Timeline
 from sparsetrain.seeds import seeded_generator
 from sparsetrain.sparsity.calibration.passes import Calibration
+from sparsetrain.sparsity.layers.batched import grouped, is_batchable
 from sparsetrain.sparsity.layers.names import named_tensors, present_names
 from sparsetrain.sparsity.layers.sharding import is_sharded, whole
 from sparsetrain.sparsity.layers.table import Layout
@@ -101,6 +102,12 @@ class Network:
             masks={name: self.masks[name] for name in names},
             gradients={name: self.gradients[name] for name in names if name in self.gradients},
         )
+
+    def together(self, groups: Iterable[tuple[str, ...]]) -> Iterator[list[tuple[str, ...]]]:
+        """Groups of layers that are best updated at once: many on an accelerator, else one."""
+        if self.is_sharded or not any(map(is_batchable, self.masks.values())):
+            return ([names] for names in groups)
+        return grouped(groups, lambda names: (self.masks[name] for name in names))
 
     def generator(self, *stream: object) -> torch.Generator:
         """A CPU generator that is the same on every rank and after every resume."""

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sparsetrain.errors import UsageError, instance_at
+from sparsetrain.sparsity.layers.batched import are_batchable
 from sparsetrain.sparsity.layers.names import Masks, Slot
 from sparsetrain.sparsity.parts.budgets import Budget, Global, Uniform
 from sparsetrain.sparsity.parts.selection import top_count, top_per_row
@@ -57,11 +58,12 @@ class _Pooled(Pattern):
     def select(self, scores: Mapping[str, Tensor], count: int) -> Masks:
         units = [self.prioritised(self.to_units(score)) for score in scores.values()]
         ranked = torch.cat(units, dim=1)[0]
-        weights = torch.cat([self.unit_sizes(score.shape) for score in scores.values()])
+        with ranked.device:
+            weights = torch.cat([self.unit_sizes(score.shape) for score in scores.values()])
         # Units differ in size, so take the prefix of the ranking that comes nearest to `count`.
-        order = ranked.argsort(descending=True, stable=True).cpu()
-        taken = int((2 * weights[order].cumsum(0) - weights[order] <= 2 * count).sum())
-        taken = max(taken, int(ranked.isposinf().sum()))
+        order = ranked.argsort(descending=True, stable=True)
+        taken = (2 * weights[order].cumsum(0) - weights[order] <= 2 * count).sum()
+        taken = torch.maximum(taken, ranked.isposinf().sum())
         return {
             name: self.from_units(chosen, score.shape)
             for (name, score), chosen in zip(scores.items(), top_count(units, taken), strict=True)
@@ -86,7 +88,8 @@ class Block(_Pooled):
 
     def to_units(self, values: Tensor) -> Tensor:
         totals = self._tile_sums(values.flatten(1))
-        return (totals / self.unit_sizes(values.shape).to(values.device))[None]
+        with values.device:
+            return (totals / self.unit_sizes(values.shape))[None]
 
     def from_units(self, units: Tensor, size: torch.Size) -> Tensor:
         tiles = units.reshape(math.ceil(size[0] / self.rows), -1)
@@ -194,11 +197,19 @@ class NOfM(Pattern):
         return self.from_units(top_per_row(self.to_units(scores), self.n), scores.shape)
 
     def select(self, scores: Mapping[str, Tensor], count: int) -> Masks:
-        safe = {name: self.best(score) for name, score in scores.items()}
+        safe = dict(zip(scores, self._best_of_each(list(scores.values())), strict=True))
         if count <= sum(score.numel() for score in scores.values()) // self.m * self.n:
             return safe
         raised = {name: score.masked_fill(safe[name], math.inf) for name, score in scores.items()}
         return super().select(raised, count)
+
+    def _best_of_each(self, scores: list[Tensor]) -> list[Tensor]:
+        """On an accelerator, the groups of all layers are sorted in one operation."""
+        if type(self).best is not NOfM.best or not are_batchable(scores):
+            return list(map(self.best, scores))
+        units = list(map(self.to_units, scores))
+        kept = top_per_row(torch.cat(units), self.n).split([len(each) for each in units])
+        return [self.from_units(k, score.shape) for k, score in zip(kept, scores, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -222,16 +233,16 @@ class Transposable(NOfM):
         # A score of -inf times a 0 of a tile would be NaN.
         lowest = -16 * matrix.nan_to_num(neginf=0).abs().max() - 1
         tiles = matrix.clamp(min=lowest).unflatten(1, (-1, 4)).unflatten(0, (-1, 4)).transpose(1, 2)
-        choices = _tiles().to(scores.device)
+        choices = _tiles(scores.device)
         chosen = choices[(tiles.flatten(2) @ choices.flatten(1).T.to(scores.dtype)).argmax(2)]
         return self.from_units(chosen.transpose(1, 2), scores.shape)
 
 
 @functools.cache
-def _tiles() -> Tensor:
+def _tiles(device: torch.device) -> Tensor:
     rows = [row for row in itertools.product((False, True), repeat=4) if sum(row) == 2]
     tiles = torch.tensor(list(itertools.product(rows, repeat=4)))
-    return tiles[(tiles.sum(1) == 2).all(1)]
+    return tiles[(tiles.sum(1) == 2).all(1)].to(device)
 
 
 def _row_obstacle(slot: Slot) -> str | None:

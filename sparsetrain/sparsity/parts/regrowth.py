@@ -1,12 +1,13 @@
 """Schedulers that drop weights and grow as many elsewhere."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from sparsetrain.errors import UsageError, check_fraction
+from sparsetrain.sparsity.layers.batched import kept_counts
 from sparsetrain.sparsity.layers.names import Masks
 from sparsetrain.sparsity.parts import scores
 from sparsetrain.sparsity.parts.bounds import within_bounds
@@ -19,9 +20,19 @@ from sparsetrain.sparsity.parts.scores import Score
 from sparsetrain.sparsity.parts.selection import apportion, top_count, top_per_row
 
 
-def _survivors(drop_scores: Tensor, active: Tensor, dropped: int) -> Tensor:
-    count = int(active.count_nonzero()) - dropped
+def _survivors(drop_scores: Tensor, active: Tensor, count: int | Tensor) -> Tensor:
     return top_count([drop_scores.masked_fill(~active, -math.inf)], count)[0]
+
+
+def _counts(masks: Iterable[Tensor]) -> list[int]:
+    return kept_counts(list(masks)).cpu().tolist()
+
+
+def _mean_where(values: Tensor, kept: Tensor) -> Tensor:
+    """0 if nothing is kept. Indexing by a mask would make the host wait for an accelerator."""
+    if values.is_cpu:
+        return values[kept].mean() if kept.any() else values.new_zeros(())
+    return values.where(kept, 0).sum() / kept.sum().clamp(min=1)
 
 
 def _refill(growth_scores: Tensor, survivors: Tensor, counts: int | Tensor) -> Tensor:
@@ -61,13 +72,12 @@ class Regrow(PruningScheduler):
 
     def update(self, network: Network, amount: float) -> Masks:
         drop, grow = scores.evaluate(self.drop, network), scores.evaluate(self.grow, network)
+        names = [name for name in network.masks if name in drop and name in grow]
+        actives = [self.pattern.kept_units(network.masks[name]) for name in names]
         masks = {}
-        for name, mask in network.masks.items():
-            if name not in drop or name not in grow:
-                continue
-            active = self.pattern.kept_units(mask)
-            dropped = self._round(amount * int(active.count_nonzero()))
-            survivors = _survivors(self._units(drop[name], mask), active, dropped)
+        for name, active, count in zip(names, actives, _counts(actives), strict=True):
+            mask, dropped = network.masks[name], self._round(amount * count)
+            survivors = _survivors(self._units(drop[name], mask), active, count - dropped)
             growth = within_bounds(grow[name], name, network)
             units = _refill(self._units(growth, mask), survivors, active.sum(1))
             masks[name] = self.pattern.from_units(units, mask.shape)
@@ -80,7 +90,8 @@ class Regrow(PruningScheduler):
 
     def updates(self, network: Network, amount: float) -> Iterator[Masks]:
         if self.works_by_layer:
-            yield from (self.update(network.only([name]), amount) for name in network.masks)
+            for layers in network.together((name,) for name in network.masks):
+                yield self.update(network.only([name for (name,) in layers]), amount)
         else:
             yield self.update(network, amount)
 
@@ -137,30 +148,26 @@ class Redistribute(PruningScheduler):
             for name in names
         ]
         active = [self.pattern.kept_units(network.masks[name]) for name in names]
-        means = [
-            float(g[a].mean()) if a.any() else 0.0 for g, a in zip(growth, active, strict=True)
-        ]
+        each_mean = [mean.to(growth[0].device) for mean in map(_mean_where, growth, active)]
+        means = torch.stack(each_mean).cpu().tolist()
         if not any(means):
             return {}
         shares = [mean / sum(means) for mean in means]
         survivors, total = [], 0
-        for name, kept, share in zip(names, active, shares, strict=True):
-            count = int(kept.count_nonzero())
+        for name, kept, count, share in zip(names, active, _counts(active), shares, strict=True):
             sparsity = 1 - count / kept.numel()
             # A nearly dense layer that wants more could only take back what it dropped.
             crowded = sparsity < 0.2 and share > 1 / len(names)
             dropped = math.ceil((min(amount, sparsity) if crowded else amount) * count)
-            survivors.append(_survivors(self.pattern.to_units(magnitudes[name]), kept, dropped))
+            sizes = self.pattern.to_units(magnitudes[name])
+            survivors.append(_survivors(sizes, kept, count - dropped))
             total += dropped
-        free = [
-            int((~kept & ~g.isneginf()).count_nonzero())
-            for kept, g in zip(survivors, growth, strict=True)
-        ]
+        free = _counts(~kept & ~g.isneginf() for kept, g in zip(survivors, growth, strict=True))
         masks = {}
         for name, score, kept, grant in zip(
             names, growth, survivors, share_out(shares, free, total), strict=True
         ):
-            units = _refill(score, kept, int(kept.count_nonzero()) + grant)
+            units = _refill(score, kept, kept.count_nonzero() + grant)
             masks[name] = self.pattern.from_units(units, network.masks[name].shape)
         return masks
 
@@ -211,23 +218,23 @@ class RegrowFanIn(PruningScheduler):
 
     def update(self, network: Network, amount: float) -> Masks:
         magnitudes = scores.evaluate(scores.magnitude, network)
-        masks = {}
-        for name, gradient in scores.evaluate(scores.gradient, network).items():
+        gradients, masks = scores.evaluate(scores.gradient, network), {}
+        counts = _counts(network.masks[name] for name in gradients)
+        for (name, gradient), count in zip(gradients.items(), counts, strict=True):
             drop, grow = (
                 magnitudes[name].flatten(1),
                 within_bounds(gradient, name, network).flatten(1),
             )
             active, quota = network.masks[name].flatten(1), self._quotas[name,]
-            count = int(active.count_nonzero())
             dropped = math.floor(amount * count)
             live = torch.ones(len(active), 1, dtype=torch.bool, device=active.device)
             if name != network.output_layer and self.min_salient > 0:
-                salient = _survivors(drop, active, dropped) | top_count([grow], dropped)[0]
+                salient = _survivors(drop, active, count - dropped) | top_count([grow], dropped)[0]
                 live = self._live_rows(salient, quota)
-            fan_in = quota // int(live.sum())
+            fan_in = quota // live.sum()
             eligible = active & live
-            surplus = max(int(eligible.count_nonzero()) - (count - dropped), 0)
-            survivors = _survivors(drop, eligible, surplus)
+            staying = eligible.count_nonzero().clamp(max=count - dropped)
+            survivors = _survivors(drop, eligible, staying)
             survivors &= top_per_row(drop.masked_fill(~survivors, -math.inf), fan_in)
             masks[name] = _refill(grow, survivors, live * fan_in).reshape(gradient.shape)
         return masks
@@ -237,4 +244,4 @@ class RegrowFanIn(PruningScheduler):
         counts = salient.sum(1, keepdim=True)
         bar = max(1, math.floor(self.min_salient * (quota // rows)))
         enough_to_hold_quota = math.ceil(quota / width)
-        return top_count([counts.float()], max(int((counts >= bar).sum()), enough_to_hold_quota))[0]
+        return top_count([counts.float()], (counts >= bar).sum().clamp(min=enough_to_hold_quota))[0]

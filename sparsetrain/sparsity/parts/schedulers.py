@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from sparsetrain.errors import UsageError, check_at_least, check_fraction
+from sparsetrain.sparsity.layers.batched import kept_counts
 from sparsetrain.sparsity.layers.names import Masks
+from sparsetrain.sparsity.layers.questions import ask
 from sparsetrain.sparsity.masking.mask import Mask
 from sparsetrain.sparsity.parts import bounds, scores
 from sparsetrain.sparsity.parts.budgets import Budget, BudgetLike, ByHand, Quotas, as_budget
 from sparsetrain.sparsity.parts.network import Network
-from sparsetrain.sparsity.parts.patterns import Pattern, as_pattern
+from sparsetrain.sparsity.parts.patterns import NOfM, Pattern, as_pattern
 from sparsetrain.sparsity.parts.schedules import Once, Plan, Schedule
 from sparsetrain.sparsity.parts.scores import Score
 from sparsetrain.sparsity.parts.selection import streamed_top_count
@@ -189,11 +191,16 @@ class Prune(PruningScheduler):
         elif amount == 0:
             yield from (self.update(network.only([name]), 0) for name in network.masks)
         else:
-            for names, count in self._quotas_at(amount).items():
+            quotas = self._quotas_at(amount)
+            for groups in network.together(quotas):
+                names = tuple(name for group in groups for name in group)
+                own = {group: quotas[group] for group in groups}
                 if network.is_sharded and len(names) > 1:
-                    yield from self._streamed(network, names, count)
-                else:
-                    yield self.prune_to(network.only(names), {names: count})
+                    yield from self._streamed(network, names, sum(own.values()))
+                    continue
+                if isinstance(self.pattern, NOfM) and amount == 1 and not network.allowed:
+                    own = {names: sum(own.values())}  # The layers no longer compete.
+                yield self.prune_to(network.only(names), own)
 
     def description(self) -> list[object]:
         score = getattr(self.score, "__name__", type(self.score).__name__)
@@ -202,7 +209,7 @@ class Prune(PruningScheduler):
     def prune_to(self, network: Network, quotas: Quotas) -> Masks:
         """Masks that meet `quotas`."""
         masks = dict(network.masks)
-        before = {} if self.revives and self.iterations == 1 else _kept(masks, quotas)
+        before = {} if self.iterations == 1 else _kept(masks, quotas)
         for iteration in range(1, self.iterations + 1):
             ranked = scores.evaluate(self.score, replace(network, masks=dict(masks)))
             for names, count in quotas.items():
@@ -236,7 +243,9 @@ class Prune(PruningScheduler):
             yield {name: mask if self.revives else mask & network.masks[name]}
 
     def _select(self, ranked: dict[str, Tensor], masks: Masks, count: int) -> Masks:
-        pruned = [] if self.revives else [name for name in ranked if not masks[name].all()]
+        # The CPU saves a pass over a mask that is still whole. An accelerator would have to wait.
+        bounded = [] if self.revives else list(ranked)
+        pruned = [name for name in bounded if not (masks[name].is_cpu and masks[name].all())]
         for name in pruned:
             ranked[name] = ranked[name].where(masks[name].to(ranked[name].device), -math.inf)
         chosen = {n: m.to(masks[n].device) for n, m in self.pattern.select(ranked, count).items()}
@@ -263,25 +272,30 @@ def quotas_of(budget: Budget, network: Network, sparsity: float) -> Quotas:
     return budget.quotas(sizes, sparsity)
 
 
-def _warn_if_all_equal(ranked: Mapping[str, Tensor], count: int) -> None:
-    corners = {float(each[(0,) * each.dim()]) for each in ranked.values() if each.numel()}
-    if len(corners) == 1 and 0 < count < sum(map(Tensor.numel, ranked.values())):
-        ends = {
-            float(end) for each in ranked.values() if each.numel() for end in torch.aminmax(each)
-        }
-        if len(ends) == 1:
-            warnings.warn(
-                f"Every score is {ends.pop():g} in {', '.join(list(ranked)[:3])}, so they rank "
-                "nothing, and the first entries are kept. Is a layer initialised to zero?",
-                stacklevel=2,
-            )
-
-
-def _kept(masks: Masks, quotas: Quotas) -> Quotas:
-    return {names: sum(int(masks[name].count_nonzero()) for name in names) for names in quotas}
-
-
 def _pop(ranked: dict[str, Tensor], name: str) -> Tensor:
     if name not in ranked:
         raise UsageError(f"{name!r} got no gradient, so it has no score. Exclude it.")
     return ranked.pop(name)
+
+
+def _warn_if_all_equal(ranked: Mapping[str, Tensor], count: int) -> None:
+    filled, names = [each for each in ranked.values() if each.numel()], list(ranked)
+    if not 0 < count < sum(map(Tensor.numel, filled)):
+        return
+    ends = [end.to(filled[0].device) for each in filled for end in torch.aminmax(each)]
+    lowest, highest = torch.aminmax(torch.stack(ends))
+
+    def warn(verdict: list[int]) -> None:
+        if verdict[0]:
+            warnings.warn(
+                f"Every score is {float(lowest):g} in {', '.join(names[:3])}, so they rank "
+                "nothing, and the first entries are kept. Is a layer initialised to zero?",
+                stacklevel=2,
+            )
+
+    ask((lowest == highest)[None], warn)
+
+
+def _kept(masks: Masks, quotas: Quotas) -> Quotas:
+    counts = dict(zip(masks, kept_counts(list(masks.values())).cpu().tolist(), strict=True))
+    return {names: sum(counts[name] for name in names) for names in quotas}

@@ -6,16 +6,19 @@ A score is any function from a `Network` to one tensor for each of its weights.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from sparsetrain import ranks
+from sparsetrain import accelerators, ranks
 from sparsetrain.errors import UsageError, resolved, suggest
 from sparsetrain.seeds import derive_seed
+from sparsetrain.sparsity.layers.batched import are_finite
 from sparsetrain.sparsity.layers.examples import output_sum, run_example
+from sparsetrain.sparsity.layers.questions import ask
 from sparsetrain.sparsity.masking.preservation import preserved_generators
 from sparsetrain.sparsity.parts import rows
 from sparsetrain.sparsity.parts.network import Network
@@ -73,10 +76,14 @@ def magnitude(network: Network) -> Scores:
 @by_layer
 @without_loss
 def random(network: Network) -> Scores:
-    return {
-        name: torch.rand(weight.shape, generator=network.generator(name)).to(weight.device)
-        for name, weight in network.weights.items()
-    }
+    """Drawn on the CPU, so that every device gets the same masks."""
+    sizes, scores = network.sizes, {}
+    devices = {name: weight.device for name, weight in network.weights.items()}
+    for device in set(devices.values()):
+        names = [name for name in sizes if devices[name] == device]
+        draws = [torch.rand(sizes[name], generator=network.generator(name)) for name in names]
+        scores |= zip(names, accelerators.sent_together(draws, device), strict=True)
+    return {name: scores[name] for name in sizes}
 
 
 @uses_gradients
@@ -95,9 +102,16 @@ def lamp(network: Network) -> Scores:
     for name, weight in network.weights.items():
         masked = torch.where(network.masks[name], weight, 0).to(_float64_device(weight))
         squares, order = masked.double().square().flatten().sort(descending=True, stable=True)
-        shares = squares / squares.cumsum(0).clamp(min=torch.finfo(torch.float64).tiny)
+        shares = squares / _running_sums(squares).clamp(min=torch.finfo(torch.float64).tiny)
         scores[name] = torch.empty_like(shares).scatter_(0, order, shares).view(weight.shape)
     return scores
+
+
+def _running_sums(values: Tensor) -> Tensor:
+    """CUDA refuses a running sum of floats when it is asked to be deterministic."""
+    if torch.are_deterministic_algorithms_enabled():
+        return values.cpu().cumsum(0).to(values.device)
+    return values.cumsum(0)
 
 
 def snip(network: Network) -> Scores:
@@ -218,14 +232,18 @@ def evaluate(score: Score, network: Network) -> Scores:
         values = given.get(name)
         if not isinstance(values, Tensor) or values.shape != weight.shape:
             raise UsageError(f"The score for {name!r} must be a tensor of {tuple(weight.shape)}.")
-        values = values.detach().to(torch.promote_types(values.dtype, torch.float32))
-        if values.numel() and not torch.stack(torch.aminmax(values)).isfinite().all():
+        scores[name] = values.detach().to(torch.promote_types(values.dtype, torch.float32))
+    ask(are_finite(list(scores.values())), partial(_refuse_unless_finite, list(scores)))
+    return scores
+
+
+def _refuse_unless_finite(names: Sequence[str], verdicts: Sequence[int]) -> None:
+    for name, is_finite in zip(names, verdicts, strict=True):
+        if not is_finite:
             raise UsageError(
                 f"The scores of {name!r} are not finite (NaN or inf), so they cannot be ranked. "
                 "Training may have diverged."
             )
-        scores[name] = values
-    return scores
 
 
 @contextmanager
@@ -240,8 +258,8 @@ def _scoring(
     with preserved_generators(), torch.enable_grad():
         seed = derive_seed(network.seed, "scoring", network.step, ranks.rank())
         torch.default_generator.manual_seed(seed)
-        if torch.cuda.is_initialized():
-            torch.cuda.manual_seed(seed)
+        for device in {weight.device for weight in weights.values()}:
+            accelerators.seed(device, seed)
         yield plain, weights, lambda: loss(plain)
 
 
@@ -279,4 +297,5 @@ def _soften(_module: nn.Module, _inputs: object, output: Any) -> Any:
 
 
 def _float64_device(tensor: Tensor) -> torch.device:
-    return torch.device("cpu") if tensor.is_mps else tensor.device
+    has_float64 = accelerators.widest_float(tensor.device) == torch.float64
+    return tensor.device if has_float64 else torch.device("cpu")

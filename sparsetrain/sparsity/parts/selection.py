@@ -10,13 +10,15 @@ _DIGIT_BITS = 16
 _DIGITS = 1 << _DIGIT_BITS
 
 
-def top_count(scores: Sequence[Tensor], count: int) -> list[Tensor]:
+def top_count(scores: Sequence[Tensor], count: int | Tensor) -> list[Tensor]:
     """Masks that keep exactly `count` entries over all the tensors together."""
-    total = sum(score.numel() for score in scores)
-    if count <= 0 or count >= total:
-        return [torch.full_like(score, count > 0, dtype=torch.bool) for score in scores]
-    if all(score.is_cpu for score in scores):
-        return _top_count_numpy(scores, count)
+    is_on_host = all(score.is_cpu for score in scores)
+    if is_on_host or not isinstance(count, Tensor):
+        count = int(count)
+        if count <= 0 or count >= sum(score.numel() for score in scores):
+            return [torch.full_like(score, count > 0, dtype=torch.bool) for score in scores]
+        if is_on_host:
+            return _top_count_numpy(scores, count)
     flat = torch.cat([score.reshape(-1).to(scores[0].device) for score in scores])
     kept = top_per_row(flat[None], count)[0].split([score.numel() for score in scores])
     return [
@@ -48,7 +50,7 @@ def top_per_row(scores: Tensor, counts: int | Tensor) -> Tensor:
     if len(scores) == 1 and scores.is_cpu:
         return top_count([scores], int(counts))[0]
     order = scores.argsort(dim=1, descending=True, stable=True)
-    limits = torch.as_tensor(counts, device=scores.device).reshape(-1, 1)
+    limits = counts.to(scores.device).reshape(-1, 1) if isinstance(counts, Tensor) else counts
     in_top = (torch.arange(scores.shape[1], device=scores.device) < limits).expand_as(order)
     return torch.empty_like(scores, dtype=torch.bool).scatter_(1, order, in_top)
 

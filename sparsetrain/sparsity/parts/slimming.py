@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from sparsetrain import accelerators
 from sparsetrain.durations import Duration
 from sparsetrain.errors import UsageError, check_at_least, check_fraction
 from sparsetrain.sparsity.layers.names import Masks, named_tensors
@@ -64,7 +65,13 @@ class Slim(PruningScheduler):
         return [*super().description(), float(self.sparsity)]
 
     def update(self, network: Network, amount: float) -> Masks:
-        scores = [self._worth(group, network) for group in self._groups]
+        worths = [self._worth(group, network) for group in self._groups]
+        scores = accelerators.sent_together(worths, torch.device("cpu"))
+        for group, each in zip(self._groups, scores, strict=True):
+            if not (each < torch.inf).all():
+                raise UsageError(
+                    f"The scales after {group[0]} are not finite. Training has diverged."
+                )
         sizes = torch.cat(
             [torch.full((len(s),), len(g)) for s, g in zip(scores, self._groups, strict=True)]
         )
@@ -75,7 +82,7 @@ class Slim(PruningScheduler):
         taken = int((2 * sizes[order].cumsum(0) - sizes[order] <= 2 * wanted).sum())
         kept = torch.zeros_like(ranked, dtype=torch.bool)
         kept[order[: max(taken, len(scores))]] = True
-        masks = {}
+        masks, kept = {}, kept.to(worths[0].device)
         for group, channels in zip(
             self._groups, kept.split([len(each) for each in scores]), strict=True
         ):
@@ -88,10 +95,8 @@ class Slim(PruningScheduler):
         scales = torch.stack(
             [self._tensors[name].detach().flatten().abs().float() for name in group]
         )
-        if not scales.isfinite().all():
-            raise UsageError(f"The scales after {group[0]} are not finite. Training has diverged.")
         is_live = torch.stack([network.masks[name].flatten(1).any(1) for name in group]).any(0)
-        return scales.mean(0).where(is_live, -torch.inf).cpu()
+        return scales.mean(0).where(is_live, -torch.inf)
 
 
 def _scales(followers: Mapping[str, str]) -> dict[str, str]:

@@ -1,0 +1,32 @@
+"""File locks, which the operating system releases when their process dies."""
+
+import errno
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+
+#: What a file system without locks answers. 524 is the Linux kernel's own ENOTSUPP.
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524)
+
+
+@contextmanager
+def locked(path: Path, timeout: float = -1) -> Iterator[None]:
+    """Raises `filelock.Timeout` if another process keeps the lock for longer than `timeout`."""
+    lock = FileLock(path)
+    try:
+        lock.acquire(timeout=timeout)
+    except (OSError, NotImplementedError) as error:
+        if isinstance(error, OSError) and error.errno not in _NO_LOCKS:
+            raise
+        warnings.warn(
+            f"The file system of {path.parent} has no locks, so nothing stops a second process "
+            "from writing there at the same time. Start each run only once.",
+            stacklevel=1,
+        )
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,91 @@
+"""Zeroing the pruned entries of all stored weights at once.
+
+Anyone may have written to a stored weight, so each read of `module.weight` first zeroes its pruned
+entries. On an accelerator, the first read in a forward pass does that for every layer in one
+operation. A layer's own first read can then skip it, unless its weight has changed in between.
+"""
+
+import threading
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from sparsetrain.sparsity.masking.mask import Mask
+from sparsetrain.torch_internals import (
+    forward_hooks,
+    multiply_each,
+    remove_forward_hook,
+    version_of,
+)
+
+
+def zero_together(weights: Iterable[tuple[Mask, Tensor]]) -> None:
+    """The bits of each weight are multiplied by 0 or 1 as integers, which also clears NaN."""
+    bits, gates = [], []
+    for mask, stored in weights:
+        if (gate := mask.integer_gate(stored)) is None:
+            mask.zero_pruned(stored)
+        else:
+            bits.append(stored.data.view(gate.dtype))
+            gates.append(gate)
+    if bits:
+        multiply_each(bits, gates)
+
+
+class _ForwardPass:
+    def __init__(self) -> None:
+        self._owners: list[object] = []
+        self._zeroed: dict[Mask, object] = {}
+
+    def has_zeroed(self, mask: Mask, stored: Tensor) -> bool:
+        """True at most once for each mask: whoever reads a weight may then write to it."""
+        if mask.owner is not None and mask.owner not in self._owners:
+            self._owners.append(mask.owner)
+            weights = [(m, w) for m, w in mask.owner.stored_weights() if m.can_hand_out(w)]
+            zero_together(weights)
+            self._zeroed |= {each: _state_of(each, weight) for each, weight in weights}
+        return self._zeroed.pop(mask, None) == _state_of(mask, stored)
+
+
+def _state_of(mask: Mask, stored: Tensor) -> object:
+    return id(stored), version_of(stored), mask.revision()
+
+
+class _Running(threading.local):
+    forward_pass: _ForwardPass | None = None
+
+
+_running = _Running()
+
+
+def zero_for_reading(module: nn.Module, mask: Mask, stored: Tensor) -> None:
+    current = _running.forward_pass
+    # A layer's own hook may have written through `.data`, which leaves no trace.
+    if current is None or not current.has_zeroed(mask, stored) or _has_own_hooks(module):
+        mask.zero_pruned(stored)
+
+
+def watch_forward_passes(model: nn.Module) -> None:
+    if _begin not in forward_hooks(model, before=True):
+        model.register_forward_pre_hook(_begin)
+        model.register_forward_hook(_end, always_call=True)
+
+
+def stop_watching_forward_passes(model: nn.Module) -> None:
+    remove_forward_hook(model, _begin)
+    remove_forward_hook(model, _end)
+
+
+def _has_own_hooks(module: nn.Module) -> bool:
+    return any(hook is not _begin for hook in forward_hooks(module, before=True))
+
+
+def _begin(*_: object) -> None:
+    if not torch.compiler.is_compiling():
+        _running.forward_pass = _ForwardPass()
+
+
+def _end(*_: object) -> None:
+    if not torch.compiler.is_compiling():
+        _running.forward_pass = None

@@ -1,0 +1,74 @@
+"""Putting a model under torch.compile, so that the stages of a run share one compilation."""
+
+from contextlib import ExitStack
+from typing import Any, cast
+
+import torch
+from torch import nn
+
+from sparsetrain.errors import UsageError, suggest
+from sparsetrain.sparsity.layers.names import masked_attributes
+from sparsetrain.sparsity.mask_set import MaskSet
+from sparsetrain.sparsity.masking.install import posing_as_stock
+from sparsetrain.training.settings import TrainSettings
+
+_MODES_WITH_CUDA_GRAPHS = ("reduce-overhead", "max-autotune")
+_MODES = ("default", *_MODES_WITH_CUDA_GRAPHS, "max-autotune-no-cudagraphs")
+#: What PyTorch's cache of compiled graphs was last filled for.
+_latest: list[object] = []
+
+
+def compiled(model: nn.Module, masks: MaskSet, settings: TrainSettings) -> nn.Module:
+    if not settings.compile:
+        return model
+    options = _options(settings)
+    # A rule that keeps pruned values computes its weights, and that belongs in the graph.
+    shows_stock = not masks.latent
+    shapes = sorted(parameter.shape for parameter in model.parameters())
+    signature = [type(model), shapes, options, settings]
+    if not shows_stock or signature != _latest:
+        # Other models' graphs would use up the recompile limit and leave this one uncompiled.
+        torch.compiler.reset()
+    _latest[:] = signature if shows_stock else []
+    wrapper = cast(nn.Module, torch.compile(model, dynamic=False, **options))
+    if shows_stock:
+        _hide_masks(wrapper, model, masks)
+    return wrapper
+
+
+def begin_step(settings: TrainSettings) -> None:
+    """CUDA graphs reuse their outputs' memory, and must know when those are no longer needed."""
+    if settings.compile in _MODES_WITH_CUDA_GRAPHS:
+        torch.compiler.cudagraph_mark_step_begin()
+
+
+def _options(settings: TrainSettings) -> dict[str, Any]:
+    name = "default" if settings.compile is True else str(settings.compile)
+    if name in _MODES_WITH_CUDA_GRAPHS and settings.accumulate > 1:
+        raise UsageError(
+            f"train.compile={name} uses CUDA graphs, in which each micro-batch overwrites the "
+            "gradients of the last. Use train.accumulate=1, or train.compile=true."
+        )
+    if name in _MODES:
+        return {"mode": name}
+    if name not in (backends := torch.compiler.list_backends(exclude_tags=())):
+        advice = suggest(name, [*_MODES, *backends])
+        raise UsageError(f"train.compile has no backend {name!r}, and no such mode. {advice}")
+    return {"backend": name}
+
+
+def _hide_masks(wrapper: nn.Module, model: nn.Module, masks: MaskSet) -> None:
+    """Each masked module has a class of its own, for which PyTorch would compile afresh.
+
+    So the graph gets stock modules with the stored weights, whose pruned entries are zeroed just
+    before. Their gradients are masked by hooks, outside the graph.
+    """
+    stack = ExitStack()
+    layers = [module for module in model.modules() if masked_attributes(module)]
+
+    def before(*_: object) -> None:
+        masks.project()
+        stack.enter_context(posing_as_stock(layers))
+
+    wrapper.register_forward_pre_hook(before)
+    wrapper.register_forward_hook(lambda *_: stack.close(), always_call=True)

@@ -1,0 +1,27 @@
+"""Joining and leaving the process group that torchrun describes."""
+
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+_BACKENDS = {"cuda": "nccl", "xpu": "xccl"}
+
+
+def join_ranks(device: torch.device, timeout_minutes: float = 30) -> None:
+    """Does nothing unless torchrun launched us. A rank waits that long for the others."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+        dist.init_process_group(
+            _BACKENDS.get(device.type, "gloo"),
+            timeout=timedelta(minutes=timeout_minutes),
+            device_id=device if device.type == "cuda" else None,
+        )
+
+
+def leave_ranks(has_failed: bool = False) -> None:
+    """After a failure the other ranks may be in a collective, and NCCL would wait for them."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return
+    if not has_failed or dist.get_backend() == "gloo":
+        dist.destroy_process_group()

@@ -1,0 +1,118 @@
+"""Logins and online runs, with a dummy key and a server on the loopback interface."""
+
+import gzip
+import json
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+
+import pytest
+import wandb
+from wandb.sdk.lib import urls
+
+from sparsetrain.records import wandb_mirror
+from sparsetrain.records.run_folder import WANDB_ID
+from tests.support import QUICK, refusal, run, served
+
+KEY = "0" * 40
+
+
+@pytest.fixture(autouse=True)
+def own_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("NETRC")
+    monkeypatch.delenv("WANDB_MODE")
+    wandb.teardown()
+    yield
+    wandb.teardown()
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """Notes the runs that it makes and the rows that it gets. It refuses the `deleted` ids."""
+
+    class Server(BaseHTTPRequestHandler):
+        runs, rows, deleted = set(), [], set()
+
+        def do_POST(self):
+            content = self.rfile.read(int(self.headers["Content-Length"]))
+            is_zipped = self.headers.get("Content-Encoding") == "gzip"
+            request = json.loads(gzip.decompress(content) if is_zipped else content)
+            self.rows.extend(
+                request.get("files", {}).get("wandb-history.jsonl", {}).get("content", ())
+            )
+            self.answer(*self.reply_to(request.get("query", ""), request.get("variables") or {}))
+
+        def reply_to(self, query, variables):
+            if "upsertBucket" not in query:
+                return 200, {"data": {"viewer": {"id": "1", "entity": "lab", "username": "me"}}}
+            if (name := variables.get("name")) in self.deleted:
+                message = f"run {name} was previously created and deleted; try a new run name"
+                return 409, {"errors": [{"message": message}]}
+            self.runs.update([name] if name else [])
+            project = {"name": "sparsetrain", "entity": {"name": "lab"}}
+            bucket = {"id": "1", "name": name or "", "project": project}
+            return 200, {"data": {"upsertBucket": {"bucket": bucket, "inserted": True}}}
+
+        def answer(self, status, body):
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
+
+        def log_message(self, *_):
+            pass
+
+    with served(Server) as Server.url:
+        monkeypatch.setenv("WANDB_BASE_URL", Server.url)
+        yield Server
+
+
+def log_in(host, file=".netrc", mode=0o600, key=KEY):
+    Path(file).write_text(f"machine {host.partition('//')[2]}\n  login user\n  password {key}\n")
+    Path(file).chmod(mode)
+
+
+def online_run():
+    run(*QUICK, "wandb.mode=auto", "wandb.timeout=20")
+    assert not list(Path("out/wandb").glob("offline-run-*"))
+    return Path("out", WANDB_ID).read_text()
+
+
+@pytest.mark.parametrize(("file", "mode"), [(".netrc", 0o644), ("_netrc", 0o600)])
+def test_a_login_is_found_wherever_wandb_finds_it(file, mode, server):
+    log_in(server.url, file, mode)
+    assert {online_run()} == server.runs
+    assert "test_accuracy" in server.rows[-1]
+
+
+def test_a_login_to_wandbs_former_host_counts(server, monkeypatch):
+    """wandb's table of former hosts gets the loopback server, so that nothing leaves the machine."""
+    monkeypatch.setattr(urls, "forge_upstream_url", lambda _: "http://127.0.0.2:9")
+    log_in("http://127.0.0.2:9")
+    assert wandb_mirror.resolved_mode("auto") == "online"
+
+
+def test_without_a_login_the_mode_is_offline(server):
+    assert wandb_mirror.resolved_mode("auto") == "offline"
+    with pytest.warns(UserWarning, match="not logged in"):
+        assert wandb_mirror.resolved_mode("online") == "offline"
+    log_in(server.url, key="short")
+    with pytest.warns(UserWarning, match="login cannot be read"):
+        assert wandb_mirror.resolved_mode("auto") == "offline"
+    assert wandb_mirror.resolved_mode("disabled") == "disabled"
+
+
+def test_a_run_that_was_deleted_on_the_server_is_sent_again(server, capsys):
+    log_in(server.url)
+    server.deleted.add(first := online_run())
+    sent = len(server.rows)
+    assert online_run() not in (first, "")
+    assert len(server.rows) == 2 * sent > 0
+    assert "was deleted in wandb" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("wrong", ["wandb.project=a/b", f"wandb.tags=[{'x' * 65}]"])
+def test_what_wandb_would_refuse_is_refused_before_training(wrong, capsys):
+    error = refusal(capsys, *QUICK, "wandb.mode=offline", wrong, "out=out")
+    assert f"does not take this {wrong.partition('=')[0]}" in error
+    assert not Path("out").exists()

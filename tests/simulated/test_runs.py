@@ -1,0 +1,71 @@
+"""Whole runs on the simulated device. Interrupted and resumed, they equal those on the CPU."""
+
+import pytest
+import yaml
+
+from sparsetrain.run import run as run_from_python
+from tests.support import METHODS, TOY_CONVNET, assert_same_run, run
+from tests.support.own_problem import LANGUAGE, OWN_TASK, REGRESSION
+from tests.support.trainers import MLP, RIGL, composed, interrupt
+
+SHORT = (
+    "train.steps=8",
+    "train.batch_size=50",
+    "train.backend=masked",
+    "train.channels_last=false",
+)
+CONVNET = (*TOY_CONVNET, "train.calibration_examples=8", "train.score_examples=4")
+CALLBACKS = "callbacks=[sparsetrain.callbacks.GradientNorms,sparsetrain.callbacks.MaskFlips]"
+CASES = {
+    "language": (*LANGUAGE, *RIGL, "model.dropout=0"),
+    "regression": (*REGRESSION, *RIGL),
+    "own task": (*OWN_TASK, *RIGL),
+    "lottery": ("+exp=lottery", *MLP, "lottery.rounds=1", "lottery.controls=[reinit,shuffle]"),
+    "channels": ("+exp=lottery", *CONVNET, "lottery.rounds=1", "method.pattern=channel"),
+    "instability": ("+exp=instability", *MLP, "instability.points=3"),
+    "curve": ("+exp=curve", *MLP, "method=wanda", "scan.sparsities=[0.5,0.8]"),
+    "sensitivity": ("+exp=sensitivity", *MLP, "scan.sparsities=[0.5]"),
+    "blocks": (*CONVNET, *RIGL, "method.pattern=block2x2", "train.accumulate=2", CALLBACKS),
+    "averaged": (*CONVNET, *RIGL, "train.weight_average=0.9", "train.bn_batches=1", "optim=adamw"),
+    "augmented": (*CONVNET, "train.mixup=0.2", "train.cutmix=1", "train.random_erasing=0.5"),
+}
+
+
+def assert_as_on_the_cpu(monkeypatch, *overrides):
+    on_device = (*overrides, *SHORT, "device=sim")
+    assert interrupt(monkeypatch, on_device, 5) > 0
+    assert_same_run(run(*on_device), run(*overrides, *SHORT, "device=cpu", out="cpu"))
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_method(name, monkeypatch):
+    is_periodic = composed(f"method={name}")["method"].get("interval", 1) != 1
+    options = ["method.interval=2"] if is_periodic else []
+    options += ["method.iterations=2"] if name == "synflow" else []
+    assert_as_on_the_cpu(monkeypatch, *CONVNET, f"method={name}", *options)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_task_or_experiment(name, monkeypatch):
+    assert_as_on_the_cpu(monkeypatch, *CASES[name])
+
+
+def test_distillation_and_pruning_further(monkeypatch):
+    run(*MLP, *SHORT, out="teacher")
+    run(*MLP, *SHORT, "method=magnitude", "method.sparsity=0.5", out="half")
+    further = ("start.run=half", "method=gmp", "method.interval=2")
+    assert_as_on_the_cpu(monkeypatch, *MLP, "distill.teacher=teacher", *further)
+
+
+def test_dropout_repeats_after_a_resume(monkeypatch):
+    overrides = (*LANGUAGE, *SHORT, "device=sim")
+    assert interrupt(monkeypatch, overrides, 5) > 0
+    assert_same_run(run(*overrides), run(*overrides, out="whole"))
+
+
+def test_auto_takes_it_and_says_so(capsys):
+    result = run_from_python(*MLP, *SHORT, "wandb.mode=disabled", "out=out")
+    assert "Device: sim:0" in capsys.readouterr().out
+    config = yaml.safe_load((result.folder.path / "config.yaml").read_text())
+    assert config["environment"]["device"] == "sim:0"
+    assert next(result.model().parameters()).is_cpu
