@@ -12,7 +12,7 @@ from torch import nn
 import sparsetrain as st
 from sparsetrain import deploy, export, models
 from tests.support import TOY, TOY_CONVNET, assert_same_tensors, run, tensors
-from tests.support.networks import Tutorial
+from tests.support.networks import Tutorial, two_of_four
 
 
 def channel_pruned(model, inputs, **selection):
@@ -58,12 +58,6 @@ def test_a_residual_channel_goes_only_if_every_branch_drops_it():
     assert deploy.shrink(model, torch.ones(1, 3, 8, 8)).conv1.out_channels == 16
 
 
-def two_of_four():
-    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 32), nn.Linear(32, 10))
-    st.sparsify(model, None, st.methods.magnitude(0.5, pattern="2:4"), exclude=["1"])
-    return model
-
-
 def test_the_two_of_four_pattern_is_validated_on_the_cpu():
     obstacles = deploy.semi_structured_layers(two_of_four())
     assert obstacles["0"] is None
@@ -71,16 +65,6 @@ def test_the_two_of_four_pattern_is_validated_on_the_cpu():
     assert "no multiple of 32×64" in obstacles["2"]
     with pytest.raises(st.UsageError, match="No linear layer"):
         deploy.to_semi_structured(nn.Linear(64, 64))
-
-
-@pytest.mark.cuda
-def test_semi_structured_tensors_give_the_masked_outputs():
-    model, inputs = two_of_four(), torch.randn(64, 64)
-    converted = deploy.to_semi_structured(model)
-    assert isinstance(converted[0].weight, torch.sparse.SparseSemiStructuredTensor)
-    torch.testing.assert_close(
-        converted(inputs.cuda().half()).float().cpu(), model(inputs), rtol=0, atol=0.02
-    )
 
 
 def test_the_command_writes_every_format_that_applies(capsys):
@@ -147,3 +131,13 @@ def test_the_table_adds_up_and_the_onnx_file_is_of_the_shrunk_model(capsys):
         tuple(each.shape) for each in smaller.parameters() if each.dim() == 4
     }
     assert export.main(["out", "--format", "onnx", "--batch-size", "8"]) == 0  # Ours is replaced.
+
+
+def test_what_a_gpu_would_abort_on_is_not_made_semi_structured(monkeypatch):
+    block = nn.TransformerEncoderLayer(64, 2, 64)
+    st.sparsify(block, None, st.methods.magnitude(0.5, pattern="2:4"))
+    assert all("fused kernel" in why for why in deploy.semi_structured_layers(block).values())
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 5))
+    with pytest.raises(st.UsageError, match=r"this GPU has 7\.5"):
+        deploy.to_semi_structured(two_of_four())

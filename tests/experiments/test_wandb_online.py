@@ -42,7 +42,17 @@ def server(monkeypatch):
             )
             self.answer(*self.reply_to(request.get("query", ""), request.get("variables") or {}))
 
+        def do_PUT(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.answer(200, {})
+
         def reply_to(self, query, variables):
+            if "createRunFiles" in query:
+                files = [
+                    {"name": name, "uploadUrl": f"{self.url}/file"} for name in variables["files"]
+                ]
+                made = {"runID": "1", "uploadHeaders": [], "files": files}
+                return 200, {"data": {"createRunFiles": made}}
             if "upsertBucket" not in query:
                 return 200, {"data": {"viewer": {"id": "1", "entity": "lab", "username": "me"}}}
             if (name := variables.get("name")) in self.deleted:
@@ -86,7 +96,7 @@ def test_a_login_is_found_wherever_wandb_finds_it(file, mode, server):
 
 
 def test_a_login_to_wandbs_former_host_counts(server, monkeypatch):
-    """wandb's table of former hosts gets the loopback server, so that nothing leaves the machine."""
+    """The entry under the former name is all that is read, and no request is made."""
     monkeypatch.setattr(urls, "forge_upstream_url", lambda _: "http://127.0.0.2:9")
     log_in("http://127.0.0.2:9")
     assert wandb_mirror.resolved_mode("auto") == "online"

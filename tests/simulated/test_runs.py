@@ -1,10 +1,11 @@
 """Whole runs on the simulated device. Interrupted and resumed, they equal those on the CPU."""
 
 import pytest
+import torch
 import yaml
 
 from sparsetrain.run import run as run_from_python
-from tests.support import METHODS, TOY_CONVNET, assert_same_run, run
+from tests.support import METHODS, TOY_CONVNET, assert_same_run, run, tensors
 from tests.support.own_problem import LANGUAGE, OWN_TASK, REGRESSION
 from tests.support.trainers import MLP, RIGL, composed, interrupt
 
@@ -17,7 +18,7 @@ SHORT = (
 CONVNET = (*TOY_CONVNET, "train.calibration_examples=8", "train.score_examples=4")
 CALLBACKS = "callbacks=[sparsetrain.callbacks.GradientNorms,sparsetrain.callbacks.MaskFlips]"
 CASES = {
-    "language": (*LANGUAGE, *RIGL, "model.dropout=0"),
+    "language": (*LANGUAGE, *RIGL, "optim=sgd"),
     "regression": (*REGRESSION, *RIGL),
     "own task": (*OWN_TASK, *RIGL),
     "lottery": ("+exp=lottery", *MLP, "lottery.rounds=1", "lottery.controls=[reinit,shuffle]"),
@@ -31,10 +32,19 @@ CASES = {
 }
 
 
+#: The CPU has another kernel for attention, and gives S-STE's weights another layout.
+ROUNDED_OTHERWISE = {"model=gpt", "method=sste"}
+
+
 def assert_as_on_the_cpu(monkeypatch, *overrides):
     on_device = (*overrides, *SHORT, "device=sim")
     assert interrupt(monkeypatch, on_device, 5) > 0
-    assert_same_run(run(*on_device), run(*overrides, *SHORT, "device=cpu", out="cpu"))
+    resumed, on_cpu = run(*on_device), run(*overrides, *SHORT, "device=cpu", out="cpu")
+    if ROUNDED_OTHERWISE.isdisjoint(overrides):
+        assert_same_run(resumed, on_cpu)
+    else:
+        assert_same_run(resumed, run(*on_device, out="whole"))
+        torch.testing.assert_close(tensors(resumed), tensors(on_cpu), rtol=0, atol=0.01)
 
 
 @pytest.mark.parametrize("name", METHODS)
@@ -57,15 +67,9 @@ def test_distillation_and_pruning_further(monkeypatch):
     assert_as_on_the_cpu(monkeypatch, *MLP, "distill.teacher=teacher", *further)
 
 
-def test_dropout_repeats_after_a_resume(monkeypatch):
-    overrides = (*LANGUAGE, *SHORT, "device=sim")
-    assert interrupt(monkeypatch, overrides, 5) > 0
-    assert_same_run(run(*overrides), run(*overrides, out="whole"))
-
-
 def test_auto_takes_it_and_says_so(capsys):
     result = run_from_python(*MLP, *SHORT, "wandb.mode=disabled", "out=out")
     assert "Device: sim:0" in capsys.readouterr().out
-    config = yaml.safe_load((result.folder.path / "config.yaml").read_text())
+    config = yaml.safe_load((result.path / "config.yaml").read_text())
     assert config["environment"]["device"] == "sim:0"
     assert next(result.model().parameters()).is_cpu

@@ -5,6 +5,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+import sparsetrain as st
+
 
 class Tutorial(nn.Module):
     """Functional calls, `view`, dropout, a concatenation, and layers that must stay dense."""
@@ -36,4 +38,10 @@ def flat(file=None):
 def drawn_by_numpy():
     model = flat()
     model[1].weight.data = torch.tensor(np.random.randn(8, 256) / 16).float()
+    return model
+
+
+def two_of_four():
+    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 32), nn.Linear(32, 10))
+    st.sparsify(model, None, st.methods.magnitude(0.5, pattern="2:4"), exclude=["1"])
     return model

@@ -7,7 +7,7 @@ from sparsetrain.sparsity.masking.install import posing_as_stock
 from tests.support import TOY_CONVNET, assert_same_run, mlp, refusal, run, stored, torch_probes
 from tests.support.trainers import MLP, RIGL, finished, trainer
 
-EVEN = ("train.drop_last=true", "train.backend=masked", "train.steps=6")
+EVEN = ("train.drop_last=true", "train.backend=masked", "train.steps=8")
 
 
 @pytest.mark.parametrize("method", ["rigl", "gmp", "dpf", "str", "movement"])

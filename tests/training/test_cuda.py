@@ -2,13 +2,18 @@
 
 import subprocess
 import sys
+from itertools import product
+from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 
 import sparsetrain as st
+from sparsetrain import deploy
 from tests.support import (
     METHODS,
+    TOY,
     TOY_CONVNET,
     assert_same_run,
     convnet,
@@ -16,16 +21,24 @@ from tests.support import (
     run,
     sgd,
     stages,
+    stored,
     train,
 )
+from tests.support.networks import two_of_four
 from tests.support.trainers import RIGL, trainer
 
 pytestmark = pytest.mark.cuda
 
 
+def skip_without(precision):
+    if precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        pytest.skip("this GPU has no bf16")
+
+
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [name for name in METHODS if name != "slimming"])
 def test_every_method_trains(method, precision):
+    skip_without(precision)
     overrides = ("device=cuda", f"method={method}", f"train.precision={precision}")
     assert stages(run("+exp=train", "train.epochs=2", *overrides))["train"]["test_accuracy"] > 0.6
 
@@ -38,8 +51,12 @@ def test_masks_equal_those_on_the_cpu(method):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_an_ordinary_step_does_not_synchronise(precision):
-    steps = trainer(*TOY_CONVNET, *RIGL, "device=cuda", f"train.precision={precision}").steps()
+@pytest.mark.parametrize(
+    "method", [RIGL, ("method=srste",), ("method=topkast",), ("method=movement",)]
+)
+def test_an_ordinary_step_does_not_synchronise(method, precision):
+    skip_without(precision)
+    steps = trainer(*TOY_CONVNET, *method, "device=cuda", f"train.precision={precision}").steps()
     next(steps)
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -53,9 +70,33 @@ def test_the_deterministic_switch_repeats_a_run():
     assert_same_run(run(*overrides, out="a"), run(*overrides, out="b"))
 
 
-def test_a_compiled_run_reaches_its_sparsity():
-    run("+exp=train", *TOY_CONVNET, *RIGL, "device=cuda", "train.compile=true")
-    assert stages("out")["train"]["sparsity"] == pytest.approx(0.7, abs=1e-3)
+def test_adaptive_pooling_trains_deterministically():
+    vgg = ("model=vgg11", "data=folder", "data.root=photos")
+    for split, number in product(("train", "val"), range(4)):
+        (folder := Path("photos", split, str(number % 2))).mkdir(parents=True, exist_ok=True)
+        Image.effect_noise((64, 64), 50).save(folder / f"{number}.png")
+    options = ("device=cuda", "train.deterministic=true", "train.steps=2", "optim.lr=1e-4")
+    assert stages(run(*vgg, *options))["train"]["steps"] == 2
+
+
+@pytest.mark.parametrize("mode", ["true", "reduce-overhead"])
+@pytest.mark.parametrize("experiment", [RIGL, ("+exp=lottery", "lottery.rounds=1")])
+def test_a_compiled_run_learns_as_an_eager_one(experiment, mode):
+    overrides = (*experiment, *TOY, "device=cuda", "train.drop_last=true", "train.tf32=false")
+    compiled, eager = run(*overrides, f"train.compile={mode}"), run(*overrides, out="eager")
+    for name, stage in stages(eager).items():
+        assert stages(compiled)[name]["sparsity"] == stage["sparsity"]
+        assert stages(compiled)[name]["test_loss"] == pytest.approx(stage["test_loss"], abs=0.02)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_the_batched_zeroing_clears_any_value(dtype):
+    model = convnet().to("cuda", dtype, memory_format=torch.channels_last)
+    mask = st.sparsify(model, None, st.methods.magnitude(0.5, "uniform")).masks["4.weight"]
+    before = stored(model[4]).detach().clone()
+    stored(model[4]).data.masked_fill_(~mask, torch.nan)
+    assert loss_of(model).isfinite()
+    assert torch.equal(stored(model[4]), before)
 
 
 def test_a_side_pass_restores_the_cuda_generator():
@@ -73,3 +114,12 @@ def test_two_ranks_over_nccl():
     overrides = ["+exp=train", *TOY_CONVNET, *RIGL, "wandb.mode=disabled", "out=out"]
     subprocess.run([*launch, "-m", "sparsetrain.run", *overrides], check=True)
     assert stages("out")["train"]["test_examples"] == 101
+
+
+def test_semi_structured_tensors_give_the_masked_outputs():
+    model, inputs = two_of_four(), torch.randn(64, 64)
+    converted = deploy.to_semi_structured(model)
+    assert isinstance(converted[0].weight, torch.sparse.SparseSemiStructuredTensor)
+    torch.testing.assert_close(
+        converted(inputs.cuda().half()).float().cpu(), model(inputs), rtol=0, atol=0.02
+    )

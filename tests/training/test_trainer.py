@@ -71,6 +71,8 @@ def test_rates_by_hand():
     assert [stepped(step) for step in range(8)] == [0.5, 1, 1, 1, 0.5, 0.5, 0.25, 0.25]
     cosine = training.cosine(final=0.2, warmup="50%")(timeline)
     assert [cosine(step) for step in (0, 3, 4, 6, 8)] == pytest.approx([0.25, 1, 1, 0.6, 0.2])
+    linear = training.linear(final=0.2, warmup="50%")(timeline)
+    assert [linear(step) for step in (0, 4, 5, 8)] == pytest.approx([0.25, 1, 0.8, 0.2])
 
 
 def test_an_epoch_shows_each_example_once_in_a_fresh_order():
