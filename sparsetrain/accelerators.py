@@ -1,7 +1,7 @@
 """What differs between devices, for any accelerator that PyTorch has registered."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -48,15 +48,16 @@ def seed(device: torch.device, number: int) -> None:
 
 def restore_generators_on_leaving(stack: ExitStack) -> None:
     """Reading a generator would start an accelerator up, so one that is idle is skipped."""
-    if (device := torch.accelerator.current_accelerator()) is None:
-        return
-    module = module_of(device)
-    if not getattr(module, "is_initialized", module.is_available)():
-        return
-    if hasattr(module, "get_rng_state_all"):
-        stack.callback(module.set_rng_state_all, module.get_rng_state_all())
-    elif hasattr(module, "get_rng_state"):
-        stack.callback(module.set_rng_state, module.get_rng_state())
+    modules: set[Any] = {torch.cuda}
+    with suppress(RuntimeError):  # torch 2.6 raises it where there is no accelerator.
+        modules.add(module_of(torch.accelerator.current_accelerator() or torch.device("cuda")))
+    for module in modules:
+        if not getattr(module, "is_initialized", module.is_available)():
+            continue
+        if hasattr(module, "get_rng_state_all"):
+            stack.callback(module.set_rng_state_all, module.get_rng_state_all())
+        elif hasattr(module, "get_rng_state"):
+            stack.callback(module.set_rng_state, module.get_rng_state())
 
 
 def sent_together(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
