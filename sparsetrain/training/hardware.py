@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -95,7 +96,8 @@ def configured(
         if device.type == "cuda":
             _check_gpu(device, settings)
             if settings.deterministic:
-                stack.enter_context(register_module_forward_hook(pool_deterministically))
+                hook: Any = pool_deterministically  # PyTorch's annotation allows no result.
+                stack.enter_context(register_module_forward_hook(hook))
             for backend, switch, value in (
                 (torch.backends.cuda.matmul, "allow_tf32", settings.tf32),
                 (torch.backends.cudnn, "allow_tf32", settings.tf32),

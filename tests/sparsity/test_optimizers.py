@@ -12,6 +12,7 @@ from torch import optim
 
 import sparsetrain as st
 from tests.support import coin_flips, loss_of, mlp, same_bits, sgd, stored, train
+from tests.support.torch_probes import needs_muon
 
 DENSE_OPTIMIZERS = [
     kind
@@ -50,7 +51,7 @@ def scaled_accumulating_steps(model, optimizer, scaler, steps):
 def test_pruned_and_frozen_entries_hold(kind, form, scaled):
     if scaled and kind is optim.LBFGS:
         pytest.skip("GradScaler takes no closure")
-    model = mlp(bias=kind is not optim.Muon)
+    model = mlp(bias=kind.__name__ != "Muon")
     optimizer = build(kind, form, model)
     train(model, optimizer, 3)  # Warm state.
     weight = model[0].weight
@@ -76,7 +77,7 @@ def test_pruned_and_frozen_entries_hold(kind, form, scaled):
 
 @pytest.mark.parametrize(("kind", "form"), FORMS)
 def test_an_all_ones_mask_trains_like_dense(kind, form):
-    dense, masked = (mlp(bias=kind is not optim.Muon) for _ in range(2))
+    dense, masked = (mlp(bias=kind.__name__ != "Muon") for _ in range(2))
     dense[0].weight.data[0] = masked[0].weight.data[0] = 0  # Zero by value is not pruned.
     optimizers = [build(kind, form, model) for model in (dense, masked)]
     st.sparsify(masked, optimizers[1], st.methods.magnitude(0.0))
@@ -86,7 +87,9 @@ def test_an_all_ones_mask_trains_like_dense(kind, form):
     assert masked[0].weight[0].all()
 
 
-@pytest.mark.parametrize("kind", [optim.Adafactor, optim.Muon])
+@pytest.mark.parametrize(
+    "kind", [optim.Adafactor, pytest.param(getattr(optim, "Muon", None), marks=needs_muon)]
+)
 def test_pruned_values_do_not_sway_the_kept_ones(kind):
     results = []
     for leftover in (0.0, 50.0):
@@ -100,6 +103,7 @@ def test_pruned_values_do_not_sway_the_kept_ones(kind):
     assert same_bits(*results)
 
 
+@needs_muon
 def test_held_momentum_does_not_push_the_other_entries_under_muon():
     results = []
     for resting in (0.0, 9.0):
@@ -176,6 +180,7 @@ def test_a_step_that_raised_does_not_stop_the_clock():
     assert sparsifier.step == 2
 
 
+@needs_muon
 def test_several_optimizers_make_one_step_together():
     model = mlp()
     matrices = optim.Muon([p for p in model.parameters() if p.dim() == 2], lr=0.02)

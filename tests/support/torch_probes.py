@@ -3,12 +3,14 @@
 from contextlib import contextmanager
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch._dynamo.testing import CompileCounter
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["CompileCounter", "TorchDispatchMode"]
+needs_muon = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch 2.9")
 
 
 def step_hooks(optimizer):
@@ -20,7 +22,7 @@ def gradient_hooks(tensor):
 
 
 def recompiles_forbidden():
-    return torch._dynamo.config.patch(recompile_limit=1, fail_on_recompile_limit_hit=True)
+    return torch._dynamo.config.patch(error_on_recompile=True)
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from sparsetrain.training import batching
 from sparsetrain.training.checkpoints import Checkpoints
 from tests.support import TOY, TOY_CONVNET, assert_same_tensors, refusal, run, stages
 from tests.support.own_problem import LANGUAGE
+from tests.support.torch_probes import needs_muon
 from tests.support.trainers import MLP, RIGL, finished, trainer
 
 OWN = "optim._target_=tests.training.test_any_optimizer"
@@ -115,8 +116,8 @@ def test_it_equals_a_plain_loop_with_the_optimizers_own_defaults(overrides, crea
 @pytest.mark.parametrize(
     "overrides",
     [
-        ("optim=muon", *RIGL),
-        ("optim=muon", "method=movement"),
+        pytest.param(("optim=muon", *RIGL), marks=needs_muon),
+        pytest.param(("optim=muon", "method=movement"), marks=needs_muon),
         ("optim=torch", "optim.name=LBFGS", "optim.max_iter=2", "optim.lr=0.1", "method=static"),
         ("optim=torch", "optim.name=Adafactor", *RIGL),
         (*SAM, "optim.momentum=0.9", *RIGL),
@@ -147,6 +148,7 @@ def test_masks_hold_and_a_resume_is_exact(overrides, tmp_path):
 
 
 @pytest.mark.parametrize("choice", ["optim=muon", "optim._target_=torch.optim.Muon"])
+@needs_muon
 def test_muon_gets_the_matrices_and_adamw_the_rest(choice):
     made = finished(*LANGUAGE, choice, "train.steps=1")
     muon, adamw = made.state_dict()["optimizer"]

@@ -25,7 +25,7 @@ _COUNTED_ALONE = 1 << 18
 
 def is_batchable(tensor: Tensor) -> bool:
     """XLA fuses operations by itself, and its views do not share memory."""
-    return not (tensor.is_cpu or tensor.is_meta or tensor.is_xla or is_sharded(tensor))
+    return not (tensor.is_cpu or tensor.device.type in ("meta", "xla") or is_sharded(tensor))
 
 
 def are_batchable(tensors: Sequence[Tensor]) -> bool:

@@ -33,9 +33,12 @@ def placed_like(values: Any, like: Any) -> Tensor:
     ):
         same: Tensor = values
         return same
-    from torch.distributed.tensor import distribute_tensor  # Slow to import.
+    from torch.distributed.tensor import DTensor  # Slow to import.
 
-    part = distribute_tensor(whole(values), like.device_mesh, like.placements, src_data_rank=None)
+    # Each rank cuts its own part out of what is declared the same on all, and sends nothing.
+    part = DTensor.from_local(whole(values), like.device_mesh).redistribute(
+        placements=like.placements
+    )
     return part.to(like.device, copy=True)  # Without the copy, it would hold on to the whole.
 
 

@@ -77,7 +77,7 @@ def magnitude(network: Network) -> Scores:
 @without_loss
 def random(network: Network) -> Scores:
     """Drawn on the CPU, so that every device gets the same masks."""
-    sizes, scores = network.sizes, {}
+    sizes, scores = network.sizes, Scores()
     devices = {name: weight.device for name, weight in network.weights.items()}
     for device in set(devices.values()):
         names = [name for name in sizes if devices[name] == device]
