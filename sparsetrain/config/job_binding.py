@@ -9,7 +9,7 @@ from sparsetrain.config import sections
 from sparsetrain.config.binding import Section, bind, bind_target, check_type
 from sparsetrain.config.limits import check_numbers
 from sparsetrain.config.saved_stages import stock_model
-from sparsetrain.errors import UsageError, suggest
+from sparsetrain.errors import UsageError, check_at_least, suggest
 from sparsetrain.experiments.config_keys import TopLevel
 from sparsetrain.experiments.fixed_masks import FixedMasks
 from sparsetrain.experiments.job import Job
@@ -44,6 +44,7 @@ def bind_job(composed: Mapping[str, Any]) -> Job:
     untyped, repeated_inputs = config.get("untyped", []), config.pop("inputs", None)
     _check_top_level(config)
     check_numbers(config)
+    check_at_least("rank_timeout", config["rank_timeout"], 0.1)
     kind = kind_of(config)
     own_section = config[kind.name] if kind.has_section else {}
     start = bind(StartSettings, "start", config["start"])()

@@ -24,6 +24,7 @@ LARGEST = {
     "data.size": 16_384,
     "data.workers": 1_024,
     "threads": 1_024,
+    "rank_timeout": 1_000_000,
     "train.batch_size": 10**9,
     "train.eval_batch_size": 10**9,
     "train.bn_batches": 10**6,

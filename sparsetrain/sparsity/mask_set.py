@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from sparsetrain import ranks
@@ -25,7 +25,7 @@ from sparsetrain.sparsity.layers.names import (
 from sparsetrain.sparsity.layers.sharding import count_kept, is_sharded
 from sparsetrain.sparsity.masking.mask import Mask, mask_of
 from sparsetrain.sparsity.masking.masked_tensor import Homes, MaskedTensor
-from sparsetrain.sparsity.masking.zeroing import watch_forward_passes, zero_together
+from sparsetrain.sparsity.masking.zeroing import has_hooks, watch_forward_passes, zero_together
 
 
 class MaskSet:
@@ -45,6 +45,7 @@ class MaskSet:
         self._loaded: dict[Mask, Tensor] = {}
         self._was_saved_plain = False
         self._projecting: RemovableHandle | None = None
+        self._inner_modules: list[nn.Module] = []
         self.writes = 0
         captures = any(scheduler.uses_gradients for scheduler in setup.schedulers)
         self.targets = {
@@ -188,6 +189,10 @@ class MaskSet:
     def follow_device(self) -> None:
         if any(is_batchable(stored) for _, stored in self.stored_weights()):
             watch_forward_passes(self._model)
+            self._inner_modules = list(self._model.modules())[1:]
+
+    def has_inner_hooks(self) -> bool:
+        return any(map(has_hooks, self._inner_modules))
 
     def warn_of_replaced_layers(self) -> None:
         if gone := self.tensors.keys() - self.present_names().keys():

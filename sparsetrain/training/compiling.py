@@ -25,7 +25,8 @@ def compiled(model: nn.Module, masks: MaskSet, settings: TrainSettings) -> nn.Mo
     # A rule that keeps pruned values computes its weights, and that belongs in the graph.
     shows_stock = not masks.latent
     shapes = sorted(parameter.shape for parameter in model.parameters())
-    signature = [type(model), shapes, options, settings]
+    # The stages of a run share one object of settings. Holding it keeps its id from being reused.
+    signature = [type(model), shapes, id(settings), settings]
     if not shows_stock or signature != _latest:
         # Other models' graphs would use up the recompile limit and leave this one uncompiled.
         torch.compiler.reset()

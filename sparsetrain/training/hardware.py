@@ -20,7 +20,6 @@ from sparsetrain.training.settings import TrainSettings
 
 __getattr__ = forwarding_to("training.process_group")
 
-_SLURM_GPUS = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE")
 _NVIDIA_DRIVER = Path("/proc/driver/nvidia/version")
 
 
@@ -59,7 +58,8 @@ def _check_no_gpu_is_wasted() -> None:
     if visible in ("", "-1", "NoDevFiles"):
         return
     advice = f"{_install_advice()}To train on the CPU, set device=cpu."
-    if any(os.environ.get(name) for name in _SLURM_GPUS):
+    indices = os.environ.get("SLURM_JOB_GPUS") or os.environ.get("SLURM_STEP_GPUS")
+    if indices or os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0":
         raise UsageError(f"This Slurm job holds a GPU, but PyTorch cannot use it. {advice}")
     if visible is not None or _NVIDIA_DRIVER.exists():
         warnings.warn(

@@ -141,3 +141,14 @@ def test_what_a_gpu_would_abort_on_is_not_made_semi_structured(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 5))
     with pytest.raises(st.UsageError, match=r"this GPU has 7\.5"):
         deploy.to_semi_structured(two_of_four())
+
+
+def test_the_shallow_net_exports_with_its_fixed_filters():
+    images = ("data=fashion_mini", "model=shallow_net", "model.width=0.1", "train.steps=2")
+    run(*images, "train.backend=masked", "method=magnitude", "method.pattern=channel")
+    assert export.main(["out", "--format", "packed", "shrunk", "--batch-size", "2"]) == 0
+    stock, inputs = models.shallow_net((1, 28, 28), width=0.1).eval(), torch.randn(3, 1, 28, 28)
+    stock.load_state_dict(tensors("out"))
+    for name, load in (("packed", deploy.load_packed), ("shrunk", deploy.load_shrunk)):
+        loaded = load(f"out/exports/train/{name}.safetensors")
+        torch.testing.assert_close(loaded(inputs), stock(inputs))

@@ -82,8 +82,8 @@ def log_in(host, file=".netrc", mode=0o600, key=KEY):
     Path(file).chmod(mode)
 
 
-def online_run():
-    run(*QUICK, "wandb.mode=auto", "wandb.timeout=20")
+def online_run(timeout=20):
+    run(*QUICK, "wandb.mode=auto", f"wandb.timeout={timeout}")
     assert not list(Path("out/wandb").glob("offline-run-*"))
     return Path("out", WANDB_ID).read_text()
 
@@ -116,7 +116,8 @@ def test_a_run_that_was_deleted_on_the_server_is_sent_again(server, capsys):
     log_in(server.url)
     server.deleted.add(first := online_run())
     sent = len(server.rows)
-    assert online_run() not in (first, "")
+    # wandb repeats a refused request until its time is up.
+    assert online_run(timeout=6) not in (first, "")
     assert len(server.rows) == 2 * sent > 0
     assert "was deleted in wandb" in capsys.readouterr().err
 

@@ -4,13 +4,11 @@ import functools
 
 import pytest
 import torch
-from torch.nn import functional
 
-import sparsetrain as st
-from sparsetrain import models
 from sparsetrain.sparsity.sparsifier import engine_of
 from tests.support import METHODS, TOY_CONVNET
 from tests.support.simulated_device import counted
+from tests.support.step_counts import step_counts
 from tests.support.trainers import composed, trainer
 
 SIMULATED = (*TOY_CONVNET, "device=sim", "train.batch_size=8", "train.steps=16")
@@ -19,26 +17,9 @@ MASKING = [name for name in METHODS if name != "small_dense"]
 NEVER_WAITING = ("dpf", "edge_popup", "movement", "srste", "sste", "str", "topkast")
 
 
-def operations(counts):
-    """Allocating memory starts nothing on the device."""
-    return counts.operations.total() - counts.operations["empty"]
-
-
 @functools.cache
 def in_own_loop(name):
-    model = models.resnet().to("sim")
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, foreach=True)
-    if name == "srste":
-        st.sparsify(model, optimizer, st.methods.srste(), exclude="first")
-    elif name != "dense":
-        st.sparsify(model, optimizer, getattr(st.methods, name)(0.9), total_steps=1000)
-    images, labels = torch.randn(2, 3, 8, 8, device="sim"), torch.tensor([0, 1], device="sim")
-    for _ in range(2):
-        with counted() as counts:
-            optimizer.zero_grad()
-            functional.cross_entropy(model(images), labels).backward()
-            optimizer.step()
-    return operations(counts)
+    return step_counts(name, 2).operations.total()
 
 
 @functools.cache
@@ -47,7 +28,7 @@ def in_the_runner(name):
     for _ in range(3):
         with counted() as counts:
             next(steps)
-    return operations(counts)
+    return counts.operations.total()
 
 
 @pytest.mark.parametrize("count", [in_own_loop, in_the_runner])

@@ -50,13 +50,22 @@ def add_through_the_attribute(model):
     model[2].weight.data.add_(0.1)
 
 
+def between_the_layers(model, write):
+    def forward(features):
+        write(model)
+        return features
+
+    model[1].forward = forward
+
+
 @pytest.mark.parametrize(
     "prepare",
     [
         lambda model: model.register_forward_pre_hook(add_to_all),
         lambda model: model[2].register_forward_pre_hook(add_to_all),
-        lambda model: model[1].register_forward_hook(lambda *_: add_to_last(model)),
-        lambda model: model[1].register_forward_hook(lambda *_: add_through_the_attribute(model)),
+        lambda model: model[1].register_forward_hook(lambda *_: add_to_all(model)),
+        lambda model: between_the_layers(model, add_to_last),
+        lambda model: between_the_layers(model, add_through_the_attribute),
     ],
 )
 def test_a_write_during_a_forward_pass_is_masked(prepare):

@@ -38,7 +38,7 @@ _FACTORIES = {
 @dataclass
 class Counts:
     operations: Counter = field(default_factory=Counter)
-    """Views are none."""
+    """Views and bare allocations start nothing on a device, and do not count."""
     waits: Counter = field(default_factory=Counter)
 
 
@@ -115,7 +115,7 @@ def _run(func, *args, **kwargs):
         kwargs["device"] = _CPU
     by_mask = name in _INDEXING and any(i is not None and i.dtype == torch.bool for i in args[1])
     for counts in _counting:
-        counts.operations[name] += not func.is_view
+        counts.operations[name] += not func.is_view and name != "empty"
         # A copy from ordinary host memory also waits for the work that is queued.
         if name in _WAITING or by_mask or from_host or (leaves and "copy" in name):
             counts.waits[name] += 1

@@ -42,6 +42,10 @@ class _ForwardPass:
         """True at most once for each mask: whoever reads a weight may then write to it."""
         if mask.owner is not None and mask.owner not in self._owners:
             self._owners.append(mask.owner)
+            if (
+                mask.owner.has_inner_hooks()
+            ):  # One may write through `.data`, which leaves no trace.
+                return False
             weights = [(m, w) for m, w in mask.owner.stored_weights() if m.can_hand_out(w)]
             zero_together(weights)
             self._zeroed |= {each: _state_of(each, weight) for each, weight in weights}
@@ -59,10 +63,9 @@ class _Running(threading.local):
 _running = _Running()
 
 
-def zero_for_reading(module: nn.Module, mask: Mask, stored: Tensor) -> None:
+def zero_for_reading(mask: Mask, stored: Tensor) -> None:
     current = _running.forward_pass
-    # A layer's own hook may have written through `.data`, which leaves no trace.
-    if current is None or not current.has_zeroed(mask, stored) or _has_own_hooks(module):
+    if current is None or not current.has_zeroed(mask, stored):
         mask.zero_pruned(stored)
 
 
@@ -72,13 +75,13 @@ def watch_forward_passes(model: nn.Module) -> None:
         model.register_forward_hook(_end, always_call=True)
 
 
+def has_hooks(module: nn.Module) -> bool:
+    return bool(forward_hooks(module, before=True) or forward_hooks(module, before=False))
+
+
 def stop_watching_forward_passes(model: nn.Module) -> None:
     remove_forward_hook(model, _begin)
     remove_forward_hook(model, _end)
-
-
-def _has_own_hooks(module: nn.Module) -> bool:
-    return any(hook is not _begin for hook in forward_hooks(module, before=True))
 
 
 def _begin(*_: object) -> None:
