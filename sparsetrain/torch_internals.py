@@ -5,16 +5,19 @@ When a new PyTorch breaks one of them, this is the only file to mend.
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import lru_cache
 from types import CodeType
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch._prims_common import suggest_memory_format
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.utils import _pair
 from torch.nn.utils import prune
 from torch.optim import Optimizer
 from torch.utils import _pytree
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
 #: The name under which `torch.compile`'s wrapper holds the model.
@@ -168,8 +171,52 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
-def has_gradient_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks)
+def has_own_memory(tensor: Tensor) -> bool:
+    """Whether it is a plain tensor whose values can be read at `data_ptr()`."""
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and torch._C._has_storage(tensor)
+        and not (tensor.is_nested or tensor.is_neg() or tensor._is_zerotensor())
+    )
+
+
+def has_storage(tensor: Tensor) -> bool:
+    return torch._C._has_storage(tensor)
+
+
+def untracked_alias(tensor: Tensor) -> Tensor:
+    """Shares the memory and passes gradients on, but unlike a view does not keep `tensor` alive."""
+    alias: Tensor = torch.ops.aten._unsafe_view.default(tensor, tensor.shape)
+    return alias
+
+
+def is_latest_node(node: Any) -> bool:
+    """Whether autograd has recorded no operation since the one that has this `grad_fn`."""
+    return bool(node._sequence_nr() + 1 == torch.autograd._get_sequence_nr())
+
+
+def make_copy_on_write(tensor: Tensor) -> bool:
+    """Mark its storage until the next write. False for mapped or shared memory, which cannot be."""
+    try:
+        torch._lazy_clone(tensor.detach())
+    except RuntimeError:
+        return False
+    return True
+
+
+def is_copy_on_write(tensor: Tensor) -> bool:
+    return bool(torch._C._is_cow_tensor(tensor))  # type: ignore[attr-defined]
+
+
+def looks_channels_last(tensor: Tensor) -> bool:
+    """Whether PyTorch takes its strides as a wish for channels-last results."""
+    return _strides_look_channels_last(tensor.shape, tensor.stride())
+
+
+@lru_cache(maxsize=1024)
+def _strides_look_channels_last(shape: torch.Size, strides: tuple[int, ...]) -> bool:
+    like = torch.empty_strided(shape, strides, device="meta")
+    return suggest_memory_format(like) == torch.channels_last
 
 
 def hook_token(tensor: Tensor) -> tuple[object, int]:
@@ -269,6 +316,26 @@ def observing_operators(observe: Callable[[str, Any, Any], None]) -> AbstractCon
     return Observer()  # type: ignore[no-untyped-call]
 
 
+def function_modes() -> list[Any]:
+    """The modes that see an operation now, innermost last. `torch.device` is left out."""
+    if not torch._C._is_torch_function_mode_enabled():
+        return []
+    modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
+    return [mode for mode in modes if not isinstance(mode, DeviceContext)]
+
+
+def is_under_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_under_forward_ad() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def is_compiled_module(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None or COMPILED_CHILD in module._modules
+
+
 def is_jit_tracing() -> bool:
     return torch._C._get_tracing_state() is not None
 
@@ -284,6 +351,12 @@ def takes_step_hooks(optimizer: Optimizer) -> bool:
     """False for a wrapper that has skipped Optimizer's constructor, whose hooks never fire."""
     is_wrapped = getattr(type(optimizer).step, "hooked", False)
     return bool(is_wrapped) and "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
+def step_hooks(optimizer: Optimizer, before: bool) -> list[int]:
+    """The ids of the handles of the optimizer's own step hooks, in the order in which they run."""
+    hooks = optimizer._optimizer_step_pre_hooks if before else optimizer._optimizer_step_post_hooks
+    return list(hooks)
 
 
 def takes_state_hooks(optimizer: Optimizer) -> bool:

@@ -105,16 +105,10 @@ class SettingUp:
         return replace(data, train=data.train.transformed(transform))
 
     def _recipe(self) -> Recipe:
-        settings, is_from_hub = (
-            self.recipe.settings,
-            self.architecture.func in models.FROM_ELSEWHERE,
-        )
+        is_from_hub = self.architecture.func in models.FROM_ELSEWHERE
         has_own_loss = self.task.is_own or self.task.penalty is not None
-        # The sparse kernels have no second derivatives, and these may need any of PyTorch.
-        if settings.backend == "auto" and (has_own_loss or is_from_hub):
-            settings = replace(settings, backend="masked")
         is_foreign = has_own_loss or is_from_hub or not is_ours(self.config["model"]["_target_"])
-        return replace(self.recipe, settings=settings, runs_foreign_code=is_foreign)
+        return replace(self.recipe, runs_foreign_code=is_foreign)
 
     def _with_weights(self, bench: Workbench) -> Workbench:
         model = self.config["model"]

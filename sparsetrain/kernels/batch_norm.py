@@ -5,17 +5,28 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch.nn import functional
 
-from sparsetrain.kernels.layout import as_array, empty_batch_last, to_batch_last
-from sparsetrain.kernels.simd import loops, prange, share, thread_count, threaded
+from sparsetrain.kernels.compiler import loops, prange, thread_count, threaded
+from sparsetrain.kernels.layout import as_array, empty_in_kernel_layout, to_kernel_layout
+from sparsetrain.kernels.simd import share
+from sparsetrain.kernels.stock_gradients import is_ordinary, stock_gradients
+from sparsetrain.torch_internals import is_latest_node
 
 Array = Any
 
 
-class BatchNorm(torch.autograd.Function):
-    """Setting `rectified` on the output's `grad_fn` says that a ReLU was applied to it in place."""
+def fold_relu(tensor: Tensor) -> bool:
+    """If BatchNorm has just made it, rectify it in place, and leave the gradient to BatchNorm."""
+    node: Any = tensor.grad_fn
+    if not (hasattr(node, "is_rectified") and is_latest_node(node)):
+        return False
+    node.is_rectified = True
+    tensor.data.relu_()
+    return True
 
+
+class BatchNorm(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -48,27 +59,29 @@ class BatchNorm(torch.autograd.Function):
         inverse_std = 1 / np.sqrt(variance + eps)
         scale = inverse_std if weight is None else inverse_std * weight.detach().numpy()
         shift = 0 * scale if bias is None else bias.detach().numpy()
-        ctx.save_for_backward(inputs)
+        ctx.save_for_backward(inputs, weight, bias)
         ctx.affine = np.stack([mean, scale, shift]).astype(np.float32)
-        ctx.inverse_std, ctx.training, ctx.rectified = inverse_std, training, False
-        outputs = empty_batch_last(*inputs.shape)
+        ctx.inverse_std, ctx.training, ctx.eps = inverse_std, training, eps
+        ctx.is_rectified = False
+        outputs = empty_in_kernel_layout(inputs.shape)
         _normalise(values, ctx.affine, as_array(outputs), parts)
         return outputs
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        (inputs,) = ctx.saved_tensors
+        if not is_ordinary(gradient):
+            return _stock_backward(ctx, gradient)
+        inputs, _, _ = ctx.saved_tensors
         values, incoming, parts = (
             as_array(inputs),
-            as_array(to_batch_last(gradient)),
+            as_array(to_kernel_layout(gradient)),
             thread_count(),
         )
-        floor = np.float32(0 if ctx.rectified else -np.inf)
+        floor = np.float32(0 if ctx.is_rectified else -np.inf)
         total, correlation = _gradient_sums(values, incoming, ctx.affine, floor, parts).sum(0)
         fraction = ctx.training * values.shape[1] / values.size
         corrections = np.stack([total, correlation * ctx.inverse_std**2]) * fraction
-        result = empty_batch_last(*inputs.shape)
+        result = empty_in_kernel_layout(inputs.shape)
         _input_gradient(
             values,
             incoming,
@@ -85,6 +98,22 @@ class BatchNorm(torch.autograd.Function):
             )
         )
         return result, None, None, for_weight, for_bias, None, None, None
+
+
+def _stock_backward(ctx: Any, gradient: Tensor) -> Any:
+    def dense(inputs: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        statistics = ctx.affine[0], ctx.inverse_std**-2 - ctx.eps
+        mean, variance = (torch.tensor(each, dtype=inputs.dtype) for each in statistics)
+        outputs = functional.batch_norm(
+            inputs, mean, variance, weight, bias, ctx.training, 0, ctx.eps
+        )
+        return outputs.relu() if ctx.is_rectified else outputs
+
+    for_input, _, _, for_weight, for_bias, *_ = ctx.needs_input_grad
+    of_input, *others = stock_gradients(
+        dense, ctx.saved_tensors, (for_input, for_weight, for_bias), gradient
+    )
+    return of_input, None, None, *others, None, None, None
 
 
 @threaded

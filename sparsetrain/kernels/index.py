@@ -1,104 +1,99 @@
-"""A mask's kept entries, ordered for the kernels."""
+"""What the kernels know of one mask."""
 
+import math
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import TensorWeakRef
 
+from sparsetrain.kernels import kept_values
+from sparsetrain.kernels.rows import WIDEST_BLOCK, Entries, SparseRows, block_width, sparse_rows
 from sparsetrain.kernels.windows import Window
+from sparsetrain.torch_internals import version_of
+from sparsetrain.write_watch import Memo
 
-# A pass takes several taps only while it reads at most this many runs: 80 KiB at batch 128.
-_ROWS_IN_CACHE = 160
-
-
-class SparseRows(NamedTuple):
-    """Compressed rows, one for each channel that is written, in passes over a few taps each."""
-
-    starts: Tensor
-    """Where each (pass, row) begins in the arrays below, and where the last one ends."""
-    taps: Tensor
-    channels: Tensor
-    """The channel that an entry reads."""
-    positions: Tensor
-    """Where an entry lies in the weight's memory."""
-    pass_of_tap: Tensor
+Array = Any
 
 
 class SparseWeight:
-    """The index of one mask, for weights of given strides. Each part is built on first use."""
+    """The index of one mask, for weights of given strides. Each part is built on first use.
 
-    def __init__(self, mask: Tensor, weight: Tensor, window: Window, groups: int = 1) -> None:
-        self._layout = (mask.clone(), weight.stride(), window, groups)
-        self.inputs = weight.shape[1] * groups
+    `is_transposed` says that the weight is stored as (inputs, outputs).
+    """
+
+    def __init__(
+        self,
+        mask: Tensor,
+        weight: Tensor,
+        window: Window,
+        groups: int = 1,
+        is_transposed: bool = False,
+    ) -> None:
+        with torch.inference_mode(False):  # A later training pass may save it.
+            self.mask = torch.empty_like(weight, dtype=torch.bool).copy_(mask)
+        self.window, self.groups, self.is_transposed = window, groups, is_transposed
+        self._as_rows = self.mask.t() if is_transposed else self.mask
+        self.outputs, self.inputs = self._as_rows.shape[0], self._as_rows.shape[1] * groups
         self.flat_window = [side for pair in window for side in pair]
+        self._flat_mask = self.mask.as_strided([mask.numel()], [1]).numpy()
+        self.kept = int(np.count_nonzero(self._flat_mask))
+        self._resting_values: dict[int, Memo[Array]] = {}
+        self._latest_gradient: TensorWeakRef | None = None
 
     @cached_property
-    def positions(self) -> Any:
+    def positions(self) -> Array:
         """Where the kept entries lie in the weight's memory, in order."""
-        return np.sort(self.by_output.positions.numpy()).astype(np.uint32)
+        return np.flatnonzero(self._flat_mask).astype(np.uint32)
 
     @cached_property
     def by_output(self) -> SparseRows:
-        return sparse_rows(*self._layout, transposed=False)
+        return self._sorted(backward=False)
 
     @cached_property
     def by_input(self) -> SparseRows:
-        return sparse_rows(*self._layout, transposed=True)
+        return self._sorted(backward=True)
 
     @cached_property
-    def arrays_by_output(self) -> tuple[Any, ...]:
-        return tuple(array.numpy() for array in self.by_output)
+    def in_whole_rows(self) -> SparseRows:
+        """By output and without blocks, which a single example has no use for."""
+        return self._sorted(backward=False, width=WIDEST_BLOCK)
 
-    @cached_property
-    def arrays_by_input(self) -> tuple[Any, ...]:
-        return tuple(array.numpy() for array in self.by_input)
+    def zero_pruned(self, weight: Tensor) -> None:
+        kept_values.zero_pruned(weight, self._flat_mask)
 
+    def resting_values(self, weight: Tensor, rows: SparseRows, may_write: bool) -> Array:
+        """The entries' values outside training. They are gathered again only after a write."""
 
-def sparse_rows(
-    mask: Tensor, strides: tuple[int, ...], window: Window, groups: int, transposed: bool
-) -> SparseRows:
-    """Rows by output channel for the forward pass, or by input channel for the backward pass.
+        def gather() -> Array:
+            if may_write:
+                self.zero_pruned(weight)
+            return kept_values.gathered(weight, rows)
 
-    `strides` are those of the weight, which may be linear or a 2-D convolution's.
-    """
-    (height, width), (outputs, inputs) = window.kernel, mask.shape[:2]
-    strides, group_size = (*strides, 0, 0)[:4], outputs // groups
-    kept = np.flatnonzero(mask.contiguous().numpy())
-    output, within, tap = np.unravel_index(kept, (outputs, inputs, height * width))
-    positions = (
-        output * strides[0]
-        + within * strides[1]
-        + tap // width * strides[2]
-        + tap % width * strides[3]
-    )
-    source = output // group_size * inputs + within
-    rows, channels = (source, output) if transposed else (output, source)
-    row_count, channel_count = (
-        (inputs * groups, outputs) if transposed else (outputs, inputs * groups)
-    )
+        if id(rows) not in self._resting_values:
+            self._resting_values[id(rows)] = Memo()
+        return self._resting_values[id(rows)].get(weight, gather)
 
-    pass_of_tap = _passes(window, channel_count, transposed)
-    keys = pass_of_tap[tap] * row_count + rows
-    order = np.argsort((keys * height * width + tap) * channel_count + channels)
-    counts = np.bincount(keys, minlength=(pass_of_tap.max() + 1) * row_count)
-    starts = np.concatenate([[0], counts.cumsum()])
-    arrays = starts, tap[order], channels[order], positions[order], pass_of_tap
-    return SparseRows(*(torch.from_numpy(array.astype(np.int32)) for array in arrays))
+    def note_gradient(self, gradient: Tensor) -> Tensor:
+        self._latest_gradient = TensorWeakRef(gradient)
+        return gradient
 
+    def has_made(self, gradient: Tensor) -> bool:
+        """Whether the gradient is as a kernel left it, and therefore zero where pruned."""
+        latest, self._latest_gradient = self._latest_gradient, None
+        return latest is not None and latest() is gradient and version_of(gradient) == 0
 
-def _passes(window: Window, channels: int, transposed: bool) -> np.ndarray:
-    """Few passes keep rows long; many keep their input in cache and skip more padding."""
-    height, width = window.kernel
-    row, column = np.divmod(np.arange(height * width), width)
-    if height * width * channels <= _ROWS_IN_CACHE:
-        keys = [0 * row]
-    else:
-        keys = [row] if width * channels <= _ROWS_IN_CACHE else [row, column]
-    if transposed:  # Under a stride, an input pixel meets only the taps of one residue.
-        keys += [
-            tap * d % s
-            for tap, d, s in zip((row, column), window.dilation, window.stride, strict=True)
-        ]
-    return np.unique(np.stack(keys, 1), axis=0, return_inverse=True)[1].reshape(-1)
+    def _sorted(self, backward: bool, width: int | None = None) -> SparseRows:
+        sizes, strides = (*self._as_rows.shape, 1, 1), (*self._as_rows.stride(), 1, 1)
+        output, within, row, column = (
+            (self.positions // max(stride, 1) % size).astype(np.int64)
+            for size, stride in zip(sizes[:4], strides[:4], strict=True)
+        )
+        source = output // (self.outputs // self.groups) * sizes[1] + within
+        written, read = (source, output) if backward else (output, source)
+        entries = Entries(self.positions, written, read, row * sizes[3] + column)
+        rows, channels = (self.inputs, self.outputs) if backward else (self.outputs, self.inputs)
+        width = width or block_width(self.kept, rows, channels * math.prod(self.window.kernel))
+        return sparse_rows(entries, rows, channels, self.window, width, backward)

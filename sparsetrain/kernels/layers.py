@@ -1,4 +1,4 @@
-"""Running one Linear or Conv2d on the sparse kernels, wherever that wins."""
+"""Running one linear layer or 2-D convolution on the sparse kernels, wherever that wins."""
 
 from collections.abc import Hashable
 
@@ -6,128 +6,130 @@ import torch
 from torch import Tensor, nn
 
 from sparsetrain.errors import UsageError
-from sparsetrain.kernels.flow import current_flow, is_ours, is_plain_float
+from sparsetrain.kernels import costs
+from sparsetrain.kernels.flow import Flow, needs_stock_operations
 from sparsetrain.kernels.index import SparseWeight
+from sparsetrain.kernels.layout import entered, in_kernel_layout, is_plain_float, left
 from sparsetrain.kernels.linear import linear
 from sparsetrain.kernels.operators import conv2d
 from sparsetrain.kernels.windows import Window
-from sparsetrain.torch_internals import (
-    conv_padding,
-    is_jit_tracing,
-    is_under_torch_func,
-)
-
-# The rule's costs, in units of one multiply-add of a dense kernel.
-_SPARSE_PRODUCT = 2.4
-_PER_OUTPUT = 8
-_RELAYOUT = 30  # For each activation that changes layout.
-_PER_KEPT_WEIGHT = 160  # To gather it, and in training to scatter its gradient.
-_PER_MASKED_WEIGHT = 12
-_PER_CALL = 1e6
+from sparsetrain.torch_internals import conv_padding, looks_channels_last
 
 
-def window_of(module: nn.Module) -> Window | None:
-    """None for a layer that the kernels do not cover."""
-    if isinstance(module, nn.Linear):
-        return Window()
-    if not isinstance(module, nn.Conv2d) or module.padding_mode != "zeros":
+def window_of(conv: nn.Conv2d) -> Window | None:
+    """None for a convolution that the kernels do not cover."""
+    left, right, top, bottom = conv_padding(conv)
+    if conv.padding_mode != "zeros" or (left, top) != (right, bottom):
         return None
-    left, right, top, bottom = conv_padding(module)
-    if (left, top) != (right, bottom):
-        return None
-    (kh, kw), (sh, sw), (dh, dw) = module.kernel_size, module.stride, module.dilation
-    return Window((kh, kw), (sh, sw), (top, left), (dh, dw))
-
-
-def sparse_wins(kept: int, weight: torch.Size, batch: int, pixels: int, relayouts: int) -> bool:
-    """A function of counts and shapes alone, so that a run always makes the same choices.
-
-    `relayouts` is how many more activations change layout for the sparse kernel than for dense.
-    """
-    # The kernels take 64, 16, 4 or 1 examples at a time, and the narrow steps waste lanes.
-    steps = 64 * (batch // 64) + 26 * (batch % 64 // 16) + 20 * (batch % 16 // 4 + batch % 4)
-    sparse = kept * (_SPARSE_PRODUCT * steps * pixels + _PER_KEPT_WEIGHT)
-    sparse += _PER_OUTPUT * weight[0] * steps * pixels + _RELAYOUT * relayouts + _PER_CALL
-    return sparse < weight.numel() * (batch * pixels + _PER_MASKED_WEIGHT)
-
-
-class SparseLayer:
-    """One layer's index, rebuilt only when its mask changes."""
-
-    def __init__(self, module: nn.Module, window: Window) -> None:
-        self._window = window
-        self._groups: int | None = module.groups if isinstance(module, nn.Conv2d) else None
-        self._built_for: Hashable = None
-        self._index: SparseWeight | None = None
-        self._mask: Tensor | None = None
-        self._kept = 0
-        self._lost_at: Hashable = None  # Asking the rule again would slow a small linear layer.
-
-    def index(self, weight: Tensor, mask: Tensor, revision: Hashable) -> SparseWeight:
-        key = revision, weight.shape, weight.stride()
-        if self._index is None or self._mask is not mask or self._built_for != key:
-            if mask.shape != weight.shape:  # The kernels would read out of bounds.
-                raise UsageError(f"A weight of {weight.shape} has a mask of {mask.shape}.")
-            self._mask, self._built_for, self._kept = mask, key, int(mask.count_nonzero())
-            self._index = SparseWeight(mask, weight, self._window, self._groups or 1)
-        return self._index
-
-    def may_win(self, weight: Tensor, mask: Tensor, revision: Hashable) -> bool:
-        """Whether it could be a model's first sparse convolution, on the most favourable input."""
-        if not (weight.is_cpu and weight.dtype == torch.float32):
-            return False
-        self.index(weight, mask, revision)
-        return sparse_wins(self._kept, weight.shape, 1 << 10, 1 << 20, 0)
-
-    def usually_wins(self, mask: Tensor) -> bool:
-        """The rule's answer for a batch of 128, with maps of 8×8 in a convolution."""
-        pixels = 1 if self._groups is None else 64
-        return sparse_wins(int(mask.count_nonzero()), mask.shape, 128, pixels, 0)
-
-    def __call__(
-        self, inputs: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor, revision: Hashable
-    ) -> Tensor | None:
-        """The layer's output, or None if it should run dense."""
-        if self._lost_at == (revision, inputs.shape) or not _suits_kernels(inputs, weight, bias):
-            return None
-        index = self.index(weight, mask, revision)
-        if self._groups is None:
-            if inputs.shape[-1] != index.inputs:
-                return None
-            batch = inputs.numel() // index.inputs
-            if not sparse_wins(self._kept, weight.shape, batch, 1, batch * sum(weight.shape)):
-                self._lost_at = revision, inputs.shape
-                return None
-            return linear(inputs, weight, bias, index)
-        flow = current_flow()
-        if flow is None or inputs.dim() != 4 or inputs.shape[1] != index.inputs or len(inputs) < 2:
-            return None
-        height, width = self._window.output_size((inputs.shape[2], inputs.shape[3]))
-        # Leaving the layout costs twice: a later layer has to come back.
-        relayouts = -2 * inputs.numel() if is_ours(inputs) else inputs.numel()
-        if min(height, width) < 1 or not sparse_wins(
-            self._kept, weight.shape, len(inputs), height * width, relayouts
-        ):
-            return None
-        return conv2d(flow.batch_last(inputs), weight, bias, index)
-
-
-def _suits_kernels(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    return (
-        type(inputs) in (Tensor, nn.Parameter)
-        and type(weight) is nn.Parameter
-        and inputs.layout == torch.strided
-        and not inputs.is_nested
-        and inputs.dim() > 0
-        and inputs.numel() > 0
-        and 0 < weight.numel() < 2**31
-        and all(map(is_plain_float, (inputs, weight, bias)))
-        and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))
-        and (weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last))
-        and not is_transformed()
+    # PyTorch's layer reads `padding` at each call, and some libraries change it after building.
+    top, left = (top, left) if isinstance(conv.padding, str) else conv.padding
+    return Window(
+        *(_pair(each) for each in (conv.kernel_size, conv.stride, (top, left), conv.dilation))
     )
 
 
-def is_transformed() -> bool:
-    """Whether autocast, a tracer or torch.func is at work. They need PyTorch's own operations."""
-    return torch.is_autocast_enabled("cpu") or is_jit_tracing() or is_under_torch_func()
+def _pair(sides: tuple[int, ...]) -> tuple[int, int]:
+    return sides[0], sides[-1]
+
+
+class SparseLayer:
+    """One layer's index, rebuilt only when its mask or its settings change."""
+
+    def __init__(self, is_transposed: bool = False) -> None:
+        self._is_transposed = is_transposed
+        self._built_for: Hashable = None
+        self._index: SparseWeight | None = None
+        self._mask: Tensor | None = None
+
+    def index(
+        self, weight: Tensor, mask: Tensor, revision: Hashable, window: Window, groups: int
+    ) -> SparseWeight | None:
+        """None if the kernels cannot take this weight."""
+        key = revision, weight.shape, weight.stride(), weight.dtype, weight.is_cpu, window, groups
+        if self._mask is not mask or self._built_for != key:
+            if mask.shape != weight.shape:  # The kernels would read out of bounds.
+                raise UsageError(f"A weight of {weight.shape} has a mask of {mask.shape}.")
+            self._mask, self._built_for, self._index = mask, key, None
+            if _fits_kernels(weight, window, groups):
+                self._index = SparseWeight(mask, weight, window, groups, self._is_transposed)
+        return self._index
+
+
+def _fits_kernels(weight: Tensor, window: Window, groups: int) -> bool:
+    return (
+        is_plain_float(weight)
+        and 0 < weight.numel() < 2**31
+        and len(weight) % groups == 0
+        and (*weight.shape[2:], 1, 1)[:2] == window.kernel
+        and (weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last))
+    )
+
+
+def sparse_linear(
+    inputs: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    index: SparseWeight,
+    may_write: bool,
+    flow: Flow | None,
+) -> Tensor | None:
+    """The layer's output, or None if it should run dense."""
+    if not _suits_kernels(inputs, bias, index) or inputs.shape[-1:] != (index.inputs,):
+        return None
+    if not costs.linear_wins(index, inputs.numel() // index.inputs, torch.is_grad_enabled()):
+        return None
+    if flow is not None:
+        flow.ledger.settle(inputs)
+    return linear(inputs, weight, bias, index, may_write)
+
+
+def sparse_conv2d(
+    inputs: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    index: SparseWeight,
+    may_write: bool,
+    flow: Flow | None,
+) -> Tensor | None:
+    """As `sparse_linear`. Outside an open Flow, the output has to be settled at once."""
+    if not _suits_kernels(inputs, bias, index) or inputs.dim() != 4:
+        return None
+    batch, channels, *size = inputs.shape
+    height, width = index.window.output_size((size[0], size[1]))
+    if channels != index.inputs or min(height, width) < 1:
+        return None
+    ledger = flow.ledger if flow is not None and flow.is_open() else None
+    is_unsettled = ledger is not None and ledger.holds(inputs)
+    if flow is not None and not is_unsettled:
+        flow.ledger.settle(inputs)
+
+    # Leaving the layout costs twice, since a later layer has to come back.
+    relayouts = (
+        -2 * inputs.numel() if is_unsettled else inputs.numel() * (not in_kernel_layout(inputs))
+    )
+    if ledger is None:
+        relayouts += batch * index.outputs * height * width
+    if not costs.convolution_wins(index, batch, height * width, relayouts, torch.is_grad_enabled()):
+        return None
+
+    channels_last = looks_channels_last(weight)
+    if ledger is not None and is_unsettled:
+        channels_last |= ledger.is_channels_last(inputs)
+        inputs = ledger.lend(inputs)
+    else:
+        channels_last |= looks_channels_last(inputs)
+        inputs = entered(inputs, channels_last)
+    outputs = conv2d(inputs, weight, bias, index, may_write)
+    return left(outputs, channels_last) if ledger is None else ledger.adopt(outputs, channels_last)
+
+
+def _suits_kernels(inputs: Tensor, bias: Tensor | None, index: SparseWeight) -> bool:
+    return (
+        is_plain_float(inputs)
+        and inputs.numel() > 0
+        and (
+            bias is None
+            or (is_plain_float(bias) and bias.shape == (index.outputs,) and bias.is_contiguous())
+        )
+        and not needs_stock_operations()
+    )

@@ -1,33 +1,61 @@
-"""Moving activations into and out of the batch-last layout."""
+"""The kernels' layout of activations, and moving them into and out of it.
 
+It is batch-last where the batch fills a vector. A smaller batch is channels-last, and the kernels
+then fill their vectors with pixels.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparsetrain.kernels.memory import allocate
-from sparsetrain.kernels.simd import (
-    FLOAT_BYTES,
-    helper,
-    load,
-    prange,
-    store,
-    thread_count,
-    threaded,
-    transpose8,
-    zeros,
-)
+from sparsetrain.kernels.simd import FLOAT_BYTES
+from sparsetrain.kernels.stock_gradients import is_ordinary
+from sparsetrain.kernels.tiles import Operand
+from sparsetrain.kernels.transposing import Steps, transpose
+from sparsetrain.torch_internals import has_own_memory
 
-_TILE = 16  # A cache line of floats.
+SMALLEST_BATCH_LAST = 16
+
+
+def is_plain_float(tensor: Tensor) -> bool:
+    return has_own_memory(tensor) and tensor.is_cpu and tensor.dtype == torch.float32
 
 
 def is_batch_last(tensor: Tensor) -> bool:
     return tensor.dim() == 4 and tensor.permute(2, 3, 1, 0).is_contiguous()
 
 
-def empty_batch_last(batch: int, channels: int, height: int, width: int) -> Tensor:
-    pixel = channels * batch
-    return allocate((batch, channels, height, width), (1, batch, width * pixel, pixel))
+def in_kernel_layout(tensor: Tensor) -> bool:
+    if len(tensor) < SMALLEST_BATCH_LAST:
+        return tensor.is_contiguous(memory_format=torch.channels_last)
+    return is_batch_last(tensor)
+
+
+def kernel_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    batch, channels, _, width = shape
+    if batch < SMALLEST_BATCH_LAST:
+        return _stock_strides(shape, channels_last=True)
+    return 1, batch, width * channels * batch, channels * batch
+
+
+def _stock_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
+    _, channels, height, width = shape
+    if channels_last:
+        return channels * height * width, 1, width * channels, channels
+    return channels * height * width, height * width, width, 1
+
+
+def empty_in_kernel_layout(shape: Sequence[int]) -> Tensor:
+    return allocate(shape, kernel_strides(shape))
+
+
+def as_operand(tensor: Tensor) -> Operand:
+    """Of a tensor in the kernels' layout."""
+    example, channel, _, pixel = (FLOAT_BYTES * each for each in kernel_strides(tensor.shape))
+    return Operand(tensor.data_ptr(), tensor.shape[1], pixel, channel, example)
 
 
 def as_array(tensor: Tensor) -> Any:
@@ -36,99 +64,77 @@ def as_array(tensor: Tensor) -> Any:
     return tensor.detach().numpy().transpose(2, 3, 1, 0).reshape(height * width, channels, batch)
 
 
-def to_batch_last(tensor: Tensor) -> Tensor:
-    """Outside autograd, as is `from_batch_last`."""
-    if is_batch_last(tensor):
+def to_kernel_layout(tensor: Tensor) -> Tensor:
+    """Outside autograd, as is `to_stock_layout`."""
+    if in_kernel_layout(tensor):
         return tensor
     batch, channels, height, width = tensor.shape
-    pixels, result = height * width, empty_batch_last(*tensor.shape)
+    pixels, result = height * width, empty_in_kernel_layout(tensor.shape)
     example = channels * pixels
-    if tensor.is_contiguous(memory_format=torch.channels_last):
-        _transpose(tensor, (0, example), result, (0, batch), (1, batch, example))
+    if batch < SMALLEST_BATCH_LAST:
+        steps = Steps(example, pixels), Steps(example, channels)
+        transpose(tensor.contiguous(), result, *steps, (batch, channels, pixels))
+    elif tensor.is_contiguous(memory_format=torch.channels_last):
+        transpose(tensor, result, Steps(0, example), Steps(0, batch), (1, batch, example))
     else:
-        steps = (batch, channels * batch)
-        _transpose(tensor.contiguous(), (pixels, example), result, steps, (channels, batch, pixels))
+        steps = Steps(pixels, example), Steps(batch, channels * batch)
+        transpose(tensor.contiguous(), result, *steps, (channels, batch, pixels))
     return result
 
 
-def from_batch_last(tensor: Tensor, channels_last: bool) -> Tensor:
+def to_stock_layout(tensor: Tensor, channels_last: bool) -> Tensor:
+    """Of a tensor in the kernels' layout."""
     batch, channels, height, width = tensor.shape
     pixels = height * width
     example = channels * pixels
-    if channels_last:
-        result = allocate(tensor.shape, (example, 1, width * channels, channels))
-        _transpose(tensor, (0, batch), result, (0, example), (1, example, batch))
+    if batch < SMALLEST_BATCH_LAST and channels_last:
+        return tensor
+    result = allocate(tensor.shape, _stock_strides(tensor.shape, channels_last))
+    if batch < SMALLEST_BATCH_LAST:
+        steps = Steps(example, channels), Steps(example, pixels)
+        transpose(tensor, result, *steps, (batch, pixels, channels))
+    elif channels_last:
+        transpose(tensor, result, Steps(0, batch), Steps(0, example), (1, example, batch))
     else:
-        result = allocate(tensor.shape, (example, pixels, width, 1))
-        steps = (batch, channels * batch)
-        _transpose(tensor, steps, result, (pixels, example), (channels, pixels, batch))
+        steps = Steps(batch, channels * batch), Steps(pixels, example)
+        transpose(tensor, result, *steps, (channels, pixels, batch))
     return result
 
 
-def _transpose(
-    source: Tensor,
-    source_steps: tuple[int, int],
-    target: Tensor,
-    target_steps: tuple[int, int],
-    shape: tuple[int, int, int],
-) -> None:
-    """Transpose `shape[0]` matrices. The steps lead to the next matrix and to the next row."""
-    addresses = source.data_ptr(), target.data_ptr()
-    transpose_at(*addresses, source_steps, target_steps, shape, thread_count())
+def entered(tensor: Tensor, channels_last: bool) -> Tensor:
+    """In the kernels' layout. Its gradient returns in the stock layout that is named."""
+    if in_kernel_layout(tensor):
+        return tensor
+    result: Tensor = _Relayout.apply(tensor, channels_last, True)
+    return result
 
 
-class Relayout(torch.autograd.Function):
-    """Changes the layout, and changes the gradient's back."""
+def left(tensor: Tensor, channels_last: bool) -> Tensor:
+    """In a stock layout. Its gradient returns in that of the kernels."""
+    if len(tensor) < SMALLEST_BATCH_LAST and channels_last:
+        return tensor
+    result: Tensor = _Relayout.apply(tensor, channels_last, False)
+    return result
+
+
+def gradient_for_kernels(gradient: Tensor) -> Tensor:
+    return to_kernel_layout(gradient) if is_ordinary(gradient) else gradient
+
+
+def gradient_for_others(gradient: Tensor, channels_last: bool) -> Tensor:
+    if is_ordinary(gradient):
+        return to_stock_layout(gradient, channels_last) if in_kernel_layout(gradient) else gradient
+    return gradient.contiguous() if is_batch_last(gradient) else gradient
+
+
+class _Relayout(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, channels_last: bool, inward: bool) -> Tensor:
+        ctx.inward, ctx.channels_last = inward, channels_last
+        return to_kernel_layout(tensor) if inward else to_stock_layout(tensor, channels_last)
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, channels_last: bool) -> Tensor:
-        ctx.leaves, ctx.channels_last = is_batch_last(tensor), channels_last
-        return from_batch_last(tensor, channels_last) if ctx.leaves else to_batch_last(tensor)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        if ctx.leaves:
-            return to_batch_last(gradient), None
-        return from_batch_last(to_batch_last(gradient), ctx.channels_last), None
-
-
-@threaded
-def transpose_at(
-    source: int, target: int, source_steps: Any, target_steps: Any, shape: Any, parts: int
-) -> None:
-    for part in prange(parts):
-        _transpose_part(source, target, source_steps, target_steps, shape, part, parts)
-
-
-@helper
-def _transpose_part(
-    source: int,
-    target: int,
-    source_steps: Any,
-    target_steps: Any,
-    shape: Any,
-    part: int,
-    parts: int,
-) -> None:
-    matrices, rows, columns = shape
-    down, across = (rows + _TILE - 1) // _TILE, (columns + _TILE - 1) // _TILE
-    source_row, target_row = source_steps[1] * FLOAT_BYTES, target_steps[1] * FLOAT_BYTES
-    tiles = matrices * down * across
-    for tile in range(tiles * part // parts, tiles * (part + 1) // parts):
-        matrix, within = divmod(tile, down * across)
-        # Along the short side first, so that the long side's rows are read or written in order.
-        top, left = divmod(within, across) if across <= down else divmod(within, down)[::-1]
-        top, left = top * _TILE, left * _TILE
-        start = source + (matrix * source_steps[0] + left) * FLOAT_BYTES + top * source_row
-        end = target + (matrix * target_steps[0] + top) * FLOAT_BYTES + left * target_row
-        height, width = min(_TILE, rows - top), min(_TILE, columns - left)
-        block = 8 if height % 8 == 0 and width % 8 == 0 else 1
-        for row in range(0, height, block):
-            for column in range(0, width, block):
-                read = start + row * source_row + column * FLOAT_BYTES
-                write = end + column * target_row + row * FLOAT_BYTES
-                if block == 8:
-                    transpose8(read, source_row, write, target_row)
-                else:
-                    store(write, load(read, zeros(1)))
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        if ctx.inward:
+            return gradient_for_others(gradient, ctx.channels_last), None, None
+        return gradient_for_kernels(gradient), None, None

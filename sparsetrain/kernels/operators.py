@@ -1,4 +1,4 @@
-"""The sparse convolution as `torch.library` operators.
+"""The sparse convolution, and the `torch.library` operators that train it.
 
 They trust their index, so only a `SparseWeight` made for the same weight may supply it.
 """
@@ -8,15 +8,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch.nn import functional
 
 from sparsetrain.kernels import products
 from sparsetrain.kernels.index import SparseWeight
-from sparsetrain.kernels.layout import empty_batch_last, to_batch_last
-from sparsetrain.kernels.memory import allocate
-from sparsetrain.kernels.simd import thread_count
-from sparsetrain.kernels.windows import Window, pixel_tables
+from sparsetrain.kernels.kept_values import gathered
+from sparsetrain.kernels.layout import (
+    as_operand,
+    empty_in_kernel_layout,
+    is_batch_last,
+    kernel_strides,
+    to_kernel_layout,
+)
+from sparsetrain.kernels.rows import SparseRows
+from sparsetrain.kernels.stock_gradients import is_ordinary, stock_gradients
+from sparsetrain.kernels.tiles import ABSENT
+from sparsetrain.kernels.windows import Window, routes
 
+Array = Any
 _library = torch.library.Library("sparsetrain", "DEF")
 _library.define(
     "conv2d(Tensor input, Tensor weight, Tensor? bias, Tensor[] rows, int[] window) -> Tensor"
@@ -27,79 +36,87 @@ _library.define(
 )
 
 
-def conv2d(inputs: Tensor, weight: Tensor, bias: Tensor | None, index: SparseWeight) -> Tensor:
-    """Takes and returns batch-last tensors. Pruned entries of `weight` are never read."""
+def conv2d(
+    inputs: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    index: SparseWeight,
+    may_write: bool = False,
+) -> Tensor:
+    """The result is in the kernels' layout. `may_write` is as for `linear`."""
+    if not torch.is_grad_enabled():
+        values = index.resting_values(weight, index.by_output, may_write)
+        return _convolved(inputs, index.outputs, bias, index.by_output, values, index.window)
+    if may_write:
+        index.zero_pruned(weight)
     result: Tensor = _Convolution.apply(inputs, weight, bias, index)
     return result
+
+
+def as_tensors(rows: SparseRows) -> list[Tensor]:
+    return [torch.from_numpy(array) for array in rows]
+
+
+def _as_rows(tensors: Sequence[Tensor]) -> SparseRows:
+    return SparseRows(*(tensor.numpy() for tensor in tensors))
 
 
 def _window(sides: Sequence[int]) -> Window:
     return Window(*zip(sides[::2], sides[1::2], strict=True))
 
 
-def _output_shape(inputs: Tensor, weight: Tensor, window: list[int]) -> tuple[int, int, int, int]:
-    batch, _, height, width = inputs.shape
-    return batch, weight.shape[0], *_window(window).output_size((height, width))
-
-
-def _fake_batch_last(like: Tensor, shape: Sequence[int]) -> Tensor:
-    return like.new_empty([shape[axis] for axis in (2, 3, 1, 0)]).permute(3, 2, 0, 1)
-
-
-def _fake_output(inputs: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-    return _fake_batch_last(inputs, _output_shape(inputs, weight, rest[-1]))
-
-
-def _fake_gradients(_: Tensor, inputs: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    for_input = _fake_batch_last(inputs, inputs.shape) if rest[-1] else inputs.new_empty(0)
-    return for_input, torch.empty_like(weight)
+def _convolved(
+    inputs: Tensor,
+    channels: int,
+    bias: Tensor | None,
+    rows: SparseRows,
+    values: Array,
+    window: Window,
+) -> Tensor:
+    inputs, (batch, _, height, width) = to_kernel_layout(inputs), inputs.shape
+    outputs = empty_in_kernel_layout((batch, channels, *window.output_size((height, width))))
+    route, _ = routes(window, (height, width))
+    products.multiply(as_operand(inputs), as_operand(outputs), batch, route, rows, values, bias)
+    return outputs
 
 
 def _forward(
-    inputs: Tensor, weight: Tensor, bias: Tensor | None, rows: list[Tensor], window: list[int]
+    inputs: Tensor, weight: Tensor, bias: Tensor | None, tensors: list[Tensor], window: list[int]
 ) -> Tensor:
-    inputs, outputs = (
-        to_batch_last(inputs),
-        empty_batch_last(*_output_shape(inputs, weight, window)),
-    )
-    batch, channels, height, width = inputs.shape
-    products.forward(
-        inputs.data_ptr(),
-        outputs.data_ptr(),
-        (channels, outputs.shape[1], batch),
-        pixel_tables(_window(window), (height, width))[0],
-        tuple(array.numpy() for array in rows),
-        (weight.data_ptr(), weight.numel()),
-        0 if bias is None else bias.data_ptr(),
-        thread_count(),
-    )
-    return outputs
+    rows = _as_rows(tensors)
+    return _convolved(inputs, len(weight), bias, rows, gathered(weight, rows), _window(window))
 
 
 def _backward(
     gradient: Tensor,
     inputs: Tensor,
     weight: Tensor,
-    rows: list[Tensor],
+    tensors: list[Tensor],
     window: list[int],
     for_input: bool,
 ) -> tuple[Tensor, Tensor]:
-    gradient, inputs = to_batch_last(gradient), to_batch_last(inputs)
-    input_gradient = empty_batch_last(*inputs.shape) if for_input else inputs.new_empty(0)
-    weight_gradient = allocate(weight.shape, weight.stride())
-    batch, channels, height, width = inputs.shape
-    products.backward(
-        gradient.data_ptr(),
-        input_gradient.data_ptr() if for_input else 0,
-        inputs.data_ptr(),
-        (gradient.shape[1], channels, batch),
-        pixel_tables(_window(window), (height, width))[1],
-        tuple(array.numpy() for array in rows),
-        (weight.data_ptr(), weight.numel()),
-        weight_gradient.data_ptr(),
-        thread_count(),
-    )
-    return input_gradient, weight_gradient
+    """The rows go by input if the input's gradient is wanted, and otherwise by output."""
+    gradient, inputs = to_kernel_layout(gradient), to_kernel_layout(inputs)
+    forward, backward = routes(_window(window), (inputs.shape[2], inputs.shape[3]))
+    if for_input:
+        of_input, route = empty_in_kernel_layout(inputs.shape), backward
+        operands = as_operand(gradient), as_operand(of_input), as_operand(inputs)
+    else:
+        of_input, route = inputs.new_empty(0), forward
+        operands = as_operand(inputs), ABSENT, as_operand(gradient)
+    rows = _as_rows(tensors)
+    return of_input, products.weight_gradient(*operands, len(inputs), route, rows, weight)
+
+
+def _fake_output(inputs: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    batch, _, height, width = inputs.shape
+    shape = batch, len(weight), *_window(rest[-1]).output_size((height, width))
+    return inputs.new_empty_strided(shape, kernel_strides(shape))
+
+
+def _fake_gradients(_: Tensor, inputs: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    of_input = inputs.new_empty_strided(inputs.shape, kernel_strides(inputs.shape))
+    return of_input if rest[-1] else inputs.new_empty(0), torch.empty_like(weight)
 
 
 _library.impl("conv2d", _forward, "CPU")
@@ -115,17 +132,49 @@ class _Convolution(torch.autograd.Function):
     def forward(
         ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, index: SparseWeight
     ) -> Any:
-        ctx.save_for_backward(inputs, weight)
+        ctx.save_for_backward(inputs, weight, bias)
         ctx.index = index
-        return _conv2d(inputs, weight, bias, index.by_output, index.flat_window)
+        return _conv2d(inputs, weight, bias, as_tensors(index.by_output), index.flat_window)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        for_input, _, for_bias, _ = ctx.needs_input_grad
-        index, (inputs, weight), gradient = ctx.index, ctx.saved_tensors, to_batch_last(gradient)
-        found = _conv2d_backward(
-            gradient, inputs, weight, index.by_input, index.flat_window, for_input
+        (inputs, weight, bias), index = ctx.saved_tensors, ctx.index
+        for_input, for_weight, for_bias, _ = ctx.needs_input_grad
+        if not is_ordinary(gradient):
+
+            def dense(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+                weight, (_, stride, padding, dilation) = (
+                    torch.where(index.mask, weight, 0),
+                    index.window,
+                )
+                return functional.conv2d(
+                    inputs.contiguous(),
+                    weight.contiguous(),
+                    bias,
+                    stride,
+                    padding,
+                    dilation,
+                    index.groups,
+                )
+
+            return *stock_gradients(
+                dense, (inputs, weight, bias), ctx.needs_input_grad, gradient
+            ), None
+
+        gradient = to_kernel_layout(gradient)
+        rows = as_tensors(index.by_input if for_input else index.by_output)
+        of_input, of_weight = _conv2d_backward(
+            gradient, inputs, weight, rows, index.flat_window, for_input
         )
-        bias_gradient = gradient.permute(2, 3, 1, 0).sum(3).sum((0, 1)) if for_bias else None
-        return found[0] if for_input else None, found[1], bias_gradient, None
+        return (
+            of_input if for_input else None,
+            index.note_gradient(of_weight) if for_weight else None,
+            _sum_by_channel(gradient) if for_bias else None,
+            None,
+        )
+
+
+def _sum_by_channel(gradient: Tensor) -> Tensor:
+    if is_batch_last(gradient):  # In the order of memory, which is several times as fast.
+        return gradient.permute(2, 3, 1, 0).sum((0, 1)).sum(1)
+    return gradient.sum((0, 2, 3))

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from sparsetrain.kernels.layout import as_array, empty_batch_last, to_batch_last
-from sparsetrain.kernels.simd import loops, prange, thread_count, threaded
+from sparsetrain.kernels.compiler import loops, prange, thread_count, threaded
+from sparsetrain.kernels.layout import as_array, empty_in_kernel_layout, to_kernel_layout
+from sparsetrain.kernels.stock_gradients import is_ordinary
 from sparsetrain.kernels.windows import Window, pixel_tables
 
 Array = Any
@@ -21,19 +21,28 @@ class MaxPool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, window: Window) -> Tensor:
         batch, channels, height, width = ctx.shape = inputs.shape
-        reads, ctx.feeds = pixel_tables(window, (height, width))
-        outputs = empty_batch_last(batch, channels, *window.output_size((height, width)))
-        ctx.winners = np.empty((len(reads), channels * batch), np.uint8)
+        ctx.reads, ctx.feeds = pixel_tables(window, (height, width))
+        outputs = empty_in_kernel_layout((batch, channels, *window.output_size((height, width))))
+        ctx.winners = np.empty((len(ctx.reads), channels * batch), np.uint8)
         thread_count()
-        _pool(_by_pixel(inputs), reads, _by_pixel(outputs), ctx.winners)
+        _pool(_by_pixel(inputs), ctx.reads, _by_pixel(outputs), ctx.winners)
         return outputs
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        incoming, result = _by_pixel(to_batch_last(gradient)), empty_batch_last(*ctx.shape)
+        if not is_ordinary(gradient):
+            return _stock_backward(ctx, gradient), None
+        incoming, result = _by_pixel(to_kernel_layout(gradient)), empty_in_kernel_layout(ctx.shape)
         _unpool(incoming, ctx.feeds, ctx.winners, _by_pixel(result))
         return result, None
+
+
+def _stock_backward(ctx: Any, gradient: Tensor) -> Tensor:
+    batch, channels, height, width = ctx.shape
+    pixels = np.take_along_axis(ctx.reads, ctx.winners.astype(np.int64), 1)
+    pixels = torch.from_numpy(pixels).long().view(-1, channels, batch).permute(2, 1, 0)
+    blank = torch.zeros(batch, channels, height * width, dtype=gradient.dtype, device="cpu")
+    return blank.scatter_add(2, pixels, gradient.reshape(pixels.shape)).view(ctx.shape)
 
 
 def _by_pixel(tensor: Tensor) -> Array:

@@ -4,48 +4,21 @@ They are LLVM vector types of any length, which LLVM splits into the machine's r
 same source serves AVX2, AVX-512 and NEON. Loads and stores take byte addresses.
 """
 
-import logging
-import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numba
-import torch
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, models, register_model
 
+from sparsetrain.kernels.compiler import Kernel, helper
+
 FLOAT_BYTES = 4
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
-
-if sys.platform == "darwin":
-    # There Numba's OpenMP would be a second copy beside PyTorch's, which is reported to crash.
-    numba.config.THREADING_LAYER_PRIORITY = ["tbb", "workqueue", "omp"]
-
-Kernel = Callable[..., Any]
+_FEATURES = numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()
+_REGISTER_LANES = 16 if "+avx512f" in _FEATURES else 8
 _typed: Callable[[Kernel], Kernel] = intrinsic
-_OPTIONS: dict[str, Any] = {"cache": True, "nogil": True, "error_model": "numpy"}
-helper: Callable[[Kernel], Kernel] = numba.njit(**_OPTIONS)
-#: Loops that LLVM vectorises by itself. Sums may be reordered, but always in the same way.
-loops: Callable[[Kernel], Kernel] = numba.njit(fastmath={"reassoc", "contract"}, **_OPTIONS)
-threaded: Callable[[Kernel], Kernel] = numba.njit(parallel=True, **_OPTIONS)
-prange: Any = numba.prange
-
-
-def thread_count() -> int:
-    """How many parts to split work into. Results depend on this, not on who runs the parts."""
-    global _threads
-    if (count := torch.get_num_threads()) != _threads:
-        numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
-        torch.set_num_threads(count)  # Starting Numba resets the OpenMP pool that we share.
-        if not any(Path(floats_at.stats.cache_path).glob("*.nbi")):  # type: ignore[attr-defined]
-            logging.getLogger(__name__).info("Compiling the sparse kernels. This happens once.")
-        _threads = count
-    return count
-
-
-_threads = 0
 
 
 class _Vector(types.Type):  # type: ignore[misc]
@@ -70,10 +43,15 @@ def _slice(builder: Any, vector: Any, start: int, count: int) -> Any:
     return _shuffle(builder, vector, vector, list(range(start, start + count)))
 
 
+def _call(builder: Any, name: str, result: Any, *operands: Any) -> Any:
+    signature = ir.FunctionType(result, [each.type for each in operands])
+    function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}")
+    return builder.call(function, operands)
+
+
 def _fma(builder: Any, *operands: Any) -> Any:
     kind = operands[0].type
-    signature, name = ir.FunctionType(kind, [kind] * 3), f"llvm.fmuladd.v{kind.count}f32"
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), operands)
+    return _call(builder, f"fmuladd.v{kind.count}f32", kind, *operands)
 
 
 def _load(builder: Any, address: Any, kind: Any) -> Any:
@@ -144,10 +122,9 @@ def prefetch(_context: Any, address: Any) -> Any:
     """Ask for a cache line. Any address will do, valid or not."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         pointer = builder.inttoptr(args[0], cgutils.voidptr_t)
-        builder.call(function, [pointer, *map(_INT, (0, 2, 1))])  # To read, into L2, as data.
+        to_read_into_l2_as_data = map(_INT, (0, 2, 1))
+        _call(builder, "prefetch.p0", ir.VoidType(), pointer, *to_read_into_l2_as_data)
 
     return types.void(types.int64), emit
 
@@ -161,37 +138,97 @@ def fma(_context: Any, first: Any, second: Any, addend: Any) -> Any:
 
 
 @_typed
-def dot(_context: Any, first: Any, second: Any) -> Any:
+def add(_context: Any, first: Any, second: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        width = min(first.lanes, 16)
-        total = builder.fmul(*(_slice(builder, each, 0, width) for each in args))
-        for start in range(width, first.lanes, width):
-            total = _fma(builder, *(_slice(builder, each, start, width) for each in args), total)
-        while (width := width // 2) > 0:
-            total = builder.fadd(*(_slice(builder, total, at, width) for at in (0, width)))
-        return builder.extract_element(total, _INT(0))
+        return builder.fadd(*args)
 
-    return types.float32(first, second), emit
+    return first(first, second), emit
 
 
 @_typed
-def transpose8(_context: Any, source: Any, source_step: Any, target: Any, target_step: Any) -> Any:
-    """Transpose an 8×8 block whose rows lie a step apart."""
+def partial_dot(_context: Any, first: Any, second: Any) -> Any:
+    """One register of products, whose lanes add up to the dot product."""
+    width = _REGISTER_LANES
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        total = builder.fmul(*(_slice(builder, each, 0, width) for each in args))
+        for start in range(width, first.lanes, width):
+            total = _fma(builder, *(_slice(builder, each, start, width) for each in args), total)
+        return total
+
+    return _Vector(width)(first, second), emit
+
+
+@_typed
+def sum_each(_context: Any, vectors: Any) -> Any:
+    """The sums of one, two or four vectors, as one vector. Together they need fewer shuffles."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        parts, width = cgutils.unpack_tuple(builder, args[0]), vectors.dtype.lanes
+        while len(parts) > 1:  # Each round folds two vectors into one, with their sums interleaved.
+            gap, half = vectors.count // len(parts), []
+            lanes = [width + lane - gap if lane & gap else lane for lane in range(width)]
+            for pair in zip(parts[::2], parts[1::2], strict=True):
+                others = [lane + gap for lane in lanes]
+                half.append(builder.fadd(*(_shuffle(builder, *pair, s) for s in (lanes, others))))
+            parts = half
+        (total,) = parts
+        while (width := width // 2) >= vectors.count:
+            total = builder.fadd(*(_slice(builder, total, at, width) for at in (0, width)))
+        return total
+
+    return _Vector(vectors.count)(vectors), emit
+
+
+@_typed
+def copy_first(_context: Any, source: Any, target: Any, count: Any) -> Any:
+    """Copy fewer than 16 floats, and touch no memory beyond them."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        def row(base: Any, step: Any, index: int) -> Any:
-            return builder.add(base, builder.mul(step, step.type(index)))
+        limit = builder.insert_element(
+            ir.Constant(ir.VectorType(_INT, 16), None), builder.trunc(args[2], _INT), _INT(0)
+        )
+        lanes = ir.Constant(limit.type, list(range(16)))
+        wanted = builder.icmp_signed("<", lanes, _shuffle(builder, limit, limit, [0] * 16))
+        floats = ir.Constant(ir.VectorType(_FLOAT, 16), None)
+        read, write = (builder.inttoptr(each, floats.type.as_pointer()) for each in args[:2])
+        alignment = _INT(FLOAT_BYTES)
+        loaded = _call(
+            builder, "masked.load.v16f32.p0", floats.type, read, alignment, wanted, floats
+        )
+        _call(builder, "masked.store.v16f32.p0", ir.VoidType(), loaded, write, alignment, wanted)
 
-        rows = [
-            _load(builder, row(args[0], args[1], i), ir.VectorType(_FLOAT, 8)) for i in range(8)
-        ]
-        for gap in (1, 2, 4):  # Swap ever larger blocks across the diagonal.
+    return types.void(types.int64, types.int64, types.int64), emit
+
+
+@helper
+def eight_rows(start: int, step: int) -> Any:
+    return (
+        start,
+        start + step,
+        start + 2 * step,
+        start + 3 * step,
+        start + 4 * step,
+        start + 5 * step,
+        start + 6 * step,
+        start + 7 * step,
+    )
+
+
+@_typed
+def transpose8(_context: Any, sources: Any, targets: Any) -> Any:
+    """Transpose an 8×8 block. Each argument is a tuple of its rows' addresses."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        reads, writes = (cgutils.unpack_tuple(builder, each) for each in args)
+        rows = [_load(builder, address, ir.VectorType(_FLOAT, 8)) for address in reads]
+        for gap in (4, 2, 1):  # Swap ever smaller blocks across the diagonal.
             for upper in (index for index in range(8) if not index & gap):
                 pair = rows[upper], rows[upper + gap]
                 left = [8 + lane - gap if lane & gap else lane for lane in range(8)]
                 rows[upper] = _shuffle(builder, *pair, left)
                 rows[upper + gap] = _shuffle(builder, *pair, [lane + gap for lane in left])
-        for index, values in enumerate(rows):
-            _store(builder, row(args[2], args[3], index), values)
+        for address, values in zip(writes, rows, strict=True):
+            _store(builder, address, values)
 
-    return types.void(types.int64, types.int64, types.int64, types.int64), emit
+    return types.void(sources, targets), emit

@@ -40,3 +40,25 @@ def pixel_tables(window: Window, size: Pair) -> tuple[Any, Any]:
     pixels, tap = np.nonzero(reads != OUTSIDE)
     feeds[reads[pixels, tap], tap] = pixels
     return reads, feeds
+
+
+class Route(NamedTuple):
+    """How a product goes through the pixels that it writes."""
+
+    order: Any
+    table: Any
+    """For each written pixel and each tap, the pixel that is read, or `OUTSIDE`."""
+
+
+#: A linear layer is a convolution with one tap, on one pixel.
+ONE_PIXEL = Route(np.zeros(1, np.int32), np.zeros((1, 1), np.int32))
+
+
+@lru_cache(maxsize=256)
+def routes(window: Window, size: Pair) -> tuple[Route, Route]:
+    """The routes of the forward and of the backward pass."""
+    reads, feeds = pixel_tables(window, size)
+    # Under a stride, only input pixels of one residue meet the same taps, so they go together.
+    row, column = np.divmod(np.arange(len(feeds)), size[1])
+    by_residue = np.lexsort((column % window.stride[1], row)).astype(np.int32)
+    return Route(np.arange(len(reads), dtype=np.int32), reads), Route(by_residue, feeds)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import SGD, AdamW, Optimizer
+from torch.optim import AdamW, Optimizer
 
 from sparsetrain import ranks
 from sparsetrain.errors import UsageError
@@ -279,10 +279,12 @@ class MaskEngine(StepListener):
             tensor.restrict_gradient()
 
     def update_early(self, step: Step) -> None:
-        if type(step.optimizer) is SGD and fused_gradient_scale(step.optimizer) is None:
-            for tensor in self.targets.values():
-                if (kernel := tensor.parametrization.kernel) is not None and kernel.trains_sparse:
-                    kernel.take_over_sgd(step, tensor.parameter)
+        if fused_gradient_scale(step.optimizer) is not None:
+            return
+        for tensor in self.targets.values():
+            kernel, weight = tensor.parametrization.kernel, tensor.parameter
+            if kernel is not None and weight in step.groups and kernel.update(step, weight):
+                step.skip(weight)
 
     def project(self, step: Step) -> None:
         self.mask_set.project(step.skipped)

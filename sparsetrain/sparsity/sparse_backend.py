@@ -9,15 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsetrain.kernels.flow import Flow
-from sparsetrain.kernels.layers import SparseLayer, is_transformed, window_of
+from sparsetrain.kernels import costs, updates
+from sparsetrain.kernels.compiler import can_run_kernels
+from sparsetrain.kernels.flow import Flow, needs_stock_operations
+from sparsetrain.kernels.index import SparseWeight
+from sparsetrain.kernels.layers import SparseLayer, sparse_conv2d, sparse_linear, window_of
 from sparsetrain.kernels.memory import release_spare_memory
-from sparsetrain.kernels.sgd import sgd_step
+from sparsetrain.kernels.windows import Window
+from sparsetrain.sparsity.layers.table import stock_class_of
 from sparsetrain.sparsity.masking.baking import ForwardWrapper
 from sparsetrain.sparsity.masking.mask import Mask
 from sparsetrain.sparsity.stepping.hooks import Step
 from sparsetrain.torch_internals import (
-    map_leaves,
+    function_modes,
+    is_compiled_module,
+    leaves_of,
     overrides_forward,
     own_buffers,
     own_modules,
@@ -25,46 +31,74 @@ from sparsetrain.torch_internals import (
     without_function_modes,
 )
 
+_ONE_TAP = Window()
+
 
 class MaskedKernel:
-    """Joins a Mask to a SparseLayer."""
+    """The CPU kernels behind a mask's `Kernel` protocol."""
 
-    def __init__(self, mask: Mask, layer: SparseLayer) -> None:
-        self._mask, self._layer = mask, layer
+    def __init__(self, module: nn.Module, mask: Mask, is_transposed: bool) -> None:
+        self._module: Any = module
+        self._mask, self._layer = mask, SparseLayer(is_transposed)
+        self._is_convolution = isinstance(module, nn.Conv2d)
         self._chose_sparse: bool | None = None
-        self.trains_sparse: bool | None = None
+        self._trains_sparse: bool | None = None
         weakref.finalize(self, release_spare_memory)
 
     def choice(self) -> str:
-        """What the latest ordinary pass chose or, before any, what is likely."""
         sparse = self._chose_sparse
         if sparse is None:
-            sparse = self._mask.mask.is_cpu and self._layer.usually_wins(self._mask.mask)
+            sparse = (index := self.index()) is not None and costs.usually_wins(index)
         return "sparse" if sparse else "dense"
 
-    def __call__(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-        mask: Any = self._mask
-        output, training = None, torch.is_grad_enabled()
+    def has_masked(self, gradient: Tensor) -> bool:
+        return (
+            bool(self._trains_sparse)
+            and (index := self.index()) is not None
+            and index.has_made(gradient)
+        )
+
+    def update(self, step: Step, weight: Tensor) -> bool:
+        if not self._trains_sparse or not can_run_kernels() or (index := self.index()) is None:
+            return False
+        return updates.update(step.optimizer, step.groups[weight], weight, index.positions)
+
+    def index(self) -> SparseWeight | None:
+        """None if the kernels cannot take the layer as it is now."""
+        module, weight, mask = self._module, self._stored(), own_buffers(self._mask)["mask"]
+        window = window_of(module) if self._is_convolution else _ONE_TAP
+        if (
+            window is None
+            or type(weight) is not nn.Parameter
+            or not (weight.is_cpu and mask.is_cpu)
+        ):
+            return None
+        groups = module.groups if self._is_convolution else 1
+        return self._layer.index(weight, mask, self._mask.revision(), window, groups)
+
+    def output(self, inputs: Tensor, flow: Flow | None) -> Tensor | None:
+        """None if the layer should run dense."""
+        mask, output, training = self._mask, None, torch.is_grad_enabled()
         if not (training and mask.capture is not None and mask.capture.armed):
-            output = self._layer(inputs, weight, bias, own_buffers(mask)["mask"], mask.revision())
-            if training or self.trains_sparse is None:
+            if not mask.editing and (index := self.index()) is not None:
+                run, weight = (
+                    sparse_conv2d if self._is_convolution else sparse_linear,
+                    self._stored(),
+                )
+                bias = self._module.bias
+                output = run(inputs, weight, bias, index, mask.can_hand_out(weight), flow)
+            if training or self._trains_sparse is None:
                 self._chose_sparse = output is not None
         if training:
-            self.trains_sparse = output is not None
+            self._trains_sparse = output is not None
         return output
 
-    def may_win(self, weight: Tensor) -> bool:
-        return self._layer.may_win(weight, self._mask.mask, self._mask.revision())
+    def _stored(self) -> Any:
+        return own_parameters(_chain_of(self._module)).get("original")
 
-    def take_over_sgd(self, step: Step, weight: Tensor) -> None:
-        """Update the kept entries here, and spare the optimizer its passes over the zeros."""
-        optimizer, mask = step.optimizer, self._mask
-        if weight not in step.groups or not weight.is_cpu:
-            return
-        positions = self._layer.index(weight, mask.mask, mask.revision()).positions
-        momentum = optimizer.state.get(weight, {}).get("momentum_buffer")
-        if sgd_step(weight, momentum, positions, step.groups[weight]):
-            step.skip(weight)
+
+def _chain_of(module: nn.Module) -> Any:
+    return own_modules(own_modules(module)["parametrizations"]).get("weight")
 
 
 def enable(model: nn.Module, masked: Iterable[tuple[Any, Mask]]) -> None:
@@ -72,54 +106,69 @@ def enable(model: nn.Module, masked: Iterable[tuple[Any, Mask]]) -> None:
     convolutions = []
     for module, mask in masked:
         generated: Any = type(module)
-        stock = nn.Linear if isinstance(module, nn.Linear) else nn.Conv2d
-        customised = "forward" in vars(module) or overrides_forward(generated.__bases__[0], stock)
-        if not customised and (window := window_of(module)) is not None:
-            mask.kernel = kernel = MaskedKernel(mask, SparseLayer(module, window))
-            generated.forward = _forward
-            if stock is nn.Conv2d:
-                convolutions.append((kernel, module.parametrizations["weight"]))
+        stock = stock_class_of(module)
+        if (
+            stock is None
+            or "forward" in vars(module)
+            or overrides_forward(generated.__bases__[0], stock)
+        ):
+            continue
+        mask.kernel = kernel = MaskedKernel(module, mask, stock not in (nn.Linear, nn.Conv2d))
+        generated.forward = _forward_of(stock)
+        if stock is nn.Conv2d:
+            convolutions.append(kernel)
     if convolutions and not isinstance(vars(model).get("forward"), ForwardWrapper):
         model.forward = _FlowingForward(model, convolutions)
 
 
-def _forward(module: Any, input: Tensor) -> Any:
-    chain = own_modules(own_modules(module)["parametrizations"]).get("weight")
-    if chain is not None and len(own_modules(chain)) == 1 and not torch.compiler.is_compiling():
-        kernel = getattr(own_modules(chain)["0"], "kernel", None)
-        if kernel is not None and type(input) in (Tensor, nn.Parameter):
-            with without_function_modes():  # Flow has nothing to do for our own calls.
-                output = kernel(input, own_parameters(chain)["original"], module.bias)
-            if output is not None:
-                return output
-    stock = nn.Linear if isinstance(module, nn.Linear) else nn.Conv2d
-    return stock.forward(module, input)
+def _forward_of(stock: type[nn.Module]) -> Any:
+    @functools.wraps(stock.forward)
+    def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+        output = None
+        if len(args) == 1 and not kwargs and not torch.compiler.is_compiling():
+            output = _on_kernel(module, args[0])
+        return stock.forward(module, *args, **kwargs) if output is None else output
+
+    return forward
+
+
+def _on_kernel(module: nn.Module, inputs: Any) -> Tensor | None:
+    chain = _chain_of(module)
+    if chain is None or len(own_modules(chain)) != 1 or type(inputs) not in (Tensor, nn.Parameter):
+        return None
+    kernel, modes = getattr(own_modules(chain)["0"], "kernel", None), function_modes()
+    # Someone else's mode may be there to change or to count the layer's operation.
+    if kernel is None or not all(isinstance(mode, Flow) for mode in modes):
+        return None
+    with without_function_modes():
+        output: Tensor | None = kernel.output(inputs, modes[-1] if modes else None)
+    return output
 
 
 class _FlowingForward(ForwardWrapper):
-    """The model's forward pass inside a Flow. What it returns is in a stock layout."""
+    """The model's forward pass inside a Flow."""
 
-    def __init__(self, model: nn.Module, convolutions: list[tuple[MaskedKernel, Any]]) -> None:
+    def __init__(self, model: nn.Module, convolutions: list[MaskedKernel]) -> None:
         super().__init__(model)
         functools.update_wrapper(self, model.forward, updated=())
         self.convolutions = convolutions
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or is_transformed() or not self._any_may_win():
+        if torch.compiler.is_compiling() or not self._should_flow():
             return self.inner(*args, **kwargs)
-        flow = Flow()
-        given = [each for each in args if isinstance(each, Tensor) and each.dim() == 4]
-        weights = [chain.original for _, chain in self.convolutions]
-        flow.channels_last = any(
-            each.is_contiguous(memory_format=torch.channels_last) and not each.is_contiguous()
-            for each in (*given, *weights)
-        )
-        with flow:
+        with Flow() as flow:
             output = self.inner(*args, **kwargs)
-        return flow.stock(output) if isinstance(output, Tensor) else map_leaves(flow.stock, output)
+        if not flow.ledger.is_empty():
+            for leaf in leaves_of(output):  # One may be an alias that the Flow has never seen.
+                flow.ledger.settle(leaf)
+        return output
 
-    def _any_may_win(self) -> bool:
-        return any(kernel.may_win(chain.original) for kernel, chain in self.convolutions)
+    def _should_flow(self) -> bool:
+        if function_modes() or needs_stock_operations():
+            return False
+        indices = (kernel.index() for kernel in self.convolutions)
+        may_win = any(index is not None and costs.may_win(index) for index in indices)
+        return may_win and not _has_opaque_part(self.model)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_FlowingForward":
         """A copy of the model has no kernels, so its wrapper only passes calls on."""
@@ -128,3 +177,16 @@ class _FlowingForward(ForwardWrapper):
         replica.convolutions = []
         vars(replica).pop("__wrapped__", None)
         return replica
+
+
+def _has_opaque_part(module: nn.Module) -> bool:
+    """A Flow cannot see into compiled code, and PyTorch's encoder takes another path under one."""
+    return any(
+        child is not None
+        and (
+            isinstance(child, torch.jit.ScriptModule | nn.TransformerEncoder)
+            or is_compiled_module(child)
+            or (name != "parametrizations" and _has_opaque_part(child))
+        )
+        for name, child in own_modules(module).items()
+    )

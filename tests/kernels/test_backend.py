@@ -11,8 +11,8 @@ from torch.nn import functional
 
 import sparsetrain as st
 from sparsetrain import models
-from sparsetrain.kernels import index, layers
-from sparsetrain.kernels.flow import current_flow
+from sparsetrain.kernels import index, updates
+from sparsetrain.torch_internals import function_modes
 from tests.support import (
     TOY_CONVNET,
     assert_same_run,
@@ -36,11 +36,6 @@ MODELS = {
     ).eval(),
     "lenet": lambda: models.lenet_300_100((3, 16, 16)),
 }
-
-
-@pytest.fixture
-def always_sparse(monkeypatch):
-    monkeypatch.setattr(layers, "sparse_wins", lambda *_: True)
 
 
 def trained(make, method, backend, optimizer=None, steps=4, channels_last=False):
@@ -87,17 +82,24 @@ def test_methods_make_the_same_masks(name, always_sparse):
 
 
 @pytest.mark.parametrize(
-    "optimizer",
+    ("optimizer", "has_sparse_update"),
     [
-        lambda p: torch.optim.SGD(p, 0.01),
-        lambda p: torch.optim.SGD(p, 0.01, 0.9, nesterov=True, fused=True),
-        lambda p: torch.optim.SGD(p, 0.01, 0.9, dampening=0.5, maximize=True),
-        lambda p: torch.optim.SGD(p, 0.01, 0.9, dampening=0.5),
-        lambda p: torch.optim.AdamW(p, eps=1e-4),
+        (lambda p: torch.optim.SGD(p, 0.01), True),
+        (lambda p: torch.optim.SGD(p, 0.01, 0.9, nesterov=True, fused=True), True),
+        (lambda p: torch.optim.SGD(p, 0.01, 0.9, dampening=0.5, maximize=True), False),
+        (lambda p: torch.optim.SGD(p, 0.01, 0.9, dampening=0.5), True),
+        (lambda p: torch.optim.AdamW(p, eps=1e-4, weight_decay=5), True),
+        (lambda p: torch.optim.AdamW(p, eps=1e-4, fused=True), True),
+        (lambda p: torch.optim.Adam(p, betas=(0.6, 0.8), eps=1e-4, weight_decay=0.3), True),
+        (lambda p: torch.optim.Adam(p, eps=1e-4, amsgrad=True), False),
+        (lambda p: torch.optim.RMSprop(p, 1e-4, eps=1e-4), False),
     ],
 )
-def test_optimizers_agree(optimizer, always_sparse):
+def test_optimizers_agree(optimizer, has_sparse_update, always_sparse, monkeypatch):
+    answers, update = [], updates.update
+    monkeypatch.setattr(updates, "update", lambda *a: answers.append(update(*a)) or answers[-1])
     model = assert_same_training(Tutorial, st.methods.static(0.7), optimizer=optimizer)[0]
+    assert any(answers) == has_sparse_update
     assert stored(model.fc).grad.any()
 
 
@@ -164,7 +166,7 @@ def test_outputs_copies_and_errors_leave_nothing_odd(always_sparse):
     assert expected.is_contiguous()
     with pytest.raises(RuntimeError, match="channels"):
         model(torch.randn(4, 5, 6, 6))
-    assert current_flow() is None
+    assert function_modes() == []
     sparsifier.set_masks({"0.weight": torch.zeros(4, 3, 3, 3, dtype=torch.bool)})
     sparsifier.remove()
     for each in (twin, baked, st.bake(twin)):

@@ -9,7 +9,7 @@ from torch.nn import functional
 from sparsetrain.kernels import operators
 from sparsetrain.kernels.flow import Flow
 from sparsetrain.kernels.index import SparseWeight
-from sparsetrain.kernels.layout import from_batch_last, is_batch_last, to_batch_last
+from sparsetrain.kernels.layout import in_kernel_layout, to_kernel_layout, to_stock_layout
 from sparsetrain.kernels.linear import linear
 from sparsetrain.kernels.windows import Window
 from tests.support import same_bits
@@ -103,41 +103,51 @@ def test_convolution(batch, size, channels, groups, window, density, flags, layo
             inputs.contiguous(), (weight * mask).contiguous(), bias, *window[1:], groups
         )
 
-    assert_close(sparse(), results(dense, (inputs, weight, bias), torch.float64))
+    expected = results(dense, (inputs, weight, bias), torch.float64)
+    assert_close(sparse(), expected)
+    with torch.no_grad():
+        assert_close([operators.conv2d(inputs, weight, bias, index)], expected[:1])
     assert all(map(same_bits, sparse(), sparse()))
 
 
+@settings(max_examples=150)
 @given(
-    leading=some.sampled_from([(), (1,), (7,), (87,), (256,), (3, 128), (2, 3, 5)]),
-    features=pairs(1, 40),
+    leading=some.sampled_from([(), (1,), (3,), (7,), (87,), (256,), (3, 128), (2, 3, 5)]),
+    features=some.one_of(pairs(1, 40), some.sampled_from([(900, 24), (24, 900), (300, 300)])),
     density=DENSITIES,
-    flags=some.tuples(some.booleans(), some.booleans(), some.booleans()),
+    flags=some.tuples(*[some.booleans()] * 5),
     threads=THREADS,
 )
 def test_linear(leading, features, density, flags, threads):
+    has_bias, for_input, for_weight, sliced, transposed = flags
+    assume(has_bias or for_input or for_weight)
     torch.manual_seed(0)
     torch.set_num_threads(threads)
-    has_bias, for_input, sliced = flags
     weight, bias, mask = random_weight(features, density, has_bias)
+    if transposed:
+        weight, mask = weight.detach().t().contiguous(), mask.t().contiguous()
     inputs = laid_out(torch.randn(*leading, features[1]), "sliced" if sliced else "contiguous")
-    tensors, index = (
-        (inputs.requires_grad_(for_input), weight, bias),
-        SparseWeight(mask, weight, Window()),
-    )
+    tensors = inputs.requires_grad_(for_input), weight.requires_grad_(for_weight), bias
+    index = SparseWeight(mask, weight, Window(), is_transposed=transposed)
+
+    def dense(inputs, weight, bias):
+        return functional.linear(inputs, (weight * mask).t() if transposed else weight * mask, bias)
+
     ours = results(lambda *t: linear(*t, index), tensors)
-    assert_close(
-        ours, results(lambda x, w, b: functional.linear(x, w * mask, b), tensors, torch.float64)
-    )
+    expected = results(dense, tensors, torch.float64)
+    assert_close(ours, expected)
     assert ours[0].is_contiguous()
+    with torch.no_grad():
+        assert_close([linear(*tensors, index)], expected[:1])
 
 
 @given(BATCHES, some.integers(1, 20), pairs(1, 9), LAYOUTS, some.booleans(), THREADS)
 def test_layout_changes_keep_every_value(batch, channels, size, layout, channels_last, threads):
     torch.set_num_threads(threads)
     tensor = torch.randn(batch, channels, *size)
-    there = to_batch_last(laid_out(tensor, layout))
-    back = from_batch_last(there, channels_last)
-    assert is_batch_last(there)
+    there = to_kernel_layout(laid_out(tensor, layout))
+    back = to_stock_layout(there, channels_last)
+    assert in_kernel_layout(there)
     assert back.is_contiguous(
         memory_format=torch.channels_last if channels_last else torch.contiguous_format
     )
@@ -148,7 +158,7 @@ def test_layout_changes_keep_every_value(batch, channels, size, layout, channels
 def in_flow(function):
     def flowing(inputs, *rest):
         with Flow() as flow:
-            return function(flow.batch_last(inputs), *rest)
+            return function(flow.ledger.adopt(inputs.clone(), channels_last=False), *rest)
 
     return flowing
 
@@ -177,7 +187,7 @@ def test_batch_norm(batch, size, training, affine, relu_in_place, threads):
     ours = results(in_flow(normalise), tensors)
     assert_close(ours, results(normalise, tensors, torch.float64))
     assert_close(*statistics)
-    assert is_batch_last(ours[0])
+    assert ours[0].is_contiguous()
 
 
 @given(BATCHES, pairs(3, 7), pairs(2, 3), pairs(1, 3), pairs(0, 1), some.booleans(), THREADS)
@@ -194,7 +204,7 @@ def test_max_pool_breaks_ties_as_pytorch_does(
 
 
 def test_nan_passes_through_pooling_and_batch_norm():
-    inputs = torch.ones(4, 2, 2, 2)
+    inputs = torch.ones(16, 2, 2, 2)
     inputs[1, 1, 0, 1] = torch.nan
     assert in_flow(lambda x: functional.max_pool2d(x, 2))(inputs).isnan().nonzero().tolist() == [
         [1, 1, 0, 0]
@@ -214,14 +224,14 @@ def test_the_operators_pass_torchs_own_checks():
             inputs,
             weight,
             bias.detach(),
-            list(index.by_output),
+            operators.as_tensors(index.by_output),
             index.flat_window,
         ),
         torch.ops.sparsetrain.conv2d_backward: (
             gradient,
             inputs,
             weight,
-            list(index.by_input),
+            operators.as_tensors(index.by_input),
             index.flat_window,
             True,
         ),

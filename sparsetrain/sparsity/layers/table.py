@@ -123,6 +123,15 @@ def kind_of_weight(module: nn.Module, key: str, dimensions: int = 2) -> WeightKi
     return None
 
 
+def stock_class_of(module: nn.Module) -> type[nn.Module] | None:
+    """The class that makes it a linear layer, stored either way round, or a 2-D convolution."""
+    for each in type(module).__mro__:
+        from_transformers = each.__module__ == "transformers.pytorch_utils"
+        if each in (nn.Linear, nn.Conv2d) or (from_transformers and each.__name__ == "Conv1D"):
+            return each
+    return None
+
+
 def _experts(module: nn.Module) -> WeightKind | None:
     """transformers says on the module which way round they are. Nothing else is guessed at."""
     is_transposed = getattr(module, "is_transposed", None)

@@ -36,7 +36,7 @@ def read(module: nn.Module, key: str) -> Tensor:
     elif torch.compiler.is_compiling() or is_jit_tracing():
         weight = mask.forward(stored)
     elif mask.can_hand_out(stored):
-        zero_for_reading(mask, weight := stored)
+        zero_for_reading(module, mask, weight := stored)
     elif is_under_torch_func():
         weight = mask.forward(stored)
     elif mask.editing or is_sharded(stored) != mask.is_sharded:

@@ -24,6 +24,7 @@ from sparsetrain.torch_internals import (
     refuse_data_parallel,
     version_of,
 )
+from sparsetrain.write_watch import Memo
 
 # threshold_backward(x, gate, 0) is where(gate > 0, x, 0). On the CPU it runs at the speed of a
 # product, several times faster than torch.where, and unlike a product it turns inf into 0.
@@ -37,12 +38,14 @@ _INTEGERS_BY_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 class Kernel(Protocol):
     """What runs a masked layer in place of its dense forward pass."""
 
-    #: Whether the latest pass that needed gradients ran on the kernel.
-    trains_sparse: bool | None
+    def choice(self) -> str:
+        """What the latest ordinary pass ran on or, before any, what is likely."""
 
-    def choice(self) -> str: ...
+    def has_masked(self, gradient: Tensor) -> bool:
+        """Whether it has made this gradient, which is then zero where pruned."""
 
-    def take_over_sgd(self, step: Step, weight: Tensor) -> None: ...
+    def update(self, step: Step, weight: Tensor) -> bool:
+        """Do the optimizer's work on the weight if it can do so faster, and say whether it did."""
 
 
 class Owner(Protocol):
@@ -78,6 +81,7 @@ class Mask(Masking):
         self.owner: Owner | None = None
         self.capture: GradientCapture | None = None
         self.kernel: Kernel | None = None
+        self.zeroed_at_rest: Memo[None] = Memo()
         self._guard: GradientGuard | None = None
         self._writes = 0
         self._zero: Tensor | None = None
@@ -111,9 +115,13 @@ class Mask(Masking):
         if is_sharded(parameter) and not self.is_sharded:
             return
         if not self.keeps_pruned_values:
-            self._guard = GradientGuard(parameter, self.select, self.capture, self.mask)
+            self._guard = GradientGuard(parameter, self._masked_gradient, self.capture, self.mask)
         elif self.capture is not None:
             self._guard = GradientGuard(parameter, lambda whole: whole, self.capture, self.mask)
+
+    def _masked_gradient(self, gradient: Tensor) -> Tensor:
+        is_masked = self.kernel is not None and self.kernel.has_masked(gradient)
+        return gradient if is_masked else self.select(gradient)
 
     def guards(self, weight: Tensor) -> bool:
         return self._guard is not None and not is_under_torch_func() and self._guard.covers(weight)
@@ -212,7 +220,7 @@ class Mask(Masking):
     def __getstate__(self) -> dict[str, Any]:
         """A copy belongs to no Sparsifier."""
         links = dict.fromkeys(("owner", "capture", "kernel", "_guard", "_gate", "_zero"))
-        return {**vars(self), **links, "editing": False}
+        return {**vars(self), **links, "editing": False, "zeroed_at_rest": Memo()}
 
 
 after_conversions(Mask, Mask.note_own_buffer)

@@ -3,6 +3,7 @@
 Anyone may have written to a stored weight, so each read of `module.weight` first zeroes its pruned
 entries. On an accelerator, the first read in a forward pass does that for every layer in one
 operation. A layer's own first read can then skip it, unless its weight has changed in between.
+On the CPU, a layer in eval mode skips it until someone writes to the weight.
 """
 
 import threading
@@ -11,13 +12,18 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from sparsetrain.sparsity.layers.table import stock_class_of
 from sparsetrain.sparsity.masking.mask import Mask
 from sparsetrain.torch_internals import (
     forward_hooks,
+    is_under_dispatch_mode,
     multiply_each,
     remove_forward_hook,
     version_of,
 )
+
+#: A smaller weight is zeroed faster than one can ask whether it was written to.
+_SMALLEST_WATCHED = 1 << 14
 
 
 def zero_together(weights: Iterable[tuple[Mask, Tensor]]) -> None:
@@ -42,9 +48,8 @@ class _ForwardPass:
         """True at most once for each mask: whoever reads a weight may then write to it."""
         if mask.owner is not None and mask.owner not in self._owners:
             self._owners.append(mask.owner)
-            if (
-                mask.owner.has_inner_hooks()
-            ):  # One may write through `.data`, which leaves no trace.
+            # A hook may write through `.data`, which leaves no trace.
+            if mask.owner.has_inner_hooks():
                 return False
             weights = [(m, w) for m, w in mask.owner.stored_weights() if m.can_hand_out(w)]
             zero_together(weights)
@@ -63,10 +68,18 @@ class _Running(threading.local):
 _running = _Running()
 
 
-def zero_for_reading(mask: Mask, stored: Tensor) -> None:
+def zero_for_reading(module: nn.Module, mask: Mask, stored: Tensor) -> None:
     current = _running.forward_pass
-    if current is None or not current.has_zeroed(mask, stored):
+    if not module.training and stored.is_cpu and _is_worth_watching(module, stored):
+        mask.zeroed_at_rest.get(stored, lambda: mask.zero_pruned(stored), mask.revision())
+    elif current is None or not current.has_zeroed(mask, stored):
         mask.zero_pruned(stored)
+
+
+def _is_worth_watching(module: nn.Module, stored: Tensor) -> bool:
+    """Only these layers are known to read their weight without asking for the right to write."""
+    is_large = type(stored) is nn.Parameter and stored.numel() >= _SMALLEST_WATCHED
+    return is_large and stock_class_of(module) is not None and not is_under_dispatch_mode()
 
 
 def watch_forward_passes(model: nn.Module) -> None:

@@ -23,6 +23,7 @@ from sparsetrain.torch_internals import (
     fused_gradient_scale,
     fused_step_overflowed,
     local_part,
+    step_hooks,
     step_wrapper_code,
 )
 
@@ -109,7 +110,10 @@ class StepListener:
         """Zero the gradient of entries that do not learn."""
 
     def update_early(self, step: Step) -> None:
-        """Do part of the optimizer's work faster, and `skip` it. Not called with a closure."""
+        """Do part of the optimizer's work faster, and `skip` it.
+
+        It is not called with a closure, or if anyone else's hook could notice.
+        """
 
     def project(self, step: Step) -> None:
         """Zero pruned values."""
@@ -172,9 +176,15 @@ class _StepHooks:
         if len(args) > 1 and callable(args[1]):
             return (args[0], self._around(args[1], step), *args[2:]), kwargs
         self._prepare_gradients(step)
-        for listener in self.listeners:
-            listener.update_early(step)
+        if self._are_innermost(optimizer):
+            for listener in self.listeners:
+                listener.update_early(step)
         return None
+
+    def _are_innermost(self, optimizer: Optimizer) -> bool:
+        """A hook between ours and the step would find weights moved and gradients hidden."""
+        before, after = step_hooks(optimizer, before=True), step_hooks(optimizer, before=False)
+        return [before[-1], after[0]] == [handle.id for handle in self.handles]
 
     def _after(self, *_: object) -> None:
         step = self._open.pop() if self._open else None

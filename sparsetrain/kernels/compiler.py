@@ -1,0 +1,88 @@
+"""Compiling the kernels with Numba, and the threads on which they run."""
+
+import hashlib
+import logging
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import torch
+
+Kernel = Callable[..., Any]
+prange: Any = numba.prange
+
+if sys.platform == "darwin":
+    # There Numba's OpenMP would be a second copy beside PyTorch's, which is reported to crash.
+    numba.config.THREADING_LAYER_PRIORITY = ["tbb", "workqueue", "omp"]
+
+_SOURCES = sorted(Path(__file__).parent.glob("*.py"))
+_FINGERPRINT = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
+
+
+def _compiler(**options: Any) -> Callable[[Kernel], Kernel]:
+    options |= {"nogil": True, "error_model": "numpy"}
+
+    def compile_on_first_call(function: Kernel) -> Kernel:
+        # Numba notices an edit to a function's own file, but not to the files of those that it
+        # calls. It names a cache file after the function, so the name covers all sources.
+        function.__qualname__ += f"_{_FINGERPRINT}"
+        compiled: Any
+        try:
+            compiled = numba.njit(cache=True, **options)(function)
+            _process.cache = Path(compiled.stats.cache_path)
+        except RuntimeError:  # Numba has found no folder that it may write to.
+            compiled = numba.njit(**options)(function)
+        kernel: Kernel = compiled
+        return kernel
+
+    return compile_on_first_call
+
+
+helper = _compiler()
+#: For loops that LLVM vectorises by itself. Sums may be reordered, but always in the same way.
+loops = _compiler(fastmath={"reassoc", "contract"})
+threaded = _compiler(parallel=True)
+
+
+class _Process:
+    cache: Path | None = None
+    threads = 0
+    has_lost_threads = False
+
+    def after_fork(self) -> None:
+        self.has_lost_threads = self.threads > 0
+
+
+_process = _Process()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_process.after_fork)
+
+
+def can_run_kernels() -> bool:
+    """Threads do not survive a fork, and Numba ends a child process that asks for them."""
+    return not _process.has_lost_threads
+
+
+def thread_count() -> int:
+    """How many parts to split work into. Results depend on this, not on who runs the parts."""
+    if (count := torch.get_num_threads()) != _process.threads:
+        if not _process.threads:
+            _announce_compilation()
+        numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
+        torch.set_num_threads(count)  # Starting Numba resets the OpenMP pool that we share.
+        _process.threads = count
+    return count
+
+
+def _announce_compilation() -> None:
+    log = logging.getLogger(__name__)
+    if _process.cache is None:
+        log.warning(
+            "Compiling the sparse kernels. No cache folder can be written, so every process does "
+            "this again. Set NUMBA_CACHE_DIR to keep them."
+        )
+    elif not any(_process.cache.glob(f"*{_FINGERPRINT}*")):
+        log.info("Compiling the sparse kernels. This happens once.")

@@ -1,0 +1,60 @@
+"""The rule that chooses between the sparse and the dense kernel.
+
+It goes by counts and shapes alone, so that a run always makes the same choices. Costs are in units
+of one multiply-add of a dense kernel.
+"""
+
+import math
+
+from sparsetrain.kernels.index import SparseWeight
+from sparsetrain.kernels.layout import SMALLEST_BATCH_LAST
+from sparsetrain.kernels.linear import MOST_ONE_BY_ONE
+from sparsetrain.kernels.tiles import LANES
+
+_PRODUCT = 2.2
+_PRODUCT_OF_ONE = 24  # A single example fills no vector.
+_COPY = 6  # To bring one activation into a panel or out of it.
+_TRANSPOSE = 16  # The same, where channels lie side by side.
+_RELAYOUT = 30
+_GATHER = 160  # For each kept weight in training: to gather it, and to scatter its gradient.
+_READ_DENSE = 14  # For each weight of the dense kernel, which must come from memory.
+_CALL = 1e6
+
+
+def linear_wins(index: SparseWeight, batch: int, is_training: bool) -> bool:
+    if batch <= MOST_ONE_BY_ONE and not is_training:
+        sparse = index.kept * batch * _PRODUCT_OF_ONE + _CALL
+    else:
+        sparse = _in_tiles(index, batch, _TRANSPOSE, is_training)
+    return sparse < index.mask.numel() * (batch + _READ_DENSE)
+
+
+def convolution_wins(
+    index: SparseWeight, batch: int, pixels: int, relayouts: int, is_training: bool
+) -> bool:
+    """`relayouts` is how many more activations change layout for the sparse kernel."""
+    move = _TRANSPOSE if batch < SMALLEST_BATCH_LAST else _COPY
+    sparse = _in_tiles(index, batch * pixels, move, is_training) + _RELAYOUT * relayouts
+    return sparse < index.mask.numel() * (batch * pixels + _READ_DENSE)
+
+
+def may_win(index: SparseWeight) -> bool:
+    """Whether it could be a model's first sparse convolution, on the most favourable input."""
+    return convolution_wins(index, 1 << 10, 1 << 20, 0, is_training=False)
+
+
+def usually_wins(index: SparseWeight) -> bool:
+    """The answer in training at batch 128, with maps of 8×8 in a convolution."""
+    if index.mask.dim() == 2:
+        return linear_wins(index, 128, is_training=True)
+    return convolution_wins(index, 128, 64, 0, is_training=True)
+
+
+def _in_tiles(index: SparseWeight, lanes: int, move: float, is_training: bool) -> float:
+    moved = index.inputs * math.prod(index.window.kernel) + index.outputs
+    for_each_lane = index.kept * _PRODUCT + moved * move
+    return (
+        for_each_lane * LANES * math.ceil(lanes / LANES)
+        + is_training * index.kept * _GATHER
+        + _CALL
+    )

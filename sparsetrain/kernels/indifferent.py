@@ -1,0 +1,229 @@
+"""The operations that are known to be indifferent to the layout, each with its rule.
+
+A rule gives the values that the operation would give on settled tensors, and tells the ledger which
+stock layout the result would have. It returns `NotImplemented` for a call that it cannot vouch for.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sparsetrain.kernels.batch_norm import BatchNorm, fold_relu
+from sparsetrain.kernels.layout import SMALLEST_BATCH_LAST, entered, is_plain_float
+from sparsetrain.kernels.ledger import Ledger
+from sparsetrain.kernels.pooling import MOST_TAPS, MaxPool
+from sparsetrain.kernels.windows import Window
+from sparsetrain.torch_internals import as_pair, looks_channels_last
+
+Function = Callable[..., Any]
+
+
+def _is_in_place(func: Function, kwargs: dict[str, Any]) -> bool:
+    return func in _IN_PLACE or bool(kwargs.get("inplace"))
+
+
+def _has_tensors(args: Any, kwargs: dict[str, Any]) -> bool:
+    return any(isinstance(each, Tensor | complex) for each in (*args, *kwargs.values()))
+
+
+def _elementwise(ledger: Ledger, func: Function, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if not ledger.holds(inputs) or _has_tensors(args, kwargs):
+        return NotImplemented
+    if not _is_in_place(func, kwargs):
+        result = func(ledger.lend(inputs), *args, **kwargs)
+        return ledger.adopt(result, ledger.is_channels_last(inputs))
+    if not ledger.may_overwrite(inputs):
+        return NotImplemented
+    return inputs if func in _RELUS and fold_relu(inputs) else func(inputs, *args, **kwargs)
+
+
+def _arithmetic(ledger: Ledger, func: Function, first: Any, *args: Any, **kwargs: Any) -> Any:
+    """Of two operands. The result takes the stock layout of the first that has the full shape."""
+    if not _has_tensors(args, kwargs):
+        return _elementwise(ledger, func, first, *args, **kwargs)
+    if len(args) != 1 or _has_tensors((), kwargs):
+        return NotImplemented
+    second, in_place = args[0], _is_in_place(func, kwargs)
+    shape = (first if ledger.holds(first) else second).shape
+    if not (_broadcasts_plainly(first, shape) and _broadcasts_plainly(second, shape)):
+        return NotImplemented
+    if not ledger.holds(first) and first.shape == shape:
+        return func(first, ledger.stock_copy(second), **kwargs)
+    if in_place and (first is second or not ledger.may_overwrite(first)):
+        return NotImplemented
+    if in_place:
+        return func(first, _as_operand(ledger, second), **kwargs)
+    result = func(_as_operand(ledger, first), _as_operand(ledger, second), **kwargs)
+    return ledger.adopt(result, ledger.is_channels_last(first if ledger.holds(first) else second))
+
+
+def _broadcasts_plainly(operand: Any, shape: torch.Size) -> bool:
+    """Whether it has the full shape, or a value for each example, each channel, or both."""
+    if not (isinstance(operand, Tensor) and is_plain_float(operand)):
+        return False
+    batch, channels = shape[:2]
+    by_map = ((batch, channels, 1, 1), (batch, 1, 1, 1), (1, channels, 1, 1), (channels, 1, 1))
+    if operand.shape in by_map:
+        return operand.is_contiguous()
+    return operand.shape in (shape, (), (1,))
+
+
+def _as_operand(ledger: Ledger, operand: Tensor) -> Tensor:
+    if ledger.holds(operand):
+        return ledger.lend(operand)
+    if operand.dim() < 4 or operand.numel() in operand.shape:
+        return operand
+    return entered(operand, looks_channels_last(operand))
+
+
+def _on_a_copy(ledger: Ledger, func: Function, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """For those that only read their input. Sparse layers that read it too find it unsettled."""
+    if not ledger.holds(inputs) or any(map(ledger.holds, args)):
+        return NotImplemented
+    return func(ledger.stock_copy(inputs), *args, **kwargs)
+
+
+def _batch_norm(
+    ledger: Ledger,
+    func: Function,
+    inputs: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    statistics = [each for each in (running_mean, running_var) if each is not None]
+    given = [each for each in (*statistics, weight, bias) if each is not None]
+    if (
+        not all(is_plain_float(each) and each.shape == inputs.shape[1:2] for each in given)
+        or any(each.requires_grad for each in statistics)
+        or len(statistics) not in ((0, 2) if training else (2,))
+        or eps <= 0
+    ):
+        return NotImplemented
+    normalise = func if len(inputs) < SMALLEST_BATCH_LAST else BatchNorm.apply
+    settings = running_mean, running_var, weight, bias, training, momentum, eps
+    return ledger.adopt(normalise(ledger.lend(inputs), *settings), ledger.is_channels_last(inputs))
+
+
+def _max_pool(
+    ledger: Ledger,
+    func: Function,
+    inputs: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    given = (kernel_size, stride or kernel_size, padding, dilation)
+    window = Window(*((as_pair(each) * 2)[:2] for each in given))
+    if (
+        ceil_mode
+        or return_indices
+        or min(*window.kernel, *window.stride) < 1
+        or not all(0 <= 2 * p <= k for p, k in zip(window.padding, window.kernel, strict=True))
+        or window.dilation != (1, 1)
+        or window.kernel[0] * window.kernel[1] > MOST_TAPS
+        or min(window.output_size((inputs.shape[2], inputs.shape[3]))) < 1
+    ):
+        return _on_a_copy(
+            ledger, func, inputs, *given, ceil_mode=ceil_mode, return_indices=return_indices
+        )
+    if len(inputs) < SMALLEST_BATCH_LAST:
+        pooled = func(ledger.lend(inputs), *given)
+    else:
+        pooled = MaxPool.apply(ledger.lend(inputs), window)
+    return ledger.adopt(pooled, ledger.is_channels_last(inputs))
+
+
+def _mean_of_maps(inputs: Tensor) -> Tensor:
+    """In the order of memory, so that the gradient comes back in the kernels' layout."""
+    if len(inputs) < SMALLEST_BATCH_LAST:
+        return inputs.permute(0, 2, 3, 1).mean((1, 2))
+    return inputs.permute(2, 3, 1, 0).mean((0, 1)).t()
+
+
+def _adaptive_mean(ledger: Ledger, func: Function, inputs: Tensor, output_size: Any) -> Any:
+    if as_pair(output_size) != (1, 1):
+        return _on_a_copy(ledger, func, inputs, output_size)
+    means = _mean_of_maps(ledger.lend(inputs))[:, :, None, None]
+    return means.clone(memory_format=_stock_format(ledger, inputs))
+
+
+def _mean(
+    ledger: Ledger,
+    func: Function,
+    inputs: Tensor,
+    dim: Any = None,
+    keepdim: bool = False,
+    **others: Any,
+) -> Any:
+    if others or not isinstance(dim, list | tuple) or sorted(dim) not in ([2, 3], [-2, -1]):
+        return NotImplemented
+    means = _mean_of_maps(ledger.lend(inputs))
+    means = means[:, :, None, None] if keepdim else means
+    return means.clone(memory_format=torch.contiguous_format)
+
+
+def _dropout(
+    ledger: Ledger,
+    func: Function,
+    inputs: Tensor,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+) -> Any:
+    """Random numbers are drawn in the order of memory, so they are drawn in the stock layout."""
+    if not 0 <= p < 1 or (inplace and not ledger.may_overwrite(inputs)):
+        return NotImplemented
+    if not training or p == 0:
+        return inputs
+    ones = torch.ones_like(inputs, memory_format=_stock_format(ledger, inputs))
+    factors = func(ones, p, True, inplace)
+    return _arithmetic(ledger, Tensor.mul_ if inplace else Tensor.mul, inputs, factors)
+
+
+def _stock_format(ledger: Ledger, tensor: Tensor) -> torch.memory_format:
+    return torch.channels_last if ledger.is_channels_last(tensor) else torch.contiguous_format
+
+
+def _spellings(names: str, suffix: str = "") -> set[Function]:
+    """Each operation as a function of torch, as one of torch.nn.functional, and as a method."""
+    homes = (torch, functional, Tensor)
+    found = (getattr(home, name + suffix, None) for home in homes for name in names.split())
+    return {each for each in found if each is not None}
+
+
+_ACTIVATIONS = (
+    "relu relu6 leaky_relu elu gelu silu mish hardswish hardsigmoid hardtanh sigmoid tanh clamp"
+)
+_ARITHMETIC = "add sub mul div"
+_IN_PLACE = _spellings(f"{_ACTIVATIONS} {_ARITHMETIC}", "_")
+_RELUS = _spellings("relu relu_")
+
+RULES: dict[Function, Function] = {
+    **dict.fromkeys(_spellings(_ACTIVATIONS) | _spellings(_ACTIVATIONS, "_"), _elementwise),
+    **dict.fromkeys(_spellings(_ARITHMETIC) | _spellings(_ARITHMETIC, "_"), _arithmetic),
+    **dict.fromkeys(_spellings("conv2d conv_transpose2d avg_pool2d group_norm"), _on_a_copy),
+    **dict.fromkeys(_spellings("mean"), _mean),
+    functional.batch_norm: _batch_norm,
+    functional.max_pool2d: _max_pool,
+    functional.adaptive_avg_pool2d: _adaptive_mean,
+    functional.dropout: _dropout,
+}
+#: Questions about a tensor whose answers do not depend on its layout.
+QUESTIONS: set[Function] = {
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__),
+    *(
+        getattr(Tensor, name).__get__
+        for name in ("shape", "ndim", "dtype", "device", "is_cuda", "requires_grad")
+    ),
+}

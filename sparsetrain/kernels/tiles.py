@@ -1,0 +1,158 @@
+"""Copying a tile of activations to and from a panel.
+
+A tile is 64 pairs of a pixel and an example, its lanes. A panel holds them as one run of 64 floats
+for each channel, so one product kernel serves every batch size and both layouts.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sparsetrain.kernels.compiler import helper
+from sparsetrain.kernels.simd import (
+    FLOAT_BYTES,
+    copy_first,
+    eight_rows,
+    load,
+    store,
+    transpose8,
+    zeros,
+)
+from sparsetrain.kernels.windows import OUTSIDE, Route
+
+Array = Any
+LANES = 64
+RUN_BYTES = LANES * FLOAT_BYTES
+OWN_PIXEL = -1
+
+
+class Operand(NamedTuple):
+    """Activations in memory. The steps are in bytes, and an address of 0 means that there are none.
+
+    Either the channels or the examples lie side by side.
+    """
+
+    address: int
+    channels: int
+    pixel_step: int
+    channel_step: int
+    example_step: int
+
+
+ABSENT = Operand(0, 0, 0, 0, 0)
+
+
+class Tile(NamedTuple):
+    """A tile's pieces. Each is some neighbouring examples of one pixel."""
+
+    pixels: Array
+    examples: Array
+    widths: Array
+    addresses: Array
+
+
+@helper
+def empty_tile() -> Tile:
+    fields = np.empty((4, LANES), np.int64)
+    return Tile(fields[0], fields[1], fields[2], fields[3])
+
+
+@helper
+def cut(tile: Tile, number: int, route: Route, batch: int, operand: Operand) -> int:
+    """Make `tile` the one of this number, and return how many pieces it has."""
+    place, example = divmod(number * LANES, batch)
+    widest = 1 if operand.channel_step == FLOAT_BYTES else LANES
+    lane = pieces = 0
+    while lane < LANES:
+        width = min(widest, batch - example, LANES - lane)
+        tile.pixels[pieces] = route.order[place] if place < len(route.order) else OUTSIDE
+        tile.examples[pieces], tile.widths[pieces] = example, width
+        lane, example, pieces = lane + width, example + width, pieces + 1
+        if example == batch:
+            place, example = place + 1, 0
+    return pieces
+
+
+@helper
+def locate(
+    tile: Tile, pieces: int, route: Route, tap: int, operand: Operand, channel: int, spare: int
+) -> bool:
+    """Find where each piece lies, seen through a tap. Returns whether any lies in the operand.
+
+    Padding, and lanes beyond the last pixel, get the address `spare`.
+    """
+    start, is_inside = operand.address + channel * operand.channel_step, False
+    for piece in range(pieces):
+        pixel = tile.pixels[piece]
+        if pixel != OUTSIDE and tap != OWN_PIXEL:
+            pixel = route.table[pixel, tap]
+        offset = pixel * operand.pixel_step + tile.examples[piece] * operand.example_step
+        tile.addresses[piece] = spare if pixel == OUTSIDE else start + offset
+        is_inside |= pixel != OUTSIDE
+    return is_inside
+
+
+@helper
+def move(
+    tile: Tile, pieces: int, step: int, spare: int, panel: int, channels: int, inward: bool
+) -> None:
+    """Copy the located pieces into the panel or out of it. `step` leads to their next channel."""
+    if step == FLOAT_BYTES:
+        _transpose(tile.addresses, panel, channels, inward)
+        return
+    for piece in range(pieces):
+        address, width = tile.addresses[piece], tile.widths[piece]
+        pitch = 0 if address == spare else step
+        if inward:
+            _copy(address, pitch, panel, RUN_BYTES, channels, width)
+        else:
+            _copy(panel, RUN_BYTES, address, pitch, channels, width)
+        panel += width * FLOAT_BYTES
+
+
+@helper
+def _copy(
+    source: int, source_step: int, target: int, target_step: int, rows: int, width: int
+) -> None:
+    for row in range(rows):
+        read, write = source + row * source_step, target + row * target_step
+        if width == LANES:
+            store(write, load(read, zeros(64)))
+            continue
+        done = 0
+        if width & 32:
+            store(write, load(read, zeros(32)))
+            done = 32 * FLOAT_BYTES
+        if width & 16:
+            store(write + done, load(read + done, zeros(16)))
+            done += 16 * FLOAT_BYTES
+        if width & 15:
+            copy_first(read + done, write + done, width & 15)
+
+
+@helper
+def _transpose(lanes: Array, panel: int, channels: int, inward: bool) -> None:
+    whole = channels - channels % 8
+    for first in range(0, LANES, 8):
+        for channel in range(0, whole, 8):
+            at = channel * FLOAT_BYTES
+            outer = (
+                lanes[first] + at,
+                lanes[first + 1] + at,
+                lanes[first + 2] + at,
+                lanes[first + 3] + at,
+                lanes[first + 4] + at,
+                lanes[first + 5] + at,
+                lanes[first + 6] + at,
+                lanes[first + 7] + at,
+            )
+            inner = eight_rows(panel + channel * RUN_BYTES + first * FLOAT_BYTES, RUN_BYTES)
+            if inward:
+                transpose8(outer, inner)
+            else:
+                transpose8(inner, outer)
+    for channel in range(whole, channels):
+        for lane in range(LANES):
+            outside = lanes[lane] + channel * FLOAT_BYTES
+            inside = panel + channel * RUN_BYTES + lane * FLOAT_BYTES
+            store(inside if inward else outside, load(outside if inward else inside, zeros(1)))
