@@ -157,8 +157,9 @@ def _input_gradient(
 
 @loops
 def _moments_part(values: Array, guess: Array, sums: Array) -> None:
+    """The sums go backwards, to start with what the pass before has left in the cache."""
     sums[:] = 0
-    for pixel in range(values.shape[0]):
+    for pixel in range(len(values) - 1, -1, -1):
         for channel in range(values.shape[1]):
             first = second = np.float32(0)
             for example in range(values.shape[2]):
@@ -185,7 +186,7 @@ def _gradient_sums_part(
     values: Array, incoming: Array, affine: Array, floor: Any, sums: Array
 ) -> None:
     sums[:] = 0
-    for pixel in range(values.shape[0]):
+    for pixel in range(len(values) - 1, -1, -1):
         for channel in range(values.shape[1]):
             mean, scale, shift = affine[0, channel], affine[1, channel], affine[2, channel]
             total = correlation = np.float32(0)

@@ -41,10 +41,17 @@ def _compiler(**options: Any) -> Callable[[Kernel], Kernel]:
     return compile_on_first_call
 
 
-helper = _compiler()
+# Only other kernels call these, so they need no entry from Python, which is slow to compile.
+_INNER = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+#: For functions that make or return an array.
+allocating = _compiler(**_INNER, _nrt=True)
+#: These do not count references to their arrays, which threads would fight over at every call.
+helper = _compiler(**_INNER, _nrt=False)
+#: For what is called so often that passing its tuples of arrays would show.
+inlined = _compiler(**_INNER, _nrt=False, forceinline=True)
 #: For loops that LLVM vectorises by itself. Sums may be reordered, but always in the same way.
-loops = _compiler(fastmath={"reassoc", "contract"})
-threaded = _compiler(parallel=True)
+loops = _compiler(**_INNER, _nrt=False, fastmath={"reassoc", "contract"})
+threaded = _compiler(parallel=True, no_cfunc_wrapper=True)
 
 
 class _Process:

@@ -11,35 +11,38 @@ from sparsetrain.kernels.layout import SMALLEST_BATCH_LAST
 from sparsetrain.kernels.linear import MOST_ONE_BY_ONE
 from sparsetrain.kernels.tiles import LANES
 
-_PRODUCT = 2.2
-_PRODUCT_OF_ONE = 24  # A single example fills no vector.
-_COPY = 6  # To bring one activation into a panel or out of it.
-_TRANSPOSE = 16  # The same, where channels lie side by side.
-_RELAYOUT = 30
-_GATHER = 160  # For each kept weight in training: to gather it, and to scatter its gradient.
+_PRODUCT = 1.7
+_PRODUCT_OF_ONE = 32  # A single example fills no vector.
+_FIND = 5  # For each channel and tap: to find its activations, and to fetch them.
+_TRANSPOSE = 18  # The same, where channels lie side by side.
+_RELAYOUT = 60
+_GATHER = 300  # For each kept weight in training: to gather it, and to scatter its gradient.
 _READ_DENSE = 14  # For each weight of the dense kernel, which must come from memory.
-_CALL = 1e6
+_CALL = 3e6
 
 
 def linear_wins(index: SparseWeight, batch: int, is_training: bool) -> bool:
     if batch <= MOST_ONE_BY_ONE and not is_training:
-        sparse = index.kept * batch * _PRODUCT_OF_ONE + _CALL
+        sparse = index.kept * batch * _PRODUCT_OF_ONE + _CALL / 2
     else:
         sparse = _in_tiles(index, batch, _TRANSPOSE, is_training)
-    return sparse < index.mask.numel() * (batch + _READ_DENSE)
+    return sparse < _dense(index, batch, is_training)
 
 
 def convolution_wins(
     index: SparseWeight, batch: int, pixels: int, relayouts: int, is_training: bool
 ) -> bool:
     """`relayouts` is how many more activations change layout for the sparse kernel."""
-    move = _TRANSPOSE if batch < SMALLEST_BATCH_LAST else _COPY
-    sparse = _in_tiles(index, batch * pixels, move, is_training) + _RELAYOUT * relayouts
-    return sparse < index.mask.numel() * (batch * pixels + _READ_DENSE)
+    if batch < SMALLEST_BATCH_LAST:  # There, the kernels' layout is a stock one.
+        sparse = _in_tiles(index, batch * pixels, _TRANSPOSE, is_training)
+        sparse += _RELAYOUT * max(relayouts, 0)
+    else:
+        sparse = _in_tiles(index, batch * pixels, _FIND, is_training) + _RELAYOUT * relayouts
+    return sparse < _dense(index, batch * pixels, is_training)
 
 
 def may_win(index: SparseWeight) -> bool:
-    """Whether it could be a model's first sparse convolution, on the most favourable input."""
+    """Whether a convolution wins on the most favourable input, with no change of layout."""
     return convolution_wins(index, 1 << 10, 1 << 20, 0, is_training=False)
 
 
@@ -53,8 +56,9 @@ def usually_wins(index: SparseWeight) -> bool:
 def _in_tiles(index: SparseWeight, lanes: int, move: float, is_training: bool) -> float:
     moved = index.inputs * math.prod(index.window.kernel) + index.outputs
     for_each_lane = index.kept * _PRODUCT + moved * move
-    return (
-        for_each_lane * LANES * math.ceil(lanes / LANES)
-        + is_training * index.kept * _GATHER
-        + _CALL
-    )
+    for_each_call = index.kept * _GATHER + 2 * _CALL if is_training else _CALL
+    return for_each_lane * LANES * math.ceil(lanes / LANES) + for_each_call
+
+
+def _dense(index: SparseWeight, lanes: int, is_training: bool) -> float:
+    return index.size * (lanes + _READ_DENSE * (2 if is_training else 1))

@@ -35,8 +35,10 @@ def needs_stock_operations() -> bool:
 
 
 class Flow(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, is_mostly_sparse: bool = True) -> None:
+        """`is_mostly_sparse` says whether most of the model's convolutions suit the kernels."""
         super().__init__()
+        self.is_mostly_sparse = is_mostly_sparse
         self.ledger = Ledger()
         self._needs_gradients = torch.is_grad_enabled()
 

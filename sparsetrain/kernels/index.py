@@ -39,6 +39,7 @@ class SparseWeight:
         self.outputs, self.inputs = self._as_rows.shape[0], self._as_rows.shape[1] * groups
         self.flat_window = [side for pair in window for side in pair]
         self._flat_mask = self.mask.as_strided([mask.numel()], [1]).numpy()
+        self.size = mask.numel()
         self.kept = int(np.count_nonzero(self._flat_mask))
         self._resting_values: dict[int, Memo[Array]] = {}
         self._latest_gradient: TensorWeakRef | None = None

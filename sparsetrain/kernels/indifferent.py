@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sparsetrain.kernels.batch_norm import BatchNorm, fold_relu
+from sparsetrain.kernels.elementwise import Relu, Sum
 from sparsetrain.kernels.layout import SMALLEST_BATCH_LAST, entered, is_plain_float
 from sparsetrain.kernels.ledger import Ledger
 from sparsetrain.kernels.pooling import MOST_TAPS, MaxPool
@@ -37,7 +38,28 @@ def _elementwise(ledger: Ledger, func: Function, inputs: Tensor, *args: Any, **k
         return ledger.adopt(result, ledger.is_channels_last(inputs))
     if not ledger.may_overwrite(inputs):
         return NotImplemented
-    return inputs if func in _RELUS and fold_relu(inputs) else func(inputs, *args, **kwargs)
+    return func(inputs, *args, **kwargs)
+
+
+def _relu(ledger: Ledger, func: Function, inputs: Tensor, inplace: bool = False) -> Any:
+    in_place = inplace or func in _IN_PLACE
+    if len(inputs) < SMALLEST_BATCH_LAST:
+        return _elementwise(ledger, Tensor.relu_ if in_place else Tensor.relu, inputs)
+    if not in_place:  # It saves only its output, so the input need not be lent.
+        return ledger.adopt(Relu.apply(inputs, False), ledger.is_channels_last(inputs))
+    if not ledger.may_overwrite(inputs):
+        return NotImplemented
+    return inputs if fold_relu(inputs) else Relu.apply(inputs, True)
+
+
+def _sum(ledger: Ledger, func: Function, first: Any, *args: Any, **kwargs: Any) -> Any:
+    """Of two unsettled tensors. It saves neither, so they need not be lent."""
+    second = args[0] if len(args) == 1 and not kwargs else None
+    if not (ledger.holds(first) and ledger.holds(second) and first.shape == args[0].shape):
+        return _arithmetic(ledger, func, first, *args, **kwargs)
+    if func not in _IN_PLACE:
+        return ledger.adopt(Sum.apply(first, second), ledger.is_channels_last(first))
+    return func(first, second) if ledger.may_overwrite(first) else NotImplemented
 
 
 def _arithmetic(ledger: Ledger, func: Function, first: Any, *args: Any, **kwargs: Any) -> Any:
@@ -203,15 +225,16 @@ def _spellings(names: str, suffix: str = "") -> set[Function]:
 
 
 _ACTIVATIONS = (
-    "relu relu6 leaky_relu elu gelu silu mish hardswish hardsigmoid hardtanh sigmoid tanh clamp"
+    "relu6 leaky_relu elu gelu silu mish hardswish hardsigmoid hardtanh sigmoid tanh clamp"
 )
 _ARITHMETIC = "add sub mul div"
-_IN_PLACE = _spellings(f"{_ACTIVATIONS} {_ARITHMETIC}", "_")
-_RELUS = _spellings("relu relu_")
+_IN_PLACE = _spellings(f"relu {_ACTIVATIONS} {_ARITHMETIC}", "_")
 
 RULES: dict[Function, Function] = {
     **dict.fromkeys(_spellings(_ACTIVATIONS) | _spellings(_ACTIVATIONS, "_"), _elementwise),
     **dict.fromkeys(_spellings(_ARITHMETIC) | _spellings(_ARITHMETIC, "_"), _arithmetic),
+    **dict.fromkeys(_spellings("relu relu_"), _relu),
+    **dict.fromkeys(_spellings("add add_"), _sum),
     **dict.fromkeys(_spellings("conv2d conv_transpose2d avg_pool2d group_norm"), _on_a_copy),
     **dict.fromkeys(_spellings("mean"), _mean),
     functional.batch_norm: _batch_norm,

@@ -103,12 +103,10 @@ def sparse_conv2d(
     if flow is not None and not is_unsettled:
         flow.ledger.settle(inputs)
 
-    # Leaving the layout costs twice, since a later layer has to come back.
-    relayouts = (
-        -2 * inputs.numel() if is_unsettled else inputs.numel() * (not in_kernel_layout(inputs))
-    )
-    if ledger is None:
-        relayouts += batch * index.outputs * height * width
+    relayouts = -inputs.numel() if is_unsettled else inputs.numel() * (not in_kernel_layout(inputs))
+    # The output has to change layout if the next layer takes the other kind of kernel.
+    is_next_sparse = ledger is not None and flow is not None and flow.is_mostly_sparse
+    relayouts += batch * index.outputs * height * width * (-1 if is_next_sparse else 1)
     if not costs.convolution_wins(index, batch, height * width, relayouts, torch.is_grad_enabled()):
         return None
 

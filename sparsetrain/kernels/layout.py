@@ -5,6 +5,7 @@ then fill their vectors with pixels.
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -25,11 +26,16 @@ def is_plain_float(tensor: Tensor) -> bool:
 
 
 def is_batch_last(tensor: Tensor) -> bool:
-    return tensor.dim() == 4 and tensor.permute(2, 3, 1, 0).is_contiguous()
+    return tensor.dim() == 4 and _is_batch_last(tensor.shape, tensor.stride())
+
+
+@lru_cache(maxsize=1024)
+def _is_batch_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    return torch.empty_strided(shape, strides, device="meta").permute(2, 3, 1, 0).is_contiguous()
 
 
 def in_kernel_layout(tensor: Tensor) -> bool:
-    if len(tensor) < SMALLEST_BATCH_LAST:
+    if tensor.shape[0] < SMALLEST_BATCH_LAST:
         return tensor.is_contiguous(memory_format=torch.channels_last)
     return is_batch_last(tensor)
 
@@ -54,8 +60,13 @@ def empty_in_kernel_layout(shape: Sequence[int]) -> Tensor:
 
 def as_operand(tensor: Tensor) -> Operand:
     """Of a tensor in the kernels' layout."""
-    example, channel, _, pixel = (FLOAT_BYTES * each for each in kernel_strides(tensor.shape))
-    return Operand(tensor.data_ptr(), tensor.shape[1], pixel, channel, example)
+    return Operand(tensor.data_ptr(), *_operand_fields(tensor.shape))
+
+
+@lru_cache(maxsize=1024)
+def _operand_fields(shape: Sequence[int]) -> tuple[int, int, int, int]:
+    example, channel, _, pixel = (FLOAT_BYTES * each for each in kernel_strides(shape))
+    return shape[1], pixel, channel, example
 
 
 def as_array(tensor: Tensor) -> Any:
@@ -111,7 +122,7 @@ def entered(tensor: Tensor, channels_last: bool) -> Tensor:
 
 def left(tensor: Tensor, channels_last: bool) -> Tensor:
     """In a stock layout. Its gradient returns in that of the kernels."""
-    if len(tensor) < SMALLEST_BATCH_LAST and channels_last:
+    if tensor.shape[0] < SMALLEST_BATCH_LAST and channels_last:
         return tensor
     result: Tensor = _Relayout.apply(tensor, channels_last, False)
     return result

@@ -14,14 +14,11 @@ from sparsetrain.kernels.windows import Window
 
 Array = Any
 BAND = 128
-#: Activations are copied into a panel only if each is then used this often. Others stay in place.
-FEWEST_USES_TO_COPY = 6
 #: The most columns that a 16-bit slot can tell apart.
 WIDEST_BLOCK = 1 << 16
 _COLUMNS_IN_CACHE = 96  # They take 24 KiB.
-_COLUMNS_IN_PLACE = 192
 #: Each span loads and stores its row's totals, which shorter ones do not pay for.
-_SHORTEST_MEAN_SPAN = 8
+_SHORTEST_MEAN_SPAN = 12
 
 
 class Entries(NamedTuple):
@@ -52,9 +49,8 @@ class SparseRows(NamedTuple):
 
 
 def block_width(kept: int, rows: int, columns: int) -> int:
-    in_cache = _COLUMNS_IN_CACHE if kept >= FEWEST_USES_TO_COPY * columns else _COLUMNS_IN_PLACE
     for_long_spans = _SHORTEST_MEAN_SPAN * rows * columns // max(kept, 1)
-    return min(max(in_cache, for_long_spans), WIDEST_BLOCK)
+    return min(max(_COLUMNS_IN_CACHE, for_long_spans), WIDEST_BLOCK)
 
 
 def sparse_rows(

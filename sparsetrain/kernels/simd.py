@@ -12,12 +12,13 @@ from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, models, register_model
 
-from sparsetrain.kernels.compiler import Kernel, helper
+from sparsetrain.kernels.compiler import Kernel, allocating
 
 FLOAT_BYTES = 4
+CACHE_LINE = 64
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 _FEATURES = numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()
-_REGISTER_LANES = 16 if "+avx512f" in _FEATURES else 8
+REGISTER_LANES = 16 if "+avx512f" in _FEATURES else 8
 _typed: Callable[[Kernel], Kernel] = intrinsic
 
 
@@ -70,13 +71,13 @@ def _pointer(_context: Any, address: Any) -> Any:
     return types.CPointer(types.float32)(types.int64), emit
 
 
-@helper
+@allocating
 def floats_at(address: int, count: int) -> Any:
     """A tensor's memory as an array. Its address crosses from Python faster than an array does."""
     return numba.carray(_pointer(address), count)
 
 
-@helper
+@allocating
 def share(array: Any, part: int, parts: int) -> Any:
     return array[len(array) * part // parts : len(array) * (part + 1) // parts]
 
@@ -148,7 +149,7 @@ def add(_context: Any, first: Any, second: Any) -> Any:
 @_typed
 def partial_dot(_context: Any, first: Any, second: Any) -> Any:
     """One register of products, whose lanes add up to the dot product."""
-    width = _REGISTER_LANES
+    width = REGISTER_LANES
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         total = builder.fmul(*(_slice(builder, each, 0, width) for each in args))
@@ -201,34 +202,40 @@ def copy_first(_context: Any, source: Any, target: Any, count: Any) -> Any:
     return types.void(types.int64, types.int64, types.int64), emit
 
 
-@helper
-def eight_rows(start: int, step: int) -> Any:
-    return (
-        start,
-        start + step,
-        start + 2 * step,
-        start + 3 * step,
-        start + 4 * step,
-        start + 5 * step,
-        start + 6 * step,
-        start + 7 * step,
-    )
+def _transposed(builder: Any, reads: list[Any], writes: list[Any]) -> None:
+    side = len(reads)
+    rows = [_load(builder, address, ir.VectorType(_FLOAT, side)) for address in reads]
+    gap = side
+    while gap := gap // 2:  # Swap ever smaller blocks across the diagonal.
+        left = [side + lane - gap if lane & gap else lane for lane in range(side)]
+        for upper in (index for index in range(side) if not index & gap):
+            pair = rows[upper], rows[upper + gap]
+            rows[upper] = _shuffle(builder, *pair, left)
+            rows[upper + gap] = _shuffle(builder, *pair, [lane + gap for lane in left])
+    for address, values in zip(writes, rows, strict=True):
+        _store(builder, address, values)
 
 
 @_typed
-def transpose8(_context: Any, sources: Any, targets: Any) -> Any:
-    """Transpose an 8×8 block. Each argument is a tuple of its rows' addresses."""
+def transpose_square(_context: Any, sources: Any, targets: Any) -> Any:
+    """Transpose a square whose side is one register. Each argument is a tuple for `_rows_at`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        reads, writes = (cgutils.unpack_tuple(builder, each) for each in args)
-        rows = [_load(builder, address, ir.VectorType(_FLOAT, 8)) for address in reads]
-        for gap in (4, 2, 1):  # Swap ever smaller blocks across the diagonal.
-            for upper in (index for index in range(8) if not index & gap):
-                pair = rows[upper], rows[upper + gap]
-                left = [8 + lane - gap if lane & gap else lane for lane in range(8)]
-                rows[upper] = _shuffle(builder, *pair, left)
-                rows[upper + gap] = _shuffle(builder, *pair, [lane + gap for lane in left])
-        for address, values in zip(writes, rows, strict=True):
-            _store(builder, address, values)
+        reads, writes = (
+            _rows_at(context, builder, *each) for each in zip(signature.args, args, strict=True)
+        )
+        _transposed(builder, reads, writes)
 
     return types.void(sources, targets), emit
+
+
+def _rows_at(context: Any, builder: Any, kind: Any, rows: Any) -> list[Any]:
+    """Of (address, step), or of (array of addresses, first index, offset to add to each)."""
+    fields, word = cgutils.unpack_tuple(builder, rows), ir.IntType(64)
+    if len(fields) == 2:
+        start, step = fields
+        return [builder.add(start, builder.mul(step, word(n))) for n in range(REGISTER_LANES)]
+    array, first, offset = fields
+    table = context.make_array(kind[0])(context, builder, array).data
+    places = (builder.gep(table, [builder.add(first, word(n))]) for n in range(REGISTER_LANES))
+    return [builder.add(builder.load(place), offset) for place in places]

@@ -6,16 +6,14 @@ for each channel, so one product kernel serves every batch size and both layouts
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from sparsetrain.kernels.compiler import helper
+from sparsetrain.kernels.compiler import helper, inlined
 from sparsetrain.kernels.simd import (
     FLOAT_BYTES,
+    REGISTER_LANES,
     copy_first,
-    eight_rows,
     load,
     store,
-    transpose8,
+    transpose_square,
     zeros,
 )
 from sparsetrain.kernels.windows import OUTSIDE, Route
@@ -52,12 +50,6 @@ class Tile(NamedTuple):
 
 
 @helper
-def empty_tile() -> Tile:
-    fields = np.empty((4, LANES), np.int64)
-    return Tile(fields[0], fields[1], fields[2], fields[3])
-
-
-@helper
 def cut(tile: Tile, number: int, route: Route, batch: int, operand: Operand) -> int:
     """Make `tile` the one of this number, and return how many pieces it has."""
     place, example = divmod(number * LANES, batch)
@@ -73,7 +65,7 @@ def cut(tile: Tile, number: int, route: Route, batch: int, operand: Operand) -> 
     return pieces
 
 
-@helper
+@inlined
 def locate(
     tile: Tile, pieces: int, route: Route, tap: int, operand: Operand, channel: int, spare: int
 ) -> bool:
@@ -132,25 +124,15 @@ def _copy(
 
 @helper
 def _transpose(lanes: Array, panel: int, channels: int, inward: bool) -> None:
-    whole = channels - channels % 8
-    for first in range(0, LANES, 8):
-        for channel in range(0, whole, 8):
-            at = channel * FLOAT_BYTES
-            outer = (
-                lanes[first] + at,
-                lanes[first + 1] + at,
-                lanes[first + 2] + at,
-                lanes[first + 3] + at,
-                lanes[first + 4] + at,
-                lanes[first + 5] + at,
-                lanes[first + 6] + at,
-                lanes[first + 7] + at,
-            )
-            inner = eight_rows(panel + channel * RUN_BYTES + first * FLOAT_BYTES, RUN_BYTES)
+    whole = channels - channels % REGISTER_LANES
+    for first in range(0, LANES, REGISTER_LANES):
+        for channel in range(0, whole, REGISTER_LANES):
+            outer = lanes, first, channel * FLOAT_BYTES
+            inner = panel + channel * RUN_BYTES + first * FLOAT_BYTES, RUN_BYTES
             if inward:
-                transpose8(outer, inner)
+                transpose_square(outer, inner)
             else:
-                transpose8(inner, outer)
+                transpose_square(inner, outer)
     for channel in range(whole, channels):
         for lane in range(LANES):
             outside = lanes[lane] + channel * FLOAT_BYTES

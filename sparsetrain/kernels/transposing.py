@@ -6,7 +6,14 @@ import numpy as np
 from torch import Tensor
 
 from sparsetrain.kernels.compiler import helper, prange, thread_count, threaded
-from sparsetrain.kernels.simd import FLOAT_BYTES, eight_rows, load, store, transpose8, zeros
+from sparsetrain.kernels.simd import (
+    FLOAT_BYTES,
+    REGISTER_LANES,
+    load,
+    store,
+    transpose_square,
+    zeros,
+)
 
 _TILE = 16  # A cache line of floats.
 
@@ -60,12 +67,12 @@ def _transpose_part(
         start = source + (matrix * source_steps.matrix + left) * FLOAT_BYTES + top * source_row
         end = target + (matrix * target_steps.matrix + top) * FLOAT_BYTES + left * target_row
         height, width = min(_TILE, rows - top), min(_TILE, columns - left)
-        block = 8 if height % 8 == 0 and width % 8 == 0 else 1
+        block = 1 if height % REGISTER_LANES or width % REGISTER_LANES else REGISTER_LANES
         for row in range(0, height, block):
             for column in range(0, width, block):
                 read = start + row * source_row + column * FLOAT_BYTES
                 write = end + column * target_row + row * FLOAT_BYTES
-                if block == 8:
-                    transpose8(eight_rows(read, source_row), eight_rows(write, target_row))
+                if block > 1:
+                    transpose_square((read, source_row), (write, target_row))
                 else:
                     store(write, load(read, zeros(1)))

@@ -16,11 +16,16 @@ class Window(NamedTuple):
     dilation: Pair = (1, 1)
 
     def output_size(self, size: Pair) -> Pair:
-        height, width = (
-            (side + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
-            for side, kernel, stride, padding, dilation in zip(size, *self, strict=True)
-        )
-        return height, width
+        return _output_size(self, size)
+
+
+@lru_cache(maxsize=1024)
+def _output_size(window: Window, size: Pair) -> Pair:
+    height, width = (
+        (side + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
+        for side, kernel, stride, padding, dilation in zip(size, *window, strict=True)
+    )
+    return height, width
 
 
 @lru_cache(maxsize=256)

@@ -154,21 +154,24 @@ class _FlowingForward(ForwardWrapper):
         self.convolutions = convolutions
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not self._should_flow():
+        if torch.compiler.is_compiling() or not (share := self._share_that_may_win()):
             return self.inner(*args, **kwargs)
-        with Flow() as flow:
+        with Flow(is_mostly_sparse=share > 0.5) as flow:
             output = self.inner(*args, **kwargs)
         if not flow.ledger.is_empty():
             for leaf in leaves_of(output):  # One may be an alias that the Flow has never seen.
                 flow.ledger.settle(leaf)
         return output
 
-    def _should_flow(self) -> bool:
+    def _share_that_may_win(self) -> float:
+        """Of the convolutions, and 0 where a Flow cannot be used."""
         if function_modes() or needs_stock_operations():
-            return False
+            return 0
         indices = (kernel.index() for kernel in self.convolutions)
-        may_win = any(index is not None and costs.may_win(index) for index in indices)
-        return may_win and not _has_opaque_part(self.model)
+        winners = sum(index is not None and costs.may_win(index) for index in indices)
+        return (
+            winners / len(self.convolutions) if winners and not _has_opaque_part(self.model) else 0
+        )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_FlowingForward":
         """A copy of the model has no kernels, so its wrapper only passes calls on."""

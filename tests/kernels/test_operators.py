@@ -241,3 +241,8 @@ def test_the_operators_pass_torchs_own_checks():
             operator.default, arguments, test_utils=("test_schema", "test_faketensor")
         )
         assert set(checks.values()) == {"SUCCESS"}
+
+
+def test_an_in_place_relu_joins_the_batch_norm_before_it():
+    normalise = in_flow(lambda x: functional.batch_norm(x, None, None, training=True).relu_())
+    assert normalise(torch.randn(16, 2, 2, 2, requires_grad=True)).grad_fn.is_rectified

@@ -65,7 +65,8 @@ def then(_effect, result):
 
 
 def with_gradient_hook(net, a, _):
-    if a.requires_grad:
+    # Reading `grad_fn` renews that of a view that was written to. PyTorch crashes on a stale one.
+    if a.grad_fn is not None:
         a.register_hook(lambda gradient: then(net.note(gradient.clone()), gradient * 0.5))
     return a
 
