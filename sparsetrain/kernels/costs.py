@@ -14,11 +14,12 @@ from sparsetrain.kernels.tiles import LANES
 _PRODUCT = 1.7
 _PRODUCT_OF_ONE = 32  # A single example fills no vector.
 _FIND = 5  # For each channel and tap: to find its activations, and to fetch them.
-_TRANSPOSE = 18  # The same, where channels lie side by side.
+_COPY = 9  # The same, where a tile is copied together from several pixels.
+_TRANSPOSE = 18  # The same, where channels lie side by side or the pieces fill no vector.
 _RELAYOUT = 60
 _GATHER = 300  # For each kept weight in training: to gather it, and to scatter its gradient.
 _READ_DENSE = 14  # For each weight of the dense kernel, which must come from memory.
-_CALL = 3e6
+_CALL = 8e6  # The Python around one pass of a kernel.
 
 
 def linear_wins(index: SparseWeight, batch: int, is_training: bool) -> bool:
@@ -33,11 +34,13 @@ def convolution_wins(
     index: SparseWeight, batch: int, pixels: int, relayouts: int, is_training: bool
 ) -> bool:
     """`relayouts` is how many more activations change layout for the sparse kernel."""
-    if batch < SMALLEST_BATCH_LAST:  # There, the kernels' layout is a stock one.
-        sparse = _in_tiles(index, batch * pixels, _TRANSPOSE, is_training)
-        sparse += _RELAYOUT * max(relayouts, 0)
+    if batch % SMALLEST_BATCH_LAST:  # Then less is gained by staying in the layout.
+        move, relayouts = _TRANSPOSE, max(relayouts, relayouts // 4)
     else:
-        sparse = _in_tiles(index, batch * pixels, _FIND, is_training) + _RELAYOUT * relayouts
+        move = _COPY if batch % LANES else _FIND
+    sparse = _in_tiles(index, batch * pixels, move, is_training) + _RELAYOUT * relayouts
+    # The normalisation and the activation that follow then run through Python too.
+    sparse += _CALL * (batch >= SMALLEST_BATCH_LAST) * (2 if is_training else 1)
     return sparse < _dense(index, batch * pixels, is_training)
 
 

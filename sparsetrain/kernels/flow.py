@@ -21,6 +21,8 @@ from sparsetrain.torch_internals import (
     without_function_modes,
 )
 
+STOCK_TYPES = (Tensor, torch.nn.Parameter)
+
 
 def needs_stock_operations() -> bool:
     """Whether something is at work that must see PyTorch's own operations, such as autocast."""
@@ -39,6 +41,8 @@ class Flow(TorchFunctionMode):
         """`is_mostly_sparse` says whether most of the model's convolutions suit the kernels."""
         super().__init__()
         self.is_mostly_sparse = is_mostly_sparse
+        self.is_idle = True
+        """Until a convolution gives a result in a layout that is not its own."""
         self.ledger = Ledger()
         self._needs_gradients = torch.is_grad_enabled()
 
@@ -81,7 +85,7 @@ class Flow(TorchFunctionMode):
         ledger, given = self.ledger, (*args, *kwargs.values())
         if "out" in kwargs or not any(map(ledger.holds, args[:2])):
             return False
-        if any(isinstance(each, Tensor) and type(each) not in _STOCK_TYPES for each in given):
+        if any(isinstance(each, Tensor) and type(each) not in STOCK_TYPES for each in given):
             return False
         for each in given:
             if not any(each is operand and ledger.holds(each) for operand in args[:2]):
@@ -94,9 +98,6 @@ class Flow(TorchFunctionMode):
         elif isinstance(nested, list | tuple | dict):
             for each in nested.values() if isinstance(nested, dict) else nested:
                 self.settle_within(each)
-
-
-_STOCK_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def _has_saved_tensor_hooks() -> bool:

@@ -9,7 +9,7 @@ from sparsetrain.errors import UsageError
 from sparsetrain.kernels import costs
 from sparsetrain.kernels.flow import Flow, needs_stock_operations
 from sparsetrain.kernels.index import SparseWeight
-from sparsetrain.kernels.layout import entered, in_kernel_layout, is_plain_float, left
+from sparsetrain.kernels.layout import entered, in_kernel_layout, is_plain_float, is_stock, left
 from sparsetrain.kernels.linear import linear
 from sparsetrain.kernels.operators import conv2d
 from sparsetrain.kernels.windows import Window
@@ -73,8 +73,8 @@ def sparse_linear(
     may_write: bool,
     flow: Flow | None,
 ) -> Tensor | None:
-    """The layer's output, or None if it should run dense."""
-    if not _suits_kernels(inputs, bias, index) or inputs.shape[-1:] != (index.inputs,):
+    """The layer's output, or None if it should run dense. The call must pass `suits_kernels`."""
+    if inputs.shape[-1:] != (index.inputs,):
         return None
     if not costs.linear_wins(index, inputs.numel() // index.inputs, torch.is_grad_enabled()):
         return None
@@ -92,7 +92,7 @@ def sparse_conv2d(
     flow: Flow | None,
 ) -> Tensor | None:
     """As `sparse_linear`. Outside an open Flow, the output has to be settled at once."""
-    if not _suits_kernels(inputs, bias, index) or inputs.dim() != 4:
+    if inputs.dim() != 4:
         return None
     batch, channels, *size = inputs.shape
     height, width = index.window.output_size((size[0], size[1]))
@@ -103,25 +103,25 @@ def sparse_conv2d(
     if flow is not None and not is_unsettled:
         flow.ledger.settle(inputs)
 
+    channels_last = looks_channels_last(weight) or (
+        ledger.is_channels_last(inputs) if ledger and is_unsettled else looks_channels_last(inputs)
+    )
     relayouts = -inputs.numel() if is_unsettled else inputs.numel() * (not in_kernel_layout(inputs))
-    # The output has to change layout if the next layer takes the other kind of kernel.
-    is_next_sparse = ledger is not None and flow is not None and flow.is_mostly_sparse
-    relayouts += batch * index.outputs * height * width * (-1 if is_next_sparse else 1)
+    gains_from_flow = not is_stock(batch, channels_last)
+    if gains_from_flow:  # The output changes layout if the next layer takes the other kernel.
+        is_next_sparse = ledger is not None and flow is not None and flow.is_mostly_sparse
+        relayouts += batch * index.outputs * height * width * (-1 if is_next_sparse else 1)
     if not costs.convolution_wins(index, batch, height * width, relayouts, torch.is_grad_enabled()):
         return None
 
-    channels_last = looks_channels_last(weight)
-    if ledger is not None and is_unsettled:
-        channels_last |= ledger.is_channels_last(inputs)
-        inputs = ledger.lend(inputs)
-    else:
-        channels_last |= looks_channels_last(inputs)
-        inputs = entered(inputs, channels_last)
+    if flow is not None and gains_from_flow:
+        flow.is_idle = False
+    inputs = ledger.lend(inputs) if ledger and is_unsettled else entered(inputs, channels_last)
     outputs = conv2d(inputs, weight, bias, index, may_write)
     return left(outputs, channels_last) if ledger is None else ledger.adopt(outputs, channels_last)
 
 
-def _suits_kernels(inputs: Tensor, bias: Tensor | None, index: SparseWeight) -> bool:
+def suits_kernels(inputs: Tensor, bias: Tensor | None, index: SparseWeight) -> bool:
     return (
         is_plain_float(inputs)
         and inputs.numel() > 0

@@ -34,6 +34,11 @@ def _is_batch_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return torch.empty_strided(shape, strides, device="meta").permute(2, 3, 1, 0).is_contiguous()
 
 
+def is_stock(batch: int, channels_last: bool) -> bool:
+    """Whether the kernels' layout is the very one that dense kernels would give."""
+    return channels_last and batch < SMALLEST_BATCH_LAST
+
+
 def in_kernel_layout(tensor: Tensor) -> bool:
     if tensor.shape[0] < SMALLEST_BATCH_LAST:
         return tensor.is_contiguous(memory_format=torch.channels_last)
@@ -98,7 +103,7 @@ def to_stock_layout(tensor: Tensor, channels_last: bool) -> Tensor:
     batch, channels, height, width = tensor.shape
     pixels = height * width
     example = channels * pixels
-    if batch < SMALLEST_BATCH_LAST and channels_last:
+    if is_stock(batch, channels_last):
         return tensor
     result = allocate(tensor.shape, _stock_strides(tensor.shape, channels_last))
     if batch < SMALLEST_BATCH_LAST:
@@ -122,7 +127,7 @@ def entered(tensor: Tensor, channels_last: bool) -> Tensor:
 
 def left(tensor: Tensor, channels_last: bool) -> Tensor:
     """In a stock layout. Its gradient returns in that of the kernels."""
-    if tensor.shape[0] < SMALLEST_BATCH_LAST and channels_last:
+    if is_stock(tensor.shape[0], channels_last):
         return tensor
     result: Tensor = _Relayout.apply(tensor, channels_last, False)
     return result

@@ -15,10 +15,10 @@ from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import TensorWeakRef
 
 from sparsetrain.kernels.layout import (
-    SMALLEST_BATCH_LAST,
     entered,
     gradient_for_kernels,
     gradient_for_others,
+    is_stock,
     left,
     to_stock_layout,
 )
@@ -46,7 +46,7 @@ class Ledger:
     def adopt(self, tensor: Tensor, channels_last: bool) -> Tensor:
         """Take a new result, which nobody else holds yet."""
         tensor = entered(tensor, channels_last)
-        if len(tensor) < SMALLEST_BATCH_LAST and channels_last:
+        if is_stock(len(tensor), channels_last):
             return tensor
         # With an axis of length 1 the stock layouts look alike, and only PyTorch knows which of
         # them each later operation would choose.

@@ -3,7 +3,7 @@
 import copy
 import functools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
@@ -11,9 +11,15 @@ from torch import Tensor, nn
 
 from sparsetrain.kernels import costs, updates
 from sparsetrain.kernels.compiler import can_run_kernels
-from sparsetrain.kernels.flow import Flow, needs_stock_operations
+from sparsetrain.kernels.flow import STOCK_TYPES, Flow, needs_stock_operations
 from sparsetrain.kernels.index import SparseWeight
-from sparsetrain.kernels.layers import SparseLayer, sparse_conv2d, sparse_linear, window_of
+from sparsetrain.kernels.layers import (
+    SparseLayer,
+    sparse_conv2d,
+    sparse_linear,
+    suits_kernels,
+    window_of,
+)
 from sparsetrain.kernels.memory import release_spare_memory
 from sparsetrain.kernels.windows import Window
 from sparsetrain.sparsity.layers.table import stock_class_of
@@ -39,10 +45,11 @@ class MaskedKernel:
 
     def __init__(self, module: nn.Module, mask: Mask, is_transposed: bool) -> None:
         self._module: Any = module
-        self._mask, self._layer = mask, SparseLayer(is_transposed)
+        self.mask, self._layer = mask, SparseLayer(is_transposed)
         self._is_convolution = isinstance(module, nn.Conv2d)
         self._chose_sparse: bool | None = None
         self._trains_sparse: bool | None = None
+        self._lost_call: Hashable = None
         weakref.finalize(self, release_spare_memory)
 
     def choice(self) -> str:
@@ -65,7 +72,7 @@ class MaskedKernel:
 
     def index(self) -> SparseWeight | None:
         """None if the kernels cannot take the layer as it is now."""
-        module, weight, mask = self._module, self._stored(), own_buffers(self._mask)["mask"]
+        module, weight, mask = self._module, self._stored(), own_buffers(self.mask)["mask"]
         window = window_of(module) if self._is_convolution else _ONE_TAP
         if (
             window is None
@@ -74,24 +81,41 @@ class MaskedKernel:
         ):
             return None
         groups = module.groups if self._is_convolution else 1
-        return self._layer.index(weight, mask, self._mask.revision(), window, groups)
+        return self._layer.index(weight, mask, self.mask.revision(), window, groups)
 
-    def output(self, inputs: Tensor, flow: Flow | None) -> Tensor | None:
+    def output(self, inputs: Tensor) -> Tensor | None:
         """None if the layer should run dense."""
-        mask, output, training = self._mask, None, torch.is_grad_enabled()
-        if not (training and mask.capture is not None and mask.capture.armed):
-            if not mask.editing and (index := self.index()) is not None:
-                run, weight = (
-                    sparse_conv2d if self._is_convolution else sparse_linear,
-                    self._stored(),
-                )
-                bias = self._module.bias
-                output = run(inputs, weight, bias, index, mask.can_hand_out(weight), flow)
+        modes = function_modes()
+        # A small layer could not afford to ask the cost rule at every call.
+        if not modes and self._lost_call == self._call(inputs):
+            return None
+        self._lost_call = None
+        # Someone else's mode may be there to change or to count the layer's operation.
+        if not all(isinstance(mode, Flow) for mode in modes):
+            return None
+        training, capture = torch.is_grad_enabled(), self.mask.capture
+        output = None
+        if not (training and capture is not None and capture.armed):
+            with without_function_modes():
+                output = self._if_it_wins(inputs, modes[-1] if modes else None)
             if training or self._trains_sparse is None:
                 self._chose_sparse = output is not None
         if training:
             self._trains_sparse = output is not None
         return output
+
+    def _if_it_wins(self, inputs: Tensor, flow: Flow | None) -> Tensor | None:
+        index, bias = None if self.mask.editing else self.index(), self._module.bias
+        if index is None or not suits_kernels(inputs, bias, index):
+            return None
+        run, weight = sparse_conv2d if self._is_convolution else sparse_linear, self._stored()
+        output = run(inputs, weight, bias, index, self.mask.can_hand_out(weight), flow)
+        if output is None and flow is None:
+            self._lost_call = self._call(inputs)
+        return output
+
+    def _call(self, inputs: Tensor) -> Hashable:
+        return inputs.is_nested or inputs.shape, torch.is_grad_enabled(), self.mask.revision()
 
     def _stored(self) -> Any:
         return own_parameters(_chain_of(self._module)).get("original")
@@ -124,25 +148,15 @@ def enable(model: nn.Module, masked: Iterable[tuple[Any, Mask]]) -> None:
 def _forward_of(stock: type[nn.Module]) -> Any:
     @functools.wraps(stock.forward)
     def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
-        output = None
-        if len(args) == 1 and not kwargs and not torch.compiler.is_compiling():
-            output = _on_kernel(module, args[0])
-        return stock.forward(module, *args, **kwargs) if output is None else output
+        if len(args) == 1 and type(args[0]) in STOCK_TYPES and not torch.compiler.is_compiling():
+            chain = _chain_of(module)
+            if chain is not None and len(links := own_modules(chain)) == 1 and not kwargs:
+                kernel = getattr(links["0"], "kernel", None)
+                if kernel is not None and (output := kernel.output(args[0])) is not None:
+                    return output
+        return stock.forward(module, *args, **kwargs)
 
     return forward
-
-
-def _on_kernel(module: nn.Module, inputs: Any) -> Tensor | None:
-    chain = _chain_of(module)
-    if chain is None or len(own_modules(chain)) != 1 or type(inputs) not in (Tensor, nn.Parameter):
-        return None
-    kernel, modes = getattr(own_modules(chain)["0"], "kernel", None), function_modes()
-    # Someone else's mode may be there to change or to count the layer's operation.
-    if kernel is None or not all(isinstance(mode, Flow) for mode in modes):
-        return None
-    with without_function_modes():
-        output: Tensor | None = kernel.output(inputs, modes[-1] if modes else None)
-    return output
 
 
 class _FlowingForward(ForwardWrapper):
@@ -152,26 +166,41 @@ class _FlowingForward(ForwardWrapper):
         super().__init__(model)
         functools.update_wrapper(self, model.forward, updated=())
         self.convolutions = convolutions
+        self._idle_call: Hashable = None
+        """The latest call, if a Flow did nothing for it but cost time."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not (share := self._share_that_may_win()):
+        if torch.compiler.is_compiling() or function_modes() or needs_stock_operations():
+            return self.inner(*args, **kwargs)
+        call = self._call((*args, *kwargs.values()))
+        if call == self._idle_call or not (share := self._share_that_may_win()):
+            self._idle_call = call
             return self.inner(*args, **kwargs)
         with Flow(is_mostly_sparse=share > 0.5) as flow:
             output = self.inner(*args, **kwargs)
+        self._idle_call = call if flow.is_idle else None
         if not flow.ledger.is_empty():
             for leaf in leaves_of(output):  # One may be an alias that the Flow has never seen.
                 flow.ledger.settle(leaf)
         return output
 
+    def _call(self, arguments: Iterable[Any]) -> Hashable:
+        """What decides whether any convolution wins."""
+        tensors = [each for each in arguments if type(each) is Tensor and not each.is_nested]
+        return (
+            tuple((each.shape, each.dtype, each.is_cpu) for each in tensors),
+            tuple(kernel.mask.revision() for kernel in self.convolutions),
+            torch.is_grad_enabled(),
+            self.model.training,
+        )
+
     def _share_that_may_win(self) -> float:
         """Of the convolutions, and 0 where a Flow cannot be used."""
-        if function_modes() or needs_stock_operations():
-            return 0
         indices = (kernel.index() for kernel in self.convolutions)
         winners = sum(index is not None and costs.may_win(index) for index in indices)
-        return (
-            winners / len(self.convolutions) if winners and not _has_opaque_part(self.model) else 0
-        )
+        if not winners or _has_opaque_part(self.model):
+            return 0
+        return winners / len(self.convolutions)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_FlowingForward":
         """A copy of the model has no kernels, so its wrapper only passes calls on."""
