@@ -14,12 +14,14 @@ from sparsetrain.kernels.tiles import LANES
 _PRODUCT = 1.7
 _PRODUCT_OF_ONE = 32  # A single example fills no vector.
 _FIND = 5  # For each channel and tap: to find its activations, and to fetch them.
-_COPY = 9  # The same, where a tile is copied together from several pixels.
-_TRANSPOSE = 18  # The same, where channels lie side by side or the pieces fill no vector.
+_TRANSPOSE = 18  # The same, where channels lie side by side.
 _RELAYOUT = 60
 _GATHER = 300  # For each kept weight in training: to gather it, and to scatter its gradient.
 _READ_DENSE = 14  # For each weight of the dense kernel, which must come from memory.
 _CALL = 8e6  # The Python around one pass of a kernel.
+_FLOW = 1.2e8  # What a Flow adds to a pass that stays dense.
+#: Leaving the kernels' layout and coming back takes two calls, which equal this many activations.
+DETOUR = int(2 * _CALL / _RELAYOUT)
 
 
 def linear_wins(index: SparseWeight, batch: int, is_training: bool) -> bool:
@@ -31,22 +33,39 @@ def linear_wins(index: SparseWeight, batch: int, is_training: bool) -> bool:
 
 
 def convolution_wins(
-    index: SparseWeight, batch: int, pixels: int, relayouts: int, is_training: bool
+    index: SparseWeight,
+    batch: int,
+    pixels: int,
+    relayouts: int,
+    is_training: bool,
+    slowed: float = 0,
 ) -> bool:
-    """`relayouts` is how many more activations change layout for the sparse kernel."""
-    if batch % SMALLEST_BATCH_LAST:  # Then less is gained by staying in the layout.
-        move, relayouts = _TRANSPOSE, max(relayouts, relayouts // 4)
+    """`relayouts` is how many more activations change layout for the sparse kernel.
+
+    If it would start a Flow, `slowed` is the share of the model that gains nothing from one.
+    """
+    if batch < SMALLEST_BATCH_LAST:  # The layout is a stock one, so staying in it gains nothing.
+        sparse = _in_tiles(index, batch * pixels, _TRANSPOSE, is_training)
+        sparse += _RELAYOUT * max(relayouts, 0)
     else:
-        move = _COPY if batch % LANES else _FIND
-    sparse = _in_tiles(index, batch * pixels, move, is_training) + _RELAYOUT * relayouts
-    # The normalisation and the activation that follow then run through Python too.
-    sparse += _CALL * (batch >= SMALLEST_BATCH_LAST) * (2 if is_training else 1)
+        sparse = _in_tiles(index, batch * pixels, _move(batch), is_training)
+        # The normalisation and the activation that follow then run through Python too.
+        sparse += _RELAYOUT * relayouts + _CALL * (2 if is_training else 1)
+        sparse += _FLOW * slowed
     return sparse < _dense(index, batch * pixels, is_training)
 
 
-def may_win(index: SparseWeight) -> bool:
-    """Whether a convolution wins on the most favourable input, with no change of layout."""
-    return convolution_wins(index, 1 << 10, 1 << 20, 0, is_training=False)
+def _move(batch: int) -> float:
+    """Tiles that span several pixels are copied together, and ragged pieces fill no vector."""
+    if batch % LANES == 0:
+        return _FIND
+    pieces = LANES / batch
+    return _FIND + pieces if batch % SMALLEST_BATCH_LAST == 0 else _FIND + 3 + 2 * pieces
+
+
+def may_win(index: SparseWeight, batch: int) -> bool:
+    """Whether a convolution wins on the largest of images, with no change of layout."""
+    return convolution_wins(index, batch, 1 << 20, 0, is_training=False)
 
 
 def usually_wins(index: SparseWeight) -> bool:

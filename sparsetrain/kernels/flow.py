@@ -37,10 +37,10 @@ def needs_stock_operations() -> bool:
 
 
 class Flow(TorchFunctionMode):
-    def __init__(self, is_mostly_sparse: bool = True) -> None:
-        """`is_mostly_sparse` says whether most of the model's convolutions suit the kernels."""
+    def __init__(self, sparse_share: float = 1) -> None:
+        """`sparse_share` is the share of the model's convolutions that suit the kernels."""
         super().__init__()
-        self.is_mostly_sparse = is_mostly_sparse
+        self.sparse_share = sparse_share
         self.is_idle = True
         """Until a convolution gives a result in a layout that is not its own."""
         self.ledger = Ledger()

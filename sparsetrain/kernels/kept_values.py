@@ -29,6 +29,7 @@ def gathered(weight: Tensor, rows: SparseRows) -> Array:
 def scattered(sums: Array, rows: SparseRows, weight: Tensor) -> Tensor:
     """A tensor like the weight, which is zero where pruned. `sums` has a row for each thread."""
     result, kept = allocate(weight.shape, weight.stride()), np.empty(len(rows.ranks), np.float32)
+    thread_count()
     _scatter(result.data_ptr(), result.numel(), rows.positions, rows.ranks, kept, sums)
     return result
 

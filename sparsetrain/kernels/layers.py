@@ -1,6 +1,7 @@
 """Running one linear layer or 2-D convolution on the sparse kernels, wherever that wins."""
 
 from collections.abc import Hashable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -98,27 +99,35 @@ def sparse_conv2d(
     height, width = index.window.output_size((size[0], size[1]))
     if channels != index.inputs or min(height, width) < 1:
         return None
-    ledger = flow.ledger if flow is not None and flow.is_open() else None
-    is_unsettled = ledger is not None and ledger.holds(inputs)
-    if flow is not None and not is_unsettled:
-        flow.ledger.settle(inputs)
+    is_unsettled = flow is not None and flow.is_open() and flow.ledger.holds(inputs)
+    if flow is not None and is_unsettled:
+        channels_last = flow.ledger.is_channels_last(inputs)
+        relayouts = -inputs.numel() - costs.DETOUR
+    else:
+        if flow is not None:
+            flow.ledger.settle(inputs)
+        channels_last = looks_channels_last(inputs)
+        relayouts = 0 if in_kernel_layout(inputs) else inputs.numel()
+    channels_last |= looks_channels_last(weight)
+    to_settle = 0 if is_stock(batch, channels_last) else batch * index.outputs * height * width
+    wins = partial(costs.convolution_wins, index, batch, height * width)
+    is_training = torch.is_grad_enabled()
 
-    channels_last = looks_channels_last(weight) or (
-        ledger.is_channels_last(inputs) if ledger and is_unsettled else looks_channels_last(inputs)
-    )
-    relayouts = -inputs.numel() if is_unsettled else inputs.numel() * (not in_kernel_layout(inputs))
-    gains_from_flow = not is_stock(batch, channels_last)
-    if gains_from_flow:  # The output changes layout if the next layer takes the other kernel.
-        is_next_sparse = ledger is not None and flow is not None and flow.is_mostly_sparse
-        relayouts += batch * index.outputs * height * width * (-1 if is_next_sparse else 1)
-    if not costs.convolution_wins(index, batch, height * width, relayouts, torch.is_grad_enabled()):
+    if flow is not None and to_settle and flow.is_open():
+        # The output has to change layout if the next layer takes the other kind of kernel.
+        for_next = -to_settle if flow.sparse_share > 0.5 else to_settle
+        slowed = 1 - flow.sparse_share if flow.is_idle else 0
+        if wins(relayouts + for_next, is_training, slowed):
+            flow.is_idle = False
+            inputs = flow.ledger.lend(inputs) if is_unsettled else entered(inputs, channels_last)
+            outputs = conv2d(inputs, weight, bias, index, may_write)
+            return flow.ledger.adopt(outputs, channels_last)
+    if not wins(relayouts + to_settle, is_training):
         return None
-
-    if flow is not None and gains_from_flow:
-        flow.is_idle = False
-    inputs = ledger.lend(inputs) if ledger and is_unsettled else entered(inputs, channels_last)
-    outputs = conv2d(inputs, weight, bias, index, may_write)
-    return left(outputs, channels_last) if ledger is None else ledger.adopt(outputs, channels_last)
+    if flow is not None and is_unsettled:
+        inputs = flow.ledger.lend(inputs)
+    outputs = conv2d(entered(inputs, channels_last), weight, bias, index, may_write)
+    return left(outputs, channels_last)
 
 
 def suits_kernels(inputs: Tensor, bias: Tensor | None, index: SparseWeight) -> bool:

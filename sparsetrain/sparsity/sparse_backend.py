@@ -38,6 +38,7 @@ from sparsetrain.torch_internals import (
 )
 
 _ONE_TAP = Window()
+_USUAL_BATCH = 128
 
 
 class MaskedKernel:
@@ -172,11 +173,13 @@ class _FlowingForward(ForwardWrapper):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or function_modes() or needs_stock_operations():
             return self.inner(*args, **kwargs)
-        call = self._call((*args, *kwargs.values()))
-        if call == self._idle_call or not (share := self._share_that_may_win()):
+        given = (*args, *kwargs.values())
+        tensors = [each for each in given if type(each) is Tensor and not each.is_nested]
+        call = self._call(tensors)
+        if call == self._idle_call or not (share := self._share_that_may_win(tensors)):
             self._idle_call = call
             return self.inner(*args, **kwargs)
-        with Flow(is_mostly_sparse=share > 0.5) as flow:
+        with Flow(share) as flow:
             output = self.inner(*args, **kwargs)
         self._idle_call = call if flow.is_idle else None
         if not flow.ledger.is_empty():
@@ -184,9 +187,8 @@ class _FlowingForward(ForwardWrapper):
                 flow.ledger.settle(leaf)
         return output
 
-    def _call(self, arguments: Iterable[Any]) -> Hashable:
+    def _call(self, tensors: list[Tensor]) -> Hashable:
         """What decides whether any convolution wins."""
-        tensors = [each for each in arguments if type(each) is Tensor and not each.is_nested]
         return (
             tuple((each.shape, each.dtype, each.is_cpu) for each in tensors),
             tuple(kernel.mask.revision() for kernel in self.convolutions),
@@ -194,10 +196,11 @@ class _FlowingForward(ForwardWrapper):
             self.model.training,
         )
 
-    def _share_that_may_win(self) -> float:
+    def _share_that_may_win(self, tensors: list[Tensor]) -> float:
         """Of the convolutions, and 0 where a Flow cannot be used."""
+        batch = next((len(each) for each in tensors if each.dim() == 4 and len(each)), _USUAL_BATCH)
         indices = (kernel.index() for kernel in self.convolutions)
-        winners = sum(index is not None and costs.may_win(index) for index in indices)
+        winners = sum(index is not None and costs.may_win(index, batch) for index in indices)
         if not winners or _has_opaque_part(self.model):
             return 0
         return winners / len(self.convolutions)

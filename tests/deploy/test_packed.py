@@ -31,7 +31,7 @@ def test_resnet50_is_six_times_smaller_and_round_trips():
 
 @pytest.mark.parametrize("sparsity", [0, 0.5, 0.9, 0.999, 1])
 def test_size_follows_density_and_the_kernels_give_the_same_outputs(sparsity):
-    model, inputs = packed(sparsity)[0], torch.randn(64, 1, 28, 28)
+    model, inputs = packed(sparsity)[0], torch.randn(256, 1, 28, 28)
     assert (
         Path("packed").stat().st_size
         < 266_200 * (4 * (1 - sparsity) + min(1 / 8, 4 * (1 - sparsity))) + 4000

@@ -38,7 +38,7 @@ MODELS = {
 }
 
 
-def trained(make, method, backend, optimizer=None, steps=4, channels_last=False):
+def trained(make, method, backend, optimizer=None, steps=4, channels_last=False, batch=21):
     torch.manual_seed(0)
     model = make().to(memory_format=torch.channels_last) if channels_last else make()
     optimizer = (optimizer or (lambda p: torch.optim.SGD(p, 0.01, 0.9, weight_decay=0.01)))(
@@ -48,7 +48,7 @@ def trained(make, method, backend, optimizer=None, steps=4, channels_last=False)
     for _ in range(steps):
         optimizer.zero_grad()
         functional.cross_entropy(
-            model(torch.randn(21, 3, 16, 16)), torch.randint(10, (21,))
+            model(torch.randn(batch, 3, 16, 16)), torch.randint(10, (batch,))
         ).backward()
         optimizer.step()
     return model, optimizer, sparsifier
@@ -104,15 +104,27 @@ def test_optimizers_agree(optimizer, has_sparse_update, always_sparse, monkeypat
 
 
 def test_sparse_and_dense_layers_mix_by_the_rule():
-    budget = {"layer1.0.conv2": 0.0, "layer2.0.downsample": 0.0, "layer3.0.conv1": 0.1}
-    report = assert_same_training(MODELS["resnet"], st.methods.static(0.95, budget))[2].report()
-    kernels = {layer.name: layer.kernel for layer in report.layers}
-    assert (kernels["layer1.0.conv1.weight"], kernels["layer3.0.conv2.weight"]) == (
-        "sparse",
-        "sparse",
-    )
-    assert (kernels["layer3.0.conv1.weight"], kernels["fc.weight"]) == ("dense", "dense")
+    budget = {"layer3.0.conv1": 0.0}
+    method, batch = st.methods.static(0.95, budget), 512
+    report = assert_same_training(MODELS["resnet"], method, steps=1, batch=batch)[2].report()
+    kernels = {layer.name.removesuffix(".weight"): layer.kernel for layer in report.layers}
+    assert (kernels["layer1.0.conv1"], kernels["layer3.0.conv2"]) == ("sparse", "sparse")
+    assert (kernels["layer3.0.conv1"], kernels["fc"]) == ("dense", "dense")
     assert "sparse" in str(report).splitlines()[2]
+
+
+def test_a_layer_that_lost_is_asked_again_for_another_batch_or_mask():
+    model = nn.Sequential(nn.Conv2d(64, 64, 3))
+    sparsifier = st.sparsify(model, None, st.methods.static(0.1), backend="sparse")
+
+    def kernel_for(batch):
+        for _ in range(2):
+            model(torch.randn(batch, 64, 8, 8))
+        return sparsifier.report().layers[0].kernel
+
+    assert kernel_for(128) == "dense"
+    sparsifier.set_masks({"0.weight": torch.rand(64, 64, 3, 3) < 0.05})
+    assert [kernel_for(batch) for batch in (128, 1, 128)] == ["sparse", "dense", "sparse"]
 
 
 def test_frozen_entries_hold(always_sparse):

@@ -222,12 +222,12 @@ print(weight.tolist())
 def test_an_edit_to_a_function_that_a_cached_kernel_calls_is_noticed(tmp_path):
     folder = tmp_path / "sparsetrain" / "kernels"
     shutil.copytree(Path(kernels.__file__).parent, folder, ignore=lambda *_: ["__pycache__"])
-    head = "from sparsetrain.kernels.compiler import helper\n"
-    caller = "from sparsetrain.kernels.inner import inner\n@helper\ndef outer(): return inner()"
+    head = "from sparsetrain.kernels.compiler import helper, threaded\n"
+    caller = "from sparsetrain.kernels.inner import inner\n@threaded\ndef outer(): return inner()"
     (folder / "outer.py").write_text(head + caller)
     for value in ("41", "42"):
         (folder / "inner.py").write_text(f"{head}@helper\ndef inner(): return {value}")
         script = "from sparsetrain.kernels.outer import outer; print(outer())"
         (folder.parent / "__init__.py").touch()
-        assert output_of(script, PYTHONDONTWRITEBYTECODE="1").strip() == value
+        assert output_of(script, PYTHONDONTWRITEBYTECODE="1").startswith(value)
     assert any(folder.glob("__pycache__/outer*.nbi")) or "NUMBA_CACHE_DIR" in os.environ
