@@ -192,7 +192,7 @@ def untracked_alias(tensor: Tensor) -> Tensor:
 
 def is_latest_node(node: Any) -> bool:
     """Whether autograd has recorded no operation since the one that has this `grad_fn`."""
-    return bool(node._sequence_nr() + 1 == torch.autograd._get_sequence_nr())
+    return bool(node._sequence_nr() + 1 == torch._C._autograd._get_sequence_nr())
 
 
 def make_copy_on_write(tensor: Tensor) -> bool:

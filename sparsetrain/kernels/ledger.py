@@ -117,6 +117,6 @@ def _convert_gradients(tensor: Any, channels_last: bool) -> None:
         first, *others = gradients
         return None if first is None else gradient_for_kernels(first), *others
 
-    tensor.register_hook(unserializable_hook(for_hooks))  # type: ignore[no-untyped-call]
+    tensor.register_hook(unserializable_hook(for_hooks))
     if tensor.output_nr == 0:
         tensor.grad_fn.register_prehook(for_kernels)

@@ -39,8 +39,8 @@ class MaxPool(torch.autograd.Function):
 
 def _stock_backward(ctx: Any, gradient: Tensor) -> Tensor:
     batch, channels, height, width = ctx.shape
-    pixels = np.take_along_axis(ctx.reads, ctx.winners.astype(np.int64), 1)
-    pixels = torch.from_numpy(pixels).long().view(-1, channels, batch).permute(2, 1, 0)
+    winning = np.take_along_axis(ctx.reads, ctx.winners.astype(np.int64), 1)
+    pixels = torch.from_numpy(winning).long().view(-1, channels, batch).permute(2, 1, 0)
     blank = torch.zeros(batch, channels, height * width, dtype=gradient.dtype, device="cpu")
     return blank.scatter_add(2, pixels, gradient.reshape(pixels.shape)).view(ctx.shape)
 

@@ -102,7 +102,8 @@ def _blocks(window: Window, channels: int, width: int, backward: bool) -> tuple[
             for tap, d, s in zip((row, column), window.dilation, window.stride, strict=True)
         ]
     group_of_tap = np.unique(np.stack(keys, 1), axis=0, return_inverse=True)[1].reshape(-1)
-    starts, first = [], 0
+    starts: list[int] = []
+    first = 0
     for size in np.bincount(group_of_tap) * channels:
         even_width = math.ceil(size / math.ceil(size / width))
         starts += range(first, first + size, 8 * math.ceil(even_width / 8))

@@ -167,7 +167,7 @@ def _find_runs(
 ) -> bool:
     """Point `own.runs` at a block's activations. Returns False if they are all padding."""
     width = rows.block_starts[block + 1] - rows.block_starts[block]
-    place, channel = divmod(np.int64(rows.block_starts[block]), source.channels)
+    place, channel = divmod(int(rows.block_starts[block]), source.channels)
     slot, has_pixels = 0, False
     while slot < width:
         count = min(source.channels - channel, width - slot)
@@ -207,7 +207,7 @@ def _list_upcoming(upcoming: Array, product: Product, route: Route, number: int)
     for tap in range(taps - 1, -1, -_ceil(taps, _FETCHED_ROWS)):
         if route.table[pixel, tap] != OUTSIDE:
             count = _list_tile(upcoming, count, source, route.table[pixel, tap], example)
-    return count
+    return int(count)
 
 
 @helper
