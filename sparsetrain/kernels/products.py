@@ -20,6 +20,8 @@ from sparsetrain.kernels.windows import Route
 
 Array = Any
 _NO_VALUES = np.empty(0, np.float32)
+#: In floats. Threads that wrote near each other would keep taking each other's cache lines.
+_GAP_BETWEEN_THREADS = 1024
 
 
 def multiply(
@@ -47,7 +49,7 @@ def weight_gradient(
 ) -> Tensor:
     """Also writes the input's gradient to `target`. If that is absent, the others may swap."""
     values = gathered(weight, rows) if target.address else _NO_VALUES
-    sums = np.empty((thread_count(), len(rows.slots)), np.float32)
+    sums = np.empty((thread_count(), len(rows.slots) + _GAP_BETWEEN_THREADS), np.float32)
     _sweep(source, target, partner, batch, 0, route, rows, values, sums)
     return scattered(sums, rows, weight)
 

@@ -27,6 +27,8 @@ from sparsetrain.kernels.tiles import RUN_BYTES
 
 Array = Any
 _HAS_REGISTERS_TO_SPARE = REGISTER_LANES == 16
+#: Totals and partners of this many lanes fit the registers together. More would spill to memory.
+_STRIP_LANES = 4 * REGISTER_LANES
 _index = np.uint64  # Unsigned, so that Numba emits no test for negative indices.
 
 
@@ -98,22 +100,23 @@ def multiply_and_correlate(
     """Both from the same loads, which gives the input's and the weight's gradient in one walk."""
     for span in range(len(stretch.rows)):
         _fetch_ahead(stretch, span)
-        at = totals.address + stretch.rows[span] * totals.step
-        total = load(at, zeros(64))
-        partner = load(partners.address + stretch.rows[span] * partners.step, total)
-        entry, end = np.int64(stretch.starts[span]), np.int64(stretch.starts[span + 1])
-        while entry + 4 <= end:
-            total, a = _both(total, partner, stretch, values, entry)
-            total, b = _both(total, partner, stretch, values, entry + 1)
-            total, c = _both(total, partner, stretch, values, entry + 2)
-            total, d = _both(total, partner, stretch, values, entry + 3)
-            _add_at(sums, entry, sum_each((a, b, c, d)))
-            entry += 4
-        while entry < end:
-            total, a = _both(total, partner, stretch, values, entry)
-            _add_at(sums, entry, sum_each((a,)))
-            entry += 1
-        store(at, total)
+        for strip in range(0, RUN_BYTES, _STRIP_LANES * FLOAT_BYTES):
+            at = totals.address + stretch.rows[span] * totals.step + strip
+            total = load(at, zeros(_STRIP_LANES))
+            partner = load(partners.address + stretch.rows[span] * partners.step + strip, total)
+            entry, end = np.int64(stretch.starts[span]), np.int64(stretch.starts[span + 1])
+            while entry + 4 <= end:
+                total, a = _both(total, partner, stretch, values, entry, strip)
+                total, b = _both(total, partner, stretch, values, entry + 1, strip)
+                total, c = _both(total, partner, stretch, values, entry + 2, strip)
+                total, d = _both(total, partner, stretch, values, entry + 3, strip)
+                _add_at(sums, entry, sum_each((a, b, c, d)))
+                entry += 4
+            while entry < end:
+                total, a = _both(total, partner, stretch, values, entry, strip)
+                _add_at(sums, entry, sum_each((a,)))
+                entry += 1
+            store(at, total)
 
 
 @loops
@@ -150,8 +153,8 @@ def _plus(total: Any, stretch: Stretch, values: Array, entry: int) -> Any:
 
 
 @inlined
-def _both(total: Any, partner: Any, stretch: Stretch, values: Array, entry: int) -> Any:
-    run = _run(stretch, entry)
+def _both(total: Any, partner: Any, stretch: Stretch, values: Array, entry: int, strip: int) -> Any:
+    run = load(stretch.runs[stretch.slots[_index(entry)]] + strip, total)
     return fma(splat(values[_index(entry)], run), run, total), partial_dot(run, partner)
 
 

@@ -27,6 +27,8 @@ _MOST_BANDS = 6
 _FETCHED_ROWS = 3
 #: Runs that lie a multiple of this apart would fight over a few sets of the cache.
 _CONFLICTING_STEP = 2048
+#: A run that is read this often pays for its copy to a panel, where it stays in the cache for sure.
+_READS_WORTH_A_COPY = 12
 
 
 class Product(NamedTuple):
@@ -101,6 +103,10 @@ def sweep_part(
     row_count, tile, stacks = max(target.channels, partner.channels), own.tile, own.stacks
     pairs, bands = _ceil(len(route.order) * batch, LANES) * stacks, _ceil(row_count, BAND)
     pace = _ceil(len(own.upcoming), max(len(rows.span_rows), 1))
+    is_read_often = len(rows.slots) >= _READS_WORTH_A_COPY * rows.block_starts[-1] * stacks
+    may_stay = source.channel_step == RUN_BYTES or not (
+        is_read_often or source.channel_step % _CONFLICTING_STEP == 0
+    )
     for entry in range(len(sums)):
         sums[entry] = 0
 
@@ -110,8 +116,8 @@ def sweep_part(
         top = first_band * BAND
         height = min(last_band * BAND, row_count) - top
         pieces = cut(tile, number, route, batch, source)
-        # A tile of one piece is used where it lies, and any other is copied to a panel.
-        stays = pieces == 1 and source.channel_step % _CONFLICTING_STEP != 0
+        # A tile of one piece can be used where it lies, and any other is copied to a panel.
+        stays = pieces == 1 and may_stay
 
         totals = Panel(own.totals - top * RUN_BYTES, RUN_BYTES)
         partners = Panel(own.partners - top * RUN_BYTES, RUN_BYTES)
