@@ -18,6 +18,7 @@ _TRANSPOSE = 18  # The same, where channels lie side by side.
 _RELAYOUT = 60
 _GATHER = 300  # For each kept weight in training: to gather it, and to scatter its gradient.
 _READ_DENSE = 14  # For each weight of the dense kernel, which must come from memory.
+_FULL_VECTOR = 8
 _CALL = 8e6  # The Python around one pass of a kernel.
 _FLOW = 1.2e8  # What a Flow adds to a pass that stays dense.
 #: Leaving the kernels' layout and coming back takes two calls, which equal this many activations.
@@ -83,4 +84,6 @@ def _in_tiles(index: SparseWeight, lanes: int, move: float, is_training: bool) -
 
 
 def _dense(index: SparseWeight, lanes: int, is_training: bool) -> float:
-    return index.size * (lanes + _READ_DENSE * (2 if is_training else 1))
+    # A dense kernel fills its vectors with channels, so it wastes most of them on a colour image.
+    waste = max(_FULL_VECTOR / index.inputs, 1) if index.mask.dim() == 4 else 1
+    return index.size * (waste * lanes + _READ_DENSE * (2 if is_training else 1))
