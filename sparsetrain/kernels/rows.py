@@ -18,7 +18,7 @@ BAND = 128
 WIDEST_BLOCK = 1 << 16
 _COLUMNS_IN_CACHE = 96  # They take 24 KiB.
 #: Each span loads and stores its row's totals, which shorter ones do not pay for.
-_SHORTEST_MEAN_SPAN = 12
+_SHORTEST_MEAN_SPAN = 20
 
 
 class Entries(NamedTuple):
