@@ -163,7 +163,8 @@ def test_a_baked_model_loads_where_sparsetrain_is_never_imported():
     train(model, optimizer, 2)
     baked, inputs = st.bake(model.eval()), batch(model)[0]
     assert list(baked.state_dict()) == list(convnet().state_dict())
-    assert vars(baked).keys() == vars(convnet()).keys()
+    for ours, stock in zip(baked.modules(), convnet().modules(), strict=True):
+        assert vars(ours).keys() == vars(stock).keys()
     torch.save((baked, convnet(1), inputs, model(inputs).detach()), "saved.pt")
     script = """
 import sys, torch

@@ -33,6 +33,16 @@ class _LeaveOutIfPlain:
             state.pop(prefix + self.buffer, None)
 
 
+class _Anchor:
+    """Lets a module keep its freeze alive. A copy or a pickle of the module gets an empty tuple."""
+
+    def __init__(self, held: object) -> None:
+        self.held = held
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return tuple, ()
+
+
 def buffer_name(key: str) -> str:
     return f"{key}_frozen"
 
@@ -46,11 +56,17 @@ def add_frozen_set(module: nn.Module, key: str, parameter: Tensor, is_saved: boo
         module.register_state_dict_post_hook(save_hook)
 
 
+def keep_alive(module: nn.Module, name: str, holder: object) -> None:
+    """Make the module refer to `holder` until its frozen set `name` is dropped."""
+    vars(module)[f"_anchor_{name}"] = _Anchor(holder)
+
+
 def drop_frozen_set(module: nn.Module, name: str) -> None:
     for key, hook in load_hooks(module).items():
         if isinstance(hook, _KeepIfAbsent) and hook.buffer == name:
             remove_load_hook(module, key)
             remove_save_hook(module, hook.save_hook)
+    vars(module).pop(f"_anchor_{name}", None)
     delattr(module, name)
 
 

@@ -21,16 +21,6 @@ from sparsetrain.torch_internals import (
 _frozen_now = WeakIdKeyDictionary()
 
 
-class _Anchor:
-    """Lets a module keep its freeze alive. A copy or a pickle of the module gets an empty tuple."""
-
-    def __init__(self, held: object) -> None:
-        self.held = held
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return tuple, ()
-
-
 class FrozenTensor:
     """One parameter's frozen set: a buffer of its module or, for a bare tensor, kept here."""
 
@@ -53,7 +43,7 @@ class FrozenTensor:
         frozen_sets.add_frozen_set(self._module, key, parameter, is_saved)
         # The user may drop the handle, and sharding or loading may replace the parameter and its
         # hook. Only the module is sure to stay, so it keeps this object and its freezer alive.
-        vars(self._module)[f"_anchor_{self._buffer}"] = _Anchor(self)
+        frozen_sets.keep_alive(self._module, self._buffer, self)
         self._take(parameter)
 
     @property
@@ -95,7 +85,6 @@ class FrozenTensor:
         if not self.released:
             self.released = True
             self._hook.remove()
-            vars(self._module).pop(f"_anchor_{self._buffer}", None)
             frozen_sets.drop_frozen_set(self._module, self._buffer)
 
     def _take(self, parameter: Tensor) -> None:
