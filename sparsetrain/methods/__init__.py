@@ -16,18 +16,8 @@ mean the same wherever they appear:
   `interval=None` is 100 steps, or fewer in a run too short for 20 updates.
 """
 
-from sparsetrain.methods.dynamic import (
-    acdc,
-    gmp,
-    granet,
-    mest,
-    rigl,
-    set,
-    slimming,
-    snfs,
-    srigl,
-    static,
-)
+from sparsetrain.methods.dynamic import granet, mest, rigl, set, snfs, srigl, static
+from sparsetrain.methods.gradual import acdc, gmp, slimming
 from sparsetrain.methods.latent import (
     dpf,
     edge_popup,
