@@ -19,7 +19,7 @@ class Selection:
     """The winners, and the groups that had no rival."""
     candidates: Table
     note: str
-    """One sentence on how they were chosen, for the captions."""
+    """How they were chosen, in words for the captions."""
 
 
 def select(groups: Sequence[Group], measure: Measure, over: Sequence[str]) -> Selection:
@@ -59,6 +59,13 @@ def select(groups: Sequence[Group], measure: Measure, over: Sequence[str]) -> Se
     note = f"Each result has the {' and '.join(over)} with the best mean {measure.label}."
     if not measure.key.startswith("validation_"):
         note += " That is a test measure, so the results are optimistic."
+    for key in over:
+        pairs = zip(winners, families.values(), strict=True)
+        if count := sum(_is_at_an_edge(winner, family, key) for winner, family in pairs):
+            note += (
+                f" In {count} of {len(winners)}, that {key} is the lowest or highest that was "
+                "tried, so a wider range may do better."
+            )
     return Selection(selected, _candidates_table(families, winners, measure), note)
 
 
@@ -90,6 +97,13 @@ def _best(family: Sequence[Group], measure: Measure) -> Group:
             )
         means[group] = stat.mean
     return (max if measure.higher_is_better else min)(family, key=means.__getitem__)
+
+
+def _is_at_an_edge(winner: Group, family: Sequence[Group], key: str) -> bool:
+    """Whether the winner's number is an extreme of three or more. Of two, it always would be."""
+    values = [group.all_settings.get(key) for group in family]
+    tried = sorted({value for value in values if isinstance(value, int | float)})
+    return len(tried) > 2 and winner.all_settings.get(key) in (tried[0], tried[-1])
 
 
 def _warn_of_unequal_seeds(families: Sequence[Sequence[Group]]) -> None:

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -84,6 +85,17 @@ def test_a_loss_selects_its_lowest_and_a_test_measure_warns(searched):
         tuned = load_report("runs", select="test_accuracy", over="optim.lr")
     assert [group.chosen["optim.lr"] for group in tuned.groups] == [0.2] * 4
     assert "optimistic" in tuned.results.caption
+
+
+@pytest.mark.parametrize(("third", "edges"), [(None, 0), (0.1, 1), (0.9, 2)])
+def test_a_winner_at_the_edge_of_the_range_is_pointed_out(third, edges, searched):
+    """At 90%, the lowest rate wins for static and the middle one for RigL, unless a third does."""
+    for method, seed in product(("static", "rigl"), range(3 if third else 0)):
+        changes = {"method._target_": f"x.{method}", "method.sparsity": 0.9, "optim.lr": 0.4}
+        invent(f"runs/{method}-{seed}", seed, changes, sparsity=0.9, validation_accuracy=third)
+    caption = load_report("runs", over="optim.lr").results.caption
+    said = re.search(r"In (\d) of 4, that optim.lr is the lowest or highest", caption)
+    assert (int(said[1]) if said else 0) == edges
 
 
 def test_the_method_and_its_learning_rate_can_be_chosen_together(searched):
