@@ -10,7 +10,7 @@ from io import StringIO
 from pathlib import Path
 
 import torch
-from kernel_workloads import WORKLOADS, built, decoding, training
+from kernel_workloads import OWN_VGG, WORKLOADS, built, decoding, training
 from timing import (
     in_turn,
     median_ratio,
@@ -26,8 +26,6 @@ from torch import nn
 import sparsetrain as st
 from sparsetrain import deploy
 from sparsetrain.run import run
-
-OWN_VGG = "VGG-16, own nn.Sequential"
 
 
 def on_sparseprop(name: str, sparsity: float) -> Callable[[], None]:

@@ -42,9 +42,10 @@ class Workload(NamedTuple):
     """How many make one timing."""
 
 
+OWN_VGG = "VGG-16, own nn.Sequential"
 WORKLOADS = {
     "VGG-16": Workload(models.vgg, 128, (3, 32, 32), 5),
-    "VGG-16, own nn.Sequential": Workload(own_vgg16, 128, (3, 32, 32), 5),
+    OWN_VGG: Workload(own_vgg16, 128, (3, 32, 32), 5),
     "ResNet-20": Workload(models.resnet, 128, (3, 32, 32), 15),
     "ResNet-50": Workload(torchvision.models.resnet50, 32, (3, 160, 160), 5),
     "Llama": Workload(llama, 8, (128,), 9),

@@ -3,7 +3,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.support import ROOT, RUN, stages
+from tests.support import ROOT
+from tests.support.processes import RUN
+from tests.support.run_files import stages
 
 
 def test_the_wheel_runs_from_an_unrelated_directory(tmp_path):

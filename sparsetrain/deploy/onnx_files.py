@@ -40,11 +40,12 @@ def save_onnx(model: nn.Module, path: PathLike, example: Tensor) -> None:
             disagree.
 
     Examples:
-        ```python
-        from sparsetrain import deploy, models
-
-        deploy.save_onnx(models.lenet_300_100(), "lenet.onnx", torch.rand(2, 1, 28, 28))
-        ```
+        >>> import onnxruntime
+        >>> from sparsetrain import deploy
+        >>> deploy.save_onnx(nn.Linear(8, 2), "model.onnx", torch.rand(2, 8))
+        >>> session = onnxruntime.InferenceSession("model.onnx")
+        >>> session.run(["output"], {"input": torch.rand(5, 8).numpy()})[0].shape
+        (5, 2)
     """
     if not is_available():
         raise UsageError(INSTALL_ADVICE)

@@ -73,13 +73,11 @@ def to_semi_structured(model: nn.Module, dtype: torch.dtype = torch.float16) -> 
         Networks](https://arxiv.org/abs/2104.08378).
 
     Examples:
-        ```python
-        from sparsetrain import deploy
-
-        model = nn.Sequential(nn.Linear(64, 32))
-        st.sparsify(model, None, st.methods.magnitude(0.5, "uniform", pattern="2:4"))
-        outputs = deploy.to_semi_structured(model)(torch.rand(64, 64).cuda().half())
-        ```
+        >>> from sparsetrain import deploy
+        >>> model = nn.Sequential(nn.Linear(64, 32))
+        >>> _ = st.sparsify(model, None, st.methods.magnitude(0.5, "uniform", pattern="2:4"))
+        >>> if torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0):
+        ...     outputs = deploy.to_semi_structured(model)(torch.rand(64, 64).cuda().half())
     """
     obstacles = semi_structured_layers(model)
     if None not in obstacles.values():

@@ -14,8 +14,9 @@ from scipy import stats
 
 from sparsetrain import UsageError, analysis, report, sweep
 from sparsetrain.analysis import Group, Run, drawing, load_report
-from tests.support import QUICK, run, sheet
+from tests.support import QUICK, run
 from tests.support.invented_runs import HOSTILE, invent
+from tests.support.run_files import sheet
 
 #: By method, sparsity and learning rate: each seed's validation and test accuracy, in percent.
 SEARCH = {
@@ -271,9 +272,7 @@ def test_the_page_opens_with_a_summary_and_the_figure_and_lists_settings(searche
         "Test accuracy (%) by sparsity",
         "Results",
     ]
-    assert "<td>rigl, method.sparsity=0.9, optim.lr=0.1, seed=2</td>" in page.replace(
-        "optim.lr=0.1, method.sparsity=0.9", "method.sparsity=0.9, optim.lr=0.1"
-    )
+    assert "<td>rigl, optim.lr=0.1, method.sparsity=0.9, seed=2</td>" in page
 
 
 def test_a_frame_has_the_numbers_and_names_its_extra(searched, monkeypatch):

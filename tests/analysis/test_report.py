@@ -15,8 +15,9 @@ from sparsetrain import UsageError, analysis, report
 from sparsetrain.analysis import profiles
 from sparsetrain.catalog import table_formats
 from sparsetrain.catalog.table_formats import Column, Table
-from tests.support import TOY, run, sheet
+from tests.support import TOY, run
 from tests.support.invented_runs import CONFIG, HOSTILE, SAMPLE, invent
+from tests.support.run_files import sheet
 
 
 def test_mean_spread_and_count_by_hand_in_every_format(capsys):

@@ -15,8 +15,9 @@ from sparsetrain.catalog.settings import EXPERIMENT_SECTIONS
 from sparsetrain.deploy import measured_formats
 from sparsetrain.experiments.kinds import KINDS
 from sparsetrain.records.run_folder import RunFolder
-from tests.support import QUICK, ROOT, assert_same_run, edit, file_contents, refusal, run, stages
+from tests.support import QUICK, ROOT, refusal, run
 from tests.support.invented_runs import HOSTILE, SAMPLE, invent
+from tests.support.run_files import assert_same_run, edit, file_contents, stages
 
 LOTTERY = ("+exp=lottery", *QUICK, "lottery.rounds=3", "lottery.control_rounds=[1]")
 

@@ -11,7 +11,8 @@ from sparsetrain.config.composing import compose_config, quoted
 from sparsetrain.config.group_files import groups
 from sparsetrain.config.job_binding import bind_job
 from sparsetrain.run import main
-from tests.support import TOY, refusal, run, stages
+from tests.support import TOY, refusal, run
+from tests.support.run_files import stages
 
 MISTAKES = {
     "+exp=lotery": "Did you mean 'lottery'",
@@ -88,7 +89,7 @@ def test_a_mistake_gets_a_short_message_and_leaves_nothing(line, capsys):
 @pytest.mark.parametrize(
     "choice",
     [
-        f"{'+' * (group == 'exp')}{group}={option}"
+        f"+exp={option}" if group == "exp" else f"{group}={option}"
         for group, options in groups().items()
         for option in options
         if group not in ("recipe", "sweep", "launcher")

@@ -13,7 +13,9 @@ from torchvision.transforms import functional as transforms
 
 from sparsetrain import UsageError, data
 from sparsetrain.data.images.in_memory import Augmentation
-from tests.support import run, served, stages
+from tests.support import run
+from tests.support.processes import served
+from tests.support.run_files import stages
 
 PIXELS = np.random.default_rng(0).integers(256, size=(2, 3072), dtype=np.uint8)
 NAMES = {10: [*(f"data_batch_{i}" for i in range(1, 6)), "test_batch"], 100: ["train", "test"]}
@@ -38,7 +40,7 @@ def write(folder, classes, layout):
     key = "labels" if classes == 10 else "fine_labels"
     for name in NAMES[classes]:
         if layout == "binary":
-            coarse = b"\1" * (classes == 100)
+            coarse = b"\1" if classes == 100 else b""
             records = [
                 coarse + bytes([n]) + row.tobytes() for n, row in zip((3, 7), PIXELS, strict=True)
             ]

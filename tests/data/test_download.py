@@ -5,7 +5,7 @@ import pytest
 
 from sparsetrain.data import download
 from sparsetrain.errors import UsageError
-from tests.support import served
+from tests.support.processes import served
 
 CONTENT = b"some examples"
 

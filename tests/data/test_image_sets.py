@@ -16,7 +16,8 @@ from torchvision import transforms
 
 from sparsetrain import UsageError, data
 from sparsetrain.data.images import folders
-from tests.support import refusal, run, stages
+from tests.support import refusal, run
+from tests.support.run_files import stages
 
 WNIDS = ["n01440764", "n01443537", "n15075141"]  # ImageNet's classes 0, 1 and 999.
 

@@ -10,7 +10,7 @@ import torchvision
 
 from sparsetrain import UsageError, data
 from sparsetrain.data.images.mnist_family import EMBEDDED, FILES
-from tests.support import served
+from tests.support.processes import served
 
 PIXELS = bytes(range(3 * 4 * 4))
 
@@ -115,3 +115,12 @@ def test_a_validation_split_is_taken_out_of_training():
     assert torch.equal(images.unique(dim=0), whole.train.images.unique(dim=0))
     with pytest.raises(UsageError, match="leaves some on both sides"):
         whole.holding_out(10_000)
+
+
+def test_pixels_can_stay_between_0_and_1():
+    root = str(EMBEDDED)
+    split = data.fashion_mnist(root, download=False, mean=0, std=1).test
+    ((pixels, _),) = split.batches([torch.arange(5)])
+    torch.testing.assert_close(pixels, split.images[:5] / 255)
+    with pytest.raises(UsageError, match=r"data\.std must be above 0"):
+        data.fashion_mnist(root, download=False, std=0)

@@ -9,10 +9,10 @@ from torchvision.transforms import v2
 from sparsetrain import data
 from sparsetrain.data.images.transforms import stronger_augmentation
 from sparsetrain.seeds import derive_seed
-from sparsetrain.training import batching
-from tests.support import assert_same_run, run
+from tests.support import run
 from tests.support.released import write_every_dataset
-from tests.support.trainers import MLP, interrupt, trainer
+from tests.support.run_files import assert_same_run
+from tests.support.trainers import MLP, data_of_steps, interrupt, trainer
 
 
 def test_rand_augment_and_erasing_are_torchvisions_on_the_pixels():
@@ -42,7 +42,7 @@ def test_cutmix_weighs_the_labels_by_the_area_that_was_pasted():
     plain, seen = copy.deepcopy(made.model), []
     made.model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     list(made.steps())
-    step = next(batching.training_data(made.data.train, made.settings, made.data_seed, 0, 1))
+    step = next(data_of_steps(made))
     inputs, labels = step.pieces[0]
     pasted = (seen[0] != inputs).any(0).any(0).float().mean()
     assert 0 < pasted < 1

@@ -8,8 +8,7 @@ from pathlib import Path
 import datasets
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as some
+from hypothesis import given, settings, strategies
 
 from sparsetrain import UsageError, data
 
@@ -72,10 +71,10 @@ def test_in_glues_files_a_quotation_mark_is_text():
 
 @settings(max_examples=15)
 @given(
-    some.lists(
-        some.text('ab ,;"\t\n=é', min_size=1).map(lambda t: f"x{t}x"), min_size=2, max_size=5
+    strategies.lists(
+        strategies.text('ab ,;"\t\n=é', min_size=1).map(lambda t: f"x{t}x"), min_size=2, max_size=5
     ),
-    some.sampled_from(",;\t"),
+    strategies.sampled_from(",;\t"),
 )
 def test_any_text_survives_a_spreadsheets_quoting(texts, delimiter):
     rows = [(text, str(number % 2)) for number, text in enumerate(texts)]

@@ -6,8 +6,9 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 from sparsetrain import UsageError
 from sparsetrain.data import from_torch
 from sparsetrain.data.torch_datasets import as_dataset
-from tests.support import refusal, run, stages
+from tests.support import refusal, run
 from tests.support.own_problem import NoisyCurves, blobs, counting
+from tests.support.run_files import stages
 
 
 def test_a_torchvision_dataset_is_a_target_as_it_stands(capsys):

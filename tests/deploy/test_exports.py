@@ -11,8 +11,10 @@ from torch import nn
 
 import sparsetrain as st
 from sparsetrain import deploy, export, models
-from tests.support import TOY, TOY_CONVNET, assert_same_tensors, run, tensors
+from tests.support import TOY, TOY_CONVNET, run
+from tests.support.comparisons import assert_same_tensors
 from tests.support.networks import Tutorial, two_of_four
+from tests.support.run_files import tensors
 
 
 def channel_pruned(model, inputs, **selection):

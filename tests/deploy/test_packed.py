@@ -8,7 +8,9 @@ from safetensors.torch import save_file
 
 import sparsetrain as st
 from sparsetrain import deploy, files, models
-from tests.support import ROOT, assert_same_tensors, convnet
+from tests.support import ROOT
+from tests.support.comparisons import assert_same_tensors
+from tests.support.small_models import convnet
 
 
 def packed(sparsity, path="packed"):

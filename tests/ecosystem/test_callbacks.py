@@ -14,8 +14,9 @@ from lightning.pytorch.loggers import CSVLogger
 import sparsetrain as st
 from sparsetrain.integrations import lightning as for_lightning
 from sparsetrain.integrations import transformers as for_transformers
-from tests.support import assert_same_tensors, same_bits, sheet
+from tests.support.comparisons import assert_same_tensors, same_bits
 from tests.support.language_models import language_model, tokens
+from tests.support.run_files import sheet
 
 METHODS = {
     "gmp": st.methods.gmp(0.8, interval=2),

@@ -12,8 +12,9 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 import sparsetrain as st
-from tests.support import assert_same_tensors, batch, mlp, sgd
+from tests.support.comparisons import assert_same_tensors
 from tests.support.language_models import language_model, tokens, train_on_tokens
+from tests.support.small_models import batch, mlp, sgd
 
 
 def test_gpt2_is_masked_in_its_blocks_and_not_in_its_tied_head():

@@ -10,8 +10,9 @@ import torch
 import transformers
 
 import sparsetrain as st
-from tests.support import assert_same_tensors, mlp, sgd, train
+from tests.support.comparisons import assert_same_tensors
 from tests.support.language_models import language_model, tokens
+from tests.support.small_models import mlp, sgd, train
 
 
 @pytest.mark.parametrize(
@@ -88,7 +89,8 @@ def test_rewinding_an_optimizer_leaves_the_masks_alone():
     initial = copy.deepcopy((st.bake(model).state_dict(), optimizer.state_dict()))
     ticket = st.sparsify(mlp(1), None, st.methods.magnitude(0.8)).masks
     sparsifier.set_masks(ticket)
-    model.load_state_dict(initial[0]), optimizer.load_state_dict(initial[1])
+    model.load_state_dict(initial[0])
+    optimizer.load_state_dict(initial[1])
     assert_same_tensors(sparsifier.masks, ticket)
     started(st.methods.fixed(ticket))[1].load_state_dict(initial[1])
 
@@ -100,12 +102,6 @@ def test_a_dense_runs_optimizer_state_finds_its_parameters():
     second.load_state_dict(first.state_dict())
     for name, parameter in dense.named_parameters():
         assert_same_tensors(second.state[model.get_parameter(name)], first.state[parameter])
-
-
-def test_importing_sparsetrain_loads_no_framework():
-    frameworks = {"transformers", "lightning", "peft", "accelerate", "timm"}
-    check = f"import sys, sparsetrain; sys.exit(len({frameworks} & sys.modules.keys()))"
-    assert subprocess.run([sys.executable, "-c", check]).returncode == 0
 
 
 LOAD_ALONE = """

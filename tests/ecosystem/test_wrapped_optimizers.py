@@ -13,13 +13,10 @@ import torch
 from torch import nn
 
 import sparsetrain as st
-from tests.support import assert_same_tensors, coin_flips, loss_of, mlp, same_bits, sgd, train
+from tests.support.comparisons import assert_same_tensors, same_bits
+from tests.support.small_models import adamw, coin_flips, loss_of, mlp, sgd, train
 
 GRANET = st.methods.granet(0.75, interval=2)
-
-
-def adamw(model):
-    return torch.optim.AdamW(model.parameters(), 0.01)
 
 
 @pytest.mark.parametrize(

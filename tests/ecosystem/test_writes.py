@@ -14,8 +14,9 @@ from torch.nn.utils import prune
 from torch.optim import swa_utils
 
 import sparsetrain as st
-from tests.support import assert_same_tensors, batch, loss_of, mlp, sgd, stored, train
+from tests.support.comparisons import assert_same_tensors
 from tests.support.language_models import language_loss, language_model, train_on_tokens
+from tests.support.small_models import batch, loss_of, mlp, sgd, stored, train
 
 METHODS = {
     "magnitude": st.methods.magnitude(0.5),
@@ -190,10 +191,8 @@ def test_torch_func_gives_autograds_gradients_and_leaves_the_model_alone(name):
     gradients = torch.autograd.grad(total(fast, inputs), [*fast.values()])
     torch.testing.assert_close(list(gradients), [*expected.values()])
     other = {n: nn.Parameter(torch.ones_like(p)) for n, p in learning.items()}
-    (
-        total(other, inputs),
-        total({"0.parametrizations.weight.0.mask": torch.zeros(12, 8) > 0}, inputs),
-    )
+    total(other, inputs)
+    total({"0.parametrizations.weight.0.mask": torch.zeros(12, 8) > 0}, inputs)
     assert all(parameter.all() for parameter in other.values())
     assert_same_tensors(model.state_dict(), before)
 

@@ -12,8 +12,9 @@ from PIL import Image
 from sparsetrain.run import main
 from sparsetrain.tasks.classification import Classification
 from sparsetrain.training import evaluation
-from tests.support import RUN, TOY, assert_same_run, run, stages
-from tests.support.forked_ranks import torchrun
+from tests.support import TOY, run
+from tests.support.processes import RUN, torchrun
+from tests.support.run_files import assert_same_run, stages
 from tests.support.trainers import MLP, RIGL
 
 FAILING = ("model._target_=tests.support.own_problem.Failing", "wandb.mode=disabled", "out=out")

@@ -12,20 +12,9 @@ import pytest
 
 from sparsetrain import files
 from sparsetrain.run import main
-from tests.support import (
-    ROOT,
-    RUN,
-    TOY,
-    TOY_CONVNET,
-    assert_same_run,
-    file_contents,
-    refusal,
-    rows,
-    run,
-    stages,
-    start,
-    wait_for,
-)
+from tests.support import ROOT, TOY, TOY_CONVNET, refusal, run
+from tests.support.processes import RUN, start, wait_for
+from tests.support.run_files import assert_same_run, file_contents, rows, stages
 from tests.support.trainers import interrupt
 
 LOTTERY = (

@@ -7,20 +7,9 @@ import torch
 
 from sparsetrain import analysis, models, sweep
 from sparsetrain.experiments import workbench
-from tests.support import (
-    QUICK,
-    TOY,
-    TOY_CONVNET,
-    assert_same_run,
-    assert_same_tensors,
-    file_contents,
-    networks,
-    refusal,
-    rows,
-    run,
-    stages,
-    tensors,
-)
+from tests.support import QUICK, TOY, TOY_CONVNET, networks, refusal, run
+from tests.support.comparisons import assert_same_tensors
+from tests.support.run_files import assert_same_run, file_contents, rows, stages, tensors
 
 LOTTERY = ("+exp=lottery", *TOY, "model.width=0.2", "lottery.rounds=2")
 HIDDEN = ("fc1.weight", "fc2.weight")
@@ -247,3 +236,16 @@ def test_reinit_is_a_new_draw_or_is_refused(capsys):
     run(*own, "model._target_=tests.support.networks.drawn_by_numpy", "optim.lr=0")
     ticket, control = (tensors("out", s)["1.weight"] for s in ("round_01", "round_01_reinit"))
     assert (ticket != control)[ticket != 0].all()
+
+
+def test_supermasks_are_cut_in_one_shot_from_the_dense_run_and_never_train():
+    keys = ("retrain=never", "rounds=2", "rate=0.5", "controls=[signed_constant]")
+    line = ("+exp=lottery", *QUICK, "method.budget=uniform", "method.score=same_sign")
+    folder = run(*line, *(f"lottery.{key}" for key in keys))
+    first, last = (tensors(folder, "round_00", k)["fc1.weight"] for k in ("rewind", "weights"))
+    score = last * first.sign()
+    kept = score >= score.flatten().topk(score.numel() // 4).values[-1]
+    assert torch.equal(tensors(folder, "round_02")["fc1.weight"], first * kept)
+    constants = tensors(folder, "round_02_signed_constant")["fc1.weight"]
+    torch.testing.assert_close(constants, first.sign() * first.std(correction=0) * kept)
+    assert [result["steps"] for result in stages(folder).values()] == [8, 0, 0, 0, 0]

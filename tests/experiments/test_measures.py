@@ -8,7 +8,8 @@ from sparsetrain import analysis, models
 from sparsetrain.config.composing import compose_config
 from sparsetrain.config.job_binding import bind_job
 from sparsetrain.experiments.stage_log import StageLog
-from tests.support import TOY, TOY_CONVNET, assert_same_run, rows, run, stages, tensors, toy_data
+from tests.support import TOY, TOY_CONVNET, run, toy_data
+from tests.support.run_files import assert_same_run, rows, stages, tensors
 
 NOISY = (*TOY, "data.validation=40", "optim.lr=0.2", "schedule=constant", "train.epochs=8")
 
@@ -59,7 +60,7 @@ INSTABILITY = ("+exp=instability", "instability.points=5", "instability.at=4", "
 @pytest.mark.parametrize("bn_batches", [0, 2])
 def test_copies_with_one_data_seed_have_no_instability(bn_batches):
     same = ["instability.data_seeds=[3,3]", f"train.bn_batches={bn_batches}"]
-    same += ["instability.at=0"] * (not bn_batches)
+    same += [] if bn_batches else ["instability.at=0"]
     result = stages(run(*INSTABILITY, *TOY_CONVNET, *same))["copy_2"]
     assert result["test_instability"] == result["train_instability"] == 0
     assert result["interpolation"]["test_error"] == [1 - result["test_accuracy"]] * 5

@@ -12,9 +12,11 @@ from torch.nn.utils import prune
 
 import sparsetrain as st
 from sparsetrain import files, models, report
-from tests.support import QUICK, assert_same_tensors, refusal, run, sheet, stages, tensors
+from tests.support import QUICK, QUICK_KEYS, refusal, run
+from tests.support.comparisons import assert_same_tensors
+from tests.support.run_files import sheet, stages, tensors
 
-FOLDER = ("data=folder", "data.root=pets", *QUICK[3:])
+FOLDER = ("data=folder", "data.root=pets", *QUICK_KEYS)
 
 
 def test_total_flops_include_every_run_that_led_here():
@@ -138,6 +140,5 @@ def test_masks_that_cannot_be_right_are_refused(content, message, capsys):
 )
 def test_a_key_that_does_nothing_gets_a_warning(line, idle, capsys):
     run(*QUICK, *line.split())
-    assert re.findall(r"Warning: (\S+) does nothing", capsys.readouterr().err) == [idle] * bool(
-        idle
-    )
+    warned = re.findall(r"Warning: (\S+) does nothing", capsys.readouterr().err)
+    assert warned == ([idle] if idle else [])

@@ -11,19 +11,11 @@ from sparsetrain import analysis, export, report
 from sparsetrain.analysis.runs_report import RunsReport
 from sparsetrain.records.recorder import Recorder
 from sparsetrain.run import main
-from tests.support import (
-    TOY,
-    assert_same_run,
-    assert_same_tensors,
-    refusal,
-    run,
-    sheet,
-    stages,
-    tensors,
-    toy_data,
-)
+from tests.support import TOY, refusal, run, toy_data
+from tests.support.comparisons import assert_same_tensors
 from tests.support.hub_folders import saved_gpt2
 from tests.support.own_problem import LANGUAGE
+from tests.support.run_files import assert_same_run, sheet, stages, tensors
 from tests.support.trainers import MLP
 
 FROM_DENSE = ("start.run=dense", "train.epochs=0")

@@ -3,24 +3,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as some
+from hypothesis import given, strategies
 
 import sparsetrain as st
 from sparsetrain.config.composing import compose_config
-from tests.support import (
-    METHODS,
-    TOY_CONVNET,
-    assert_same_run,
-    coin_flips,
-    mlp,
-    refusal,
-    run,
-    sgd,
-    stages,
-    tensors,
-    train,
-)
+from tests.support import METHODS, TOY_CONVNET, refusal, run
+from tests.support.run_files import assert_same_run, stages, tensors
+from tests.support.small_models import coin_flips, mlp, sgd, train
 from tests.support.trainers import MLP, interrupt, trainer
 
 FURTHER = (*MLP, "start.run=half")
@@ -106,7 +95,7 @@ def test_what_cannot_be_pruned_further_is_refused(method, message, half, capsys)
     assert not Path("out").exists()
 
 
-@given(some.integers(0, 99), some.sampled_from(["magnitude", "dpf", "gmp"]))
+@given(strategies.integers(0, 99), strategies.sampled_from(["magnitude", "dpf", "gmp"]))
 def test_in_the_library_the_count_is_exact_and_nothing_returns(seed, name):
     model = mlp(seed)
     bounds = {"0.weight": coin_flips(model[0].weight, seed)}

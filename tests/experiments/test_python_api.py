@@ -9,8 +9,10 @@ from hydra import compose, initialize_config_dir
 
 from sparsetrain import UsageError, analysis, files, models
 from sparsetrain.run import main, run
-from tests.support import QUICK, ROOT, TOY, assert_same_run, assert_same_tensors, refusal
+from tests.support import QUICK, ROOT, TOY, refusal
+from tests.support.comparisons import assert_same_tensors
 from tests.support.own_problem import LANGUAGE
+from tests.support.run_files import assert_same_run
 
 OWN_MODEL = (
     *TOY,

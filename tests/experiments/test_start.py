@@ -5,7 +5,9 @@ import torch
 
 from sparsetrain import analysis
 from sparsetrain.run import main
-from tests.support import TOY, assert_same_tensors, refusal, run, stages, tensors
+from tests.support import TOY, refusal, run
+from tests.support.comparisons import assert_same_tensors
+from tests.support.run_files import stages, tensors
 
 SMALL = (*TOY, "model.width=0.2", "train.epochs=1")
 

@@ -10,8 +10,10 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 from sparsetrain import sweep
 from sparsetrain.run import main
-from tests.support import RUN, TOY, file_contents, rows, run, served, stages
+from tests.support import TOY, run
 from tests.support.own_problem import LANGUAGE
+from tests.support.processes import RUN, served
+from tests.support.run_files import file_contents, rows, stages
 
 LOTTERY = ("+exp=lottery", *TOY, "model.width=0.1")
 

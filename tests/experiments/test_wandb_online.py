@@ -11,7 +11,8 @@ from wandb.sdk.lib import urls
 
 from sparsetrain.records import wandb_mirror
 from sparsetrain.records.run_folder import WANDB_ID
-from tests.support import QUICK, refusal, run, served
+from tests.support import QUICK, refusal, run
+from tests.support.processes import served
 
 KEY = "0" * 40
 

@@ -6,8 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as some
+from hypothesis import HealthCheck, given, settings, strategies
 
 import sparsetrain as st
 from tests.support.operations import CHANNELS, HEIGHT, LAYERS, OPERATIONS, WIDTH, Layers
@@ -103,17 +102,19 @@ def test_each_operation_between_two_sparse_layers(name):
             assert_backends_agree(steps, batch, channels_last, "tensor", "train")
 
 
-NAMES = some.one_of(some.sampled_from(list(OPERATIONS)), some.sampled_from(list(LAYERS)))
-OPERANDS = some.sampled_from([0, 0, 0, 1, 2, 3])
+NAMES = strategies.one_of(
+    strategies.sampled_from(list(OPERATIONS)), strategies.sampled_from(list(LAYERS))
+)
+OPERANDS = strategies.sampled_from([0, 0, 0, 1, 2, 3])
 
 
 @settings(max_examples=400, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
-    steps=some.lists(some.tuples(NAMES, OPERANDS, OPERANDS), min_size=3, max_size=9),
-    batch=some.sampled_from([17, 64, 1, 3]),
-    channels_last=some.booleans(),
-    output=some.sampled_from(list(OUTPUTS)),
-    mode=some.sampled_from(["train", "train", "eval", "no_grad"]),
+    steps=strategies.lists(strategies.tuples(NAMES, OPERANDS, OPERANDS), min_size=3, max_size=9),
+    batch=strategies.sampled_from([17, 64, 1, 3]),
+    channels_last=strategies.booleans(),
+    output=strategies.sampled_from(list(OUTPUTS)),
+    mode=strategies.sampled_from(["train", "train", "eval", "no_grad"]),
 )
 def test_any_sequence_of_operations(steps, batch, channels_last, output, mode):
     assert_backends_agree(steps, batch, channels_last, output, mode)

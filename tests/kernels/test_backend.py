@@ -13,17 +13,11 @@ import sparsetrain as st
 from sparsetrain import models
 from sparsetrain.kernels import index, updates
 from sparsetrain.torch_internals import function_modes
-from tests.support import (
-    TOY_CONVNET,
-    assert_same_run,
-    coin_flips,
-    run,
-    same_bits,
-    stages,
-    stored,
-    tensors,
-)
+from tests.support import TOY_CONVNET, run
+from tests.support.comparisons import same_bits
 from tests.support.networks import Tutorial
+from tests.support.run_files import assert_same_run, stages, tensors
+from tests.support.small_models import coin_flips, stored
 from tests.support.trainers import interrupt
 
 MODELS = {

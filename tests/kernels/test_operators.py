@@ -2,8 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import assume, given, settings
-from hypothesis import strategies as some
+from hypothesis import assume, given, settings, strategies
 from torch.nn import functional
 
 from sparsetrain.kernels import operators
@@ -12,16 +11,16 @@ from sparsetrain.kernels.index import SparseWeight
 from sparsetrain.kernels.layout import in_kernel_layout, to_kernel_layout, to_stock_layout
 from sparsetrain.kernels.linear import linear
 from sparsetrain.kernels.windows import Window
-from tests.support import same_bits
+from tests.support.comparisons import same_bits
 
-BATCHES = some.sampled_from([1, 2, 7, 16, 23, 64, 87, 130])
-DENSITIES = some.sampled_from([0.0, 0.05, 0.4, 1.0])
-LAYOUTS = some.sampled_from(["contiguous", "channels_last", "batch_last", "sliced"])
-THREADS = some.sampled_from([1, 2, 3])
+BATCHES = strategies.sampled_from([1, 2, 7, 16, 23, 64, 87, 130])
+DENSITIES = strategies.sampled_from([0.0, 0.05, 0.4, 1.0])
+LAYOUTS = strategies.sampled_from(["contiguous", "channels_last", "batch_last", "sliced"])
+THREADS = strategies.sampled_from([1, 2, 3])
 
 
 def pairs(low, high):
-    return some.tuples(some.integers(low, high), some.integers(low, high))
+    return strategies.tuples(strategies.integers(low, high), strategies.integers(low, high))
 
 
 @pytest.fixture(autouse=True)
@@ -72,12 +71,14 @@ def random_weight(shape, density, has_bias):
 @given(
     batch=BATCHES,
     size=pairs(1, 7),
-    channels=some.one_of(pairs(1, 6), some.sampled_from([(100, 3), (2, 100), (290, 2), (2, 290)])),
-    groups=some.integers(1, 3),
-    window=some.builds(Window, pairs(1, 3), pairs(1, 3), pairs(0, 3), pairs(1, 2)),
+    channels=strategies.one_of(
+        pairs(1, 6), strategies.sampled_from([(100, 3), (2, 100), (290, 2), (2, 290)])
+    ),
+    groups=strategies.integers(1, 3),
+    window=strategies.builds(Window, pairs(1, 3), pairs(1, 3), pairs(0, 3), pairs(1, 2)),
     density=DENSITIES,
-    flags=some.tuples(some.booleans(), some.booleans(), some.booleans()),
-    layouts=some.tuples(LAYOUTS, LAYOUTS),
+    flags=strategies.tuples(strategies.booleans(), strategies.booleans(), strategies.booleans()),
+    layouts=strategies.tuples(LAYOUTS, LAYOUTS),
     threads=THREADS,
 )
 def test_convolution(batch, size, channels, groups, window, density, flags, layouts, threads):
@@ -112,10 +113,12 @@ def test_convolution(batch, size, channels, groups, window, density, flags, layo
 
 @settings(max_examples=150)
 @given(
-    leading=some.sampled_from([(), (1,), (3,), (7,), (87,), (256,), (3, 128), (2, 3, 5)]),
-    features=some.one_of(pairs(1, 40), some.sampled_from([(900, 24), (24, 900), (300, 300)])),
+    leading=strategies.sampled_from([(), (1,), (3,), (7,), (87,), (256,), (3, 128), (2, 3, 5)]),
+    features=strategies.one_of(
+        pairs(1, 40), strategies.sampled_from([(900, 24), (24, 900), (300, 300)])
+    ),
     density=DENSITIES,
-    flags=some.tuples(*[some.booleans()] * 5),
+    flags=strategies.tuples(*[strategies.booleans()] * 5),
     threads=THREADS,
 )
 def test_linear(leading, features, density, flags, threads):
@@ -141,7 +144,7 @@ def test_linear(leading, features, density, flags, threads):
         assert_close([linear(*tensors, index)], expected[:1])
 
 
-@given(BATCHES, some.integers(1, 20), pairs(1, 9), LAYOUTS, some.booleans(), THREADS)
+@given(BATCHES, strategies.integers(1, 20), pairs(1, 9), LAYOUTS, strategies.booleans(), THREADS)
 def test_layout_changes_keep_every_value(batch, channels, size, layout, channels_last, threads):
     torch.set_num_threads(threads)
     tensor = torch.randn(batch, channels, *size)
@@ -166,9 +169,9 @@ def in_flow(function):
 @given(
     BATCHES.filter(lambda n: n > 2),
     pairs(1, 5),
-    some.booleans(),
-    some.booleans(),
-    some.sampled_from([None, False, True]),
+    strategies.booleans(),
+    strategies.booleans(),
+    strategies.sampled_from([None, False, True]),
     THREADS,
 )
 def test_batch_norm(batch, size, training, affine, relu_in_place, threads):
@@ -190,7 +193,7 @@ def test_batch_norm(batch, size, training, affine, relu_in_place, threads):
     assert ours[0].is_contiguous()
 
 
-@given(BATCHES, pairs(3, 7), pairs(2, 3), pairs(1, 3), pairs(0, 1), some.booleans(), THREADS)
+@given(BATCHES, pairs(3, 7), pairs(2, 3), pairs(1, 3), pairs(0, 1), strategies.booleans(), THREADS)
 def test_max_pool_breaks_ties_as_pytorch_does(
     batch, size, kernel, stride, padding, ceil_mode, threads
 ):

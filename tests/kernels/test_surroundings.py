@@ -14,7 +14,7 @@ from torch.optim import optimizer as optimizer_module
 
 import sparsetrain as st
 from sparsetrain import kernels
-from tests.support import stored
+from tests.support.small_models import stored
 
 pytestmark = pytest.mark.usefixtures("always_sparse")
 

@@ -7,15 +7,14 @@ import pytest
 import torch
 import torchvision
 import transformers
-from hypothesis import given
-from hypothesis import strategies as some
+from hypothesis import given, strategies
 from torch import nn
 
 import sparsetrain as st
 from sparsetrain import models
 from sparsetrain.sparsity.calibration import layer_inputs, sparsegpt
 from sparsetrain.sparsity.layers.names import find_slots
-from tests.support import assert_same_tensors
+from tests.support.comparisons import assert_same_tensors
 from tests.support.language_models import language_model, tokens, train_on_tokens
 from tests.support.plain_sparsegpt import plain_sparsegpt
 
@@ -77,11 +76,11 @@ def test_when_the_first_columns_go_the_rest_are_the_least_squares_fit(block):
 
 
 @given(
-    some.sampled_from(METHODS),
-    some.floats(0, 0.9),
-    some.integers(2, 40),
-    some.integers(2, 7),
-    some.sampled_from([torch.float32, torch.bfloat16]),
+    strategies.sampled_from(METHODS),
+    strategies.floats(0, 0.9),
+    strategies.integers(2, 40),
+    strategies.integers(2, 7),
+    strategies.sampled_from([torch.float32, torch.bfloat16]),
 )
 def test_counts_are_exact(method, sparsity, inputs, outputs, dtype):
     torch.manual_seed(0)
@@ -96,12 +95,12 @@ def test_counts_are_exact(method, sparsity, inputs, outputs, dtype):
         assert masks["weight"].sum(1).max() - masks["weight"].sum(1).min() <= 1
 
 
-@given(some.data())
+@given(strategies.data())
 def test_a_convolution_is_its_matrix_on_its_patches(data):
-    axes, groups = data.draw(some.integers(1, 3)), data.draw(some.sampled_from([1, 2]))
-    each = lambda low, high: tuple(data.draw(some.integers(low, high)) for _ in range(axes))  # noqa: E731
-    padding = data.draw(some.sampled_from(["same", "valid", each(0, 2)]))
-    mode = data.draw(some.sampled_from(["zeros", "reflect", "circular"]))
+    axes, groups = data.draw(strategies.integers(1, 3)), data.draw(strategies.sampled_from([1, 2]))
+    each = lambda low, high: tuple(data.draw(strategies.integers(low, high)) for _ in range(axes))  # noqa: E731
+    padding = data.draw(strategies.sampled_from(["same", "valid", each(0, 2)]))
+    mode = data.draw(strategies.sampled_from(["zeros", "reflect", "circular"]))
     stride = 1 if padding == "same" else each(1, 2)
     kind = layer_inputs.CONVOLUTIONS[axes - 1]
     layer = kind(4, 6, each(1, 3), stride, padding, each(1, 2), groups, False, mode).double()

@@ -12,18 +12,11 @@ from sparsetrain import models
 from sparsetrain.config.job_binding import bind_job
 from sparsetrain.sparsity.parts.patterns import FanIn, NOfM
 from sparsetrain.training.checkpoints import Checkpoints
-from tests.support import (
-    METHODS,
-    ROOT,
-    TOY,
-    assert_same_run,
-    assert_same_tensors,
-    run,
-    stages,
-    tensors,
-)
+from tests.support import METHODS, ROOT, TOY, run
+from tests.support.comparisons import assert_same_tensors
 from tests.support.own_code import save_module
 from tests.support.own_problem import LANGUAGE, VOCABULARY
+from tests.support.run_files import assert_same_run, stages, tensors
 from tests.support.trainers import MLP, composed, interrupt
 
 CONVNET = (*TOY, "model._target_=tests.support.toy_convnet", "~model.width", "~model.init")
@@ -81,7 +74,7 @@ def test_it_learns_and_ends_with_exact_counts_in_a_valid_pattern(name):
 
 @pytest.mark.parametrize("name", WITHOUT_NORMS)
 def test_it_learns_a_language_with_exact_counts(name):
-    sparsity = ["method.sparsity=0.5"] * ("sparsity" in job(name).config["method"])
+    sparsity = ["method.sparsity=0.5"] if "sparsity" in job(name).config["method"] else []
     result = stages(run(*LANGUAGE, f"method={name}", *sparsity, "train.steps=40"))["train"]
     assert result["test_perplexity"] < VOCABULARY / 2  # A guess has the whole vocabulary's.
     weights, masks = tensors("out"), tensors("out", kind="masks")

@@ -6,8 +6,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as some
+from hypothesis import given, strategies
 from scipy import integrate, special, stats
 from torch import nn
 from torch.nn import functional
@@ -17,8 +16,9 @@ from sparsetrain import deploy, models
 from sparsetrain.sparsity.parts.patterns import Transposable
 from sparsetrain.sparsity.parts.soft_rules import kl_divergence
 from sparsetrain.sparsity.sparsifier import engine_of
-from tests.support import assert_same_tensors, batch, convnet, loss_of, mlp, sgd, stored, train
+from tests.support.comparisons import assert_same_tensors
 from tests.support.language_models import language_model
+from tests.support.small_models import batch, convnet, loss_of, mlp, sgd, stored, train
 
 
 def best(scores, count):
@@ -143,7 +143,7 @@ def test_sste_is_two_of_four_along_the_inputs_of_gpt2(transposable):
     assert (weight.reshape(-1, 4).sum(1).max() == 2) == transposable
 
 
-@given(some.integers(0, 10**6))
+@given(strategies.integers(0, 10**6))
 def test_a_transposable_tile_is_the_best_of_all_that_are_valid(seed):
     scores = torch.rand(4, 8, generator=torch.Generator().manual_seed(seed)).double()
     pairs = list(itertools.combinations(range(4), 2))
@@ -244,7 +244,8 @@ def test_supar_equals_scaled_weights_and_a_rate_for_each_layer():
     ]
     by_hand = torch.optim.AdamW([{"params": own, "lr": rate} for own, rate in groups])
     st.sparsify(plain, by_hand, st.methods.fixed(masks))
-    train(model, optimizer, 5), train(plain, by_hand, 5)
+    train(model, optimizer, 5)
+    train(plain, by_hand, 5)
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
     with pytest.raises(st.UsageError, match="wrong for SGD"):
         st.sparsify(other := mlp(), sgd(other), method)

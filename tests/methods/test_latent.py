@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 import sparsetrain as st
-from tests.support import assert_same_tensors, mlp, sgd, stored, train
+from tests.support.comparisons import assert_same_tensors
+from tests.support.small_models import mlp, sgd, stored, train
 
 GRADIENT = torch.tensor([[-30.0, 1.0, 2.0, 3.0]])
 
@@ -158,5 +159,6 @@ def test_attaching_later_trains_as_giving_the_optimizer_at_once(method):
     at_once, later = mlp(), mlp()
     st.sparsify(at_once, first := sgd(at_once), method, total_steps=60)
     st.sparsify(later, None, method, total_steps=60).attach(second := sgd(later))
-    train(at_once, first, 60), train(later, second, 60)
+    train(at_once, first, 60)
+    train(later, second, 60)
     assert_same_tensors(later.state_dict(), at_once.state_dict())

@@ -13,7 +13,8 @@ import sparsetrain as st
 from sparsetrain import models
 from sparsetrain.durations import Timeline
 from sparsetrain.sparsity.parts import scores
-from tests.support import assert_same_tensors, batch, convnet, loss_of, mlp, sgd, stored, train
+from tests.support.comparisons import assert_same_tensors
+from tests.support.small_models import batch, convnet, loss_of, mlp, sgd, stored, train
 
 
 def chain(*weights):

@@ -8,7 +8,8 @@ from torch import nn
 
 import sparsetrain as st
 from sparsetrain.sparsity.parts.regrowth import share_out
-from tests.support import assert_same_tensors, loss_of, mlp, sgd, stored, train
+from tests.support.comparisons import assert_same_tensors
+from tests.support.small_models import loss_of, mlp, sgd, stored, train
 
 LAYERS = (0, 2)
 

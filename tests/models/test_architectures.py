@@ -3,7 +3,7 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from sparsetrain import data, models
+from sparsetrain import UsageError, data, models
 from sparsetrain.config.binding import bind_target
 from sparsetrain.config.composing import compose_config
 
@@ -70,3 +70,8 @@ def test_the_shallow_nets_filter_bank_whitens_real_patches():
     positive, negative = features.transpose(0, 1).flatten(1).chunk(2)
     assert torch.equal(positive, -negative)
     torch.testing.assert_close(positive.cov(), torch.eye(4), rtol=0, atol=0.05)
+
+
+def test_a_vgg_of_another_depth_is_refused():
+    with pytest.raises(UsageError, match="16 or 19"):
+        models.vgg(depth=11)

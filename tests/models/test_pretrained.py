@@ -15,8 +15,10 @@ from sparsetrain.config.composing import compose_config
 from sparsetrain.config.job_binding import bind_job
 from sparsetrain.models.weights import fitted, read_weights
 from sparsetrain.run import run
-from tests.support import TOY, assert_same_run, assert_same_tensors, refusal
+from tests.support import TOY, refusal
+from tests.support.comparisons import assert_same_tensors
 from tests.support.hub_folders import WORDS, saved_bert, saved_gpt2
+from tests.support.run_files import assert_same_run
 from tests.support.trainers import interrupt
 
 QUIET = "wandb.mode=disabled"

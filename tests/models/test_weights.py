@@ -9,7 +9,9 @@ from safetensors.torch import save_file
 
 from sparsetrain import UsageError, models
 from sparsetrain.models.weights import fitted, read_weights
-from tests.support import assert_same_tensors, refusal, run, stages, tensors
+from tests.support import refusal, run
+from tests.support.comparisons import assert_same_tensors
+from tests.support.run_files import stages, tensors
 
 
 def prefixed(state, prefix):

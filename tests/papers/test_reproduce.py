@@ -15,7 +15,8 @@ from sparsetrain.papers.claims import Claim
 from sparsetrain.papers.flop_counts import count_flops
 from sparsetrain.sweeps.grid import make_grid
 from sparsetrain.sweeps.planning import distinct_jobs
-from tests.support import ROOT, TOY_CONVNET, run, stages
+from tests.support import ROOT, TOY_CONVNET, run
+from tests.support.run_files import stages
 
 with composer() as shipped:
     PAPERS = {name: claims.load_paper(name, shipped) for name in claims.paper_names(shipped)}
@@ -159,14 +160,6 @@ def test_a_record_replaces_no_file_of_the_users(capsys):
     assert reproduce.main(TOY_COMMAND) == 1
     assert "results/toy/README.md" in capsys.readouterr().err
     assert [str(path) for path in Path("results").rglob("*.*")] == ["results/toy/README.md"]
-
-
-def test_a_released_record_can_be_made_again():
-    shutil.copytree(ROOT / "results/lee2019", "record", copy_function=shutil.copy)
-    record_files.check_is_free(Path("record"))
-    Path("record/figure.png").write_bytes(b"mine")
-    with pytest.raises(ValueError, match=r": record/figure\.png\. Move"):
-        record_files.check_is_free(Path("record"))
 
 
 def test_a_claim_chooses_its_stage_on_validation_and_reports_test():

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from sparsetrain import analysis, export, report, sweep
-from tests.support import QUICK, edit, refusal, run, sheet, stages
+from tests.support import QUICK, refusal, run
+from tests.support.run_files import edit, sheet, stages
 from tests.support.trainers import interrupt
 
 RESULT = "stages/train/result.json"
@@ -25,7 +26,8 @@ DAMAGE = {
 @pytest.mark.parametrize("kind", DAMAGE)
 def test_every_command_names_the_file_and_a_report_goes_on(kind, capsys):
     name, change = DAMAGE[kind]
-    run(*QUICK, out="runs/bad"), run(*QUICK, "seed=1", out="runs/good")
+    run(*QUICK, out="runs/bad")
+    run(*QUICK, "seed=1", out="runs/good")
     edit(f"runs/bad/{name}", change)
     named = f"runs/bad/{name} is damaged"
     assert named in refusal(capsys, *QUICK, "out=runs/bad")

@@ -11,9 +11,10 @@ from PIL import Image
 from sparsetrain import analysis, data, report, sweep
 from sparsetrain.records.user_code import code_digests
 from sparsetrain.run import main
-from tests.support import QUICK, file_contents, refusal, run, sheet
+from tests.support import QUICK, QUICK_KEYS, refusal, run
 from tests.support.own_code import SCORE, save_module
 from tests.support.released import write_every_dataset
+from tests.support.run_files import file_contents, sheet
 
 pytestmark = pytest.mark.usefixtures("own_code")
 
@@ -135,7 +136,7 @@ def test_streamed_files_that_change_under_the_same_names_make_another_run(capsys
     write_every_dataset()
     image = Path("images/train/n01440764/0.bmp")
     Image.new("RGB", (8, 8), "red").save(image)
-    line = ["data=imagenet", *QUICK[3:], "data.size=8", "data.workers=0", "train.steps=1"]
+    line = ["data=imagenet", *QUICK_KEYS, "data.size=8", "data.workers=0", "train.steps=1"]
     before = data.imagenet("images").fingerprint()
     assert main([*line, "data.root=images"]) == 0
     run(*line, "data.root=images")

@@ -9,7 +9,9 @@ import torch
 from safetensors.torch import save_file
 
 from sparsetrain import UsageError, deploy, export, files, report, sweep
-from tests.support import QUICK, file_contents, mlp, refusal, rows, run, sheet
+from tests.support import QUICK, refusal, run
+from tests.support.run_files import file_contents, rows, sheet
+from tests.support.small_models import mlp
 from tests.support.trainers import interrupt
 
 
@@ -65,13 +67,15 @@ def test_a_last_row_without_its_newline_is_kept():
 
 
 def test_a_report_refuses_to_replace_files_and_removes_only_its_own(capsys):
-    run(*QUICK, out="a"), run(*QUICK, "method=static", out="b")
+    run(*QUICK, out="a")
+    run(*QUICK, "method=static", out="b")
     theirs = put("report/flops.png", "report/results.tex", "report/interpolation.png")
     assert report.main(["a", "b"]) == 1
     assert "report/flops.png, report/results.tex" in capsys.readouterr().err
     assert file_contents("report") == theirs
     for path in list(theirs)[:2]:
-        path.unlink(), theirs.pop(path)
+        path.unlink()
+        theirs.pop(path)
     assert report.main(["a", "b"]) == 0
     theirs |= put("report/classes.csv")  # Edited, and no part of the next report.
     assert report.main(["a", "--out", "."]) == 0

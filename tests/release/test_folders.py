@@ -6,11 +6,14 @@ from pathlib import Path
 import pytest
 
 import sparsetrain as st
-from sparsetrain import deploy, export, report, sweep
+from sparsetrain import UsageError, deploy, export, report, reproduce, sweep
+from sparsetrain.papers import record_files
 from sparsetrain.run import main
-from tests.support import assert_same_tensors, file_contents, run, sheet, stages, tensors
+from tests.support import run
+from tests.support.comparisons import assert_same_tensors
 from tests.support.own_code import SCORE, save_module
 from tests.support.released import SAMPLES, write_every_dataset
+from tests.support.run_files import file_contents, sheet, stages, tensors
 
 TINY = ["model.width=0.01", "train.steps=6", "train.backend=masked", "wandb.mode=disabled"]
 SWEEP = [
@@ -72,3 +75,12 @@ def test_an_export_loads_and_is_replaced():
     loaded = deploy.load_packed("started/exports/train/packed.safetensors")
     assert_same_tensors(st.bake(loaded).state_dict(), tensors("started"))
     assert export.main(["started", "--format", "packed", "state_dict"]) == 0
+
+
+def test_a_record_is_judged_and_can_be_made_again(capsys):
+    assert reproduce.main(["lee2019", "--recorded", "--results", "records"]) == 0
+    assert "96.87 ± 0.21" in capsys.readouterr().out
+    record_files.check_is_free(folder := Path("records/lee2019"))
+    (folder / "figure.png").write_bytes(b"mine")
+    with pytest.raises(UsageError, match=r": records/lee2019/figure\.png\. Move"):
+        record_files.check_is_free(folder)

@@ -13,8 +13,10 @@ from sparsetrain.config.job_binding import bind_job
 from sparsetrain.experiments.config_keys import digest, identity_of
 from sparsetrain.key_roles import CIRCUMSTANCE, added, roles_of
 from sparsetrain.records.identity import Identity
-from tests.support import TOY, mlp, run, sgd, stages
+from tests.support import TOY, run
 from tests.support.released import pinned
+from tests.support.run_files import stages
+from tests.support.small_models import mlp, sgd
 
 
 def test_a_field_says_whether_it_counts_and_which_value_is_the_older_one():

@@ -13,8 +13,8 @@ from sparsetrain import sweep
 from sparsetrain.config.composing import compose_config
 from sparsetrain.config.job_binding import bind_job
 from sparsetrain.experiments.config_keys import digest as digest_of
-from tests.support import train
 from tests.support.released import from_plain, pinned, sparsified, write_every_dataset
+from tests.support.small_models import train
 
 
 @pytest.mark.parametrize(("line", "digest"), pinned("digests").items())
@@ -61,6 +61,7 @@ def test_a_masked_model_keeps_the_keys_of_its_state_dict(method):
 
 @pytest.mark.parametrize("method", pinned("states"))
 def test_training_goes_on_from_released_states_as_it_did_then(method):
+    """The sample has the three states after 8 steps, and the weights after 8 more."""
     saved = {key: from_plain(state) for key, state in pinned("states")[method].items()}
     model, optimizer, sparsifier = sparsified(method)
     model.load_state_dict(saved["model"])

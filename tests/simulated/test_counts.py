@@ -94,5 +94,8 @@ def test_the_device_notices_what_cuda_would():
         (values * 2).view(1, 3)
     assert (counts.operations.total(), counts.waits.total()) == (1, 0)
     with counted() as counts:
-        values.sum().item(), values.cpu(), values[values > 0], torch.tensor([1], device="sim")
+        values.sum().item()
+        values.cpu()
+        values[values > 0]
+        torch.tensor([1], device="sim")
     assert counts.waits.total() == 4

@@ -5,15 +5,15 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as some
+from hypothesis import given, strategies
 from torch import nn
 
 import sparsetrain as st
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.layers import batched
 from sparsetrain.torch_internals import forward_hooks
-from tests.support import assert_same_tensors, batch, mlp, same_bits, sgd, stored, train
+from tests.support.comparisons import assert_same_tensors, same_bits
+from tests.support.small_models import batch, mlp, sgd, stored, train
 
 
 def on_both(method, prepare=lambda model: None):
@@ -131,7 +131,10 @@ def test_a_method_that_never_waits_still_reports_divergence():
         train(model, optimizer, 101)
 
 
-@given(some.lists(some.tuples(*[some.integers(0, 3)] * 4), min_size=1, max_size=5), some.booleans())
+@given(
+    strategies.lists(strategies.tuples(*[strategies.integers(0, 3)] * 4), min_size=1, max_size=5),
+    strategies.booleans(),
+)
 def test_batched_operations_equal_those_on_each_mask(shapes, channels_last):
     layout = torch.channels_last if channels_last else torch.contiguous_format
     firsts, seconds = (

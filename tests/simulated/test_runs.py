@@ -5,8 +5,9 @@ import torch
 import yaml
 
 from sparsetrain.run import run as run_from_python
-from tests.support import METHODS, TOY_CONVNET, assert_same_run, run, tensors
+from tests.support import METHODS, TOY_CONVNET, run
 from tests.support.own_problem import LANGUAGE, OWN_TASK, REGRESSION
+from tests.support.run_files import assert_same_run, tensors
 from tests.support.trainers import MLP, RIGL, composed, interrupt
 
 SHORT = (

@@ -3,7 +3,8 @@ import torch
 from torch import nn
 
 import sparsetrain as st
-from tests.support import assert_same_tensors, convnet, sgd, train
+from tests.support.comparisons import assert_same_tensors
+from tests.support.small_models import convnet, sgd, train
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 import sparsetrain as st
-from tests.support import coin_flips, convnet, loss_of, mlp, same_bits, sgd, train
+from tests.support.comparisons import same_bits
+from tests.support.small_models import coin_flips, convnet, loss_of, mlp, sgd, train
 
 
 @pytest.mark.parametrize("way", ["naive", "set", "invert", "freeze again"])

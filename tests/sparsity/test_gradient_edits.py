@@ -2,7 +2,8 @@ import pytest
 import torch
 
 import sparsetrain as st
-from tests.support import loss_of, mlp, same_bits, sgd, stored, train
+from tests.support.comparisons import same_bits
+from tests.support.small_models import loss_of, mlp, sgd, stored, train
 
 
 @pytest.mark.parametrize("naive", [True, False])

@@ -12,18 +12,8 @@ from torch.nn.utils import parametrizations, parametrize, prune
 from torch.optim import swa_utils
 
 import sparsetrain as st
-from tests.support import (
-    assert_same_tensors,
-    batch,
-    coin_flips,
-    convnet,
-    loss_of,
-    mlp,
-    same_bits,
-    sgd,
-    stored,
-    train,
-)
+from tests.support.comparisons import assert_same_tensors, same_bits
+from tests.support.small_models import batch, coin_flips, convnet, loss_of, mlp, sgd, stored, train
 from tests.support.torch_probes import gradient_hooks, step_hooks
 
 
@@ -176,10 +166,22 @@ assert torch.equal(stock.eval()(inputs), outputs)
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_importing_the_library_loads_nothing_heavy():
-    script = "import sys, sparsetrain; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert not {"hydra", "wandb", "matplotlib", "numba", "torchvision"} & set(loaded)
+def test_using_the_library_loads_no_framework_and_nothing_of_the_runners():
+    """`import sparsetrain` alone loads next to nothing, so this uses every public name."""
+    script = """
+import sys, torch, sparsetrain as st
+for name in st.__all__:
+    getattr(st, name)
+model = torch.nn.Linear(4, 4)
+optimizer = torch.optim.SGD(model.parameters())
+st.sparsify(model, optimizer, st.methods.rigl(0.5, interval=1), total_steps=9)
+model(torch.ones(4)).sum().backward()
+optimizer.step()
+print(*sys.modules)
+"""
+    loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+    assert not loaded & {"hydra", "wandb", "matplotlib", "numba", "torchvision"}
+    assert not loaded & {"transformers", "lightning", "peft", "accelerate", "timm"}
 
 
 def test_dense_checkpoints_load_strictly_into_a_masked_model():

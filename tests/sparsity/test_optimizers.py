@@ -11,7 +11,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from torch import optim
 
 import sparsetrain as st
-from tests.support import coin_flips, loss_of, mlp, same_bits, sgd, stored, train
+from tests.support.comparisons import same_bits
+from tests.support.small_models import coin_flips, loss_of, mlp, sgd, stored, train
 from tests.support.torch_probes import needs_muon
 
 DENSE_OPTIMIZERS = [

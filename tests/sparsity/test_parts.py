@@ -9,8 +9,9 @@ from torch import nn
 import sparsetrain as st
 from sparsetrain.durations import Timeline
 from sparsetrain.sparsity.parts import budgets, schedules
-from sparsetrain.sparsity.parts.selection import top_count, top_per_row
-from tests.support import assert_same_tensors, batch, convnet, mlp, sgd, train
+from sparsetrain.sparsity.parts.selection import streamed_top_count, top_count, top_per_row
+from tests.support.comparisons import assert_same_tensors
+from tests.support.small_models import batch, convnet, mlp, sgd, train
 
 LENET = {"a": torch.Size([300, 784]), "b": torch.Size([100, 300]), "c": torch.Size([10, 100])}
 TIED_SCORES = strategies.lists(
@@ -216,3 +217,25 @@ def test_the_fitted_budgets_have_their_names_whatever_was_imported():
     """It takes a new process, since in this one another test has imported `st.parts`."""
     program = "import sparsetrain as st; st.methods.wanda(0.5, 'owl'); st.methods.gmp(0.5, 'flops')"
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+TIED = strategies.sampled_from([0.0, -0.0, 1.0, -1.0, float("-inf"), 1 + 2**-20])
+
+
+VALUES = strategies.lists(
+    TIED | strategies.floats(width=32, allow_nan=False), min_size=1, max_size=6
+)
+
+
+@given(
+    strategies.lists(VALUES, min_size=1, max_size=4),
+    strategies.sampled_from([torch.float32, torch.float64]),
+    strategies.integers(0, 24),
+)
+def test_selecting_a_layer_at_a_time_keeps_what_a_stable_sort_keeps(layers, dtype, count):
+    flat = [value for layer in layers for value in layer]
+    best = sorted(range(len(flat)), key=lambda index: -flat[index])[:count]
+    masks = streamed_top_count(
+        lambda: (torch.tensor(each, dtype=dtype) for each in layers), len(best)
+    )
+    assert torch.cat(list(masks)).nonzero().flatten().tolist() == sorted(best)

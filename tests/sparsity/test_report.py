@@ -5,7 +5,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import sparsetrain as st
-from tests.support import mlp
+from tests.support.small_models import mlp
 
 
 def test_three_denominators_and_flops_by_hand():
@@ -73,3 +73,18 @@ def test_resnet50_erk_flops_are_those_of_the_rigl_paper(sparsity, published):
     report = sparsifier.report(torch.ones(1, 3, 224, 224))
     assert report.dense_flops == 2 * 4_089_184_256
     assert report.flops / report.dense_flops == pytest.approx(published, abs=0.01)
+
+
+def test_connected_inputs_by_hand():
+    """Input 2 has no weight, and input 1 feeds only a unit that leads nowhere."""
+    model = nn.Sequential(nn.Linear(3, 2), nn.ReLU(), nn.Linear(2, 1))
+    masks = {"0.weight": [[1, 0, 0], [0, 1, 0]], "2.weight": [[1, 0]]}
+    method = st.methods.fixed({name: torch.tensor(mask).bool() for name, mask in masks.items()})
+    layers = st.sparsify(model, None, method, example=torch.ones(1, 3)).report().layers
+    assert [(each.connected_inputs, each.dead_units) for each in layers] == [(1, 1), (1, 0)]
+    grouped = nn.Conv1d(4, 4, 1, groups=2)
+    method = st.methods.fixed(
+        {"weight": torch.tensor([[1, 0], [1, 0], [1, 0], [0, 1]]).bool()[..., None]}
+    )
+    (layer,) = st.sparsify(grouped, None, method, example=torch.ones(1, 4, 1)).report().layers
+    assert layer.connected_inputs == 3

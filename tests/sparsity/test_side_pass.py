@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import sparsetrain as st
-from tests.support import assert_same_tensors, convnet, loss_of, mlp, same_bits, sgd, train
+from tests.support.comparisons import assert_same_tensors, same_bits
+from tests.support.small_models import convnet, loss_of, mlp, sgd, train
 
 
 def course(interlude, method=None):
@@ -27,7 +28,8 @@ def course(interlude, method=None):
 
 def extra_pass(model):
     loss_of(model, 9).backward()
-    random.random(), np.random.rand()
+    random.random()
+    np.random.rand()
 
 
 def test_clearing_the_gradients_is_not_enough():

@@ -2,16 +2,12 @@
 
 import multiprocessing
 import os
-import socket
 import sys
+
+from tests.support.processes import free_port
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["sparsetrain.run", "torch._dynamo", "matplotlib.figure", "numba"])
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def start_ranks(count, function, *arguments):
@@ -39,20 +35,3 @@ def _as_rank(rank, environment, function, arguments):
     os.environ.update({key: str(value) for key, value in (environment | own).items()})
     with open(f"rank{rank}.log", "w") as sys.stdout:  # noqa: PTH123
         sys.exit(function(*arguments))
-
-
-def torchrun(*arguments, ranks=2):
-    launch = [
-        f"--nproc-per-node={ranks}",
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
-    ]
-    return [
-        "env",
-        "GLOO_SOCKET_IFNAME=lo",
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        *launch,
-        *arguments,
-    ]

@@ -8,7 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sparsetrain.analysis import load_runs
-from tests.support import TOY, assert_same_run, run
+from tests.support import TOY, run
+from tests.support.run_files import assert_same_run
 
 SWEEP = [sys.executable, "-m", "sparsetrain.sweep"]
 HELD = (

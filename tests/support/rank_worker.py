@@ -6,11 +6,11 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import sparsetrain as st
-from sparsetrain.training import batching
-from tests.support import METHODS, TOY_CONVNET, convnet, loss_of, mlp, sgd, train
+from tests.support import METHODS, TOY_CONVNET
 from tests.support.own_problem import LANGUAGE
+from tests.support.small_models import convnet, loss_of, mlp, sgd, train
 from tests.support.torch_probes import recorded_broadcasts
-from tests.support.trainers import MLP, RIGL, finished, trainer
+from tests.support.trainers import MLP, RIGL, data_of_steps, finished, trainer
 
 
 def every_method():
@@ -71,7 +71,7 @@ def language_steps():
     plain = (*LANGUAGE, "model.dropout=0", "train.accumulate=2", "method=snip")
     penalty = "task.penalty={_target_:sparsetrain.tasks.l1,strength:0.001}"
     made = trainer(*plain, "distill.teacher=teacher", penalty)
-    step = next(batching.training_data(made.data.train, made.settings, made.data_seed, 0, 1))
+    step = next(data_of_steps(made))
     made.take_step(step)
     sam = ("optim._target_=pytorch_optimizer.SAM", "optim.base_optimizer=torch.optim.SGD")
     return {

@@ -9,7 +9,8 @@ from PIL import Image
 
 import sparsetrain as st
 from sparsetrain.data.images.idx import idx_bytes
-from tests.support import ROOT, mlp, sgd, train
+from tests.support import ROOT
+from tests.support.small_models import mlp, sgd
 
 SAMPLES = ROOT / "tests/samples/release_1"
 
@@ -52,27 +53,8 @@ def sparsified(name):
     return model, optimizer, st.sparsify(model, optimizer, method, total_steps=20, **options)
 
 
-def states_in_mid_run(name):
-    """The three states of a checkpoint after 8 steps, and the weights after 8 more."""
-    model, optimizer, sparsifier = sparsified(name)
-    train(model, optimizer, 8)
-    parts = {"model": model, "optimizer": optimizer, "sparsifier": sparsifier}
-    states = {key: as_plain(part.state_dict()) for key, part in parts.items()}
-    train(model, optimizer, 8, first=8)
-    return states | {"later": as_plain(st.bake(model).state_dict())}
-
-
-def as_plain(value):
-    """A state as JSON can hold it, so that the samples need no pickle."""
-    if isinstance(value, torch.Tensor):
-        values = value.int().tolist() if value.dtype == torch.bool else value.tolist()
-        return {"tensor": values, "dtype": str(value.dtype).removeprefix("torch.")}
-    if isinstance(value, dict):
-        return {"items": [[key, as_plain(item)] for key, item in value.items()]}
-    return [as_plain(item) for item in value] if isinstance(value, list | tuple) else value
-
-
 def from_plain(value):
+    """Rebuild a state from the form in which JSON holds it, so that the samples need no pickle."""
     if isinstance(value, dict) and "tensor" in value:
         return torch.tensor(value["tensor"], dtype=getattr(torch, value["dtype"]))
     if isinstance(value, dict):

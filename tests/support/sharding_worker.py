@@ -21,7 +21,8 @@ from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
 import sparsetrain as st
-from tests.support import assert_same_tensors, batch, coin_flips, train
+from tests.support.comparisons import assert_same_tensors
+from tests.support.small_models import adamw, batch, coin_flips, train
 from tests.support.torch_probes import recorded_broadcasts
 
 METHODS = {
@@ -52,10 +53,6 @@ def sharded(model):
     for part in (model[0], model[2], model):
         fully_shard(part, mesh=mesh)
     return model
-
-
-def adamw(model):
-    return torch.optim.AdamW(model.parameters(), 0.01)
 
 
 def whole(tensors):

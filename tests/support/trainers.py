@@ -7,6 +7,7 @@ import signal
 from sparsetrain.config.composing import compose_config
 from sparsetrain.config.job_binding import bind_job
 from sparsetrain.run import main
+from sparsetrain.training import batching
 from sparsetrain.training.trainer import Trainer
 from tests.support import TOY
 
@@ -32,6 +33,11 @@ def finished(*overrides):
     made = trainer(*overrides)
     list(made.steps())
     return made
+
+
+def data_of_steps(made):
+    """What the trainer takes in each of its steps, from the first one on."""
+    return batching.training_data(made.data.train, made.settings, made.data_seed, 0, made.end)
 
 
 def interrupt(monkeypatch, overrides, at, number=signal.SIGTERM):

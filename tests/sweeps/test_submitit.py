@@ -7,7 +7,6 @@ import pytest
 
 from sparsetrain import sweep
 from sparsetrain.analysis import load_runs
-from tests.support import wait_for
 from tests.support.held_jobs import (
     HELD,
     assert_as_if_undisturbed,
@@ -18,6 +17,7 @@ from tests.support.held_jobs import (
     release,
     sweeping,
 )
+from tests.support.processes import wait_for
 
 LOCAL = ("launcher=submitit_local",)
 SLURM = ("launcher=submitit_slurm", "launcher.gpus_per_node=null", "launcher.cpus_per_task=1")

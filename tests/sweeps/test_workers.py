@@ -14,7 +14,7 @@ import torch
 from sparsetrain import files, sweep
 from sparsetrain.sparsity.parts import scores
 from sparsetrain.sweeps import launchers
-from tests.support import QUICK, file_contents, wait_for
+from tests.support import QUICK
 from tests.support.held_jobs import (
     HELD,
     assert_as_if_undisturbed,
@@ -25,6 +25,8 @@ from tests.support.held_jobs import (
     release,
     sweeping,
 )
+from tests.support.processes import wait_for
+from tests.support.run_files import file_contents
 
 
 def has_checkpoint(seed):
@@ -43,9 +45,7 @@ def test_a_killed_job_and_a_failing_one_stop_no_other(capsys):
     assert process.returncode == 1
     assert "2 of 3 jobs failed" in error
     assert "seed=0: Killed by SIGKILL" in error
-    assert "optim.lr=1000000000000.0: The loss became non-finite" in error.replace(
-        "1e12", "1000000000000.0"
-    )
+    assert "optim.lr=1000000000000.0: The loss became non-finite" in error
     logs = [line.removeprefix("    Log: ") for line in error.splitlines() if "Log: " in line]
     assert [Path(log).is_file() for log in logs] == [True, True]
     assert "done: seed=1" in output

@@ -11,18 +11,18 @@ from torch.nn import functional
 from sparsetrain import analysis, models
 from sparsetrain.sparsity.layers.blocks import block_names
 from sparsetrain.tasks.distillation import squarehead
-from sparsetrain.training import batching
-from tests.support import TOY, TOY_CONVNET, assert_same_run, refusal, run, stages
+from tests.support import TOY, TOY_CONVNET, refusal, run
 from tests.support.language_models import language_model
 from tests.support.own_problem import LANGUAGE, OWN_TASK, REGRESSION
-from tests.support.trainers import MLP, RIGL, finished, interrupt, trainer
+from tests.support.run_files import assert_same_run, stages
+from tests.support.trainers import MLP, RIGL, data_of_steps, finished, interrupt, trainer
 
 FROM_RUN = "distill.teacher=teacher"
 
 
 def first_step(made):
     """The batch, a copy of the student from before the step, and the loss that was logged."""
-    step = next(batching.training_data(made.data.train, made.settings, made.data_seed, 0, 1))
+    step = next(data_of_steps(made))
     student = copy.deepcopy(made.model)
     next(made.steps())
     return step.pieces[0], student, made.window.take()["train_loss"]

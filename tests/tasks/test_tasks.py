@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as some
+from hypothesis import given, strategies
 from matplotlib.figure import Figure
 from scipy import stats
 from torch import nn
@@ -16,10 +15,11 @@ import sparsetrain as st
 from sparsetrain import analysis, files, report, reproduce, tasks
 from sparsetrain.analysis.runs_report import RunsReport
 from sparsetrain.data import from_torch
-from sparsetrain.training import batching
-from tests.support import TOY, assert_same_run, refusal, rows, run, sheet, stages
+from sparsetrain.tasks.protocol import TaskWrapper
+from tests.support import TOY, refusal, run, toy_data
 from tests.support.own_problem import LANGUAGE, OWN_TASK, REGRESSION, counting, padded, squares
-from tests.support.trainers import MLP, RIGL, finished, interrupt, trainer
+from tests.support.run_files import assert_same_run, rows, sheet, stages
+from tests.support.trainers import MLP, RIGL, data_of_steps, finished, interrupt, trainer
 
 OWN = "tests.tasks.test_tasks"
 
@@ -52,7 +52,11 @@ def test_every_token_weighs_the_same_whatever_its_micro_batch(accumulate):
 
 
 @given(
-    some.lists(some.lists(some.integers(0, 11), min_size=10, max_size=10), min_size=1, max_size=4)
+    strategies.lists(
+        strategies.lists(strategies.integers(0, 11), min_size=10, max_size=10),
+        min_size=1,
+        max_size=4,
+    )
 )
 def test_the_three_forms_of_a_language_batch_agree(texts):
     tokens, model = torch.tensor(texts), nn.Embedding(12, 12)
@@ -88,7 +92,7 @@ def test_a_penalty_is_added_to_the_mean_loss_once(accumulate):
     named = ("task.penalty=tests.support.own_problem.squares", f"train.accumulate={accumulate}")
     made = trainer(*MLP, *named, "train.steps=1", "optim.momentum=0")
     plain = copy.deepcopy(made.model)
-    batch = next(batching.training_data(made.data.train, made.settings, made.data_seed, 0, 1))
+    batch = next(data_of_steps(made))
     inputs, labels = map(torch.cat, zip(*batch.pieces, strict=True))
     (functional.cross_entropy(plain(inputs), labels) + squares(plain)).backward()
     list(made.steps())
@@ -229,8 +233,13 @@ class Smooth(tasks.Regression):
 def test_a_loss_may_take_a_gradient_itself():
     made = trainer(*REGRESSION, f"task._target_={OWN}.Smooth", "method=static", "train.steps=1")
     plain = st.bake(made.model)
-    step = next(batching.training_data(made.data.train, made.settings, made.data_seed, 0, 1))
+    step = next(data_of_steps(made))
     (made.task.loss(plain, step.pieces[0]) / 32).backward()
     made.take_step(step)
     expected = plain.fc1.weight.grad * made.sparsifier.masks["fc1.weight"]
     torch.testing.assert_close(made.model.fc1.weight.grad, expected)
+
+
+def test_a_wrapped_task_can_be_copied():
+    wrapped = TaskWrapper(tasks.Classification(toy_data()))
+    assert copy.deepcopy(wrapped).measures == tasks.Classification.measures

@@ -10,12 +10,13 @@ from torch.nn import functional
 from sparsetrain import files
 from sparsetrain.config.composing import compose_config
 from sparsetrain.config.job_binding import bind_job
-from sparsetrain.training import batching
 from sparsetrain.training.checkpoints import Checkpoints
-from tests.support import TOY, TOY_CONVNET, assert_same_tensors, refusal, run, stages
+from tests.support import TOY, TOY_CONVNET, refusal, run
+from tests.support.comparisons import assert_same_tensors
 from tests.support.own_problem import LANGUAGE
+from tests.support.run_files import stages
 from tests.support.torch_probes import needs_muon
-from tests.support.trainers import MLP, RIGL, finished, trainer
+from tests.support.trainers import MLP, RIGL, data_of_steps, finished, trainer
 
 OWN = "optim._target_=tests.training.test_any_optimizer"
 SAM = (
@@ -67,7 +68,7 @@ def plain_loop(made, create, uses_closure=False):
     model = copy.deepcopy(made.model)
     optimizer = create(model.parameters())
     getattr(optimizer, "train", lambda: None)()
-    for step in batching.training_data(made.data.train, made.settings, made.data_seed, 0, made.end):
+    for step in data_of_steps(made):
 
         def closure(batch=step.pieces[0]):
             model.zero_grad()
@@ -76,7 +77,7 @@ def plain_loop(made, create, uses_closure=False):
             return loss
 
         closure()
-        optimizer.step(*[closure] * uses_closure)
+        optimizer.step(closure if uses_closure else None)
     getattr(optimizer, "eval", lambda: None)()
     return model
 

@@ -5,23 +5,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as some
+from hypothesis import given, strategies
 
 from sparsetrain import report
 from sparsetrain.callbacks import Callback
 from sparsetrain.training.checkpoints import as_reloaded
-from tests.support import (
-    assert_same_run,
-    assert_same_tensors,
-    refusal,
-    rows,
-    run,
-    sheet,
-    stages,
-    tensors,
-)
+from tests.support import refusal, run
+from tests.support.comparisons import assert_same_tensors
 from tests.support.own_problem import LANGUAGE
+from tests.support.run_files import assert_same_run, rows, sheet, stages, tensors
 from tests.support.trainers import MLP, RIGL, finished, interrupt, trainer
 
 OWN = "tests.training.test_callbacks"
@@ -125,15 +117,23 @@ def test_wall_time_adds_up_over_a_resume_and_throughput_is_in_the_tasks_unit(mon
 
 
 leaves = (
-    some.none() | some.booleans() | some.integers() | some.floats(allow_nan=False) | some.text()
+    strategies.none()
+    | strategies.booleans()
+    | strategies.integers()
+    | strategies.floats(allow_nan=False)
+    | strategies.text()
 )
-keys = some.integers() | some.text("ab/") | some.tuples(some.integers())
+keys = strategies.integers() | strategies.text("ab/") | strategies.tuples(strategies.integers())
 
 
 @given(
-    some.recursive(
+    strategies.recursive(
         leaves,
-        lambda inner: some.lists(inner) | some.tuples(inner) | some.dictionaries(keys, inner),
+        lambda inner: (
+            strategies.lists(inner)
+            | strategies.tuples(inner)
+            | strategies.dictionaries(keys, inner)
+        ),
     )
 )
 def test_a_checkpoint_gives_back_any_plain_state(state):

@@ -4,7 +4,9 @@ from torch.nn.utils import parametrizations, parametrize
 
 import sparsetrain as st
 from sparsetrain.sparsity.masking.install import posing_as_stock
-from tests.support import TOY_CONVNET, assert_same_run, mlp, refusal, run, stored, torch_probes
+from tests.support import TOY_CONVNET, refusal, run, torch_probes
+from tests.support.run_files import assert_same_run
+from tests.support.small_models import mlp, stored
 from tests.support.trainers import MLP, RIGL, finished, trainer
 
 EVEN = ("train.drop_last=true", "train.backend=masked", "train.steps=8")

@@ -1,7 +1,6 @@
 """The GPU path. These are skipped without a CUDA device."""
 
 import subprocess
-import sys
 from itertools import product
 from pathlib import Path
 
@@ -11,20 +10,11 @@ from PIL import Image
 
 import sparsetrain as st
 from sparsetrain import deploy
-from tests.support import (
-    METHODS,
-    TOY,
-    TOY_CONVNET,
-    assert_same_run,
-    convnet,
-    loss_of,
-    run,
-    sgd,
-    stages,
-    stored,
-    train,
-)
+from tests.support import METHODS, TOY, TOY_CONVNET, run
 from tests.support.networks import two_of_four
+from tests.support.processes import torchrun
+from tests.support.run_files import assert_same_run, stages
+from tests.support.small_models import convnet, loss_of, sgd, stored, train
 from tests.support.trainers import RIGL, trainer
 
 pytestmark = pytest.mark.cuda
@@ -110,9 +100,8 @@ def test_a_side_pass_restores_the_cuda_generator():
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 def test_two_ranks_over_nccl():
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     overrides = ["+exp=train", *TOY_CONVNET, *RIGL, "wandb.mode=disabled", "out=out"]
-    subprocess.run([*launch, "-m", "sparsetrain.run", *overrides], check=True)
+    subprocess.run(torchrun("-m", "sparsetrain.run", *overrides), check=True)
     assert stages("out")["train"]["test_examples"] == 101
 
 

@@ -7,24 +7,18 @@ import pytest
 import torch
 
 from sparsetrain.run import main
-from tests.support import (
-    TOY_CONVNET,
-    assert_same_run,
-    assert_same_tensors,
-    rows,
-    run,
-    stages,
-    start,
-    wait_for,
-)
-from tests.support.forked_ranks import run_ranks, torchrun
+from tests.support import TOY_CONVNET, run
+from tests.support.comparisons import assert_same_tensors
+from tests.support.forked_ranks import run_ranks
 from tests.support.own_problem import LANGUAGE
+from tests.support.processes import start, torchrun, wait_for
 from tests.support.rank_worker import (
     first_updates,
     language_steps,
     save_agreement,
     save_language_steps,
 )
+from tests.support.run_files import assert_same_run, rows, stages
 from tests.support.trainers import RIGL
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks through /proc")

@@ -14,20 +14,14 @@ from sparsetrain.durations import Timeline
 from sparsetrain.training import batching
 from sparsetrain.training.checkpoints import Checkpoints
 from sparsetrain.training.settings import TrainSettings
-from tests.support import (
-    TOY_CONVNET,
-    assert_same_tensors,
-    refusal,
-    rows,
-    run,
-    stages,
-    toy_data,
-)
-from tests.support.trainers import MLP, RIGL, finished, trainer
+from tests.support import TOY_CONVNET, refusal, run, toy_data
+from tests.support.comparisons import assert_same_tensors
+from tests.support.run_files import rows, stages
+from tests.support.trainers import MLP, RIGL, data_of_steps, finished, trainer
 
 
 def its_batches(made):
-    source = batching.training_data(made.data.train, made.settings, made.data_seed, 0, made.end)
+    source = data_of_steps(made)
     return [step.pieces[0] for step in source]
 
 
@@ -220,3 +214,8 @@ def test_top5_by_hand():
 def test_a_non_finite_loss_stops_the_run(more, capsys):
     error = refusal(capsys, "+exp=train", *MLP, *more, "optim.lr=1e12", "out=out")
     assert "loss became non-finite" in error
+
+
+def test_a_held_learning_rate_by_hand():
+    factor = training.linear(warmup=2, hold=4)(Timeline(8))
+    assert [factor(step) for step in range(8)] == [0.5, 1, 1, 1, 1, 0.75, 0.5, 0.25]

@@ -97,14 +97,11 @@ def labelled_text(
         numeric: Whether the labels are values to regress on, and not classes.
 
     Examples:
-        ```python
-        from pathlib import Path
-        from sparsetrain import data
-
-        Path("reviews.csv").write_text("text,label\\nFine.,good\\nDull.,bad\\n")
-        reviews = data.labelled_text("reviews.csv", "reviews.csv")
-        assert reviews.class_names == ["bad", "good"]
-        ```
+        >>> from pathlib import Path
+        >>> from sparsetrain import data
+        >>> _ = Path("reviews.csv").write_text("text,label\\nFine.,good\\nDull.,bad\\n")
+        >>> data.labelled_text("reviews.csv", "reviews.csv").class_names
+        ['bad', 'good']
     """
     check_at_least("data.length", length, 1)
     sources = {"train": train, "test": test}
