@@ -1,4 +1,8 @@
-"""What a job would cost in FLOPs, from its masks and schedule alone."""
+"""What a job would cost in FLOPs, from its masks and schedule alone.
+
+This makes every mask of the schedule, so that a paper's figure can be checked without its data.
+`training.flop_budget` has to price many lengths quickly, and so interpolates between two masks.
+"""
 
 from dataclasses import replace
 
