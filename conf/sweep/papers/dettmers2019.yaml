@@ -9,7 +9,7 @@ params:
 paper:
   title: "Dettmers and Zettlemoyer 2019: sparse momentum and SET on LeNet-300-100 and MNIST"
   source: TimDettmers/sparse_learning, results/MNIST_sparse_summary.csv
-  cost: 45 CPU core-minutes
+  cost: 80 CPU core-minutes
   test_examples: 10000
   tolerance: 0.002 # The authors' own two tables of these runs differ by that much.
   notes: >-
@@ -28,5 +28,5 @@ paper:
         does not give. With a uniform budget, seed 0 reaches 98.20 at 5% density, which is
         within the tolerance, but only 77.46 at 1%, where the classifier keeps ten weights. So
         neither budget gives all three published figures.
-    - {text: SET at 2% density, of: {method: set, method.sparsity: 0.98}, published: 0.9774}
+    - {text: SET at 2% density, of: {method: set, method.sparsity: 0.98}, published: 0.9774, finding: *cause}
     - {text: SET at 1% density, of: {method: set, method.sparsity: 0.99}, published: 0.9580, finding: *cause}

@@ -7,7 +7,7 @@ params:
 paper:
   title: "Lee, Ajanthan and Torr 2019: SNIP on LeNet-300-100 and MNIST"
   source: arXiv:1810.02340, table 1
-  cost: 15 CPU core-minutes
+  cost: 25 CPU core-minutes
   test_examples: 10000
   tolerance: 0.0025 # 0.2 points between honest reruns, and the paper's rounding to 0.1.
   notes: >-
