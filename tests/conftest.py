@@ -9,7 +9,9 @@ import torch
 from matplotlib.figure import Figure
 from PIL import Image
 
+from sparsetrain.config import group_files
 from sparsetrain.data import download
+from tests.support import remembered_configs
 from tests.support.own_code import forget_modules
 
 hypothesis.settings.register_profile(
@@ -45,11 +47,6 @@ def pytest_ignore_collect(collection_path, config):
     return True if collection_path == SIMULATED and not is_simulating(config) else None
 
 
-def pytest_collection_finish():
-    # A run collects garbage after each stage, which would walk every imported library each time.
-    gc.freeze()
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
@@ -64,6 +61,18 @@ def isolated(tmp_path, monkeypatch):
         monkeypatch.setenv(name, str(tmp_path / ".home" / name))
     monkeypatch.setattr(download, "_PAUSES", (0, 0, 0))
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def quick_garbage_collection():
+    """A run collects garbage after each stage, which would walk every library imported so far."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def composed_once(monkeypatch):
+    monkeypatch.setattr(group_files, "compose", remembered_configs.compose)
 
 
 @pytest.fixture(autouse=True)
