@@ -106,6 +106,11 @@ def _host_group_of(_world: object) -> Any:
     return dist.new_group(backend="gloo")
 
 
+def forget_host_group() -> None:
+    """Let go of the host group and of the default group, so that destroying them frees them."""
+    _host_group_of.cache_clear()
+
+
 def total(count: int) -> int:
     """The sum of a count over all ranks."""
     if (group := host_group()) is None:

@@ -1,5 +1,6 @@
 import os
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 
 from sparsetrain.run import main
-from tests.support import TOY_CONVNET, run
+from tests.support import QUICK, TOY_CONVNET, run
 from tests.support.comparisons import assert_same_tensors
 from tests.support.forked_ranks import run_ranks
 from tests.support.own_problem import LANGUAGE
@@ -53,6 +54,18 @@ def test_ranks_with_uneven_token_counts_give_the_gradient_of_one_process():
     del alone["own_tokens"]
     for shared in (first, second):
         torch.testing.assert_close(shared, alone)
+
+
+def test_a_finished_run_leaves_no_gloo_thread_that_could_abort_the_exit():
+    # The ranks are not forked, since it matters what PyTorch imports only after they have met.
+    Path("threads.py").write_text(
+        "import pathlib, sys\n"
+        "from sparsetrain.run import main\n"
+        "assert main(sys.argv[1:]) == 0\n"
+        "names = [path.read_text() for path in pathlib.Path('/proc/self/task').glob('*/comm')]\n"
+        "assert not any('gloo' in name for name in names), names\n"
+    )
+    subprocess.run(torchrun("threads.py", "+exp=train", *QUICK), check=True)
 
 
 @pytest.mark.parametrize(
