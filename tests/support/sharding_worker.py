@@ -1,6 +1,7 @@
 """Run on two ranks by test_sharding. Each check saves None, or its traceback."""
 
 import datetime
+import time
 import traceback
 import weakref
 from functools import partial
@@ -251,3 +252,4 @@ if __name__ == "__main__":
             outcomes[name] = traceback.format_exc()
     torch.save(outcomes, f"rank{dist.get_rank()}.pt")
     dist.destroy_process_group()
+    time.sleep(1)  # Gloo's threads outlive a mesh's group, and abort an exit that comes too soon.
