@@ -14,10 +14,10 @@ import torch
 from timing import in_turn
 
 from sparsetrain.config.composing import compose_config
-from sparsetrain.config.job_binding import bind_job
 from sparsetrain.data import Dataset, TensorSplit
 from sparsetrain.data.dataset import Normalisation
 from sparsetrain.data.images.in_memory import Augmentation
+from sparsetrain.job.binding import bind_job
 from sparsetrain.training import hardware
 
 SIDES = {"resnet20": 32, "resnet50": 224}

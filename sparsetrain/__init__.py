@@ -8,7 +8,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from sparsetrain.errors import UsageError
-from sparsetrain.moved_modules import keep_released_paths
 
 if TYPE_CHECKING:
     from sparsetrain import methods, parts
@@ -21,8 +20,6 @@ if TYPE_CHECKING:
     from sparsetrain.sparsity.masking.saving import plain_state_dict
     from sparsetrain.sparsity.side_passes import side_pass
     from sparsetrain.sparsity.sparsifier import Sparsifier, sparsify
-
-keep_released_paths()
 
 __all__ = [
     "Sparsifier",
@@ -43,7 +40,7 @@ __all__ = [
 ]
 
 #: The module of `sparsetrain.sparsity` that defines each name.
-_HOMES = {
+_MODULES = {
     "Sparsifier": "sparsifier",
     "audit": "inspection.audit",
     "bake": "masking.baking",
@@ -58,17 +55,15 @@ _HOMES = {
     "take_torch_masks": "adoption",
 }
 #: `import sparsetrain` is enough to reach these submodules.
-_SUBMODULES = ("methods", "parts", "sparsity", "durations", "ranks", "seeds")
+_SUBMODULES = ("methods", "parts", "durations")
 
 if not TYPE_CHECKING:  # A type checker would take it to mean that every name exists.
 
     def __getattr__(name: str) -> Any:
-        if name in _HOMES:
-            module = importlib.import_module(f"{__name__}.sparsity.{_HOMES[name]}")
+        if name in _MODULES:
+            module = importlib.import_module(f"{__name__}.sparsity.{_MODULES[name]}")
             globals()[name] = getattr(module, name)
             return globals()[name]
-        if name == "sparsity":
-            importlib.import_module(f"{__name__}.sparsity.sparsifier")
         if name in _SUBMODULES:
             return importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -13,7 +13,7 @@ FORMATS = ("state_dict", "packed", "onnx", "shrunk", "semi_structured", "hf")
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    from sparsetrain.cli.exporting import export_and_time  # Only now, as it loads PyTorch.
+    from sparsetrain.job.exporting import export_and_time  # Only now, as it loads PyTorch.
 
     return exit_status(lambda: export_and_time(arguments))
 

@@ -9,6 +9,7 @@ from sparsetrain.cli.arguments import overrides_parser
 from sparsetrain.cli.messages import make_console
 from sparsetrain.cli.statuses import exit_status
 from sparsetrain.config.composing import composer
+from sparsetrain.config.group_files import listed_choices
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,7 +29,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = overrides_parser(
         "reproduce",
         "Run or resume a paper's sweep, and judge its claims. With no NAME, list the papers.",
-        listed=("launcher",),
+        choices=listed_choices("launcher"),
     )
     parser.usage = "%(prog)s [options] [NAME [KEY=VALUE ...]]"
     parser.add_argument("--dry-run", action="store_true", help="check and list the jobs")

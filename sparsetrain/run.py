@@ -17,11 +17,12 @@ from sparsetrain.cli.arguments import overrides_parser
 from sparsetrain.cli.messages import make_console
 from sparsetrain.cli.statuses import exit_status
 from sparsetrain.config.composing import compose_config, composer
+from sparsetrain.config.group_files import listed_choices
 from sparsetrain.errors import Interrupted
 from sparsetrain.sweeps.grid import make_grid
 
 if TYPE_CHECKING:
-    from sparsetrain.analysis.runs import Run
+    from sparsetrain.records.saved_run import Run
 
 PathLike = str | os.PathLike[str]
 
@@ -47,10 +48,10 @@ def run(*overrides: str, config_dir: PathLike | Sequence[PathLike] = ()) -> "Run
         >>> round(result.stages["train"]["sparsity"], 3)
         0.9
     """
-    from sparsetrain.analysis.runs import load_run
     from sparsetrain.analysis.runs_report import conclude_run
-    from sparsetrain.config.job_binding import bind_job
+    from sparsetrain.job.binding import bind_job
     from sparsetrain.records.run_folder import RunFolder
+    from sparsetrain.records.saved_run import load_run
     from sparsetrain.sparsity.masking.preservation import preserved_generators
 
     folders = [config_dir] if isinstance(config_dir, str | os.PathLike) else config_dir
@@ -86,7 +87,7 @@ def _run(arguments: argparse.Namespace) -> int:
         return sweep.run(console)
     config = compose_config(arguments.overrides, arguments.config_dir)
     from sparsetrain.analysis.runs_report import conclude_run
-    from sparsetrain.config.job_binding import bind_job
+    from sparsetrain.job.binding import bind_job
 
     job = bind_job(config)
     if arguments.cfg is None:
@@ -100,7 +101,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = overrides_parser(
         "run",
         "Run or resume an experiment, such as +exp=lottery or +exp=train method=rigl.",
-        listed=("exp", "data", "model", "task", "method", "optim", "schedule"),
+        choices=listed_choices("exp", "data", "model", "task", "method", "optim", "schedule"),
     )
     parser.add_argument("-m", "--multirun", action="store_true", help="run each of KEY=A,B,C")
     parser.add_argument("-c", "--cfg", choices=["job"], help="print the config instead of running")

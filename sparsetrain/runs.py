@@ -11,13 +11,13 @@ from pathlib import Path
 
 from rich.console import Console
 
-from sparsetrain.catalog import listing
-from sparsetrain.catalog.listing import Entry
-from sparsetrain.catalog.table_formats import Column, Table, print_table
 from sparsetrain.cli.arguments import add_filters, command_parser
 from sparsetrain.cli.messages import make_console
 from sparsetrain.cli.statuses import exit_status
+from sparsetrain.cli.table_formats import Column, Table, print_table
 from sparsetrain.errors import UsageError
+from sparsetrain.records import listing
+from sparsetrain.records.listing import Entry
 from sparsetrain.records.run_folder import DEFAULT_PARENT, RunFolder, find_runs, run_folders
 
 
@@ -43,7 +43,7 @@ def _runs(arguments: argparse.Namespace) -> int:
     if not (entries := listing.matching(found, arguments.where)):
         print(f"None of the {len(found):,} runs matches.", file=sys.stderr)
     elif arguments.paths:
-        console.print("\n".join(str(entry.folder.path) for entry in entries))
+        console.print("\n".join(str(entry.run.path) for entry in entries))
     elif arguments.free or arguments.redo:
         _tidy(entries, found, arguments, console)
     else:
@@ -69,8 +69,8 @@ def _tidy(
     arguments: argparse.Namespace,
     console: Console,
 ) -> None:
-    from sparsetrain.catalog import tidying  # It loads PyTorch, which a listing does not need.
-    from sparsetrain.catalog.dependents import Dependents
+    from sparsetrain.records import tidying  # It loads PyTorch, which a listing does not need.
+    from sparsetrain.records.dependents import Dependents
 
     searched, others = _neighbours(found, arguments.folders)
     dependents, root = Dependents([*found, *others]), _root_of(entries)
@@ -81,8 +81,8 @@ def _tidy(
         removals = [tidying.plan_redoing(each, dependents, together) for each in entries]
     rows = [
         {
-            "run": listing.name_below(root, each.entry.folder),
-            "removes": _contents(each.files, each.entry.folder.path) or None,
+            "run": listing.name_below(root, each.entry.run.folder),
+            "removes": _contents(each.files, each.entry.run.path) or None,
             "size": listing.size_text(each.size) if each.files else None,
             "kept, since": " ".join(each.kept) or None,
         }
@@ -107,7 +107,7 @@ def _tidy(
         (tidying.free if arguments.free else tidying.redo)(removal)
     console.print(f"Removed {size}.")
     if arguments.redo:
-        path = removals[0].entry.folder.path
+        path = removals[0].entry.run.path
         again = shlex.join(["sparsetrain", "run", str(path / "config.yaml"), f"out={path}"])
         console.print(f"To train, run the same command or sweep again. One run also takes: {again}")
 
@@ -120,7 +120,7 @@ def _neighbours(found: Sequence[Entry], given: Sequence[Path]) -> tuple[list[str
     paths = {each.parent for parent in parents for p in patterns for each in parent.glob(p)}
     if DEFAULT_PARENT.is_dir():
         paths |= {each.path.resolve() for each in run_folders(DEFAULT_PARENT)}
-    paths -= {entry.folder.path.resolve() for entry in found}
+    paths -= {entry.run.path.resolve() for entry in found}
     others = [listing.read_entry(each) for each in map(RunFolder, sorted(paths))]
     return [str(each) for each in (*parents, DEFAULT_PARENT)], others
 
@@ -134,7 +134,7 @@ def _contents(paths: Sequence[Path], run: Path) -> str:
 
 
 def _root_of(entries: Sequence[Entry]) -> Path:
-    return Path(os.path.commonpath([entry.folder.path.absolute().parent for entry in entries]))
+    return Path(os.path.commonpath([entry.run.path.absolute().parent for entry in entries]))
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -9,6 +9,7 @@ from sparsetrain.cli.arguments import add_report_options, overrides_parser, repo
 from sparsetrain.cli.messages import make_console
 from sparsetrain.cli.statuses import exit_status
 from sparsetrain.config.composing import composer
+from sparsetrain.config.group_files import listed_choices
 from sparsetrain.sweeps import job_server
 from sparsetrain.sweeps.grid import make_grid
 
@@ -47,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = overrides_parser(
         "sweep",
         "Run or resume a grid, such as +sweep=methods or +exp=train method=set,rigl seed=0,1.",
-        listed=("sweep", "launcher"),
+        choices=listed_choices("sweep", "launcher"),
     )
     parser.add_argument("--dry-run", action="store_true", help="check and list the jobs")
     parser.add_argument("-m", "--multirun", action="store_true", help="Hydra's flag; always on")

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from sparsetrain import files
+from sparsetrain.base import files
 from sparsetrain.config.composing import composer
 from sparsetrain.config.group_files import groups
 from sparsetrain.sweeps.grid import make_grid

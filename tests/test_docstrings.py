@@ -12,7 +12,7 @@ from torch import nn
 
 import sparsetrain as st
 from sparsetrain.config.composing import compose_config
-from sparsetrain.config.job_binding import bind_job
+from sparsetrain.job.binding import bind_job
 from tests.support import ROOT
 
 MODULES_WITH_EXAMPLES = [

@@ -1,2 +1,2 @@
-_target_: sparsetrain.experiments.fixed_masks.fixed
+_target_: sparsetrain.methods.fixed
 masks: null # A file of masks. By default, the zeros of the starting weights.

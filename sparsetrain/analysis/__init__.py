@@ -10,9 +10,9 @@ from sparsetrain.analysis.masks import (
     mask_overlap,
 )
 from sparsetrain.analysis.per_class import class_accuracy_change
-from sparsetrain.analysis.runs import Run, load_runs
 from sparsetrain.analysis.runs_report import RunsReport, load_report
 from sparsetrain.experiments.instability import errors_between, instability
+from sparsetrain.records.saved_run import Run, load_runs
 
 __all__ = [
     "Difference",

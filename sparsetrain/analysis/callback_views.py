@@ -9,7 +9,7 @@ from sparsetrain.analysis import drawing, profiles
 from sparsetrain.analysis.drawing import Plot
 from sparsetrain.analysis.groups import Group, Stat, name_of, series_of
 from sparsetrain.analysis.tables import naming_cells, naming_columns
-from sparsetrain.catalog.table_formats import Column, Table
+from sparsetrain.cli.table_formats import Column, Table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 
 from sparsetrain.analysis.groups import Group, name_of, stage_facts
 from sparsetrain.analysis.tables import naming_cells, naming_columns
-from sparsetrain.catalog.filters import Filter
-from sparsetrain.catalog.settings import TARGET, Settings
-from sparsetrain.catalog.stats import Stat
-from sparsetrain.catalog.table_formats import Column, Table
-from sparsetrain.catalog.typed import typed_settings
+from sparsetrain.base.measures import Measure
+from sparsetrain.base.stats import Stat
+from sparsetrain.cli.table_formats import Column, Table
 from sparsetrain.errors import UsageError
-from sparsetrain.measures import Measure
+from sparsetrain.experiments.kinds import kind_of
+from sparsetrain.records.filters import Filter
+from sparsetrain.records.settings import TARGET, Settings, typed_settings
 
 USUAL_CONFIDENCE = 0.95
 
@@ -167,7 +167,7 @@ def _comparable(group: Group) -> Settings:
     """The settings that must equal a baseline's, if it has them too. Dense has no sparsity."""
     settings = {key: value for key, value in group.settings.items() if key != "experiment"}
     return settings | (
-        {"round": group.results[0]["round"]} if group.runs[0].kind.has_rounds else {}
+        {"round": group.results[0]["round"]} if kind_of(group.runs[0].config).has_rounds else {}
     )
 
 

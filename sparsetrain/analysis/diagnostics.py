@@ -9,10 +9,10 @@ from itertools import chain, combinations, islice, pairwise
 from sparsetrain.analysis.groups import Group, Stat, name_of
 from sparsetrain.analysis.masks import Masks, mask_overlap
 from sparsetrain.analysis.per_class import class_accuracy_change, dense_references
-from sparsetrain.analysis.runs import Run
 from sparsetrain.analysis.tables import mean, naming_cells, naming_columns
-from sparsetrain.catalog.table_formats import Column, Table
+from sparsetrain.cli.table_formats import Column, Table
 from sparsetrain.errors import UsageError
+from sparsetrain.records.saved_run import Run
 
 #: Of each kind, so that the time spent reading masks does not grow with the number of runs.
 _MOST_PAIRS = 30

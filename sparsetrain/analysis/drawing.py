@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from sparsetrain.analysis.groups import Group, Stat, series_of
-from sparsetrain.measures import Measure
+from sparsetrain.base.measures import Measure
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

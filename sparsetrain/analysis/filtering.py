@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from sparsetrain.analysis.groups import STAGE_KEYS, Group, group_runs, stage_facts
-from sparsetrain.analysis.runs import Run
-from sparsetrain.catalog.filters import Filter, check_key
-from sparsetrain.catalog.typed import typed_settings
 from sparsetrain.errors import UsageError
+from sparsetrain.records.filters import Filter, check_key
+from sparsetrain.records.saved_run import Run
+from sparsetrain.records.settings import typed_settings
 
 
 def filtered_groups(

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sparsetrain.analysis import labels
-from sparsetrain.analysis.runs import Run
 from sparsetrain.analysis.versions import version_settings
-from sparsetrain.catalog.settings import TARGET, Settings, describe, distinctions, sort_key
-from sparsetrain.catalog.stats import Stat as Stat
-from sparsetrain.experiments.kinds import SINGLE_RUN
+from sparsetrain.base.stats import Stat as Stat
+from sparsetrain.experiments.kinds import SINGLE_RUN, experiment_of, kind_of
 from sparsetrain.experiments.single_run import narrowed_sparsity
 from sparsetrain.records.run_folder import Result
+from sparsetrain.records.saved_run import Run
+from sparsetrain.records.settings import TARGET, Settings, describe, distinctions, sort_key
 
 #: The keys of `stage_facts`.
 STAGE_KEYS = ("stage", "round", "control", "sparsity")
@@ -50,12 +50,12 @@ class Group:
     @property
     def is_preliminary(self) -> bool:
         """Whether the stage only prepares others, and so is no result to compare."""
-        return self.runs[0].experiment.is_preliminary(self.stage)
+        return experiment_of(self.runs[0].config).is_preliminary(self.stage)
 
     @property
     def is_only_stage(self) -> bool:
         """Whether the experiment has no other stage, so that the name of this one says nothing."""
-        return self.runs[0].kind is SINGLE_RUN
+        return kind_of(self.runs[0].config) is SINGLE_RUN
 
     def stat(self, key: str) -> Stat | None:
         """Summarise a number of the entries, such as `test_accuracy`, over the seeds with it."""
@@ -100,7 +100,7 @@ def group_runs(runs: Iterable[Run]) -> list[Group]:
     for label, whole, by_seed in sorted(named, key=lambda pair: sort_key(pair[0])):
         seeds = [by_seed[seed] for seed in sorted(by_seed)]
         stages = {name: result for run in seeds for name, result in run.stages.items()}
-        comes_first = seeds[0].experiment.is_preliminary
+        comes_first = experiment_of(seeds[0].config).is_preliminary
         for name in sorted(stages, key=lambda n: (stages[n]["round"], not comes_first(n), n)):
             finished = [run for run in seeds if name in run.stages]
             groups.append(Group(label, name, finished, all_settings=whole))
@@ -132,12 +132,12 @@ def line_parts(groups: Sequence[Group]) -> dict[Group, list[str]]:
     parts = {}
     for group in (each for each in groups if not each.is_preliminary):
         run, own = group.runs[0], []
-        if not (is_one_experiment and run.kind.has_rounds):
+        if not (is_one_experiment and kind_of(run.config).has_rounds):
             shared = (
                 item for item in group.settings.items() if item[0] not in (TARGET, "experiment")
             )
             own = [describe({key: value}) for key, value in shared]
-        if (role := run.experiment.line_name(group.results[0]["control"])) is not None:
+        if (role := experiment_of(run.config).line_name(group.results[0]["control"])) is not None:
             own.append(role)
         parts[group] = own or ["selected"]
     return parts

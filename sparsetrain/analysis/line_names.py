@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from sparsetrain.analysis.groups import Group, line_parts
-from sparsetrain.catalog.settings import as_text
+from sparsetrain.cli.table_formats import as_text
 from sparsetrain.errors import UsageError, suggest
 
 #: The methods as their papers spell them.

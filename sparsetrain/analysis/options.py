@@ -8,15 +8,13 @@ from sparsetrain.analysis.comparisons import check_confidence
 from sparsetrain.analysis.groups import STAGE_KEYS
 from sparsetrain.analysis.labels import settings_of
 from sparsetrain.analysis.line_names import USUAL_NAMES, check_names
-from sparsetrain.catalog.filters import Filter, check_key
-from sparsetrain.catalog.settings import describe
-from sparsetrain.catalog.typed import typed_settings
+from sparsetrain.base.measures import Measure, by_recorded_key
 from sparsetrain.errors import UsageError, suggest
 from sparsetrain.experiments.controls import CONTROLS
-from sparsetrain.experiments.kinds import kind_of
-from sparsetrain.measures import Measure
+from sparsetrain.experiments.kinds import experiment_of
+from sparsetrain.records.filters import Filter, check_key
 from sparsetrain.records.identity import Config
-from sparsetrain.records.saved_measures import by_recorded_key
+from sparsetrain.records.settings import describe, typed_settings
 
 Words = str | Sequence[str]
 
@@ -97,7 +95,7 @@ class ReportOptions:
             check_key(key, [{"stage": None}, *experiments])
         parts = [describe({k: v}) for settings in experiments for k, v in settings.items()]
         for config in configs:
-            roles = map(kind_of(config).settings_in(config).line_name, (None, *CONTROLS))
+            roles = map(experiment_of(config).line_name, (None, *CONTROLS))
             parts += filter(None, roles)
         parts += [USUAL_NAMES[part] for part in parts if part in USUAL_NAMES]
         old = [*self.names, *(n for n in self.first_lines if not self._has_new_name(n))]

@@ -5,9 +5,9 @@ from typing import Any
 
 from sparsetrain.analysis import drawing
 from sparsetrain.analysis.groups import Group, series_of, sparsity_of
-from sparsetrain.catalog.settings import TARGET
-from sparsetrain.catalog.table_formats import Column, Table
-from sparsetrain.measures import Measure
+from sparsetrain.base.measures import Measure
+from sparsetrain.cli.table_formats import Column, Table
+from sparsetrain.records.settings import TARGET
 
 _NAME = "method"
 _MOST_DIGITS = 8

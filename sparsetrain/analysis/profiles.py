@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, TypeVar
 from sparsetrain.analysis import drawing
 from sparsetrain.analysis.drawing import Plot
 from sparsetrain.analysis.groups import Group, Stat, name_of, series_of, sparsity_of
-from sparsetrain.analysis.runs import Run
-from sparsetrain.measures import Measure
+from sparsetrain.base.measures import Measure
+from sparsetrain.records.saved_run import Run
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -2,7 +2,6 @@
 
 import base64
 import os
-import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -12,7 +11,6 @@ import jinja2
 import yaml
 from rich.console import Console
 
-from sparsetrain import files
 from sparsetrain.analysis import (
     callback_views,
     diagnostics,
@@ -27,18 +25,17 @@ from sparsetrain.analysis.filtering import filtered_groups
 from sparsetrain.analysis.line_names import named
 from sparsetrain.analysis.options import ReportOptions, Words
 from sparsetrain.analysis.paper_table import paper_table
-from sparsetrain.analysis.runs import Run, load_run, load_sound_runs
 from sparsetrain.analysis.selection import select as select_groups
 from sparsetrain.analysis.summary import summary
-from sparsetrain.catalog import table_formats
-from sparsetrain.catalog.settings import as_text
-from sparsetrain.catalog.table_formats import Table
+from sparsetrain.base import files
+from sparsetrain.base.measures import Measure, by_recorded_key
+from sparsetrain.cli import table_formats
+from sparsetrain.cli.table_formats import Table, as_text
 from sparsetrain.errors import UsageError, import_extra, suggest
-from sparsetrain.measures import Measure
-from sparsetrain.records.history import INHERITED_FLOPS
+from sparsetrain.experiments.kinds import kind_of
 from sparsetrain.records.own_files import OwnFiles
 from sparsetrain.records.run_folder import RunFolder, find_runs
-from sparsetrain.records.saved_measures import by_recorded_key
+from sparsetrain.records.saved_run import Run, load_run, load_sound_runs
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -125,7 +122,6 @@ class RunsReport:
         options = options or ReportOptions()
         self._title, self._notes = title, notes
         self._runs, self.groups = filtered_groups(runs, options.filters)
-        _warn_of_missing_flops(self._runs)
         self._measure = self._recorded(measure or options.measure)
         selecting, self._candidates, self._how_selected = None, _NO_TABLE, ""
         if options.over and self.groups:
@@ -301,23 +297,13 @@ class RunsReport:
         return yaml.safe_dump(self._runs[0].config, sort_keys=False, allow_unicode=True)
 
 
-def _warn_of_missing_flops(runs: Sequence[Run]) -> None:
-    for run in (each for each in runs if "start" in each.config["inputs"]):
-        if any(INHERITED_FLOPS not in result for result in run.stages.values()):
-            warnings.warn(
-                f"The training FLOPs of {run.path} leave out the run that it started from. "
-                "Run its command again to add them, which trains nothing.",
-                stacklevel=1,
-            )
-
-
 def conclude_run(folder: RunFolder, console: Console) -> None:
     """Print a finished run's table, and write its page and its figure."""
     run = load_run(folder)
     report = RunsReport([run], as_text(folder.path.absolute().name))
     contents = report.contents(for_papers=False) | {"curve.png": report.curve.render("png")[0]}
     written = OwnFiles(folder.path).write(contents)
-    table = report.results if run.kind.has_own_measures else tables.rounds_table(run)
+    table = report.results if kind_of(run.config).has_own_measures else tables.rounds_table(run)
     table_formats.print_table(table, console)
     if report.scan.rows:
         table_formats.print_table(report.scan, console)

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 from sparsetrain.analysis import drawing
 from sparsetrain.analysis.drawing import Plot
 from sparsetrain.analysis.groups import Group, Stat
-from sparsetrain.catalog.settings import describe
-from sparsetrain.catalog.table_formats import Column, Table
-from sparsetrain.measures import Measure
+from sparsetrain.base.measures import Measure
+from sparsetrain.cli.table_formats import Column, Table
+from sparsetrain.records.settings import describe
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 from sparsetrain.analysis.groups import Group, as_key, name_of
 from sparsetrain.analysis.tables import naming_cells, naming_columns
-from sparsetrain.catalog.filters import check_key
-from sparsetrain.catalog.settings import CHOICES, Settings, causes, distinctions, sort_key
-from sparsetrain.catalog.table_formats import Column, Table
+from sparsetrain.base.measures import Measure
+from sparsetrain.cli.table_formats import Column, Table
 from sparsetrain.errors import UsageError
-from sparsetrain.measures import Measure
+from sparsetrain.records.filters import check_key
+from sparsetrain.records.settings import CHOICES, Settings, causes, distinctions, sort_key
 
 
 @dataclass(frozen=True)

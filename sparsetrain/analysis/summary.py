@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from sparsetrain.analysis.runs import Run
-from sparsetrain.catalog.settings import as_text, choices_of
-from sparsetrain.catalog.table_formats import Table
-from sparsetrain.measures import Measure
+from sparsetrain.base.measures import Measure
+from sparsetrain.cli.table_formats import Table, as_text
+from sparsetrain.records.saved_run import Run
+from sparsetrain.records.settings import choices_of
 
 _MOST_NAMED = 4
 

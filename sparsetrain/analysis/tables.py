@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from sparsetrain.analysis.groups import Group, Stat
-from sparsetrain.analysis.runs import Run
-from sparsetrain.catalog.settings import TARGET, as_text, describe
-from sparsetrain.catalog.table_formats import Column, Table
-from sparsetrain.catalog.typed import run_labels, typed_settings
-from sparsetrain.measures import Measure
+from sparsetrain.base.measures import CLASSIFICATION_MEASURES, Measure, by_recorded_key
+from sparsetrain.cli.table_formats import Column, Table, as_text
 from sparsetrain.records.run_folder import RunFolder
-from sparsetrain.records.saved_measures import UNNAMED, by_recorded_key
+from sparsetrain.records.saved_run import Run
+from sparsetrain.records.settings import TARGET, describe, run_labels, typed_settings
 
 
 def shown_measures(runs: Sequence[Run], chosen: Measure) -> list[Measure]:
@@ -18,8 +16,10 @@ def shown_measures(runs: Sequence[Run], chosen: Measure) -> list[Measure]:
     split = "validation" if chosen.key.startswith("validation_") else "test"
     shown = {chosen.key: chosen}
     for measures in dict.fromkeys(tuple(run.measures) for run in runs):
-        if measures == UNNAMED:
-            measures = () if chosen.key in by_recorded_key(UNNAMED) else measures[:1]
+        if measures == CLASSIFICATION_MEASURES:
+            measures = (
+                () if chosen.key in by_recorded_key(CLASSIFICATION_MEASURES) else measures[:1]
+            )
         for measure in measures:
             shown.setdefault(measure.on(split).key, measure.on(split))
     return list(shown.values())

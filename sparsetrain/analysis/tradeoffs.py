@@ -10,7 +10,7 @@ from sparsetrain.analysis.drawing import Plot
 from sparsetrain.analysis.groups import Group, Stat, series_of, sparsity_of
 from sparsetrain.analysis.profiles import evenly_chosen, sparsity_label
 from sparsetrain.analysis.tables import mean
-from sparsetrain.measures import Measure
+from sparsetrain.base.measures import Measure
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

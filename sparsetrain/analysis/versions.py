@@ -4,8 +4,8 @@ import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 
-from sparsetrain.analysis.runs import Run
-from sparsetrain.catalog.settings import Settings
+from sparsetrain.records.saved_run import Run
+from sparsetrain.records.settings import Settings
 from sparsetrain.records.sources import Sources
 
 _UNRECORDED = "unrecorded"

@@ -1,1 +1,1 @@
-"""What the commands share: their arguments, their messages and their exit statuses."""
+"""What the commands share: their arguments, messages, tables, progress and exit statuses."""

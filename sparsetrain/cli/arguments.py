@@ -2,11 +2,8 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-
-from sparsetrain.config.group_files import groups
 
 
 def command_parser(
@@ -22,9 +19,8 @@ def command_parser(
     )
 
 
-def overrides_parser(name: str, description: str, listed: Sequence[str]) -> argparse.ArgumentParser:
-    """A parser of Hydra's overrides. Its help lists the choices of the `listed` groups."""
-    choices = "\n".join(f"{group}: {', '.join(groups()[group])}" for group in listed)
+def overrides_parser(name: str, description: str, choices: str) -> argparse.ArgumentParser:
+    """A parser of Hydra's overrides. Its help ends with the `choices` of the config groups."""
     parser = command_parser(name, description, choices)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
     parser.add_argument(

@@ -19,7 +19,7 @@ from hydra.errors import HydraException, OverrideParseException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from sparsetrain import bounded_yaml, files
+from sparsetrain.base import bounded_yaml, files
 from sparsetrain.config import limits
 from sparsetrain.config.group_files import CONF, composed_in, groups, key_of, options_in, yaml_files
 from sparsetrain.config.hydra_errors import circular_defaults, explained
@@ -106,8 +106,7 @@ class Composer:
                     f"{saved} has made its choices already, so {override} cannot apply. Single "
                     "keys, such as seed= or out=, can."
                 )
-        usual = self._composed("config", [], resolve=True)
-        files.write_text(self.folder / "saved.yaml", saved_config_as_yaml(Path(saved), usual))
+        files.write_text(self.folder / "saved.yaml", saved_config_as_yaml(Path(saved)))
         config = self._composed("saved", overrides, resolve=True)
         typed = set(map(key_of, overrides))
         if typed - {"out"}:  # Other keys may well change the inputs.

@@ -20,6 +20,11 @@ def groups() -> dict[str, list[str]]:
     return {path.name: options_in(path) for path in sorted(CONF.iterdir()) if path.is_dir()}
 
 
+def listed_choices(*names: str) -> str:
+    """A line for each of these groups, for a command's help."""
+    return "\n".join(f"{name}: {', '.join(groups()[name])}" for name in names)
+
+
 def key_of(override: str) -> str:
     return override.lstrip("+~").partition("=")[0]
 

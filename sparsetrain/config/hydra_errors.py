@@ -8,7 +8,7 @@ from typing import Any, cast
 from hydra.errors import OverrideParseException
 from omegaconf import OmegaConf
 
-from sparsetrain import files
+from sparsetrain.base import files
 from sparsetrain.config.group_files import CONF, composed_in, groups, key_of, options_in, yaml_files
 from sparsetrain.errors import suggest
 

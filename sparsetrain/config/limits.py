@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from sparsetrain.bounded_yaml import DEEPEST_NESTING, MOST_VALUES
+from sparsetrain.base.bounded_yaml import DEEPEST_NESTING, MOST_VALUES
 from sparsetrain.errors import UsageError
 
 #: Arithmetic on a larger number would overflow float32.

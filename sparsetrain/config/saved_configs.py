@@ -6,23 +6,15 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from sparsetrain.records.identity import Config
-from sparsetrain.records.run_folder import RECORDED_KEYS, read_config
+from sparsetrain.records.identity import RECORDED_KEYS
+from sparsetrain.records.run_folder import read_config
 
 
-def saved_config_as_yaml(path: Path, usual: Config) -> str:
-    """Turn a run's config.yaml into a file to compose from.
-
-    What the run recorded is dropped, except its inputs. Keys that it lacks come from `usual`.
-    """
+def saved_config_as_yaml(path: Path) -> str:
+    """Turn a run's config.yaml into a file to compose from, without what the run recorded."""
     saved = read_config(path.expanduser())
-    config = {key: value for key, value in saved.items() if key not in (*RECORDED_KEYS, "inputs")}
-    for key, value in usual.items():
-        if key not in config:
-            config[key] = value
-        elif isinstance(value, dict) and "_target_" not in value:
-            config[key] = value | config[key]
-    return OmegaConf.to_yaml(_as_text(config | {"out": None, "inputs": saved["inputs"]}))
+    config = {key: value for key, value in saved.items() if key not in RECORDED_KEYS}
+    return OmegaConf.to_yaml(_as_text(config | {"out": None}))
 
 
 def _as_text(value: Any) -> Any:

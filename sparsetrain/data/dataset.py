@@ -8,10 +8,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from sparsetrain.base.files import checksum
+from sparsetrain.base.preprocessing import Preprocessing
+from sparsetrain.base.seeds import seeded_generator
 from sparsetrain.errors import UsageError
-from sparsetrain.files import checksum
-from sparsetrain.preprocessing import Preprocessing
-from sparsetrain.seeds import seeded_generator
 
 Batch = Any
 """A batch can be anything, since only a task looks inside. For images it is (images, labels)."""

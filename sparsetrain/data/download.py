@@ -10,9 +10,9 @@ import urllib.request
 from collections.abc import Sequence
 from pathlib import Path
 
+from sparsetrain.base.files import atomic, cache_folder, remove_leftovers
+from sparsetrain.base.locks import locked
 from sparsetrain.errors import UsageError
-from sparsetrain.files import atomic, cache_folder, remove_leftovers
-from sparsetrain.locks import locked
 
 _TIMEOUT_SECONDS = 30
 #: All mirrors are tried in up to three rounds. These are the seconds to wait before each.

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils import data as torch_data
 
+from sparsetrain.base.torch_internals import map_leaves, stop_loader_workers
 from sparsetrain.data.dataset import Batch
 from sparsetrain.errors import UsageError
-from sparsetrain.torch_internals import map_leaves, stop_loader_workers
 
 _MOST_DEFAULT_WORKERS = 16
 #: The devices that can copy from page-locked memory while the host goes on.

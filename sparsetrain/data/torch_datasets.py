@@ -13,13 +13,13 @@ from PIL import Image
 from torch import Tensor
 from torch.utils import data as torch_data
 
+from sparsetrain.base.files import checksum
+from sparsetrain.base.seeds import derive_seed, seed_every_library, seeded
+from sparsetrain.base.torch_internals import leaves_of, map_leaves
 from sparsetrain.data.batches import inputs_and_targets
 from sparsetrain.data.dataset import Batch, Dataset, InputKind, Split, divided
 from sparsetrain.data.loading import loaded_batches
 from sparsetrain.errors import UsageError, check_at_least, described
-from sparsetrain.files import checksum
-from sparsetrain.seeds import derive_seed, seed_every_library, seeded
-from sparsetrain.torch_internals import leaves_of, map_leaves
 
 Collate = Callable[[list[Any]], Batch]
 _CPU = torch.device("cpu")

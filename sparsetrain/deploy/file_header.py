@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from sparsetrain import files, models
+from sparsetrain import models
+from sparsetrain.base import files
 from sparsetrain.errors import UsageError
 
 FORMAT = 1

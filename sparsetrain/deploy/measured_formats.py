@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from sparsetrain import files
+from sparsetrain.base import files
 from sparsetrain.deploy import onnx_files
 from sparsetrain.deploy.file_header import Architecture, free_path
 from sparsetrain.deploy.packed import load_packed, save_packed

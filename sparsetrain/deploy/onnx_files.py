@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsetrain import files
+from sparsetrain.base import files
 from sparsetrain.deploy.file_header import FORMAT, ONNX_FORMAT_KEY, PathLike, free_path
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.masking.baking import bake

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sparsetrain.base.files import DamagedFileError
 from sparsetrain.deploy.file_header import Architecture, PathLike, read_export, write_export
 from sparsetrain.errors import UsageError
-from sparsetrain.files import DamagedFileError
 from sparsetrain.models.weights import load_weights
 from sparsetrain.sparsity.layers.names import aliases_of, find_slots
 from sparsetrain.sparsity.masking.baking import bake

@@ -1,1 +1,1 @@
-"""The science of a run: the job, its stages, and the experiments that are made of stages."""
+"""The science of a run: its stages, and the experiments that are made of them."""

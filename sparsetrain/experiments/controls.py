@@ -8,9 +8,9 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from sparsetrain.base.seeds import seeded_generator
 from sparsetrain.errors import UsageError
 from sparsetrain.experiments.workbench import Workbench
-from sparsetrain.seeds import seeded_generator
 from sparsetrain.sparsity.layers.names import Masks, find_slots
 from sparsetrain.sparsity.layers.table import Layout
 from sparsetrain.sparsity.parts import rows

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from sparsetrain.measures import Measure
+from sparsetrain.base.measures import Measure
 from sparsetrain.records.metrics_log import Row
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsetrain import methods
+from sparsetrain.base.seeds import derive_seed, seeded_generator
 from sparsetrain.durations import Duration
 from sparsetrain.errors import UsageError, check_at_least
 from sparsetrain.experiments.stage_log import Stage
@@ -15,7 +16,6 @@ from sparsetrain.experiments.stages import StageRunner
 from sparsetrain.experiments.workbench import Workbench
 from sparsetrain.models.weights import load_weights
 from sparsetrain.records.run_folder import Result
-from sparsetrain.seeds import derive_seed, seeded_generator
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.training.trainer import Trainer
 

@@ -1,7 +1,7 @@
 """The kinds of experiment. All that other code needs to know of one is stated here."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from sparsetrain.experiments import lottery, scan
@@ -41,12 +41,6 @@ class Kind:
     #: Whether its stages record more than the task's measures, which its table must show.
     has_own_measures: bool = False
 
-    def settings_in(self, config: Config) -> ExperimentSettings:
-        """Read the experiment's settings from a config that has been checked already."""
-        section, known = config.get(self.name, {}), {each.name for each in fields(self.settings)}
-        settings: ExperimentSettings = self.settings(**{k: section[k] for k in known & {*section}})
-        return settings
-
 
 SINGLE_RUN = Kind("train", SingleRun, SingleRunSettings, has_section=False)
 KINDS = (
@@ -74,3 +68,10 @@ def kinds_in(config: Config) -> list[Kind]:
 
 def kind_of(config: Config) -> Kind:
     return kinds_in(config)[0]
+
+
+def experiment_of(config: Config) -> ExperimentSettings:
+    """Read the experiment's settings from a saved config."""
+    kind = kind_of(config)
+    settings: ExperimentSettings = kind.settings(**config.get(kind.name, {}))
+    return settings

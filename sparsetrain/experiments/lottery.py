@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Annotated, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -23,8 +23,7 @@ from sparsetrain.experiments.controls import (
 from sparsetrain.experiments.stage_log import Stage
 from sparsetrain.experiments.stages import StageRunner
 from sparsetrain.experiments.workbench import MaskSelection, Workbench
-from sparsetrain.key_roles import CIRCUMSTANCE, ORDERED
-from sparsetrain.sparsity.first_masks import (
+from sparsetrain.sparsity.engine.first_masks import (
     follower_masks,
     followers_of,
     layouts_of,
@@ -53,15 +52,15 @@ NOT_ONE_SHOT = (
 class LotterySettings:
     """conf/exp/lottery.yaml explains each field."""
 
-    rounds: Annotated[int, CIRCUMSTANCE] = 8
+    rounds: int = 8
     rate: float = 0.4
-    layer_rates: Annotated[Mapping[str, float] | None, ORDERED] = None
+    layer_rates: Mapping[str, float] | None = None
     counting: Literal["prunable", "open_lth"] = "prunable"
     retrain: Literal["rewind", "lr_rewind", "finetune", "never"] = "rewind"
     rewind: Duration = 0
     finetune_lr: float | None = None
-    controls: Annotated[Sequence[ControlName], CIRCUMSTANCE] = ("reinit",)
-    control_rounds: Annotated[Sequence[int] | None, CIRCUMSTANCE] = None
+    controls: Sequence[ControlName] = ("reinit",)
+    control_rounds: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         check_at_least("lottery.rounds", self.rounds, 0)

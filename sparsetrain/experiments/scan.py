@@ -7,14 +7,14 @@ from typing import Any
 from torch import nn
 
 from sparsetrain import methods
+from sparsetrain.base.seeds import derive_seed
 from sparsetrain.errors import UsageError, check_fraction
 from sparsetrain.experiments.stage_log import Stage
 from sparsetrain.experiments.stages import StageRunner
 from sparsetrain.experiments.workbench import Workbench
 from sparsetrain.models.weights import load_weights
 from sparsetrain.records.run_folder import Result
-from sparsetrain.seeds import derive_seed
-from sparsetrain.sparsity.first_masks import pattern_targets
+from sparsetrain.sparsity.engine.first_masks import pattern_targets
 from sparsetrain.sparsity.inspection.ends import layer_order
 from sparsetrain.sparsity.layers.names import find_slots
 from sparsetrain.sparsity.parts.method import Method

@@ -14,7 +14,6 @@ from sparsetrain.experiments.workbench import Workbench
 from sparsetrain.methods import small_dense
 from sparsetrain.records.identity import Config, choice
 from sparsetrain.sparsity.parts.method import Method
-from sparsetrain.sparsity.parts.narrowing import Narrowing
 from sparsetrain.training.flop_budget import TRIAL_STEPS, steps_for, warn_if_missed
 from sparsetrain.training.trainer import Trainer
 
@@ -38,10 +37,8 @@ class SingleRunSettings:
 
 
 class SingleRun:
-    def __init__(
-        self, bench: Workbench, method: Method | Narrowing, settings: SingleRunSettings
-    ) -> None:
-        if isinstance(method, Narrowing):
+    def __init__(self, bench: Workbench, method: Method, settings: SingleRunSettings) -> None:
+        if method.narrows_to is not None:
             if bench.given_weights is not None or bench.given_masks:
                 raise UsageError(
                     "method=small_dense changes the model, so given weights or masks cannot fit."
@@ -66,11 +63,11 @@ class SingleRun:
             warn_if_missed(flops, result["training_flops"], result["steps"])
 
 
-def narrowed(architecture: Callable[..., nn.Module], narrowing: Narrowing) -> "partial[nn.Module]":
+def narrowed(architecture: Callable[..., nn.Module], method: Method) -> "partial[nn.Module]":
     width = inspect.signature(architecture).parameters.get("width")
     if width is None:
         raise UsageError("method=small_dense needs a model with a width key.")
-    factor = narrowing.width(lambda factor: architecture(width=factor * width.default))
+    factor = method.width(lambda factor: architecture(width=factor * width.default))
     return partial(architecture, width=factor * width.default)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from sparsetrain import ranks
+from sparsetrain.base import ranks
 from sparsetrain.errors import UsageError
 from sparsetrain.experiments.early_stop import EarlyStop
 from sparsetrain.experiments.intervals import Intervals
@@ -16,7 +16,6 @@ from sparsetrain.records.history import INHERITED_FLOPS
 from sparsetrain.records.metrics_log import Row
 from sparsetrain.records.recorder import Recorder
 from sparsetrain.records.run_folder import Result
-from sparsetrain.records.saved_measures import task_keys
 from sparsetrain.sparsity.inspection.layer_report import LayerReport, Report
 from sparsetrain.training.trainer import Trainer
 
@@ -126,7 +125,7 @@ class StageLog:
             "name": stage.name,
             "round": stage.round,
             "control": stage.control,
-            **task_keys(trainer.task.measures),
+            "measures": [measure.key for measure in trainer.task.measures],
             **_sparsities(report),
             "effective_sparsity": report.effective_sparsity,
             "ever_active": trainer.ever_active.share(report),

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from sparsetrain import ranks
+from sparsetrain.base import ranks
 from sparsetrain.errors import Interrupted, UsageError
 from sparsetrain.experiments.intervals import Intervals
 from sparsetrain.experiments.stage_log import Stage, StageLog
@@ -69,9 +69,9 @@ class StageRunner:
                     f"folder to start the stage again. {error!s:.300}"
                 ) from None
         stopwatch = Stopwatch(
-            getattr(trainer.task, "unit", "examples"), (state or {}).get("stopwatch")
+            getattr(trainer.task, "unit", "examples"), state["stopwatch"] if state else {}
         )
-        owes_row = (state or {}).get("owes_row", False)
+        owes_row = state["owes_row"] if state else False
         del state
         position = (stage.name, trainer.start, trainer.step - owes_row, trainer.end)
         ranks.on_main(lambda: self._recorder.begin_stage(*position))

@@ -8,14 +8,14 @@ from contextlib import contextmanager
 class Stopwatch:
     """Throughput leaves out the time of evaluations, and wall time does not."""
 
-    def __init__(self, unit: str, saved: Mapping[str, float] | None) -> None:
+    def __init__(self, unit: str, saved: Mapping[str, float]) -> None:
         self._rate_key, self._since = f"{unit}_per_second", time.perf_counter()
         self._totals = {
             "wall": 0.0,
             "paused": 0.0,
             "count": 0.0,
             "at_last_row": 0.0,
-            **(saved or {}),
+            **saved,
         }
 
     @contextmanager

@@ -7,20 +7,30 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsetrain import files, methods
+from sparsetrain import methods
+from sparsetrain.base import files
+from sparsetrain.base.seeds import derive_seed, seed_every_library
 from sparsetrain.data.dataset import Dataset
 from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError
-from sparsetrain.experiments.architectures import model_inputs
 from sparsetrain.models.weights import load_weights
 from sparsetrain.records.history import History
-from sparsetrain.seeds import derive_seed, seed_every_library
 from sparsetrain.sparsity.masking.preservation import preserved_generators
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.tasks.protocol import Task
 from sparsetrain.training.batching import timeline_of
 from sparsetrain.training.learning_rates import RateSchedule
 from sparsetrain.training.trainer import Recipe, Trainer
+
+
+def model_inputs(data: Dataset) -> dict[str, Any]:
+    """What a run records of its data, so that its model can be built again without that."""
+    kind = data.test.input_kind
+    return {
+        "input_shape": list(data.test.input_shape),
+        "classes": data.classes,
+        **({} if kind == "images" else {"input_kind": kind}),
+    }
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sparsetrain.errors import UsageError, suggest
-from sparsetrain.sparsity.attachment import Framework
+from sparsetrain.sparsity.engine.attachment import Framework
+from sparsetrain.sparsity.engine.options import Options
 from sparsetrain.sparsity.freezing import Freezer
 from sparsetrain.sparsity.layers.names import unwrap
-from sparsetrain.sparsity.options import Options
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.sparsifier import Sparsifier, check_is_method, engine_of, start_engine
 

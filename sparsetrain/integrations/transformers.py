@@ -7,7 +7,7 @@ from typing import Any
 
 from sparsetrain.errors import UsageError, advice_for_extra
 from sparsetrain.integrations.callback import BaseCallback
-from sparsetrain.sparsity.attachment import Framework
+from sparsetrain.sparsity.engine.attachment import Framework
 from sparsetrain.sparsity.sparsifier import engine_of
 
 try:

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from sparsetrain.kernels.compiler import can_run_kernels
-from sparsetrain.kernels.indifferent import QUESTIONS, RULES
-from sparsetrain.kernels.ledger import Ledger
-from sparsetrain.torch_internals import (
+from sparsetrain.base.torch_internals import (
     is_jit_tracing,
     is_under_dispatch_mode,
     is_under_forward_ad,
     is_under_torch_func,
     without_function_modes,
 )
+from sparsetrain.kernels.compiler import can_run_kernels
+from sparsetrain.kernels.indifferent import QUESTIONS, RULES
+from sparsetrain.kernels.ledger import Ledger
 
 STOCK_TYPES = (Tensor, torch.nn.Parameter)
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.utils.weak import TensorWeakRef
 
+from sparsetrain.base.torch_internals import version_of
+from sparsetrain.base.write_watch import Memo
 from sparsetrain.kernels import kept_values
 from sparsetrain.kernels.rows import WIDEST_BLOCK, Entries, SparseRows, block_width, sparse_rows
 from sparsetrain.kernels.windows import Window
-from sparsetrain.torch_internals import version_of
-from sparsetrain.write_watch import Memo
 
 Array = Any
 

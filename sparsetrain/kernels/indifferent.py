@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sparsetrain.base.torch_internals import as_pair, looks_channels_last
 from sparsetrain.kernels.batch_norm import BatchNorm, fold_relu
 from sparsetrain.kernels.elementwise import Relu, Sum
 from sparsetrain.kernels.layout import SMALLEST_BATCH_LAST, entered, is_plain_float
 from sparsetrain.kernels.ledger import Ledger
 from sparsetrain.kernels.pooling import MOST_TAPS, MaxPool
 from sparsetrain.kernels.windows import Window
-from sparsetrain.torch_internals import as_pair, looks_channels_last
 
 Function = Callable[..., Any]
 

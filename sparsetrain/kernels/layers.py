@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from sparsetrain.base.torch_internals import conv_padding, looks_channels_last
 from sparsetrain.errors import UsageError
 from sparsetrain.kernels import costs
 from sparsetrain.kernels.flow import Flow, needs_stock_operations
@@ -14,7 +15,6 @@ from sparsetrain.kernels.layout import entered, in_kernel_layout, is_plain_float
 from sparsetrain.kernels.linear import linear
 from sparsetrain.kernels.operators import conv2d
 from sparsetrain.kernels.windows import Window
-from sparsetrain.torch_internals import conv_padding, looks_channels_last
 
 
 def window_of(conv: nn.Conv2d) -> Window | None:

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsetrain.base.torch_internals import has_own_memory
 from sparsetrain.kernels.memory import allocate
 from sparsetrain.kernels.simd import FLOAT_BYTES
 from sparsetrain.kernels.stock_gradients import is_ordinary
 from sparsetrain.kernels.tiles import Operand
 from sparsetrain.kernels.transposing import Steps, transpose
-from sparsetrain.torch_internals import has_own_memory
 
 SMALLEST_BATCH_LAST = 16
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from sparsetrain.base.torch_internals import has_own_memory
 from sparsetrain.kernels.compiler import can_run_kernels
-from sparsetrain.torch_internals import has_own_memory
 
 
 def is_ordinary(gradient: Tensor) -> bool:

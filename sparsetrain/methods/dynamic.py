@@ -1,10 +1,7 @@
 """Sparse training, with a static mask or with weights that are dropped and regrown."""
 
-from typing import Annotated
-
 from sparsetrain.durations import Duration
 from sparsetrain.errors import UsageError, check_fraction
-from sparsetrain.key_roles import added
 from sparsetrain.sparsity.parts.budgets import BudgetLike, Global, as_budget
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.mutation import Mutate, Stepped
@@ -16,7 +13,6 @@ from sparsetrain.sparsity.parts.scores import Score
 
 #: Where the cosine decay of the drop fraction ends in the authors' code for SNFS and GraNet.
 _LAST_DROP_FRACTION = 0.005
-SuPar = Annotated[bool, added(older=False)]
 
 
 def static(
@@ -25,7 +21,7 @@ def static(
     *,
     pattern: str | Pattern = "unstructured",
     init: str | None = None,
-    supar: SuPar = False,
+    supar: bool = False,
 ) -> Method:
     """Train under one random mask that never changes.
 
@@ -63,7 +59,7 @@ def rigl(
     interval: Duration | None = None,
     init: str | None = None,
     seed_moments: bool = False,
-    supar: SuPar = False,
+    supar: bool = False,
 ) -> Method:
     """Train sparse from the start, and grow weights where the gradient is largest (RigL).
 
@@ -117,7 +113,7 @@ def set(
     interval: Duration | None = None,
     init: str | None = None,
     seed_moments: bool = False,
-    supar: SuPar = False,
+    supar: bool = False,
 ) -> Method:
     """Train sparse from the start, and grow weights at random (SET).
 

@@ -1,16 +1,15 @@
 """Methods that prune once: at initialisation, or after training."""
 
 from collections.abc import Mapping
-from typing import Annotated, Literal
+from typing import Literal
 
 from torch import Tensor
 
 from sparsetrain.durations import Duration
-from sparsetrain.key_roles import added
+from sparsetrain.errors import check_fraction
 from sparsetrain.sparsity.parts.budgets import BudgetLike
 from sparsetrain.sparsity.parts.calibrated import Blocks, SparseGPT, Wanda
 from sparsetrain.sparsity.parts.method import Method
-from sparsetrain.sparsity.parts.narrowing import Narrowing
 from sparsetrain.sparsity.parts.patterns import Pattern
 from sparsetrain.sparsity.parts.schedulers import Fixed, Prune
 from sparsetrain.sparsity.parts.schedules import Once
@@ -32,7 +31,7 @@ def dense() -> Method:
     return Method()
 
 
-def small_dense(sparsity: float) -> Narrowing:
+def small_dense(sparsity: float) -> Method:
     """Narrow a dense network until it has as many parameters as a sparse one would keep.
 
     This baseline shows whether sparsity does better than simply training a smaller model. It
@@ -42,7 +41,7 @@ def small_dense(sparsity: float) -> Narrowing:
         sparsity: The fraction of conv and linear weights that the sparse network would lose.
 
     Returns:
-        An object whose `width(build)` finds the width factor, where `build(factor)` makes the
+        A method whose `width(build)` finds the width factor, where `build(factor)` makes the
             model.
 
     Reference:
@@ -54,7 +53,10 @@ def small_dense(sparsity: float) -> Narrowing:
         >>> build(st.methods.small_dense(0.75).width(build)).out_features
         25
     """
-    return Narrowing(sparsity)
+    check_fraction("sparsity", sparsity)
+    method = Method()
+    method.narrows_to = sparsity
+    return method
 
 
 def fixed(masks: Mapping[str, Tensor]) -> Method:
@@ -172,7 +174,7 @@ def snip(
     *,
     pattern: str | Pattern = "unstructured",
     init: str | None = None,
-    batch_norm: Annotated[Literal["train", "eval"] | None, added(older=None)] = None,
+    batch_norm: Literal["train", "eval"] | None = None,
 ) -> Method:
     """Prune before training, by how sensitive the loss is to each weight (SNIP).
 

@@ -11,9 +11,9 @@ import torch
 from PIL import Image
 from torch import nn
 
-from sparsetrain import files
+from sparsetrain.base import files
+from sparsetrain.base.preprocessing import Preprocessing
 from sparsetrain.errors import UsageError, described, import_extra, suggest
-from sparsetrain.preprocessing import Preprocessing
 
 _AUTO_CLASSES = {
     "tokens": "AutoModelForCausalLM",

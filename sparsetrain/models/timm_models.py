@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from sparsetrain import files
+from sparsetrain.base import files
+from sparsetrain.base.preprocessing import Preprocessing
 from sparsetrain.errors import UsageError, described, import_extra, suggest
 from sparsetrain.models.common import Shape
-from sparsetrain.preprocessing import Preprocessing
 
 
 def timm(

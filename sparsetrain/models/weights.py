@@ -12,10 +12,10 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from sparsetrain.base.files import DamagedFileError
+from sparsetrain.base.torch_internals import COMPILED_CHILD
 from sparsetrain.errors import UsageError
-from sparsetrain.files import DamagedFileError
 from sparsetrain.models.zoo import torchvision_weights
-from sparsetrain.torch_internals import COMPILED_CHILD
 
 Weights = dict[str, Tensor]
 _NESTING_KEYS = ("state_dict", "model_state_dict", "model", "net")

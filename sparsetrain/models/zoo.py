@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
+from sparsetrain.base.preprocessing import Preprocessing
 from sparsetrain.errors import UsageError, suggest
 from sparsetrain.models.common import Shape
-from sparsetrain.preprocessing import Preprocessing
 
 _INCEPTIONS = ("googlenet", "inception_v3")
 

@@ -10,12 +10,11 @@ from typing import Any, Literal
 import pydantic
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from sparsetrain.catalog.settings import as_text
-from sparsetrain.catalog.stats import Stat
+from sparsetrain.base.measures import Measure, by_recorded_key
+from sparsetrain.base.stats import Stat
+from sparsetrain.cli.table_formats import as_text
 from sparsetrain.config.composing import Composer
 from sparsetrain.errors import UsageError, suggest
-from sparsetrain.measures import Measure
-from sparsetrain.records.saved_measures import by_recorded_key
 from sparsetrain.sweeps.grid import read_sweep_file
 
 FOLDER = "papers/"

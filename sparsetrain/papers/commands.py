@@ -5,8 +5,8 @@ from pathlib import Path
 
 from rich.console import Console
 
-from sparsetrain.catalog.table_formats import Column, Table, print_table
 from sparsetrain.cli.messages import is_first_process
+from sparsetrain.cli.table_formats import Column, Table, print_table
 from sparsetrain.config.composing import Composer
 from sparsetrain.errors import UsageError
 from sparsetrain.papers import outcomes, record_files

@@ -10,9 +10,9 @@ import torch
 
 from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError
-from sparsetrain.experiments.architectures import fitted_to
-from sparsetrain.experiments.job import Job
-from sparsetrain.sparsity.first_masks import set_up
+from sparsetrain.job.architectures import fitted_to
+from sparsetrain.job.job import Job
+from sparsetrain.sparsity.engine.first_masks import set_up
 from sparsetrain.sparsity.inspection.flops import weight_uses
 from sparsetrain.sparsity.layers.names import Masks, named_tensors
 from sparsetrain.sparsity.parts.method import Method
@@ -25,9 +25,7 @@ def count_flops(job: Job, input_shape: tuple[int, int, int], classes: int) -> di
     method, settings = job.method, job.recipe.settings
     if not isinstance(method, Method) or method.keeps_pruned_values or not settings.steps:
         raise UsageError("Counting needs train.steps, and a method whose pruned weights rest.")
-    model = fitted_to(
-        job.setting_up.architecture, {"input_shape": input_shape, "classes": classes}
-    )()
+    model = fitted_to(job.builder.architecture, {"input_shape": input_shape, "classes": classes})()
     example = torch.zeros(1, *input_shape)
     uses, tensors = weight_uses(model, example), named_tensors(model)
 
@@ -39,8 +37,8 @@ def count_flops(job: Job, input_shape: tuple[int, int, int], classes: int) -> di
         model,
         method,
         timeline=Timeline(settings.steps),
-        include=job.setting_up.selection.include,
-        exclude=job.setting_up.selection.exclude,
+        include=job.builder.selection.include,
+        exclude=job.builder.selection.exclude,
         seed=job.config["seed"],
         loss=None,
         example=example,

@@ -12,20 +12,20 @@ import torch
 
 from sparsetrain.analysis import drawing
 from sparsetrain.analysis.drawing import Plot
-from sparsetrain.analysis.runs import load_run
 from sparsetrain.analysis.runs_report import RunsReport
-from sparsetrain.catalog.table_formats import Column, Table
+from sparsetrain.base.measures import CLASSIFICATION_MEASURES
+from sparsetrain.cli.table_formats import Column, Table
 from sparsetrain.config.composing import PATH_KEYS, Composer
 from sparsetrain.config.group_files import key_of
 from sparsetrain.errors import UsageError, suggest
-from sparsetrain.experiments.config_keys import roles_in
 from sparsetrain.experiments.kinds import KINDS
 from sparsetrain.papers.claims import FOLDER, LAYER_MEASURES, Paper, check_selectors, describe_stage
 from sparsetrain.papers.flop_counts import count_flops
 from sparsetrain.papers.record_files import Record
 from sparsetrain.records import provenance
+from sparsetrain.records.identity import CIRCUMSTANCES
 from sparsetrain.records.run_folder import DEFAULT_PARENT
-from sparsetrain.records.saved_measures import UNNAMED
+from sparsetrain.records.saved_run import load_run
 from sparsetrain.sweeps.grid import make_grid
 from sparsetrain.sweeps.planning import distinct_jobs
 from sparsetrain.sweeps.whole_sweep import Sweep
@@ -33,7 +33,6 @@ from sparsetrain.sweeps.whole_sweep import Sweep
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_CIRCUMSTANCES = [key for key, role in roles_in({}).items() if not role.in_identity]
 #: Keys under these, such as lottery.rounds, change what is run even if its identity stays.
 _OF_THE_EXPERIMENT = (
     *("start.", "model.", "distill.", "preprocessing"),
@@ -41,7 +40,7 @@ _OF_THE_EXPERIMENT = (
 )
 #: Keys that say where and how fast a paper runs, and not what is run.
 _HARMLESS = (
-    *(key for key in _CIRCUMSTANCES if not key.startswith(_OF_THE_EXPERIMENT)),
+    *(key for key in CIRCUMSTANCES if not key.startswith(_OF_THE_EXPERIMENT)),
     *("data.train", "data.test", "launcher", "hydra/launcher", "hydra.launcher"),
 )
 _COSTS = ("inference_flops", "total_training_flops")
@@ -88,7 +87,7 @@ def from_runs(name: str, paper: Paper, overrides: Sequence[str], sweep: Sweep) -
     runs = sweep.runs()
     environments = {repr(run.config["environment"]): run.config["environment"] for run in runs}
     changes = list(dict.fromkeys(changes))
-    declared = [] if of_task == UNNAMED else [asdict(each) for each in of_task]
+    declared = [asdict(each) for each in of_task]
     record = Record(
         _command(name, overrides), changes, list(environments.values()), values, declared
     )
@@ -112,8 +111,11 @@ def from_counting(name: str, paper: Paper, overrides: Sequence[str], composer: C
         *(Column(key, f"{kind} FLOPs (× dense)", ".3f") for key, kind in _SHARES.items()),
         *(Column(f"{kind}_flops", f"{kind} FLOPs", ".2e") for kind in _SHARES.values()),
     ]
-    environment = provenance.environment(torch.device("cpu"))
-    record = Record(_command(name, overrides), changes_in(overrides), [environment], values)
+    environment = provenance.environment(torch.device("cpu"), jobs[0][1].recipe.settings)
+    measures = [asdict(measure) for measure in CLASSIFICATION_MEASURES]
+    record = Record(
+        _command(name, overrides), changes_in(overrides), [environment], values, measures
+    )
     table = Table("FLOPs", columns, rows, "Counted from the masks and schedules, with no training.")
     plot = Plot("flops", "FLOPs relative to dense", "", partial(_draw_shares, rows))
     return Outcome(record, table, plot, DEFAULT_PARENT / name)

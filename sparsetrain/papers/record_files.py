@@ -2,19 +2,19 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from sparsetrain import files
 from sparsetrain.analysis.drawing import Plot
-from sparsetrain.catalog.table_formats import Column, Table, as_markdown, markdown_text
+from sparsetrain.base import files
+from sparsetrain.base.measures import Measure, by_recorded_key
+from sparsetrain.cli.table_formats import Column, Table, as_markdown, markdown_text
 from sparsetrain.config.group_files import CONF
 from sparsetrain.errors import UsageError
-from sparsetrain.measures import Measure
 from sparsetrain.papers.claims import Paper, Verdict, judge
+from sparsetrain.records import migrations
 from sparsetrain.records.own_files import OwnFiles
-from sparsetrain.records.saved_measures import by_recorded_key, measures_in
 
 FORMAT = 1
 _FILES = ("figure.png", "README.md", "values.json")
@@ -32,12 +32,12 @@ class Record:
     """How the run departs from the paper's sweep. With any, it is no reproduction."""
     environments: list[dict[str, Any]]
     values: list[dict[str, Any]]
-    measures: list[dict[str, Any]] = field(default_factory=list)
-    """The measures of the runs' task. They are left out for classification."""
+    measures: list[dict[str, Any]]
+    """The measures of the runs' task."""
 
     @property
     def task_measures(self) -> Sequence[Measure]:
-        return measures_in({"measures": self.measures})
+        return tuple(Measure(**each) for each in self.measures)
 
     def verdicts(self, paper: Paper) -> list[Verdict]:
         return [judge(claim, self.values) for claim in paper.for_task(self.task_measures).claims]
@@ -57,7 +57,7 @@ def read_record(name: str, results: Path) -> Record | None:
     try:
         content = json.loads(files.read_text(path))
         if (version := content.pop("format")) <= FORMAT:
-            return Record(**content)
+            return Record(**migrations.paper_record(content))
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise files.DamagedFileError(f"{path} is damaged: {error}") from None
     raise UsageError(f"A newer sparsetrain wrote {path} (format {version}). Upgrade.")
@@ -70,7 +70,7 @@ def check_is_free(folder: Path) -> None:
 
 def write_record(folder: Path, record: Record, paper: Paper, table: Table, plot: Plot) -> None:
     check_is_free(folder)
-    others = {k: v for k, v in asdict(record).items() if k != "values" and (k != "measures" or v)}
+    others = {k: v for k, v in asdict(record).items() if k != "values"}
     content = {"format": FORMAT, **others, "values": []}
     rows = ",\n".join(f"    {json.dumps(row)}" for row in record.values)  # One line each.
     text = json.dumps(content, indent=2).removesuffix("[]\n}")

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 
-from sparsetrain.measures import Measure
+from sparsetrain.base.measures import Measure
 from sparsetrain.records.history import History
 from sparsetrain.records.identity import Identity
 from sparsetrain.records.run_folder import RunFolder

@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 
 from sparsetrain.records.run_folder import Result
 
-#: The part of a result's totals that an earlier run spent. The first release left that part out.
+#: The part of a result's totals that an earlier run spent. It is None in a result
+#: whose totals leave that part out.
 INHERITED_FLOPS = "inherited_training_flops"
 
 
 @dataclass(frozen=True)
 class History:
-    has_source: bool = False
     steps: int = 0
     flops: int = 0
     code: dict[str, str] = field(default_factory=dict)
@@ -25,7 +25,7 @@ class History:
         }
 
     def is_missing_from(self, result: Result) -> bool:
-        return self.has_source and INHERITED_FLOPS not in result
+        return result[INHERITED_FLOPS] is None
 
     def added_to(self, result: Result) -> Result:
-        return result | {key: result.get(key, 0) + part for key, part in self.totals().items()}
+        return result | {key: (result[key] or 0) + part for key, part in self.totals().items()}

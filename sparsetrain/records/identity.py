@@ -8,10 +8,36 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from sparsetrain.key_roles import Role
+from sparsetrain.records import migrations
 
 Config = Mapping[str, Any]
 
+#: What a run adds to its saved config, besides `inputs`.
+RECORDED_KEYS = (
+    *("format", "environment", "sources", "measures"),
+    *("stages", "skipped_stages", "concluded", "failure"),
+)
+#: These are recorded but free to change, so that a run can be moved, resumed or extended. Where one
+#: names a file or changes the inputs, a checksum among the run's `inputs` stands in for it.
+CIRCUMSTANCES = (
+    *("out", "device", "threads", "rank_timeout", "on_code_change", "preprocessing", "untyped"),
+    *("checkpoint", "wandb", "model.weights", "start.run", "start.stage"),
+    *("data.root", "data.download", "data.url", "data.labels", "data.workers", "data.cache"),
+    *("train.accumulate", "train.eval_every", "train.log_every", "train.eval_batch_size"),
+    *("train.tf32", "train.channels_last", "train.fused", "train.compile"),
+    *("train.deterministic", "train.backend"),
+    *("distill.teacher", "distill.stage", "distill.other_data", "distill.allow_import"),
+    *("lottery.rounds", "lottery.controls", "lottery.control_rounds"),
+)
+#: More of them, for single targets. Under a user's target the same names may mean anything.
+_CIRCUMSTANCES_OF = {
+    "sparsetrain.data.text": ("train", "test", "tokenizer"),
+    "sparsetrain.data.labelled_text": ("train", "test", "tokenizer"),
+    "sparsetrain.data.tiny_shakespeare": ("tokenizer",),
+    "sparsetrain.methods.fixed": ("masks",),
+}
+#: These map globs to values, and a later entry overrides an earlier one, so their order counts.
+_ORDERED = ("method.budget", "optim.layer_lr", "lottery.layer_rates")
 #: The other keys of a start or a teacher name that run, whose own seed may follow this run's.
 _SEEDED = ("seed", "inputs.start.checksum", "inputs.teacher.checksum")
 _NAMED_ELSEWHERE = (
@@ -23,53 +49,38 @@ _NAMED_ELSEWHERE = (
 @dataclass(frozen=True)
 class Identity:
     config: Config
-    roles: Mapping[str, Role]
-    """Each dotted key's role. A key that is not listed is part of the identity."""
 
     @cached_property
     def values(self) -> dict[str, Any]:
         """The value of each dotted key that counts."""
-        return dict(self._flattened(self.config, ""))
+        return dict(_flattened(self.config, ""))
 
     @property
     def digest(self) -> str:
-        return digest_of(self.values)
+        """What ends the name of the run's folder."""
+        return digest_of(migrations.as_first_named(self.values, self.config))
+
+    @property
+    def experiment(self) -> str:
+        """A digest that the run shares with its repeats under other seeds."""
+        return digest_of(migrations.as_first_named(self.across_seeds(), self.config))
 
     def across_seeds(self) -> dict[str, Any]:
         """What a run has in common with its repeats."""
         return {key: value for key, value in self.values.items() if key not in _SEEDED}
 
-    def older_values(self) -> dict[str, Any]:
-        """The value that each added key has in a config that leaves it out."""
-        return {key: role.older for key, role in self.roles.items() if role.is_added}
-
     def differences(self, saved: Config) -> list[str]:
         """A line for each key in which a saved config is another run than this one."""
-        old, new, older = Identity(saved, self.roles).values, self.values, self.older_values()
+        old, new = Identity(saved).values, self.values
 
         def shown(values: dict[str, Any], key: str) -> str:
-            return json.dumps(
-                values.get(key, _canonical(older.get(key))), ensure_ascii=False, default=str
-            )
+            return json.dumps(values.get(key), ensure_ascii=False, default=str)
 
         return [
             f"{key}: {shown(old, key)} there, {shown(new, key)} now"
             for key in sorted(old.keys() | new.keys())
             if key not in old or key not in new or old[key] != new[key]
         ]
-
-    def _flattened(self, config: Config, prefix: str) -> Iterator[tuple[str, Any]]:
-        for name, value in config.items():
-            key = f"{prefix}{name}"
-            role = self.roles.get(key, Role())
-            if not role.in_identity:
-                continue
-            if role.is_added and _canonical(value) == _canonical(role.older):
-                continue
-            if isinstance(value, Mapping) and not role.is_ordered:
-                yield from self._flattened(value, f"{key}.")
-            else:
-                yield key, _canonical(value)
 
 
 def is_ours(target: object) -> bool:
@@ -90,6 +101,18 @@ def choice(config: Config, group: str) -> str:
 
 def digest_of(values: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:10]
+
+
+def _flattened(section: Config, prefix: str) -> Iterator[tuple[str, Any]]:
+    of_target = _CIRCUMSTANCES_OF.get(str(section.get("_target_")), ())
+    for name, value in section.items():
+        key = f"{prefix}{name}"
+        if key in RECORDED_KEYS or key in CIRCUMSTANCES or name in of_target:
+            continue
+        if isinstance(value, Mapping) and key not in _ORDERED:
+            yield from _flattened(value, f"{key}.")
+        else:
+            yield key, _canonical(value)
 
 
 def _canonical(value: Any) -> Any:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from sparsetrain import files
+from sparsetrain.base import files
 from sparsetrain.records import schemas
 from sparsetrain.records.schemas import LoggedRow
 

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from sparsetrain import files
+from sparsetrain.base import files
 from sparsetrain.errors import UsageError
 from sparsetrain.records.unlisted_files import is_from_first_release
 

@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 
-from sparsetrain import accelerators, ranks
+from sparsetrain.base import accelerators, ranks
+from sparsetrain.training.hardware import choose_backend
+from sparsetrain.training.settings import TrainSettings
 
 _CHECKOUT = Path(__file__).resolve().parents[2]
 
 
-def environment(device: torch.device) -> dict[str, Any]:
+def environment(device: torch.device, settings: TrainSettings) -> dict[str, Any]:
     return {
         "sparsetrain": _own_version(),
         "commit": _own_commit(),
@@ -24,6 +26,9 @@ def environment(device: torch.device) -> dict[str, Any]:
         "hardware": _processor() if device.type == "cpu" else accelerators.name_of(device),
         "ranks": ranks.world_size(),
         "threads": torch.get_num_threads(),
+        "backend": choose_backend(device, settings),
+        "tf32": settings.tf32 and device.type == "cuda",
+        "accumulate": settings.accumulate,
     }
 
 

@@ -6,11 +6,11 @@ from dataclasses import asdict
 
 from rich.console import Console
 
-from sparsetrain import ranks
+from sparsetrain.base import ranks
+from sparsetrain.cli.progress import ProgressDisplay
 from sparsetrain.records.claim import Claim
 from sparsetrain.records.identity import Config
 from sparsetrain.records.metrics_log import MetricsLog, Row
-from sparsetrain.records.progress import ProgressDisplay
 from sparsetrain.records.run_folder import RunFolder
 from sparsetrain.records.wandb_mirror import WandbMirror, WandbSettings
 from sparsetrain.training.checkpoints import Checkpoints
@@ -96,7 +96,13 @@ class Recorder:
         for name in finished:  # In case the last run died just as a stage finished.
             Checkpoints(self.folder.stage(name)).clear()
         self._steps_to_do = sum(n for name, n in stage_lengths.items() if name not in finished)
-        self._config = {**self._config, "stages": list(stage_lengths), "concluded": False}
+        self._config = {
+            **self._config,
+            "stages": list(stage_lengths),
+            "skipped_stages": [],
+            "concluded": False,
+            "failure": None,
+        }
         saved = self.folder.config() if self.folder.is_run() else {}
         if finished.union(saved.get("skipped_stages", ())) >= stage_lengths.keys():
             self._config["environment"] = saved["environment"]  # Nothing will train.

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,28 +16,18 @@ import pydantic
 import yaml
 from filelock import Timeout
 
-from sparsetrain import bounded_yaml, files
-from sparsetrain.errors import UsageError, suggest
-from sparsetrain.locks import locked
-from sparsetrain.records import schemas
+from sparsetrain.base import bounded_yaml, files
+from sparsetrain.base.locks import locked
+from sparsetrain.errors import UsageError
+from sparsetrain.records import migrations, schemas
 from sparsetrain.records.identity import Config, Identity
+from sparsetrain.records.migrations import RUN_FORMAT
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT = 1
 DEFAULT_PARENT = Path("results/runs")
 Result = dict[str, Any]
-#: What a run adds to its saved config, besides `inputs`. None of it is part of the identity.
-RECORDED_KEYS = (
-    "format",
-    "environment",
-    "stages",
-    "skipped_stages",
-    "concluded",
-    "sources",
-    "measures",
-)
 _RECORDS = ("stages", "summary.json", "metrics.jsonl")
 WANDB_ID = "wandb/id"
 _CLASS_NAMES = "class_names.json"
@@ -106,11 +96,11 @@ class RunFolder:
         return read_config(self.path / "config.yaml")
 
     def write_config(self, config: Config) -> None:
-        text = yaml.safe_dump({"format": FORMAT, **config}, sort_keys=False, allow_unicode=True)
+        text = yaml.safe_dump({"format": RUN_FORMAT, **config}, sort_keys=False, allow_unicode=True)
         files.write_text(self.path / "config.yaml", text)
 
     def class_names(self) -> list[str] | None:
-        """Read the classes' names. Some data has none, and older runs did not save them."""
+        """Read the classes' names, or return None if the run has saved none."""
         path = self.path / _CLASS_NAMES
         return list(_read_record(path, schemas.ClassNames)["names"]) if path.exists() else None
 
@@ -123,9 +113,7 @@ class RunFolder:
         path = self.stage(stage) / "result.json"
         if not path.exists():
             return None
-        result = _read_record(path, schemas.StageResult, self._remedy(stage))
-        del result["format"]
-        return result
+        return _read_record(path, schemas.StageResult, self._migrated, self._remedy(stage))
 
     def results(self) -> list[Result]:
         """The finished stages' results, in order. A user's copy of a stage's folder is left out."""
@@ -136,29 +124,13 @@ class RunFolder:
     def summary(self) -> list[Result]:
         """The copy of the results in summary.json, which is for the user and may be behind."""
         path = self.path / "summary.json"
-        return list(_read_record(path, schemas.Summary)["stages"]) if path.exists() else []
+        if not path.exists():
+            return []
 
-    def finished_stage(self, name: str | None) -> Result:
-        """The result of the stage of this name, or else of the main line's last finished one."""
-        results = {result["name"]: result for result in self.results()}
-        main_line = [result for result in results.values() if result["control"] is None]
-        if not main_line:
-            raise UsageError(f"{self.path} has no finished stage yet.")
-        if name is not None and name not in results:
-            raise UsageError(
-                f"{self.path} has no finished stage {name!r}. {suggest(name, results)}"
-            )
-        return main_line[-1] if name is None else results[name]
+        def migrated(stored: Config) -> dict[str, Any]:
+            return {"stages": [self._migrated(each) for each in stored["stages"]]}
 
-    def is_finished(self, stages: Iterable[str]) -> bool:
-        """Whether these stages are done, and the run did not die while it presented them."""
-        if not self.is_run():
-            return False
-        config = self.config()
-        skipped = config.get("skipped_stages", ())
-        if any(self.result(stage) is None and stage not in skipped for stage in stages):
-            return False
-        return bool(config.get("concluded", True))  # The first release did not record it.
+        return list(_read_record(path, schemas.Summary, migrated)["stages"])
 
     def is_held(self) -> bool:
         """Whether a process is running here."""
@@ -189,7 +161,9 @@ class RunFolder:
         files.write_text(self.path / "summary.json", _as_json({"stages": self.results()}))
 
     def save_tensors(self, stage: str, kind: str, tensors: Mapping[str, Tensor]) -> None:
-        files.save_tensors(self.stage(stage) / f"{kind}.safetensors", tensors, {"format": FORMAT})
+        files.save_tensors(
+            self.stage(stage) / f"{kind}.safetensors", tensors, {"format": RUN_FORMAT}
+        )
 
     def load_tensors(self, stage: str, kind: str) -> dict[str, Tensor]:
         if kind == "weights" and (self.stage(stage) / _FREED).exists():
@@ -218,14 +192,10 @@ class RunFolder:
 
     def own_records(self) -> list[Path]:
         """Every file of the run's results. A copy that the user made of a stage is none of them."""
-        planned, stages = self.config().get("stages"), []
+        planned, stages = self.config()["stages"], []
         for name in sorted(path.name for path in self.path.glob("stages/*/")):
             with suppress(files.DamagedFileError):
-                if (
-                    planned is None
-                    or name in planned
-                    or (self.result(name) or {}).get("name") == name
-                ):
+                if name in planned or (self.result(name) or {}).get("name") == name:
                     stages.append(name)
         of_stages = [path for stage in stages for path in self.own_files_of(stage)]
         others = [self.path / name for name in ("summary.json", "metrics.jsonl", WANDB_ID)]
@@ -238,9 +208,11 @@ class RunFolder:
             path.unlink()
             if path.parent != self.path and not any(path.parent.iterdir()):
                 path.parent.rmdir()
-        config = self.config()
-        config.pop("skipped_stages", None)
-        self.write_config(config | {"concluded": False})
+        afresh = {"skipped_stages": [], "concluded": False, "failure": None}
+        self.write_config(self.config() | afresh)
+
+    def _migrated(self, result: Config) -> Result:
+        return migrations.result(result, self.config)
 
     def _remedy(self, stage: str) -> str:
         return f"Delete {self.stage(stage)} to train it again, or redo the run with runs --redo."
@@ -272,7 +244,7 @@ class RunFolder:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    return _read_record(path, schemas.SavedConfig)
+    return _read_record(path, schemas.SavedConfig, migrations.config)
 
 
 def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[RunFolder]:
@@ -302,10 +274,16 @@ def run_folders(path: Path) -> list[RunFolder]:
 
 
 def _as_json(content: Mapping[str, Any]) -> str:
-    return json.dumps({"format": FORMAT, **content}, indent=2, allow_nan=False) + "\n"
+    return json.dumps({"format": RUN_FORMAT, **content}, indent=2, allow_nan=False) + "\n"
 
 
-def _read_record(path: Path, schema: type[pydantic.BaseModel], remedy: str = "") -> dict[str, Any]:
+def _read_record(
+    path: Path,
+    schema: type[pydantic.BaseModel],
+    migrated: Callable[[Config], dict[str, Any]] = dict,
+    remedy: str = "",
+) -> dict[str, Any]:
+    """Read a file, bring it up to today's format, and check it."""
     if path.suffix == ".json":
         content = files.read_json(path)
     else:
@@ -315,7 +293,13 @@ def _read_record(path: Path, schema: type[pydantic.BaseModel], remedy: str = "")
             raise files.DamagedFileError(f"{path} is damaged: {error}") from None
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):
         raise files.DamagedFileError(f"{path} is damaged, or sparsetrain did not write it.")
-    if content["format"] > FORMAT:
+    if content["format"] > RUN_FORMAT:
         raise UsageError(f"A newer sparsetrain wrote {path} (format {content['format']}). Upgrade.")
+    try:
+        content = migrated(content)
+    except (KeyError, TypeError, AttributeError) as error:
+        fault = f"it lacks {error.args[0]}" if isinstance(error, KeyError) else error
+        raise files.DamagedFileError(f"{path} is damaged: {fault}. {remedy}".strip()) from None
+    content.pop("format", None)
     schemas.check(schema, content, path, remedy)
     return content

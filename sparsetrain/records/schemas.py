@@ -1,6 +1,6 @@
 """What the files of a run folder must hold, so that a damaged one is named when it is read.
 
-A format gains keys without a new version, so other keys pass, and later ones are optional.
+They describe today's format, since a file is migrated before it is checked. Other keys pass.
 """
 
 from collections.abc import Callable
@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 import pydantic
 
-from sparsetrain.files import DamagedFileError
+from sparsetrain.base.files import DamagedFileError
+from sparsetrain.base.measures import CLASSIFICATION_MEASURES
 
 _Share = Annotated[float, pydantic.Field(ge=0, le=1)]
 _Cost = Annotated[float, pydantic.Field(ge=0)]
@@ -51,6 +52,11 @@ class _Measure(_Strict):
     higher_is_better: bool
 
 
+class _Failure(_Strict):
+    reason: str
+    diverged: bool
+
+
 class SavedConfig(_Strict):
     seed: int
     data: _Choice
@@ -61,10 +67,12 @@ class SavedConfig(_Strict):
     train: dict[str, Any]
     inputs: _Inputs
     environment: dict[str, Any]
-    stages: list[str] = []
-    skipped_stages: list[str] = []
-    sources: _Sources | None = None
-    measures: list[_Measure] = []
+    stages: list[str]
+    skipped_stages: list[str]
+    concluded: bool
+    failure: _Failure | None
+    sources: _Sources | None
+    measures: list[_Measure] = pydantic.Field(min_length=1)
 
 
 class _Layer(_Strict):
@@ -102,8 +110,8 @@ class _OfAStage(_Strict):
 
 class StageResult(_OfAStage):
     name: str
-    measures: list[str] = []
-    """The keys of the task's measures. A classifier's result leaves them out."""
+    measures: list[str]
+    inherited_training_flops: _Cost | None
     test_examples: int
     callbacks: dict[str, Any] = {}
     inference_flops: _Cost
@@ -122,7 +130,7 @@ class StageResult(_OfAStage):
     @classmethod
     def _check_scores(cls, content: Any, check_the_rest: Callable[[Any], "StageResult"]) -> Any:
         result = check_the_rest(content)
-        if not result.measures:
+        if result.measures == [measure.key for measure in CLASSIFICATION_MEASURES]:
             _ClassifierScores.model_validate(content)
         keys = content.keys() & {f"test_{key}" for key in result.measures}
         _SCORES.validate_python({key: content[key] for key in keys}, strict=True)

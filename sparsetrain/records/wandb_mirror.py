@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from sparsetrain import files
+from sparsetrain.base import files
 from sparsetrain.errors import UsageError, check_at_least
 from sparsetrain.records.identity import Config
 from sparsetrain.records.metrics_log import Row

@@ -3,13 +3,13 @@
 from torch import nn
 from torch.nn.utils import prune
 
+from sparsetrain.base.torch_internals import (
+    torch_pruned_names,
+)
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.inspection.ends import chosen_targets
 from sparsetrain.sparsity.layers.names import Masks, find_slots, plain_modules
 from sparsetrain.sparsity.layers.targets import Globs
-from sparsetrain.torch_internals import (
-    torch_pruned_names,
-)
 
 
 def nonzero_masks(model: nn.Module, *, include: Globs | None = None, exclude: Globs = ()) -> Masks:

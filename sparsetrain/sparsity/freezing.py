@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sparsetrain import ranks
+from sparsetrain.base import ranks
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.layers.names import (
     Masks,

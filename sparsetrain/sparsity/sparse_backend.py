@@ -9,6 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparsetrain.base.torch_internals import (
+    function_modes,
+    is_compiled_module,
+    leaves_of,
+    overrides_forward,
+    own_buffers,
+    own_modules,
+    own_parameters,
+    without_function_modes,
+)
 from sparsetrain.kernels import costs, updates
 from sparsetrain.kernels.compiler import can_run_kernels
 from sparsetrain.kernels.flow import STOCK_TYPES, Flow, needs_stock_operations
@@ -26,16 +36,6 @@ from sparsetrain.sparsity.layers.table import stock_class_of
 from sparsetrain.sparsity.masking.baking import ForwardWrapper
 from sparsetrain.sparsity.masking.mask import Mask
 from sparsetrain.sparsity.stepping.hooks import Step
-from sparsetrain.torch_internals import (
-    function_modes,
-    is_compiled_module,
-    leaves_of,
-    overrides_forward,
-    own_buffers,
-    own_modules,
-    own_parameters,
-    without_function_modes,
-)
 
 _ONE_TAP = Window()
 _USUAL_BATCH = 128

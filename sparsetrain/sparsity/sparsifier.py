@@ -3,33 +3,27 @@
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 
-from sparsetrain import ranks
+from sparsetrain.base import ranks
 from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError
-from sparsetrain.sparsity.attachment import Framework
 from sparsetrain.sparsity.calibration.passes import Calibration
-from sparsetrain.sparsity.first_masks import set_up
+from sparsetrain.sparsity.engine.attachment import Framework
+from sparsetrain.sparsity.engine.first_masks import set_up
+from sparsetrain.sparsity.engine.mask_engine import MaskEngine
+from sparsetrain.sparsity.engine.mask_updates import MaskUpdate
+from sparsetrain.sparsity.engine.options import Options
 from sparsetrain.sparsity.inspection.layer_report import Report
 from sparsetrain.sparsity.layers.names import Masks
 from sparsetrain.sparsity.layers.targets import Globs
-from sparsetrain.sparsity.mask_engine import MaskEngine
-from sparsetrain.sparsity.mask_updates import MaskUpdate
-from sparsetrain.sparsity.options import Options
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.network import Loss
 from sparsetrain.sparsity.stepping.wrappers import Optimizers
-
-#: The first release showed these on Sparsifier without meaning to. Programs may still use them.
-_RELEASED_INTERNALS = (
-    *("tensors", "targets", "revision", "rewound_afterwards", "priority", "edits_gradients"),
-    *("begin", "edit_gradients", "restrict_gradients", "update_early", "project", "finish"),
-)
 
 
 class Sparsifier:
@@ -194,13 +188,6 @@ class Sparsifier:
         """
         self._engine.load_state_dict(state)
 
-    if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.
-
-        def __getattr__(self, name):
-            if name in _RELEASED_INTERNALS:
-                return getattr(self._engine, name)
-            raise AttributeError(f"'Sparsifier' object has no attribute {name!r}")
-
 
 def engine_of(sparsifier: Sparsifier) -> MaskEngine:
     """Return the engine behind a Sparsifier. It is for sparsetrain's own code, not for users."""
@@ -287,6 +274,11 @@ def sparsify(
 def check_is_method(method: object) -> None:
     if not isinstance(method, Method):
         raise UsageError(f"method must be a Method, such as st.methods.rigl(0.9), not {method!r}.")
+    if method.narrows_to is not None:
+        raise UsageError(
+            "small_dense makes no masks. Build a narrower model with its width(build), and train "
+            "that with st.methods.dense()."
+        )
 
 
 def start_engine(

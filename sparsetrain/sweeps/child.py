@@ -14,10 +14,10 @@ import threadpoolctl
 import torch
 
 from sparsetrain.analysis.runs_report import conclude_run
+from sparsetrain.base.locks import locked
 from sparsetrain.cli.messages import is_first_process, make_console
 from sparsetrain.cli.statuses import exit_status
-from sparsetrain.config.job_binding import bind_job
-from sparsetrain.locks import locked
+from sparsetrain.job.binding import bind_job
 
 #: What a job would import only once it needs it.
 _LATE_IMPORTS = (

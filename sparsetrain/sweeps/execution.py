@@ -12,11 +12,11 @@ from pathlib import Path
 
 from rich.console import Console
 
-from sparsetrain import files
 from sparsetrain.analysis.runs_report import conclude_run
+from sparsetrain.base import files
 from sparsetrain.cli.messages import explain
-from sparsetrain.config.job_binding import bind_job
 from sparsetrain.errors import Interrupted
+from sparsetrain.job.binding import bind_job
 from sparsetrain.sweeps.launchers import Launcher
 from sparsetrain.sweeps.planning import PlannedJob
 from sparsetrain.sweeps.worker import Launch

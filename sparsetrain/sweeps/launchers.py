@@ -24,7 +24,7 @@ from joblib.externals.loky import BrokenProcessPool, get_reusable_executor
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from sparsetrain import accelerators
+from sparsetrain.base import accelerators
 from sparsetrain.config.binding import check_type
 from sparsetrain.config.composing import quoted
 from sparsetrain.errors import UsageError, check_at_least, suggest

@@ -9,16 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sparsetrain.base.files import DamagedFileError
 from sparsetrain.cli.messages import explain
 from sparsetrain.config.composing import Composer
 from sparsetrain.config.group_files import key_of
-from sparsetrain.config.job_binding import bind_job
 from sparsetrain.data.dataset import Dataset
 from sparsetrain.errors import UsageError
-from sparsetrain.experiments.job import Job
-from sparsetrain.files import DamagedFileError
+from sparsetrain.job.binding import bind_job
+from sparsetrain.job.job import Job
 from sparsetrain.records.claim import Claim
 from sparsetrain.records.run_folder import RunFolder
+from sparsetrain.records.saved_run import load_run
 from sparsetrain.sweeps.grid import Grid
 
 logger = logging.getLogger(__name__)
@@ -44,27 +45,26 @@ class PlannedJob:
             with self.claim.held():
                 pass
 
-    def is_finished(self) -> bool:
-        """A damaged run counts as unfinished, so that its job runs and names the damage."""
+    def is_done(self) -> bool:
+        """Whether the job has nothing to do. A damaged run's job runs, and names the damage."""
         with suppress(UsageError, OSError):
-            return self.folder.is_finished(self.stages)
+            run = load_run(self.folder)
+            # A run that died while it wrote its report is finished, but still owes that.
+            return not run.missing(self.stages) and bool(run.config["concluded"])
         return False
 
     def state(self) -> str:
-        if self.is_finished():
+        if self.is_done():
             return "finished"
         if not self.folder.is_run():
             return "new"
         try:
-            self.folder.config()
-            done = f"{len(self.stages) - self._stages_left()} of {len(self.stages)} stages"
+            left = load_run(self.folder).missing(self.stages)
+            done = f"{len(self.stages) - len(left)} of {len(self.stages)} stages"
         except (UsageError, OSError) as error:
             warnings.warn(str(error), stacklevel=2)
             return "damaged"
         return f"{'running' if self.folder.is_held() else 'partial'}, {done}"
-
-    def _stages_left(self) -> int:
-        return sum(self.folder.result(stage) is None for stage in self.stages)
 
 
 def distinct_jobs(grid: Grid, composer: Composer) -> list[tuple[list[str], Job]]:

@@ -8,13 +8,13 @@ from pathlib import Path
 from rich.console import Console
 
 from sparsetrain.analysis.options import ReportOptions
-from sparsetrain.analysis.runs import Run, load_sound_runs
 from sparsetrain.analysis.runs_report import RunsReport
-from sparsetrain.catalog.table_formats import Column, Table, print_table
 from sparsetrain.cli.messages import is_first_process, is_under_torchrun, printable
+from sparsetrain.cli.table_formats import Column, Table, print_table
 from sparsetrain.config.composing import Composer
 from sparsetrain.errors import UsageError
 from sparsetrain.records.run_folder import DEFAULT_PARENT
+from sparsetrain.records.saved_run import Run, load_sound_runs
 from sparsetrain.sweeps import execution
 from sparsetrain.sweeps.grid import Grid, make_grid
 from sparsetrain.sweeps.launchers import make_launcher
@@ -102,7 +102,7 @@ class Sweep:
         # Ranks need not share a disk, so under torchrun each job finds out for itself.
         left = []
         for job in self.jobs:
-            if self._under_torchrun or not job.is_finished():
+            if self._under_torchrun or not job.is_done():
                 left.append(job)
             else:
                 job.update_record()

@@ -14,7 +14,7 @@ from typing import Any
 
 from filelock import Timeout
 
-from sparsetrain.locks import locked
+from sparsetrain.base.locks import locked
 from sparsetrain.sweeps.job_server import POLL_SECONDS, ServerLostError, run_job
 
 

@@ -1,6 +1,6 @@
 """A task holds all that the trainer knows of a problem: its loss, and how a model is scored."""
 
-from sparsetrain.measures import Measure
+from sparsetrain.base.measures import Measure
 from sparsetrain.tasks.causal_lm import CausalLM
 from sparsetrain.tasks.classification import Classification
 from sparsetrain.tasks.penalties import l1

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sparsetrain.base.measures import LOSS, Measure
 from sparsetrain.data.batches import inputs_and_targets
 from sparsetrain.data.dataset import Batch
 from sparsetrain.errors import UsageError
-from sparsetrain.measures import LOSS, Measure
 from sparsetrain.tasks.protocol import Sums
 from sparsetrain.tasks.supervised import Supervised, shape_of
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sparsetrain.accelerators import widest_float
+from sparsetrain.base.accelerators import widest_float
+from sparsetrain.base.measures import CLASSIFICATION_MEASURES
+from sparsetrain.base.seeds import derive_seed, seeded
 from sparsetrain.data.dataset import Batch, Dataset
 from sparsetrain.errors import UsageError
-from sparsetrain.measures import CLASSIFICATION_MEASURES
-from sparsetrain.seeds import derive_seed, seeded
 from sparsetrain.tasks.protocol import Sums
 from sparsetrain.tasks.supervised import Supervised, shape_of
 

@@ -5,7 +5,7 @@ by SquareHead (Kurtic et al. 2023).
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,6 @@ from torch.nn import functional
 
 from sparsetrain.data.dataset import Batch
 from sparsetrain.errors import UsageError, check_at_least
-from sparsetrain.key_roles import CIRCUMSTANCE, added
 from sparsetrain.sparsity.layers.examples import tensors_in
 from sparsetrain.tasks.protocol import Task, TaskWrapper
 from sparsetrain.tasks.supervised import logits_of, shape_of
@@ -26,16 +25,16 @@ _EPSILON = torch.finfo(torch.bfloat16).eps
 class DistillSettings:
     """The `distill` section of a config. conf/config.yaml explains each field."""
 
-    teacher: Annotated[str | None, CIRCUMSTANCE] = None
-    stage: Annotated[str | None, CIRCUMSTANCE] = None
-    task_weight: Annotated[float, added(older=0.5)] = 0.5
-    output_weight: Annotated[float, added(older=0.5)] = 0.5
-    temperature: Annotated[float, added(older=2.0)] = 2.0
-    outputs: Annotated[Literal["auto", "logits", "values"], added(older="auto")] = "auto"
-    squarehead_weight: Annotated[float, added(older=0.0)] = 0.0
-    blocks: Annotated[str | Sequence[str] | None, added(older=None)] = None
-    other_data: Annotated[bool, CIRCUMSTANCE] = False
-    allow_import: Annotated[bool, CIRCUMSTANCE] = False
+    teacher: str | None = None
+    stage: str | None = None
+    task_weight: float = 0.5
+    output_weight: float = 0.5
+    temperature: float = 2.0
+    outputs: Literal["auto", "logits", "values"] = "auto"
+    squarehead_weight: float = 0.0
+    blocks: str | Sequence[str] | None = None
+    other_data: bool = False
+    allow_import: bool = False
 
     def __post_init__(self) -> None:
         for name in ("task_weight", "output_weight", "squarehead_weight"):

@@ -6,9 +6,9 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from sparsetrain.base.measures import Measure
 from sparsetrain.data.dataset import Batch
 from sparsetrain.errors import UsageError
-from sparsetrain.measures import Measure
 
 Sums = Mapping[str, Tensor]
 """Totals over a whole split, in float64 on the CPU. `count` is the total of `Task.count`."""

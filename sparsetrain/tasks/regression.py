@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from sparsetrain.accelerators import widest_float
+from sparsetrain.base.accelerators import widest_float
+from sparsetrain.base.measures import Measure
 from sparsetrain.errors import UsageError
-from sparsetrain.measures import Measure
 from sparsetrain.tasks.protocol import Sums
 from sparsetrain.tasks.supervised import Supervised, shape_of
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from sparsetrain.base.measures import LOSS, Measure
 from sparsetrain.data.batches import inputs_and_targets
 from sparsetrain.data.dataset import Batch, Dataset
 from sparsetrain.errors import UsageError
-from sparsetrain.measures import LOSS, Measure
 from sparsetrain.tasks.protocol import Evaluator, Sums, means
 
 

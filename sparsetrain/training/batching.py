@@ -7,11 +7,11 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from sparsetrain import ranks
+from sparsetrain.base import ranks
+from sparsetrain.base.seeds import derive_seed, seeded_generator
 from sparsetrain.data.dataset import Batch, Split
 from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError
-from sparsetrain.seeds import derive_seed, seeded_generator
 from sparsetrain.training.settings import TrainSettings
 
 

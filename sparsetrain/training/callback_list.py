@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from sparsetrain.base.seeds import derive_seed, seeded
 from sparsetrain.callbacks import Callback, Moment
 from sparsetrain.data.dataset import Dataset
 from sparsetrain.errors import UsageError, suggest
-from sparsetrain.seeds import derive_seed, seeded
-from sparsetrain.sparsity.mask_engine import MaskEngine
+from sparsetrain.sparsity.engine.mask_engine import MaskEngine
 from sparsetrain.training.checkpoints import as_reloaded
 from sparsetrain.training.evaluation import as_plain, without_nan
 

@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsetrain import files
+from sparsetrain.base import files
 from sparsetrain.durations import Duration
 from sparsetrain.errors import UsageError, check_at_least
+from sparsetrain.records import migrations
 
 FORMAT = 1
 FILE_NAME = re.compile(r"checkpoint-\d{9,}\.safetensors")
@@ -57,8 +58,7 @@ class Checkpoints:
                 continue
             if header["format"] > FORMAT:
                 raise UsageError(f"A newer sparsetrain wrote {path}. Upgrade to resume from it.")
-            state: dict[str, Any] = _put_tensors_back(header["state"], tensors)
-            return state
+            return migrations.checkpoint(_put_tensors_back(header["state"], tensors))
         return None
 
     def clear(self) -> None:

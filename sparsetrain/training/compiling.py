@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from sparsetrain.errors import UsageError, suggest
+from sparsetrain.sparsity.engine.mask_set import MaskSet
 from sparsetrain.sparsity.layers.names import masked_attributes
-from sparsetrain.sparsity.mask_set import MaskSet
 from sparsetrain.sparsity.masking.install import posing_as_stock
 from sparsetrain.training.settings import TrainSettings
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsetrain import ranks
-from sparsetrain.accelerators import widest_float
+from sparsetrain.base import ranks
+from sparsetrain.base.accelerators import widest_float
 from sparsetrain.data.dataset import Batch, Split
 from sparsetrain.errors import Interrupted, UsageError
 from sparsetrain.tasks.protocol import Evaluator, Sums, Task

@@ -12,13 +12,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.module import register_module_forward_hook
 
-from sparsetrain import accelerators
+from sparsetrain.base import accelerators
+from sparsetrain.base.seeds import seed_every_library
 from sparsetrain.errors import UsageError, check_at_least
-from sparsetrain.moved_modules import forwarding_to
-from sparsetrain.seeds import seed_every_library
 from sparsetrain.training.settings import TrainSettings
-
-__getattr__ = forwarding_to("training.process_group")
 
 _NVIDIA_DRIVER = Path("/proc/driver/nvidia/version")
 

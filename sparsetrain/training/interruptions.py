@@ -9,7 +9,7 @@ from contextvars import ContextVar
 import torch
 import torch.distributed as dist
 
-from sparsetrain import ranks
+from sparsetrain.base import ranks
 from sparsetrain.errors import Interrupted as Interrupted
 
 _SIGNALS = [

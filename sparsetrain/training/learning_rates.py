@@ -2,16 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Annotated
 
 from sparsetrain.durations import Duration, Timeline
 from sparsetrain.errors import UsageError, check_at_least, check_fraction
-from sparsetrain.key_roles import added
 
 Factor = Callable[[int], float]
 """Maps the number of steps taken so far to the factor on the next step's learning rate."""
 RateSchedule = Callable[[Timeline], Factor]
-DecayStart = Annotated[Duration, added(older=0)]
 
 
 def constant(warmup: Duration = 0) -> RateSchedule:
@@ -74,7 +71,7 @@ def step(
     return bind
 
 
-def cosine(final: float = 0.0, warmup: Duration = 0, hold: DecayStart = 0) -> RateSchedule:
+def cosine(final: float = 0.0, warmup: Duration = 0, hold: Duration = 0) -> RateSchedule:
     """Lower the learning rate along half a cosine, with no restarts.
 
     The factor is `final + (1 - final) * (1 + cos(pi * t)) / 2`, where `t` goes from 0, when both
@@ -106,7 +103,7 @@ def cosine(final: float = 0.0, warmup: Duration = 0, hold: DecayStart = 0) -> Ra
     )
 
 
-def linear(final: float = 0.0, warmup: Duration = 0, hold: DecayStart = 0) -> RateSchedule:
+def linear(final: float = 0.0, warmup: Duration = 0, hold: Duration = 0) -> RateSchedule:
     """Lower the learning rate in a straight line.
 
     The factor is `final + (1 - final) * (1 - t)`, where `t` goes from 0, when both `warmup` and

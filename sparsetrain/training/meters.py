@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsetrain import ranks
-from sparsetrain.accelerators import widest_float
+from sparsetrain.base import ranks
+from sparsetrain.base.accelerators import widest_float
+from sparsetrain.sparsity.engine.mask_engine import MaskEngine
+from sparsetrain.sparsity.engine.mask_updates import Tally
 from sparsetrain.sparsity.inspection.layer_report import Report
 from sparsetrain.sparsity.layers import batched
 from sparsetrain.sparsity.layers.names import Masks
-from sparsetrain.sparsity.mask_engine import MaskEngine
-from sparsetrain.sparsity.mask_updates import Tally
 
 
 class FlopsMeter:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparsetrain.base.torch_internals import map_leaves
 from sparsetrain.data.dataset import Batch
 from sparsetrain.tasks.protocol import Evaluator, Task
-from sparsetrain.torch_internals import map_leaves
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 

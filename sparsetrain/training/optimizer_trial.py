@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from sparsetrain.base.files import checksum
+from sparsetrain.base.seeds import seed_every_library
 from sparsetrain.errors import UsageError, described
-from sparsetrain.files import checksum
-from sparsetrain.seeds import seed_every_library
 from sparsetrain.sparsity.masking.preservation import preserved_generators
 from sparsetrain.training.any_optimizer import AnyOptimizer
 from sparsetrain.training.checkpoints import as_reloaded

@@ -8,7 +8,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from sparsetrain import ranks
+from sparsetrain.base import ranks
 
 _BACKENDS = {"cuda": "nccl", "xpu": "xccl"}
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsetrain import ranks
+from sparsetrain.base import ranks
+from sparsetrain.base.seeds import derive_seed, seeded_generator
 from sparsetrain.data.dataset import Batch, Dataset, Split
 from sparsetrain.errors import UsageError
-from sparsetrain.seeds import derive_seed, seeded_generator
 from sparsetrain.sparsity.calibration.passes import Calibration
 from sparsetrain.sparsity.calibration.undoing import Undo
 from sparsetrain.sparsity.parts.method import Method

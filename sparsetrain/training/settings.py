@@ -1,11 +1,10 @@
 """The `train` section of a config."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Literal
 
 from sparsetrain.durations import Duration
 from sparsetrain.errors import UsageError, check_at_least, check_fraction
-from sparsetrain.key_roles import CIRCUMSTANCE, added
 
 
 @dataclass(frozen=True)
@@ -19,29 +18,29 @@ class TrainSettings:
     data_seed: int | None = None
     label_smoothing: float = 0.0
     mixup: float = 0.0
-    cutmix: Annotated[float, added(older=0.0)] = 0.0
-    rand_augment: Annotated[int | None, added(older=None)] = None
-    random_erasing: Annotated[float, added(older=0.0)] = 0.0
+    cutmix: float = 0.0
+    rand_augment: int | None = None
+    random_erasing: float = 0.0
     clip_norm: float | None = None
     weight_average: float | Literal["uniform"] | None = None
     average_start: Duration = 0
     bn_batches: int = 0
     score_examples: int | None = None
-    calibration_examples: Annotated[int, added(older=128)] = 128
-    calibration_order: Annotated[Literal["random", "first"], added(older="random")] = "random"
-    validate_every: Annotated[Duration | None, added(older=None)] = None
+    calibration_examples: int = 128
+    calibration_order: Literal["random", "first"] = "random"
+    validate_every: Duration | None = None
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
-    accumulate: Annotated[int, CIRCUMSTANCE] = 1
-    eval_every: Annotated[Duration, CIRCUMSTANCE] = "1ep"
-    log_every: Annotated[Duration | None, CIRCUMSTANCE] = None
-    eval_batch_size: Annotated[int, CIRCUMSTANCE] = 500
-    tf32: Annotated[bool, CIRCUMSTANCE] = True
-    channels_last: Annotated[bool | None, CIRCUMSTANCE] = None
-    fused: Annotated[bool | None, CIRCUMSTANCE] = None
-    compile: Annotated[bool | str, CIRCUMSTANCE] = False
-    deterministic: Annotated[bool, CIRCUMSTANCE] = False
-    backend: Annotated[Literal["auto", "masked", "sparse"], CIRCUMSTANCE] = "auto"
-    flops: Annotated[float | None, added(older=None)] = None
+    accumulate: int = 1
+    eval_every: Duration = "1ep"
+    log_every: Duration | None = None
+    eval_batch_size: int = 500
+    tf32: bool = True
+    channels_last: bool | None = None
+    fused: bool | None = None
+    compile: bool | str = False
+    deterministic: bool = False
+    backend: Literal["auto", "masked", "sparse"] = "auto"
+    flops: float | None = None
 
     def __post_init__(self) -> None:
         for name in ("epochs", "steps", "mixup", "cutmix", "bn_batches"):

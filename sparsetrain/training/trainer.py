@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsetrain import ranks
+from sparsetrain.base import ranks
+from sparsetrain.base.seeds import derive_seed
+from sparsetrain.base.torch_internals import batch_norms
 from sparsetrain.data.dataset import Batch, Dataset, Split
 from sparsetrain.errors import UsageError
 from sparsetrain.models.weights import load_weights
-from sparsetrain.seeds import derive_seed
 from sparsetrain.sparsity.inspection.flops import weight_uses
 from sparsetrain.sparsity.inspection.layer_report import Report, build_report
 from sparsetrain.sparsity.layers.names import named_tensors
@@ -22,7 +23,6 @@ from sparsetrain.sparsity.masking.baking import bake
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.sparsifier import engine_of, sparsify
 from sparsetrain.tasks.protocol import Task
-from sparsetrain.torch_internals import batch_norms
 from sparsetrain.training import batching, compiling, wrapping
 from sparsetrain.training.any_optimizer import AnyOptimizer
 from sparsetrain.training.averaging import WeightAverage
@@ -241,7 +241,7 @@ class Trainer:
         self.flops.restore(state["flops"])
         for name, part in self._stateful().items():
             part.load_state_dict(state[name])
-        self.ever_active.restore(state.get("ever_active"))
+        self.ever_active.restore(state["ever_active"])
 
     def _stateful(self) -> dict[str, Any]:
         parts = {

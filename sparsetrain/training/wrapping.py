@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from sparsetrain import ranks
+from sparsetrain.base import ranks
 from sparsetrain.sparsity.masking.interop import refresh_ddp_exclusions
 from sparsetrain.training.settings import TrainSettings
 

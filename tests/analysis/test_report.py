@@ -13,8 +13,8 @@ from rich.console import Console
 
 from sparsetrain import UsageError, analysis, report
 from sparsetrain.analysis import profiles
-from sparsetrain.catalog import table_formats
-from sparsetrain.catalog.table_formats import Column, Table
+from sparsetrain.cli import table_formats
+from sparsetrain.cli.table_formats import Column, Table
 from tests.support import TOY, run
 from tests.support.invented_runs import CONFIG, HOSTILE, SAMPLE, invent
 from tests.support.run_files import sheet

@@ -6,10 +6,10 @@ import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given, strategies
 
-from sparsetrain import files
+from sparsetrain.base import files
 from sparsetrain.config.composing import compose_config, quoted
 from sparsetrain.config.group_files import groups
-from sparsetrain.config.job_binding import bind_job
+from sparsetrain.job.binding import bind_job
 from sparsetrain.run import main
 from tests.support import TOY, refusal, run
 from tests.support.run_files import stages

@@ -7,7 +7,8 @@ import pytest
 import yaml
 from hypothesis import given, strategies
 
-from sparsetrain import UsageError, bounded_yaml, files, report
+from sparsetrain import UsageError, report
+from sparsetrain.base import bounded_yaml, files
 from sparsetrain.config import limits
 from tests.support import QUICK, ROOT, refusal, run
 

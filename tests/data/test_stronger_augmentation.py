@@ -7,8 +7,8 @@ from torch.nn import functional
 from torchvision.transforms import v2
 
 from sparsetrain import data
+from sparsetrain.base.seeds import derive_seed
 from sparsetrain.data.images.transforms import stronger_augmentation
-from sparsetrain.seeds import derive_seed
 from tests.support import run
 from tests.support.released import write_every_dataset
 from tests.support.run_files import assert_same_run

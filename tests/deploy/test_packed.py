@@ -7,7 +7,8 @@ import torchvision
 from safetensors.torch import save_file
 
 import sparsetrain as st
-from sparsetrain import deploy, files, models
+from sparsetrain import deploy, models
+from sparsetrain.base import files
 from tests.support import ROOT
 from tests.support.comparisons import assert_same_tensors
 from tests.support.small_models import convnet

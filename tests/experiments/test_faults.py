@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from sparsetrain import files
+from sparsetrain.base import files
 from sparsetrain.run import main
 from tests.support import ROOT, TOY, TOY_CONVNET, refusal, run
 from tests.support.processes import RUN, start, wait_for
@@ -184,7 +184,7 @@ def test_a_run_folder_of_format_1_resumes(capsys):
 
 def test_a_newer_format_is_refused(capsys):
     config = run(*SAMPLE) / "config.yaml"
-    config.write_text(config.read_text().replace("format: 1", "format: 2"))
+    config.write_text(config.read_text().replace("format: 2", "format: 3"))
     assert "newer sparsetrain" in refusal(capsys, *SAMPLE, "out=out")
 
 

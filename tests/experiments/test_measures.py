@@ -6,8 +6,8 @@ from torch.nn import functional
 
 from sparsetrain import analysis, models
 from sparsetrain.config.composing import compose_config
-from sparsetrain.config.job_binding import bind_job
 from sparsetrain.experiments.stage_log import StageLog
+from sparsetrain.job.binding import bind_job
 from tests.support import TOY, TOY_CONVNET, run, toy_data
 from tests.support.run_files import assert_same_run, rows, stages, tensors
 

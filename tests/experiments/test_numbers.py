@@ -11,7 +11,8 @@ from safetensors.torch import save_file
 from torch.nn.utils import prune
 
 import sparsetrain as st
-from sparsetrain import files, models, report
+from sparsetrain import models, report
+from sparsetrain.base import files
 from tests.support import QUICK, QUICK_KEYS, refusal, run
 from tests.support.comparisons import assert_same_tensors
 from tests.support.run_files import sheet, stages, tensors

@@ -7,7 +7,8 @@ import pytest
 import torch
 from hydra import compose, initialize_config_dir
 
-from sparsetrain import UsageError, analysis, files, models
+from sparsetrain import UsageError, analysis, models
+from sparsetrain.base import files
 from sparsetrain.run import main, run
 from tests.support import QUICK, ROOT, TOY, refusal
 from tests.support.comparisons import assert_same_tensors

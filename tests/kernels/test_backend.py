@@ -11,8 +11,8 @@ from torch.nn import functional
 
 import sparsetrain as st
 from sparsetrain import models
+from sparsetrain.base.torch_internals import function_modes
 from sparsetrain.kernels import index, updates
-from sparsetrain.torch_internals import function_modes
 from tests.support import TOY_CONVNET, run
 from tests.support.comparisons import same_bits
 from tests.support.networks import Tutorial

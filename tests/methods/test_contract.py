@@ -9,7 +9,7 @@ import torch
 
 import sparsetrain as st
 from sparsetrain import models
-from sparsetrain.config.job_binding import bind_job
+from sparsetrain.job.binding import bind_job
 from sparsetrain.sparsity.parts.patterns import FanIn, NOfM
 from sparsetrain.training.checkpoints import Checkpoints
 from tests.support import METHODS, ROOT, TOY, run

@@ -12,7 +12,7 @@ from timm.models import save_for_hf
 
 from sparsetrain import UsageError, export, models
 from sparsetrain.config.composing import compose_config
-from sparsetrain.config.job_binding import bind_job
+from sparsetrain.job.binding import bind_job
 from sparsetrain.models.weights import fitted, read_weights
 from sparsetrain.run import run
 from tests.support import TOY, refusal

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from sparsetrain import files, reproduce
+from sparsetrain import reproduce
 from sparsetrain.analysis import load_runs
+from sparsetrain.base import files
 from sparsetrain.config.composing import compose_config, composer
-from sparsetrain.config.job_binding import bind_job
+from sparsetrain.job.binding import bind_job
 from sparsetrain.papers import claims, record_files
 from sparsetrain.papers.claims import Claim
 from sparsetrain.papers.flop_counts import count_flops

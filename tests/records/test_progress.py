@@ -1,6 +1,6 @@
 import time
 
-from sparsetrain.records.progress import Pace
+from sparsetrain.cli.progress import Pace
 
 
 def test_the_time_left_does_not_count_compiling(monkeypatch):

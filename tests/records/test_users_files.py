@@ -8,7 +8,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from sparsetrain import UsageError, deploy, export, files, report, sweep
+from sparsetrain import UsageError, deploy, export, report, sweep
+from sparsetrain.base import files
 from tests.support import QUICK, refusal, run
 from tests.support.run_files import file_contents, rows, sheet
 from tests.support.small_models import mlp

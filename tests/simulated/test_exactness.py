@@ -9,9 +9,9 @@ from hypothesis import given, strategies
 from torch import nn
 
 import sparsetrain as st
+from sparsetrain.base.torch_internals import forward_hooks
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.layers import batched
-from sparsetrain.torch_internals import forward_hooks
 from tests.support.comparisons import assert_same_tensors, same_bits
 from tests.support.small_models import batch, mlp, sgd, stored, train
 

@@ -1,7 +1,4 @@
-"""The toy problem, and running it in this process.
-
-A released digest names `tests.support.toy_data`, so that function cannot move.
-"""
+"""The toy problem, and running it in this process."""
 
 from pathlib import Path
 

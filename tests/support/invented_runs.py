@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from sparsetrain import files
+from sparsetrain.base import files
 from tests.support import ROOT
 
 SAMPLE = ROOT / "tests/samples/run_format_1"

@@ -4,7 +4,7 @@ import importlib
 import sys
 from pathlib import Path
 
-from sparsetrain import files
+from sparsetrain.base import files
 
 SCORE = "def mine(network):\n    return {n: w.abs() for n, w in network.weights.items()}\n"
 

@@ -8,7 +8,8 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import Dataset, TensorDataset
 
-from sparsetrain import data, ranks, tasks
+from sparsetrain import data, tasks
+from sparsetrain.base import ranks
 
 #: Overrides for a run of each task, of about twenty steps.
 LANGUAGE = (

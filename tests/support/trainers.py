@@ -5,7 +5,7 @@ import os
 import signal
 
 from sparsetrain.config.composing import compose_config
-from sparsetrain.config.job_binding import bind_job
+from sparsetrain.job.binding import bind_job
 from sparsetrain.run import main
 from sparsetrain.training import batching
 from sparsetrain.training.trainer import Trainer

@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings, strategies
 
-from sparsetrain import files, sweep
+from sparsetrain import sweep
 from sparsetrain.analysis import load_runs
+from sparsetrain.base import files
 from sparsetrain.config.composing import composer
 from sparsetrain.config.group_files import groups
 from sparsetrain.sweeps.grid import make_grid

@@ -11,7 +11,8 @@ import psutil
 import pytest
 import torch
 
-from sparsetrain import files, sweep
+from sparsetrain import sweep
+from sparsetrain.base import files
 from sparsetrain.sparsity.parts import scores
 from sparsetrain.sweeps import launchers
 from tests.support import QUICK

@@ -12,8 +12,9 @@ from torch import nn
 from torch.nn import functional
 
 import sparsetrain as st
-from sparsetrain import analysis, files, report, reproduce, tasks
+from sparsetrain import analysis, report, reproduce, tasks
 from sparsetrain.analysis.runs_report import RunsReport
+from sparsetrain.base import files
 from sparsetrain.data import from_torch
 from sparsetrain.tasks.protocol import TaskWrapper
 from tests.support import TOY, refusal, run, toy_data

@@ -7,9 +7,9 @@ import schedulefree
 import torch
 from torch.nn import functional
 
-from sparsetrain import files
+from sparsetrain.base import files
 from sparsetrain.config.composing import compose_config
-from sparsetrain.config.job_binding import bind_job
+from sparsetrain.job.binding import bind_job
 from sparsetrain.training.checkpoints import Checkpoints
 from tests.support import TOY, TOY_CONVNET, refusal, run
 from tests.support.comparisons import assert_same_tensors

@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparsetrain.base.files import DamagedFileError
 from sparsetrain.data.dataset import Dataset, Normalisation
 from sparsetrain.data.download import data_root, fetch
 from sparsetrain.data.images import class_names
 from sparsetrain.data.images.in_memory import Augmentation, TensorSplit
 from sparsetrain.errors import UsageError
-from sparsetrain.files import DamagedFileError
 
 _PIXELS = 3 * 32 * 32
 _LARGEST_MEMBER = 1 << 30

@@ -10,8 +10,8 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from sparsetrain.base.files import DamagedFileError
 from sparsetrain.errors import UsageError
-from sparsetrain.files import DamagedFileError
 
 MAX_PIXELS = 100_000_000
 #: Pillow recognises these, but needs another program to decode them.

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from sparsetrain import files
+from sparsetrain.base import files
 from sparsetrain.data.dataset import Dataset, Normalisation, Split
 from sparsetrain.data.images.decoding import as_tensor, centre_crop, image_size, read_rgb
 from sparsetrain.data.images.in_memory import Augmentation, TensorSplit

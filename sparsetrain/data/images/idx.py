@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from sparsetrain.files import DamagedFileError
+from sparsetrain.base.files import DamagedFileError
 
 _UNSIGNED_BYTES = b"\0\0\x08"
 

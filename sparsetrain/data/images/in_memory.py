@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sparsetrain.base.files import checksum
+from sparsetrain.base.preprocessing import Preprocessing
+from sparsetrain.base.seeds import seeded_generator
 from sparsetrain.data.dataset import Batch, ImageTransform, Normalisation, Split
 from sparsetrain.data.images.transforms import transform_each
 from sparsetrain.errors import UsageError
-from sparsetrain.files import checksum
-from sparsetrain.preprocessing import Preprocessing
-from sparsetrain.seeds import seeded_generator
 
 
 @dataclass(frozen=True)

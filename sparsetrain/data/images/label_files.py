@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from sparsetrain.base.files import DamagedFileError, read_text
 from sparsetrain.data.images.decoding import image_extensions
 from sparsetrain.data.images.listing import ClassFiles
 from sparsetrain.errors import UsageError
-from sparsetrain.files import DamagedFileError, read_text
 
 _KNOWN_NAMES = (
     "LOC_val_solution.csv",

@@ -13,8 +13,8 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from sparsetrain.base.files import checksum
 from sparsetrain.errors import UsageError, suggest
-from sparsetrain.files import checksum
 
 _MOST_FILES_READ, _MOST_BYTES_READ = 5_000, 500_000_000
 

@@ -4,16 +4,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated
 
+from sparsetrain.base.files import DamagedFileError
 from sparsetrain.data.dataset import Dataset, Normalisation
 from sparsetrain.data.download import data_root, fetch
 from sparsetrain.data.images import class_names
 from sparsetrain.data.images.idx import read_idx
 from sparsetrain.data.images.in_memory import TensorSplit
 from sparsetrain.errors import UsageError
-from sparsetrain.files import DamagedFileError
-from sparsetrain.key_roles import added
 
 FILES = (
     "train-images-idx3-ubyte",
@@ -23,7 +21,6 @@ FILES = (
 )
 EMBEDDED = Path(__file__).with_name("fashion_mini")
 #: A mean or a deviation of pixels in [0, 1]. None stands for that of the training images.
-Statistic = Annotated[float | None, added(older=None)]
 
 
 @dataclass(frozen=True)
@@ -65,8 +62,8 @@ def mnist(
     root: str | None = None,
     download: bool = True,
     url: str | None = None,
-    mean: Statistic = None,
-    std: Statistic = None,
+    mean: float | None = None,
+    std: float | None = None,
 ) -> Dataset:
     """Load MNIST: 60,000 training and 10,000 test images of digits, grey and of 28×28 pixels.
 
@@ -102,8 +99,8 @@ def fashion_mnist(
     root: str | None = None,
     download: bool = True,
     url: str | None = None,
-    mean: Statistic = None,
-    std: Statistic = None,
+    mean: float | None = None,
+    std: float | None = None,
 ) -> Dataset:
     """Load Fashion-MNIST: images of 10 kinds of clothing, in MNIST's numbers and format.
 

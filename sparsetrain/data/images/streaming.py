@@ -10,15 +10,15 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from sparsetrain.base.files import checksum
+from sparsetrain.base.preprocessing import Preprocessing
+from sparsetrain.base.seeds import derive_seed
 from sparsetrain.data.dataset import Batch, ImageTransform, Normalisation, Split
 from sparsetrain.data.images.decoding import as_tensor, centre_crop, read_rgb
 from sparsetrain.data.images.listing import Listing
 from sparsetrain.data.images.transforms import transform_each
 from sparsetrain.data.loading import loaded_batches
 from sparsetrain.errors import UsageError
-from sparsetrain.files import checksum
-from sparsetrain.preprocessing import Preprocessing
-from sparsetrain.seeds import derive_seed
 
 _CPU = torch.device("cpu")
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from sparsetrain.base.seeds import derive_seed
 from sparsetrain.data.dataset import ImageTransform
 from sparsetrain.errors import UsageError
-from sparsetrain.seeds import derive_seed
 
 #: Erased pixels get this value. It is near the mean of natural images, and so near 0 when
 #: normalised.

@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsetrain import files
+from sparsetrain.base import files
 from sparsetrain.data.dataset import Batch, Dataset, Split, divided
 from sparsetrain.data.texts import tables
 from sparsetrain.data.texts.tokenizing import load_tokenizer
-from sparsetrain.data.texts.windows import Source
 from sparsetrain.errors import UsageError, check_at_least
 
 _CPU = torch.device("cpu")
@@ -67,12 +66,12 @@ class SentenceSplit(Split):
 
 
 def labelled_text(
-    train: Source = None,
-    test: Source = None,
+    train: str | None = None,
+    test: str | None = None,
     text_column: str = "text",
     label_column: str = "label",
     length: int = 128,
-    tokenizer: Source = None,
+    tokenizer: str | None = None,
     name: str | None = None,
     subset: str | None = None,
     numeric: bool = False,

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sparsetrain import files
+from sparsetrain.base import files
 from sparsetrain.errors import UsageError, described, import_extra, suggest
 
 _JSON = (".jsonl", ".ndjson", ".json")

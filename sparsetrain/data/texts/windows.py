@@ -4,21 +4,18 @@ import gzip
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated
 
 import torch
 from torch import Tensor
 
-from sparsetrain import files
+from sparsetrain.base import files
 from sparsetrain.data.dataset import Batch, Dataset, Split
 from sparsetrain.data.texts import tables
 from sparsetrain.data.texts.tokenizing import load_tokenizer
 from sparsetrain.errors import UsageError, check_at_least
-from sparsetrain.key_roles import CIRCUMSTANCE
 
 #: A key that says where text or a tokenizer is. A run's identity has a checksum of the tokens in
 #: its place, so the files may move.
-Source = Annotated[str | None, CIRCUMSTANCE]
 _SHAKESPEARE = Path(__file__).with_name("tiny_shakespeare.txt.gz")
 _BETWEEN_ROWS = "\n\n"
 
@@ -57,10 +54,10 @@ class WindowSplit(Split):
 
 
 def text(
-    train: Source = None,
-    test: Source = None,
+    train: str | None = None,
+    test: str | None = None,
     length: int = 256,
-    tokenizer: Source = None,
+    tokenizer: str | None = None,
     name: str | None = None,
     subset: str | None = None,
     text_column: str = "text",
@@ -113,7 +110,7 @@ def text(
     return _dataset(title, encoder.size, streams, length, test_windows)
 
 
-def tiny_shakespeare(length: int = 64, tokenizer: Source = None) -> Dataset:
+def tiny_shakespeare(length: int = 64, tokenizer: str | None = None) -> Dataset:
     """Load 1.1 MB of Shakespeare's plays, as gathered by Andrej Karpathy.
 
     The text ships with the package. It is cut into disjoint windows, and its last tenth is the test

@@ -15,14 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsetrain import ranks
+from sparsetrain.base import ranks
+from sparsetrain.base.torch_internals import map_leaves
 from sparsetrain.errors import UsageError, described
 from sparsetrain.sparsity.calibration.layer_inputs import InputStatistics, input_rows
 from sparsetrain.sparsity.calibration.undoing import Undo
 from sparsetrain.sparsity.layers.blocks import block_names
 from sparsetrain.sparsity.layers.examples import run_example, tensors_in
 from sparsetrain.sparsity.layers.names import Slot
-from sparsetrain.torch_internals import map_leaves
 
 _PADDING_MASKS = ("attention_mask", "decoder_attention_mask")
 

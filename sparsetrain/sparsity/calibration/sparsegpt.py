@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sparsetrain.accelerators import widest_float
+from sparsetrain.base.accelerators import widest_float
 from sparsetrain.errors import UsageError
 
 #: Within a block, this many columns are finished one by one before one product updates the rest.

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparsetrain.base.torch_internals import observing_operators
 from sparsetrain.sparsity.layers.examples import as_arguments, tensors_in
 from sparsetrain.sparsity.layers.names import find_slots
 from sparsetrain.sparsity.layers.table import kind_of_weight
 from sparsetrain.sparsity.masking.baking import bake
 from sparsetrain.sparsity.masking.preservation import preserved_generators
-from sparsetrain.torch_internals import observing_operators
 
 #: For each matrix product, the position of its first factor. The second follows it.
 _PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}

@@ -12,8 +12,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from sparsetrain.base.torch_internals import maximum_each, norms_of, products_of
 from sparsetrain.sparsity.layers.sharding import count_kept, is_sharded
-from sparsetrain.torch_internals import maximum_each, norms_of, products_of
 
 Part = TypeVar("Part")
 

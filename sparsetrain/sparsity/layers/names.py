@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from sparsetrain.errors import UsageError, suggest
-from sparsetrain.sparsity.layers.table import EMBEDDING, WeightKind, kind_of_weight
-from sparsetrain.torch_internals import (
+from sparsetrain.base.torch_internals import (
     COMPILED_CHILD,
     own_modules,
     own_parameters,
 )
+from sparsetrain.errors import UsageError, suggest
+from sparsetrain.sparsity.layers.table import EMBEDDING, WeightKind, kind_of_weight
 
 Masks = dict[str, Tensor]
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from sparsetrain.base.torch_internals import is_fsdp_managed, local_part
 from sparsetrain.errors import UsageError
-from sparsetrain.torch_internals import is_fsdp_managed, local_part
 
 USE_FSDP2 = "Use FSDP2 (torch.distributed.fsdp.fully_shard) or DistributedDataParallel."
 TENSOR_PARALLELISM = f"Tensor parallelism is not supported. {USE_FSDP2}"

@@ -5,18 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsetrain.errors import UsageError
-from sparsetrain.sparsity.layers.sharding import TENSOR_PARALLELISM, is_sharded
-from sparsetrain.sparsity.masking.capture import GradientGuard
-from sparsetrain.sparsity.masking.write_through import WriteThrough, resize_refusal
-from sparsetrain.sparsity.masking.zeroing import zero_for_reading
-from sparsetrain.torch_internals import (
+from sparsetrain.base.torch_internals import (
     is_jit_tracing,
     is_under_torch_func,
     own_modules,
     own_parameters,
     refresh_recurrent_caches,
 )
+from sparsetrain.errors import UsageError
+from sparsetrain.sparsity.layers.sharding import TENSOR_PARALLELISM, is_sharded
+from sparsetrain.sparsity.masking.capture import GradientGuard
+from sparsetrain.sparsity.masking.write_through import WriteThrough, resize_refusal
+from sparsetrain.sparsity.masking.zeroing import zero_for_reading
 
 
 def read(module: nn.Module, key: str) -> Tensor:

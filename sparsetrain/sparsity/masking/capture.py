@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsetrain import ranks
+from sparsetrain.base import ranks
+from sparsetrain.base.torch_internals import hook_token, local_part, reconnect_hooks, version_of
 from sparsetrain.sparsity.layers.sharding import is_sharded
-from sparsetrain.torch_internals import hook_token, local_part, reconnect_hooks, version_of
 
 
 @contextmanager

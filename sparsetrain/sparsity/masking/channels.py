@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from sparsetrain.base.torch_internals import batch_norms, version_of
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.layers.examples import run_example
 from sparsetrain.sparsity.layers.names import find_slots
 from sparsetrain.sparsity.masking.baking import bake
 from sparsetrain.sparsity.masking.preservation import preserved_generators
-from sparsetrain.torch_internals import batch_norms, version_of
 
 #: The operations that leave a channel of zeros as it is.
 _KEEPS_ZEROS = re.compile(

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from sparsetrain import ranks
+from sparsetrain.base import ranks
 from sparsetrain.sparsity.layers.batched import in_batches
 from sparsetrain.sparsity.masking.masked_tensor import MaskedTensor
 

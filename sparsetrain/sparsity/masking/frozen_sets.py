@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparsetrain.base.torch_internals import load_hooks, remove_load_hook, remove_save_hook
 from sparsetrain.sparsity.masking.pretrained import is_saving_pretrained
-from sparsetrain.torch_internals import load_hooks, remove_load_hook, remove_save_hook
 
 
 @dataclass

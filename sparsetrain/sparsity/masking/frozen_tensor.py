@@ -5,6 +5,9 @@ import weakref
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from sparsetrain.base.torch_internals import (
+    local_part,
+)
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.layers.names import stored_parameter
 from sparsetrain.sparsity.layers.sharding import (
@@ -13,9 +16,6 @@ from sparsetrain.sparsity.layers.sharding import (
 )
 from sparsetrain.sparsity.masking import frozen_sets
 from sparsetrain.sparsity.masking.capture import accepting_hooks
-from sparsetrain.torch_internals import (
-    local_part,
-)
 
 # Parameter -> weak reference to its FrozenTensor, so that a later freeze can take it over.
 _frozen_now = WeakIdKeyDictionary()

@@ -13,14 +13,7 @@ from torch import nn
 from torch.ao.quantization.observer import PlaceholderObserver
 from torch.nn.utils import parametrize
 
-from sparsetrain.errors import UsageError
-from sparsetrain.sparsity.layers.names import masked_attributes
-from sparsetrain.sparsity.layers.sharding import (
-    TENSOR_PARALLELISM,
-)
-from sparsetrain.sparsity.masking import attribute, saving
-from sparsetrain.sparsity.masking.mask import Mask
-from sparsetrain.torch_internals import (
+from sparsetrain.base.torch_internals import (
     after_conversions,
     after_loads,
     is_fsdp_managed,
@@ -31,6 +24,13 @@ from sparsetrain.torch_internals import (
     remove_forward_hook,
     set_state_loader,
 )
+from sparsetrain.errors import UsageError
+from sparsetrain.sparsity.layers.names import masked_attributes
+from sparsetrain.sparsity.layers.sharding import (
+    TENSOR_PARALLELISM,
+)
+from sparsetrain.sparsity.masking import attribute, saving
+from sparsetrain.sparsity.masking.mask import Mask
 
 
 class _Chain(parametrize.ParametrizationList):

@@ -10,15 +10,15 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel
 
-from sparsetrain.sparsity.layers.names import unwrap, wrappers
-from sparsetrain.sparsity.masking import frozen_sets
-from sparsetrain.sparsity.masking.mask import Mask
-from sparsetrain.torch_internals import (
+from sparsetrain.base.torch_internals import (
     COMPILED_CHILD,
     ddp_exclusions,
     own_buffers,
     set_ddp_exclusions,
 )
+from sparsetrain.sparsity.layers.names import unwrap, wrappers
+from sparsetrain.sparsity.masking import frozen_sets
+from sparsetrain.sparsity.masking.mask import Mask
 
 _OURS = re.compile(r"parametrizations\.\w+\.0\.\w*mask$|_frozen$")
 

@@ -6,6 +6,15 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from sparsetrain.base.torch_internals import (
+    after_conversions,
+    is_under_torch_func,
+    local_part,
+    own_buffers,
+    refuse_data_parallel,
+    version_of,
+)
+from sparsetrain.base.write_watch import Memo
 from sparsetrain.sparsity.layers.batched import is_batchable
 from sparsetrain.sparsity.layers.names import Masking, Slot, reject_data_parallel
 from sparsetrain.sparsity.layers.sharding import (
@@ -16,15 +25,6 @@ from sparsetrain.sparsity.layers.table import Layout
 from sparsetrain.sparsity.masking.capture import GradientCapture, GradientGuard
 from sparsetrain.sparsity.stepping.hooks import Step
 from sparsetrain.sparsity.stepping.optimizer_state import Group
-from sparsetrain.torch_internals import (
-    after_conversions,
-    is_under_torch_func,
-    local_part,
-    own_buffers,
-    refuse_data_parallel,
-    version_of,
-)
-from sparsetrain.write_watch import Memo
 
 # threshold_backward(x, gate, 0) is where(gate > 0, x, 0). On the CPU it runs at the speed of a
 # product, several times faster than torch.where, and unlike a product it turns inf into 0.

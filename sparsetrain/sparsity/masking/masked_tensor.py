@@ -7,6 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from sparsetrain.base.torch_internals import (
+    local_part,
+    own_parameters,
+)
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.layers.names import Slot, masked_attributes
 from sparsetrain.sparsity.layers.sharding import (
@@ -20,10 +24,6 @@ from sparsetrain.sparsity.masking.install import check_removable, install
 from sparsetrain.sparsity.masking.mask import LatentMask, Mask, Owner
 from sparsetrain.sparsity.masking.write_through import resize_refusal
 from sparsetrain.sparsity.stepping.optimizer_state import Group, reset_entries
-from sparsetrain.torch_internals import (
-    local_part,
-    own_parameters,
-)
 
 #: Stands in for a parameter that FSDP1 has taken away. No mask has its shape, so it is refused.
 _GONE = torch.empty(0)

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sparsetrain import accelerators
+from sparsetrain.base import accelerators
+from sparsetrain.base.torch_internals import own_buffers
 from sparsetrain.sparsity.masking.mask import Mask
-from sparsetrain.torch_internals import own_buffers
 
 
 @contextmanager

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparsetrain.base.torch_internals import state_loader
 from sparsetrain.sparsity.layers.names import masked_attributes, unwrap
 from sparsetrain.sparsity.layers.sharding import is_sharded
 from sparsetrain.sparsity.masking import frozen_sets
 from sparsetrain.sparsity.masking.pretrained import is_saving_pretrained
-from sparsetrain.torch_internals import state_loader
 
 
 def plain_state_dict(model: nn.Module, state: Mapping[str, Any] | None = None) -> dict[str, Any]:

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsetrain.base.torch_internals import pose_as_parameter, without_subclass_overrides
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.masking.mask import Mask
-from sparsetrain.torch_internals import pose_as_parameter, without_subclass_overrides
 
 #: The operations that concern the stored parameter, and are passed on to it.
 _OF_THE_PARAMETER = {

@@ -12,15 +12,15 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from sparsetrain.sparsity.layers.table import stock_class_of
-from sparsetrain.sparsity.masking.mask import Mask
-from sparsetrain.torch_internals import (
+from sparsetrain.base.torch_internals import (
     forward_hooks,
     is_under_dispatch_mode,
     multiply_each,
     remove_forward_hook,
     version_of,
 )
+from sparsetrain.sparsity.layers.table import stock_class_of
+from sparsetrain.sparsity.masking.mask import Mask
 
 #: Below this many entries, zeroing a weight is faster than checking whether it was written to.
 _SMALLEST_WATCHED = 1 << 14

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor
 
-from sparsetrain import ranks
+from sparsetrain.base import ranks
 from sparsetrain.errors import UsageError, check_at_least, check_fraction
 from sparsetrain.sparsity.calibration import layer_inputs, sparsegpt
 from sparsetrain.sparsity.calibration.layer_inputs import InputStatistics

@@ -1,12 +1,13 @@
 """A method is a list of pruning schedulers and a gradient rule."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.parts.initialisers import Initialiser, as_initialiser
+from sparsetrain.sparsity.parts.narrowing import narrowed_width
 from sparsetrain.sparsity.parts.patterns import Channel, Pattern
 from sparsetrain.sparsity.parts.rules import GradientRule
 from sparsetrain.sparsity.parts.schedulers import Prune, PruningScheduler
@@ -57,6 +58,8 @@ class Method:
                 "supar and init both set the scale of the initial weights. Choose one."
             )
         self.bounds: Mapping[str, Tensor] = {}
+        #: Set by `small_dense`, which narrows the model to the size that this sparsity would leave.
+        self.narrows_to: float | None = None
         patterns = {scheduler.pattern for scheduler in schedulers}
         if len(patterns) > 1:
             raise UsageError(f"The schedulers of one method must share a pattern, not {patterns}.")
@@ -77,6 +80,13 @@ class Method:
         bounded = copy.copy(self)
         bounded.bounds = masks
         return bounded
+
+    def width(self, build: Callable[[float], nn.Module]) -> float:
+        """Find the width factor to train with, where `build(factor)` makes the model.
+
+        It is 1 for every method but `small_dense`.
+        """
+        return 1.0 if self.narrows_to is None else narrowed_width(build, self.narrows_to)
 
     def with_sparsity(self, sparsity: float) -> "Method":
         """Return a copy of this one-shot method with another sparsity."""

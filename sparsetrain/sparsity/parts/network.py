@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparsetrain.base.seeds import seeded_generator
 from sparsetrain.durations import Timeline
-from sparsetrain.seeds import seeded_generator
 from sparsetrain.sparsity.calibration.passes import Calibration
 from sparsetrain.sparsity.layers.batched import grouped, is_batchable
 from sparsetrain.sparsity.layers.names import named_tensors, present_names

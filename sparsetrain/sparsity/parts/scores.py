@@ -13,16 +13,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from sparsetrain import accelerators, ranks
+from sparsetrain.base import accelerators, ranks
+from sparsetrain.base.seeds import derive_seed
+from sparsetrain.base.torch_internals import batch_norms
 from sparsetrain.errors import UsageError, resolved, suggest
-from sparsetrain.seeds import derive_seed
 from sparsetrain.sparsity.layers.batched import are_finite
 from sparsetrain.sparsity.layers.examples import output_sum, run_example
 from sparsetrain.sparsity.layers.questions import ask
 from sparsetrain.sparsity.masking.preservation import preserved_generators
 from sparsetrain.sparsity.parts import rows
 from sparsetrain.sparsity.parts.network import Network
-from sparsetrain.torch_internals import batch_norms
 
 Scores = dict[str, Tensor]
 Score = Callable[[Network], Mapping[str, Tensor]]

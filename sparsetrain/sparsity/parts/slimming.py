@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from sparsetrain import accelerators
+from sparsetrain.base import accelerators
 from sparsetrain.durations import Duration
 from sparsetrain.errors import UsageError, check_at_least, check_fraction
 from sparsetrain.sparsity.layers.names import Masks, named_tensors

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from sparsetrain.base.torch_internals import convolve
 from sparsetrain.durations import Duration, Timeline
 from sparsetrain.errors import UsageError, check_at_least
 from sparsetrain.sparsity.calibration import layer_inputs
@@ -20,7 +21,6 @@ from sparsetrain.sparsity.parts.patterns import NOfM
 from sparsetrain.sparsity.parts.rules import GradientRule
 from sparsetrain.sparsity.parts.schedulers import PruningScheduler
 from sparsetrain.sparsity.stepping.optimizer_state import Group
-from sparsetrain.torch_internals import convolve
 
 #: Molchanov et al.'s fit of the KL divergence.
 _K1, _K2, _K3 = 0.63576, 1.87320, 1.48695

@@ -7,13 +7,13 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from sparsetrain.base.torch_internals import (
+    lr_scheduler_lists,
+)
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.stepping import carried_state
 from sparsetrain.sparsity.stepping.optimizer_state import Group, groups_by_parameter
 from sparsetrain.sparsity.stepping.wrappers import state_holders
-from sparsetrain.torch_internals import (
-    lr_scheduler_lists,
-)
 
 
 @dataclass(frozen=True)

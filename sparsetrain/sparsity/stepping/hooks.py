@@ -10,6 +10,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from sparsetrain.base.torch_internals import (
+    clear_fused_gradient_scale,
+    fused_gradient_scale,
+    fused_step_overflowed,
+    local_part,
+    step_hooks,
+    step_wrapper_code,
+)
 from sparsetrain.sparsity.stepping.optimizer_state import (
     Group,
     entry_state,
@@ -17,14 +25,6 @@ from sparsetrain.sparsity.stepping.optimizer_state import (
     initial_value,
     is_elementwise,
     weight_copy_kind,
-)
-from sparsetrain.torch_internals import (
-    clear_fused_gradient_scale,
-    fused_gradient_scale,
-    fused_step_overflowed,
-    local_part,
-    step_hooks,
-    step_wrapper_code,
 )
 
 _ATTRIBUTE = "_sparsetrain_hooks"

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from sparsetrain.sparsity.stepping.wrappers import state_holders
-from sparsetrain.torch_internals import (
+from sparsetrain.base.torch_internals import (
     local_part,
 )
+from sparsetrain.sparsity.stepping.wrappers import state_holders
 
 Group = dict[str, Any]
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from sparsetrain.base.torch_internals import takes_state_hooks, takes_step_hooks
 from sparsetrain.errors import UsageError
-from sparsetrain.torch_internals import takes_state_hooks, takes_step_hooks
 
 Optimizers = Optimizer | Iterable[Optimizer] | None
 _WRAPPERS = "_sparsetrain_wrappers"

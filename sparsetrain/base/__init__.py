@@ -1,0 +1,1 @@
+"""Helpers that every package may use: files, locks, seeds, ranks, devices and the like."""

@@ -1,1 +1,0 @@
-"""Naming, filtering, listing and tidying runs. Only `dependents` loads PyTorch."""

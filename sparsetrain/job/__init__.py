@@ -1,0 +1,1 @@
+"""Setting a run up from its config, and rebuilding a finished stage from its folder."""

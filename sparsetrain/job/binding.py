@@ -1,0 +1,131 @@
+"""Checking a whole composed config, and binding its sections into a job."""
+
+import copy
+import inspect
+from collections.abc import Mapping
+from typing import Any, get_type_hints
+
+from sparsetrain import methods
+from sparsetrain.config.binding import Section, bind, bind_target, check_type, load_target
+from sparsetrain.config.limits import check_numbers
+from sparsetrain.errors import UsageError, check_at_least, suggest
+from sparsetrain.experiments.kinds import KINDS, SINGLE_RUN, Kind, kind_of, kinds_in
+from sparsetrain.experiments.workbench import MaskSelection
+from sparsetrain.job import sections
+from sparsetrain.job.config_keys import TopLevel
+from sparsetrain.job.fixed_masks import FixedMasks
+from sparsetrain.job.job import Job
+from sparsetrain.job.pretrained import is_pretrained
+from sparsetrain.job.start_settings import StartSettings
+from sparsetrain.job.teachers import Teacher
+from sparsetrain.job.workbench_builder import WorkbenchBuilder
+from sparsetrain.records.wandb_mirror import WandbSettings
+from sparsetrain.sparsity.parts.method import Method
+from sparsetrain.tasks.distillation import DistillSettings
+from sparsetrain.training.checkpoints import CheckpointSettings
+from sparsetrain.training.settings import TrainSettings
+from sparsetrain.training.trainer import Recipe
+
+
+def bind_job(composed: Mapping[str, Any]) -> Job:
+    """Check all that can be checked without the data and the device, and fill in the defaults."""
+    config = copy.deepcopy(dict(composed))
+    untyped, repeated_inputs = config.get("untyped", []), config.pop("inputs", None)
+    _check_top_level(config)
+    check_numbers(config)
+    check_at_least("rank_timeout", config["rank_timeout"], 0.1)
+    kind = kind_of(config)
+    own_section = config[kind.name] if kind.has_section else {}
+    if kind is not SINGLE_RUN and config["train"].get("flops") is not None:
+        raise UsageError(
+            f"train.flops is for +exp=train. The stages of a {kind.name} run differ in cost, so "
+            "give their length in train.epochs or train.steps."
+        )
+    start = bind(StartSettings, "start", config["start"])()
+    distill = bind(DistillSettings, "distill", config["distill"])()
+    architecture = sections.bind_model(config["model"], untyped)
+    _check_starting_point(config["model"], start, is_pretrained(architecture.func, config["model"]))
+    fixed_masks = None
+    if kind.sparsity_from is None and load_target("method", config["method"]) is methods.fixed:
+        fixed_masks = bind(FixedMasks, "method", config["method"], own=["_target_"])()
+    # Those masks join the starting point, where a dense method keeps them as they are.
+    method = Method() if fixed_masks else _method(config["method"], kind, untyped)
+    builder = WorkbenchBuilder(
+        config=config,
+        fixed_masks=fixed_masks,
+        data_source=sections.bind_data(config),
+        architecture=architecture,
+        task=sections.bind_task(config["task"]),
+        recipe=Recipe(
+            bind(TrainSettings, "train", config["train"])(),
+            sections.bind_optimizer(config["optim"], untyped),
+            bind_target("schedule", config["schedule"], untyped=untyped)(),
+            sections.bind_callbacks(config["callbacks"]),
+        ),
+        selection=bind(MaskSelection, "masks", config["masks"])(),
+        start=start,
+        teacher=None if distill.teacher is None else Teacher(distill, config["seed"]),
+    )
+    return Job(
+        config=config,
+        method=method,
+        builder=builder,
+        repeated_inputs=repeated_inputs,
+        checkpoint=bind(CheckpointSettings, "checkpoint", config["checkpoint"])(),
+        wandb=bind(WandbSettings, "wandb", config["wandb"])(),
+        kind=kind,
+        settings=bind(kind.settings, kind.name, own_section)(),
+    )
+
+
+def _check_top_level(config: dict[str, Any]) -> None:
+    required = get_type_hints(TopLevel)
+    hints = required | {kind.name: dict[Any, Any] for kind in KINDS if kind.has_section}
+    if "exp" in config:
+        raise UsageError(
+            "The experiment file's keys landed under 'exp', where they would do nothing. Make "
+            "'# @package _global_' its first line."
+        )
+    for key, value in config.items():
+        if key not in hints:
+            raise UsageError(f"There is no key {key!r}. {suggest(str(key), hints)}")
+        check_type(key, value, hints[key])
+    for key in required:
+        if key not in config and key != "untyped":
+            raise UsageError(f"The config needs {key!r}.")
+    if len(kinds_in(config)) > 1:
+        raise UsageError(
+            "A run is a lottery or an instability analysis, not both, and a scan is neither. For a "
+            "ticket's instability, set start.run to the lottery's folder and start.take=ticket."
+        )
+
+
+def _check_starting_point(model: Section, start: StartSettings, is_pretrained: bool) -> None:
+    if model["weights"] is not None and start.run is not None:
+        raise UsageError("model.weights and start.run both say where to start. Give one of them.")
+    if (
+        model["new_classifier"]
+        and model["weights"] is None
+        and start.run is None
+        and not is_pretrained
+    ):
+        raise UsageError("model.new_classifier does nothing without model.weights or start.run.")
+
+
+def _method(section: Section, kind: Kind, untyped: list[str]) -> Method:
+    if kind.sparsity_from is not None:
+        keys, which_methods = kind.sparsity_from
+        if section.get("sparsity") is not None:
+            raise UsageError(
+                f"method.sparsity={section['sparsity']} would do nothing in the {kind.name}. Its "
+                f"sparsity follows from {keys}."
+            )
+        create = bind_target("method", section, own=["sparsity"], untyped=untyped)
+        if "sparsity" not in inspect.signature(create).parameters:
+            raise UsageError(which_methods)
+        method = create(sparsity=0.5)  # Only its parts are used.
+    else:
+        method = bind_target("method", section, untyped=untyped)()
+    if not isinstance(method, Method):
+        raise UsageError(f"method._target_ must return a Method, not {type(method).__name__}.")
+    return method

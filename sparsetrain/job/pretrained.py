@@ -1,0 +1,107 @@
+"""What pretrained models bring along: their weights, and how they expect their images."""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from sparsetrain import models
+from sparsetrain.base.preprocessing import Preprocessing
+from sparsetrain.data.dataset import Dataset
+from sparsetrain.data.images.in_memory import TensorSplit
+from sparsetrain.errors import UsageError
+from sparsetrain.experiments.workbench import Workbench
+from sparsetrain.models import hf_models, timm_models
+from sparsetrain.models.weights import classifier_names
+from sparsetrain.models.zoo import torchvision_preprocessing
+from sparsetrain.records.identity import Config
+
+
+def is_pretrained(target: Callable[..., Any], model: Config) -> bool:
+    """Whether this is a model of timm or transformers that is asked for with its weights."""
+    if target is models.timm:
+        return timm_models.is_pretrained(model["name"], model["pretrained"])
+    return target is models.hf and bool(model["pretrained"])
+
+
+def own_preprocessing(
+    target: Callable[..., Any], model: Config, data: Dataset, is_asked_for: bool
+) -> Preprocessing | None:
+    """The preprocessing that the weights in the `model` section expect, if that is known."""
+    scheme, _, version = (model["weights"] or "").partition(":")
+    if data.test.input_kind != "images":
+        return None
+    if scheme == "torchvision":
+        found = torchvision_preprocessing(model.get("name"), version)
+        # Released runs gave such a model small images as they are, and keep their numbers.
+        stays_small = isinstance(data.test, TensorSplit) and not is_asked_for
+        return None if stays_small else found
+    if not is_pretrained(target, model):
+        return None
+    if target is models.timm:
+        return timm_models.preprocessing(model["name"], model["options"])
+    return hf_models.preprocessing(model["name"])
+
+
+def saved_preprocessing(config: Config) -> Preprocessing | None:
+    """The preprocessing that a saved run was trained with, or None if it was its data's own."""
+    if (saved := config["inputs"].get("preprocessing")) is None:
+        return None
+    return Preprocessing(**saved | {key: tuple(saved[key]) for key in ("mean", "std")})
+
+
+def preprocessed(
+    data: Dataset, wanted: Preprocessing, source: "partial[Any]"
+) -> tuple[Dataset, dict[str, Any], str | None]:
+    """The data as the weights expect it, what the run's identity gains, and a line for the user.
+
+    A size, mean or std that is set away from the dataset's default is kept.
+    """
+    defaults = inspect.signature(source.func).parameters
+    chosen: dict[str, Any] = {
+        key: tuple(value) if isinstance(value, list) else value
+        for key, value in source.keywords.items()
+        if key in ("size", "mean", "std") and key in defaults
+    }
+    chosen = {key: value for key, value in chosen.items() if value != defaults[key].default}
+    wanted = replace(wanted.at_size(chosen.pop("size", wanted.size)), **chosen)
+    changed = data.each_split(lambda split: split.preprocessed(wanted))
+    if changed.test is data.test and not wanted.transform_input:
+        return data, {}, f"The weights expect images of {wanted}."
+    recorded = asdict(wanted) | {"mean": list(wanted.mean), "std": list(wanted.std)}
+    return changed, {"preprocessing": recorded}, f"Images are as the weights expect: {wanted}."
+
+
+def config_checksum(target: Callable[..., Any], model: Config) -> dict[str, str]:
+    """What the identity gains for a model that is described by a file."""
+    library = {models.hf: hf_models, models.timm: timm_models}.get(target)
+    found = None if library is None else library.config_checksum(model["name"])
+    return {} if found is None else {"model": found}
+
+
+def with_pretrained_weights(bench: Workbench, model: Config) -> Workbench:
+    """Layers that the weights lack, such as a head for other classes, are drawn from the seed."""
+    loading = replace(bench, architecture=partial(bench.architecture, pretrained=True))
+    first, second = (loading.drawn_model("pretrained", draw) for draw in range(2))
+    # Neither library says in one way what it has left out, but that is what differs between draws.
+    state, again = first.state_dict(), second.state_dict()
+    drawn = {name for name in state if not torch.equal(state[name], again[name])}
+    if model["new_classifier"]:
+        drawn |= classifier_names(first) & state.keys()
+    layers = list(dict.fromkeys(name.rpartition(".")[0] for name in state if name in drawn))
+    # A new head is a few tensors. If half of the layers are new, these are another model's weights.
+    matrices = sum(each.dim() > 1 for each in first.parameters())
+    if len(drawn) > matrices / 2 + 1:
+        raise UsageError(
+            f"The weights of {model['name']} do not fit it: they lack {layers[0]}, and more."
+        )
+    if layers and not model["new_classifier"]:
+        fact = f"{model['name']} has no weights for {', '.join(layers)} that fit this data"
+        if bench.timeline.total_steps == 0:
+            raise UsageError(f"{fact}, so without training its outputs would be random.")
+        warnings.warn(f"{fact}. Those layers start untrained.", stacklevel=1)
+    return replace(bench, given_weights={n: each for n, each in state.items() if n not in drawn})

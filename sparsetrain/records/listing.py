@@ -1,0 +1,136 @@
+"""What is known of each run without loading it: its state, progress, result and size."""
+
+import functools
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from sparsetrain.cli.table_formats import Column, Table
+from sparsetrain.errors import UsageError
+from sparsetrain.records.filters import Filter
+from sparsetrain.records.run_folder import Result, RunFolder
+from sparsetrain.records.saved_run import Run, load_run
+from sparsetrain.records.settings import (
+    Settings,
+    describe,
+    run_labels,
+    sort_key,
+    typed_settings,
+)
+
+STATES = ("finished", "running", "stopped", "failed", "empty", "damaged")
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """A row of the listing. Of a damaged run, `run` has only the config, if that can be read."""
+
+    run: Run
+    fault: str | None = None
+    """What is wrong with a damaged run."""
+    progress: str = ""
+
+    @functools.cached_property
+    def state(self) -> str:
+        if self.fault is not None:
+            return "damaged"
+        if self.run.folder.is_held():
+            return "running"
+        if self.run.finished:
+            return "finished"
+        if self.run.failure is not None:
+            return "failed"
+        return "stopped" if self.run.folder.has_records() else "empty"
+
+    @functools.cached_property
+    def size(self) -> int:
+        return size_of(self.run.path)
+
+    @property
+    def last_result(self) -> Result:
+        """The result of the main line's last finished stage, which is empty if there is none."""
+        return self.run.result() if self.run.main_line else {}
+
+    @functools.cached_property
+    def settings(self) -> Settings:
+        return typed_settings(self.run.config) if self.run.config else {}
+
+    def facts(self) -> Settings:
+        """All that a filter can ask about."""
+        numbers = {k: v for k, v in self.last_result.items() if isinstance(v, int | float)}
+        if "sparsity" in numbers:
+            numbers["sparsity"] = round(numbers["sparsity"], 4)
+        return {**self.settings, **numbers, "state": self.state, "size": self.size}
+
+
+def read_entry(folder: RunFolder) -> Entry:
+    try:
+        run = load_run(folder)
+        return Entry(run, progress=_progress(run))
+    except (UsageError, OSError) as error:
+        config = {}
+        with suppress(UsageError, OSError):
+            config = folder.config()
+        return Entry(Run(folder.path, config, {}), fault=str(error))
+
+
+def matching(entries: Sequence[Entry], where: Iterable[str]) -> list[Entry]:
+    filters, facts = [Filter.parse(each) for each in where], [each.facts() for each in entries]
+    for each in filters:
+        each.check(facts, also_valid=STATES if each.key == "state" else ())
+    pairs = zip(entries, facts, strict=True)
+    return [entry for entry, own in pairs if all(each.matches(own) for each in filters)]
+
+
+def entries_table(entries: Sequence[Entry], root: Path) -> Table:
+    """One row for each run, which goes by its path below `root`."""
+    labels = run_labels([entry.run.config for entry in entries])
+    columns, rows = {}, []
+    for entry, label in sorted(zip(entries, labels, strict=True), key=lambda p: sort_key(p[1])):
+        result = entry.last_result
+        row = {
+            "run": name_below(root, entry.run.folder),
+            "state": entry.state,
+            "stages": entry.progress,
+            "settings": describe(label),
+            "sparsity": result.get("sparsity"),
+            "size": size_text(entry.size),
+        }
+        for split in ("validation", "test") if result else ():
+            measure = entry.run.measures[0].on(split)
+            columns[measure.key] = Column(measure.key, measure.title, measure.format)
+            row[measure.key] = result.get(measure.key)
+        rows.append(row)
+    texts = [Column(key, key) for key in ("run", "state", "stages", "settings")]
+    numbers = [Column("sparsity", "sparsity (%)", ".2%"), *columns.values()]
+    return Table("Runs", [*texts, *numbers, Column("size", "size", "d")], rows)
+
+
+def name_below(root: Path, folder: RunFolder) -> str:
+    path = folder.path.absolute()
+    return path.name if path == root else str(path.relative_to(root))
+
+
+def size_of(folder: Path) -> int:
+    """The bytes in a folder's files. A link counts as itself, and not as what it points to."""
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(OSError):  # A running job may have removed it since it was listed.
+                total += Path(parent, name).lstat().st_size
+    return total
+
+
+def size_text(size: int) -> str:
+    return f"{size / 1e9:,.2f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+
+
+def _progress(run: Run) -> str:
+    planned = [name for name in run.config["stages"] if name not in run.config["skipped_stages"]]
+    progress = f"{len(planned) - len(run.missing(planned))} of {len(planned)}"
+    for row in () if run.finished else run.rows()[-1:]:
+        if row["stage"] not in run.stages:
+            progress += f", and step {row['step']:,} of {row['stage']}"
+    return progress

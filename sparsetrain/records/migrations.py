@@ -1,0 +1,159 @@
+"""Bringing what an earlier release stored up to today's format, in memory.
+
+No other code knows of an older format. Whatever is read from a run folder, a checkpoint or a
+Sparsifier's state passes through one function here first. The library needs that too, so this
+module imports nothing else of sparsetrain's.
+
+A fact that was not recorded becomes None, which other code treats as unknown.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+#: The format of a run folder's config, results and summary.
+RUN_FORMAT = 2
+
+#: The value that each key had, in effect, before it existed. These are never today's defaults, and
+#: never change. A new key needs a row, and so does a key that keeps a corrected default's old ways.
+_BEFORE_IT_EXISTED: dict[str, Any] = {
+    "rank_timeout": 30,
+    "on_code_change": "stop",
+    "preprocessing": "data",
+    "callbacks": [],
+    "task._target_": None,
+    "task.penalty": None,
+    "train.flops": None,
+    "train.cutmix": 0.0,
+    "train.rand_augment": None,
+    "train.random_erasing": 0.0,
+    "train.calibration_examples": 128,
+    "train.calibration_order": "random",
+    "train.validate_every": None,
+    "start.run": None,
+    "start.stage": None,
+    "start.take": "trained",
+    "distill.teacher": None,
+    "distill.stage": None,
+    "distill.task_weight": 0.5,
+    "distill.output_weight": 0.5,
+    "distill.outputs": "auto",
+    "distill.temperature": 2.0,
+    "distill.squarehead_weight": 0.0,
+    "distill.blocks": None,
+    "distill.other_data": False,
+    "distill.allow_import": False,
+}
+#: The same for the arguments of single targets.
+_BEFORE_IT_EXISTED_IN: dict[str, dict[str, Any]] = {
+    "sparsetrain.data.mnist": {"mean": None, "std": None},
+    "sparsetrain.data.fashion_mnist": {"mean": None, "std": None},
+    "sparsetrain.methods.static": {"supar": False},
+    "sparsetrain.methods.set": {"supar": False},
+    "sparsetrain.methods.rigl": {"supar": False},
+    "sparsetrain.methods.snip": {"batch_norm": None},
+    "sparsetrain.training.cosine": {"hold": 0},
+    "sparsetrain.training.linear": {"hold": 0},
+}
+#: Today's name of each `_target_` that was stored under another.
+_RENAMED_TARGETS = {"sparsetrain.experiments.fixed_masks.fixed": "sparsetrain.methods.fixed"}
+#: A run that named no measures was a classifier's.
+_CLASSIFIER_MEASURES = [
+    {"key": "accuracy", "label": "accuracy", "format": ".2%", "higher_is_better": True},
+    {"key": "top5_accuracy", "label": "top-5 accuracy", "format": ".2%", "higher_is_better": True},
+    {"key": "loss", "label": "loss", "format": ".4f", "higher_is_better": False},
+]
+
+
+def config(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's config.yaml, with every key that it lacks at the value that it then had."""
+    config = copy.deepcopy(dict(stored))
+    for section in config.values():
+        if isinstance(section, dict) and section.get("_target_") in _RENAMED_TARGETS:
+            section["_target_"] = _RENAMED_TARGETS[section["_target_"]]
+    for key, value in list(_later_keys(config)):
+        section, _, name = key.rpartition(".")
+        home = config.setdefault(section, {}) if section else config
+        home.setdefault(name, copy.deepcopy(value))
+    if stored["format"] == 1:
+        _from_format_1(config)
+    return config
+
+
+def as_first_named(values: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's identity, by dotted key, as the first release that could run it wrote it down.
+
+    Its digest names the run's folder, and is how other runs refer to it. So that both still hold,
+    a key is left out while it has the value from before it existed.
+    """
+    before = dict(_later_keys(config))
+    first_names = {new: old for old, new in _RENAMED_TARGETS.items()}
+    return {
+        key: first_names.get(value, value) if key.endswith("._target_") else value
+        for key, value in values.items()
+        if key not in before or value != before[key]
+    }
+
+
+def result(stored: Mapping[str, Any], read_config: Callable[[], Any]) -> dict[str, Any]:
+    """A stage's entry, from its result.json or from summary.json."""
+    result = dict(stored)
+    result.setdefault("measures", [measure["key"] for measure in _CLASSIFIER_MEASURES])
+    if "inherited_training_flops" not in result:
+        # The first release left the run that this one started from out of its totals.
+        result["inherited_training_flops"] = None if "start" in read_config()["inputs"] else 0
+    return result
+
+
+def checkpoint(stored: Mapping[str, Any]) -> dict[str, Any]:
+    return {"ever_active": None, "stopwatch": {}, "owes_row": False, **stored}
+
+
+def sparsifier_state(stored: Mapping[str, Any]) -> dict[str, Any]:
+    return {"method": None, **stored}
+
+
+def paper_record(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A reproduction's values.json."""
+    return {"measures": copy.deepcopy(_CLASSIFIER_MEASURES), **stored}
+
+
+def _later_keys(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    yield from _BEFORE_IT_EXISTED.items()
+    for name, section in config.items():
+        if isinstance(section, Mapping):
+            for key, value in _BEFORE_IT_EXISTED_IN.get(str(section.get("_target_")), {}).items():
+                yield f"{name}.{key}", value
+
+
+def _from_format_1(config: dict[str, Any]) -> None:
+    config.setdefault("measures", copy.deepcopy(_CLASSIFIER_MEASURES))
+    config.setdefault("skipped_stages", [])
+    config.setdefault("concluded", True)
+    config.setdefault("failure", None)
+    config.setdefault("sources", None)
+    if "stages" not in config:
+        config["stages"] = list(_planned_stages(config))
+    config["environment"] = _numerics(config) | config["environment"]
+
+
+def _planned_stages(config: Mapping[str, Any]) -> Iterator[str]:
+    if (lottery := config.get("lottery")) is None:
+        yield from ("trunk", "copy_1", "copy_2") if "instability" in config else ("train",)
+        return
+    for round in range(lottery["rounds"] + 1):
+        yield f"round_{round:02d}"
+        if round and (lottery["control_rounds"] is None or round in lottery["control_rounds"]):
+            yield from (f"round_{round:02d}_{control}" for control in lottery["controls"])
+
+
+def _numerics(config: Mapping[str, Any]) -> dict[str, Any]:
+    """What format 1 made of the keys that change rounding. It stored them as they were typed."""
+    train, device = config["train"], config["environment"].get("device", "")
+    suits_kernels = device == "cpu" and train["precision"] == "fp32" and not train["compile"]
+    automatic = "sparse" if suits_kernels else "masked"
+    return {
+        "backend": automatic if train["backend"] == "auto" else train["backend"],
+        "tf32": train["tf32"] and device.startswith("cuda"),
+        "accumulate": train["accumulate"],
+    }

@@ -1,0 +1,1 @@
+"""What works behind a Sparsifier: its set-up, its masks, its clock and its optimizers."""

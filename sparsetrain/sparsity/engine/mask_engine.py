@@ -1,0 +1,397 @@
+"""The one owner of a model's masks, the optimizer state that goes with them, and the clock."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import AdamW, Optimizer
+
+from sparsetrain.base import ranks
+from sparsetrain.base.torch_internals import fused_gradient_scale
+from sparsetrain.errors import UsageError
+from sparsetrain.records import migrations
+from sparsetrain.sparsity.engine import packed_state
+from sparsetrain.sparsity.engine.attachment import Attachment, Framework, checked_attachment
+from sparsetrain.sparsity.engine.first_masks import Setup, check_works_on_shards
+from sparsetrain.sparsity.engine.following import Following
+from sparsetrain.sparsity.engine.mask_set import MaskSet
+from sparsetrain.sparsity.engine.mask_updates import MaskUpdate
+from sparsetrain.sparsity.engine.options import Options
+from sparsetrain.sparsity.engine.scheduling import Scheduling
+from sparsetrain.sparsity.inspection.layer_report import Report
+from sparsetrain.sparsity.layers.names import named_tensors, wrappers
+from sparsetrain.sparsity.layers.sharding import check_parallelism, reshard
+from sparsetrain.sparsity.masking import interop
+from sparsetrain.sparsity.masking.baking import restore_forward
+from sparsetrain.sparsity.masking.masked_tensor import MaskedTensor
+from sparsetrain.sparsity.masking.saving import unwrap_save_pretrained, wrap_save_pretrained
+from sparsetrain.sparsity.parts.method import Method
+from sparsetrain.sparsity.stepping import (
+    added_parameters,
+    carried_state,
+    optimizer_state,
+    strangers,
+)
+from sparsetrain.sparsity.stepping.carried_state import Carried, Carrier
+from sparsetrain.sparsity.stepping.hooks import Step, StepListener
+from sparsetrain.sparsity.stepping.optimizer_state import groups_by_parameter
+from sparsetrain.sparsity.stepping.wrappers import Optimizers, as_optimizers, scaler_around
+
+
+class MaskEngine(StepListener):
+    """The working parts behind a `Sparsifier`. The runner's meters read them; users do not."""
+
+    priority = 1  # A method's penalties come after the user's edits.
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizers,
+        method: Method,
+        setup: Setup,
+        options: Options,
+        framework: Framework | None = None,
+    ) -> None:
+        self._model, self._method, self._options = model, method, options
+        self._root = setup.network.model
+        self._following = Following(self, lambda: named_tensors(model))
+        self._checked_attachment = partial(
+            checked_attachment, self._root, method, setup.network.timeline, self._following
+        )
+        self._removed, self._is_first_step = False, True
+        #: The optimizers that have yet to step before the present step counts.
+        self._waiting: set[Optimizer] = set()
+        #: How many parameter groups we added that the optimizer's state dict must not show.
+        self._hidden_groups = 0
+        self._penalties = [each for each in setup.schedulers if each.edits_gradients]
+        self._step_factors = setup.step_factors
+        added = {
+            setup.slots[name].parameter: parameters
+            for name, mask in setup.network.parametrizations.items()
+            if (parameters := list(mask.parameters()))
+        }
+        if added and any(isinstance(w, DistributedDataParallel) for w in wrappers(model)):
+            raise UsageError(
+                "This method adds parameters, which an existing DistributedDataParallel would "
+                "not average. Call sparsify before you wrap the model."
+            )
+        masked = {name: slot.parameter for name, slot in setup.slots.items()}
+        attachment = self._checked_attachment(optimizer, masked, added, framework)
+        # Every check is above this line and every change below it, so an error changes nothing.
+        self._stopped = [
+            parameter
+            for parameter in self._root.parameters()
+            if parameter.requires_grad and not method.rule.trains_weights
+        ]
+        for parameter in self._stopped:
+            parameter.requires_grad_(False).grad = None
+        self.mask_set = MaskSet(
+            setup, self, self._following.homes, saves_plain=framework is not None
+        )
+        self.scheduling = Scheduling(self.mask_set, setup)
+        self.mask_set.remembers_loads = method.updates_masks or bool(attachment.optimizers)
+        # If the optimizer has loaded a checkpoint's masks, the first masks are skipped. They would
+        # zero weights that the checkpoint keeps.
+        saved = attachment.waiting
+        if saved is None or not packed_state.record_of(saved)["has_masks"]:
+            for name, values in setup.redrawn.items():
+                setup.slots[name].parameter.copy_(values)
+            self.mask_set.write(setup.masks, agreed=setup.network.is_sharded)
+        interop.refresh_ddp_exclusions(model)
+        interop.support_averaged_models()
+        if self.tensors:
+            wrap_save_pretrained(self._root)
+        self._attach(attachment, framework)
+
+    @property
+    def tensors(self) -> dict[str, MaskedTensor]:
+        return self.mask_set.tensors
+
+    @property
+    def targets(self) -> dict[str, MaskedTensor]:
+        return self.mask_set.targets
+
+    @property
+    def step(self) -> int:
+        return self.scheduling.step
+
+    @property
+    def last_update(self) -> MaskUpdate | None:
+        return self.scheduling.last_update
+
+    @property
+    def revision(self) -> object:
+        """A value that differs whenever the masks, or the gradients needed next, may differ."""
+        step = self.step if self.mask_set.derived else None
+        return self.mask_set.writes, self.scheduling.armed, step
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Prepare for a call from outside a step, such as `set_masks`.
+
+        It selects our ranks, turns gradients off, and catches up with any sharding or move to a
+        device.
+        """
+        if self._removed:
+            raise UsageError("This Sparsifier was removed. Call st.sparsify again.")
+        with ranks.using(self._options.process_group), torch.no_grad():
+            self._follow_placement()
+            yield
+
+    def set_masks(self, masks: Mapping[str, Tensor]) -> None:
+        with self.in_use():
+            if self.mask_set.derived:
+                raise UsageError(
+                    "This method's masks follow from its weights, so they cannot be set."
+                )
+            self.mask_set.write(self.mask_set.checked(masks))
+
+    def attach(self, optimizer: Optimizers, framework: Framework | None = None) -> None:
+        with self.in_use():
+            masked = {name: tensor.parameter for name, tensor in self.tensors.items()}
+            attachment = self._checked_attachment(
+                optimizer, masked, self.mask_set.added(), framework
+            )
+            self._attach(attachment, framework)
+
+    def remove(self) -> None:
+        if self._removed:
+            return
+        reshard(self._root)
+        for tensor in self.tensors.values():
+            tensor.check_removable()
+        added = [parameter for each in self.mask_set.added().values() for parameter in each]
+        for optimizer in self._following.optimizers:
+            added_parameters.withdraw(optimizer, added)
+        self._following.stop()
+        strangers.stop_watching(self)
+        self.mask_set.remove()
+        for parameter in self._stopped:
+            parameter.requires_grad_(True)
+        restore_forward(self._root)
+        interop.refresh_ddp_exclusions(self._model)
+        unwrap_save_pretrained(self._root)
+        self._removed = True
+
+    def report(self, example: Any = None) -> Report:
+        return self.mask_set.report(self._options.example if example is None else example)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            **self._record(),
+            "masks": {name: tensor.mask.clone() for name, tensor in self.tensors.items()},
+            "schedulers": self.scheduling.scheduler_states(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        with self.in_use():
+            packed_state.check_format(state)
+            state = migrations.sparsifier_state(state)
+            packed_state.check_method(state, self._method)
+            masks = self.mask_set.checked_and_complete(state["masks"])
+            self.scheduling.load(state, state["schedulers"])
+            self.mask_set.restore(masks)
+            self._start_waiting()
+
+    @contextmanager
+    def rewound_afterwards(self) -> Iterator[None]:
+        """Take steps that do not count: the clock, masks and scheduler state return on leaving."""
+        state, waiting = self.state_dict(), set(self._waiting)
+        totals = [capture.total for capture in self.mask_set.captures]
+        try:
+            yield
+        finally:
+            self.load_state_dict(state)
+            self._waiting = waiting
+            for capture, total in zip(self.mask_set.captures, totals, strict=True):
+                capture.total = total
+
+    def meet(self, optimizer: Optimizer) -> bool:
+        """Start following an optimizer that steps masked weights, if we were not given it.
+
+        It drives the schedule if no other optimizer does, and otherwise only keeps the masks.
+        Returns False to be asked again at its next step, which is so while the tensors of ours that
+        it holds need no gradient.
+        """
+        if self._following.knows(optimizer):
+            return True
+        held = groups_by_parameter(optimizer)
+        ours = [tensor.parameter for tensor in self.tensors.values() if tensor.parameter in held]
+        is_idle = self._method.updates_masks and not self._following.optimizers
+        if (
+            is_idle
+        ):  # The schedule should run even if only unmasked parameters, like adapters, learn.
+            ours = [parameter for parameter in self._root.parameters() if parameter in held]
+        if not any(parameter.requires_grad for parameter in ours):
+            return not ours
+        hooked = [each for each in as_optimizers(optimizer) if not self._following.knows(each)]
+        name = type(optimizer).__name__
+        remedy = "Pass it to st.sparsify or sparsifier.attach, or use a SparsityCallback."
+        saved = (carried_state.waiting_in(each, self._following.label_in(each)) for each in hooked)
+        if is_idle and any(state is not None for state in saved):
+            raise UsageError(f"{name} resumes a run, but was not followed when it loaded. {remedy}")
+        if hooked and is_idle:
+            self.attach(optimizer)
+            message = f"{name} was not given to the Sparsifier, which follows it from now on."
+            warnings.warn(f"{message} {remedy}", stacklevel=2)
+        elif hooked:
+            with self.in_use():
+                for guest in hooked:
+                    self._following.admit(guest)
+                self.mask_set.reset_pruned_state()
+            warnings.warn(
+                f"{name} steps masked weights, but was not given to the Sparsifier. The masks "
+                f"hold, and its steps do not count. {remedy}",
+                stacklevel=2,
+            )
+        return True
+
+    def edits_gradients(self) -> bool:
+        if self._penalties or self._seeds_moments():
+            return True
+        return any(mask.edits_gradient for _, mask in self.mask_set.latent)
+
+    def begin(self, step: Step) -> None:
+        if self._is_first_step:  # Frameworks shard, and replace layers, just before they train.
+            self._is_first_step = False
+            self._follow_placement()
+            self.mask_set.warn_of_replaced_layers()
+        for tensor, mask in self.mask_set.latent:
+            if (held := mask.held()) is not None:
+                step.hold(tensor.parameter, held)
+        for name, factor in self._step_factors.items():
+            step.scale(self.tensors[name].parameter, factor)
+
+    def edit_gradients(self, step: Step) -> None:
+        for name, tensor in self.tensors.items():
+            parameter, mask = tensor.parameter, tensor.latent
+            if parameter.grad is None or parameter not in step.groups:
+                continue
+            for penalty in self._penalties:
+                penalty.edit_gradient(name, parameter, tensor.parametrization, self.step)
+            if mask is not None and mask.edits_gradient:
+                # Before torch 2.7, AdamW's groups do not say how it decays.
+                decay = {"decoupled_weight_decay": isinstance(step.optimizer, AdamW)}
+                mask.edit_gradient(
+                    parameter.detach(), parameter.grad, decay | step.groups[parameter]
+                )
+            if self._seeds_moments():
+                optimizer_state.seed_second_moments(step.optimizer, parameter, tensor.mask)
+
+    def restrict_gradients(self, step: Step) -> None:
+        for tensor in self.tensors.values():
+            tensor.restrict_gradient()
+
+    def update_early(self, step: Step) -> None:
+        if fused_gradient_scale(step.optimizer) is not None:
+            return
+        for tensor in self.targets.values():
+            kernel, weight = tensor.parametrization.kernel, tensor.parameter
+            if kernel is not None and weight in step.groups and kernel.update(step, weight):
+                step.skip(weight)
+
+    def project(self, step: Step) -> None:
+        self.mask_set.project(step.skipped)
+
+    def finish(self, step: Step) -> None:
+        if step.optimizer not in self._waiting:
+            return
+        self._waiting.discard(step.optimizer)
+        if self._waiting:
+            return
+        self.mask_set.after_step()
+        if self.scheduling.tick():
+            scaler = self._options.scaler or scaler_around(step.optimizer)
+            with ranks.using(self._options.process_group), torch.no_grad():
+                update = self.scheduling.run(1.0 if scaler is None else scaler.get_scale())
+            if update is not None and self._method.restart_momentum and update.result().grown:
+                for optimizer in self._following.optimizers:
+                    optimizer_state.clear_momentum(optimizer)
+        self._start_waiting()
+
+    def _start_waiting(self) -> None:
+        """Start the next step. It counts once every optimizer of the clock has stepped."""
+        self._waiting = set(self._following.clock)
+        self.scheduling.arm()
+
+    def _follow_placement(self) -> None:
+        """Catch up with weights that were sharded or moved since they were masked."""
+        check_parallelism(self._model)
+        reshard(self._root)
+        for name, tensor in self.tensors.items():
+            tensor.check_placement(name)
+        if any(tensor.needs_sharding() for tensor in self.tensors.values()):
+            check_works_on_shards(self._method)
+            self.mask_set.follow_sharding()
+        self.mask_set.follow_device()
+
+    def _attach(self, attachment: Attachment, framework: Framework | None) -> None:
+        optimizers, groups = attachment.optimizers, attachment.new_groups
+        added_parameters.add_groups(
+            groups, optimizers, framework.lr_schedulers if framework else ()
+        )
+        if optimizers != self._following.optimizers:
+            # On a resume, a framework loads the optimizer before we have added our groups. So the
+            # state that it saves must not list them.
+            hidden = [g for g in groups if framework and g.optimizer is attachment.clock[0]]
+            self._hidden_groups = len(hidden)
+        carrier = Carrier(
+            attachment.label, self._carried, self._fits, self._load_carried, self._hidden_groups
+        )
+        self._following.start(optimizers, attachment.clock, carrier)
+        self.mask_set.remembers_loads |= bool(optimizers)
+        if attachment.waiting is not None:
+            carrier.restore(attachment.clock[0], attachment.waiting)
+        if attachment.clock:
+            carried_state.discard_waiting(attachment.clock[0], attachment.label)
+        self.mask_set.reset_pruned_state()
+        self._is_first_step = True
+        self._start_waiting()
+        strangers.watch(self)
+
+    def _record(self) -> dict[str, Any]:
+        return {
+            "format": packed_state.STATE_FORMAT,
+            "method": self._method.description(),
+            **self.scheduling.record(),
+        }
+
+    def _carried(self) -> Carried:
+        """Pack the state that travels in the optimizer's state dict.
+
+        It includes the masks if the model is saved without them, as `save_pretrained` saves it.
+        """
+        has_masks = self.mask_set.is_saved_without_masks
+        record = self._record() | {
+            "updates_masks": self._method.updates_masks,
+            "has_masks": has_masks,
+        }
+        sections = {
+            f"scheduler {n}": each for n, each in enumerate(self.scheduling.scheduler_states())
+        }
+        if has_masks:
+            sections |= self.mask_set.hidden_from_plain_state()
+        return packed_state.pack(record, sections)
+
+    def _fits(self, carried: Carried) -> bool:
+        masked = {name: tensor.parameter for name, tensor in self.tensors.items()}
+        return packed_state.is_to_be_loaded(carried, self._method, masked)
+
+    def _load_carried(self, carried: Carried) -> None:
+        record, section = packed_state.record_of(carried), partial(packed_state.section_of, carried)
+        count = len(self.scheduling.scheduler_states())
+        with self.in_use():
+            self.scheduling.load(record, [section(f"scheduler {n}") for n in range(count)])
+            if record["has_masks"]:
+                self.mask_set.restore(section("masks"), section("latent"))
+            self._start_waiting()
+
+    def _seeds_moments(self) -> bool:
+        """Whether to seed second moments now, which is only in the step after a mask update."""
+        update = self.scheduling.latest
+        return self._method.seed_moments and update is not None and update.step == self.step

@@ -1,0 +1,237 @@
+"""All the masked tensors of one Sparsifier, and every write to their masks."""
+
+import warnings
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from sparsetrain.base import ranks
+from sparsetrain.errors import UsageError
+from sparsetrain.sparsity.engine.first_masks import Setup, follower_masks
+from sparsetrain.sparsity.inspection.connectivity import connected_masks
+from sparsetrain.sparsity.inspection.flops import weight_uses
+from sparsetrain.sparsity.inspection.layer_report import Report, build_report
+from sparsetrain.sparsity.layers.batched import in_batches, is_batchable
+from sparsetrain.sparsity.layers.names import (
+    Masks,
+    aliases_of,
+    checked_masks,
+    find_slots,
+    present_names,
+)
+from sparsetrain.sparsity.layers.sharding import count_kept, is_sharded
+from sparsetrain.sparsity.masking.mask import Mask, mask_of
+from sparsetrain.sparsity.masking.masked_tensor import Homes, MaskedTensor
+from sparsetrain.sparsity.masking.zeroing import has_hooks, watch_forward_passes, zero_together
+
+
+class MaskSet:
+    """The masked tensors of one Sparsifier.
+
+    `targets` are those that the method prunes. `tensors` also holds those that only follow pruned
+    channels or keep a starting mask. Both go by the names that the tensors had when they were
+    masked, though a wrapper such as PEFT may have renamed them since.
+    """
+
+    def __init__(
+        self, setup: Setup, engine: object, homes: Callable[[], Homes], saves_plain: bool
+    ) -> None:
+        # The model refers to this set through its masks. This reference then keeps the engine and
+        # its schedule alive, even if the user drops the Sparsifier.
+        self._engine = engine
+        self._model, self._homes = setup.network.model, homes
+        self._followers, self._layouts = setup.followers, setup.network.layouts
+        self._aliases = aliases_of(setup.slots)
+        self.saves_plain = saves_plain
+        self.adopts_loaded_zeros = saves_plain
+        """Whether loading stock keys takes the masks from their zeros, as a framework needs."""
+        self.remembers_loads = False
+        """Whether such loaded values are kept until the next step, in case saved masks follow."""
+        self._loaded: dict[Mask, Tensor] = {}
+        self._was_saved_plain = False
+        self._projecting: RemovableHandle | None = None
+        self._inner_modules: list[nn.Module] = []
+        self.writes = 0
+        captures = any(scheduler.uses_gradients for scheduler in setup.schedulers)
+        self.targets = {
+            name: MaskedTensor(setup.slots[name], mask, self, captures)
+            for name, mask in setup.network.parametrizations.items()
+        }
+        self.tensors = self.targets | {
+            name: MaskedTensor(slot, Mask(slot.parameter), self, False)
+            for name, slot in setup.slots.items()
+            if name not in self.targets
+        }
+        self.latent = [(t, t.latent) for t in self.targets.values() if t.latent is not None]
+        self.derived = [(tensor, mask) for tensor, mask in self.latent if mask.is_derived]
+        self.captures = [c for t in self.targets.values() if (c := t.parametrization.capture)]
+        self.follow_sharding()
+        self.follow_device()
+
+    @property
+    def is_sharded(self) -> bool:
+        return self._projecting is not None
+
+    @property
+    def is_saved_without_masks(self) -> bool:
+        return self.saves_plain or self._was_saved_plain
+
+    def added(self) -> dict[Tensor, Sequence[Tensor]]:
+        """Map each weight to the parameters that the method adds beside it, if there are any."""
+        return {t.parameter: own for t, mask in self.latent if (own := list(mask.parameters()))}
+
+    def present_names(self) -> dict[str, str]:
+        """Map the original name of each tensor still in the model to its present name."""
+        return present_names(self._model, {n: t.parametrization for n, t in self.tensors.items()})
+
+    def copies(self) -> Masks:
+        now = self.present_names()
+        return {now.get(name, name): tensor.mask.clone() for name, tensor in self.tensors.items()}
+
+    def report(self, example: Any) -> Report:
+        now = self.present_names()
+        masks = {new: self.tensors[name].mask for name, new in now.items()}
+        targets = [now[name] for name in self.targets if name in now]
+        for name, slot in find_slots(self._model).items():
+            # PEFT replaces a layer that it trains in full by a copy, which keeps its mask.
+            if (copied := mask_of(slot)) is not None and copied.owner is None:
+                masks[name] = copied.mask
+                if slot.is_layer_weight:
+                    targets.append(name)
+        if example is None:
+            return build_report(self._model, masks, targets, None, {})
+        connected = connected_masks(self._model, masks, example)
+        return build_report(
+            self._model, masks, targets, weight_uses(self._model, example), connected
+        )
+
+    def checked(self, masks: Mapping[str, Tensor]) -> Masks:
+        parameters = {name: tensor.parameter for name, tensor in self.tensors.items()}
+        aliases = self._aliases
+        if isinstance(masks, Mapping) and not masks.keys() <= aliases.keys():
+            aliases = {now: name for name, now in self.present_names().items()} | aliases
+        return checked_masks(masks, parameters, aliases)
+
+    def checked_and_complete(self, masks: Mapping[str, Tensor]) -> Masks:
+        masks = self.checked(masks)
+        masks = follower_masks(masks, self._followers, self._layouts) | masks
+        if missing := self.tensors.keys() - masks.keys():
+            raise UsageError(f"The state has no mask for {', '.join(map(repr, sorted(missing)))}.")
+        return masks
+
+    def write(self, masks: Masks, agreed: bool = False) -> None:
+        """Change masks, and reset the values and optimizer state of the entries that change.
+
+        Rank 0's masks are sent to the other ranks, unless all are known to have `agreed` on them.
+        """
+        masks = follower_masks(masks, self._followers, self._layouts) | masks
+        self.writes += 1
+        homes = self._homes()
+        for batch in in_batches({name: masks[name]} for name in sorted(masks)):
+            if not agreed:
+                sent = [name for name, mask in batch.items() if not is_sharded(mask)]
+                batch |= zip(sent, ranks.tensors_from_main([batch[n] for n in sent]), strict=True)
+            for name, mask in batch.items():
+                self.tensors[name].write(mask, homes)
+
+    def restore(self, masks: Masks, latent: Mapping[str, Tensor] | None = None) -> None:
+        """Take saved masks, and leave the optimizer's state alone, which is saved beside them."""
+        self.writes += 1
+        for name, tensor in self.tensors.items():
+            mask, stored = tensor.parametrization, tensor.parameter
+            if (loaded := self._loaded.pop(mask, None)) is not None and not mask.is_sharded:
+                # The weights were loaded first, under older masks. Put back what those zeroed.
+                stored.copy_(torch.where(mask.mask, stored, loaded.to(stored)))
+            mask.write(masks[name])
+        self.project()
+        if latent is not None:
+            for name, values in self._latent_tensors().items():
+                values.copy_(latent[name])
+
+    def hidden_from_plain_state(self) -> dict[str, dict[str, Tensor]]:
+        """Return what a state dict with stock keys lacks: masks, and latent masks' state."""
+        masks = {name: tensor.mask for name, tensor in self.tensors.items()}
+        return {"masks": masks, "latent": self._latent_tensors()}
+
+    def stored_weights(self) -> Iterator[tuple[Mask, Tensor]]:
+        """Yield the mask and the stored weight wherever pruned entries must be zero."""
+        plain = (tensor for tensor in self.tensors.values() if tensor.latent is None)
+        return ((tensor.parametrization, tensor.parameter) for tensor in plain)
+
+    def project(self, skipped: Container[Tensor] = ()) -> None:
+        """Zero the pruned entries of every stored weight that is not among the `skipped`."""
+        weights = self.stored_weights()
+        zero_together((mask, stored) for mask, stored in weights if stored not in skipped)
+
+    def note_plain_save(self) -> None:
+        self._was_saved_plain = True
+
+    def note_plain_load(self, mask: Mask, values: Tensor) -> Tensor:
+        """See a weight that is loaded under its stock key, and return the values to store."""
+        if self.adopts_loaded_zeros:
+            kept = (values != 0).to(mask.mask.device)
+            if mask.keeps_pruned_values or count_kept(kept & ~mask.mask):
+                mask.write(kept)
+                self.writes += 1
+            return mask.stored_for(values.to(mask.mask.device))
+        if self.remembers_loads and not mask.keeps_pruned_values:
+            self._loaded[mask] = values
+        return values
+
+    def after_step(self) -> None:
+        self._was_saved_plain = False
+        self._loaded.clear()
+        for tensor, mask in self.derived:
+            mask.refresh(tensor.parameter.detach())
+
+    def reset_pruned_state(self) -> None:
+        for optimizer, groups in self._homes():
+            for tensor in self.tensors.values():
+                tensor.reset_pruned_state(optimizer, groups)
+
+    def follow_sharding(self) -> None:
+        for tensor in self.tensors.values():
+            if tensor.needs_sharding():
+                tensor.follow_sharding()
+        if not self.is_sharded and any(t.parametrization.is_sharded for t in self.tensors.values()):
+            # FSDP2 gathers the shards without reading `weight`, so they are zeroed beforehand.
+            self._projecting = self._model.register_forward_pre_hook(self._project, prepend=True)
+
+    def follow_device(self) -> None:
+        if any(is_batchable(stored) for _, stored in self.stored_weights()):
+            watch_forward_passes(self._model)
+            self._inner_modules = list(self._model.modules())[1:]
+
+    def has_inner_hooks(self) -> bool:
+        return any(map(has_hooks, self._inner_modules))
+
+    def warn_of_replaced_layers(self) -> None:
+        if gone := self.tensors.keys() - self.present_names().keys():
+            warnings.warn(
+                f"{', '.join(sorted(gone))} left the model after st.sparsify, and whatever took "
+                "its place is not masked. Replace or resize layers first.",
+                stacklevel=2,
+            )
+
+    def remove(self) -> None:
+        if self._projecting is not None:
+            self._projecting.remove()
+        for tensor in self.tensors.values():
+            tensor.remove()
+
+    def _project(self, *_: object) -> None:
+        self.project()
+
+    def _latent_tensors(self) -> dict[str, Tensor]:
+        return {
+            f"{name}.{key}": values
+            for name, tensor in self.targets.items()
+            if tensor.latent is not None
+            for key, values in {
+                "stored": tensor.parameter.detach(),
+                **tensor.latent.state_dict(),
+            }.items()
+        }

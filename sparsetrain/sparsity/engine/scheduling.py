@@ -1,0 +1,173 @@
+"""The clock, and running the pruning schedulers when it says that they are due."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from sparsetrain.errors import UsageError
+from sparsetrain.sparsity.engine.first_masks import Setup
+from sparsetrain.sparsity.engine.mask_set import MaskSet
+from sparsetrain.sparsity.engine.mask_updates import MaskUpdate, Tally
+from sparsetrain.sparsity.layers import batched
+from sparsetrain.sparsity.layers.names import Masks
+from sparsetrain.sparsity.layers.questions import Questions
+from sparsetrain.sparsity.masking.dense_gradients import take_dense_gradients
+from sparsetrain.sparsity.parts.network import Network, gathering
+from sparsetrain.sparsity.parts.running import new_masks, view_for
+
+#: Checks that were put off are read once this many wait. An update adds about two, so a diverged
+#: run is noticed within a hundred updates.
+_MOST_OPEN_QUESTIONS = 200
+
+
+class Scheduling:
+    """Counts the applied steps, and runs each scheduler when its update is due."""
+
+    def __init__(self, masks: MaskSet, setup: Setup) -> None:
+        self._masks, self.schedulers = masks, setup.schedulers
+        self._base = replace(setup.network, weights={}, masks={}, calibration=None)
+        self.step = 0
+        self.latest: Tally | None = None
+        self._questions = Questions()
+        self.armed = False
+        """Whether the next step captures the dense gradient."""
+        #: The step of an update that is due but not yet made, as when it waits for a gradient.
+        self._postponed: int | None = None
+
+    @property
+    def last_update(self) -> MaskUpdate | None:
+        return None if self.latest is None else self.latest.result()
+
+    def record(self) -> dict[str, Any]:
+        return {
+            "step": self.step,
+            "seed": self._base.seed,
+            "postponed": self._postponed,
+            "last_update": None if self.last_update is None else dict(vars(self.last_update)),
+        }
+
+    def scheduler_states(self) -> list[dict[str, Tensor]]:
+        """Return each scheduler's state, and then the initial weights if a score uses them."""
+        states = [scheduler.state_dict() for scheduler in self.schedulers]
+        if self._base.initial_weights:
+            states.append(dict(self._base.initial_weights))
+        return states
+
+    def load(self, record: Mapping[str, Any], states: Sequence[Mapping[str, Tensor]]) -> None:
+        if [saved.keys() for saved in states] != [own.keys() for own in self.scheduler_states()]:
+            raise UsageError("The state was saved under another method.")
+        for scheduler, saved in zip(self.schedulers, states, strict=False):
+            scheduler.load_state_dict(saved)
+        for name, initial in self._base.initial_weights.items():
+            initial.copy_(states[-1][name])
+        self.step, self._postponed = record["step"], record["postponed"]
+        update = record["last_update"]
+        self.latest = Tally(self._questions, **update) if update else None
+        self._base = replace(self._base, seed=record["seed"])
+
+    def arm(self) -> None:
+        """Have the next step capture the dense gradient if any scheduler will want it."""
+        self.armed = any(
+            scheduler.wants_gradients(step)
+            for scheduler in self.schedulers
+            for step in (self.step + 1, self._postponed)
+            if step is not None
+        )
+        for capture in self._masks.captures:
+            capture.armed = self.armed
+
+    def tick(self) -> bool:
+        """Count a step. Returns whether `run` has anything to do."""
+        self.step += 1
+        if any(scheduler.is_due(self.step) for scheduler in self.schedulers):
+            self._postponed = self.step
+        return self.armed or self._postponed is not None
+
+    def run(self, loss_scale: float) -> Tally | None:
+        """Show the schedulers this step's dense gradient, and make the update if one is due."""
+        gradients = take_dense_gradients(self._masks.targets, loss_scale) if self.armed else {}
+        if self.armed and not gradients and self._postponed is not None:
+            self._wait_for_gradients()
+            return None
+        if gradients:
+            for scheduler in self.schedulers:
+                scheduler.observe(view_for(scheduler, self.network(self.step, gradients)))
+        if (due := self._postponed) is None:
+            return None
+        if not batched.are_finite(list(gradients.values())).all():
+            warnings.warn(
+                "A mask update waits for the next step, since the dense gradient is not finite.",
+                stacklevel=2,
+            )
+            return None
+        self._postponed = None
+        with self._questions.collecting():
+            self.latest = self._update(due, gradients)
+        self._answer_if_needed()
+        return self.latest
+
+    def _answer_if_needed(self) -> None:
+        """Run the checks that were put off, such as for finite scores, unless they can wait.
+
+        They can wait where pruned weights keep their values, since a bad mask destroys nothing
+        there. Such methods may update at every step, and must not stall the accelerator each time.
+        """
+        if not self._masks.latent or len(self._questions.open) >= _MOST_OPEN_QUESTIONS:
+            self._questions.answer()
+
+    def _wait_for_gradients(self) -> None:
+        """Warn that an update must wait for a dense gradient, or raise if none will come.
+
+        A loop may skip a batch, as Lightning's does. But if the very first step has no gradient, or
+        no masked weight needs one, the loop is set up wrongly.
+        """
+        cause = "no backward() reached the masked weights since the last step."
+        learns = any(tensor.parameter.requires_grad for tensor in self._masks.targets.values())
+        if self.step == 1 or not learns:
+            raise UsageError(f"A mask update needs the dense gradient, but {cause}")
+        warnings.warn(f"A mask update waits for the next step, since {cause}", stacklevel=3)
+
+    def _update(self, due: int, gradients: dict[str, Tensor]) -> Tally:
+        """Run the schedulers that are `due`, write their masks, and count the changes.
+
+        To save memory, a layer's old mask and its gradient are dropped as soon as it is done.
+        """
+        targets, tally = self._masks.targets, Tally(self._questions, self.step)
+        present = {name: tensor.mask for name, tensor in targets.items()}
+        plans = [
+            (each, amount) for each in self.schedulers if (amount := each.plan(due)) is not None
+        ]
+        before: Masks = {}
+        for number, (scheduler, amount) in enumerate(plans, 1):
+            updates = new_masks(scheduler, self.network(due, gradients), amount)
+            for batch in batched.in_batches(updates):
+                self._answer_if_needed()
+                masks = self._masks.checked(batch)
+                names = [name for name in masks if name in targets]
+                new = [name for name in names if name not in before]
+                before |= zip(new, batched.copies([present[name] for name in new]), strict=True)
+                # Ranks that share shards have gathered the same values, and so agree.
+                self._masks.write(masks, agreed=self._masks.is_sharded)
+                if number == len(plans):
+                    tally.count({name: before.pop(name) for name in names}, present)
+                    for name in names:
+                        gradients.pop(name, None)
+        tally.count(before, present)
+        return tally
+
+    def network(self, step: int, gradients: Mapping[str, Tensor]) -> Network:
+        targets = self._masks.targets.items()
+        return replace(
+            self._base,
+            weights=gathering({name: tensor.parameter.detach() for name, tensor in targets}),
+            masks=gathering({name: tensor.mask for name, tensor in targets}),
+            step=step,
+            gradients=gathering(gradients),
+            kept_gradients=gathering(
+                {n: g for n, t in targets if (g := t.parameter.grad) is not None}
+            ),
+            is_sharded=self._masks.is_sharded,
+        )
