@@ -73,5 +73,5 @@ def kind_of(config: Config) -> Kind:
 def experiment_of(config: Config) -> ExperimentSettings:
     """Read the experiment's settings from a saved config."""
     kind = kind_of(config)
-    settings: ExperimentSettings = kind.settings(**config.get(kind.name, {}))
+    settings: ExperimentSettings = kind.settings(**config[kind.name] if kind.has_section else {})
     return settings

@@ -31,6 +31,7 @@ def bind_job(composed: Mapping[str, Any]) -> Job:
     """Check all that can be checked without the data and the device, and fill in the defaults."""
     config = copy.deepcopy(dict(composed))
     untyped, repeated_inputs = config.get("untyped", []), config.pop("inputs", None)
+    config.pop("typed", None)
     _check_top_level(config)
     check_numbers(config)
     check_at_least("rank_timeout", config["rank_timeout"], 0.1)
