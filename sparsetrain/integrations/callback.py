@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sparsetrain.errors import UsageError, suggest
-from sparsetrain.sparsity.engine.attachment import Framework
-from sparsetrain.sparsity.engine.options import Options
+from sparsetrain.sparsity.engine.options import Framework, Options
 from sparsetrain.sparsity.freezing import Freezer
 from sparsetrain.sparsity.layers.names import unwrap
 from sparsetrain.sparsity.parts.method import Method

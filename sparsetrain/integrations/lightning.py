@@ -5,7 +5,7 @@ from typing import Any
 
 from sparsetrain.errors import UsageError, advice_for_extra
 from sparsetrain.integrations.callback import BaseCallback
-from sparsetrain.sparsity.engine.attachment import Framework
+from sparsetrain.sparsity.engine.options import Framework
 
 try:
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -47,7 +47,9 @@ class SparsityCallback(BaseCallback, Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         kinds = [
-            kind.__name__ for each in vars(trainer)["callbacks"] for kind in type(each).__mro__
+            kind.__name__
+            for callback in vars(trainer)["callbacks"]
+            for kind in type(callback).__mro__
         ]
         if self._method is not None and (averaging := set(kinds) & set(_AVERAGING)):
             raise UsageError(

@@ -7,7 +7,7 @@ from typing import Any
 
 from sparsetrain.errors import UsageError, advice_for_extra
 from sparsetrain.integrations.callback import BaseCallback
-from sparsetrain.sparsity.engine.attachment import Framework
+from sparsetrain.sparsity.engine.options import Framework
 from sparsetrain.sparsity.sparsifier import engine_of
 
 try:
@@ -63,7 +63,7 @@ class SparsityCallback(BaseCallback, TrainerCallback):
         )
         # Loggers are callbacks too, and see only what those before them have added to the logs.
         handler = trainer.callback_handler
-        handler.callbacks = sorted(handler.callbacks, key=lambda each: each is not self)
+        handler.callbacks = sorted(handler.callbacks, key=lambda callback: callback is not self)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._when_last_trained = self._sparsities().get("sparsity", 0.0)

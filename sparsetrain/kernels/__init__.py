@@ -2,13 +2,13 @@
 
 Each kept weight multiplies a run of 64 activations at once. For convolutions, those lie side by
 side because activations of shape (N, C, H, W) are stored as (H, W, C, N), which we call batch-last.
-`flow` sees to it that a model's own code never meets that layout.
+`layout_mode` sees to it that a model's own code never meets that layout.
 
 Start reading at `layers`, which runs one layer. Each of these words is explained where it is made.
 
 - A stock layout is one that PyTorch's dense kernels give: contiguous or channels-last (`layout`).
-- A tensor is unsettled while it is in the kernels' layout and not in its stock one (`ledger`).
-- A tap is one position in a convolution's or a pooling's window (`windows`).
+- A tensor is unsettled while it has the kernels' layout, not its stock one (`layout_tracker`).
+- A tap is one position in a convolution's or a pooling's window (`geometry`).
 - Tiles, lanes, runs and panels are how the activations are cut up (`tiles`).
 - Blocks, bands and spans are how the weight is cut up (`rows`).
 """

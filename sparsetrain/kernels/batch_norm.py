@@ -98,8 +98,8 @@ class BatchNorm(torch.autograd.Function):
             parts,
         )
         for_weight, for_bias = (
-            torch.from_numpy(each.astype(np.float32)) if needed else None
-            for each, needed in zip(
+            torch.from_numpy(sums.astype(np.float32)) if needed else None
+            for sums, needed in zip(
                 (correlation * ctx.inverse_std, total), ctx.needs_input_grad[3:5], strict=True
             )
         )
@@ -109,7 +109,7 @@ class BatchNorm(torch.autograd.Function):
 def _stock_backward(ctx: Any, gradient: Tensor) -> Any:
     def dense(inputs: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         statistics = ctx.affine[0], ctx.inverse_std**-2 - ctx.eps
-        mean, variance = (torch.tensor(each, dtype=inputs.dtype) for each in statistics)
+        mean, variance = (torch.tensor(values, dtype=inputs.dtype) for values in statistics)
         outputs = functional.batch_norm(
             inputs, mean, variance, weight, bias, ctx.training, 0, ctx.eps
         )

@@ -20,7 +20,7 @@ _GATHER = 300  # Gathering one kept weight and scattering its gradient, in train
 _READ_DENSE = 14  # Reading one weight of the dense kernel from memory.
 _FULL_VECTOR = 8  # No cost, but the number of input channels that fill a dense kernel's vector.
 _CALL = 8e6  # The Python around one pass of a kernel.
-_FLOW = 1.2e8  # What a Flow adds to a pass that stays dense.
+_FLOW = 1.2e8  # What a LayoutMode adds to a pass that stays dense.
 #: Leaving the kernels' layout and coming back takes two calls, which equal this many activations.
 DETOUR = int(2 * _CALL / _RELAYOUT)
 
@@ -44,8 +44,8 @@ def convolution_wins(
     """Whether the sparse kernel is expected to beat the dense one on this convolution.
 
     `relayouts` is how many more activations change layout for the sparse kernel, and may be
-    negative. If it would start a Flow, `slowed` is the share of the model that gains nothing from
-    one.
+    negative. If it would start a LayoutMode, `slowed` is the share of the model that gains
+    nothing from one.
     """
     if batch < SMALLEST_BATCH_LAST:  # The layout is a stock one, so staying in it gains nothing.
         sparse = _in_tiles(index, batch * pixels, _TRANSPOSE, is_training)
@@ -82,7 +82,7 @@ def usually_wins(index: SparseWeight) -> bool:
 
 
 def _in_tiles(index: SparseWeight, lanes: int, move: float, is_training: bool) -> float:
-    moved = index.inputs * math.prod(index.window.kernel) + index.outputs
+    moved = index.inputs * math.prod(index.geometry.kernel) + index.outputs
     for_each_lane = index.kept * _PRODUCT + moved * move
     for_each_call = index.kept * _GATHER + 2 * _CALL if is_training else _CALL
     return for_each_lane * LANES * math.ceil(lanes / LANES) + for_each_call

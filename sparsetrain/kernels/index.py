@@ -12,8 +12,8 @@ from torch.utils.weak import TensorWeakRef
 from sparsetrain.base.torch_internals import version_of
 from sparsetrain.base.write_watch import Memo
 from sparsetrain.kernels import kept_values
+from sparsetrain.kernels.geometry import Geometry
 from sparsetrain.kernels.rows import WIDEST_BLOCK, Entries, SparseRows, block_width, sparse_rows
-from sparsetrain.kernels.windows import Window
 
 Array = Any
 
@@ -28,16 +28,16 @@ class SparseWeight:
         self,
         mask: Tensor,
         weight: Tensor,
-        window: Window,
+        geometry: Geometry,
         groups: int = 1,
         is_transposed: bool = False,
     ) -> None:
         with torch.inference_mode(False):  # A later training pass may save it.
             self.mask = torch.empty_like(weight, dtype=torch.bool).copy_(mask)
-        self.window, self.groups, self.is_transposed = window, groups, is_transposed
+        self.geometry, self.groups, self.is_transposed = geometry, groups, is_transposed
         self._as_rows = self.mask.t() if is_transposed else self.mask
         self.outputs, self.inputs = self._as_rows.shape[0], self._as_rows.shape[1] * groups
-        self.flat_window = [side for pair in window for side in pair]
+        self.flat_window = [side for pair in geometry for side in pair]
         self._flat_mask = self.mask.as_strided([mask.numel()], [1]).numpy()
         self.size = mask.numel()
         self.kept = int(np.count_nonzero(self._flat_mask))
@@ -97,5 +97,5 @@ class SparseWeight:
         written, read = (source, output) if backward else (output, source)
         entries = Entries(self.positions, written, read, row * sizes[3] + column)
         rows, channels = (self.inputs, self.outputs) if backward else (self.outputs, self.inputs)
-        width = width or block_width(self.kept, rows, channels * math.prod(self.window.kernel))
-        return sparse_rows(entries, rows, channels, self.window, width, backward)
+        width = width or block_width(self.kept, rows, channels * math.prod(self.geometry.kernel))
+        return sparse_rows(entries, rows, channels, self.geometry, width, backward)

@@ -9,23 +9,23 @@ from torch import Tensor, nn
 from sparsetrain.base.torch_internals import conv_padding, looks_channels_last
 from sparsetrain.errors import UsageError
 from sparsetrain.kernels import costs
-from sparsetrain.kernels.flow import Flow, needs_stock_operations
+from sparsetrain.kernels.geometry import Geometry
 from sparsetrain.kernels.index import SparseWeight
 from sparsetrain.kernels.layout import entered, in_kernel_layout, is_plain_float, is_stock, left
+from sparsetrain.kernels.layout_mode import LayoutMode, needs_stock_operations
 from sparsetrain.kernels.linear import linear
 from sparsetrain.kernels.operators import conv2d
-from sparsetrain.kernels.windows import Window
 
 
-def window_of(conv: nn.Conv2d) -> Window | None:
-    """Describe a convolution's window, or return None if the kernels do not cover its padding."""
+def geometry_of(conv: nn.Conv2d) -> Geometry | None:
+    """Describe a convolution's geometry, or return None if the kernels do not cover its padding."""
     left, right, top, bottom = conv_padding(conv)
     if conv.padding_mode != "zeros" or (left, top) != (right, bottom):
         return None
     # PyTorch's layer reads `padding` at each call, and some libraries change it after building.
     top, left = (top, left) if isinstance(conv.padding, str) else conv.padding
-    return Window(
-        *(_pair(each) for each in (conv.kernel_size, conv.stride, (top, left), conv.dilation))
+    return Geometry(
+        *(_pair(sides) for sides in (conv.kernel_size, conv.stride, (top, left), conv.dilation))
     )
 
 
@@ -43,25 +43,25 @@ class SparseLayer:
         self._mask: Tensor | None = None
 
     def index(
-        self, weight: Tensor, mask: Tensor, revision: Hashable, window: Window, groups: int
+        self, weight: Tensor, mask: Tensor, revision: Hashable, geometry: Geometry, groups: int
     ) -> SparseWeight | None:
         """Return the index for this mask, or None if the kernels cannot take this weight."""
-        key = revision, weight.shape, weight.stride(), weight.dtype, weight.is_cpu, window, groups
+        key = revision, weight.shape, weight.stride(), weight.dtype, weight.is_cpu, geometry, groups
         if self._mask is not mask or self._built_for != key:
             if mask.shape != weight.shape:  # The kernels would read out of bounds.
                 raise UsageError(f"A weight of {weight.shape} has a mask of {mask.shape}.")
             self._mask, self._built_for, self._index = mask, key, None
-            if _fits_kernels(weight, window, groups):
-                self._index = SparseWeight(mask, weight, window, groups, self._is_transposed)
+            if _fits_kernels(weight, geometry, groups):
+                self._index = SparseWeight(mask, weight, geometry, groups, self._is_transposed)
         return self._index
 
 
-def _fits_kernels(weight: Tensor, window: Window, groups: int) -> bool:
+def _fits_kernels(weight: Tensor, geometry: Geometry, groups: int) -> bool:
     return (
         is_plain_float(weight)
         and 0 < weight.numel() < 2**31
         and len(weight) % groups == 0
-        and (*weight.shape[2:], 1, 1)[:2] == window.kernel
+        and (*weight.shape[2:], 1, 1)[:2] == geometry.kernel
         and (weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last))
     )
 
@@ -72,15 +72,15 @@ def sparse_linear(
     bias: Tensor | None,
     index: SparseWeight,
     may_write: bool,
-    flow: Flow | None,
+    mode: LayoutMode | None,
 ) -> Tensor | None:
     """The layer's output, or None if it should run dense. The call must pass `suits_kernels`."""
     if inputs.shape[-1:] != (index.inputs,):
         return None
     if not costs.linear_wins(index, inputs.numel() // index.inputs, torch.is_grad_enabled()):
         return None
-    if flow is not None:
-        flow.ledger.settle(inputs)
+    if mode is not None:
+        mode.tracker.settle(inputs)
     return linear(inputs, weight, bias, index, may_write)
 
 
@@ -90,25 +90,25 @@ def sparse_conv2d(
     bias: Tensor | None,
     index: SparseWeight,
     may_write: bool,
-    flow: Flow | None,
+    mode: LayoutMode | None,
 ) -> Tensor | None:
     """Return the layer's output, or None if it should run dense.
 
-    Inside an open Flow the output may stay in the kernels' layout. Elsewhere it is settled at once.
+    Under an open `mode` the output may stay in the kernels' layout. Otherwise it is settled now.
     """
     if inputs.dim() != 4:
         return None
     batch, channels, *size = inputs.shape
-    height, width = index.window.output_size((size[0], size[1]))
+    height, width = index.geometry.output_size((size[0], size[1]))
     if channels != index.inputs or min(height, width) < 1:
         return None
-    is_unsettled = flow is not None and flow.is_open() and flow.ledger.holds(inputs)
-    if flow is not None and is_unsettled:
-        channels_last = flow.ledger.is_channels_last(inputs)
+    is_unsettled = mode is not None and mode.is_open() and mode.tracker.holds(inputs)
+    if mode is not None and is_unsettled:
+        channels_last = mode.tracker.is_channels_last(inputs)
         relayouts = -inputs.numel() - costs.DETOUR
     else:
-        if flow is not None:
-            flow.ledger.settle(inputs)
+        if mode is not None:
+            mode.tracker.settle(inputs)
         channels_last = looks_channels_last(inputs)
         relayouts = 0 if in_kernel_layout(inputs) else inputs.numel()
     channels_last |= looks_channels_last(weight)
@@ -116,19 +116,19 @@ def sparse_conv2d(
     wins = partial(costs.convolution_wins, index, batch, height * width)
     is_training = torch.is_grad_enabled()
 
-    if flow is not None and to_settle and flow.is_open():
+    if mode is not None and to_settle and mode.is_open():
         # The output has to change layout if the next layer takes the other kind of kernel.
-        for_next = -to_settle if flow.sparse_share > 0.5 else to_settle
-        slowed = 1 - flow.sparse_share if flow.is_idle else 0
+        for_next = -to_settle if mode.sparse_share > 0.5 else to_settle
+        slowed = 1 - mode.sparse_share if mode.is_idle else 0
         if wins(relayouts + for_next, is_training, slowed):
-            flow.is_idle = False
-            inputs = flow.ledger.lend(inputs) if is_unsettled else entered(inputs, channels_last)
+            mode.is_idle = False
+            inputs = mode.tracker.lend(inputs) if is_unsettled else entered(inputs, channels_last)
             outputs = conv2d(inputs, weight, bias, index, may_write)
-            return flow.ledger.adopt(outputs, channels_last)
+            return mode.tracker.adopt(outputs, channels_last)
     if not wins(relayouts + to_settle, is_training):
         return None
-    if flow is not None and is_unsettled:
-        inputs = flow.ledger.lend(inputs)
+    if mode is not None and is_unsettled:
+        inputs = mode.tracker.lend(inputs)
     outputs = conv2d(entered(inputs, channels_last), weight, bias, index, may_write)
     return left(outputs, channels_last)
 

@@ -70,7 +70,7 @@ def as_operand(tensor: Tensor) -> Operand:
 
 @lru_cache(maxsize=1024)
 def _operand_fields(shape: Sequence[int]) -> tuple[int, int, int, int]:
-    example, channel, _, pixel = (FLOAT_BYTES * each for each in kernel_strides(shape))
+    example, channel, _, pixel = (FLOAT_BYTES * stride for stride in kernel_strides(shape))
     return shape[1], pixel, channel, example
 
 

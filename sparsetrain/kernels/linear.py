@@ -7,13 +7,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from sparsetrain.kernels import products
+from sparsetrain.kernels.geometry import ONE_PIXEL
 from sparsetrain.kernels.index import SparseWeight
 from sparsetrain.kernels.kept_values import gathered
 from sparsetrain.kernels.rows import WIDEST_BLOCK
 from sparsetrain.kernels.simd import FLOAT_BYTES
 from sparsetrain.kernels.stock_gradients import is_ordinary, stock_gradients
 from sparsetrain.kernels.tiles import ABSENT, Operand
-from sparsetrain.kernels.windows import ONE_PIXEL
 
 #: Up to this many examples go one by one, since they would leave most of a tile empty.
 MOST_ONE_BY_ONE = 3

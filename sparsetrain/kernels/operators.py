@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sparsetrain.kernels import products
+from sparsetrain.kernels.geometry import Geometry, routes
 from sparsetrain.kernels.index import SparseWeight
 from sparsetrain.kernels.kept_values import gathered
 from sparsetrain.kernels.layout import (
@@ -23,15 +24,14 @@ from sparsetrain.kernels.layout import (
 from sparsetrain.kernels.rows import SparseRows
 from sparsetrain.kernels.stock_gradients import is_ordinary, stock_gradients
 from sparsetrain.kernels.tiles import ABSENT
-from sparsetrain.kernels.windows import Window, routes
 
 Array = Any
 _library = torch.library.Library("sparsetrain", "DEF")
 _library.define(
-    "conv2d(Tensor input, Tensor weight, Tensor? bias, Tensor[] rows, int[] window) -> Tensor"
+    "conv2d(Tensor input, Tensor weight, Tensor? bias, Tensor[] rows, int[] geometry) -> Tensor"
 )
 _library.define(
-    "conv2d_backward(Tensor gradient, Tensor input, Tensor weight, Tensor[] rows, int[] window, "
+    "conv2d_backward(Tensor gradient, Tensor input, Tensor weight, Tensor[] rows, int[] geometry, "
     "bool for_input) -> (Tensor, Tensor)"
 )
 
@@ -46,7 +46,7 @@ def conv2d(
     """The result is in the kernels' layout. `may_write` is as for `linear`."""
     if not torch.is_grad_enabled():
         values = index.resting_values(weight, index.by_output, may_write)
-        return _convolved(inputs, index.outputs, bias, index.by_output, values, index.window)
+        return _convolved(inputs, index.outputs, bias, index.by_output, values, index.geometry)
     if may_write:
         index.zero_pruned(weight)
     result: Tensor = _Convolution.apply(inputs, weight, bias, index)
@@ -61,8 +61,8 @@ def _as_rows(tensors: Sequence[Tensor]) -> SparseRows:
     return SparseRows(*(tensor.numpy() for tensor in tensors))
 
 
-def _window(sides: Sequence[int]) -> Window:
-    return Window(*zip(sides[::2], sides[1::2], strict=True))
+def _geometry(sides: Sequence[int]) -> Geometry:
+    return Geometry(*zip(sides[::2], sides[1::2], strict=True))
 
 
 def _convolved(
@@ -71,20 +71,20 @@ def _convolved(
     bias: Tensor | None,
     rows: SparseRows,
     values: Array,
-    window: Window,
+    geometry: Geometry,
 ) -> Tensor:
     inputs, (batch, _, height, width) = to_kernel_layout(inputs), inputs.shape
-    outputs = empty_in_kernel_layout((batch, channels, *window.output_size((height, width))))
-    route, _ = routes(window, (height, width))
+    outputs = empty_in_kernel_layout((batch, channels, *geometry.output_size((height, width))))
+    route, _ = routes(geometry, (height, width))
     products.multiply(as_operand(inputs), as_operand(outputs), batch, route, rows, values, bias)
     return outputs
 
 
 def _forward(
-    inputs: Tensor, weight: Tensor, bias: Tensor | None, tensors: list[Tensor], window: list[int]
+    inputs: Tensor, weight: Tensor, bias: Tensor | None, tensors: list[Tensor], geometry: list[int]
 ) -> Tensor:
     rows = _as_rows(tensors)
-    return _convolved(inputs, len(weight), bias, rows, gathered(weight, rows), _window(window))
+    return _convolved(inputs, len(weight), bias, rows, gathered(weight, rows), _geometry(geometry))
 
 
 def _backward(
@@ -92,12 +92,12 @@ def _backward(
     inputs: Tensor,
     weight: Tensor,
     tensors: list[Tensor],
-    window: list[int],
+    geometry: list[int],
     for_input: bool,
 ) -> tuple[Tensor, Tensor]:
     """The rows go by input if the input's gradient is wanted, and otherwise by output."""
     gradient, inputs = to_kernel_layout(gradient), to_kernel_layout(inputs)
-    forward, backward = routes(_window(window), (inputs.shape[2], inputs.shape[3]))
+    forward, backward = routes(_geometry(geometry), (inputs.shape[2], inputs.shape[3]))
     if for_input:
         of_input, route = empty_in_kernel_layout(inputs.shape), backward
         operands = as_operand(gradient), as_operand(of_input), as_operand(inputs)
@@ -110,7 +110,7 @@ def _backward(
 
 def _fake_output(inputs: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     batch, _, height, width = inputs.shape
-    shape = batch, len(weight), *_window(rest[-1]).output_size((height, width))
+    shape = batch, len(weight), *_geometry(rest[-1]).output_size((height, width))
     return inputs.new_empty_strided(shape, kernel_strides(shape))
 
 
@@ -145,7 +145,7 @@ class _Convolution(torch.autograd.Function):
             def dense(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
                 weight, (_, stride, padding, dilation) = (
                     torch.where(index.mask, weight, 0),
-                    index.window,
+                    index.geometry,
                 )
                 return functional.conv2d(
                     inputs.contiguous(),

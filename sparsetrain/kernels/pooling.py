@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from sparsetrain.kernels.compiler import loops, prange, thread_count, threaded
+from sparsetrain.kernels.geometry import Geometry, pixel_tables
 from sparsetrain.kernels.layout import as_array, empty_in_kernel_layout, to_kernel_layout
 from sparsetrain.kernels.stock_gradients import is_ordinary
-from sparsetrain.kernels.windows import Window, pixel_tables
 
 Array = Any
 MOST_TAPS = 256  # The tap that won each maximum is stored in one byte.
@@ -19,10 +19,10 @@ class MaxPool(torch.autograd.Function):
     """Max pooling. As in PyTorch, the first of equal values wins, and NaN wins over all."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, window: Window) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, geometry: Geometry) -> Tensor:
         batch, channels, height, width = ctx.shape = inputs.shape
-        ctx.reads, ctx.feeds = pixel_tables(window, (height, width))
-        outputs = empty_in_kernel_layout((batch, channels, *window.output_size((height, width))))
+        ctx.reads, ctx.feeds = pixel_tables(geometry, (height, width))
+        outputs = empty_in_kernel_layout((batch, channels, *geometry.output_size((height, width))))
         ctx.winners = np.empty((len(ctx.reads), channels * batch), np.uint8)
         thread_count()
         _pool(_by_pixel(inputs), ctx.reads, _by_pixel(outputs), ctx.winners)

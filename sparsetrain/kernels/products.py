@@ -11,12 +11,12 @@ from torch import Tensor
 
 from sparsetrain.kernels import spans
 from sparsetrain.kernels.compiler import prange, thread_count, threaded
+from sparsetrain.kernels.geometry import Route
 from sparsetrain.kernels.kept_values import gathered, scattered
 from sparsetrain.kernels.rows import SparseRows
 from sparsetrain.kernels.simd import floats_at
 from sparsetrain.kernels.sweep import Product, sweep_part, workspace
 from sparsetrain.kernels.tiles import ABSENT, Operand
-from sparsetrain.kernels.windows import Route
 
 Array = Any
 _NO_VALUES = np.empty(0, np.float32)

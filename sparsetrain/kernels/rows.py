@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparsetrain.kernels.windows import Window
+from sparsetrain.kernels.geometry import Geometry
 
 Array = Any
 BAND = 128
@@ -55,14 +55,14 @@ def block_width(kept: int, rows: int, columns: int) -> int:
 
 
 def sparse_rows(
-    entries: Entries, rows: int, channels: int, window: Window, width: int, backward: bool
+    entries: Entries, rows: int, channels: int, geometry: Geometry, width: int, backward: bool
 ) -> SparseRows:
     """Sort the entries into blocks, bands and spans.
 
     `rows` counts the channels that are written and `channels` those that are read. `width` is the
     most columns of a block.
     """
-    taps, block_starts = _blocks(window, channels, width, backward)
+    taps, block_starts = _blocks(geometry, channels, width, backward)
     blocks, bands = len(block_starts) - 1, math.ceil(rows / BAND)
     columns = np.argsort(taps)[entries.taps] * channels + entries.read
     block_of_entry = np.repeat(np.arange(blocks), np.diff(block_starts))[columns]
@@ -93,12 +93,12 @@ def _starts(counts: Array) -> Array:
     return np.concatenate([[0], counts.cumsum()]).astype(np.uint32)
 
 
-def _blocks(window: Window, channels: int, width: int, backward: bool) -> tuple[Array, Array]:
+def _blocks(geometry: Geometry, channels: int, width: int, backward: bool) -> tuple[Array, Array]:
     """Return the order of the taps, and the column at which each block starts.
 
     A block is skipped where all its taps meet padding, so wide layers keep their taps apart.
     """
-    height, across = window.kernel
+    height, across = geometry.kernel
     row, column = np.divmod(np.arange(height * across), across)
     if height * across * channels <= 2 * width:
         keys = [0 * row]
@@ -107,7 +107,7 @@ def _blocks(window: Window, channels: int, width: int, backward: bool) -> tuple[
     if backward:  # Under a stride, an input pixel meets only the taps of one residue.
         keys += [
             tap * d % s
-            for tap, d, s in zip((row, column), window.dilation, window.stride, strict=True)
+            for tap, d, s in zip((row, column), geometry.dilation, geometry.stride, strict=True)
         ]
     group_of_tap = np.unique(np.stack(keys, 1), axis=0, return_inverse=True)[1].reshape(-1)
     starts: list[int] = []

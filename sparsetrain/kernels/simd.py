@@ -45,7 +45,7 @@ def _slice(builder: Any, vector: Any, start: int, count: int) -> Any:
 
 
 def _call(builder: Any, name: str, result: Any, *operands: Any) -> Any:
-    signature = ir.FunctionType(result, [each.type for each in operands])
+    signature = ir.FunctionType(result, [operand.type for operand in operands])
     function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}")
     return builder.call(function, operands)
 
@@ -153,9 +153,11 @@ def partial_dot(_context: Any, first: Any, second: Any) -> Any:
     width = REGISTER_LANES
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        total = builder.fmul(*(_slice(builder, each, 0, width) for each in args))
+        total = builder.fmul(*(_slice(builder, vector, 0, width) for vector in args))
         for start in range(width, first.lanes, width):
-            total = _fma(builder, *(_slice(builder, each, start, width) for each in args), total)
+            total = _fma(
+                builder, *(_slice(builder, vector, start, width) for vector in args), total
+            )
         return total
 
     return _Vector(width)(first, second), emit
@@ -193,7 +195,7 @@ def copy_first(_context: Any, source: Any, target: Any, count: Any) -> Any:
         lanes = ir.Constant(limit.type, list(range(16)))
         wanted = builder.icmp_signed("<", lanes, _shuffle(builder, limit, limit, [0] * 16))
         floats = ir.Constant(ir.VectorType(_FLOAT, 16), None)
-        read, write = (builder.inttoptr(each, floats.type.as_pointer()) for each in args[:2])
+        read, write = (builder.inttoptr(address, floats.type.as_pointer()) for address in args[:2])
         alignment = _INT(FLOAT_BYTES)
         loaded = _call(
             builder, "masked.load.v16f32.p0", floats.type, read, alignment, wanted, floats
@@ -223,7 +225,7 @@ def transpose_square(_context: Any, sources: Any, targets: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         reads, writes = (
-            _rows_at(context, builder, *each) for each in zip(signature.args, args, strict=True)
+            _rows_at(context, builder, *rows) for rows in zip(signature.args, args, strict=True)
         )
         _transposed(builder, reads, writes)
 

@@ -25,10 +25,10 @@ def stock_gradients(
     with torch.enable_grad(), torch.autocast("cpu", enabled=False):
         # Aliases keep the inputs' hooks from firing twice, and inputs that depend on one another
         # from being counted twice.
-        aliases = [None if each is None else each.view_as(each) for each in inputs]
+        aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
         output = function(*aliases)
     wanted = [
-        each for each, need in zip(aliases, needed, strict=False) if need and each is not None
+        alias for alias, need in zip(aliases, needed, strict=False) if need and alias is not None
     ]
     found = iter(torch.autograd.grad(output, wanted, gradient, create_graph=keeps_graph))
     return [next(found) if need else None for need in needed[: len(inputs)]]

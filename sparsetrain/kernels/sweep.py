@@ -6,6 +6,7 @@ import numpy as np
 
 from sparsetrain.kernels import spans
 from sparsetrain.kernels.compiler import allocating, helper, inlined
+from sparsetrain.kernels.geometry import OUTSIDE, Route
 from sparsetrain.kernels.rows import BAND, SparseRows
 from sparsetrain.kernels.simd import CACHE_LINE, FLOAT_BYTES, floats_at, splat, store, zeros
 from sparsetrain.kernels.spans import Panel, Stretch
@@ -19,7 +20,6 @@ from sparsetrain.kernels.tiles import (
     locate,
     move,
 )
-from sparsetrain.kernels.windows import OUTSIDE, Route
 
 Array = Any
 #: A thread works on this many bands at once at most, so that their totals stay in its own cache.
@@ -185,8 +185,8 @@ def _find_runs(
         else:
             start, step = own.sources + slot * RUN_BYTES, RUN_BYTES
             move(own.tile, pieces, source.channel_step, own.blank, start, count, True)
-        for each in range(count):
-            own.runs[np.uint64(slot + each)] = start + each * step
+        for offset in range(count):
+            own.runs[np.uint64(slot + offset)] = start + offset * step
         slot, place, channel, has_pixels = slot + count, place + 1, 0, has_pixels | is_inside
     return has_pixels
 

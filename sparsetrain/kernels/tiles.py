@@ -7,6 +7,7 @@ for each channel, so one product kernel serves every batch size and both layouts
 from typing import Any, NamedTuple
 
 from sparsetrain.kernels.compiler import helper, inlined
+from sparsetrain.kernels.geometry import OUTSIDE, Route
 from sparsetrain.kernels.simd import (
     FLOAT_BYTES,
     REGISTER_LANES,
@@ -16,7 +17,6 @@ from sparsetrain.kernels.simd import (
     transpose_square,
     zeros,
 )
-from sparsetrain.kernels.windows import OUTSIDE, Route
 
 Array = Any
 LANES = 64

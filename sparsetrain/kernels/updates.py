@@ -76,19 +76,19 @@ def update(optimizer: Optimizer, options: Options, weight: Tensor, positions: Ar
 def _addresses(weight: Tensor, *state: Tensor | None) -> tuple[int, ...]:
     """Return the addresses of the weight, its gradient and the state, if all are laid out alike."""
     found = []
-    for each in (weight, weight.grad, *state):
-        if each is None or not is_plain_float(each):
+    for tensor in (weight, weight.grad, *state):
+        if tensor is None or not is_plain_float(tensor):
             return ()
-        if each.shape != weight.shape or each.stride() != weight.stride():
+        if tensor.shape != weight.shape or tensor.stride() != weight.stride():
             return ()
-        found.append(each.data_ptr())
+        found.append(tensor.data_ptr())
     thread_count()
     return tuple(found)
 
 
 def _sgd_factors(options: Options) -> _SgdFactors:
     factors = options["lr"], options["weight_decay"], options["momentum"], 1 - options["dampening"]
-    return _SgdFactors(*(np.float32(float(each)) for each in factors))
+    return _SgdFactors(*(np.float32(float(factor)) for factor in factors))
 
 
 def _adam_factors(options: Options, step: float, decoupled: bool) -> _AdamFactors:

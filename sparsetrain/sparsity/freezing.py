@@ -24,11 +24,17 @@ from sparsetrain.sparsity.layers.sharding import (
     is_sharded,
     reshard,
 )
-from sparsetrain.sparsity.masking.frozen_tensor import FrozenTensor
+from sparsetrain.sparsity.masking.frozen_sets import FrozenTensor
 from sparsetrain.sparsity.masking.interop import refresh_ddp_exclusions, support_averaged_models
 from sparsetrain.sparsity.masking.saving import unwrap_save_pretrained, wrap_save_pretrained
-from sparsetrain.sparsity.stepping import strangers
-from sparsetrain.sparsity.stepping.hooks import Step, StepListener, listen, stop_listening
+from sparsetrain.sparsity.stepping.hooks import (
+    Step,
+    StepListener,
+    listen,
+    stop_listening,
+    stop_watching_optimizers,
+    watch_all_optimizers,
+)
 from sparsetrain.sparsity.stepping.optimizer_state import align_weight_copies, groups_by_parameter
 from sparsetrain.sparsity.stepping.wrappers import Optimizers, as_optimizers, state_holders
 
@@ -84,15 +90,15 @@ class Freezer(StepListener):
         self._removed = False
         optimizers = as_optimizers(optimizer)
         self._reshard()
-        stepped = {parameter for each in optimizers for parameter in groups_by_parameter(each)}
+        stepped = {parameter for inner in optimizers for parameter in groups_by_parameter(inner)}
         if optimizers and stepped.isdisjoint(named_tensors(model).values()):
             raise UsageError("The optimizer holds none of this model's parameters.")
         # Weak references suffice: an optimizer that has been collected can take no more steps.
         self._optimizers = weakref.WeakSet(optimizers)
         self.set(frozen=frozen)
         support_averaged_models()
-        for each in optimizers:
-            listen(each, self)
+        for inner in optimizers:
+            listen(inner, self)
 
     @property
     def frozen(self) -> Masks:
@@ -139,7 +145,7 @@ class Freezer(StepListener):
                 wrap_save_pretrained(self._model)
             else:
                 unwrap_save_pretrained(self._model)
-        strangers.watch(self)
+        watch_all_optimizers(self)
 
     def invert(self) -> None:
         """Swap the frozen and the trained entries of every tensor that has a frozen set."""
@@ -151,11 +157,11 @@ class Freezer(StepListener):
             return
         self.set(frozen={})
         self._removed = True
-        strangers.stop_watching(self)
+        stop_watching_optimizers(self)
         for optimizer in self._optimizers:
             stop_listening(optimizer, self)
 
-    def meet(self, optimizer: Optimizer) -> bool:
+    def on_new_optimizer(self, optimizer: Optimizer) -> bool:
         """Start following an optimizer that steps frozen entries, if we were not given it.
 
         Returns False to be asked again at its next step, which is so while the frozen tensors that
@@ -165,10 +171,10 @@ class Freezer(StepListener):
         ours = [tensor.parameter for tensor in self._followed() if tensor.parameter in held]
         if not any(parameter.requires_grad for parameter in ours):
             return not ours
-        for each in as_optimizers(optimizer):
-            if not any(each in state_holders(known) for known in self._optimizers):
-                self._optimizers.add(each)
-                listen(each, self)
+        for inner in as_optimizers(optimizer):
+            if not any(inner in state_holders(known) for known in self._optimizers):
+                self._optimizers.add(inner)
+                listen(inner, self)
                 warnings.warn(
                     f"{type(optimizer).__name__} was not given to st.freeze, which holds the "
                     "frozen entries in its steps from now on. Pass it, or use a SparsityCallback.",

@@ -56,8 +56,8 @@ class GradientEditor(StepListener):
         self._optimizers = as_optimizers(optimizer)
         if not self._optimizers:
             raise UsageError("edit_grads acts in an optimizer's step, so it needs an optimizer.")
-        for each in self._optimizers:
-            listen(each, self)
+        for inner in self._optimizers:
+            listen(inner, self)
 
     def remove(self) -> None:
         while self._optimizers:

@@ -21,23 +21,23 @@ from sparsetrain.base.torch_internals import (
 )
 from sparsetrain.kernels import costs, updates
 from sparsetrain.kernels.compiler import can_run_kernels
-from sparsetrain.kernels.flow import STOCK_TYPES, Flow, needs_stock_operations
+from sparsetrain.kernels.geometry import Geometry
 from sparsetrain.kernels.index import SparseWeight
 from sparsetrain.kernels.layers import (
     SparseLayer,
+    geometry_of,
     sparse_conv2d,
     sparse_linear,
     suits_kernels,
-    window_of,
 )
+from sparsetrain.kernels.layout_mode import STOCK_TYPES, LayoutMode, needs_stock_operations
 from sparsetrain.kernels.memory import release_spare_memory
-from sparsetrain.kernels.windows import Window
-from sparsetrain.sparsity.layers.table import stock_class_of
+from sparsetrain.sparsity.layers.weight_kinds import stock_class_of
 from sparsetrain.sparsity.masking.baking import ForwardWrapper
 from sparsetrain.sparsity.masking.mask import Mask
 from sparsetrain.sparsity.stepping.hooks import Step
 
-_ONE_TAP = Window()
+_ONE_TAP = Geometry()
 _USUAL_BATCH = 128
 
 
@@ -77,15 +77,15 @@ class MaskedKernel:
     def index(self) -> SparseWeight | None:
         """Return the index of the kept weights, or None if the kernels cannot take the layer."""
         module, weight, mask = self._module, self._stored(), own_buffers(self.mask)["mask"]
-        window = window_of(module) if self._is_convolution else _ONE_TAP
+        geometry = geometry_of(module) if self._is_convolution else _ONE_TAP
         if (
-            window is None
+            geometry is None
             or type(weight) is not nn.Parameter
             or not (weight.is_cpu and mask.is_cpu)
         ):
             return None
         groups = module.groups if self._is_convolution else 1
-        return self._layer.index(weight, mask, self.mask.revision(), window, groups)
+        return self._layer.index(weight, mask, self.mask.revision(), geometry, groups)
 
     def output(self, inputs: Tensor) -> Tensor | None:
         """Run the layer on the sparse kernels, or return None if it should run dense."""
@@ -95,7 +95,7 @@ class MaskedKernel:
             return None
         self._lost_call = None
         # Someone else's mode may be there to change or to count the layer's operation.
-        if not all(isinstance(mode, Flow) for mode in modes):
+        if not all(isinstance(mode, LayoutMode) for mode in modes):
             return None
         training, capture = torch.is_grad_enabled(), self.mask.capture
         output = None
@@ -108,13 +108,13 @@ class MaskedKernel:
             self._trains_sparse = output is not None
         return output
 
-    def _if_it_wins(self, inputs: Tensor, flow: Flow | None) -> Tensor | None:
+    def _if_it_wins(self, inputs: Tensor, mode: LayoutMode | None) -> Tensor | None:
         index, bias = None if self.mask.editing else self.index(), self._module.bias
         if index is None or not suits_kernels(inputs, bias, index):
             return None
         run, weight = sparse_conv2d if self._is_convolution else sparse_linear, self._stored()
-        output = run(inputs, weight, bias, index, self.mask.can_hand_out(weight), flow)
-        if output is None and flow is None:
+        output = run(inputs, weight, bias, index, self.mask.can_hand_out(weight), mode)
+        if output is None and mode is None:
             self._lost_call = self._call(inputs)
         return output
 
@@ -148,7 +148,7 @@ def enable(model: nn.Module, masked: Iterable[tuple[Any, Mask]]) -> None:
         if stock is nn.Conv2d:
             convolutions.append(kernel)
     if convolutions and not isinstance(vars(model).get("forward"), ForwardWrapper):
-        model.forward = _FlowingForward(model, convolutions)
+        model.forward = _ForwardInLayoutMode(model, convolutions)
 
 
 def _forward_of(stock: type[nn.Module]) -> Any:
@@ -167,52 +167,54 @@ def _forward_of(stock: type[nn.Module]) -> Any:
     return forward
 
 
-class _FlowingForward(ForwardWrapper):
-    """The model's forward pass inside a Flow."""
+class _ForwardInLayoutMode(ForwardWrapper):
+    """The model's forward pass inside a LayoutMode."""
 
     def __init__(self, model: nn.Module, convolutions: list[MaskedKernel]) -> None:
         super().__init__(model)
         functools.update_wrapper(self, model.forward, updated=())
         self.convolutions = convolutions
         self._idle_call: Hashable = None
-        """The signature of the latest call if a Flow gained nothing, so that the next skips it."""
+        """The signature of the latest call if the mode gained nothing, so the next skips it."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or function_modes() or needs_stock_operations():
             return self.inner(*args, **kwargs)
         given = (*args, *kwargs.values())
-        tensors = [each for each in given if type(each) is Tensor and not each.is_nested]
+        tensors = [value for value in given if type(value) is Tensor and not value.is_nested]
         call = self._call(tensors)
         if call == self._idle_call or not (share := self._share_that_may_win(tensors)):
             self._idle_call = call
             return self.inner(*args, **kwargs)
-        with Flow(share) as flow:
+        with LayoutMode(share) as mode:
             output = self.inner(*args, **kwargs)
-        self._idle_call = call if flow.is_idle else None
-        if not flow.ledger.is_empty():
-            for leaf in leaves_of(output):  # One may be an alias that the Flow has never seen.
-                flow.ledger.settle(leaf)
+        self._idle_call = call if mode.is_idle else None
+        if not mode.tracker.is_empty():
+            for leaf in leaves_of(output):  # One may be an alias that the mode has never seen.
+                mode.tracker.settle(leaf)
         return output
 
     def _call(self, tensors: list[Tensor]) -> Hashable:
         """Sum up what decides whether any convolution runs faster on the sparse kernels."""
         return (
-            tuple((each.shape, each.dtype, each.is_cpu) for each in tensors),
+            tuple((tensor.shape, tensor.dtype, tensor.is_cpu) for tensor in tensors),
             tuple(kernel.mask.revision() for kernel in self.convolutions),
             torch.is_grad_enabled(),
             self.model.training,
         )
 
     def _share_that_may_win(self, tensors: list[Tensor]) -> float:
-        """Return the share of convolutions that may run sparse, or 0 if no Flow can be used."""
-        batch = next((len(each) for each in tensors if each.dim() == 4 and len(each)), _USUAL_BATCH)
+        """Return the share of convolutions that may run sparse, or 0 without a LayoutMode."""
+        batch = next(
+            (len(tensor) for tensor in tensors if tensor.dim() == 4 and len(tensor)), _USUAL_BATCH
+        )
         indices = (kernel.index() for kernel in self.convolutions)
         winners = sum(index is not None and costs.may_win(index, batch) for index in indices)
         if not winners or _has_opaque_part(self.model):
             return 0
         return winners / len(self.convolutions)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_FlowingForward":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_ForwardInLayoutMode":
         """A copy of the model has no kernels, so its wrapper only passes calls on."""
         replica = copy.copy(self)
         replica.model, replica.own_forward = copy.deepcopy((self.model, self.own_forward), memo)
@@ -222,9 +224,9 @@ class _FlowingForward(ForwardWrapper):
 
 
 def _has_opaque_part(module: nn.Module) -> bool:
-    """Whether a submodule rules out a Flow.
+    """Whether a submodule rules out a LayoutMode.
 
-    A Flow cannot see into compiled code, and PyTorch's encoder takes another path under one.
+    A LayoutMode cannot see into compiled code, and PyTorch's encoder takes another path under one.
     """
     return any(
         child is not None

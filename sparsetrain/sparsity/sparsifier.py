@@ -13,11 +13,10 @@ from sparsetrain.base import ranks
 from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.calibration.passes import Calibration
-from sparsetrain.sparsity.engine.attachment import Framework
 from sparsetrain.sparsity.engine.first_masks import set_up
 from sparsetrain.sparsity.engine.mask_engine import MaskEngine
-from sparsetrain.sparsity.engine.mask_updates import MaskUpdate
-from sparsetrain.sparsity.engine.options import Options
+from sparsetrain.sparsity.engine.options import Framework, Options
+from sparsetrain.sparsity.engine.scheduling import MaskUpdate
 from sparsetrain.sparsity.inspection.layer_report import Report
 from sparsetrain.sparsity.layers.names import Masks
 from sparsetrain.sparsity.layers.targets import Globs

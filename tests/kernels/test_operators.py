@@ -6,11 +6,11 @@ from hypothesis import assume, given, settings, strategies
 from torch.nn import functional
 
 from sparsetrain.kernels import operators
-from sparsetrain.kernels.flow import Flow
+from sparsetrain.kernels.geometry import Geometry
 from sparsetrain.kernels.index import SparseWeight
 from sparsetrain.kernels.layout import in_kernel_layout, to_kernel_layout, to_stock_layout
+from sparsetrain.kernels.layout_mode import LayoutMode
 from sparsetrain.kernels.linear import linear
-from sparsetrain.kernels.windows import Window
 from tests.support.comparisons import same_bits
 
 BATCHES = strategies.sampled_from([1, 2, 7, 16, 23, 64, 87, 130])
@@ -75,25 +75,25 @@ def random_weight(shape, density, has_bias):
         pairs(1, 6), strategies.sampled_from([(100, 3), (2, 100), (290, 2), (2, 290)])
     ),
     groups=strategies.integers(1, 3),
-    window=strategies.builds(Window, pairs(1, 3), pairs(1, 3), pairs(0, 3), pairs(1, 2)),
+    geometry=strategies.builds(Geometry, pairs(1, 3), pairs(1, 3), pairs(0, 3), pairs(1, 2)),
     density=DENSITIES,
     flags=strategies.tuples(strategies.booleans(), strategies.booleans(), strategies.booleans()),
     layouts=strategies.tuples(LAYOUTS, LAYOUTS),
     threads=THREADS,
 )
-def test_convolution(batch, size, channels, groups, window, density, flags, layouts, threads):
-    assume(min(window.output_size(size)) > 0)
+def test_convolution(batch, size, channels, groups, geometry, density, flags, layouts, threads):
+    assume(min(geometry.output_size(size)) > 0)
     torch.manual_seed(0)
     torch.set_num_threads(threads)
     has_bias, for_input, channels_last = flags
     weight, bias, mask = random_weight(
-        (channels[1] * groups, channels[0], *window.kernel), density, has_bias
+        (channels[1] * groups, channels[0], *geometry.kernel), density, has_bias
     )
     weight = laid_out(weight, "channels_last") if channels_last else weight
     inputs = laid_out(torch.randn(batch, channels[0] * groups, *size), layouts[0]).requires_grad_(
         for_input
     )
-    index = SparseWeight(mask, weight, window, groups)
+    index = SparseWeight(mask, weight, geometry, groups)
 
     def sparse():
         tensors = (inputs, weight, bias)
@@ -101,7 +101,7 @@ def test_convolution(batch, size, channels, groups, window, density, flags, layo
 
     def dense(inputs, weight, bias):
         return functional.conv2d(
-            inputs.contiguous(), (weight * mask).contiguous(), bias, *window[1:], groups
+            inputs.contiguous(), (weight * mask).contiguous(), bias, *geometry[1:], groups
         )
 
     expected = results(dense, (inputs, weight, bias), torch.float64)
@@ -131,7 +131,7 @@ def test_linear(leading, features, density, flags, threads):
         weight, mask = weight.detach().t().contiguous(), mask.t().contiguous()
     inputs = laid_out(torch.randn(*leading, features[1]), "sliced" if sliced else "contiguous")
     tensors = inputs.requires_grad_(for_input), weight.requires_grad_(for_weight), bias
-    index = SparseWeight(mask, weight, Window(), is_transposed=transposed)
+    index = SparseWeight(mask, weight, Geometry(), is_transposed=transposed)
 
     def dense(inputs, weight, bias):
         return functional.linear(inputs, (weight * mask).t() if transposed else weight * mask, bias)
@@ -160,8 +160,8 @@ def test_layout_changes_keep_every_value(batch, channels, size, layout, channels
 
 def in_flow(function):
     def flowing(inputs, *rest):
-        with Flow() as flow:
-            return function(flow.ledger.adopt(inputs.clone(), channels_last=False), *rest)
+        with LayoutMode() as mode:
+            return function(mode.tracker.adopt(inputs.clone(), channels_last=False), *rest)
 
     return flowing
 
@@ -220,7 +220,7 @@ def test_nan_passes_through_pooling_and_batch_norm():
 
 def test_the_operators_pass_torchs_own_checks():
     weight, bias, mask = random_weight((5, 3, 3, 3), 0.4, True)
-    index, inputs = SparseWeight(mask, weight, Window((3, 3))), torch.randn(4, 3, 5, 6)
+    index, inputs = SparseWeight(mask, weight, Geometry((3, 3))), torch.randn(4, 3, 5, 6)
     weight, gradient = weight.detach(), torch.randn(4, 5, 3, 4)
     calls = {
         torch.ops.sparsetrain.conv2d: (

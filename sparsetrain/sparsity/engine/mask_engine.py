@@ -15,14 +15,17 @@ from sparsetrain.base import ranks
 from sparsetrain.base.torch_internals import fused_gradient_scale
 from sparsetrain.errors import UsageError
 from sparsetrain.records import migrations
-from sparsetrain.sparsity.engine import packed_state
-from sparsetrain.sparsity.engine.attachment import Attachment, Framework, checked_attachment
+from sparsetrain.sparsity.engine import added_parameters, packed_state
 from sparsetrain.sparsity.engine.first_masks import Setup, check_works_on_shards
-from sparsetrain.sparsity.engine.following import Following
+from sparsetrain.sparsity.engine.followed_optimizers import (
+    Attachment,
+    FollowedOptimizers,
+    checked_attachment,
+)
 from sparsetrain.sparsity.engine.mask_set import MaskSet
-from sparsetrain.sparsity.engine.mask_updates import MaskUpdate
-from sparsetrain.sparsity.engine.options import Options
-from sparsetrain.sparsity.engine.scheduling import Scheduling
+from sparsetrain.sparsity.engine.options import Framework, Options
+from sparsetrain.sparsity.engine.packed_state import PackedState, StateDictHooks
+from sparsetrain.sparsity.engine.scheduling import MaskUpdate, Scheduling
 from sparsetrain.sparsity.inspection.layer_report import Report
 from sparsetrain.sparsity.layers.names import named_tensors, wrappers
 from sparsetrain.sparsity.layers.sharding import check_parallelism, reshard
@@ -31,14 +34,13 @@ from sparsetrain.sparsity.masking.baking import restore_forward
 from sparsetrain.sparsity.masking.masked_tensor import MaskedTensor
 from sparsetrain.sparsity.masking.saving import unwrap_save_pretrained, wrap_save_pretrained
 from sparsetrain.sparsity.parts.method import Method
-from sparsetrain.sparsity.stepping import (
-    added_parameters,
-    carried_state,
-    optimizer_state,
-    strangers,
+from sparsetrain.sparsity.stepping import optimizer_state
+from sparsetrain.sparsity.stepping.hooks import (
+    Step,
+    StepListener,
+    stop_watching_optimizers,
+    watch_all_optimizers,
 )
-from sparsetrain.sparsity.stepping.carried_state import Carried, Carrier
-from sparsetrain.sparsity.stepping.hooks import Step, StepListener
 from sparsetrain.sparsity.stepping.optimizer_state import groups_by_parameter
 from sparsetrain.sparsity.stepping.wrappers import Optimizers, as_optimizers, scaler_around
 
@@ -59,16 +61,16 @@ class MaskEngine(StepListener):
     ) -> None:
         self._model, self._method, self._options = model, method, options
         self._root = setup.network.model
-        self._following = Following(self, lambda: named_tensors(model))
+        self._followed = FollowedOptimizers(self, lambda: named_tensors(model))
         self._checked_attachment = partial(
-            checked_attachment, self._root, method, setup.network.timeline, self._following
+            checked_attachment, self._root, method, setup.network.timeline, self._followed
         )
         self._removed, self._is_first_step = False, True
         #: The optimizers that have yet to step before the present step counts.
         self._waiting: set[Optimizer] = set()
         #: How many parameter groups we added that the optimizer's state dict must not show.
         self._hidden_groups = 0
-        self._penalties = [each for each in setup.schedulers if each.edits_gradients]
+        self._penalties = [scheduler for scheduler in setup.schedulers if scheduler.edits_gradients]
         self._step_factors = setup.step_factors
         added = {
             setup.slots[name].parameter: parameters
@@ -91,13 +93,13 @@ class MaskEngine(StepListener):
         for parameter in self._stopped:
             parameter.requires_grad_(False).grad = None
         self.mask_set = MaskSet(
-            setup, self, self._following.homes, saves_plain=framework is not None
+            setup, self, self._followed.optimizer_groups, saves_plain=framework is not None
         )
         self.scheduling = Scheduling(self.mask_set, setup)
         self.mask_set.remembers_loads = method.updates_masks or bool(attachment.optimizers)
         # If the optimizer has loaded a checkpoint's masks, the first masks are skipped. They would
         # zero weights that the checkpoint keeps.
-        saved = attachment.waiting
+        saved = attachment.loaded_state
         if saved is None or not packed_state.record_of(saved)["has_masks"]:
             for name, values in setup.redrawn.items():
                 setup.slots[name].parameter.copy_(values)
@@ -165,11 +167,11 @@ class MaskEngine(StepListener):
         reshard(self._root)
         for tensor in self.tensors.values():
             tensor.check_removable()
-        added = [parameter for each in self.mask_set.added().values() for parameter in each]
-        for optimizer in self._following.optimizers:
+        added = [parameter for own in self.mask_set.added().values() for parameter in own]
+        for optimizer in self._followed.optimizers:
             added_parameters.withdraw(optimizer, added)
-        self._following.stop()
-        strangers.stop_watching(self)
+        self._followed.stop()
+        stop_watching_optimizers(self)
         self.mask_set.remove()
         for parameter in self._stopped:
             parameter.requires_grad_(True)
@@ -211,28 +213,30 @@ class MaskEngine(StepListener):
             for capture, total in zip(self.mask_set.captures, totals, strict=True):
                 capture.total = total
 
-    def meet(self, optimizer: Optimizer) -> bool:
+    def on_new_optimizer(self, optimizer: Optimizer) -> bool:
         """Start following an optimizer that steps masked weights, if we were not given it.
 
         It drives the schedule if no other optimizer does, and otherwise only keeps the masks.
         Returns False to be asked again at its next step, which is so while the tensors of ours that
         it holds need no gradient.
         """
-        if self._following.knows(optimizer):
+        if self._followed.knows(optimizer):
             return True
         held = groups_by_parameter(optimizer)
         ours = [tensor.parameter for tensor in self.tensors.values() if tensor.parameter in held]
-        is_idle = self._method.updates_masks and not self._following.optimizers
+        is_idle = self._method.updates_masks and not self._followed.optimizers
         if (
             is_idle
         ):  # The schedule should run even if only unmasked parameters, like adapters, learn.
             ours = [parameter for parameter in self._root.parameters() if parameter in held]
         if not any(parameter.requires_grad for parameter in ours):
             return not ours
-        hooked = [each for each in as_optimizers(optimizer) if not self._following.knows(each)]
+        hooked = [inner for inner in as_optimizers(optimizer) if not self._followed.knows(inner)]
         name = type(optimizer).__name__
         remedy = "Pass it to st.sparsify or sparsifier.attach, or use a SparsityCallback."
-        saved = (carried_state.waiting_in(each, self._following.label_in(each)) for each in hooked)
+        saved = (
+            packed_state.loaded_into(inner, self._followed.label_in(inner)) for inner in hooked
+        )
         if is_idle and any(state is not None for state in saved):
             raise UsageError(f"{name} resumes a run, but was not followed when it loaded. {remedy}")
         if hooked and is_idle:
@@ -241,8 +245,8 @@ class MaskEngine(StepListener):
             warnings.warn(f"{message} {remedy}", stacklevel=2)
         elif hooked:
             with self.in_use():
-                for guest in hooked:
-                    self._following.admit(guest)
+                for inner in hooked:
+                    self._followed.follow_uncounted(inner)
                 self.mask_set.reset_pruned_state()
             warnings.warn(
                 f"{name} steps masked weights, but was not given to the Sparsifier. The masks "
@@ -310,13 +314,13 @@ class MaskEngine(StepListener):
             with ranks.using(self._options.process_group), torch.no_grad():
                 update = self.scheduling.run(1.0 if scaler is None else scaler.get_scale())
             if update is not None and self._method.restart_momentum and update.result().grown:
-                for optimizer in self._following.optimizers:
+                for optimizer in self._followed.optimizers:
                     optimizer_state.clear_momentum(optimizer)
         self._start_waiting()
 
     def _start_waiting(self) -> None:
         """Start the next step. It counts once every optimizer of the clock has stepped."""
-        self._waiting = set(self._following.clock)
+        self._waiting = set(self._followed.clock)
         self.scheduling.arm()
 
     def _follow_placement(self) -> None:
@@ -335,24 +339,24 @@ class MaskEngine(StepListener):
         added_parameters.add_groups(
             groups, optimizers, framework.lr_schedulers if framework else ()
         )
-        if optimizers != self._following.optimizers:
+        if optimizers != self._followed.optimizers:
             # On a resume, a framework loads the optimizer before we have added our groups. So the
             # state that it saves must not list them.
             hidden = [g for g in groups if framework and g.optimizer is attachment.clock[0]]
             self._hidden_groups = len(hidden)
-        carrier = Carrier(
-            attachment.label, self._carried, self._fits, self._load_carried, self._hidden_groups
+        hooks = StateDictHooks(
+            attachment.label, self._packed, self._fits, self._load_packed, self._hidden_groups
         )
-        self._following.start(optimizers, attachment.clock, carrier)
+        self._followed.start(optimizers, attachment.clock, hooks)
         self.mask_set.remembers_loads |= bool(optimizers)
-        if attachment.waiting is not None:
-            carrier.restore(attachment.clock[0], attachment.waiting)
+        if attachment.loaded_state is not None:
+            hooks.restore(attachment.clock[0], attachment.loaded_state)
         if attachment.clock:
-            carried_state.discard_waiting(attachment.clock[0], attachment.label)
+            packed_state.discard_loaded(attachment.clock[0], attachment.label)
         self.mask_set.reset_pruned_state()
         self._is_first_step = True
         self._start_waiting()
-        strangers.watch(self)
+        watch_all_optimizers(self)
 
     def _record(self) -> dict[str, Any]:
         return {
@@ -361,7 +365,7 @@ class MaskEngine(StepListener):
             **self.scheduling.record(),
         }
 
-    def _carried(self) -> Carried:
+    def _packed(self) -> PackedState:
         """Pack the state that travels in the optimizer's state dict.
 
         It includes the masks if the model is saved without them, as `save_pretrained` saves it.
@@ -372,18 +376,18 @@ class MaskEngine(StepListener):
             "has_masks": has_masks,
         }
         sections = {
-            f"scheduler {n}": each for n, each in enumerate(self.scheduling.scheduler_states())
+            f"scheduler {n}": state for n, state in enumerate(self.scheduling.scheduler_states())
         }
         if has_masks:
             sections |= self.mask_set.hidden_from_plain_state()
         return packed_state.pack(record, sections)
 
-    def _fits(self, carried: Carried) -> bool:
+    def _fits(self, packed: PackedState) -> bool:
         masked = {name: tensor.parameter for name, tensor in self.tensors.items()}
-        return packed_state.is_to_be_loaded(carried, self._method, masked)
+        return packed_state.is_to_be_loaded(packed, self._method, masked)
 
-    def _load_carried(self, carried: Carried) -> None:
-        record, section = packed_state.record_of(carried), partial(packed_state.section_of, carried)
+    def _load_packed(self, packed: PackedState) -> None:
+        record, section = packed_state.record_of(packed), partial(packed_state.section_of, packed)
         count = len(self.scheduling.scheduler_states())
         with self.in_use():
             self.scheduling.load(record, [section(f"scheduler {n}") for n in range(count)])

@@ -24,7 +24,7 @@ from sparsetrain.sparsity.layers.names import (
 )
 from sparsetrain.sparsity.layers.sharding import count_kept, is_sharded
 from sparsetrain.sparsity.masking.mask import Mask, mask_of
-from sparsetrain.sparsity.masking.masked_tensor import Homes, MaskedTensor
+from sparsetrain.sparsity.masking.masked_tensor import MaskedTensor, OptimizerGroups
 from sparsetrain.sparsity.masking.zeroing import has_hooks, watch_forward_passes, zero_together
 
 
@@ -37,12 +37,16 @@ class MaskSet:
     """
 
     def __init__(
-        self, setup: Setup, engine: object, homes: Callable[[], Homes], saves_plain: bool
+        self,
+        setup: Setup,
+        engine: object,
+        optimizer_groups: Callable[[], OptimizerGroups],
+        saves_plain: bool,
     ) -> None:
         # The model refers to this set through its masks. This reference then keeps the engine and
         # its schedule alive, even if the user drops the Sparsifier.
         self._engine = engine
-        self._model, self._homes = setup.network.model, homes
+        self._model, self._optimizer_groups = setup.network.model, optimizer_groups
         self._followers, self._layouts = setup.followers, setup.network.layouts
         self._aliases = aliases_of(setup.slots)
         self.saves_plain = saves_plain
@@ -129,13 +133,13 @@ class MaskSet:
         """
         masks = follower_masks(masks, self._followers, self._layouts) | masks
         self.writes += 1
-        homes = self._homes()
+        optimizer_groups = self._optimizer_groups()
         for batch in in_batches({name: masks[name]} for name in sorted(masks)):
             if not agreed:
                 sent = [name for name, mask in batch.items() if not is_sharded(mask)]
                 batch |= zip(sent, ranks.tensors_from_main([batch[n] for n in sent]), strict=True)
             for name, mask in batch.items():
-                self.tensors[name].write(mask, homes)
+                self.tensors[name].write(mask, optimizer_groups)
 
     def restore(self, masks: Masks, latent: Mapping[str, Tensor] | None = None) -> None:
         """Take saved masks, and leave the optimizer's state alone, which is saved beside them."""
@@ -188,7 +192,7 @@ class MaskSet:
             mask.refresh(tensor.parameter.detach())
 
     def reset_pruned_state(self) -> None:
-        for optimizer, groups in self._homes():
+        for optimizer, groups in self._optimizer_groups():
             for tensor in self.tensors.values():
                 tensor.reset_pruned_state(optimizer, groups)
 

@@ -1,5 +1,6 @@
-"""The keyword arguments of `sparsify`, which the framework callbacks take too."""
+"""The keyword arguments of `sparsify`, and what a framework's callback adds to them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,3 +40,11 @@ class Options:
                 raise UsageError(
                     f"{name} must be a whole number of at least {least}, not {count!r}."
                 )
+
+
+@dataclass(frozen=True)
+class Framework:
+    """What a callback knows of the framework that it runs in."""
+
+    lr_schedulers: Sequence[Any]
+    is_resuming: bool

@@ -1,27 +1,36 @@
-"""The form in which a Sparsifier's state travels inside its optimizer's state dict.
+"""Saving a Sparsifier's state inside its optimizer's, which every framework saves and restores.
 
-It is one flat mapping. A JSON string, the record, holds all that is no tensor, and each tensor is
-under the key `section|name`. The structure must not vary, since `torch.distributed.checkpoint`
-loads only into a state of the same structure.
+It is stored as an option of the first parameter group. Unlike a key at the top, that survives
+`torch.distributed.checkpoint`, and stays in an optimizer that loads it before it is followed.
+
+The packed state is one flat mapping. A JSON string, the record, holds all that is no tensor, and
+each tensor is under the key `section|name`. The structure must not vary, since
+`torch.distributed.checkpoint` loads only into a state of the same structure.
 """
 
+import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.network import shapes_of
-from sparsetrain.sparsity.stepping.carried_state import KEY, Carried
+from sparsetrain.sparsity.stepping.wrappers import savers
 
 STATE_FORMAT = 1
+KEY = "sparsetrain"
+PackedState = dict[str, Any]
 _RECORD = "record"
 _SEPARATOR = "|"
 
 
-def pack(record: Mapping[str, Any], sections: Mapping[str, Mapping[str, Tensor]]) -> Carried:
+def pack(record: Mapping[str, Any], sections: Mapping[str, Mapping[str, Tensor]]) -> PackedState:
     tensors = {
         f"{section}{_SEPARATOR}{name}": tensor
         for section, held in sections.items()
@@ -30,13 +39,15 @@ def pack(record: Mapping[str, Any], sections: Mapping[str, Mapping[str, Tensor]]
     return {_RECORD: json.dumps(record), **tensors}
 
 
-def record_of(carried: Carried) -> dict[str, Any]:
-    return dict(json.loads(carried[_RECORD]))
+def record_of(packed: PackedState) -> dict[str, Any]:
+    return dict(json.loads(packed[_RECORD]))
 
 
-def section_of(carried: Carried, section: str) -> dict[str, Tensor]:
+def section_of(packed: PackedState, section: str) -> dict[str, Tensor]:
     start = section + _SEPARATOR
-    return {key.removeprefix(start): each for key, each in carried.items() if key.startswith(start)}
+    return {
+        key.removeprefix(start): value for key, value in packed.items() if key.startswith(start)
+    }
 
 
 def check_format(state: Mapping[str, Any]) -> None:
@@ -56,17 +67,17 @@ def check_method(state: Mapping[str, Any], method: Method, remedy: str = "") -> 
         )
 
 
-def is_to_be_loaded(carried: Carried, method: Method, masked: Mapping[str, Tensor]) -> bool:
+def is_to_be_loaded(packed: PackedState, method: Method, masked: Mapping[str, Tensor]) -> bool:
     """Decide whether to load or to ignore the Sparsifier's state that an optimizer carries.
 
     State from the same method is loaded. State from another is ignored, so that one optimizer can
     go from method to method. It is refused where ignoring it would lose saved masks, or restart a
     schedule in the middle of a run.
     """
-    record = record_of(carried)
+    record = record_of(packed)
     check_format(record)
     if record["method"] == method.description():
-        masks = section_of(carried, "masks")
+        masks = section_of(packed, "masks")
         if record["has_masks"] and shapes_of(masks) != shapes_of(masked):
             differing = shapes_of(masks).items() ^ shapes_of(masked).items()
             raise UsageError(f"The saved masks are for other tensors: see {min(differing)[0]!r}.")
@@ -75,3 +86,88 @@ def is_to_be_loaded(carried: Carried, method: Method, masked: Mapping[str, Tenso
         remedy = f"To keep only the optimizer's own state, delete {KEY!r} from its first group."
         check_method(record, method, remedy)
     return False
+
+
+@dataclass
+class StateDictHooks:
+    """The state dict hooks that save and load one Sparsifier's state with an optimizer's."""
+
+    label: str
+    """Tells apart the Sparsifiers that share an optimizer."""
+    save: Callable[[], PackedState]
+    fits: Callable[[PackedState], bool]
+    """Says whether to load a saved state or to ignore it, and raises for one that is refused."""
+    load: Callable[[PackedState], None]
+    hidden_groups: int = 0
+    """How many of the last parameter groups we added, and save inside our own state.
+
+    A framework can then load the optimizer before those groups exist.
+    """
+    _loading: list[PackedState] = field(default_factory=list)
+
+    def hook(self, optimizer: Optimizer) -> list[RemovableHandle]:
+        return [
+            handle
+            for saver in savers(optimizer)
+            for handle in (
+                saver.register_state_dict_post_hook(self._pack),
+                saver.register_load_state_dict_pre_hook(self._unpack),
+                saver.register_load_state_dict_post_hook(self._finish_loading),
+            )
+        ]
+
+    def _pack(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        groups = state["param_groups"]
+        packed = self.save()
+        for number in reversed(range(self.hidden_groups)):
+            group = groups.pop()
+            packed[f"group {number} lr"] = group["lr"]
+            for place, index in enumerate(group["params"]):
+                own = state["state"].pop(index, {})
+                packed |= {f"group {number} {place} {key}": value for key, value in own.items()}
+        groups[0][KEY] = {**groups[0].get(KEY, {}), self.label: packed}
+
+    def _unpack(self, optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+        first, *others = state["param_groups"]
+        packed = dict(first.get(KEY, {}))
+        ours = packed.pop(self.label, None)
+        self._loading[:] = [ours] if ours is not None and self.fits(ours) else []
+        first = {key: value for key, value in first.items() if key != KEY}
+        if packed:
+            first[KEY] = packed
+        # The indices of the hidden groups need only be unused, since their state is carried.
+        for number, group in enumerate(self._hidden_in(optimizer)):
+            others.append({**group, "params": [(number, n) for n in range(len(group["params"]))]})
+        return {**state, "param_groups": [first, *others]}
+
+    def _finish_loading(self, optimizer: Optimizer) -> None:
+        if self._loading:
+            self.restore(optimizer, self._loading.pop())
+
+    def restore(self, optimizer: Optimizer, packed: PackedState) -> None:
+        for number, group in enumerate(self._hidden_in(optimizer)):
+            group["lr"] = packed.get(f"group {number} lr", group["lr"])
+            for place, parameter in enumerate(group["params"]):
+                start = f"group {number} {place} "
+                own = {k.removeprefix(start): v for k, v in packed.items() if k.startswith(start)}
+                optimizer.state[parameter] = {
+                    # Scalars such as the step count stay on their device, as in PyTorch's own load.
+                    key: value.to(parameter.device) if getattr(value, "ndim", 0) else value
+                    for key, value in copy.deepcopy(own).items()
+                }
+        self.load(packed)
+
+    def _hidden_in(self, optimizer: Optimizer) -> list[dict[str, Any]]:
+        return optimizer.param_groups[len(optimizer.param_groups) - self.hidden_groups :]
+
+
+def loaded_into(optimizer: Optimizer, label: str) -> PackedState | None:
+    """Return the Sparsifier's state that the optimizer loaded before it was followed, if any."""
+    packed: PackedState | None = optimizer.param_groups[0].get(KEY, {}).get(label)
+    return packed
+
+
+def discard_loaded(optimizer: Optimizer, label: str) -> None:
+    group = optimizer.param_groups[0]
+    if rest := {key: state for key, state in group.pop(KEY, {}).items() if key != label}:
+        group[KEY] = rest

@@ -2,25 +2,59 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 
 from sparsetrain.errors import UsageError
-from sparsetrain.sparsity.engine.first_masks import Setup
+from sparsetrain.sparsity.engine.first_masks import Setup, warn_of_empty_layers
 from sparsetrain.sparsity.engine.mask_set import MaskSet
-from sparsetrain.sparsity.engine.mask_updates import MaskUpdate, Tally
 from sparsetrain.sparsity.layers import batched
+from sparsetrain.sparsity.layers.deferred_reads import DeferredReads, read_later
 from sparsetrain.sparsity.layers.names import Masks
-from sparsetrain.sparsity.layers.questions import Questions
-from sparsetrain.sparsity.masking.dense_gradients import take_dense_gradients
+from sparsetrain.sparsity.masking.masked_tensor import take_dense_gradients
 from sparsetrain.sparsity.parts.network import Network, gathering
 from sparsetrain.sparsity.parts.running import new_masks, view_for
 
 #: Checks that were put off are read once this many wait. An update adds about two, so a diverged
 #: run is noticed within a hundred updates.
-_MOST_OPEN_QUESTIONS = 200
+_MOST_PENDING_READS = 200
+
+
+@dataclass(frozen=True)
+class MaskUpdate:
+    """How much one update changed the masks."""
+
+    step: int
+    pruned: int
+    grown: int
+
+
+class UpdateCounts:
+    """A `MaskUpdate` whose counts may still be on the accelerator."""
+
+    def __init__(self, reads: DeferredReads, step: int, pruned: int = 0, grown: int = 0) -> None:
+        self._reads, self.step, self._pruned, self._grown = reads, step, pruned, grown
+
+    def count(self, before: Masks, after: Masks) -> None:
+        """Add the differences between two sets of masks, and warn of layers that were emptied."""
+        names = list(before)
+        old, new = [before[name] for name in names], [after[name] for name in names]
+
+        def read(counts: list[int]) -> None:
+            size = len(names)
+            was_kept, is_kept, stayed = counts[:size], counts[size : 2 * size], counts[2 * size :]
+            self._pruned += sum(was_kept) - sum(stayed)
+            self._grown += sum(is_kept) - sum(stayed)
+            layers = zip(names, was_kept, is_kept, strict=True)
+            warn_of_empty_layers([name for name, earlier, now in layers if earlier and not now])
+
+        read_later(batched.kept_counts([*old, *new, *batched.intersections(old, new)]), read)
+
+    def result(self) -> MaskUpdate:
+        self._reads.flush()
+        return MaskUpdate(self.step, self._pruned, self._grown)
 
 
 class Scheduling:
@@ -30,8 +64,8 @@ class Scheduling:
         self._masks, self.schedulers = masks, setup.schedulers
         self._base = replace(setup.network, weights={}, masks={}, calibration=None)
         self.step = 0
-        self.latest: Tally | None = None
-        self._questions = Questions()
+        self.latest: UpdateCounts | None = None
+        self._reads = DeferredReads()
         self.armed = False
         """Whether the next step captures the dense gradient."""
         #: The step of an update that is due but not yet made, as when it waits for a gradient.
@@ -65,7 +99,7 @@ class Scheduling:
             initial.copy_(states[-1][name])
         self.step, self._postponed = record["step"], record["postponed"]
         update = record["last_update"]
-        self.latest = Tally(self._questions, **update) if update else None
+        self.latest = UpdateCounts(self._reads, **update) if update else None
         self._base = replace(self._base, seed=record["seed"])
 
     def arm(self) -> None:
@@ -86,7 +120,7 @@ class Scheduling:
             self._postponed = self.step
         return self.armed or self._postponed is not None
 
-    def run(self, loss_scale: float) -> Tally | None:
+    def run(self, loss_scale: float) -> UpdateCounts | None:
         """Show the schedulers this step's dense gradient, and make the update if one is due."""
         gradients = take_dense_gradients(self._masks.targets, loss_scale) if self.armed else {}
         if self.armed and not gradients and self._postponed is not None:
@@ -104,19 +138,19 @@ class Scheduling:
             )
             return None
         self._postponed = None
-        with self._questions.collecting():
+        with self._reads.collecting():
             self.latest = self._update(due, gradients)
-        self._answer_if_needed()
+        self._flush_if_needed()
         return self.latest
 
-    def _answer_if_needed(self) -> None:
+    def _flush_if_needed(self) -> None:
         """Run the checks that were put off, such as for finite scores, unless they can wait.
 
         They can wait where pruned weights keep their values, since a bad mask destroys nothing
         there. Such methods may update at every step, and must not stall the accelerator each time.
         """
-        if not self._masks.latent or len(self._questions.open) >= _MOST_OPEN_QUESTIONS:
-            self._questions.answer()
+        if not self._masks.latent or len(self._reads.pending) >= _MOST_PENDING_READS:
+            self._reads.flush()
 
     def _wait_for_gradients(self) -> None:
         """Warn that an update must wait for a dense gradient, or raise if none will come.
@@ -130,21 +164,23 @@ class Scheduling:
             raise UsageError(f"A mask update needs the dense gradient, but {cause}")
         warnings.warn(f"A mask update waits for the next step, since {cause}", stacklevel=3)
 
-    def _update(self, due: int, gradients: dict[str, Tensor]) -> Tally:
+    def _update(self, due: int, gradients: dict[str, Tensor]) -> UpdateCounts:
         """Run the schedulers that are `due`, write their masks, and count the changes.
 
         To save memory, a layer's old mask and its gradient are dropped as soon as it is done.
         """
-        targets, tally = self._masks.targets, Tally(self._questions, self.step)
+        targets, counts = self._masks.targets, UpdateCounts(self._reads, self.step)
         present = {name: tensor.mask for name, tensor in targets.items()}
         plans = [
-            (each, amount) for each in self.schedulers if (amount := each.plan(due)) is not None
+            (scheduler, amount)
+            for scheduler in self.schedulers
+            if (amount := scheduler.plan(due)) is not None
         ]
         before: Masks = {}
         for number, (scheduler, amount) in enumerate(plans, 1):
             updates = new_masks(scheduler, self.network(due, gradients), amount)
             for batch in batched.in_batches(updates):
-                self._answer_if_needed()
+                self._flush_if_needed()
                 masks = self._masks.checked(batch)
                 names = [name for name in masks if name in targets]
                 new = [name for name in names if name not in before]
@@ -152,11 +188,11 @@ class Scheduling:
                 # Ranks that share shards have gathered the same values, and so agree.
                 self._masks.write(masks, agreed=self._masks.is_sharded)
                 if number == len(plans):
-                    tally.count({name: before.pop(name) for name in names}, present)
+                    counts.count({name: before.pop(name) for name in names}, present)
                     for name in names:
                         gradients.pop(name, None)
-        tally.count(before, present)
-        return tally
+        counts.count(before, present)
+        return counts
 
     def network(self, step: int, gradients: Mapping[str, Tensor]) -> Network:
         targets = self._masks.targets.items()

@@ -111,8 +111,8 @@ def audit(
     parameters = named_tensors(model)
     before = {name: parameter.detach().clone() for name, parameter in parameters.items()}
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    owners = {p: each for each in optimizers for p in groups_by_parameter(each)}
-    groups = {p: group for each in optimizers for p, group in groups_by_parameter(each).items()}
+    owners = {p: owner for owner in optimizers for p in groups_by_parameter(owner)}
+    groups = {p: group for owner in optimizers for p, group in groups_by_parameter(owner).items()}
     momenta = {p: _has_momentum(owner, p) for p, owner in owners.items()}
     gradients: dict[Tensor, Tensor] = {}
     stepped: list[Optimizer] = []
@@ -124,8 +124,8 @@ def audit(
                 gradients[p] = p.grad.detach().to_dense().clone()
 
     with _undone(model, optimizers, also) as cleanup:
-        for each in optimizers:
-            cleanup.callback(each.register_step_post_hook(record).remove)
+        for owner in optimizers:
+            cleanup.callback(owner.register_step_post_hook(record).remove)
         step()
         if not stepped:
             gradients = {p: p.grad.to_dense() for p in parameters.values() if p.grad is not None}
@@ -198,8 +198,10 @@ def _undone(
     model: nn.Module, optimizers: list[Optimizer], also: Sequence[Any]
 ) -> Iterator[ExitStack]:
     """Restore the model, its optimizers and their Sparsifiers on leaving."""
-    stepped = [parameter for each in optimizers for parameter in groups_by_parameter(each)]
-    listeners = [listener for each in optimizers for listener in listeners_of(each)]
+    stepped = [
+        parameter for optimizer in optimizers for parameter in groups_by_parameter(optimizer)
+    ]
+    listeners = [listener for optimizer in optimizers for listener in listeners_of(optimizer)]
     with ExitStack() as stack:
         for listener in listeners:
             stack.enter_context(listener.rewound_afterwards())
@@ -225,7 +227,7 @@ def _undone(
 def _on_scratch_state(optimizer: Optimizer) -> Iterator[None]:
     """Inside the block the optimizer works on a copy of its state and its groups' options."""
     state, groups = dict(optimizer.state), [dict(group) for group in optimizer.param_groups]
-    optimizer.state.update({parameter: copy.deepcopy(each) for parameter, each in state.items()})
+    optimizer.state.update({parameter: copy.deepcopy(own) for parameter, own in state.items()})
     for group in optimizer.param_groups:
         group.update({key: v.clone() for key, v in group.items() if isinstance(v, Tensor)})
     try:

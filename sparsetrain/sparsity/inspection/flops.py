@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from sparsetrain.base.torch_internals import observing_operators
 from sparsetrain.sparsity.layers.examples import as_arguments, tensors_in
 from sparsetrain.sparsity.layers.names import find_slots
-from sparsetrain.sparsity.layers.table import kind_of_weight
+from sparsetrain.sparsity.layers.weight_kinds import kind_of_weight
 from sparsetrain.sparsity.masking.baking import bake
 from sparsetrain.sparsity.masking.preservation import preserved_generators
 
@@ -48,7 +48,7 @@ def trace_weights(model: nn.Module, example: Any) -> tuple[dict[str, float], lis
 
 
 class _Trace:
-    """Counts uses in two ways: by the layer table at each module's call, and by ATen operators."""
+    """Counts uses in two ways: by a weight's kind at its module's call, and by ATen operators."""
 
     def __init__(self, plain: nn.Module) -> None:
         self.by_table: Counter[str] = Counter()

@@ -72,7 +72,7 @@ class Report:
     def effective_sparsity(self) -> float | None:
         """As `sparsity`, but weights on no path from input to output count as pruned."""
         traced = [
-            (each.connected, each.total) for each in self.layers if each.connected is not None
+            (layer.connected, layer.total) for layer in self.layers if layer.connected is not None
         ]
         return 1 - sum(c for c, _ in traced) / sum(t for _, t in traced) if traced else None
 
@@ -91,8 +91,8 @@ class Report:
         """As `flops`, without the weights that lead into or out of a dead channel."""
         if self.flops is None or self.effective_sparsity is None:
             return None
-        kept = (each.kept if each.connected is None else each.connected for each in self.layers)
-        return sum(2 * n * (each.uses or 0) for n, each in zip(kept, self.layers, strict=True))
+        kept = (layer.kept if layer.connected is None else layer.connected for layer in self.layers)
+        return sum(2 * n * (layer.uses or 0) for n, layer in zip(kept, self.layers, strict=True))
 
     @property
     def dense_flops(self) -> float | None:
@@ -191,7 +191,7 @@ def _is_large_matrix(slot: Slot, parameters: int) -> bool:
 
 def _dead_units(slot: Slot, connected: Tensor) -> int:
     rows = slot.kind.layout.to_rows(connected)
-    return sum(int((~each.flatten(1).any(1)).sum()) for each in rows)
+    return sum(int((~weight.flatten(1).any(1)).sum()) for weight in rows)
 
 
 def _live_inputs(slot: Slot, connected: Tensor) -> int:

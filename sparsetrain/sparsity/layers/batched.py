@@ -86,7 +86,7 @@ def copies(masks: Sequence[Tensor]) -> list[Tensor]:
 def intersections(firsts: Sequence[Tensor], seconds: Sequence[Tensor]) -> list[Tensor]:
     if not are_batchable(firsts):
         return [first & second for first, second in zip(firsts, seconds, strict=True)]
-    return [each.view(torch.bool) for each in products_of(_bytes(firsts), _bytes(seconds))]
+    return [product.view(torch.bool) for product in products_of(_bytes(firsts), _bytes(seconds))]
 
 
 def include(masks: Sequence[Tensor], others: Sequence[Tensor]) -> None:

@@ -39,7 +39,7 @@ def _listed_blocks(module: nn.Module, prefix: str) -> Iterator[str]:
         # A block may keep its own parts in a list, as T5's do. Such parts differ in their class,
         # which tells them from repeated blocks.
         kinds = {
-            type(child.get_submodule(each.removeprefix(f"{prefix}{name}."))) for each in inside
+            type(child.get_submodule(block.removeprefix(f"{prefix}{name}."))) for block in inside
         }
         if inside and (len(kinds) == 1 or not is_list or isinstance(child, _LISTS)):
             yield from inside

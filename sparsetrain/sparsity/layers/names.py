@@ -16,7 +16,7 @@ from sparsetrain.base.torch_internals import (
     own_parameters,
 )
 from sparsetrain.errors import UsageError, suggest
-from sparsetrain.sparsity.layers.table import EMBEDDING, WeightKind, kind_of_weight
+from sparsetrain.sparsity.layers.weight_kinds import EMBEDDING, WeightKind, kind_of_weight
 
 Masks = dict[str, Tensor]
 
@@ -48,7 +48,7 @@ class Slot:
 
     @cached_property
     def kinds(self) -> list[WeightKind]:
-        """The layer table's entries for this parameter, one for each owner that it knows."""
+        """The parameter's kind in each of the owners where it has a known one."""
         dimensions = 0 if nn.parameter.is_lazy(self.parameter) else self.parameter.dim()
         found = (kind_of_weight(module, key, dimensions) for module, key in self.owners)
         return [kind for kind in found if kind is not None]

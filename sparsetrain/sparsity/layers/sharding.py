@@ -81,4 +81,4 @@ def check_placement(name: str, module: nn.Module, parameter: Any) -> None:
 
 def _is_a(module: nn.Module, class_name: str) -> bool:
     """Check a class by its name, since importing it takes longer than all of sparsetrain."""
-    return any(each.__name__ == class_name for each in type(module).__mro__)
+    return any(base.__name__ == class_name for base in type(module).__mro__)

@@ -50,7 +50,7 @@ def channel_followers(model: nn.Module, weights: Collection[str], example: Any) 
         return followers
     for norm, name in _layers_before(norms, layers, plain, example).items():
         channels = len(slots[name].kind.layout.to_rows(slots[name].parameter)[0])
-        own = [each for each in norm.parameters() if each.numel() == channels == len(each)]
+        own = [p for p in norm.parameters() if p.numel() == channels == len(p)]
         if own and len(own) == len(list(norm.parameters())):
             followers.update({names[parameter]: name for parameter in own})
         elif norm in batch_norms(plain) and norm.weight is None:
@@ -97,7 +97,7 @@ def _can_refill_a_channel(module: nn.Module) -> bool:
     kind = type(module).__name__
     if "Norm" not in kind or isinstance(module, nn.LocalResponseNorm):
         return False
-    inner = (each for child in module.children() for each in child.parameters())
+    inner = (parameter for child in module.children() for parameter in child.parameters())
     if next(inner, None) is not None:  # A block with a norm in it, such as Conv2dNormActivation.
         return False
     only_scales = "RMS" in kind.upper() or kind == "T5LayerNorm"
@@ -146,7 +146,7 @@ class _Origins(TorchFunctionMode):
         if args and isinstance(args[0], Tensor) and _KEEPS_ZEROS.fullmatch(operation):
             name = self.of(args[0])
         if self._follows_sums and operation.strip("_") in ("add", "iadd"):
-            terms = [each for each in args if isinstance(each, Tensor)]
+            terms = [term for term in args if isinstance(term, Tensor)]
             if len(terms) == 2 and terms[0].shape == terms[1].shape:
                 first, second = map(self.of, terms)
                 if first and second:

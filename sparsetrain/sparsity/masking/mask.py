@@ -21,7 +21,7 @@ from sparsetrain.sparsity.layers.sharding import (
     is_sharded,
     placed_like,
 )
-from sparsetrain.sparsity.layers.table import Layout
+from sparsetrain.sparsity.layers.weight_kinds import Layout
 from sparsetrain.sparsity.masking.capture import GradientCapture, GradientGuard
 from sparsetrain.sparsity.stepping.hooks import Step
 from sparsetrain.sparsity.stepping.optimizer_state import Group

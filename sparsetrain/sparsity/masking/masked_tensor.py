@@ -1,17 +1,19 @@
-"""One masked parameter, and every write to its mask."""
+"""One masked parameter: every write to its mask, and its dense gradient."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from sparsetrain.base import ranks
 from sparsetrain.base.torch_internals import (
     local_part,
     own_parameters,
 )
 from sparsetrain.errors import UsageError
+from sparsetrain.sparsity.layers.batched import in_batches
 from sparsetrain.sparsity.layers.names import Slot, masked_attributes
 from sparsetrain.sparsity.layers.sharding import (
     check_placement,
@@ -27,7 +29,7 @@ from sparsetrain.sparsity.stepping.optimizer_state import Group, reset_entries
 
 #: Stands in for a parameter that FSDP1 has taken away. No mask has its shape, so it is refused.
 _GONE = torch.empty(0)
-Homes = Iterable[tuple[Optimizer, dict[Tensor, Group]]]
+OptimizerGroups = Iterable[tuple[Optimizer, dict[Tensor, Group]]]
 """The optimizers that may hold a parameter, each with a map from its parameters to their groups."""
 
 
@@ -91,7 +93,7 @@ class MaskedTensor:
         plain = key == "weight" and not others and self.latent is None
         return (module, self.parametrization) if plain else None
 
-    def write(self, mask: Tensor, homes: Homes) -> None:
+    def write(self, mask: Tensor, optimizer_groups: OptimizerGroups) -> None:
         """Change the mask. Entries that change start from zero, with fresh optimizer state."""
         parameter = self.parameter
         if self.latent is not None:
@@ -103,7 +105,7 @@ class MaskedTensor:
         self.parametrization.write(mask)
         local_part(parameter).data.masked_fill_(changed, 0)
         self.restrict_gradient()
-        for optimizer, groups in homes:
+        for optimizer, groups in optimizer_groups:
             if parameter in groups:
                 reset_entries(optimizer, parameter, groups[parameter], changed)
 
@@ -131,3 +133,28 @@ class MaskedTensor:
         unmask(Slot(self.parameter, self.parametrization, owners=self._owners))
         self.parametrization.stop_guarding()
         self.parametrization.owner = None
+
+
+def take_dense_gradients(tensors: Mapping[str, MaskedTensor], scale: float) -> dict[str, Tensor]:
+    """Take this step's dense gradients out of the captures, by name.
+
+    They are summed over micro-batches, divided by the loss `scale` and averaged over ranks. A
+    tensor that no backward pass reached is left out.
+    """
+    captures = {name: tensor.parametrization.capture for name, tensor in tensors.items()}
+    found = {
+        n: total
+        for n, capture in captures.items()
+        if capture and (total := capture.take()) is not None
+    }
+    # FSDP2 has averaged the gradients of the weights that it shards.
+    whole_ones = [name for name, tensor in tensors.items() if not tensor.parametrization.is_sharded]
+    if ranks.world_size() > 1 and whole_ones:  # A layer may have been used on some ranks only.
+        (users,) = ranks.summed([torch.tensor([int(name in found) for name in whole_ones])])
+        used = [name for name, count in zip(whole_ones, users.tolist(), strict=True) if count]
+        for name in used:
+            if name not in found:
+                found[name] = torch.zeros_like(tensors[name].mask, dtype=torch.float32)
+        for batch in in_batches({name: found.pop(name)} for name in used):
+            found |= zip(batch, ranks.averaged(list(batch.values())), strict=True)
+    return {name: found[name].div_(scale) for name in tensors if name in found}

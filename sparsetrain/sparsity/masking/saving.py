@@ -69,7 +69,7 @@ def wrap_save_pretrained(model: nn.Module) -> None:
 
 def unwrap_save_pretrained(model: nn.Module) -> None:
     """Undo `wrap_save_pretrained`, unless something in the model is still masked or frozen."""
-    if any(masked_attributes(each) or frozen_sets.names_in(each) for each in model.modules()):
+    if any(masked_attributes(module) or frozen_sets.names_in(module) for module in model.modules()):
         return
     for module in model.modules():
         if isinstance(vars(module).get("save_pretrained"), SavePretrained):

@@ -98,7 +98,7 @@ class WriteThrough(Tensor):
             if name not in _VIEWS:
                 return result
             if isinstance(result, tuple):
-                return tuple(cls._view(each, source) for each in result)
+                return tuple(cls._view(part, source) for part in result)
             return cls._view(result, source)
 
     @classmethod

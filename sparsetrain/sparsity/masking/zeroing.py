@@ -19,7 +19,7 @@ from sparsetrain.base.torch_internals import (
     remove_forward_hook,
     version_of,
 )
-from sparsetrain.sparsity.layers.table import stock_class_of
+from sparsetrain.sparsity.layers.weight_kinds import stock_class_of
 from sparsetrain.sparsity.masking.mask import Mask
 
 #: Below this many entries, zeroing a weight is faster than checking whether it was written to.
@@ -59,7 +59,7 @@ class _ForwardPass:
                 return False
             weights = [(m, w) for m, w in mask.owner.stored_weights() if m.can_hand_out(w)]
             zero_together(weights)
-            self._zeroed |= {each: _state_of(each, weight) for each, weight in weights}
+            self._zeroed |= {zeroed: _state_of(zeroed, weight) for zeroed, weight in weights}
         return self._zeroed.pop(mask, None) == _state_of(mask, stored)
 
 

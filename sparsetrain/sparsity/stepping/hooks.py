@@ -1,14 +1,16 @@
 """One pair of hooks on an optimizer's step, which runs all listeners in a fixed order."""
 
 import traceback
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from sparsetrain.base.torch_internals import (
     clear_fused_gradient_scale,
@@ -98,6 +100,13 @@ class StepListener:
     #: Listeners with a lower number run first in each phase.
     priority = 0
 
+    def on_new_optimizer(self, optimizer: Optimizer) -> bool:
+        """See an optimizer before its step, if `watch_all_optimizers` asked for that.
+
+        Returns False to see it again before its next step.
+        """
+        return True
+
     def edits_gradients(self) -> bool:
         return False
 
@@ -132,7 +141,7 @@ def listen(optimizer: Optimizer, listener: StepListener) -> None:
         setattr(optimizer, _ATTRIBUTE, _StepHooks(optimizer))
     listeners = vars(optimizer)[_ATTRIBUTE].listeners
     listeners.append(listener)
-    listeners.sort(key=lambda each: each.priority)
+    listeners.sort(key=lambda other: other.priority)
 
 
 def stop_listening(optimizer: Optimizer, listener: StepListener) -> None:
@@ -147,6 +156,45 @@ def stop_listening(optimizer: Optimizer, listener: StepListener) -> None:
 def listeners_of(optimizer: Optimizer) -> list[StepListener]:
     hooks = vars(optimizer).get(_ATTRIBUTE)
     return [] if hooks is None else list(hooks.listeners)
+
+
+_watchers: "weakref.WeakSet[StepListener]" = weakref.WeakSet()
+#: For each optimizer that all watchers have seen, how many parameters it had then.
+_seen: "weakref.WeakKeyDictionary[Optimizer, int]" = weakref.WeakKeyDictionary()
+
+
+def watch_all_optimizers(listener: StepListener) -> None:
+    """Show the listener every optimizer in the process, before that optimizer's next step.
+
+    That is how we notice one that steps masked or frozen parameters and was not passed to us. Call
+    this again whenever the tensors or optimizers that the listener follows have changed.
+    """
+    _hook_all_optimizers()
+    _watchers.add(listener)
+    _seen.clear()
+
+
+def stop_watching_optimizers(listener: StepListener) -> None:
+    _watchers.discard(listener)
+
+
+@cache
+def _hook_all_optimizers() -> None:
+    register_optimizer_step_pre_hook(_show_to_watchers)
+
+
+def _show_to_watchers(optimizer: Optimizer, *_: Any) -> None:
+    """Show the watchers an optimizer that is new to them, or whose parameter count has changed.
+
+    Global hooks run before an optimizer's own, so any that a watcher adds here act in this step.
+    """
+    if torch.compiler.is_compiling() or not _watchers:
+        return
+    size = sum(len(group["params"]) for group in optimizer.param_groups)
+    if _seen.get(optimizer) != size:
+        settled = [watcher.on_new_optimizer(optimizer) for watcher in list(_watchers)]
+        if all(settled):
+            _seen[optimizer] = size
 
 
 class _StepHooks:

@@ -28,7 +28,7 @@ def as_optimizers(optimizers: Optimizers) -> list[Optimizer]:
                 f"Expected an optimizer, several or None, not {type(optimizer).__name__}. A "
                 "wrapper must be a torch.optim.Optimizer to be followed."
             )
-    return list(dict.fromkeys(each for given in listed for each in _to_hook(given, [])))
+    return list(dict.fromkeys(inner for given in listed for inner in _to_hook(given, [])))
 
 
 def state_holders(optimizer: Optimizer) -> list[Optimizer]:
@@ -40,7 +40,9 @@ def savers(optimizer: Optimizer) -> list[Optimizer]:
     """A hooked optimizer and those around it, on any of which a user may call `state_dict`."""
     inside = _inner(optimizer)
     return [
-        each for each in state_holders(optimizer) if each not in inside and takes_state_hooks(each)
+        holder
+        for holder in state_holders(optimizer)
+        if holder not in inside and takes_state_hooks(holder)
     ]
 
 
@@ -62,12 +64,12 @@ def _to_hook(optimizer: Optimizer, around: list[Optimizer]) -> Iterator[Optimize
     steps_copies = not _parameters([optimizer]) <= _parameters(inner)
     if takes_step_hooks(optimizer) and (is_partitioned or steps_copies or not inner):
         known = vars(optimizer).get(_WRAPPERS, [])
-        if others := [each for each in (*around, *inner) if each not in known]:
+        if others := [holder for holder in (*around, *inner) if holder not in known]:
             vars(optimizer)[_WRAPPERS] = [*known, *others]
         yield optimizer
     elif inner:
-        for each in inner:
-            yield from _to_hook(each, [*around, optimizer])
+        for wrapped in inner:
+            yield from _to_hook(wrapped, [*around, optimizer])
     else:
         raise UsageError(
             f"{type(optimizer).__name__} fires no step hooks, since it does not call "
@@ -80,4 +82,6 @@ def _inner(optimizer: Optimizer) -> list[Optimizer]:
 
 
 def _parameters(optimizers: list[Optimizer]) -> set[Any]:
-    return {p for each in optimizers for group in each.param_groups for p in group["params"]}
+    return {
+        p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]
+    }

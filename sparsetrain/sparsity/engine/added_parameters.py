@@ -11,7 +11,7 @@ from sparsetrain.base.torch_internals import (
     lr_scheduler_lists,
 )
 from sparsetrain.errors import UsageError
-from sparsetrain.sparsity.stepping import carried_state
+from sparsetrain.sparsity.engine import packed_state
 from sparsetrain.sparsity.stepping.optimizer_state import Group, groups_by_parameter
 from sparsetrain.sparsity.stepping.wrappers import state_holders
 
@@ -37,18 +37,19 @@ def plan_groups(
     """
     if not optimizers:
         return []
-    homes = {p: (each, g) for each in optimizers for p, g in groups_by_parameter(each).items()}
+    holders = {p: (owner, g) for owner in optimizers for p, g in groups_by_parameter(owner).items()}
     ours = {parameter for parameters in added.values() for parameter in parameters}
     planned: dict[int, NewGroup] = {}
     for weight, parameters in added.items():
-        optimizer, group = homes.get(weight, (optimizers[0], optimizers[0].param_groups[0]))
+        optimizer, group = holders.get(weight, (optimizers[0], optimizers[0].param_groups[0]))
         peak = group.get("initial_lr", group["lr"])
         own = own_options({**group, "lr": peak})
         # An optimizer that was built from model.parameters() has them among the weights.
         misplaced = [
-            each
-            for each in parameters
-            if each not in homes or (own and not ours.issuperset(homes[each][1]["params"]))
+            parameter
+            for parameter in parameters
+            if parameter not in holders
+            or (own and not ours.issuperset(holders[parameter][1]["params"]))
         ]
         if not misplaced:
             continue
@@ -59,10 +60,10 @@ def plan_groups(
             )
         if id(group) not in planned:
             options = {**group, **own, "params": []}
-            options.pop(carried_state.KEY, None)
+            options.pop(packed_state.KEY, None)
             if "initial_lr" in group and "lr" in own:
                 options |= {"initial_lr": own["lr"], "lr": own["lr"] * group["lr"] / (peak or 1)}
-            index = [id(each) for each in optimizer.param_groups].index(id(group))
+            index = [id(other) for other in optimizer.param_groups].index(id(group))
             planned[id(group)] = NewGroup(optimizer, options, index)
         planned[id(group)].options["params"] += misplaced
     for new in planned.values():
@@ -106,7 +107,9 @@ def withdraw(optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
     """
     leaving = set(parameters)
     for group in optimizer.param_groups:
-        staying = [index for index, each in enumerate(group["params"]) if each not in leaving]
+        staying = [
+            index for index, parameter in enumerate(group["params"]) if parameter not in leaving
+        ]
         for key in ("params", "param_names"):
             if key in group:
                 group[key][:] = [group[key][index] for index in staying]

@@ -9,7 +9,9 @@ Pair = tuple[int, int]
 OUTSIDE = -1
 
 
-class Window(NamedTuple):
+class Geometry(NamedTuple):
+    """How the window of a convolution or a pooling slides, as (height, width) pairs."""
+
     kernel: Pair = (1, 1)
     stride: Pair = (1, 1)
     padding: Pair = (0, 0)
@@ -20,26 +22,26 @@ class Window(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _output_size(window: Window, size: Pair) -> Pair:
+def _output_size(geometry: Geometry, size: Pair) -> Pair:
     height, width = (
         (side + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
-        for side, kernel, stride, padding, dilation in zip(size, *window, strict=True)
+        for side, kernel, stride, padding, dilation in zip(size, *geometry, strict=True)
     )
     return height, width
 
 
 @lru_cache(maxsize=256)
-def pixel_tables(window: Window, size: Pair) -> tuple[Any, Any]:
+def pixel_tables(geometry: Geometry, size: Pair) -> tuple[Any, Any]:
     """The input pixel that each (output pixel, tap) reads, and the reverse."""
     rows, columns = (
         np.arange(count)[:, None] * stride - padding + np.arange(kernel) * dilation
         for count, kernel, stride, padding, dilation in zip(
-            window.output_size(size), *window, strict=True
+            geometry.output_size(size), *geometry, strict=True
         )
     )
     rows, columns = rows[:, None, :, None], columns[None, :, None, :]
     inside = (rows >= 0) & (rows < size[0]) & (columns >= 0) & (columns < size[1])
-    taps = window.kernel[0] * window.kernel[1]
+    taps = geometry.kernel[0] * geometry.kernel[1]
     reads = np.where(inside, rows * size[1] + columns, OUTSIDE).reshape(-1, taps).astype(np.int32)
     feeds = np.full((size[0] * size[1], taps), OUTSIDE, np.int32)
     pixels, tap = np.nonzero(reads != OUTSIDE)
@@ -60,10 +62,10 @@ ONE_PIXEL = Route(np.zeros(1, np.int32), np.zeros((1, 1), np.int32))
 
 
 @lru_cache(maxsize=256)
-def routes(window: Window, size: Pair) -> tuple[Route, Route]:
+def routes(geometry: Geometry, size: Pair) -> tuple[Route, Route]:
     """The routes of the forward and of the backward pass."""
-    reads, feeds = pixel_tables(window, size)
+    reads, feeds = pixel_tables(geometry, size)
     # Under a stride, only input pixels of one residue meet the same taps, so they go together.
     row, column = np.divmod(np.arange(len(feeds)), size[1])
-    by_residue = np.lexsort((column % window.stride[1], row)).astype(np.int32)
+    by_residue = np.lexsort((column % geometry.stride[1], row)).astype(np.int32)
     return Route(np.arange(len(reads), dtype=np.int32), reads), Route(by_residue, feeds)

@@ -1,7 +1,7 @@
-"""The operations that are known to be indifferent to the layout, each with its rule.
+"""The operations that may run on tensors in the kernels' layout, each with its rule.
 
-A rule gives the values that the operation would give on settled tensors, and tells the ledger which
-stock layout the result would have. It returns `NotImplemented` for a call that it cannot vouch for.
+A rule gives the values that the operation would give on settled tensors, and tells the tracker
+which stock layout the result would have. It returns `NotImplemented` if it cannot vouch for a call.
 """
 
 from collections.abc import Callable
@@ -14,10 +14,10 @@ from torch.nn import functional
 from sparsetrain.base.torch_internals import as_pair, looks_channels_last
 from sparsetrain.kernels.batch_norm import BatchNorm, fold_relu
 from sparsetrain.kernels.elementwise import Relu, Sum
+from sparsetrain.kernels.geometry import Geometry
 from sparsetrain.kernels.layout import SMALLEST_BATCH_LAST, entered, is_plain_float
-from sparsetrain.kernels.ledger import Ledger
+from sparsetrain.kernels.layout_tracker import LayoutTracker
 from sparsetrain.kernels.pooling import MOST_TAPS, MaxPool
-from sparsetrain.kernels.windows import Window
 
 Function = Callable[..., Any]
 
@@ -27,59 +27,65 @@ def _is_in_place(func: Function, kwargs: dict[str, Any]) -> bool:
 
 
 def _has_tensors(args: Any, kwargs: dict[str, Any]) -> bool:
-    return any(isinstance(each, Tensor | complex) for each in (*args, *kwargs.values()))
+    return any(isinstance(value, Tensor | complex) for value in (*args, *kwargs.values()))
 
 
-def _elementwise(ledger: Ledger, func: Function, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if not ledger.holds(inputs) or _has_tensors(args, kwargs):
+def _elementwise(
+    tracker: LayoutTracker, func: Function, inputs: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    if not tracker.holds(inputs) or _has_tensors(args, kwargs):
         return NotImplemented
     if not _is_in_place(func, kwargs):
-        result = func(ledger.lend(inputs), *args, **kwargs)
-        return ledger.adopt(result, ledger.is_channels_last(inputs))
-    if not ledger.may_overwrite(inputs):
+        result = func(tracker.lend(inputs), *args, **kwargs)
+        return tracker.adopt(result, tracker.is_channels_last(inputs))
+    if not tracker.may_overwrite(inputs):
         return NotImplemented
     return func(inputs, *args, **kwargs)
 
 
-def _relu(ledger: Ledger, func: Function, inputs: Tensor, inplace: bool = False) -> Any:
+def _relu(tracker: LayoutTracker, func: Function, inputs: Tensor, inplace: bool = False) -> Any:
     in_place = inplace or func in _IN_PLACE
     if len(inputs) < SMALLEST_BATCH_LAST:
-        return _elementwise(ledger, Tensor.relu_ if in_place else Tensor.relu, inputs)
+        return _elementwise(tracker, Tensor.relu_ if in_place else Tensor.relu, inputs)
     if not in_place:  # It saves only its output, so the input need not be lent.
-        return ledger.adopt(Relu.apply(inputs, False), ledger.is_channels_last(inputs))
-    if not ledger.may_overwrite(inputs):
+        return tracker.adopt(Relu.apply(inputs, False), tracker.is_channels_last(inputs))
+    if not tracker.may_overwrite(inputs):
         return NotImplemented
     return inputs if fold_relu(inputs) else Relu.apply(inputs, True)
 
 
-def _sum(ledger: Ledger, func: Function, first: Any, *args: Any, **kwargs: Any) -> Any:
+def _sum(tracker: LayoutTracker, func: Function, first: Any, *args: Any, **kwargs: Any) -> Any:
     """Add two unsettled tensors. Autograd saves neither for a sum, so they need not be lent."""
     second = args[0] if len(args) == 1 and not kwargs else None
-    if not (ledger.holds(first) and ledger.holds(second) and first.shape == args[0].shape):
-        return _arithmetic(ledger, func, first, *args, **kwargs)
+    if not (tracker.holds(first) and tracker.holds(second) and first.shape == args[0].shape):
+        return _arithmetic(tracker, func, first, *args, **kwargs)
     if func not in _IN_PLACE:
-        return ledger.adopt(Sum.apply(first, second), ledger.is_channels_last(first))
-    return func(first, second) if ledger.may_overwrite(first) else NotImplemented
+        return tracker.adopt(Sum.apply(first, second), tracker.is_channels_last(first))
+    return func(first, second) if tracker.may_overwrite(first) else NotImplemented
 
 
-def _arithmetic(ledger: Ledger, func: Function, first: Any, *args: Any, **kwargs: Any) -> Any:
+def _arithmetic(
+    tracker: LayoutTracker, func: Function, first: Any, *args: Any, **kwargs: Any
+) -> Any:
     """Combine two operands. The result's stock layout is that of the first with the full shape."""
     if not _has_tensors(args, kwargs):
-        return _elementwise(ledger, func, first, *args, **kwargs)
+        return _elementwise(tracker, func, first, *args, **kwargs)
     if len(args) != 1 or _has_tensors((), kwargs):
         return NotImplemented
     second, in_place = args[0], _is_in_place(func, kwargs)
-    shape = (first if ledger.holds(first) else second).shape
+    shape = (first if tracker.holds(first) else second).shape
     if not (_broadcasts_plainly(first, shape) and _broadcasts_plainly(second, shape)):
         return NotImplemented
-    if not ledger.holds(first) and first.shape == shape:
-        return func(first, ledger.stock_copy(second), **kwargs)
-    if in_place and (first is second or not ledger.may_overwrite(first)):
+    if not tracker.holds(first) and first.shape == shape:
+        return func(first, tracker.stock_copy(second), **kwargs)
+    if in_place and (first is second or not tracker.may_overwrite(first)):
         return NotImplemented
     if in_place:
-        return func(first, _as_operand(ledger, second), **kwargs)
-    result = func(_as_operand(ledger, first), _as_operand(ledger, second), **kwargs)
-    return ledger.adopt(result, ledger.is_channels_last(first if ledger.holds(first) else second))
+        return func(first, _as_operand(tracker, second), **kwargs)
+    result = func(_as_operand(tracker, first), _as_operand(tracker, second), **kwargs)
+    return tracker.adopt(
+        result, tracker.is_channels_last(first if tracker.holds(first) else second)
+    )
 
 
 def _broadcasts_plainly(operand: Any, shape: torch.Size) -> bool:
@@ -93,26 +99,28 @@ def _broadcasts_plainly(operand: Any, shape: torch.Size) -> bool:
     return operand.shape in (shape, (), (1,))
 
 
-def _as_operand(ledger: Ledger, operand: Tensor) -> Tensor:
-    if ledger.holds(operand):
-        return ledger.lend(operand)
+def _as_operand(tracker: LayoutTracker, operand: Tensor) -> Tensor:
+    if tracker.holds(operand):
+        return tracker.lend(operand)
     if operand.dim() < 4 or operand.numel() in operand.shape:
         return operand
     return entered(operand, looks_channels_last(operand))
 
 
-def _on_a_copy(ledger: Ledger, func: Function, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _on_a_copy(
+    tracker: LayoutTracker, func: Function, inputs: Tensor, *args: Any, **kwargs: Any
+) -> Any:
     """Run an operation that only reads its input on a copy in the stock layout.
 
     The input itself stays unsettled, for any sparse layer that reads it too.
     """
-    if not ledger.holds(inputs) or any(map(ledger.holds, args)):
+    if not tracker.holds(inputs) or any(map(tracker.holds, args)):
         return NotImplemented
-    return func(ledger.stock_copy(inputs), *args, **kwargs)
+    return func(tracker.stock_copy(inputs), *args, **kwargs)
 
 
 def _batch_norm(
-    ledger: Ledger,
+    tracker: LayoutTracker,
     func: Function,
     inputs: Tensor,
     running_mean: Tensor | None,
@@ -123,22 +131,24 @@ def _batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Any:
-    statistics = [each for each in (running_mean, running_var) if each is not None]
-    given = [each for each in (*statistics, weight, bias) if each is not None]
+    statistics = [tensor for tensor in (running_mean, running_var) if tensor is not None]
+    given = [tensor for tensor in (*statistics, weight, bias) if tensor is not None]
     if (
-        not all(is_plain_float(each) and each.shape == inputs.shape[1:2] for each in given)
-        or any(each.requires_grad for each in statistics)
+        not all(is_plain_float(tensor) and tensor.shape == inputs.shape[1:2] for tensor in given)
+        or any(tensor.requires_grad for tensor in statistics)
         or len(statistics) not in ((0, 2) if training else (2,))
         or eps <= 0
     ):
         return NotImplemented
     normalise = func if len(inputs) < SMALLEST_BATCH_LAST else BatchNorm.apply
     settings = running_mean, running_var, weight, bias, training, momentum, eps
-    return ledger.adopt(normalise(ledger.lend(inputs), *settings), ledger.is_channels_last(inputs))
+    return tracker.adopt(
+        normalise(tracker.lend(inputs), *settings), tracker.is_channels_last(inputs)
+    )
 
 
 def _max_pool(
-    ledger: Ledger,
+    tracker: LayoutTracker,
     func: Function,
     inputs: Tensor,
     kernel_size: Any,
@@ -149,24 +159,24 @@ def _max_pool(
     return_indices: bool = False,
 ) -> Any:
     given = (kernel_size, stride or kernel_size, padding, dilation)
-    window = Window(*((as_pair(each) * 2)[:2] for each in given))
+    geometry = Geometry(*((as_pair(sides) * 2)[:2] for sides in given))
     if (
         ceil_mode
         or return_indices
-        or min(*window.kernel, *window.stride) < 1
-        or not all(0 <= 2 * p <= k for p, k in zip(window.padding, window.kernel, strict=True))
-        or window.dilation != (1, 1)
-        or window.kernel[0] * window.kernel[1] > MOST_TAPS
-        or min(window.output_size((inputs.shape[2], inputs.shape[3]))) < 1
+        or min(*geometry.kernel, *geometry.stride) < 1
+        or not all(0 <= 2 * p <= k for p, k in zip(geometry.padding, geometry.kernel, strict=True))
+        or geometry.dilation != (1, 1)
+        or geometry.kernel[0] * geometry.kernel[1] > MOST_TAPS
+        or min(geometry.output_size((inputs.shape[2], inputs.shape[3]))) < 1
     ):
         return _on_a_copy(
-            ledger, func, inputs, *given, ceil_mode=ceil_mode, return_indices=return_indices
+            tracker, func, inputs, *given, ceil_mode=ceil_mode, return_indices=return_indices
         )
     if len(inputs) < SMALLEST_BATCH_LAST:
-        pooled = func(ledger.lend(inputs), *given)
+        pooled = func(tracker.lend(inputs), *given)
     else:
-        pooled = MaxPool.apply(ledger.lend(inputs), window)
-    return ledger.adopt(pooled, ledger.is_channels_last(inputs))
+        pooled = MaxPool.apply(tracker.lend(inputs), geometry)
+    return tracker.adopt(pooled, tracker.is_channels_last(inputs))
 
 
 def _mean_of_maps(inputs: Tensor) -> Tensor:
@@ -176,15 +186,15 @@ def _mean_of_maps(inputs: Tensor) -> Tensor:
     return inputs.permute(2, 3, 1, 0).mean((0, 1)).t()
 
 
-def _adaptive_mean(ledger: Ledger, func: Function, inputs: Tensor, output_size: Any) -> Any:
+def _adaptive_mean(tracker: LayoutTracker, func: Function, inputs: Tensor, output_size: Any) -> Any:
     if as_pair(output_size) != (1, 1):
-        return _on_a_copy(ledger, func, inputs, output_size)
-    means = _mean_of_maps(ledger.lend(inputs))[:, :, None, None]
-    return means.clone(memory_format=_stock_format(ledger, inputs))
+        return _on_a_copy(tracker, func, inputs, output_size)
+    means = _mean_of_maps(tracker.lend(inputs))[:, :, None, None]
+    return means.clone(memory_format=_stock_format(tracker, inputs))
 
 
 def _mean(
-    ledger: Ledger,
+    tracker: LayoutTracker,
     func: Function,
     inputs: Tensor,
     dim: Any = None,
@@ -193,13 +203,13 @@ def _mean(
 ) -> Any:
     if others or not isinstance(dim, list | tuple) or sorted(dim) not in ([2, 3], [-2, -1]):
         return NotImplemented
-    means = _mean_of_maps(ledger.lend(inputs))
+    means = _mean_of_maps(tracker.lend(inputs))
     means = means[:, :, None, None] if keepdim else means
     return means.clone(memory_format=torch.contiguous_format)
 
 
 def _dropout(
-    ledger: Ledger,
+    tracker: LayoutTracker,
     func: Function,
     inputs: Tensor,
     p: float = 0.5,
@@ -207,24 +217,24 @@ def _dropout(
     inplace: bool = False,
 ) -> Any:
     """Draw the dropout mask in the stock layout, since draws follow the order of memory."""
-    if not 0 <= p < 1 or (inplace and not ledger.may_overwrite(inputs)):
+    if not 0 <= p < 1 or (inplace and not tracker.may_overwrite(inputs)):
         return NotImplemented
     if not training or p == 0:
         return inputs
-    ones = torch.ones_like(inputs, memory_format=_stock_format(ledger, inputs))
+    ones = torch.ones_like(inputs, memory_format=_stock_format(tracker, inputs))
     factors = func(ones, p, True, inplace)
-    return _arithmetic(ledger, Tensor.mul_ if inplace else Tensor.mul, inputs, factors)
+    return _arithmetic(tracker, Tensor.mul_ if inplace else Tensor.mul, inputs, factors)
 
 
-def _stock_format(ledger: Ledger, tensor: Tensor) -> torch.memory_format:
-    return torch.channels_last if ledger.is_channels_last(tensor) else torch.contiguous_format
+def _stock_format(tracker: LayoutTracker, tensor: Tensor) -> torch.memory_format:
+    return torch.channels_last if tracker.is_channels_last(tensor) else torch.contiguous_format
 
 
 def _spellings(names: str, suffix: str = "") -> set[Function]:
     """Find each named operation in torch, in torch.nn.functional, and among a tensor's methods."""
-    homes = (torch, functional, Tensor)
-    found = (getattr(home, name + suffix, None) for home in homes for name in names.split())
-    return {each for each in found if each is not None}
+    namespaces = (torch, functional, Tensor)
+    found = (getattr(space, name + suffix, None) for space in namespaces for name in names.split())
+    return {function for function in found if function is not None}
 
 
 _ACTIVATIONS = (
@@ -245,8 +255,8 @@ RULES: dict[Function, Function] = {
     functional.adaptive_avg_pool2d: _adaptive_mean,
     functional.dropout: _dropout,
 }
-#: Questions about a tensor whose answers do not depend on its layout.
-QUESTIONS: set[Function] = {
+#: These only read properties of a tensor that do not depend on its layout.
+METADATA_QUERIES: set[Function] = {
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__),
     *(
         getattr(Tensor, name).__get__

@@ -35,7 +35,7 @@ class _Entry:
     settled: Tensor | None = None
 
 
-class Ledger:
+class LayoutTracker:
     def __init__(self) -> None:
         # The key is the storage, since a custom autograd function can return an alias that we never
         # saw made.
