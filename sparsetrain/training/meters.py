@@ -10,7 +10,7 @@ from torch import Tensor
 from sparsetrain.base import ranks
 from sparsetrain.base.accelerators import widest_float
 from sparsetrain.sparsity.engine.mask_engine import MaskEngine
-from sparsetrain.sparsity.engine.mask_updates import Tally
+from sparsetrain.sparsity.engine.scheduling import UpdateCounts
 from sparsetrain.sparsity.inspection.layer_report import Report
 from sparsetrain.sparsity.layers import batched
 from sparsetrain.sparsity.layers.names import Masks
@@ -134,7 +134,7 @@ class Window:
         self.count = 0
         """The examples or tokens that the loss is summed over."""
         self._updates: list[dict[str, int]] = []
-        self._tallies: list[Tally] = []
+        self._tallies: list[UpdateCounts] = []
 
     def add(self, summed_loss: Tensor, count: int, engine: MaskEngine) -> None:
         self.summed_loss += summed_loss
