@@ -3,12 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from sparsetrain.data.dataset import Batch
-
 _TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 
 
-def inputs_and_targets(batch: Batch) -> tuple[Any, Any]:
+def inputs_and_targets(batch: Any) -> tuple[Any, Any]:
     """Split a batch into the model's inputs and the targets, which are None if it has none.
 
     The targets are a sequence's last item, or a mapping's entry under a key such as `labels`.

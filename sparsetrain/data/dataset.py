@@ -11,6 +11,8 @@ from torch import Tensor
 from sparsetrain.base.files import checksum
 from sparsetrain.base.preprocessing import Preprocessing
 from sparsetrain.base.seeds import seeded_generator
+from sparsetrain.data.batches import inputs_and_targets
+from sparsetrain.data.digests import digests
 from sparsetrain.errors import UsageError
 
 Batch = Any
@@ -98,6 +100,15 @@ class Split(ABC):
     def fingerprint_by_name(self) -> str:
         """Return the checksum for a run's identity. Streamed files count by name and label only."""
         return self.fingerprint()
+
+    def example_digests(self) -> Tensor:
+        """Return an int64 for each example, on the CPU, that follows from its input alone.
+
+        By these a run tells whether it is scored on examples that were trained on. The default
+        reads each example by itself, so that no padding for others counts, and unaugmented.
+        """
+        singles = torch.arange(len(self)).split(1) if len(self) else ()
+        return digests(inputs_and_targets(batch)[0] for batch in self.batches(singles))
 
     @abstractmethod
     def subset(self, indices: Tensor) -> "Split":

@@ -19,6 +19,7 @@ from sparsetrain.base.torch_internals import leaves_of, map_leaves
 from sparsetrain.data.batches import inputs_and_targets
 from sparsetrain.data.dataset import Batch, Dataset, InputKind, Split, divided
 from sparsetrain.data.loading import loaded_batches
+from sparsetrain.data.survey import Survey, example_at, survey
 from sparsetrain.errors import UsageError, check_at_least, described
 
 Collate = Callable[[list[Any]], Batch]
@@ -72,7 +73,8 @@ def from_torch(
     """
     check_at_least("workers", workers, 0)
     split = partial(TorchSplit.of, collate=collate, workers=workers)
-    training, held_out = (None if each is None else split(each) for each in (train, validation))
+    training = None if train is None else split(train, "training")
+    held_out = None if validation is None else split(validation, "validation")
     note = None
     if isinstance(test, float):
         if training is None or not 0 < round(test * len(training)) < len(training):
@@ -82,7 +84,7 @@ def from_torch(
         assert isinstance(testing, TorchSplit)
         training, note = rest, f"There is no test split, so {test:.0%} is held out for it."
     else:
-        testing = split(test)
+        testing = split(test, "test")
     splits = [each for each in (training, held_out, testing) if each is not None]
     task, names = _usual_task(testing), _class_names(splits[0].source)
     if classes is None:
@@ -129,10 +131,12 @@ class TorchSplit(Split):
     positions: Tensor
     collate: Collate | None
     workers: int
+    survey: Survey
+    """Of all of `source`."""
     device: torch.device = _CPU
 
     @classmethod
-    def of(cls, source: Any, collate: Collate | None, workers: int) -> "TorchSplit":
+    def of(cls, source: Any, role: str, collate: Collate | None, workers: int) -> "TorchSplit":
         if not _can_be_read(source):
             advice = " Return its .dataset." if isinstance(source, torch_data.DataLoader) else ""
             raise UsageError(f"A {type(source).__name__} is no dataset.{advice}")
@@ -146,7 +150,9 @@ class TorchSplit(Split):
                 )
         if not len(source):
             raise UsageError(f"This {type(source).__name__} has no examples.")
-        split = cls(source, torch.arange(len(source)), collate, workers)
+        split = cls(
+            source, torch.arange(len(source)), collate, workers, survey(source, workers, role)
+        )
         split.read(None, split.sample(32))  # Fail now if the examples cannot be joined.
         return split
 
@@ -177,6 +183,9 @@ class TorchSplit(Split):
     def fingerprint(self) -> str:
         return self._fingerprint
 
+    def example_digests(self) -> Tensor:
+        return self.survey.inputs[self.positions]
+
     def subset(self, indices: Tensor) -> "TorchSplit":
         return replace(self, positions=self.positions[indices])
 
@@ -195,11 +204,7 @@ class TorchSplit(Split):
         with seeded(derive_seed(seed or 0, "collate", *indices[:1])):
             for position in self.positions[indices].tolist():
                 seed_every_library(derive_seed(seed or 0, position))
-                try:
-                    examples.append(self.source[position])
-                except Exception as error:  # It is the user's code.
-                    reason = described(error)
-                    raise UsageError(f"Example {position} cannot be read: {reason}") from None
+                examples.append(example_at(self.source, position))
             try:
                 return (self.collate or _stacked)(examples)
             except Exception as error:

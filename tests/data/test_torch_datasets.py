@@ -91,7 +91,7 @@ def test_images_become_what_to_tensor_makes():
         (lambda: [torch.tensor(each) for each in counting(9, 0)], "collate="),
         (lambda: TensorDataset(torch.ones(0, 2)), "has no examples"),
         (lambda: TensorDataset(torch.ones(20, 2), -torch.ones(20).long()), "the label -1"),
-        (lambda: Subset(blobs(), [0, 1, 99]), "Example 2 cannot be read: IndexError"),
+        (lambda: Subset(blobs(), [0, 1, 99]), "Example 99 cannot be read: IndexError"),
         (lambda: {"training": blobs()}, "must return a Dataset"),
     ],
 )

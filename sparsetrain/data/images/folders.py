@@ -6,6 +6,7 @@ import statistics
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -164,6 +165,7 @@ def folder(
     cache_folder = files.cache_folder() / "images" if cache is None else Path(cache).expanduser()
 
     def split(listing: Listing) -> Split:
+        listing = replace(listing, cache=cache_folder)
         if side > _LARGEST_IN_MEMORY:
             return FileSplit(
                 listing, Cropping(side, flip=flip, upright=True), normalisation, workers
@@ -171,7 +173,9 @@ def folder(
         augmentation = Augmentation(side // 8 if crop_padding is None else crop_padding, flip)
         images = _decoded_once(listing, side, cache_folder)
         _warn_of_black_images(listing, images)
-        return TensorSplit(images, listing.labels, normalisation, augmentation)
+        return TensorSplit(
+            images, listing.labels, normalisation, augmentation, digests=listing.digests
+        )
 
     splits = {role: split(listing) for role, listing in listings.items()}
     test = splits.pop("test" if "test" in splits else "val")

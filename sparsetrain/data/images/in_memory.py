@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from sparsetrain.base.files import checksum
 from sparsetrain.base.preprocessing import Preprocessing
 from sparsetrain.base.seeds import seeded_generator
 from sparsetrain.data.dataset import Batch, ImageTransform, Normalisation, Split
+from sparsetrain.data.digests import row_digests
 from sparsetrain.data.images.transforms import transform_each
 from sparsetrain.errors import UsageError
 
@@ -55,6 +57,8 @@ class TensorSplit(Split):
         transform: A further random change to each uint8 image, after `augmentation`.
         preprocessing: That of pretrained weights. Each whole image is then scaled to their size,
             and normalised as they expect.
+        digests: What each image is recognised by, if not by its pixels here: for one that was
+            scaled from a file, the digest of that file.
 
     Examples:
         >>> from sparsetrain.data import TensorSplit
@@ -72,6 +76,7 @@ class TensorSplit(Split):
     augmentation: Augmentation = Augmentation()
     transform: ImageTransform | None = None
     preprocessing: Preprocessing | None = None
+    digests: Tensor | None = None
 
     def __post_init__(self) -> None:
         side = min(self.images.shape[2:])
@@ -100,8 +105,17 @@ class TensorSplit(Split):
     def fingerprint(self) -> str:
         return checksum([self.images.cpu(), self.labels.cpu()])
 
+    def example_digests(self) -> Tensor:
+        return self._pixel_digests if self.digests is None else self.digests
+
+    @cached_property
+    def _pixel_digests(self) -> Tensor:
+        return row_digests(self.images)
+
     def subset(self, indices: Tensor) -> "TensorSplit":
-        return replace(self, images=self.images[indices], labels=self.labels[indices])
+        images, labels = self.images[indices], self.labels[indices]
+        digests = None if self.digests is None else self.digests[indices]
+        return replace(self, images=images, labels=labels, digests=digests)
 
     def to(self, device: torch.device) -> "TensorSplit":
         return replace(self, images=self.images.to(device), labels=self.labels.to(device))

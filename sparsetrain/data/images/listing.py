@@ -4,7 +4,7 @@ import math
 import os
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from sparsetrain.base.files import checksum
+from sparsetrain.data.images.file_digests import file_digests
 from sparsetrain.errors import UsageError, suggest
 
 _MOST_FILES_READ, _MOST_BYTES_READ = 5_000, 500_000_000
@@ -32,15 +33,22 @@ class Listing:
     folder: Path
     names: npt.NDArray[np.bytes_]
     labels: Tensor
+    cache: Path | None = None
+    """The folder in which the files' digests are remembered, if not the usual one."""
 
     def path(self, index: int) -> str:
         return str(self.folder / os.fsdecode(self.names[index]))
 
     def subset(self, indices: Tensor) -> "Listing":
-        return Listing(self.folder, self.names[indices.numpy()], self.labels[indices])
+        return replace(self, names=self.names[indices.numpy()], labels=self.labels[indices])
 
     def fingerprint(self) -> str:
         return checksum([torch.from_numpy(self.names.view(np.uint8)), self.labels])
+
+    @cached_property
+    def digests(self) -> Tensor:
+        paths = [f"{self.folder}/{os.fsdecode(name)}" for name in self.names]
+        return file_digests(paths, self.folder, self.cache)
 
     @cached_property
     def contents_checksum(self) -> str:

@@ -102,6 +102,9 @@ class FileSplit(Split):
     def fingerprint_by_name(self) -> str:
         return self.listing.fingerprint()
 
+    def example_digests(self) -> Tensor:
+        return self.listing.digests
+
     def subset(self, indices: Tensor) -> "FileSplit":
         return replace(self, listing=self.listing.subset(indices))
 
