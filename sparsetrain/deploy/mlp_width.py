@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from sparsetrain.sparsity.layers.examples import run_example, tensors_in
 from sparsetrain.sparsity.layers.names import find_slots
-from sparsetrain.sparsity.layers.table import Layout
+from sparsetrain.sparsity.layers.weight_kinds import Layout
 
 _POINTWISE = re.compile(
     r"gelu|relu6?|leaky_relu|elu|silu|mish|hardswish|tanh|sigmoid|erf|square|pow|neg|dropout"

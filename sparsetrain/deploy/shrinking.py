@@ -20,7 +20,7 @@ from sparsetrain.deploy.mlp_width import remove_pruned_width, resize_linear
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.layers.examples import as_arguments, run_example, tensors_in
 from sparsetrain.sparsity.layers.names import find_slots
-from sparsetrain.sparsity.layers.table import kind_of_weight
+from sparsetrain.sparsity.layers.weight_kinds import kind_of_weight
 from sparsetrain.sparsity.masking.baking import bake
 
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
