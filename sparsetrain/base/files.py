@@ -6,6 +6,7 @@ PyTorch is imported only by the functions that handle tensors, since listing run
 from __future__ import annotations
 
 import codecs
+import itertools
 import json
 import os
 import re
@@ -63,6 +64,13 @@ def remove_leftovers(folder: Path, is_ours: Callable[[str], object]) -> None:
             path.unlink(missing_ok=True)
 
 
+def set_aside(path: Path) -> Path:
+    """Move a file out of the way to a free name beside it, and return that."""
+    suffixes = (f".set-aside{f'-{number}' if number > 1 else ''}" for number in itertools.count(1))
+    names = (path.with_name(path.name + suffix) for suffix in suffixes)
+    return path.rename(next(name for name in names if not os.path.lexists(name)))
+
+
 def write_bytes(path: Path, content: bytes) -> None:
     with atomic(path) as file:
         file.write(content)
@@ -73,15 +81,17 @@ def write_text(path: Path, text: str) -> None:
 
 
 def read_text(path: Path) -> str:
+    return decoded(path.read_bytes(), str(path))
+
+
+def decoded(raw: bytes, place: str) -> str:
     """UTF-8 or UTF-16, with or without a byte-order mark, with any line endings."""
-    raw = path.read_bytes()
     wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = raw.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError as error:
-        raise UsageError(
-            f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8."
-        ) from None
+        line = len(error.object[: error.start + 1].splitlines())
+        raise UsageError(f"{place} is not UTF-8 text (line {line:,}). Save it as UTF-8.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -82,6 +82,7 @@ class Job:
                 warnings.warn(sentence, stacklevel=1)
             recorded = {
                 "out": str(claim.folder.path),
+                "working_directory": str(Path.cwd()),
                 "environment": environment,
                 "measures": [asdict(measure) for measure in claim.measures],
             }

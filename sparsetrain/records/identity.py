@@ -14,7 +14,7 @@ Config = Mapping[str, Any]
 
 #: What a run adds to its saved config, besides `inputs`.
 RECORDED_KEYS = (
-    *("format", "environment", "sources", "measures"),
+    *("format", "environment", "working_directory", "sources", "measures"),
     *("stages", "skipped_stages", "concluded", "failure"),
 )
 #: These are recorded but free to change, so that a run can be moved, resumed or extended. Where one

@@ -8,7 +8,9 @@ A fact that was not recorded becomes None, which other code treats as unknown.
 """
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 #: The format of a run folder's config, results and summary.
@@ -131,6 +133,7 @@ def _from_format_1(config: dict[str, Any]) -> None:
     config.setdefault("skipped_stages", [])
     config.setdefault("concluded", True)
     config.setdefault("failure", None)
+    config.setdefault("working_directory", None)
     config.setdefault("sources", None)
     if "stages" not in config:
         config["stages"] = list(_planned_stages(config))
@@ -157,3 +160,43 @@ def _numerics(config: Mapping[str, Any]) -> dict[str, Any]:
         "tf32": train["tf32"] and device.startswith("cuda"),
         "accumulate": train["accumulate"],
     }
+
+
+_SECONDS_TO_WRITE_A_REPORT = 5
+_REPORT_SIGNATURES = {
+    "report.html": rb'(?s)<!doctype html>.*<p class="caption">A sparsetrain report over \d+ run',
+    "report/seeds.csv": rb"[^\n]*method,[^\n]*masked_sparsity,parameter_sparsity,",
+    "values.json": rb'\{\s*"format": 1,\s*"command": "python -m sparsetrain\.reproduce ',
+    "README.md": rb"(?s)# .*\[values\.json\]\(values\.json\) has each seed's values\..*\|\s*\Z",
+}
+_REPORT_FORMS = {
+    ".png": rb"(?s)\x89PNG.{0,200}Matplotlib",
+    ".pdf": rb"(?s)%PDF.*Matplotlib",
+    ".csv": rb"(?:[^\n]*,)?method,[^\n]*sparsity,|between,first,second,",
+    ".md": rb"(?s)\|[^\n]* method \|.*\|\s*\Z",
+    ".tex": rb"(?s)\\begin\{tabular\}\{[lr]+\}\s+\\toprule.*\\end\{tabular\}\s*\Z",
+}
+_REPORT_COMPANIONS = {"curve.png": "report.html", "figure.png": "values.json"}
+
+
+def is_unlisted_report(folder: Path, name: str, listed: Collection[str]) -> bool:
+    """Whether the first release, which kept no ledger of its reports, wrote this file.
+
+    Its pages carry a sentence of their own. A figure or a table counts only if it has the right
+    form and was written together with such a file. Those `listed` in a ledger are no evidence.
+    """
+    path = folder / name
+    if name in _REPORT_SIGNATURES:
+        return _matches(path, _REPORT_SIGNATURES[name])
+    companion = _REPORT_COMPANIONS.get(name, "report/seeds.csv")
+    form = _REPORT_FORMS.get(path.suffix)
+    if form is None or not _matches(folder / companion, _REPORT_SIGNATURES[companion]):
+        return False
+    later_by = path.stat().st_mtime - (folder / companion).stat().st_mtime
+    is_untouched = companion not in listed and abs(later_by) <= _SECONDS_TO_WRITE_A_REPORT
+    # The report command renews a run's page and not its curve, so their times say nothing.
+    return (is_untouched or name == "curve.png") and _matches(path, form)
+
+
+def _matches(path: Path, pattern: bytes) -> bool:
+    return path.is_file() and re.match(pattern, path.read_bytes()) is not None

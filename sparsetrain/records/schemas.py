@@ -67,6 +67,7 @@ class SavedConfig(_Strict):
     train: dict[str, Any]
     inputs: _Inputs
     environment: dict[str, Any]
+    working_directory: str | None
     stages: list[str]
     skipped_stages: list[str]
     concluded: bool
