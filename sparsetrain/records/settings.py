@@ -16,6 +16,13 @@ _OF_EVERY_OPTIMIZER = ("optim.lr", "optim.weight_decay")
 #: Checksums mean nothing to a reader, and the report gives each calibration's protocol anyway.
 _OBSCURE = ("inputs.", "train.calibration_")
 _IN_THE_CHOICE = ("model.name", "model.depth")
+#: A run may resume with other values of these, but they change rounding or BatchNorm's batches.
+_NUMERICS = {
+    "train.backend": "backend",
+    "train.accumulate": "accumulate",
+    "train.tf32": "tf32",
+    "environment.ranks": "ranks",
+}
 #: These say where and how a run is logged, and nothing of the experiment.
 _OF_THE_LOGS = ("wandb.", "checkpoint.")
 
@@ -31,6 +38,16 @@ def choices_of(config: Config) -> Settings:
     return settings | {"teacher": "none" if teacher is None else teacher.get("model", "file")}
 
 
+def numerics_of(config: Config) -> Settings:
+    """What was in force as the run trained, never `auto`. It is a list if a resume changed it.
+
+    A job that has not started has no environment, and so none of these.
+    """
+    if "environment" not in config:
+        return {}
+    return {key: config["environment"][name] for key, name in _NUMERICS.items()}
+
+
 def typed_settings(config: Config) -> Settings:
     """A run's choices, and every key that its command could have set, other than `out`."""
     settings = choices_of(config)
@@ -41,7 +58,8 @@ def typed_settings(config: Config) -> Settings:
             settings |= {f"{name}.{key}": item for key, item in value.items()}
         else:
             settings[name] = value
-    return settings | {"seed": config["seed"]}  # It is last, so that repeats are sorted together.
+    # The seed is last, so that repeats are sorted together.
+    return settings | numerics_of(config) | {"seed": config["seed"]}
 
 
 def run_labels(configs: Sequence[Config]) -> list[Settings]:
