@@ -19,6 +19,9 @@ on_code_change: stop # If your code has changed since the run was made. Or new, 
 preprocessing: auto # Of images: that of pretrained weights, if they bring one. Or weights, or data.
 callbacks: [] # Import paths or _target_s, such as [sparsetrain.callbacks.GradientNorms].
 
+data:
+  hold_out_by: content # If there is no test split. Or position: an exact share, new as data grows.
+
 task:
   penalty: null # The import path of a function of the model, which is added to the mean loss.
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from sparsetrain.data.holding_out import HoldOutBy
 from sparsetrain.records.sources import OnCodeChange
 
 Section = dict[Any, Any]
@@ -42,6 +43,7 @@ class DataKeys:
     """The keys under `data` that the job acts on itself, and that the target never sees."""
 
     validation: float = 0
+    hold_out_by: HoldOutBy = "content"
 
 
 @dataclass(frozen=True)

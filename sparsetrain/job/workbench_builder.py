@@ -13,6 +13,7 @@ from sparsetrain import models
 from sparsetrain.base.preprocessing import Preprocessing
 from sparsetrain.base.seeds import seeded
 from sparsetrain.data.dataset import Dataset
+from sparsetrain.data.holding_out import holding_out_by
 from sparsetrain.data.images.transforms import stronger_augmentation
 from sparsetrain.data.torch_datasets import as_dataset
 from sparsetrain.errors import UsageError
@@ -44,7 +45,7 @@ class WorkbenchBuilder:
 
     def whole_data(self) -> Dataset:
         """Load the data with nothing held out. A loader's random draws are always the same."""
-        with seeded(0):
+        with seeded(0), holding_out_by(self.config["data"]["hold_out_by"]):
             return as_dataset(self.data_source())
 
     def workbench(self, data: Dataset, device: torch.device) -> Workbench:

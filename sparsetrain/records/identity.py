@@ -23,6 +23,7 @@ CIRCUMSTANCES = (
     *("out", "device", "threads", "rank_timeout", "on_code_change", "preprocessing", "untyped"),
     *("checkpoint", "wandb", "model.weights", "start.run", "start.stage"),
     *("data.root", "data.download", "data.url", "data.labels", "data.workers", "data.cache"),
+    "data.hold_out_by",
     *("train.accumulate", "train.eval_every", "train.log_every", "train.eval_batch_size"),
     *("train.tf32", "train.channels_last", "train.fused", "train.compile"),
     *("train.deterministic", "train.backend"),

@@ -23,6 +23,7 @@ _BEFORE_IT_EXISTED: dict[str, Any] = {
     "on_code_change": "stop",
     "preprocessing": "data",
     "callbacks": [],
+    "data.hold_out_by": "position",
     "task._target_": None,
     "task.penalty": None,
     "train.flops": None,
