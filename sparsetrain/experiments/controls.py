@@ -12,7 +12,7 @@ from sparsetrain.base.seeds import seeded_generator
 from sparsetrain.errors import UsageError
 from sparsetrain.experiments.workbench import Workbench
 from sparsetrain.sparsity.layers.names import Masks, find_slots
-from sparsetrain.sparsity.layers.table import Layout
+from sparsetrain.sparsity.layers.weight_kinds import Layout
 from sparsetrain.sparsity.parts import rows
 from sparsetrain.sparsity.parts.network import Network
 from sparsetrain.sparsity.parts.patterns import Pattern

@@ -23,7 +23,6 @@ from sparsetrain.sparsity.layers.names import (
     unwrap,
 )
 from sparsetrain.sparsity.layers.sharding import check_parallelism, count_kept, placed_like, reshard
-from sparsetrain.sparsity.layers.table import Layout
 from sparsetrain.sparsity.layers.targets import (
     Globs,
     check_maskable,
@@ -31,6 +30,7 @@ from sparsetrain.sparsity.layers.targets import (
     select_targets,
     warn_of_dense_matrices,
 )
+from sparsetrain.sparsity.layers.weight_kinds import Layout
 from sparsetrain.sparsity.masking.channels import channel_followers
 from sparsetrain.sparsity.masking.mask import LatentMask, Mask
 from sparsetrain.sparsity.parts.bounds import check_suits_pattern

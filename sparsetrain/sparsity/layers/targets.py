@@ -14,7 +14,7 @@ from sparsetrain.sparsity.layers.names import (
     plain_modules,
 )
 from sparsetrain.sparsity.layers.sharding import check_placement
-from sparsetrain.sparsity.layers.table import kind_of_weight
+from sparsetrain.sparsity.layers.weight_kinds import kind_of_weight
 
 Globs = str | Sequence[str]
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from sparsetrain.errors import UsageError
-from sparsetrain.sparsity.layers.table import Layout
+from sparsetrain.sparsity.layers.weight_kinds import Layout
 from sparsetrain.sparsity.parts import rows
 from sparsetrain.sparsity.parts.budgets import Quotas
 from sparsetrain.sparsity.parts.network import Network

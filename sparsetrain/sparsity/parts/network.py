@@ -13,7 +13,7 @@ from sparsetrain.sparsity.calibration.passes import Calibration
 from sparsetrain.sparsity.layers.batched import grouped, is_batchable
 from sparsetrain.sparsity.layers.names import named_tensors, present_names
 from sparsetrain.sparsity.layers.sharding import is_sharded, whole
-from sparsetrain.sparsity.layers.table import Layout
+from sparsetrain.sparsity.layers.weight_kinds import Layout
 from sparsetrain.sparsity.masking.baking import bake
 from sparsetrain.sparsity.masking.mask import Mask
 

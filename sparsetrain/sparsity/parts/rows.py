@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from sparsetrain.sparsity.layers.names import Masks
-from sparsetrain.sparsity.layers.table import Layout
+from sparsetrain.sparsity.layers.weight_kinds import Layout
 from sparsetrain.sparsity.parts.network import Network, OnDemand, shapes_of
 
 Layouts = Mapping[str, Layout]

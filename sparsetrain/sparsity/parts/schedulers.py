@@ -10,8 +10,8 @@ from torch import Tensor
 
 from sparsetrain.errors import UsageError, check_at_least, check_fraction
 from sparsetrain.sparsity.layers.batched import kept_counts
+from sparsetrain.sparsity.layers.deferred_reads import read_later
 from sparsetrain.sparsity.layers.names import Masks
-from sparsetrain.sparsity.layers.questions import ask
 from sparsetrain.sparsity.masking.mask import Mask
 from sparsetrain.sparsity.parts import bounds, scores
 from sparsetrain.sparsity.parts.budgets import Budget, BudgetLike, ByHand, Quotas, as_budget
@@ -338,7 +338,7 @@ def _warn_if_all_equal(ranked: Mapping[str, Tensor], count: int) -> None:
                 stacklevel=2,
             )
 
-    ask((lowest == highest)[None], warn)
+    read_later((lowest == highest)[None], warn)
 
 
 def _kept(masks: Masks, quotas: Quotas) -> Quotas:

@@ -18,8 +18,8 @@ from sparsetrain.base.seeds import derive_seed
 from sparsetrain.base.torch_internals import batch_norms
 from sparsetrain.errors import UsageError, resolved, suggest
 from sparsetrain.sparsity.layers.batched import are_finite
+from sparsetrain.sparsity.layers.deferred_reads import read_later
 from sparsetrain.sparsity.layers.examples import output_sum, run_example
-from sparsetrain.sparsity.layers.questions import ask
 from sparsetrain.sparsity.masking.preservation import preserved_generators
 from sparsetrain.sparsity.parts import rows
 from sparsetrain.sparsity.parts.network import Network
@@ -274,7 +274,7 @@ def evaluate(score: Score, network: Network) -> Scores:
         if not isinstance(values, Tensor) or values.shape != weight.shape:
             raise UsageError(f"The score for {name!r} must be a tensor of {tuple(weight.shape)}.")
         scores[name] = values.detach().to(torch.promote_types(values.dtype, torch.float32))
-    ask(are_finite(list(scores.values())), partial(_refuse_unless_finite, list(scores)))
+    read_later(are_finite(list(scores.values())), partial(_refuse_unless_finite, list(scores)))
     return scores
 
 
