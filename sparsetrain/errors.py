@@ -6,7 +6,10 @@ import pkgutil
 import signal
 import sysconfig
 import traceback
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +40,28 @@ class Interrupted(BaseException):
     def __init__(self, number: int) -> None:
         super().__init__(f"Stopped by {signal.Signals(number).name}.")
         self.exit_status = 128 + number
+
+
+_is_repeat = ContextVar("is_repeat", default=False)
+
+
+@contextmanager
+def repeating_saved_run(is_repeat: bool = True) -> Iterator[None]:
+    token = _is_repeat.set(is_repeat)
+    try:
+        yield
+    finally:
+        _is_repeat.reset(token)
+
+
+def refuse_in_new_runs(message: str) -> None:
+    """Raise a UsageError, but only warn while a run is repeated from its own config.yaml.
+
+    A run that was once accepted must still resume, and give what it gave.
+    """
+    if not _is_repeat.get():
+        raise UsageError(message)
+    warnings.warn(message, SparsetrainWarning, stacklevel=2)
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:
