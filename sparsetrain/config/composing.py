@@ -3,6 +3,7 @@
 A misspelt name or key is found before PyTorch is loaded, so this module imports it late.
 """
 
+import functools
 import json
 import re
 import shutil
@@ -33,7 +34,7 @@ PATH_KEYS = (
 )
 _SWEEP_GROUPS = ("sweep", "launcher", "search")
 _TARGET_SECTIONS = ("data", "model", "task", "method", "optim", "schedule")
-_NEVER_PASSED_ON = {"_target_", "validation", "penalty", "weights", "new_classifier"}
+_NEVER_PASSED_ON = {"_target_", "validation", "hold_out_by", "penalty", "weights", "new_classifier"}
 _ANY_OF_TORCH = "sparsetrain.training.torch_optimizer"
 _MARK = "<from our files>"
 
@@ -49,9 +50,13 @@ class Composer:
     folder: Path
     our_files: Sequence[Path]
     """The files in the folder that ship with sparsetrain, and that the user has not replaced."""
+    has_users_files: bool
 
     def compose(self, overrides: Sequence[str]) -> dict[str, Any]:
-        """A run's `config.yaml` among the overrides takes the place of our files."""
+        """A run's `config.yaml` among the overrides takes the place of our files.
+
+        `typed` in the result lists the keys that the user set, here or in files of their own.
+        """
         for override in overrides:
             if (group := key_of(override).partition(".")[0]) in _SWEEP_GROUPS:
                 raise UsageError(f"{group} is for sweeps. Use python -m sparsetrain.sweep, or -m.")
@@ -74,7 +79,16 @@ class Composer:
             for name in _TARGET_SECTIONS
             if _has_foreign_target(config.get(name)) and config[name].keys() - _NEVER_PASSED_ON
         ]
-        return config | {"untyped": self._untyped(foreign, overrides)} if foreign else config
+        typed = _typed_keys(config, overrides)
+        if self.has_users_files:
+            typed |= self._keys_of_the_user(overrides)
+        config["typed"] = sorted(typed)
+        if foreign:
+            keys = [
+                f"{name}.{key}" for name in foreign for key in config[name] if key != "_target_"
+            ]
+            config["untyped"] = [key for key in keys if key not in typed]
+        return config
 
     def _opened(self, overrides: Sequence[str]) -> list[str]:
         """No file lists the keys of someone else's target, so they need no plus sign."""
@@ -88,8 +102,8 @@ class Composer:
         ]
         return [f"++{o}" if o.partition(".")[0] in opened else o for o in overrides]
 
-    def _untyped(self, sections: Sequence[str], overrides: Sequence[str]) -> list[str]:
-        """The keys whose values come from our files. To see which, those files get marks."""
+    def _keys_of_the_user(self, overrides: Sequence[str]) -> set[str]:
+        """The keys whose values come from none of our files. To see which, those get marks."""
         with tempfile.TemporaryDirectory() as temporary:
             marked = Path(shutil.copytree(self.folder, temporary, dirs_exist_ok=True))
             for path in self.our_files:
@@ -97,7 +111,8 @@ class Composer:
             config: Any = OmegaConf.to_container(
                 composed_in(marked, "config", [*map(quoted, overrides)])
             )
-        return [f"{name}.{k}" for name in sections for k, v in config[name].items() if v == _MARK]
+        values = _by_key(config)
+        return {key for key in values if values[key] != _MARK and not key.endswith("._target_")}
 
     def _repeated(self, saved: str, overrides: Sequence[str]) -> dict[str, Any]:
         for override in overrides:
@@ -108,10 +123,11 @@ class Composer:
                 )
         files.write_text(self.folder / "saved.yaml", saved_config_as_yaml(Path(saved)))
         config = self._composed("saved", overrides, resolve=True)
-        typed = set(map(key_of, overrides))
+        typed = _typed_keys(config, overrides)
         if typed - {"out"}:  # Other keys may well change the inputs.
             del config["inputs"]
-        return config | {"untyped": [key for key in config.get("untyped", ()) if key not in typed]}
+        untyped = [key for key in config.get("untyped", ()) if key not in typed]
+        return config | {"untyped": untyped, "typed": sorted(typed)}
 
     def keys(self, choices: Sequence[str]) -> set[str]:
         """The dotted keys that exist under these choices of groups."""
@@ -231,7 +247,7 @@ def composer(config_dirs: Sequence[str] = ()) -> Iterator[Composer]:
                     bounded_yaml.check_limits(text, path)
                 target.write_text(_header_first(text), encoding="utf-8")
                 (ours.add if source is CONF else ours.discard)(target)
-        yield Composer(folder, list(ours))
+        yield Composer(folder, list(ours), bool(config_dirs))
 
 
 def _has_foreign_target(section: object) -> bool:
@@ -254,6 +270,30 @@ def _dotted(config: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
             yield from _dotted(value, f"{prefix}{name}.")
 
 
+def _by_key(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The values at the top and in each section, by keys such as `seed` and `optim.lr`."""
+    values = {}
+    for name, value in config.items():
+        if isinstance(value, Mapping):
+            values |= {f"{name}.{key}": item for key, item in value.items()}
+        else:
+            values[name] = value
+    return values
+
+
+def _typed_keys(config: Mapping[str, Any], overrides: Sequence[str]) -> set[str]:
+    """The keys that the overrides set. `model.options.depth=2` sets `model.options`."""
+    typed = set()
+    for override in overrides:
+        key = key_of(override)
+        typed.add(".".join(key.split(".")[:2]))
+        if override.partition("=")[2].startswith("{"):  # A section's keys, as in `optim={lr:1}`.
+            inner: Any = OverridesParser.create().parse_override(override).value()
+            typed |= {f"{key}.{name}" for name in inner}
+    return typed & _by_key(config).keys()
+
+
+@functools.cache
 def _marked(text: str) -> str:
     """One of our files with `_MARK` in place of each value."""
     content = yaml.safe_load(text) or {}

@@ -99,7 +99,14 @@ def test_every_shipped_file_composes_and_needs_no_default_filled_in(choice):
     needs_a_name = choice.partition("=")[2] in ("torchvision", "timm", "hf", "torch")
     name = "optim.name=Adam" if choice == "optim=torch" else "model.name=resnet18"
     config = compose_config([choice, name] if needs_a_name else [choice])
-    assert bind_job(config).config == config
+    assert bind_job(config).config == {key: config[key] for key in config if key != "typed"}
+
+
+def test_the_typed_keys_are_those_of_the_command_line_and_of_the_users_files():
+    line = ["method=rigl", "seed=0", "optim.layer_lr={last:0.1}", "++train={epochs:8}"]
+    assert compose_config(line)["typed"] == ["optim.layer_lr", "seed", "train.epochs"]
+    files.write_text(Path("mine/exp/try.yaml"), EXPERIMENT)
+    assert compose_config(["+exp=try", "seed=0"], ["mine"])["typed"] == ["optim.lr", "seed"]
 
 
 def test_every_recipe_is_for_a_choice_that_exists():
