@@ -24,6 +24,9 @@ class SparsityCallback(BaseCallback, TrainerCallback):
     then. It logs `sparsity` and `masked_sparsity`. The Trainer's ordinary checkpoints have a stock
     model's keys and hold the masks in the optimizer's state, so a run resumes from them.
 
+    Under `metric_for_best_model`, the best checkpoint is chosen among those at the sparsity that
+    the schedule ends on, and early stopping starts to count afresh whenever the sparsity changes.
+
     Args:
         method: The method to prune by, if any.
         frozen: The entries to hold still, as for `st.freeze`, if any.
@@ -45,8 +48,8 @@ class SparsityCallback(BaseCallback, TrainerCallback):
         ```
     """
 
-    #: The sparsity at the end of the latest epoch, before the Trainer loads its best checkpoint.
-    _when_last_trained = 0.0
+    #: The sparsity after the latest step. It is kept only while the Trainer looks for a best model.
+    _trained_to = 0.0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         trainer, loader = _calling_trainer(), kwargs["train_dataloader"]
@@ -61,12 +64,23 @@ class SparsityCallback(BaseCallback, TrainerCallback):
             total_steps=state.max_steps,
             steps_per_epoch=steps_per_epoch,
         )
+        if args.metric_for_best_model is not None:
+            self._trained_to = self._sparsities().get("sparsity", 0.0)
         # Loggers are callbacks too, and see only what those before them have added to the logs.
         handler = trainer.callback_handler
         handler.callbacks = sorted(handler.callbacks, key=lambda callback: callback is not self)
 
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._when_last_trained = self._sparsities().get("sparsity", 0.0)
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Let only checkpoints of the latest sparsity compete for being the best.
+
+        A denser one usually scores better, and loading it at the end would undo the pruning.
+        """
+        if self.sparsifier is None or args.metric_for_best_model is None:
+            return
+        before, self._trained_to = self._trained_to, self._sparsities()["sparsity"]
+        # A method that learns its sparsity changes it at every step, and has no target to miss.
+        if self._trained_to != before and not engine_of(self.sparsifier).mask_set.derived:
+            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         kwargs["logs"].update(self._sparsities())
@@ -77,10 +91,10 @@ class SparsityCallback(BaseCallback, TrainerCallback):
         if self.sparsifier is None:
             return
         engine_of(self.sparsifier).mask_set.adopts_loaded_zeros = False
-        if (sparsity := self._sparsities()["sparsity"]) < self._when_last_trained - 1e-3:
+        if (sparsity := self._sparsities()["sparsity"]) < self._trained_to - 1e-3:
             warnings.warn(
                 f"The best checkpoint, which is now loaded, is {sparsity:.1%} sparse. Training "
-                f"reached {self._when_last_trained:.1%}.",
+                f"reached {self._trained_to:.1%}.",
                 stacklevel=2,
             )
 

@@ -1,6 +1,5 @@
 """Holding chosen entries of any parameter at their present values."""
 
-import warnings
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -56,8 +55,9 @@ def freeze(
         model: A module, or a mapping from names to bare tensors.
         optimizer: One optimizer, several or None.
         frozen: For each tensor's plain name, a bool tensor of its shape that is True where frozen.
-        process_group: The ranks that train this model together. By default, all. Each of them must
-            call this, and rank 0's sets count.
+        process_group: The ranks that train this model together. Each of them must call this, and
+            rank 0's sets count. By default it is all ranks for a module, and this rank alone for
+            bare tensors.
 
     Returns:
         A handle with `frozen`, `set`, `invert` and `remove`.
@@ -130,11 +130,13 @@ class Freezer(StepListener):
                 kept = FrozenTensor(self, name, parameters[name], owner, self._is_saved)
             tensors[name] = kept
         self._tensors = tensors
+        # Bare tensors may be each rank's own, unless a group says that they are shared.
+        is_shared = bool(slots) or self._process_group is not None
         with torch.no_grad(), ranks.using(self._process_group):
             for name in sorted(frozen):
                 entries, tensor = frozen[name], self._tensors[name]
                 # Rank 0's set is sent once here. DDP is told not to send it at every step.
-                if slots and not is_sharded(entries):
+                if is_shared and not is_sharded(entries):
                     (entries,) = ranks.tensors_from_main([entries])
                 tensor.write(entries)
                 for optimizer in self._optimizers:
@@ -175,11 +177,8 @@ class Freezer(StepListener):
             if not any(inner in state_holders(known) for known in self._optimizers):
                 self._optimizers.add(inner)
                 listen(inner, self)
-                warnings.warn(
-                    f"{type(optimizer).__name__} was not given to st.freeze, which holds the "
-                    "frozen entries in its steps from now on. Pass it, or use a SparsityCallback.",
-                    stacklevel=2,
-                )
+                for tensor in self._followed():
+                    align_weight_copies(inner, tensor.parameter, tensor.entries)
         return True
 
     def begin(self, step: Step) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.layers.names import named_tensors
 from sparsetrain.sparsity.stepping.hooks import Step, StepListener, listen, stop_listening
+from sparsetrain.sparsity.stepping.optimizer_state import groups_by_parameter
 from sparsetrain.sparsity.stepping.wrappers import Optimizers, as_optimizers
 
 Edit = Callable[[str, Tensor], Tensor]
@@ -56,6 +57,9 @@ class GradientEditor(StepListener):
         self._optimizers = as_optimizers(optimizer)
         if not self._optimizers:
             raise UsageError("edit_grads acts in an optimizer's step, so it needs an optimizer.")
+        stepped = {p for inner in self._optimizers for p in groups_by_parameter(inner)}
+        if stepped.isdisjoint(self._parameters.values()):
+            raise UsageError("The optimizer holds none of this model's parameters.")
         for inner in self._optimizers:
             listen(inner, self)
 

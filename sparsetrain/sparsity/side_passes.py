@@ -34,7 +34,7 @@ def side_pass(
     Args:
         model: The model that the block runs.
         grad_scale: The factor on the gradients made inside the block. Under FSDP2 it must be 0.
-        generators: Random generators of your own, to be restored too at a scale of 0.
+        generators: Random generators of your own, to be restored too. It needs a scale of 0.
 
     Examples:
         >>> model = nn.Linear(1, 1)
@@ -48,6 +48,8 @@ def side_pass(
     """
     if not math.isfinite(grad_scale):
         raise UsageError(f"grad_scale must be finite, not {grad_scale}.")
+    if generators and grad_scale != 0:
+        raise UsageError("generators= does nothing here: only a grad_scale of 0 restores them.")
     model = unwrap(model)
     if reshard(model) and grad_scale != 0:
         raise UsageError("Under FSDP2, grad_scale can only be 0. Multiply the loss by it instead.")

@@ -18,8 +18,9 @@ from sparsetrain.sparsity.engine.mask_engine import MaskEngine
 from sparsetrain.sparsity.engine.options import Framework, Options
 from sparsetrain.sparsity.engine.scheduling import MaskUpdate
 from sparsetrain.sparsity.inspection.layer_report import Report
-from sparsetrain.sparsity.layers.names import Masks
+from sparsetrain.sparsity.layers.names import Masks, unwrap
 from sparsetrain.sparsity.layers.targets import Globs
+from sparsetrain.sparsity.layers.weight_kinds import check_registered_weights
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.network import Loss
 from sparsetrain.sparsity.stepping.wrappers import Optimizers
@@ -52,10 +53,6 @@ class Sparsifier:
         every one that holds a masked tensor has stepped.
         """
         return self._engine.step
-
-    @step.setter
-    def step(self, step: int) -> None:
-        self._engine.scheduling.step = step
 
     @property
     def last_update(self) -> MaskUpdate | None:
@@ -216,6 +213,9 @@ def sparsify(
     The model is changed in place, and the training loop stays as it is. Hooks on the optimizer hold
     pruned weights at zero, and update the masks when the method's schedule says so.
 
+    `total_steps`, `steps_per_epoch`, `scaler`, `loss`, `example` and `training_examples` describe
+    your run. A method takes those that it needs, so one call can serve every method.
+
     Args:
         model: The model, with or without DDP or `torch.compile` around it.
         optimizer: One optimizer, several or None. It may be wrapped, as Accelerate, Lightning,
@@ -289,6 +289,7 @@ def start_engine(
 ) -> MaskEngine:
     """Do the work of `sparsify`. The framework callbacks call this too, with a `framework`."""
     check_is_method(method)
+    check_registered_weights(unwrap(model))
     calibration = None if options.calibration is None else Calibration.of(options.calibration)
     options = replace(options, calibration=None)  # The engine would keep the batches in memory.
     # Calibrated pruning changes each block before it goes on to the next, so an error half way

@@ -103,15 +103,44 @@ def test_trainers_loggers_get_the_sparsity_and_old_tokens_stay_frozen():
     assert torch.equal(model.lm_head.weight == before, OLD_TOKENS)
 
 
-def test_the_best_checkpoint_comes_back_with_its_own_masks():
-    best = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 5}
-    worst_loss = {"metric_for_best_model": "loss", "greater_is_better": True}
-    callback = for_transformers.SparsityCallback(st.methods.gmp(0.8, end="100%"))
-    trainer = hugging_face(model := language_model("llama"), [callback], **best, **worst_loss)
+#: The worst loss counts as the best, so that an early checkpoint wins, as a dense one would.
+EARLIEST_IS_BEST = {
+    **{"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 2, "save_steps": 2},
+    **{"metric_for_best_model": "loss", "greater_is_better": True},
+}
+
+
+@pytest.mark.parametrize("checkpoint", [None, "out/checkpoint-4", "out/checkpoint-10"])
+def test_the_best_checkpoint_is_chosen_among_those_at_the_target_sparsity(checkpoint):
+    for folder, start in [("out", None), *([("b", checkpoint)] if checkpoint else [])]:
+        callback = for_transformers.SparsityCallback(st.methods.gmp(0.8, end=8, interval=1))
+        model = language_model("llama")
+        trainer = hugging_face(model, [callback], folder, **EARLIEST_IS_BEST)
+        trainer.train(start)
+    losses = {r["step"]: r["eval_loss"] for r in trainer.state.log_history if "eval_loss" in r}
+    assert max(losses, key=losses.get) < 8
+    best = max((8, 10, 12), key=losses.get)
+    saved = type(model).from_pretrained(f"out/checkpoint-{best}")
+    assert_same_tensors(plain(model), saved.state_dict())
+    assert callback.sparsifier.report().masked_sparsity == pytest.approx(0.8, abs=1e-3)
+
+
+def test_early_stopping_waits_for_the_target_sparsity():
+    callback = for_transformers.SparsityCallback(st.methods.gmp(0.8, end=8, interval=1))
+    impatient = transformers.EarlyStoppingCallback(1, early_stopping_threshold=10.0)
+    trainer = hugging_face(language_model("llama"), [impatient, callback], **EARLIEST_IS_BEST)
+    trainer.train()
+    assert trainer.state.global_step == 10
+    assert callback.sparsifier.report().masked_sparsity == pytest.approx(0.8, abs=1e-3)
+
+
+def test_a_learned_sparsity_comes_back_with_the_best_checkpoint_and_is_pointed_out():
+    callback = for_transformers.SparsityCallback(st.methods.str(logit=-5.0, logit_decay=2.0))
+    trainer = hugging_face(model := language_model("llama"), [callback], **EARLIEST_IS_BEST)
     with pytest.warns(UserWarning, match="best checkpoint, which is now loaded"):
         trainer.train()
     saved = type(model).from_pretrained(trainer.state.best_model_checkpoint)
-    assert_same_tensors(plain(model), saved.state_dict())
+    torch.testing.assert_close(plain(model), saved.state_dict())
 
 
 def test_adapters_resume_over_a_base_that_is_being_pruned():
@@ -174,7 +203,7 @@ def every_epoch(**more):
 
 @pytest.mark.parametrize(("kind", "name"), RESUMED)
 def test_lightning_resumes_bit_for_bit(kind, name):
-    whole, resumed = (for_lightning.SparsityCallback(METHODS[name], exclude="last") for _ in "ab")
+    whole, resumed = (for_lightning.SparsityCallback(METHODS[name]) for _ in "ab")
     fit(first := Language(kind), [whole, every_epoch()])
     fit(second := Language(kind, seed=1), [resumed], "saved/epoch=0.ckpt")
     assert whole.sparsifier.step == resumed.sparsifier.step == 12

@@ -105,6 +105,17 @@ def test_an_unknown_matrix_is_listed_with_a_warning_until_it_is_registered():
     assert sparsifier.report(torch.ones(5, 8)).dense_flops == 2 * (2 * 32 + 8)
 
 
+def test_a_misspelt_registration_is_refused_until_it_is_corrected():
+    class Misnamed(Bank):
+        pass
+
+    st.register_weight(Misnamed, "matrixes", stacked=True)
+    with pytest.raises(st.UsageError, match="Did you mean 'matrices'"):
+        st.sparsify(Misnamed(), None, st.methods.magnitude(0.5))
+    st.register_weight(Misnamed, "matrices", stacked=True)
+    assert "matrices" in st.sparsify(Misnamed(), None, st.methods.magnitude(0.5, "uniform")).masks
+
+
 def test_packed_attention_stays_dense_with_a_warning_unless_it_is_named():
     def layer():
         return nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
@@ -203,12 +214,16 @@ def test_a_pruned_channel_is_zero_after_its_norm(between):
 @pytest.mark.parametrize(
     "norm", [nn.GroupNorm(2, 8, affine=False), torchvision.ops.FrozenBatchNorm2d(8)]
 )
-@pytest.mark.parametrize("example", [None, torch.ones(1, 4, 5, 5)])
-def test_a_norm_that_cannot_be_silenced_is_pointed_out(norm, example):
+@pytest.mark.parametrize(
+    ("example", "message"),
+    [(None, "needs example="), (torch.ones(1, 4, 5, 5), "after '0.weight' has no scale")],
+)
+def test_channels_that_would_not_be_zero_after_their_norm_are_refused(norm, example, message):
     model = nn.Sequential(nn.Conv2d(4, 8, 3), norm, nn.Conv2d(8, 2, 1))
     method = st.methods.magnitude(0.5, pattern="channel")
-    with pytest.warns(UserWarning, match="not zero after"):
+    with pytest.raises(st.UsageError, match=message):
         st.sparsify(model, None, method, exclude="last", example=example)
+    assert type(model[0]) is nn.Conv2d
 
 
 def test_emptied_layers_and_scores_that_rank_nothing_get_a_warning():
@@ -216,7 +231,7 @@ def test_emptied_layers_and_scores_that_rank_nothing_get_a_warning():
     nn.init.zeros_(model[2].weight)
     with pytest.warns(UserWarning, match="rank nothing|No weight is left") as seen:
         st.sparsify(model, None, st.methods.synflow(0.9), example=batch(model)[0])
-    assert {str(each.message)[:12] for each in seen} == {"Every score ", "No weight is"}
+    assert {str(warning.message)[:12] for warning in seen} == {"Every score ", "No weight is"}
     model = mlp()
     model[2].weight.data *= 1e-3
     optimizer = sgd(model, lr=0)

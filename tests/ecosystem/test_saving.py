@@ -8,6 +8,8 @@ import peft
 import pytest
 import torch
 import transformers
+from torch import nn
+from torch.distributed.checkpoint import state_dict as distributed
 
 import sparsetrain as st
 from tests.support.comparisons import assert_same_tensors
@@ -41,6 +43,7 @@ def test_from_pretrained_gives_the_masked_model(kind, method, include, how):
     assert "save_pretrained" not in vars(st.bake(model))
 
 
+@pytest.mark.filterwarnings("ignore:Every score is 0")
 def test_a_plain_state_dict_is_the_baked_models():
     st.sparsify(model := mlp(), None, st.methods.movement(0.5, start=0, end=0))
     st.freeze(model, None, frozen={"0.bias": model[0].bias > 0})
@@ -102,6 +105,52 @@ def test_a_dense_runs_optimizer_state_finds_its_parameters():
     second.load_state_dict(first.state_dict())
     for name, parameter in dense.named_parameters():
         assert_same_tensors(second.state[model.get_parameter(name)], first.state[parameter])
+
+
+def with_masked_norm():
+    """Masking the norm's weight swaps it with a bias of the same shape in `parameters()`."""
+    model = nn.Sequential(nn.LayerNorm(8))
+    method = st.methods.fixed({"0.weight": torch.arange(8) > 1})
+    return model, st.sparsify(model, None, method)
+
+
+def test_optimizer_state_that_fits_two_orders_is_refused_and_both_remedies_work():
+    def assert_same_state(model, optimizer, saved_model, saved):
+        for key in ("weight", "bias"):
+            ours, theirs = getattr(model[0], key), getattr(saved_model[0], key)
+            momenta = optimizer.state[ours], saved.state[theirs]
+            assert torch.equal(*(state["momentum_buffer"][2:] for state in momenta))
+
+    train(dense := nn.Sequential(nn.LayerNorm(8)), from_dense := sgd(dense), 2)
+    model, sparsifier = with_masked_norm()
+    sparsifier.attach(optimizer := sgd(model))
+    with pytest.raises(st.UsageError, match="has no names"):
+        optimizer.load_state_dict(from_dense.state_dict())
+    assert not optimizer.state
+
+    early = sgd(model := nn.Sequential(nn.LayerNorm(8)))
+    early.load_state_dict(copy.deepcopy(from_dense.state_dict()))
+    st.sparsify(model, early, st.methods.fixed(sparsifier.masks))
+    assert_same_state(model, early, dense, from_dense)
+
+    masked, _ = with_masked_norm()
+    with pytest.warns(UserWarning, match="was not given"):
+        train(masked, from_masked := sgd(masked), 2)
+    model, sparsifier = with_masked_norm()
+    (late := sgd(model)).load_state_dict(copy.deepcopy(from_masked.state_dict()))
+    sparsifier.attach(late)
+    assert_same_state(model, late, masked, from_masked)
+
+
+def test_a_distributed_checkpoint_loads_though_its_shapes_fit_two_orders():
+    (model, sparsifier), (resumed, second_sparsifier) = with_masked_norm(), with_masked_norm()
+    sparsifier.attach(first := sgd(model))
+    second_sparsifier.attach(second := sgd(resumed))
+    train(model, first, 2)
+    state = distributed.get_optimizer_state_dict(model, first)
+    distributed.set_optimizer_state_dict(resumed, second, state)
+    assert_same_tensors(second.state[resumed[0].bias], first.state[model[0].bias])
+    assert second_sparsifier.step == 2
 
 
 LOAD_ALONE = """

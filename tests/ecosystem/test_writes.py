@@ -64,9 +64,9 @@ def sparsified(name, model=None):
 def test_a_write_gives_the_stock_result_on_the_kept_entries(name, write, copied):
     model, _, sparsifier = sparsified(name)
     model, stock = copy.deepcopy(model) if copied else model, st.bake(model)
-    for each in (model, stock):
+    for twin in (model, stock):
         torch.manual_seed(3)
-        write(each[0])
+        write(twin[0])
     kept = sparsifier.masks["0.weight"]
     torch.testing.assert_close(model[0].weight[kept], stock[0].weight[kept])
     if (name, write) != ("str", assign_a_parameter):  # STR's mask follows from the new values.
@@ -124,15 +124,15 @@ def test_merging_an_adapter_gives_the_stock_merge_under_the_masks(kind, options,
     sparsifier = st.sparsify(model, None, st.methods.magnitude(0.5, "uniform"))
     masks, merged = sparsifier.masks, []
     targets = {"target_modules": ["c_fc", "up_proj"], "fan_in_fan_out": kind == "gpt2"}
-    for each in (model, st.bake(model)):
+    for candidate in (model, st.bake(model)):
         torch.manual_seed(1)
-        adapted = peft.get_peft_model(each, peft.LoraConfig(r=4, **targets, **options))
+        adapted = peft.get_peft_model(candidate, peft.LoraConfig(r=4, **targets, **options))
         for name, parameter in adapted.named_parameters():
             if "lora_B" in name:
                 nn.init.normal_(parameter, std=0.1)
         merged.append(adapted.merge_and_unload(safe_merge=safe_merge))
     for name, mask in masks.items():
-        ours, theirs = (each.get_parameter(name) for each in merged)
+        ours, theirs = (version.get_parameter(name) for version in merged)
         torch.testing.assert_close(ours, theirs * mask)
 
 
@@ -152,12 +152,37 @@ def test_tying_again_changes_nothing_and_resizing_names_its_remedy(name):
     assert model.lm_head.weight.shape == (72, 32)
 
 
-def test_a_replaced_layer_is_pointed_out_and_reported_as_dense():
-    model, optimizer, sparsifier = sparsified("magnitude")
+@pytest.mark.parametrize("steps_before", [0, 2])
+def test_training_is_refused_once_a_dense_layer_has_replaced_a_masked_one(steps_before):
+    model, optimizer, _ = sparsified("magnitude")
+    train(model, optimizer, steps_before)
     model[2] = nn.Linear(12, 4)
-    with pytest.warns(UserWarning, match=r"2\.weight left the model"):
+    optimizer.add_param_group({"params": model[2].parameters()})
+    before = model[0].weight.detach().clone()
+    for _ in range(2):
+        with pytest.raises(st.UsageError, match=r"2\.weight left the model"):
+            train(model, optimizer, 1)
+    assert torch.equal(model[0].weight, before)
+
+
+def test_a_layer_that_was_excluded_may_be_replaced():
+    sparsifier = st.sparsify(model := mlp(), None, st.methods.magnitude(0.5), exclude="last")
+    model[2] = nn.Linear(12, 4)
+    sparsifier.attach(optimizer := sgd(model))
+    train(model, optimizer, 2)
+    assert model[0].weight.count_nonzero() == 48
+
+
+def test_a_masked_layer_may_be_deleted_unless_updates_would_still_count_it():
+    model, optimizer, _ = sparsified("magnitude")
+    kept = model[0].weight != 0
+    del model[2]
+    train(model, optimizer, 2)
+    assert torch.equal(model[0].weight != 0, kept)
+    model, optimizer, _ = sparsified("rigl")
+    del model[2]
+    with pytest.raises(st.UsageError, match=r"2\.weight left the model"):
         train(model, optimizer, 1)
-    assert sparsifier.report().layers[1].sparsity == 0
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
@@ -185,8 +210,8 @@ def test_torch_func_gives_autograds_gradients_and_leaves_the_model_alone(name):
         return torch.func.functional_call(model, parameters, (example,)).sum()
 
     detached = {n: p.detach() for n, p in learning.items()}
-    each = torch.func.vmap(torch.func.grad(total), (None, 0))(detached, inputs)
-    torch.testing.assert_close({n: g.sum(0) for n, g in each.items()}, expected)
+    by_example = torch.func.vmap(torch.func.grad(total), (None, 0))(detached, inputs)
+    torch.testing.assert_close({n: g.sum(0) for n, g in by_example.items()}, expected)
     fast = {n: p.clone().requires_grad_() for n, p in detached.items()}
     gradients = torch.autograd.grad(total(fast, inputs), [*fast.values()])
     torch.testing.assert_close(list(gradients), [*expected.values()])

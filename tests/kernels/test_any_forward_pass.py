@@ -60,12 +60,12 @@ def observed(backend, seed, steps, batch, channels_last, output, mode):
             "next draw": torch.rand(1),
             "statistics": [model.norm.running_mean, model.norm.running_var],
         }
-        loss = sum((each * torch.randn(each.shape)).sum() for each in (last, middle))
+        loss = sum((output * torch.randn(output.shape)).sum() for output in (last, middle))
         if loss.requires_grad:
             loss.backward()
     except RuntimeError as error:
         return error
-    gradients = [each.grad for each in (inputs, *model.parameters())]
+    gradients = [leaf.grad for leaf in (inputs, *model.parameters())]
     return {**seen, "gradients": gradients, "noted": model.noted}
 
 
@@ -78,8 +78,10 @@ def assert_same_view(seed, *program):
     if isinstance(sparse, RuntimeError):
         raise sparse
     for key, expected in masked.items():
-        tensors = [each for each in expected if torch.is_tensor(each)] if key != "aliased" else []
-        largest = max([1, *(each.abs().max().item() for each in tensors)])
+        tensors = (
+            [value for value in expected if torch.is_tensor(value)] if key != "aliased" else []
+        )
+        largest = max([1, *(tensor.abs().max().item() for tensor in tensors)])
         torch.testing.assert_close(
             sparse[key], expected, rtol=0, atol=2e-4 * largest, msg=lambda m, k=key: f"{k}: {m}"
         )

@@ -53,7 +53,7 @@ def assert_same_training(*arguments, **options):
     sparse, masked = (trained(make, method, backend, **options) for backend in ("sparse", "masked"))
     torch.testing.assert_close(sparse[0].state_dict(), masked[0].state_dict(), rtol=1e-3, atol=1e-4)
     torch.testing.assert_close(
-        *(each[1].state_dict()["state"] for each in (sparse, masked)), rtol=1e-2, atol=3e-3
+        *(run[1].state_dict()["state"] for run in (sparse, masked)), rtol=1e-2, atol=3e-3
     )
     return sparse
 
@@ -175,11 +175,11 @@ def test_outputs_copies_and_errors_leave_nothing_odd(always_sparse):
     assert function_modes() == []
     sparsifier.set_masks({"0.weight": torch.zeros(4, 3, 3, 3, dtype=torch.bool)})
     sparsifier.remove()
-    for each in (twin, baked, st.bake(twin)):
-        torch.testing.assert_close(each(inputs), expected)
-    for each in (model, baked):
-        assert "forward" not in vars(each)
-        torch.save(each, io.BytesIO())
+    for other in (twin, baked, st.bake(twin)):
+        torch.testing.assert_close(other(inputs), expected)
+    for other in (model, baked):
+        assert "forward" not in vars(other)
+        torch.save(other, io.BytesIO())
 
 
 @pytest.mark.parametrize(

@@ -51,8 +51,8 @@ def pass_through(model, backend, call):
     torch.manual_seed(1)
     outputs = call(model)
     (outputs * torch.randn(outputs.shape)).sum().backward()
-    gradients = [each.grad.flatten() for each in model.parameters() if each.grad is not None]
-    buffers = [each.float().flatten() for each in model.buffers()]
+    gradients = [p.grad.flatten() for p in model.parameters() if p.grad is not None]
+    buffers = [buffer.float().flatten() for buffer in model.buffers()]
     kernels = [layer.kernel for layer in sparsifier.report().layers]
     return (outputs, parameters_to_vector(gradients), parameters_to_vector(buffers)), kernels
 

@@ -61,13 +61,13 @@ def assert_backends_agree(use):
 def hessian_vector_product(model, inputs):
     parameters = list(model.parameters())
     first = torch.autograd.grad(loss_of(model, inputs), parameters, create_graph=True)
-    return torch.autograd.grad(sum(each.sum() for each in first), parameters)
+    return torch.autograd.grad(sum(gradient.sum() for gradient in first), parameters)
 
 
 def gradient_penalty(model, inputs):
     (slope,) = torch.autograd.grad(model(inputs.requires_grad_()).sum(), inputs, create_graph=True)
     slope.square().sum().backward()
-    return [each.grad for each in model.parameters()]
+    return [parameter.grad for parameter in model.parameters()]
 
 
 def batched_jacobian(model, inputs):
@@ -84,7 +84,7 @@ def two_backward_passes(model, inputs):
     loss = loss_of(model, inputs)
     loss.backward(retain_graph=True)
     loss.backward()
-    return [each.grad for each in model.parameters()]
+    return [parameter.grad for parameter in model.parameters()]
 
 
 def added_penalty(model, inputs):
@@ -97,7 +97,7 @@ def class_activation_map(model, inputs):
     model[4].register_forward_hook(lambda _, __, output: seen.append(output))
     model[4].register_full_backward_hook(lambda _, __, gradients: seen.append(gradients[0]))
     loss_of(model, inputs).backward()
-    return [each.view(-1) for each in seen]
+    return [tensor.view(-1) for tensor in seen]
 
 
 @pytest.mark.parametrize("batch", [2, 16])

@@ -59,7 +59,7 @@ def test_edits_follow_each_evaluation_of_a_closure():
 
 def test_with_two_optimizers_each_gradient_is_edited_once():
     first, second = (torch.zeros(1, requires_grad=True) for _ in range(2))
-    optimizers = [torch.optim.SGD([each], lr=1.0) for each in (first, second)]
+    optimizers = [torch.optim.SGD([weight], lr=1.0) for weight in (first, second)]
     st.edit_grads({"a": first, "b": second}, optimizers, lambda _, grad: 2 * grad)
     (first + second).backward()
     for optimizer in optimizers:

@@ -208,7 +208,7 @@ def test_nothing_piles_up_over_100_updates():
 
     def census():
         gc.collect()
-        tensors = sum(type(each) in (torch.Tensor, nn.Parameter) for each in gc.get_objects())
+        tensors = sum(type(thing) in (torch.Tensor, nn.Parameter) for thing in gc.get_objects())
         hooks = len(step_hooks(optimizer)), len(gradient_hooks(stored(model[0])))
         return tensors, hooks, len(model[0].parametrizations.weight)
 
@@ -369,8 +369,8 @@ def test_stock_modules(name, method):
         assert mask.sum() == mask.numel() - round(0.6 * mask.numel())
         assert not stock.get_parameter(key)[~mask].any()
     with torch.no_grad():  # Attention takes another path here.
-        for each in (model, twin, st.bake(model)):
-            torch.testing.assert_close(output(each.eval()), output(stock.eval()))
+        for version in (model, twin, st.bake(model)):
+            torch.testing.assert_close(output(version.eval()), output(stock.eval()))
     assert sparsifier.report(inputs).masked_sparsity == pytest.approx(0.6, abs=0.5 / 36)
 
 

@@ -128,7 +128,7 @@ def test_a_line_search_only_sees_held_values():
     model.register_forward_pre_hook(lambda *_: seen.append(model[0].weight[frozen].detach()))
     train(model, optimizer, 2)
     assert len(seen) > 4
-    assert all(same_bits(each, seen[0]) for each in seen)
+    assert all(same_bits(values, seen[0]) for values in seen)
 
 
 def test_methods_that_update_masks_refuse_lbfgs():
@@ -201,7 +201,7 @@ def test_several_optimizers_make_one_step_together():
 class Sequences(RuleBasedStateMachine):
     """Against a plain record of which entries are pruned, and of what the frozen ones hold."""
 
-    @initialize(form=strategies.sampled_from([each.values for each in FORMS]))
+    @initialize(form=strategies.sampled_from([form.values for form in FORMS]))
     def begin(self, form):
         self.form, self.steps = form, 0
         self.kept = torch.ones(12, 8, dtype=torch.bool)
@@ -243,12 +243,12 @@ class Sequences(RuleBasedStateMachine):
     def save_and_load(self):
         file = io.BytesIO()
         torch.save(
-            [each.state_dict() for each in (self.model, self.optimizer, self.sparsifier)], file
+            [part.state_dict() for part in (self.model, self.optimizer, self.sparsifier)], file
         )
         self.assemble(seed=1)
         states = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-        for each, state in zip((self.model, self.optimizer, self.sparsifier), states, strict=True):
-            each.load_state_dict(state)
+        for part, state in zip((self.model, self.optimizer, self.sparsifier), states, strict=True):
+            part.load_state_dict(state)
 
     @invariant()
     def agrees_with_the_record(self):

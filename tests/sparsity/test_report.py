@@ -81,7 +81,7 @@ def test_connected_inputs_by_hand():
     masks = {"0.weight": [[1, 0, 0], [0, 1, 0]], "2.weight": [[1, 0]]}
     method = st.methods.fixed({name: torch.tensor(mask).bool() for name, mask in masks.items()})
     layers = st.sparsify(model, None, method, example=torch.ones(1, 3)).report().layers
-    assert [(each.connected_inputs, each.dead_units) for each in layers] == [(1, 1), (1, 0)]
+    assert [(layer.connected_inputs, layer.dead_units) for layer in layers] == [(1, 1), (1, 0)]
     grouped = nn.Conv1d(4, 4, 1, groups=2)
     method = st.methods.fixed(
         {"weight": torch.tensor([[1, 0], [1, 0], [1, 0], [0, 1]]).bool()[..., None]}

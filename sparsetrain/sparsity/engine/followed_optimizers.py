@@ -1,6 +1,5 @@
 """The optimizers that a mask engine follows, and the checks before it starts to."""
 
-import warnings
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,14 +9,18 @@ from torch.optim import LBFGS, SGD, Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from sparsetrain.durations import Timeline
-from sparsetrain.errors import UsageError
+from sparsetrain.errors import UsageError, refuse_in_new_runs
 from sparsetrain.sparsity.engine import added_parameters, packed_state
 from sparsetrain.sparsity.engine.options import Framework
 from sparsetrain.sparsity.engine.packed_state import PackedState, StateDictHooks
 from sparsetrain.sparsity.masking.masked_tensor import OptimizerGroups
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.stepping.hooks import StepListener, listen, listeners_of, stop_listening
-from sparsetrain.sparsity.stepping.optimizer_state import groups_by_parameter
+from sparsetrain.sparsity.stepping.optimizer_state import (
+    SECOND_MOMENTS,
+    entry_state,
+    groups_by_parameter,
+)
 from sparsetrain.sparsity.stepping.state_names import key_state_by_name
 from sparsetrain.sparsity.stepping.wrappers import Optimizers, as_optimizers, savers, state_holders
 
@@ -32,6 +35,8 @@ class FollowedOptimizers:
         """A step counts once each of these optimizers has stepped."""
         #: Optimizers that we were not given. Their steps keep the masks, but do not count.
         self._uncounted: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        #: Those of them that have stepped since a step last counted.
+        self._ahead: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._handles: list[RemovableHandle] = []
 
     def start(
@@ -53,11 +58,24 @@ class FollowedOptimizers:
             self._handles.pop().remove()
         self.optimizers, self.clock = [], []
         self._uncounted.clear()
+        self._ahead.clear()
 
     def follow_uncounted(self, optimizer: Optimizer) -> None:
         """Hook the steps of an optimizer that we were not given, without counting them."""
         self._uncounted.add(optimizer)
         listen(optimizer, self._listener)
+
+    def is_overtaking(self, optimizer: Optimizer) -> bool:
+        """Note a step, and say if it is an uncounted optimizer's second since the clock's last."""
+        if not self._uncounted:
+            return False
+        if optimizer in self._ahead:
+            return True
+        if optimizer in self.clock:
+            self._ahead.clear()
+        elif optimizer in self._uncounted:
+            self._ahead.add(optimizer)
+        return False
 
     def knows(self, optimizer: Optimizer) -> bool:
         return any(
@@ -119,7 +137,7 @@ def checked_attachment(
     the method adds beside it, such as scores.
     """
     optimizers = as_optimizers(optimizer)
-    _check_kinds(optimizers, method)
+    check_suits_method(optimizers, method)
     stepped = {p for inner in optimizers for p in groups_by_parameter(inner)}
     if optimizers and masked and stepped.isdisjoint(model.parameters()):
         raise UsageError("The optimizer holds none of this model's parameters.")
@@ -144,7 +162,8 @@ def checked_attachment(
     return Attachment(optimizers, clock, new_groups, label, loaded_state)
 
 
-def _check_kinds(optimizers: list[Optimizer], method: Method) -> None:
+def check_suits_method(optimizers: list[Optimizer], method: Method) -> None:
+    """Refuse the kinds of optimizer under which the method would not do what it says."""
     if method.updates_masks and any(isinstance(optimizer, LBFGS) for optimizer in optimizers):
         raise UsageError(
             "LBFGS keeps a history over all weights, which a mask update would invalidate. "
@@ -154,8 +173,23 @@ def _check_kinds(optimizers: list[Optimizer], method: Method) -> None:
     if method.supar and is_sgd:
         raise UsageError("supar's learning rates are derived for Adam, and are wrong for SGD.")
     if method.rule.needs_adam and is_sgd:
-        warnings.warn("Under SGD this method's variances hardly move. Use Adam.", stacklevel=1)
-    if method.seed_moments and is_sgd:
-        warnings.warn(
-            "seed_moments does nothing under SGD, which has no second moments.", stacklevel=1
+        refuse_in_new_runs(
+            "Under SGD this method's variances hardly move, so it would prune nothing. Use Adam."
         )
+    if method.seed_moments and is_sgd:
+        _refuse_seed_moments(optimizers)
+
+
+def check_has_second_moments(optimizers: list[Optimizer], masked: Collection[Tensor]) -> None:
+    """Check for `seed_moments` after a step, which is when an optimizer has made its state."""
+    stepped = [parameter for parameter in masked if parameter.grad is not None]
+    keys = {key for o in optimizers for parameter in stepped for key in entry_state(o, parameter)}
+    if stepped and keys.isdisjoint(SECOND_MOMENTS):
+        _refuse_seed_moments(optimizers)
+
+
+def _refuse_seed_moments(optimizers: list[Optimizer]) -> None:
+    refuse_in_new_runs(
+        f"seed_moments does nothing under {type(optimizers[0]).__name__}, which keeps no second "
+        "moment for each weight. Leave it out, or use Adam."
+    )

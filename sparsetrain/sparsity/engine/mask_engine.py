@@ -13,13 +13,15 @@ from torch.optim import AdamW, Optimizer
 
 from sparsetrain.base import ranks
 from sparsetrain.base.torch_internals import fused_gradient_scale
-from sparsetrain.errors import UsageError
+from sparsetrain.errors import UsageError, refuse_in_new_runs
 from sparsetrain.records import migrations
 from sparsetrain.sparsity.engine import added_parameters, packed_state
 from sparsetrain.sparsity.engine.first_masks import Setup, check_works_on_shards
 from sparsetrain.sparsity.engine.followed_optimizers import (
     Attachment,
     FollowedOptimizers,
+    check_has_second_moments,
+    check_suits_method,
     checked_attachment,
 )
 from sparsetrain.sparsity.engine.mask_set import MaskSet
@@ -44,6 +46,8 @@ from sparsetrain.sparsity.stepping.hooks import (
 from sparsetrain.sparsity.stepping.optimizer_state import groups_by_parameter
 from sparsetrain.sparsity.stepping.wrappers import Optimizers, as_optimizers, scaler_around
 
+_PASS_IT = "Pass it to st.sparsify or sparsifier.attach, or use a SparsityCallback."
+
 
 class MaskEngine(StepListener):
     """The working parts behind a `Sparsifier`. The runner's meters read them; users do not."""
@@ -65,7 +69,9 @@ class MaskEngine(StepListener):
         self._checked_attachment = partial(
             checked_attachment, self._root, method, setup.network.timeline, self._followed
         )
-        self._removed, self._is_first_step = False, True
+        self._removed = False
+        #: Frameworks shard and replace layers just before they train, so the next step looks.
+        self._must_check_model = True
         #: The optimizers that have yet to step before the present step counts.
         self._waiting: set[Optimizer] = set()
         #: How many parameter groups we added that the optimizer's state dict must not show.
@@ -155,11 +161,8 @@ class MaskEngine(StepListener):
 
     def attach(self, optimizer: Optimizers, framework: Framework | None = None) -> None:
         with self.in_use():
-            masked = {name: tensor.parameter for name, tensor in self.tensors.items()}
-            attachment = self._checked_attachment(
-                optimizer, masked, self.mask_set.added(), framework
-            )
-            self._attach(attachment, framework)
+            masked, added = self._masked(), self.mask_set.added()
+            self._attach(self._checked_attachment(optimizer, masked, added, framework), framework)
 
     def remove(self) -> None:
         if self._removed:
@@ -193,9 +196,10 @@ class MaskEngine(StepListener):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         with self.in_use():
             packed_state.check_format(state)
+            masks = migrations.sparsifier_masks(state, self.mask_set.unpruned_followers)
             state = migrations.sparsifier_state(state)
             packed_state.check_method(state, self._method)
-            masks = self.mask_set.checked_and_complete(state["masks"])
+            masks = self.mask_set.checked_and_complete(masks)
             self.scheduling.load(state, state["schedulers"])
             self.mask_set.restore(masks)
             self._start_waiting()
@@ -221,38 +225,39 @@ class MaskEngine(StepListener):
         it holds need no gradient.
         """
         if self._followed.knows(optimizer):
+            self._must_check_model = True  # It may have been given a new layer's parameters.
             return True
+        drives_schedule = self._method.updates_masks and not self._followed.optimizers
+        # A schedule should run even if only unmasked parameters, such as adapters, learn.
+        candidates = self._root.parameters() if drives_schedule else self._masked().values()
         held = groups_by_parameter(optimizer)
-        ours = [tensor.parameter for tensor in self.tensors.values() if tensor.parameter in held]
-        is_idle = self._method.updates_masks and not self._followed.optimizers
-        if (
-            is_idle
-        ):  # The schedule should run even if only unmasked parameters, like adapters, learn.
-            ours = [parameter for parameter in self._root.parameters() if parameter in held]
+        ours = [parameter for parameter in candidates if parameter in held]
         if not any(parameter.requires_grad for parameter in ours):
             return not ours
-        hooked = [inner for inner in as_optimizers(optimizer) if not self._followed.knows(inner)]
+        new = [inner for inner in as_optimizers(optimizer) if not self._followed.knows(inner)]
+        if not new:
+            return True
         name = type(optimizer).__name__
-        remedy = "Pass it to st.sparsify or sparsifier.attach, or use a SparsityCallback."
-        saved = (
-            packed_state.loaded_into(inner, self._followed.label_in(inner)) for inner in hooked
-        )
-        if is_idle and any(state is not None for state in saved):
-            raise UsageError(f"{name} resumes a run, but was not followed when it loaded. {remedy}")
-        if hooked and is_idle:
+        if drives_schedule:
+            if any(packed_state.loaded_into(o, self._followed.label_in(o)) for o in new):
+                raise UsageError(
+                    f"{name} resumes a run, but was not followed when it loaded. {_PASS_IT}"
+                )
             self.attach(optimizer)
-            message = f"{name} was not given to the Sparsifier, which follows it from now on."
-            warnings.warn(f"{message} {remedy}", stacklevel=2)
-        elif hooked:
+        else:
+            if not self._followed.optimizers:
+                check_suits_method(new, self._method)
             with self.in_use():
-                for inner in hooked:
+                for inner in new:
                     self._followed.follow_uncounted(inner)
                 self.mask_set.reset_pruned_state()
-            warnings.warn(
-                f"{name} steps masked weights, but was not given to the Sparsifier. The masks "
-                f"hold, and its steps do not count. {remedy}",
-                stacklevel=2,
-            )
+            self._must_check_model = True
+        outcome = "drive the schedule from now on" if drives_schedule else "do not count"
+        warnings.warn(
+            f"{name} was not given to the Sparsifier. The masks hold, and its steps {outcome}. "
+            f"{_PASS_IT}",
+            stacklevel=2,
+        )
         return True
 
     def edits_gradients(self) -> bool:
@@ -261,10 +266,16 @@ class MaskEngine(StepListener):
         return any(mask.edits_gradient for _, mask in self.mask_set.latent)
 
     def begin(self, step: Step) -> None:
-        if self._is_first_step:  # Frameworks shard, and replace layers, just before they train.
-            self._is_first_step = False
+        if self._must_check_model:
             self._follow_placement()
-            self.mask_set.warn_of_replaced_layers()
+            self.mask_set.check_for_replaced_layers(self._method.updates_masks)
+            self._must_check_model = False
+        if self._followed.is_overtaking(step.optimizer) and self._may_still_update():
+            refuse_in_new_runs(
+                f"{type(step.optimizer).__name__} trains masked weights, but the mask schedule "
+                "counts the steps of another optimizer, and so stands still. If this one replaces "
+                "the other, call sparsifier.attach(optimizer). If both train, attach both."
+            )
         for tensor, mask in self.mask_set.latent:
             if (held := mask.held()) is not None:
                 step.hold(tensor.parameter, held)
@@ -308,15 +319,25 @@ class MaskEngine(StepListener):
         self._waiting.discard(step.optimizer)
         if self._waiting:
             return
+        if self._method.seed_moments and self.step == 0:
+            check_has_second_moments(self._followed.clock, self._masked().values())
         self.mask_set.after_step()
         if self.scheduling.tick():
             scaler = self._options.scaler or scaler_around(step.optimizer)
             with ranks.using(self._options.process_group), torch.no_grad():
                 update = self.scheduling.run(1.0 if scaler is None else scaler.get_scale())
             if update is not None and self._method.restart_momentum and update.result().grown:
-                for optimizer in self._followed.optimizers:
+                for optimizer, _ in self._followed.optimizer_groups():
                     optimizer_state.clear_momentum(optimizer)
         self._start_waiting()
+
+    def _masked(self) -> dict[str, Tensor]:
+        return {name: tensor.parameter for name, tensor in self.tensors.items()}
+
+    def _may_still_update(self) -> bool:
+        return self._method.updates_masks and (
+            self._method.rule.learns_masks or self.scheduling.has_updates_left()
+        )
 
     def _start_waiting(self) -> None:
         """Start the next step. It counts once every optimizer of the clock has stepped."""
@@ -354,7 +375,7 @@ class MaskEngine(StepListener):
         if attachment.clock:
             packed_state.discard_loaded(attachment.clock[0], attachment.label)
         self.mask_set.reset_pruned_state()
-        self._is_first_step = True
+        self._must_check_model = True
         self._start_waiting()
         watch_all_optimizers(self)
 
@@ -383,8 +404,7 @@ class MaskEngine(StepListener):
         return packed_state.pack(record, sections)
 
     def _fits(self, packed: PackedState) -> bool:
-        masked = {name: tensor.parameter for name, tensor in self.tensors.items()}
-        return packed_state.is_to_be_loaded(packed, self._method, masked)
+        return packed_state.is_to_be_loaded(packed, self._method, self._masked())
 
     def _load_packed(self, packed: PackedState) -> None:
         record, section = packed_state.record_of(packed), partial(packed_state.section_of, packed)

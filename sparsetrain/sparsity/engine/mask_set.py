@@ -1,6 +1,6 @@
 """All the masked tensors of one Sparsifier, and every write to their masks."""
 
-import warnings
+import weakref
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -49,6 +49,7 @@ class MaskSet:
         self._model, self._optimizer_groups = setup.network.model, optimizer_groups
         self._followers, self._layouts = setup.followers, setup.network.layouts
         self._aliases = aliases_of(setup.slots)
+        self._first_modules = weakref.WeakSet(self._model.modules())
         self.saves_plain = saves_plain
         self.adopts_loaded_zeros = saves_plain
         """Whether loading stock keys takes the masks from their zeros, as a framework needs."""
@@ -112,6 +113,10 @@ class MaskSet:
             self._model, masks, targets, weight_uses(self._model, example), connected
         )
 
+    def unpruned_followers(self) -> Masks:
+        """Return masks that keep every entry, for the biases and norms that follow channels."""
+        return {name: torch.ones_like(self.tensors[name].mask) for name in self._followers}
+
     def checked(self, masks: Mapping[str, Tensor]) -> Masks:
         parameters = {name: tensor.parameter for name, tensor in self.tensors.items()}
         aliases = self._aliases
@@ -121,7 +126,6 @@ class MaskSet:
 
     def checked_and_complete(self, masks: Mapping[str, Tensor]) -> Masks:
         masks = self.checked(masks)
-        masks = follower_masks(masks, self._followers, self._layouts) | masks
         if missing := self.tensors.keys() - masks.keys():
             raise UsageError(f"The state has no mask for {', '.join(map(repr, sorted(missing)))}.")
         return masks
@@ -147,7 +151,7 @@ class MaskSet:
         for name, tensor in self.tensors.items():
             mask, stored = tensor.parametrization, tensor.parameter
             if (loaded := self._loaded.pop(mask, None)) is not None and not mask.is_sharded:
-                # The weights were loaded first, under older masks. Put back what those zeroed.
+                # The weights were loaded before these masks. Put back what that load zeroed.
                 stored.copy_(torch.where(mask.mask, stored, loaded.to(stored)))
             mask.write(masks[name])
         self.project()
@@ -212,12 +216,23 @@ class MaskSet:
     def has_inner_hooks(self) -> bool:
         return any(map(has_hooks, self._inner_modules))
 
-    def warn_of_replaced_layers(self) -> None:
-        if gone := self.tensors.keys() - self.present_names().keys():
-            warnings.warn(
-                f"{', '.join(sorted(gone))} left the model after st.sparsify, and whatever took "
-                "its place is not masked. Replace or resize layers first.",
-                stacklevel=2,
+    def check_for_replaced_layers(self, updates_masks: bool) -> None:
+        """Refuse to train on if a masked layer has left the model, and that spoils the sparsity.
+
+        It does if a dense layer has come in its place, or if later updates would still share the
+        budget with it. Under masks that stay as they are, a layer may simply be deleted.
+        """
+        if not (gone := self.tensors.keys() - self.present_names().keys()):
+            return
+        has_new_dense_layer = any(
+            slot.is_layer_weight and slot.mask is None and slot.module not in self._first_modules
+            for slot in find_slots(self._model).values()
+        )
+        if has_new_dense_layer or updates_masks:
+            raise UsageError(
+                f"{', '.join(sorted(gone))} left the model after st.sparsify, so the model would "
+                "not have the sparsity that you asked for. Replace or resize layers first, or "
+                "exclude those that you replace later."
             )
 
     def remove(self) -> None:

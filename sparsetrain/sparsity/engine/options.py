@@ -36,10 +36,23 @@ class Options:
             ("steps_per_epoch", self.steps_per_epoch, 1),
             ("training_examples", self.training_examples, 1),
         ):
-            if count is not None and not (count >= least and count == int(count)):
+            if count is not None and not _is_whole(count, least):
                 raise UsageError(
                     f"{name} must be a whole number of at least {least}, not {count!r}."
                 )
+        if self.loss is not None and not callable(self.loss):
+            raise UsageError(
+                f"loss must be a function that takes the model, not {type(self.loss).__name__}."
+            )
+        if self.scaler is not None and not hasattr(self.scaler, "get_scale"):
+            raise UsageError(f"scaler must be a GradScaler, not {type(self.scaler).__name__}.")
+
+
+def _is_whole(count: Any, least: int) -> bool:
+    try:
+        return not isinstance(count, bool) and bool(count >= least and count == int(count))
+    except (TypeError, OverflowError):
+        return False
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from sparsetrain.errors import UsageError
+from sparsetrain.records import migrations
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.network import shapes_of
 from sparsetrain.sparsity.stepping.wrappers import savers
@@ -40,7 +41,9 @@ def pack(record: Mapping[str, Any], sections: Mapping[str, Mapping[str, Tensor]]
 
 
 def record_of(packed: PackedState) -> dict[str, Any]:
-    return dict(json.loads(packed[_RECORD]))
+    record = json.loads(packed[_RECORD])
+    check_format(record)
+    return migrations.sparsifier_state(record)
 
 
 def section_of(packed: PackedState, section: str) -> dict[str, Tensor]:
@@ -59,7 +62,7 @@ def check_format(state: Mapping[str, Any]) -> None:
 
 
 def check_method(state: Mapping[str, Any], method: Method, remedy: str = "") -> None:
-    """Refuse a state from another method. One that does not name its method passes."""
+    """Refuse a state from another method. One whose method is unknown passes."""
     if (saved := state["method"]) not in (None, method.description()):
         raise UsageError(
             f"The state was saved under another method or sparsity: ({saved}) there, and "
@@ -75,7 +78,6 @@ def is_to_be_loaded(packed: PackedState, method: Method, masked: Mapping[str, Te
     schedule in the middle of a run.
     """
     record = record_of(packed)
-    check_format(record)
     if record["method"] == method.description():
         masks = section_of(packed, "masks")
         if record["has_masks"] and shapes_of(masks) != shapes_of(masked):
@@ -129,13 +131,13 @@ class StateDictHooks:
 
     def _unpack(self, optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
         first, *others = state["param_groups"]
-        packed = dict(first.get(KEY, {}))
-        ours = packed.pop(self.label, None)
+        by_label = dict(first.get(KEY, {}))
+        ours = by_label.pop(self.label, None)
         self._loading[:] = [ours] if ours is not None and self.fits(ours) else []
         first = {key: value for key, value in first.items() if key != KEY}
-        if packed:
-            first[KEY] = packed
-        # The indices of the hidden groups need only be unused, since their state is carried.
+        if by_label:
+            first[KEY] = by_label
+        # The indices of the hidden groups need only be unused, since their state is in ours.
         for number, group in enumerate(self._hidden_in(optimizer)):
             others.append({**group, "params": [(number, n) for n in range(len(group["params"]))]})
         return {**state, "param_groups": [first, *others]}
@@ -146,7 +148,7 @@ class StateDictHooks:
 
     def restore(self, optimizer: Optimizer, packed: PackedState) -> None:
         for number, group in enumerate(self._hidden_in(optimizer)):
-            group["lr"] = packed.get(f"group {number} lr", group["lr"])
+            group["lr"] = packed[f"group {number} lr"]
             for place, parameter in enumerate(group["params"]):
                 start = f"group {number} {place} "
                 own = {k.removeprefix(start): v for k, v in packed.items() if k.startswith(start)}

@@ -1,5 +1,6 @@
 """The clock, and running the pruning schedulers when it says that they are due."""
 
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,6 +21,8 @@ from sparsetrain.sparsity.parts.running import new_masks, view_for
 #: Checks that were put off are read once this many wait. An update adds about two, so a diverged
 #: run is noticed within a hundred updates.
 _MOST_PENDING_READS = 200
+#: How far ahead to look for an update, in a run whose length we were not told.
+_LONGEST_RUN = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,8 @@ class Scheduling:
         """Whether the next step captures the dense gradient."""
         #: The step of an update that is due but not yet made, as when it waits for a gradient.
         self._postponed: int | None = None
+        #: A step after which no update is due, once `has_updates_left` has found one.
+        self._over_after = math.inf
 
     @property
     def last_update(self) -> MaskUpdate | None:
@@ -113,10 +118,20 @@ class Scheduling:
         for capture in self._masks.captures:
             capture.armed = self.armed
 
+    def has_updates_left(self) -> bool:
+        if self._postponed is not None:
+            return True
+        if self.step < self._over_after:
+            end = self._base.timeline.total_steps or self.step + _LONGEST_RUN
+            if any(map(self._is_due, range(self.step + 1, end + 1))):
+                return True
+            self._over_after = self.step
+        return False
+
     def tick(self) -> bool:
         """Count a step. Returns whether `run` has anything to do."""
         self.step += 1
-        if any(scheduler.is_due(self.step) for scheduler in self.schedulers):
+        if self._is_due(self.step):
             self._postponed = self.step
         return self.armed or self._postponed is not None
 
@@ -142,6 +157,9 @@ class Scheduling:
             self.latest = self._update(due, gradients)
         self._flush_if_needed()
         return self.latest
+
+    def _is_due(self, step: int) -> bool:
+        return any(scheduler.is_due(step) for scheduler in self.schedulers)
 
     def _flush_if_needed(self) -> None:
         """Run the checks that were put off, such as for finite scores, unless they can wait.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsetrain.errors import UsageError
+from sparsetrain.errors import UsageError, suggest
 from sparsetrain.sparsity.layers.examples import tensors_in
 
 CountUses = Callable[[Any, str, Sequence[Any], dict[str, Any], Any], float]
@@ -100,6 +100,8 @@ _BY_CLASS: dict[tuple[type, str], WeightKind] = {
     **{(nn.MultiheadAttention, f"{part}_proj_weight"): _ATTENTION for part in ("in", *"qkv")},
     **{(layer, "weight"): EMBEDDING for layer in (nn.Embedding, nn.EmbeddingBag)},
 }
+#: The names that users have passed to `register_weight`, for each class.
+_REGISTERED: dict[type, list[str]] = {}
 
 
 def register_weight(
@@ -129,6 +131,23 @@ def register_weight(
     if not (isinstance(layer, type) and issubclass(layer, nn.Module)):
         raise UsageError(f"register_weight needs a module's class, not {layer!r}.")
     _BY_CLASS[layer, name] = WeightKind(Layout(transposed, stacked))
+    _REGISTERED.setdefault(layer, []).append(name)
+
+
+def check_registered_weights(model: nn.Module) -> None:
+    """Refuse a registration that names no weight of the model's layers, and so would do nothing.
+
+    One right name for a class is enough, since a wrong one cannot be taken back in a notebook.
+    """
+    for layer, names in _REGISTERED.items():
+        modules = [module for module in model.modules() if isinstance(module, layer)]
+        found = (getattr(module, name, None) for module in modules for name in names)
+        if modules and not any(isinstance(value, Tensor) for value in found):
+            known = [name for name, _ in modules[0].named_parameters(recurse=False)]
+            raise UsageError(
+                f"register_weight was given {names[-1]!r}, which is no parameter of "
+                f"{layer.__name__} itself. {suggest(names[-1], known)}"
+            )
 
 
 def kind_of_weight(module: nn.Module, key: str, dimensions: int = 2) -> WeightKind | None:

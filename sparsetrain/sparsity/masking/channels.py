@@ -4,7 +4,6 @@ A zeroed filter still emits a constant through them, so they are pruned with it.
 """
 
 import re
-import warnings
 from collections.abc import Collection
 from typing import Any
 
@@ -12,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from sparsetrain.base.torch_internals import batch_norms, version_of
-from sparsetrain.errors import UsageError
+from sparsetrain.base.torch_internals import version_of
+from sparsetrain.errors import UsageError, refuse_in_new_runs
 from sparsetrain.sparsity.layers.examples import run_example
 from sparsetrain.sparsity.layers.names import find_slots
 from sparsetrain.sparsity.masking.baking import bake
@@ -41,28 +40,20 @@ def channel_followers(model: nn.Module, weights: Collection[str], example: Any) 
     if not norms:
         return followers
     if example is None:
-        advice = "example=, an input for the model, to find the norm that follows each layer."
-        if batch_norms(plain):
-            raise UsageError(f"Channel pruning needs {advice}")
-        warnings.warn(
-            f"Pruned channels are not zero after a norm. That needs {advice}", stacklevel=2
+        raise UsageError(
+            "Channel pruning needs example=, an input for the model, to find the norm that follows "
+            "each layer."
         )
-        return followers
     for norm, name in _layers_before(norms, layers, plain, example).items():
         channels = len(slots[name].kind.layout.to_rows(slots[name].parameter)[0])
         own = [p for p in norm.parameters() if p.numel() == channels == len(p)]
         if own and len(own) == len(list(norm.parameters())):
             followers.update({names[parameter]: name for parameter in own})
-        elif norm in batch_norms(plain) and norm.weight is None:
-            raise UsageError(
-                f"The BatchNorm after {name!r} has no scale, so a pruned channel would still emit "
-                "its running mean. Give it affine=True, or exclude the layer."
-            )
         else:
-            warnings.warn(
+            refuse_in_new_runs(
                 f"The {type(norm).__name__} after {name!r} has no scale for each channel, so a "
-                "pruned channel is not zero after it. Exclude the layer, or give the norm one.",
-                stacklevel=2,
+                "pruned channel would not be zero after it. Exclude the layer, or use a norm with "
+                "such a scale, as affine=True gives."
             )
     return followers
 

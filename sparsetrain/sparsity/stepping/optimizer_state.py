@@ -14,7 +14,7 @@ from sparsetrain.sparsity.stepping.wrappers import state_holders
 Group = dict[str, Any]
 
 FIRST_MOMENTS = ("momentum_buffer", "exp_avg")
-_SECOND_MOMENTS = ("exp_avg_sq", "square_avg")
+SECOND_MOMENTS = ("exp_avg_sq", "square_avg")
 #: Copies towards which an optimizer moves the weights: those of schedule-free and Lookahead.
 _RUNNING_COPIES = ("z", "lookahead_slow_buff", "slow_params", "slow_buffer", "cached_params")
 #: Copies that begin at the weights and then go their own way: MADGRAD's start and ASGD's average.
@@ -65,7 +65,7 @@ def weight_copy_kind(
     is_torchs = (
         type(optimizer).__module__.startswith("torch.") and len(state_holders(optimizer)) == 1
     )
-    if is_torchs or key in (*FIRST_MOMENTS, *_SECOND_MOMENTS):
+    if is_torchs or key in (*FIRST_MOMENTS, *SECOND_MOMENTS):
         return None
     # State under an unknown name is taken for a copy if its values lie near the weights.
     verdicts = vars(optimizer).setdefault("_sparsetrain_copies", {})
@@ -103,7 +103,7 @@ def seed_second_moments(optimizer: Optimizer, parameter: Tensor, kept: Tensor) -
     if parameter.grad is None:
         return
     for key, moment in entry_state(optimizer, parameter).items():
-        if key in _SECOND_MOMENTS:
+        if key in SECOND_MOMENTS:
             typical = moment.sum() / moment.count_nonzero().clamp(min=1)
             seeded = torch.maximum(local_part(parameter.grad).square(), typical)
             moment.copy_(torch.where(local_part(kept) & (moment == 0), seeded, moment))

@@ -1,6 +1,5 @@
 """Saving an optimizer's state by its parameters' names, and not by their positions."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -78,6 +77,8 @@ def _names_by_shape(
 
     Returns their names if it was saved in a stock model's order, or None to load it by position.
     """
+    if any(isinstance(key, str) for key in state["state"]):
+        return None  # torch.distributed.checkpoint has matched it by name, and put it in order.
     saved = [
         [state["state"].get(index, {}) for index in g["params"]] for g in state["param_groups"]
     ]
@@ -98,12 +99,12 @@ def _names_by_shape(
         return None
     if fits(stock) and not fits(wanted):
         return stock
-    if state["state"]:
-        warnings.warn(
-            "This optimizer state has no names, and its shapes do not show whether it was saved "
-            "before masking, which reorders parameters(). It is loaded by position. If it is from "
-            "before, load it before you call sparsify.",
-            stacklevel=2,
+    if any(isinstance(value, Tensor) for own in state["state"].values() for value in own.values()):
+        raise UsageError(
+            "This optimizer state has no names, and its shapes do not show which parameter each "
+            "part is for, since masking reorders parameters(). If it is from a stock model, load "
+            "it before st.sparsify. If it is from a masked one, call st.sparsify with None for the "
+            "optimizer, then build and load the optimizer, and then call sparsifier.attach."
         )
     return None
 
