@@ -196,7 +196,10 @@ class MaskEngine(StepListener):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         with self.in_use():
             packed_state.check_format(state)
-            masks = migrations.sparsifier_masks(state, self.mask_set.unpruned_followers)
+            masks = {
+                **({} if "method" in state else self.mask_set.unpruned_followers()),
+                **state["masks"],
+            }
             state = migrations.sparsifier_state(state)
             packed_state.check_method(state, self._method)
             masks = self.mask_set.checked_and_complete(masks)
