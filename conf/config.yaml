@@ -72,6 +72,7 @@ start:
   run: null # A run folder to start from, or a folder with one run for each seed.
   stage: null # By default, the last finished stage of its main line.
   take: trained # Its weights and masks. Or ticket (masks, rewind weights), weights, masks.
+  zeros: null # If the starting weights were pruned and bring no masks: keep their zeros, or fill.
 
 distill:
   teacher: null # A run folder, a folder with one run for each seed, or a weights file.

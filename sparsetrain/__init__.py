@@ -7,7 +7,7 @@ PyTorch, so that a command can print its help or list runs without waiting for i
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from sparsetrain.errors import UsageError
+from sparsetrain.errors import SparsetrainWarning, UsageError
 
 if TYPE_CHECKING:
     from sparsetrain import methods, parts
@@ -15,13 +15,16 @@ if TYPE_CHECKING:
     from sparsetrain.sparsity.freezing import freeze
     from sparsetrain.sparsity.gradient_edits import edit_grads
     from sparsetrain.sparsity.inspection.audit import audit
-    from sparsetrain.sparsity.layers.table import register_weight
+    from sparsetrain.sparsity.layers.weight_kinds import register_weight
     from sparsetrain.sparsity.masking.baking import bake, editing
     from sparsetrain.sparsity.masking.saving import plain_state_dict
     from sparsetrain.sparsity.side_passes import side_pass
     from sparsetrain.sparsity.sparsifier import Sparsifier, sparsify
 
+__version__ = "0.2.0"
+
 __all__ = [
+    "SparsetrainWarning",
     "Sparsifier",
     "UsageError",
     "audit",
@@ -49,7 +52,7 @@ _MODULES = {
     "freeze": "freezing",
     "nonzero_masks": "adoption",
     "plain_state_dict": "masking.saving",
-    "register_weight": "layers.table",
+    "register_weight": "layers.weight_kinds",
     "side_pass": "side_passes",
     "sparsify": "sparsifier",
     "take_torch_masks": "adoption",

@@ -26,10 +26,6 @@ class UsageError(ValueError):
     """
 
 
-class DivergedError(UsageError):
-    """Training reached a loss that is not finite. The run records it as its outcome."""
-
-
 class SparsetrainWarning(UserWarning):
     """The category of every warning that sparsetrain gives, for use in a warnings filter."""
 

@@ -34,7 +34,7 @@ _warn = warnings.warn
 
 
 def _categorised(message, category=None, stacklevel=1, **more):
-    if category is None and sys._getframe(1).f_globals["__name__"].startswith("sparsetrain"):
+    if category is None and sys._getframe(1).f_globals["__name__"].startswith("sparsetrain"):  # noqa
         category = SparsetrainWarning
     _warn(message, category, stacklevel + 1, **more)
 

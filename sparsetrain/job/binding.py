@@ -8,17 +8,17 @@ from typing import Any, get_type_hints
 from sparsetrain import methods
 from sparsetrain.config.binding import Section, bind, bind_target, check_type, load_target
 from sparsetrain.config.limits import check_numbers
-from sparsetrain.errors import UsageError, check_at_least, suggest
+from sparsetrain.errors import UsageError, check_at_least, repeating_saved_run, suggest
 from sparsetrain.experiments.kinds import KINDS, SINGLE_RUN, Kind, kind_of, kinds_in
 from sparsetrain.experiments.workbench import MaskSelection
 from sparsetrain.job import sections
 from sparsetrain.job.config_keys import TopLevel
 from sparsetrain.job.fixed_masks import FixedMasks
-from sparsetrain.job.job import Job
-from sparsetrain.job.pretrained import is_pretrained
+from sparsetrain.job.job import Job, Repeat
+from sparsetrain.job.pretrained import PREPROCESSING_KEYS, is_pretrained
 from sparsetrain.job.start_settings import StartSettings
-from sparsetrain.job.teachers import Teacher
 from sparsetrain.job.workbench_builder import WorkbenchBuilder
+from sparsetrain.records.identity import is_circumstance
 from sparsetrain.records.wandb_mirror import WandbSettings
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.tasks.distillation import DistillSettings
@@ -30,9 +30,19 @@ from sparsetrain.training.trainer import Recipe
 def bind_job(composed: Mapping[str, Any]) -> Job:
     """Check all that can be checked without the data and the device, and fill in the defaults."""
     config = copy.deepcopy(dict(composed))
-    untyped, repeated_inputs = config.get("untyped", []), config.pop("inputs", None)
-    config.pop("typed", None)
+    typed, saved_inputs = frozenset(config.pop("typed", ())), config.pop("inputs", None)
+    changes = [key for key in typed if not is_circumstance(key)]
+    repeat = None
+    if saved_inputs is not None and changes in ([], ["seed"]):
+        repeat = Repeat(saved_inputs, has_other_seed=bool(changes))
+    with repeating_saved_run(repeat is not None):
+        return _bound(config, typed, repeat)
+
+
+def _bound(config: dict[str, Any], typed: frozenset[str], repeat: Repeat | None) -> Job:
+    untyped = config.get("untyped", [])
     _check_top_level(config)
+    _follow_typed_keys(config, typed)
     check_numbers(config)
     check_at_least("rank_timeout", config["rank_timeout"], 0.1)
     kind = kind_of(config)
@@ -45,10 +55,14 @@ def bind_job(composed: Mapping[str, Any]) -> Job:
     start = bind(StartSettings, "start", config["start"])()
     distill = bind(DistillSettings, "distill", config["distill"])()
     architecture = sections.bind_model(config["model"], untyped)
-    _check_starting_point(config["model"], start, is_pretrained(architecture.func, config["model"]))
+    _check_starting_point(
+        config["model"], start, is_pretrained(architecture.func, config["model"]), typed
+    )
     fixed_masks = None
     if kind.sparsity_from is None and load_target("method", config["method"]) is methods.fixed:
         fixed_masks = bind(FixedMasks, "method", config["method"], own=["_target_"])()
+    if fixed_masks and start.zeros is not None and "start.zeros" in typed:
+        raise UsageError("start.zeros does nothing under method=fixed, which brings the masks.")
     # Those masks join the starting point, where a dense method keeps them as they are.
     method = Method() if fixed_masks else _method(config["method"], kind, untyped)
     builder = WorkbenchBuilder(
@@ -65,13 +79,15 @@ def bind_job(composed: Mapping[str, Any]) -> Job:
         ),
         selection=bind(MaskSelection, "masks", config["masks"])(),
         start=start,
-        teacher=None if distill.teacher is None else Teacher(distill, config["seed"]),
+        distill=distill,
+        prunes=not method.is_dense,
+        typed=typed,
     )
     return Job(
         config=config,
         method=method,
         builder=builder,
-        repeated_inputs=repeated_inputs,
+        repeat=repeat,
         checkpoint=bind(CheckpointSettings, "checkpoint", config["checkpoint"])(),
         wandb=bind(WandbSettings, "wandb", config["wandb"])(),
         kind=kind,
@@ -92,7 +108,7 @@ def _check_top_level(config: dict[str, Any]) -> None:
             raise UsageError(f"There is no key {key!r}. {suggest(str(key), hints)}")
         check_type(key, value, hints[key])
     for key in required:
-        if key not in config and key != "untyped":
+        if key not in config and key not in ("untyped", "typed_preprocessing"):
             raise UsageError(f"The config needs {key!r}.")
     if len(kinds_in(config)) > 1:
         raise UsageError(
@@ -101,16 +117,28 @@ def _check_top_level(config: dict[str, Any]) -> None:
         )
 
 
-def _check_starting_point(model: Section, start: StartSettings, is_pretrained: bool) -> None:
+def _follow_typed_keys(config: dict[str, Any], typed: frozenset[str]) -> None:
+    """Let what the user has typed win over the keys that would otherwise outrank it."""
+    lengths = ("epochs", "steps", "flops")  # Each takes the place of those before it.
+    train = config["train"]
+    given = [name for name in lengths if f"train.{name}" in typed and train.get(name) is not None]
+    if given:
+        train |= dict.fromkeys(lengths[lengths.index(given[-1]) + 1 :])
+    if chosen := {key for key in PREPROCESSING_KEYS if f"data.{key}" in typed}:
+        config["typed_preprocessing"] = sorted({*chosen, *config.get("typed_preprocessing", ())})
+
+
+def _check_starting_point(
+    model: Section, start: StartSettings, is_pretrained: bool, typed: frozenset[str]
+) -> None:
     if model["weights"] is not None and start.run is not None:
         raise UsageError("model.weights and start.run both say where to start. Give one of them.")
-    if (
-        model["new_classifier"]
-        and model["weights"] is None
-        and start.run is None
-        and not is_pretrained
-    ):
+    if model["weights"] is not None or start.run is not None or is_pretrained:
+        return
+    if model["new_classifier"]:
         raise UsageError("model.new_classifier does nothing without model.weights or start.run.")
+    if start.zeros is not None and "start.zeros" in typed:
+        raise UsageError("start.zeros does nothing without model.weights or start.run.")
 
 
 def _method(section: Section, kind: Kind, untyped: list[str]) -> Method:

@@ -36,6 +36,8 @@ class TopLevel:
     preprocessing: Literal["auto", "weights", "data"]
     untyped: Sequence[str] = ()
     """The keys that our own files have put beside a `_target_` of the user's, if there is one."""
+    typed_preprocessing: Sequence[str] = ()
+    """Those of the data's size, mean and std that the user set. They outrank the weights' own."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """`method=fixed`: training under masks that come from a file, or from the zeros of the weights."""
 
 import re
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,21 +45,17 @@ class FixedMasks:
         if self.masks is not None:
             raise UsageError(f"method.masks={self.masks} prunes nothing: every entry is kept.")
         raise UsageError(
-            "method=fixed keeps the zeros of the starting weights, and these have none. Give "
+            "The zeros of the starting weights are to be kept, and these have none. Give "
             "pruned weights in model.weights=, or a file of masks in method.masks=."
         )
 
 
-def warn_of_zeros(model: nn.Module) -> None:
-    """Say so if the starting weights were pruned, since sparsity is counted from masks."""
+def share_of_pruned_weights(model: nn.Module) -> float:
+    """The share of the conv and linear weights that are zeros, or 0 if rounding explains them."""
     weights = [slot.parameter for slot in find_slots(model).values() if slot.is_layer_weight]
     zeros = sum(int((weight == 0).count_nonzero()) for weight in weights if weight.any())
-    if (share := zeros / max(sum(map(Tensor.numel, weights)), 1)) >= _NOTABLE_ZEROS:
-        warnings.warn(
-            f"{share:.2%} of the starting conv and linear weights are zeros. Without masks they do "
-            "not count as sparsity, and training moves them. To adopt them, use method=fixed.",
-            stacklevel=1,
-        )
+    share = zeros / max(sum(map(Tensor.numel, weights)), 1)
+    return share if share >= _NOTABLE_ZEROS else 0.0
 
 
 def _read_masks(path: Path, model: nn.Module) -> Masks:

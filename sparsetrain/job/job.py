@@ -1,7 +1,7 @@
 """One run, with every section of its config checked and bound."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -10,14 +10,17 @@ from typing import Any
 
 import torch
 from rich.console import Console
+from torch import Tensor
 
 from sparsetrain.base import ranks
 from sparsetrain.data.dataset import Dataset
+from sparsetrain.errors import UsageError, refuse_in_new_runs, repeating_saved_run
 from sparsetrain.experiments.intervals import Intervals
 from sparsetrain.experiments.kinds import ExperimentSettings, Kind
 from sparsetrain.experiments.stages import StageRunner
 from sparsetrain.experiments.workbench import Workbench
 from sparsetrain.job.idle_keys import idle_keys
+from sparsetrain.job.leaks import learnt_examples
 from sparsetrain.job.workbench_builder import WorkbenchBuilder
 from sparsetrain.records import provenance
 from sparsetrain.records.claim import Claim
@@ -25,7 +28,6 @@ from sparsetrain.records.identity import Identity, choice
 from sparsetrain.records.recorder import Presenter, Recorder
 from sparsetrain.records.run_folder import DEFAULT_PARENT, RunFolder
 from sparsetrain.records.sources import Sources, choose_folder
-from sparsetrain.records.user_code import code_digests
 from sparsetrain.records.wandb_mirror import WandbSettings
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.training import hardware
@@ -40,6 +42,15 @@ _REHEARSAL: dict[str, Any] = {
 }
 
 
+@dataclass(frozen=True)
+class Repeat:
+    """That a job repeats a run from its config.yaml."""
+
+    inputs: dict[str, Any]
+    """The inputs that that run recorded."""
+    has_other_seed: bool
+
+
 @dataclass(frozen=True, eq=False)
 class Job:
     """One run. `bind_job` makes it from a config, and `run` loads the data and trains."""
@@ -51,8 +62,7 @@ class Job:
     builder: WorkbenchBuilder
     checkpoint: CheckpointSettings
     wandb: WandbSettings
-    repeated_inputs: dict[str, Any] | None = None
-    """If this job repeats a run from its config.yaml, the inputs that that run recorded."""
+    repeat: Repeat | None
 
     @property
     def recipe(self) -> Recipe:
@@ -63,44 +73,57 @@ class Job:
         return hardware.choose_device(self.config["device"])
 
     @property
-    def idle_keys(self) -> list[str]:
-        """A sentence for each key that is set and has no effect."""
-        return idle_keys(self.config, self.method)
+    def typed(self) -> Collection[str]:
+        """The keys that the user has set."""
+        return self.builder.typed
+
+    @property
+    def idle_keys(self) -> dict[str, str]:
+        """A message for each key that the user has set and that has no effect."""
+        return idle_keys(self.config, self.method, self.typed)
 
     def run(self, console: Console, present: Presenter | None = None) -> RunFolder:
         """Run or resume, in `out`, or in a folder that is named for the config."""
-        with hardware.configured(self.device, self.recipe.settings, self.config["threads"]):
+        if reasons := self.idle_keys:
+            raise UsageError(" ".join(reasons.values()))
+        with (
+            repeating_saved_run(self.repeat is not None),
+            hardware.configured(self.device, self.recipe.settings, self.config["threads"]),
+        ):
             data = self.load_data()  # Listing ImageNet takes minutes, longer on some nodes.
             join_ranks(self.device, self.config["rank_timeout"])
             bench = self.builder.workbench(data.to(self.device), self.device)
             experiment = self.kind.experiment(bench, self.method, self.settings)
             claim = self._claim(bench, None if self.config["out"] else DEFAULT_PARENT)
+            learnt = self._learnt_examples(data, bench, claim.folder)
             environment = provenance.environment(self.device, self.recipe.settings)
             for line in (*bench.data.description(), *bench.notes, provenance.describe(environment)):
                 console.print(line)
-            for sentence in self.idle_keys:
-                warnings.warn(sentence, stacklevel=1)
             recorded = {
                 "out": str(claim.folder.path),
                 "working_directory": str(Path.cwd()),
                 "environment": environment,
                 "measures": [asdict(measure) for measure in claim.measures],
             }
-            recorder = Recorder(claim, {**claim.identity.config, **recorded}, self.wandb, console)
+            config = {**claim.identity.config, **recorded}
+            recorder = Recorder(claim, config, learnt, self.wandb, console)
             with recorder.recording(experiment.stage_lengths(), present):
                 experiment.run(StageRunner(recorder, self.checkpoint))
         return claim.folder
 
     def rehearse(self, data: Dataset, parent: Path, thoroughly: bool) -> tuple[Claim, list[str]]:
         """Set up on the CPU, without training. Returns a claim in `parent`, and stage names."""
-        bench = self.builder.workbench(data, torch.device("cpu")).with_settings(**_REHEARSAL)
-        bench = replace(bench, recipe=replace(bench.recipe, is_rehearsal=True))
-        with _cheapened(self.method) as method:
+        with repeating_saved_run(self.repeat is not None), _cheapened(self.method) as method:
+            bench = self.builder.workbench(data, torch.device("cpu")).with_settings(**_REHEARSAL)
+            bench = replace(bench, recipe=replace(bench.recipe, is_rehearsal=True))
             experiment = self.kind.experiment(bench, method, self.settings)
+            claim = self._claim(bench, parent)
+            if thoroughly or self.builder.ancestors:
+                self._learnt_examples(data, bench, claim.folder)
             if thoroughly:
                 timeline = experiment.first_trainer().timeline
                 Intervals(self.recipe.settings, self.checkpoint, timeline)
-        return self._claim(bench, parent), list(experiment.stage_lengths())
+            return claim, list(experiment.stage_lengths())
 
     def load_data(self) -> Dataset:
         return self.builder.whole_data().holding_out(self.config["data"]["validation"])
@@ -108,28 +131,40 @@ class Job:
     def workbench(self) -> Workbench:
         return self.builder.workbench(self.load_data().to(self.device), self.device)
 
+    def _learnt_examples(self, data: Dataset, bench: Workbench, folder: RunFolder) -> Tensor:
+        """The digests of all that this run and its ancestors learn from.
+
+        A leak is refused, unless the run was made before, and is only resumed or repeated.
+        """
+        learns = bench.timeline.total_steps != 0 or self.recipe.settings.bn_batches > 0
+        learns = learns or self.method.needs_calibration or self.method.may_use_loss
+        learnt, leaks = learnt_examples(data, learns, self.builder.ancestors, self.config)
+        is_exact = self.repeat is not None and self.repeat.inputs == bench.inputs()
+        with repeating_saved_run(is_exact or folder.has_records()):
+            for leak in leaks:
+                refuse_in_new_runs(leak)
+        return learnt
+
     def _claim(self, bench: Workbench, parent: Path | None) -> Claim:
         """Choose the run's folder: one in `parent` that is named for the config, or else `out`."""
         config = {**self.config, "inputs": bench.inputs()}
         if self.builder.task.is_usual_for(bench.data):  # Naming it makes no other run.
             config["task"] = config["task"] | {"_target_": None}
         identity = Identity(config)
-        earlier = self.repeated_inputs or config["inputs"]
-        if changed := [key for key in earlier if earlier[key] != config["inputs"].get(key)]:
-            warnings.warn(
-                f"This is no exact repeat, since these inputs have changed: {', '.join(changed)}.",
-                stacklevel=1,
-            )
+        if self.repeat is not None and not self.repeat.has_other_seed:
+            earlier = self.repeat.inputs
+            if changed := [key for key in earlier if earlier[key] != config["inputs"].get(key)]:
+                warnings.warn(
+                    f"This is no exact repeat, since inputs have changed: {', '.join(changed)}.",
+                    stacklevel=1,
+                )
         on_change, data = self.config["on_code_change"], bench.data
-        code, inherited = code_digests(identity.values.values()), bench.history.code
-        if edited := [name for name in code if inherited.get(name, code[name]) != code[name]]:
-            warnings.warn(
-                f"{', '.join(edited)} changed since start.run={config['start']['run']} was made.",
-                stacklevel=1,
-            )
         contents = data.fingerprint()
-        is_in_identity = contents == identity.config["inputs"]["data"]
-        sources = Sources(code, inherited, None if is_in_identity else contents)
+        sources = Sources.now(
+            identity,
+            None if contents == config["inputs"]["data"] else contents,
+            [folder.config() for folder in self.builder.ancestors.values()],
+        )
         if parent is None:
             folder = RunFolder(Path(self.config["out"]).expanduser())
         else:

@@ -1,24 +1,25 @@
 """What pretrained models bring along: their weights, and how they expect their images."""
 
 import inspect
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from sparsetrain import models
 from sparsetrain.base.preprocessing import Preprocessing
 from sparsetrain.data.dataset import Dataset
-from sparsetrain.data.images.in_memory import TensorSplit
-from sparsetrain.errors import UsageError
+from sparsetrain.errors import UsageError, import_extra
 from sparsetrain.experiments.workbench import Workbench
 from sparsetrain.models import hf_models, timm_models
 from sparsetrain.models.weights import classifier_names
 from sparsetrain.models.zoo import torchvision_preprocessing
 from sparsetrain.records.identity import Config
+
+PREPROCESSING_KEYS = ("size", "mean", "std")
 
 
 def is_pretrained(target: Callable[..., Any], model: Config) -> bool:
@@ -29,17 +30,14 @@ def is_pretrained(target: Callable[..., Any], model: Config) -> bool:
 
 
 def own_preprocessing(
-    target: Callable[..., Any], model: Config, data: Dataset, is_asked_for: bool
+    target: Callable[..., Any], model: Config, data: Dataset
 ) -> Preprocessing | None:
     """The preprocessing that the weights in the `model` section expect, if that is known."""
     scheme, _, version = (model["weights"] or "").partition(":")
     if data.test.input_kind != "images":
         return None
     if scheme == "torchvision":
-        found = torchvision_preprocessing(model.get("name"), version)
-        # Released runs gave such a model small images as they are, and keep their numbers.
-        stays_small = isinstance(data.test, TensorSplit) and not is_asked_for
-        return None if stays_small else found
+        return torchvision_preprocessing(model.get("name"), version)
     if not is_pretrained(target, model):
         return None
     if target is models.timm:
@@ -55,19 +53,23 @@ def saved_preprocessing(config: Config) -> Preprocessing | None:
 
 
 def preprocessed(
-    data: Dataset, wanted: Preprocessing, source: "partial[Any]"
+    data: Dataset, wanted: Preprocessing, source: "partial[Any]", typed: Collection[str]
 ) -> tuple[Dataset, dict[str, Any], str | None]:
     """The data as the weights expect it, what the run's identity gains, and a line for the user.
 
-    A size, mean or std that is set away from the dataset's default is kept.
+    A size, mean or std is kept if it is `typed`, or is not the dataset's default.
     """
     defaults = inspect.signature(source.func).parameters
     chosen: dict[str, Any] = {
         key: tuple(value) if isinstance(value, list) else value
         for key, value in source.keywords.items()
-        if key in ("size", "mean", "std") and key in defaults
+        if key in PREPROCESSING_KEYS and key in defaults and value is not None
     }
-    chosen = {key: value for key, value in chosen.items() if value != defaults[key].default}
+    chosen = {
+        key: value
+        for key, value in chosen.items()
+        if key in typed or value != defaults[key].default
+    }
     wanted = replace(wanted.at_size(chosen.pop("size", wanted.size)), **chosen)
     changed = data.each_split(lambda split: split.preprocessed(wanted))
     if changed.test is data.test and not wanted.transform_input:
@@ -83,13 +85,34 @@ def config_checksum(target: Callable[..., Any], model: Config) -> dict[str, str]
     return {} if found is None else {"model": found}
 
 
-def with_pretrained_weights(bench: Workbench, model: Config) -> Workbench:
-    """Layers that the weights lack, such as a head for other classes, are drawn from the seed."""
+def takes_same_inputs(first: str, second: str, data: Dataset) -> bool:
+    """Whether two models of transformers have one vocabulary, or one way to prepare images."""
+    if data.test.input_kind == "images":
+        return hf_models.preprocessing(first) == hf_models.preprocessing(second)
+    tokenizers = import_extra("transformers", "transformers", "model=hf").AutoTokenizer
+    try:
+        one, other = (
+            tokenizers.from_pretrained(name, trust_remote_code=False).get_vocab()
+            for name in (first, second)
+        )
+    except (OSError, ValueError, TypeError):  # A folder may have no tokenizer.
+        return False
+    return bool(one == other)
+
+
+def loaded(bench: Workbench) -> tuple[nn.Module, set[str]]:
+    """The pretrained model, and the names of the tensors that its weights lack."""
     loading = replace(bench, architecture=partial(bench.architecture, pretrained=True))
     first, second = (loading.drawn_model("pretrained", draw) for draw in range(2))
     # Neither library says in one way what it has left out, but that is what differs between draws.
     state, again = first.state_dict(), second.state_dict()
-    drawn = {name for name in state if not torch.equal(state[name], again[name])}
+    return first, {name for name in state if not torch.equal(state[name], again[name])}
+
+
+def with_pretrained_weights(bench: Workbench, model: Config) -> Workbench:
+    """Layers that the weights lack, such as a head for other classes, are drawn from the seed."""
+    first, drawn = loaded(bench)
+    state = first.state_dict()
     if model["new_classifier"]:
         drawn |= classifier_names(first) & state.keys()
     layers = list(dict.fromkeys(name.rpartition(".")[0] for name in state if name in drawn))
@@ -103,5 +126,5 @@ def with_pretrained_weights(bench: Workbench, model: Config) -> Workbench:
         fact = f"{model['name']} has no weights for {', '.join(layers)} that fit this data"
         if bench.timeline.total_steps == 0:
             raise UsageError(f"{fact}, so without training its outputs would be random.")
-        warnings.warn(f"{fact}. Those layers start untrained.", stacklevel=1)
+        bench = bench.noting(f"{fact}. Those layers start untrained.")
     return replace(bench, given_weights={n: each for n, each in state.items() if n not in drawn})

@@ -1,6 +1,5 @@
 """Rebuilding a finished stage's network from its run folder, without the data."""
 
-import warnings
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,15 +14,28 @@ from sparsetrain.experiments.single_run import narrowed, narrowed_sparsity
 from sparsetrain.job.architectures import fitted_to
 from sparsetrain.job.sections import bind_model
 from sparsetrain.models.weights import fitted, load_weights
-from sparsetrain.records.identity import Config, Identity
+from sparsetrain.records.identity import Config
 from sparsetrain.records.run_folder import RunFolder
 from sparsetrain.records.saved_run import Run, load_run
-from sparsetrain.records.sources import Sources
-from sparsetrain.records.user_code import code_digests
+from sparsetrain.records.sources import edited_architecture
 from sparsetrain.sparsity.masking.preservation import preserved_generators
 from sparsetrain.sparsity.sparsifier import sparsify
 
 _OUR_MODELS = "sparsetrain.models"
+
+
+_ON_THE_COMMAND_LINE = ("add --allow-import", "add --on-code-change keep")
+
+
+@dataclass(frozen=True)
+class Consent:
+    """Which code may build a saved model, and how an error tells the user to allow more."""
+
+    allow_import: bool
+    on_code_change: str | None
+    """By default, the run's own setting."""
+    how_to_allow: str
+    how_to_keep: str
 
 
 @dataclass(frozen=True)
@@ -35,11 +47,13 @@ class SavedStage:
     architecture: dict[str, Any] | None
 
 
-def load_stage(path: Path, stage: str | None, allow_import: bool) -> SavedStage:
+def load_stage(
+    path: Path, stage: str | None, allow_import: bool, on_code_change: str | None = None
+) -> SavedStage:
     """Rebuild a run's stage with its masks: by default the last one of the main line."""
     run = load_run(RunFolder(path.expanduser()))
     config, stage = run.config, str(run.result(stage or None)["name"])
-    model, build = _rebuilt(run, stage, allow_import, "add --allow-import")
+    model, build = rebuilt(run, stage, Consent(allow_import, on_code_change, *_ON_THE_COMMAND_LINE))
     masks = {name: m for name, m in run.masks(stage).items() if not m.all()}
     sparsify(model, None, methods.fixed(masks))
     architecture = None
@@ -52,24 +66,19 @@ def load_stage(path: Path, stage: str | None, allow_import: bool) -> SavedStage:
     return SavedStage(stage, model, config, architecture)
 
 
-def stock_model(run: Run, stage: str, allow_import: bool, remedy: str) -> nn.Module:
-    """Rebuild a stage without masks, in eval mode. `remedy` says how to allow its import."""
-    return _rebuilt(run, stage, allow_import, remedy)[0]
-
-
-def _rebuilt(
-    run: Run, stage: str, allow_import: bool, remedy: str
-) -> tuple[nn.Module, "partial[nn.Module]"]:
+def rebuilt(run: Run, stage: str, consent: Consent) -> tuple[nn.Module, "partial[nn.Module]"]:
+    """A stage's network without masks and in eval mode, and what builds its architecture."""
     config = run.config
-    if not (_is_ours(config["model"]) or allow_import):
+    if not (_is_ours(config["model"]) or consent.allow_import):
         raise UsageError(
             f"This run's model is {config['model']['_target_']}, and building it runs that code. "
-            f"If you trust the run folder, {remedy}."
+            f"If you trust the run folder, {consent.how_to_allow}."
         )
     weights = run.weights(stage)
     try:
         check_numbers(config)
         architecture = bind_model(config["model"], config.get("untyped", ()))
+        _check_code(run, consent)
         build = fitted_to(architecture, config["inputs"], run.class_names)
         with preserved_generators():
             if (sparsity := narrowed_sparsity(config)) is not None:
@@ -80,11 +89,18 @@ def _rebuilt(
         raise UsageError(
             f"The model that {run.path / 'config.yaml'} describes cannot be rebuilt. {error}"
         ) from None
-    made_by = (Sources.of(config) or Sources()).code
-    now = code_digests(Identity({"model": config["model"]}).values.values())
-    if edited := [name for name in now if made_by.get(name, now[name]) != now[name]]:
-        warnings.warn(f"{', '.join(edited)} changed since {run.path} was trained.", stacklevel=1)
     return model.eval(), build
+
+
+def _check_code(run: Run, consent: Consent) -> None:
+    """The same weights compute something else once the forward pass has been edited."""
+    if (consent.on_code_change or run.config["on_code_change"]) == "keep":
+        return
+    if edited := edited_architecture(run.config, run.config["model"]):
+        raise UsageError(
+            f"{', '.join(edited)} changed since it was trained. Restore that code or, if the edit "
+            f"cannot change the model's outputs, {consent.how_to_keep}."
+        )
 
 
 def _is_ours(section: Config) -> bool:

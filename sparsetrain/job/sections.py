@@ -14,7 +14,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from sparsetrain import data, models, tasks
+from sparsetrain.base.seeds import seeded
 from sparsetrain.config.binding import Section, bind_target, built, check_type, load_target
+from sparsetrain.data.holding_out import HoldOutBy, holding_out_by
+from sparsetrain.data.torch_datasets import as_dataset
 from sparsetrain.errors import UsageError, described, resolved, suggest
 from sparsetrain.job.architectures import supplied_arguments
 from sparsetrain.job.config_keys import DataKeys, ModelKeys
@@ -49,6 +52,11 @@ def bind_data(config: Section) -> "partial[object]":
         )
     own = _own_keys(DataKeys, "data", section)
     return bind_target("data", section, own, untyped=config.get("untyped", ()))
+
+
+def loaded_data(source: Callable[[], object], hold_out_by: HoldOutBy) -> data.Dataset:
+    with seeded(0), holding_out_by(hold_out_by):
+        return as_dataset(source())
 
 
 def bind_task(section: Section) -> TaskChoice:

@@ -13,6 +13,7 @@ class StartSettings:
     run: str | None = None
     stage: str | None = None
     take: Literal["trained", "ticket", "weights", "masks"] = "trained"
+    zeros: Literal["keep", "fill"] | None = None
 
     def __post_init__(self) -> None:
         if self.run is None and (self.stage is not None or self.take != "trained"):

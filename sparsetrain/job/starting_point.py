@@ -1,38 +1,39 @@
 """Starting a run from a weights file, or from a stage of another run."""
 
-import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from sparsetrain.base import files
-from sparsetrain.errors import UsageError
+from sparsetrain.errors import UsageError, refuse_in_new_runs
 from sparsetrain.experiments.kinds import experiment_of, kind_of
 from sparsetrain.experiments.lottery import stage_name
 from sparsetrain.experiments.workbench import Workbench
 from sparsetrain.job.start_settings import StartSettings
 from sparsetrain.models.weights import fitted, read_weights
-from sparsetrain.records.history import History
+from sparsetrain.records.history import INHERITED_FLOPS, History
 from sparsetrain.records.identity import Config, Identity
-from sparsetrain.records.run_folder import Result, RunFolder, run_folders
+from sparsetrain.records.run_folder import Result, RunFolder
 from sparsetrain.records.saved_run import load_run
-from sparsetrain.records.sources import Sources
 
 
-def from_weights(bench: Workbench, model: Config) -> Workbench:
-    """Give the workbench the weights that the config's `model` section names."""
+def from_weights(bench: Workbench, model: Config, source: RunFolder | None) -> Workbench:
+    """Give the workbench the weights that the config's `model` section names.
+
+    `source` is the run that wrote them, if one did.
+    """
     weights = read_weights(model["weights"], model.get("name"))
     weights = fitted(weights, bench.drawn_model(), model["new_classifier"])
-    stages = Path(model["weights"]).expanduser().absolute().parent.parent
-    if stages.name == "stages" and not model["new_classifier"]:  # It may be a run's own file.
-        _compare_classes(RunFolder(stages.parent), bench)
+    if source is not None and not model["new_classifier"]:
+        _compare_classes(source, bench)
     return replace(bench, given_weights=weights)
 
 
-def from_run(bench: Workbench, settings: StartSettings, new_classifier: bool) -> Workbench:
+def from_run(
+    bench: Workbench, folder: RunFolder, settings: StartSettings, new_classifier: bool
+) -> Workbench:
     assert settings.run is not None
     path = Path(settings.run).expanduser()
-    folder = run_with_seed(path, bench.seed, "start.run")
     config, stage = folder.config(), load_run(folder).result(settings.stage)
     if settings.take == "ticket":
         _check_is_ticket(folder, config, stage)
@@ -57,64 +58,34 @@ def from_run(bench: Workbench, settings: StartSettings, new_classifier: bool) ->
 
 
 def _history(config: Config, stage: Result, settings: StartSettings) -> History:
+    if stage[INHERITED_FLOPS] is None:
+        return History(flops=None)
     steps, flops = stage["total_steps"], stage["total_training_flops"]
     # A lottery's round has its masks before it trains, so they owe nothing to that training.
     if settings.take in ("ticket", "masks") and kind_of(config).has_rounds:
         steps, flops = steps - stage["steps"], flops - stage["training_flops"]
-    sources = Sources.of(config) or Sources()
-    return History(steps, flops, sources.inherited_code | sources.code)
+    return History(steps, flops)
 
 
 def _compare_classes(source: RunFolder, bench: Workbench) -> None:
     """A classifier's outputs go by position, so they are right only for the same list of names."""
-    if not source.is_run() or (ours := bench.data.class_names) is None:
+    if (ours := bench.data.class_names) is None:
         return
-    theirs = source.class_names()
-    if theirs is None and source.config()["inputs"]["data"] != bench.data.fingerprint_by_name():
-        warnings.warn(
-            f"{source.path} was trained on other data, and did not save its class names. Its "
-            "outputs are taken to be this data's classes, in order.",
-            stacklevel=1,
+    if (theirs := source.class_names()) is None:
+        is_other_data = source.config()["inputs"]["data"] != bench.data.fingerprint_by_name()
+        if is_other_data and bench.timeline.total_steps == 0:
+            refuse_in_new_runs(
+                f"{source.path} was trained on other data and has no class names, so its outputs "
+                "may be scored against the wrong labels. If its data names its classes, run its "
+                "command again, which records them and trains nothing."
+            )
+    elif list(ours) != theirs and len(ours) == len(theirs):
+        index = next(number for number, name in enumerate(ours) if name != theirs[number])
+        refuse_in_new_runs(
+            f"{source.path} was trained on other classes: class {index} was {theirs[index]!r} and "
+            f"is now {ours[index]!r}. Its outputs would stand for the wrong labels. Give the "
+            "classes their old names, or train with model.new_classifier=true."
         )
-    if theirs is None or list(ours) == theirs or len(ours) != len(theirs):
-        return
-    pairs = list(zip(theirs, ours, strict=True))
-    index = next(number for number, (old, new) in enumerate(pairs) if old != new)
-    fact = (
-        f"{source.path} was trained on other classes: class {index} was {theirs[index]!r} and is "
-        f"now {ours[index]!r}."
-    )
-    has_moved = any(old != new and old in ours for old, new in pairs)
-    if has_moved and bench.timeline.total_steps == 0:
-        raise UsageError(
-            f"{fact} Its outputs would be scored against the wrong labels. Give the classes their "
-            "old names, or train with model.new_classifier=true."
-        )
-    warnings.warn(
-        f"{fact} Its outputs are matched by position. For a new last layer, set "
-        "model.new_classifier=true.",
-        stacklevel=1,
-    )
-
-
-def run_with_seed(path: Path, seed: int, key: str) -> RunFolder:
-    """The run folder itself or, in a folder of runs, the one with this seed."""
-    found = run_folders(path)
-    if found == [RunFolder(path)]:
-        return found[0]
-    matching = []
-    for folder in found:
-        try:
-            if folder.config()["seed"] == seed:
-                matching.append(folder)
-        except (UsageError, OSError) as error:
-            warnings.warn(f"The run {folder.path} is left out. {error}", stacklevel=1)
-    if len(matching) != 1:
-        raise UsageError(
-            f"{key}={path} holds {len(matching)} runs with seed {seed}. Name one run's "
-            "folder, or a folder with one run for each seed."
-        )
-    return matching[0]
 
 
 def _check_is_ticket(folder: RunFolder, config: dict[str, Any], stage: dict[str, Any]) -> None:

@@ -1,9 +1,8 @@
 """Loading the teacher of a distilled run, and checking that it is for the student's data."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +10,12 @@ from torch import nn
 
 from sparsetrain.base import files
 from sparsetrain.data.dataset import Dataset
-from sparsetrain.errors import UsageError
+from sparsetrain.errors import UsageError, refuse_in_new_runs
 from sparsetrain.experiments.workbench import Workbench
-from sparsetrain.job.saved_stages import stock_model
-from sparsetrain.job.starting_point import run_with_seed
-from sparsetrain.models.weights import fitted, read_weights
+from sparsetrain.job import pretrained
+from sparsetrain.job.ancestors import is_pretrained_folder
+from sparsetrain.job.saved_stages import Consent, rebuilt
+from sparsetrain.models.weights import Weights, fitted, read_weights
 from sparsetrain.records.identity import Config, Identity, choice
 from sparsetrain.records.run_folder import Result, RunFolder
 from sparsetrain.records.saved_run import load_run
@@ -25,42 +25,42 @@ from sparsetrain.sparsity.layers.names import named_tensors
 from sparsetrain.tasks.distillation import Distilled, DistillSettings
 from sparsetrain.tasks.regression import Regression
 
+_STAGE_WEIGHTS = "stages/*/weights.safetensors"
+
 
 @dataclass(frozen=True)
 class Teacher:
     settings: DistillSettings
-    seed: int
+    run: RunFolder | None
+    """The run that it comes from, if it is no file or folder from elsewhere."""
 
     @property
     def path(self) -> Path:
         return Path(self.settings.teacher or "").expanduser()
 
-    @cached_property
-    def run(self) -> RunFolder | None:
-        """The teacher's run folder, or None for a weights file that lies in no run."""
-        if self.path.is_dir():
-            return run_with_seed(self.path, self.seed, "distill.teacher")
-        if self.settings.stage is not None:
-            raise UsageError("distill.stage needs a run folder as distill.teacher.")
-        path = self.path.absolute()
-        if path.match("stages/*/weights.safetensors") and RunFolder(path.parents[2]).is_run():
-            return RunFolder(path.parents[2])
-        return None
-
     def teaching(
         self, bench: Workbench, config: Config, whole_data: Callable[[], Dataset]
     ) -> Workbench:
         """`bench` with a task that learns from this teacher too."""
-        if (folder := self.run) is None:
-            model, flops, origin = self._from_file(bench, config["model"])
+        is_of_stage = not self.path.is_dir() and self.path.resolve().match(_STAGE_WEIGHTS)
+        is_run = self.path.is_dir() and not is_pretrained_folder(self.path)
+        folder = self.run if is_run or is_of_stage else None
+        if self.settings.stage is not None and not is_run:
+            raise UsageError("distill.stage needs a run folder as distill.teacher.")
+        if folder is None:
+            load = self._from_pretrained if self.path.is_dir() else self._from_file
+            model, weights = load(bench, config["model"])
+            uses, tensors = weight_uses(model, bench.task.example()), named_tensors(model)
+            flops = sum(2 * round(count) * tensors[name].numel() for name, count in uses.items())
+            origin: dict[str, Any] = {"weights": files.tensors_checksum(weights)}
         else:
             saved, stage = folder.config(), self._stage(folder)
-            self._check_data(saved, config, bench, whole_data)
+            self._check_data(folder, config, bench, whole_data)
             is_same_code = _targets_in(saved["model"]) <= _targets_in(config["model"])
+            remedies = ("set distill.allow_import=true", "set on_code_change=keep")
             is_trusted = is_same_code or self.settings.allow_import
-            model = stock_model(
-                load_run(folder), stage["name"], is_trusted, "set distill.allow_import=true"
-            )
+            consent = Consent(is_trusted, config["on_code_change"], *remedies)
+            model = rebuilt(load_run(folder), stage["name"], consent)[0]
             flops = stage["inference_flops"]
             origin = {
                 "model": choice(saved, "model"),
@@ -80,31 +80,49 @@ class Teacher:
         note = f"Teacher: {self.path if folder is None else folder.stage(origin['stage'])}"
         return replace(bench, task=task).noting(note, teacher=origin)
 
-    def _from_file(
-        self, bench: Workbench, section: Config
-    ) -> tuple[nn.Module, int, dict[str, Any]]:
+    def _from_file(self, bench: Workbench, section: Config) -> tuple[nn.Module, Weights]:
         """A file holds weights for the run's own architecture."""
         source = str(self.settings.teacher)
         if ":" not in source and not self.path.exists():
             raise UsageError(
-                f"distill.teacher={source} does not exist. Give a run or a weights file."
+                f"distill.teacher={source} does not exist. Give a run, a weights file, or a folder "
+                "that save_pretrained wrote."
             )
         weights = read_weights(source, section.get("name"))
         weights = fitted(weights, bench.drawn_model(), key="distill.teacher")
-        model = bench.model_with(weights)
-        uses, tensors = weight_uses(model, bench.task.example()), named_tensors(model)
-        flops = sum(2 * round(count) * tensors[name].numel() for name, count in uses.items())
-        return model, flops, {"weights": files.tensors_checksum(weights)}
+        return bench.model_with(weights), weights
+
+    def _from_pretrained(self, bench: Workbench, section: Config) -> tuple[nn.Module, Weights]:
+        """A folder of transformers' brings its own architecture."""
+        folder, key = str(self.path), f"distill.teacher={self.path}"
+        if section["_target_"] != "sparsetrain.models.hf":
+            raise UsageError(
+                f"{key} is a model of transformers, and both models get the same arguments, so the "
+                "student needs model=hf. Or make a run of it, with train.epochs=0, and name that."
+            )
+        if not self.settings.other_data and not pretrained.takes_same_inputs(
+            folder, section["name"], bench.data
+        ):
+            raise UsageError(
+                f"{key} has another tokenizer or image processor than {section['name']}, or none, "
+                "and both models get the same batch. If that suits it, set distill.other_data=true."
+            )
+        architecture = partial(bench.architecture, name=folder, options=None)
+        model, drawn = pretrained.loaded(replace(bench, architecture=architecture))
+        if drawn:
+            raise UsageError(f"{key} has no {min(drawn)} that fits this data, so it cannot teach.")
+        return model, dict(model.state_dict())
 
     def _stage(self, folder: RunFolder) -> Result:
         """The stage that teaches: by default the last dense one, such as a lottery's round 0."""
-        name = self.settings.stage if self.path.is_dir() else self.path.absolute().parent.name
+        name = self.settings.stage if self.path.is_dir() else self.path.resolve().parent.name
         dense = [r for r in folder.results() if r["control"] is None and not r["sparsity"]]
         return dense[-1] if name is None and dense else load_run(folder).result(name)
 
     def _check_data(
-        self, saved: Config, config: Config, bench: Workbench, whole_data: Callable[[], Dataset]
+        self, folder: RunFolder, config: Config, bench: Workbench, whole_data: Callable[[], Dataset]
     ) -> None:
+        saved = folder.config()
         theirs, ours = saved["inputs"], bench.inputs()
         other = f"distill.teacher={self.path} was trained on other data"
         for key, noun in (("input_shape", "inputs of shape"), ("classes", "outputs that number")):
@@ -115,9 +133,14 @@ class Teacher:
                 f"{other}: its images were preprocessed for other pretrained weights, and both "
                 "models get the same batch. Train it with preprocessing=data, and this too."
             )
+        known, wanted = folder.class_names() or [], list(bench.data.class_names or ())
+        if moved := [
+            old for old, new in zip(known, wanted, strict=False) if old != new and old in wanted
+        ]:
+            refuse_in_new_runs(f"{other}: the class {moved[0]!r} has another number there.")
         if theirs["data"] == ours["data"] or self.settings.other_data:
             return
-        held_out = saved["data"].get("validation", 0)
+        held_out = saved["data"]["validation"]
         is_divided_otherwise = held_out != config["data"]["validation"] and (
             whole_data().holding_out(held_out).fingerprint_by_name() == theirs["data"]
         )
@@ -125,12 +148,6 @@ class Teacher:
             raise UsageError(
                 f"{other} ({choice(saved, 'data')}). If its outputs mean the same for this data, "
                 "set distill.other_data=true."
-            )
-        if bench.data.validation is not None:
-            warnings.warn(
-                "The teacher had another data.validation, so it may have trained on this run's "
-                "validation examples.",
-                stacklevel=1,
             )
 
     def _blocks(self, bench: Workbench, teacher: nn.Module) -> list[str]:

@@ -1,9 +1,8 @@
 """From a config's bound sections and its data to a workbench."""
 
-import warnings
+from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -11,23 +10,25 @@ from torch import nn
 
 from sparsetrain import models
 from sparsetrain.base.preprocessing import Preprocessing
-from sparsetrain.base.seeds import seeded
 from sparsetrain.data.dataset import Dataset
-from sparsetrain.data.holding_out import holding_out_by
 from sparsetrain.data.images.transforms import stronger_augmentation
-from sparsetrain.data.torch_datasets import as_dataset
 from sparsetrain.errors import UsageError
 from sparsetrain.experiments.workbench import MaskSelection, Workbench, model_inputs
 from sparsetrain.job import pretrained
+from sparsetrain.job.ancestors import ancestors_of
 from sparsetrain.job.architectures import fitted_to
 from sparsetrain.job.fit_check import check_fit
-from sparsetrain.job.fixed_masks import FixedMasks, warn_of_zeros
+from sparsetrain.job.fixed_masks import FixedMasks, share_of_pruned_weights
+from sparsetrain.job.sections import loaded_data
 from sparsetrain.job.start_settings import StartSettings
-from sparsetrain.job.starting_point import from_run, from_weights, run_with_seed
-from sparsetrain.job.task_choice import TaskChoice, softening_in
+from sparsetrain.job.starting_point import from_run, from_weights
+from sparsetrain.job.task_choice import TaskChoice
 from sparsetrain.job.teachers import Teacher
 from sparsetrain.records.identity import is_ours
-from sparsetrain.tasks.classification import Classification, Softening
+from sparsetrain.records.run_folder import RunFolder
+from sparsetrain.records.sources import edited_architecture
+from sparsetrain.tasks.classification import Classification
+from sparsetrain.tasks.distillation import DistillSettings
 from sparsetrain.training.trainer import Recipe
 
 
@@ -41,55 +42,70 @@ class WorkbenchBuilder:
     recipe: Recipe
     selection: MaskSelection
     start: StartSettings
-    teacher: Teacher | None
+    distill: DistillSettings
+    prunes: bool
+    typed: Collection[str]
+    """The keys that the user has set."""
+
+    @cached_property
+    def ancestors(self) -> dict[str, RunFolder]:
+        return ancestors_of(self.config)
 
     def whole_data(self) -> Dataset:
         """Load the data with nothing held out. A loader's random draws are always the same."""
-        with seeded(0), holding_out_by(self.config["data"]["hold_out_by"]):
-            return as_dataset(self.data_source())
+        return loaded_data(self.data_source, self.config["data"]["hold_out_by"])
 
     def workbench(self, data: Dataset, device: torch.device) -> Workbench:
         target, model = self.architecture.func, self.config["model"]
         inputs, note = pretrained.config_checksum(target, model), None
         if (preprocessing := self._preprocessing(data)) is not None:
-            data, recorded, note = pretrained.preprocessed(data, preprocessing, self.data_source)
+            typed = self.config.get("typed_preprocessing", ())
+            data, recorded, note = pretrained.preprocessed(
+                data, preprocessing, self.data_source, typed
+            )
             inputs |= recorded
         data = self._augmented(data)
         architecture = fitted_to(self.architecture, model_inputs(data) | inputs, data.class_names)
         task = self.task.made_for(data, self.recipe.settings)
-        if (
-            not isinstance(task, Classification)
-            and softening_in(self.recipe.settings) != Softening()
-        ):
-            warnings.warn(
-                "train.label_smoothing, mixup and cutmix do nothing outside task=classification.",
-                stacklevel=1,
-            )
         seed = self.config["seed"]
         bench = Workbench(data, task, architecture, self._recipe(), self.selection, device, seed)
         check_fit(task, bench.drawn_model(), data.test, self.task.is_own)
+        self._refuse_idle_keys(bench)
         bench = self._with_masks(self._with_weights(bench.noting(note, **inputs)))
-        if self.teacher is not None:
-            bench = self.teacher.teaching(bench, self.config, self.whole_data)
+        if self.distill.teacher is not None:
+            teacher = Teacher(self.distill, self.ancestors.get("distill.teacher"))
+            bench = teacher.teaching(bench, self.config, self.whole_data)
         bench = replace(bench, task=self.task.penalised(bench.task))
         if bench.task is not task:
             check_fit(bench.task, bench.drawn_model(), data.test, is_own_task=False)
         return bench
+
+    def _refuse_idle_keys(self, bench: Workbench) -> None:
+        """Refuse those that only the task or the model shows to be idle."""
+        train = self.config["train"]
+        typed = [name for name in train if f"train.{name}" in self.typed and train[name]]
+        softening = [name for name in typed if name in ("label_smoothing", "mixup", "cutmix")]
+        if softening and not isinstance(bench.task, Classification):
+            raise UsageError(f"train.{softening[0]} does nothing outside task=classification.")
+        if "bn_batches" in typed and not any(
+            hasattr(module, "running_mean") for module in bench.drawn_model().modules()
+        ):
+            raise UsageError("train.bn_batches does nothing in a model without BatchNorm.")
 
     def _preprocessing(self, data: Dataset) -> Preprocessing | None:
         """The preprocessing that the starting weights expect or, failing that, the teacher."""
         model, choice = self.config["model"], self.config["preprocessing"]
         if choice == "data":
             return None
-        if self.start.run is not None and self.start.take != "masks":
-            path = Path(self.start.run).expanduser()
-            source = run_with_seed(path, self.config["seed"], "start.run")
+        source = self.ancestors.get("start.run") or self.ancestors.get("model.weights")
+        if source is not None and self.start.take != "masks":
             return pretrained.saved_preprocessing(source.config())
-        found = pretrained.own_preprocessing(
-            self.architecture.func, model, data, choice == "weights"
-        )
-        if found is None and self.teacher is not None and self.teacher.run is not None:
-            return pretrained.saved_preprocessing(self.teacher.run.config())
+        found = pretrained.own_preprocessing(self.architecture.func, model, data)
+        if found is None and (teacher := self.ancestors.get("distill.teacher")):
+            return pretrained.saved_preprocessing(teacher.config())
+        if found is None and self.distill.teacher is not None:
+            as_teacher = {**model, "weights": self.distill.teacher}
+            found = pretrained.own_preprocessing(self.architecture.func, as_teacher, data)
         if found is None and choice == "weights":
             raise UsageError("preprocessing=weights, but these weights bring none.")
         return found
@@ -110,22 +126,50 @@ class WorkbenchBuilder:
 
     def _with_weights(self, bench: Workbench) -> Workbench:
         model = self.config["model"]
-        if self.start.run is not None:
-            return from_run(bench, self.start, model["new_classifier"])
+        source = self.ancestors.get("start.run") or self.ancestors.get("model.weights")
+        if source is not None and self.start.take != "masks":
+            self._check_architecture(source)
+        if source is not None and self.start.run is not None:
+            return from_run(bench, source, self.start, model["new_classifier"])
         if model["weights"] is not None:
-            return from_weights(bench, model)
+            return from_weights(bench, model, source)
         if pretrained.is_pretrained(self.architecture.func, model):
             return pretrained.with_pretrained_weights(bench, model)
         return bench
 
+    def _check_architecture(self, source: RunFolder) -> None:
+        edited = edited_architecture(source.config(), self.config["model"])
+        if edited and self.config["on_code_change"] == "stop":
+            raise UsageError(
+                f"{', '.join(edited)} changed since {source.path} was trained, so its weights may "
+                "compute something else now. To use them anyway, add on_code_change=new."
+            )
+
     def _with_masks(self, bench: Workbench) -> Workbench:
-        if self.fixed_masks is None:
-            # A run's zeros come with their masks, unless the user has asked to leave those behind.
-            if not bench.given_masks and self.start.take == "trained":
-                warn_of_zeros(bench.initial_model())
-        elif not bench.given_masks:
-            masks = self.fixed_masks.masks_for(bench.initial_model(), self.selection)
+        wanted = self.fixed_masks
+        if wanted is None and not bench.given_masks and self._keeps_zeros(bench):
+            wanted = FixedMasks()
+        if wanted is not None and not bench.given_masks:
+            masks = wanted.masks_for(bench.initial_model(), self.selection)
             return replace(bench, given_masks=masks)
-        elif self.fixed_masks.masks is not None:
+        if wanted is not None and wanted.masks is not None:
             raise UsageError("start.run and method.masks both bring masks. Set start.take=weights.")
+        if bench.given_masks and self.start.zeros == "fill" and "start.zeros" in self.typed:
+            raise UsageError("start.run brings its masks. To leave them, set start.take=weights.")
         return bench
+
+    def _keeps_zeros(self, bench: Workbench) -> bool:
+        """Whether the zeros of starting weights that bring no masks become masks."""
+        if self.start.zeros is not None:
+            return self.start.zeros == "keep"
+        if bench.given_weights is None or self.start.take != "trained":
+            return False
+        if not (share := share_of_pruned_weights(bench.initial_model())):
+            return False
+        if not self.prunes and bench.timeline.total_steps == 0:
+            return True  # The scores are the same either way, and the sparsity is then true.
+        raise UsageError(
+            f"{share:.2%} of the starting conv and linear weights are zeros, and no masks came "
+            "with them. To keep them pruned, set start.zeros=keep (or use method=fixed). To treat "
+            "them as ordinary weights, which training fills in, set start.zeros=fill."
+        )

@@ -1,5 +1,6 @@
-"""A job's claim on a run folder: checking that the run is the job's, and updating its record."""
+"""The run folder that a job will use: checking that the run there is the job's, and holding it."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -21,14 +22,15 @@ class Claim:
     class_names: Sequence[str] | None
     measures: Sequence[Measure]
 
-    def check_sources(self) -> None:
-        check_sources(self.folder, self.sources, self.on_code_change)
+    def check_sources(self) -> str | None:
+        return check_sources(self.folder, self.sources, self.on_code_change)
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Hold the folder. A run that is there gets what an older release did not record."""
+        """Hold the folder. A run that is there gets what its record lacks."""
         with self.folder.claimed(self.identity):
-            self.check_sources()
+            if note := self.check_sources():
+                warnings.warn(note, stacklevel=1)
             if self.is_behind():
                 for result in filter(self.history.is_missing_from, self.folder.results()):
                     self.folder.write_result(self.history.added_to(result))
@@ -39,6 +41,6 @@ class Claim:
         """Whether the folder holds a run whose record `held` would change."""
         if not self.folder.is_run():
             return False
-        if (Sources.of(self.folder.config()) or Sources()) != self.sources:
+        if Sources.of(self.folder.config()) != self.sources:
             return True
         return any(map(self.history.is_missing_from, self.folder.results()))

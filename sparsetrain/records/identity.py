@@ -21,7 +21,8 @@ RECORDED_KEYS = (
 #: names a file or changes the inputs, a checksum among the run's `inputs` stands in for it.
 CIRCUMSTANCES = (
     *("out", "device", "threads", "rank_timeout", "on_code_change", "preprocessing", "untyped"),
-    *("checkpoint", "wandb", "model.weights", "start.run", "start.stage"),
+    *("checkpoint", "wandb", "model.weights", "start.run", "start.stage", "start.zeros"),
+    "typed_preprocessing",
     *("data.root", "data.download", "data.url", "data.labels", "data.workers", "data.cache"),
     "data.hold_out_by",
     *("train.accumulate", "train.eval_every", "train.log_every", "train.eval_batch_size"),
@@ -82,6 +83,12 @@ class Identity:
             for key in sorted(old.keys() | new.keys())
             if key not in old or key not in new or old[key] != new[key]
         ]
+
+
+def is_circumstance(key: str) -> bool:
+    """Whether a dotted key may change while the run stays the same, if its inputs do."""
+    names_files = key in ("data.train", "data.test", "data.tokenizer", "method.masks")
+    return names_files or key in CIRCUMSTANCES or key.partition(".")[0] in CIRCUMSTANCES
 
 
 def is_ours(target: object) -> bool:

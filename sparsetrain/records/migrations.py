@@ -36,6 +36,7 @@ _BEFORE_IT_EXISTED: dict[str, Any] = {
     "start.run": None,
     "start.stage": None,
     "start.take": "trained",
+    "start.zeros": "fill",
     "distill.teacher": None,
     "distill.stage": None,
     "distill.task_weight": 0.5,
@@ -135,7 +136,16 @@ def _from_format_1(config: dict[str, Any]) -> None:
     config.setdefault("concluded", True)
     config.setdefault("failure", None)
     config.setdefault("working_directory", None)
-    config.setdefault("sources", None)
+    if config.setdefault("sources", None) is not None:
+        config["sources"] = {"own_code": {}, "version": None, **config["sources"]}
+    # Weights from torchvision or from a run's file did not always bring their preprocessing along.
+    has_weights = config["model"].get("weights") or config["distill"]["teacher"]
+    if (
+        has_weights
+        and config["preprocessing"] == "auto"
+        and "preprocessing" not in config["inputs"]
+    ):
+        config["preprocessing"] = "data"
     if "stages" not in config:
         config["stages"] = list(_planned_stages(config))
     config["environment"] = _numerics(config) | config["environment"]

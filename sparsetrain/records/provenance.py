@@ -1,6 +1,5 @@
 """The code and the hardware that a run used."""
 
-import importlib.metadata
 import platform
 import re
 import subprocess
@@ -10,6 +9,7 @@ from typing import Any
 
 import torch
 
+from sparsetrain import __version__
 from sparsetrain.base import accelerators, ranks
 from sparsetrain.training.hardware import choose_backend
 from sparsetrain.training.settings import TrainSettings
@@ -19,7 +19,7 @@ _CHECKOUT = Path(__file__).resolve().parents[2]
 
 def environment(device: torch.device, settings: TrainSettings) -> dict[str, Any]:
     return {
-        "sparsetrain": _own_version(),
+        "sparsetrain": __version__,
         "commit": _own_commit(),
         "torch": str(torch.__version__),
         "device": str(device),
@@ -38,13 +38,6 @@ def describe(environment: dict[str, Any]) -> str:
     if environment["ranks"] > 1:
         counts = f"{environment['ranks']} ranks, each with {counts}"
     return f"Device: {environment['device']}, {environment['hardware']}, {counts}."
-
-
-def _own_version() -> str | None:
-    try:
-        return importlib.metadata.version("sparsetrain")
-    except importlib.metadata.PackageNotFoundError:  # Run from a checkout, not installed.
-        return None
 
 
 def _own_commit() -> str | None:

@@ -1,32 +1,39 @@
 """Everything that a run writes or shows. Only rank 0 does any of it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
+from typing import Any
 
 from rich.console import Console
+from torch import Tensor
 
 from sparsetrain.base import ranks
 from sparsetrain.cli.progress import ProgressDisplay
+from sparsetrain.errors import described
 from sparsetrain.records.claim import Claim
 from sparsetrain.records.identity import Config
+from sparsetrain.records.learnt_examples import write_learnt_examples
 from sparsetrain.records.metrics_log import MetricsLog, Row
 from sparsetrain.records.run_folder import RunFolder
+from sparsetrain.records.saved_run import load_run
 from sparsetrain.records.wandb_mirror import WandbMirror, WandbSettings
 from sparsetrain.training.checkpoints import Checkpoints
+from sparsetrain.training.trainer import DivergedError
 
 Presenter = Callable[[RunFolder, Console], None]
 """Shows the results of a run whose stages are all finished, and writes its figures."""
+_NUMERICS = ("backend", "tf32", "accumulate")
 
 
 class Recorder:
     """Call its methods through `ranks.on_main`."""
 
     def __init__(
-        self, claim: Claim, config: Config, wandb: WandbSettings, console: Console
+        self, claim: Claim, config: Config, learnt: Tensor, wandb: WandbSettings, console: Console
     ) -> None:
         self.folder, self.history = claim.folder, claim.history
-        self._claim, self._console = claim, console
+        self._claim, self._learnt, self._console = claim, learnt, console
         self._config = {**config, "sources": asdict(claim.sources)}
         self._tested = [measure.on("test") for measure in claim.measures]
         self._mirror = WandbMirror(wandb, claim.folder.path, [each.key for each in self._tested])
@@ -47,6 +54,9 @@ class Recorder:
                 yield
                 ranks.on_main(lambda: self._conclude(present))
                 succeeded = True
+            except Exception as error:
+                self._record_failure(error)
+                raise
             finally:
                 if self._display is not None:
                     self._display.close()
@@ -103,11 +113,18 @@ class Recorder:
             "concluded": False,
             "failure": None,
         }
-        saved = self.folder.config() if self.folder.is_run() else {}
-        if finished.union(saved.get("skipped_stages", ())) >= stage_lengths.keys():
-            self._config["environment"] = saved["environment"]  # Nothing will train.
+        if self.folder.is_run() and self.folder.has_records():
+            run = load_run(self.folder)
+            self._config |= _as_trained(run.config, self._config, bool(run.missing(stage_lengths)))
         if done := len(finished & stage_lengths.keys()):
             self._console.print(f"{done} of {len(stage_lengths)} stages are finished already.")
+
+    def _record_failure(self, error: Exception) -> None:
+        """So that a report counts the run as failed. One that never began stays no run."""
+        if ranks.is_main() and self._log is not None:
+            failure = {"reason": described(error), "diverged": isinstance(error, DivergedError)}
+            with suppress(OSError):  # The disk may be what failed.
+                self.folder.write_config({**self._config, "failure": failure})
 
     def _opened_log(self, resumes: tuple[str, int] | None = None) -> MetricsLog:
         log = self._log or MetricsLog(self.folder.path / "metrics.jsonl")
@@ -116,6 +133,7 @@ class Recorder:
         if self._log is None:
             self._log = log
             self.folder.write_config(self._config)
+            write_learnt_examples(self.folder, self._learnt)
             if self._claim.class_names is not None:
                 self.folder.write_class_names(self._claim.class_names)
             self._mirror.start(self._config, log.rows())
@@ -129,3 +147,17 @@ class Recorder:
         if present is not None:
             present(self.folder, self._console)
         self.folder.write_config({**self._config, "concluded": True})
+
+
+def _as_trained(saved: Config, now: Config, will_train: bool) -> dict[str, Any]:
+    """The sections of a run's config that say how it was trained, when its command comes again."""
+    if not will_train:
+        return {key: saved[key] for key in ("environment", "train", "device", "threads")}
+    environment = dict(now["environment"])
+    for key in _NUMERICS:  # A run that is resumed with another value has been trained with both.
+        before = saved["environment"][key]
+        values = list(
+            dict.fromkeys([*(before if isinstance(before, list) else [before]), environment[key]])
+        )
+        environment[key] = values if len(values) > 1 else values[0]
+    return {"environment": environment}

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from sparsetrain.base.files import DamagedFileError
 from sparsetrain.base.measures import Measure
@@ -49,7 +49,8 @@ class Run:
     @property
     def failure(self) -> str | None:
         """Why the run's latest attempt ended early, unless it was only interrupted."""
-        return self.config["failure"] and str(self.config["failure"]["reason"])
+        failure = self.config["failure"]
+        return None if failure is None or self.finished else str(failure["reason"])
 
     @property
     def diverged(self) -> bool:
@@ -108,15 +109,26 @@ class Run:
         """Load a stage's state dict, with zeros where it is pruned. The default is as for masks."""
         return self._tensors(stage, "weights")
 
-    def model(self, stage: str | None = None, *, allow_import: bool = False) -> nn.Module:
+    def model(
+        self,
+        stage: str | None = None,
+        *,
+        allow_import: bool = False,
+        on_code_change: Literal["stop", "keep"] | None = None,
+    ) -> nn.Module:
         """A stage's network as a stock module, on the CPU and in eval mode.
 
-        Building a model that is not ours runs the code that the run names, if `allow_import`.
+        Args:
+            stage: By default, the main line's last finished stage.
+            allow_import: Whether to run the code that the run names, if its model is not ours.
+            on_code_change: If the model's code has been edited since: `stop` with an error, or
+                `keep` going. By default, the run's own setting.
         """
-        from sparsetrain.job.saved_stages import stock_model  # It loads PyTorch.
+        from sparsetrain.job.saved_stages import Consent, rebuilt  # It loads PyTorch.
 
-        is_allowed = allow_import or self.is_trusted
-        return stock_model(self, self.result(stage)["name"], is_allowed, "pass allow_import=True")
+        remedies = ("pass allow_import=True", "pass on_code_change='keep'")
+        consent = Consent(allow_import or self.is_trusted, on_code_change, *remedies)
+        return rebuilt(self, self.result(stage)["name"], consent)[0]
 
     def _tensors(self, stage: str | None, kind: str) -> dict[str, Tensor]:
         return self.folder.load_tensors(self.result(stage)["name"], kind)

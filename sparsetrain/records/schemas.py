@@ -41,6 +41,8 @@ class _Sources(_Strict):
     code: dict[str, str]
     inherited_code: dict[str, str]
     data: str | None
+    own_code: dict[str, str]
+    version: str | None
 
 
 class _Measure(_Strict):

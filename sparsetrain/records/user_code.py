@@ -53,6 +53,11 @@ def code_digests(values: Iterable[object]) -> dict[str, str]:
     return dict(sorted(digests.items()))
 
 
+def is_import_path(text: str) -> bool:
+    """Whether `text` has the form of one, and names no file."""
+    return _IMPORT_PATH.fullmatch(text) is not None and not Path(text).exists()
+
+
 def _texts(values: Iterable[object]) -> Iterator[str]:
     for value in values:
         if isinstance(value, list):
@@ -146,9 +151,7 @@ def _parsed(content: bytes, package: str) -> _Source:
     except (SyntaxError, ValueError):  # A compiled extension, or a file that nothing has run yet.
         return _Source(_digest(content))
     imports: list[str] = []
-    for node in ast.walk(tree):
-        if isinstance(body := getattr(node, "body", None), list):
-            body[:] = [each for each in body if not _is_docstring(each)]
+    for node in nodes_of_code(tree):
         if isinstance(node, ast.Import):
             imports += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
@@ -156,6 +159,17 @@ def _parsed(content: bytes, package: str) -> _Source:
                 module = resolve_name("." * node.level + (node.module or ""), package)
                 imports += [f"{module}.{alias.name}" for alias in node.names]
     return _Source(_digest(ast.unparse(tree).encode()), tuple(imports))
+
+
+def nodes_of_code(tree: ast.AST) -> Iterator[ast.AST]:
+    """Walk a syntax tree, and remove its docstrings on the way."""
+    waiting = [tree]
+    while waiting:
+        node = waiting.pop()
+        if isinstance(body := getattr(node, "body", None), list):
+            body[:] = [statement for statement in body if not _is_docstring(statement)]
+        yield node
+        waiting.extend(ast.iter_child_nodes(node))
 
 
 def _is_docstring(statement: ast.AST) -> bool:

@@ -42,6 +42,7 @@ def test_a_sweep_after_an_edit_stops_before_anything_runs(edited, capsys):
     assert file_contents("sweep") == before
 
 
+@pytest.mark.filterwarnings("default:.*different versions")
 def test_a_new_run_lies_beside_the_old_one_and_is_never_averaged_with_it(edited, capsys):
     (old,) = Path("sweep").glob("train-*")
     before = file_contents(old)
@@ -56,6 +57,7 @@ def test_a_new_run_lies_beside_the_old_one_and_is_never_averaged_with_it(edited,
         assert "finished, 0 to run" in capsys.readouterr().out
 
 
+@pytest.mark.filterwarnings("default:.*It is kept")
 def test_a_kept_run_counts_as_the_new_codes_from_then_on(edited, capsys):
     assert sweep.main([*SWEEP, "seed=0,1", "on_code_change=keep"]) == 0
     assert "1 finished, 1 to run" in capsys.readouterr().out
@@ -63,6 +65,7 @@ def test_a_kept_run_counts_as_the_new_codes_from_then_on(edited, capsys):
     assert sweep.main([*SWEEP, "seed=0,1"]) == 0
 
 
+@pytest.mark.filterwarnings("default:.*different versions")
 def test_runs_that_start_from_other_code_are_not_averaged_either(edited):
     assert sweep.main([*SWEEP, "seed=1"]) == 0
     assert sweep.main([*QUICK, "start.run=sweep", "seed=0,1", "launcher=basic", "out=next"]) == 0
@@ -123,6 +126,7 @@ def test_comments_docstrings_and_blank_lines_are_no_change():
     assert digests(NEGATED) != plain
 
 
+@pytest.mark.filterwarnings("default:.*older code still runs")
 def test_a_module_that_was_edited_after_its_import_is_recorded_as_it_runs(capsys):
     save_module("my_scores.py", SCORE)
     run(*GMP)
@@ -134,6 +138,8 @@ def test_a_module_that_was_edited_after_its_import_is_recorded_as_it_runs(capsys
 
 def test_streamed_files_that_change_under_the_same_names_make_another_run(capsys):
     write_every_dataset()
+    for number, path in enumerate(sorted(Path("images/val").rglob("*.png"))):
+        Image.new("L", (8, 8), number).save(path)  # Or they would be the training images.
     image = Path("images/train/n01440764/0.bmp")
     Image.new("RGB", (8, 8), "red").save(image)
     line = ["data=imagenet", *QUICK_KEYS, "data.size=8", "data.workers=0", "train.steps=1"]

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import sparsetrain as st
-from sparsetrain import UsageError, deploy, export, report, reproduce, sweep
+from sparsetrain import UsageError, analysis, deploy, export, report, reproduce, sweep
 from sparsetrain.papers import record_files
 from sparsetrain.run import main
 from tests.support import run
@@ -28,6 +28,7 @@ def released_folders(own_code):
     save_module("my_scores.py", SCORE)
 
 
+@pytest.mark.filterwarnings("default:.*did not record its code")
 def test_a_sweep_is_extended_and_its_report_renewed_and_later_edits_are_noticed(capsys):
     (folder,) = Path("sweep").glob("train-*")
     before = file_contents(folder / "stages")
@@ -55,13 +56,14 @@ def test_a_started_run_gets_the_flops_of_its_source_once(capsys):
     (source,) = Path("sweep").glob("train-*")
     own = stages("started")["train"]["training_flops"]
     assert report.main(["started"]) == 0
-    assert "leave out the run that it started from" in capsys.readouterr().err
+    assert analysis.load_runs("started")[0].result()["inherited_training_flops"] is None
     for _ in range(2):
         result = stages(run("+exp=train", "start.run=sweep", *TINY, out="started"))["train"]
         assert result["total_training_flops"] == own + stages(source)["train"]["training_flops"]
     assert "1 of 1 stages are finished" in capsys.readouterr().out
 
 
+@pytest.mark.filterwarnings("default:.*(did not record its code|are training examples too)")
 def test_a_run_on_streamed_data_is_found(capsys):
     write_every_dataset()
     Path("results").mkdir()

@@ -1,0 +1,198 @@
+"""Refusing to score a run on examples that it, or a run that it comes from, has learnt from.
+
+Examples are recognised by their digests. Honest data repeats some inputs across its splits, so a
+few shared ones are no leak.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from sparsetrain.base.seeds import seeded_generator
+from sparsetrain.data.dataset import Dataset, Split
+from sparsetrain.errors import UsageError
+from sparsetrain.job.ancestors import ancestors_of
+from sparsetrain.job.pretrained import saved_preprocessing
+from sparsetrain.job.sections import bind_data, loaded_data
+from sparsetrain.records.identity import Config
+from sparsetrain.records.learnt_examples import read_learnt_examples
+from sparsetrain.records.run_folder import RunFolder
+from sparsetrain.records.saved_run import load_run
+from sparsetrain.records.user_code import is_import_path
+
+#: How much of two splits may be shared, beyond what the repeats within the larger one explain.
+_BETWEEN_SPLITS = 0.1
+#: How much of a split an earlier run may have learnt from. Unrelated datasets share fewer.
+_FROM_EARLIER_RUNS = 0.005
+#: Of a larger training split, this many examples or a tenth are read, whichever is more.
+_LARGEST_READ_WHOLE = 100_000
+_NONE = torch.empty(0, dtype=torch.long)
+
+
+@dataclass(frozen=True)
+class Examples:
+    """The digests of a dataset's splits, each read when it is first needed."""
+
+    data: Dataset
+
+    @cached_property
+    def train(self) -> Tensor:
+        if (split := self.data.train) is None:
+            return _NONE
+        return _sample(split).example_digests()
+
+    @cached_property
+    def held_out(self) -> dict[str, Tensor]:
+        splits = {"validation": self.data.validation, "test": self.data.test}
+        return {
+            role: split.example_digests() for role, split in splits.items() if split is not None
+        }
+
+    def overlaps(self, is_learnt_from: bool) -> Iterator[str]:
+        """A sentence for each two splits that have more in common than honest ones do."""
+        pairs = []
+        if is_learnt_from and self.data.train is not None:
+            read = len(self.train) / len(self.data.train)
+            pairs = [("training", self.train, role, read) for role in self.held_out]
+        if "validation" in self.held_out:
+            pairs.append(("validation", self.held_out["validation"], "test", 1.0))
+        for first, digests, second, read in pairs:
+            if count := _overlap(digests, self.held_out[second], read):
+                yield (
+                    f"In {self.data.name}, {count:,} of the {len(self.held_out[second]):,} "
+                    f"{second} examples are {first} examples too, so the {second} scores would be "
+                    "too good. Give splits that share no examples. If you leave the test split "
+                    "out, one is held out for you, and data.validation=0.1 holds out another."
+                )
+
+    def learnt(self) -> Tensor:
+        """What training on this data leaves a run unfit to be scored on."""
+        if any(self.overlaps(is_learnt_from=True)):
+            return self.train
+        # An input that the data repeats across its splits is as fair for a later run as for this.
+        return self.train[~torch.isin(self.train, torch.cat([*self.held_out.values()]))]
+
+    def leaks_from(self, learnt: Tensor, source: str) -> Iterator[str]:
+        """A sentence for each held-out split that an earlier run has learnt from."""
+        for role, digests in self.held_out.items():
+            shared = digests[torch.isin(digests, learnt)]
+            if len(shared) <= _FROM_EARLIER_RUNS * len(digests):
+                continue
+            count = int((~torch.isin(shared, self.train)).sum())
+            if count > _FROM_EARLIER_RUNS * len(digests):
+                yield (
+                    f"{source} has learnt from at least {count:,} of this run's {len(digests):,} "
+                    f"{role} examples, so the {role} scores would be too good. Give both runs the "
+                    "same splits and the same data.validation, or score on other examples."
+                )
+
+
+def learnt_examples(
+    data: Dataset, is_learnt_from: bool, ancestors: Mapping[str, RunFolder], config: Config
+) -> tuple[Tensor, list[str]]:
+    """All that a run and its ancestors learn from, and a sentence for each leak."""
+    examples = Examples(data)
+    leaks, learnt = list(examples.overlaps(is_learnt_from)), [_NONE]
+    for key, folder in ancestors.items():
+        source = f"The run {folder.path}, which {key} names,"
+        if (theirs := _learnt_by(folder, config)) is None:
+            leaks.append(
+                f"{source} has no record of the examples that it learnt from, and its data has "
+                "changed since, so this run's validation or test examples may be among them. "
+                "Restore that data and run its command again, which records them."
+            )
+        else:
+            leaks += examples.leaks_from(theirs, source)
+            learnt.append(theirs)
+    if is_learnt_from:
+        learnt.append(examples.learnt())
+    return torch.cat(learnt).unique(), leaks
+
+
+def _learnt_by(folder: RunFolder, config: Config, visited: tuple[Path, ...] = ()) -> Tensor | None:
+    """What a run has learnt from. Without a record, that is worked out from its config."""
+    if (recorded := read_learnt_examples(folder)) is not None:
+        return recorded
+    run, learnt = load_run(folder), [_NONE]
+    with suppress(UsageError, OSError):  # Its own sources may be gone.
+        for earlier in ancestors_of(run.config).values():
+            if (path := earlier.path.resolve()) not in visited:
+                found = _learnt_by(earlier, config, (*visited, path))
+                learnt.append(_NONE if found is None else found)
+    theirs, ours = run.config["data"], config["data"]
+    has_learnt = any(stage["steps"] or "calibration" in stage for stage in run.stages.values())
+    # Another target is taken for other data. Loading it would run code that nobody asked for.
+    if has_learnt and theirs["_target_"] == ours["_target_"]:
+        split_alike = ours | {key: theirs[key] for key in ("validation", "hold_out_by")}
+        is_safe = all(
+            value == split_alike.get(k) or _is_plain(value) for k, value in theirs.items()
+        )
+        data = _data_of(run.config, split_alike)
+        if data is None and is_safe and split_alike != theirs:
+            data = _data_of(run.config, theirs)
+        if data is not None:
+            learnt.append(Examples(data).learnt())
+        elif split_alike == theirs:
+            return None
+    return torch.cat(learnt)
+
+
+def _data_of(saved: Config, section: Config) -> Dataset | None:
+    """Load the data of a `data` section, if that is the data that the saved run had."""
+    offline = {"download": False} if "download" in section else {}
+    with suppress(UsageError, OSError):
+        source = bind_data({**saved, "data": {**section, **offline}})
+        data = loaded_data(source, section["hold_out_by"]).holding_out(section["validation"])
+        prepared = data
+        if (preprocessing := saved_preprocessing(saved)) is not None:
+            prepared = data.each_split(lambda split: split.preprocessed(preprocessing))
+        if prepared.fingerprint_by_name() == saved["inputs"]["data"]:
+            return data
+    return None
+
+
+def _is_plain(value: object) -> bool:
+    """Whether a value of another run's config can name no code."""
+    if isinstance(value, list):
+        return all(map(_is_plain, value))
+    return not (isinstance(value, dict) or (isinstance(value, str) and is_import_path(value)))
+
+
+def _sample(split: Split) -> Split:
+    if len(split) <= _LARGEST_READ_WHOLE:
+        return split
+    order = torch.randperm(len(split), generator=seeded_generator(0, "leaks"))
+    return split.subset(order[: max(_LARGEST_READ_WHOLE, len(split) // 10)].sort().values)
+
+
+def _overlap(first: Tensor, second: Tensor, read: float) -> int:
+    """How many of `second` are in `first` too, or 0 if chance explains them.
+
+    `first` is the share `read` of its split.
+    """
+    count = int(torch.isin(second, first).sum())
+    if not count or torch.equal(first.sort().values, second.sort().values):
+        return count
+    # A new example is in a split about as often as one of its own has a twin there (Good, 1953).
+    expected = _share_with_a_twin(first)
+    is_too_many = count > _most_by_chance(expected, len(second), read)
+    # A small first split may lie wholly within the second.
+    reverse = int(torch.isin(first, second).sum())
+    is_within = reverse > _most_by_chance(_share_with_a_twin(second), len(first), 1.0)
+    return count if is_too_many or (is_within and len(first) < len(second)) else 0
+
+
+def _share_with_a_twin(digests: Tensor) -> float:
+    counts = digests.unique(return_counts=True)[1]
+    return float(counts[counts > 1].sum()) / len(digests)
+
+
+def _most_by_chance(share: float, size: int, read: float) -> float:
+    four_deviations = 4 * math.sqrt(size * share * (1 - share))
+    return size * (share + _BETWEEN_SPLITS * read * (1 - share)) + four_deviations
