@@ -117,6 +117,17 @@ def sparsifier_state(stored: Mapping[str, Any]) -> dict[str, Any]:
     return {"method": None, **stored}
 
 
+def sparsifier_masks(
+    stored: Mapping[str, Any], unpruned_followers: Callable[[], Mapping[str, Any]]
+) -> dict[str, Any]:
+    """The masks in a Sparsifier's state, with one for each bias and norm that follows a channel.
+
+    The first release, whose states name no method, pruned a norm with a channel only if it was a
+    BatchNorm directly after the layer. The others kept all their entries.
+    """
+    return {**({} if "method" in stored else unpruned_followers()), **stored["masks"]}
+
+
 def paper_record(stored: Mapping[str, Any]) -> dict[str, Any]:
     """A reproduction's values.json."""
     return {"measures": copy.deepcopy(_CLASSIFIER_MEASURES), **stored}
