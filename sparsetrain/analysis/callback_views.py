@@ -24,11 +24,14 @@ def callbacks_table(groups: Sequence[Group]) -> Table:
         for key, first in group.results[0].get("callbacks", {}).items():
             values = [result.get("callbacks", {}).get(key) for result in group.results]
             numbers = [value for value in values if isinstance(value, int | float)]
-            value = {"last": Stat.of(numbers)} if numbers else {"text": first}
+            value = (
+                {"last": Stat.of(numbers), "seeds": len(numbers)} if numbers else {"text": first}
+            )
             rows.append({**naming_cells(group), "logged": key, **value})
     columns = [
         *naming_columns(groups),
         *(Column("logged", "logged"), Column("last", "last value", ".6g")),
+        Column("seeds", "seeds", "d"),
         Column("text", "last value, first seed"),
     ]
     return Table("Callbacks", columns, rows, "The last value of each stage under each name.")

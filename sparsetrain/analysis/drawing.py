@@ -23,6 +23,8 @@ _COLOURS = (
 _MARKERS = "os^DvPXp<>hd"
 _DASHES = ("-", "--", ":", "-.")
 _LINES_FOR_EACH_DASH = 6
+#: A perplexity can grow a thousandfold when a network is pruned.
+_WIDEST_LINEAR_RANGE = 20
 DENSE: dict[str, Any] = {"color": "0.3", "marker": "*", "linestyle": "--", "markersize": 8}
 MOST_LINES = _LINES_FOR_EACH_DASH * len(_DASHES)
 
@@ -103,6 +105,15 @@ def draw_band(
     return axes.plot(xs, means, **style)[0]
 
 
+def spread_if_wide(axes: "Axes", axis: str, means: Sequence[float], measure: Measure) -> None:
+    """Make the `x` or `y` axis logarithmic if one mean would flatten all the others."""
+    if means and not measure.is_percent and 0 < _WIDEST_LINEAR_RANGE * min(means) < max(means):
+        axes.set(**{f"{axis}scale": "log"})
+        axes.minorticks_off()
+        ticks = log_ticks(min(means) / 1.3, max(means) * 1.3)
+        getattr(axes, f"{axis}axis").set_ticks(ticks, [f"{tick:,.6g}" for tick in ticks])
+
+
 def scale_of(measure: Measure) -> float:
     return 100 if measure.is_percent else 1
 
@@ -149,6 +160,8 @@ def log_ticks(low: float, high: float) -> list[float]:
         ticks = [s * 10.0**p for p in powers for s in steps if low <= s * 10.0**p <= high]
         if len(ticks) <= 8:
             break
+    else:
+        ticks = ticks[:: math.ceil(len(ticks) / 8)]
     if len(ticks) < 3 and low < high:  # Over so short a range, even steps are nearly logarithmic.
         step = 10.0 ** math.floor(math.log10((high - low) / 2))
         step *= 5 if high - low > 10 * step else 1

@@ -1,23 +1,32 @@
 """Stages that differ in their seed alone, and statistics over them."""
 
-import json
+import re
 import statistics
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sparsetrain.analysis import labels
-from sparsetrain.analysis.versions import version_settings
+from sparsetrain.analysis import lineage
+from sparsetrain.analysis.lineage import Aspect, as_key
+from sparsetrain.base.measures import EARLY_STOP, split_of
 from sparsetrain.base.stats import Stat as Stat
 from sparsetrain.experiments.kinds import SINGLE_RUN, experiment_of, kind_of
 from sparsetrain.experiments.single_run import narrowed_sparsity
+from sparsetrain.records.history import INHERITED_FLOPS
+from sparsetrain.records.identity import Config, Identity
 from sparsetrain.records.run_folder import Result
 from sparsetrain.records.saved_run import Run
-from sparsetrain.records.settings import TARGET, Settings, describe, distinctions, sort_key
+from sparsetrain.records.settings import PATTERN, TARGET, Settings, describe, sort_key
 
 #: The keys of `stage_facts`.
 STAGE_KEYS = ("stage", "round", "control", "sparsity")
+#: The name of a line whose every distinction, even the method, has been selected.
+UNNAMED = "selected"
+_TOTALS = ("total_steps", "total_training_flops")
+_UNFINISHED = "unfinished"
+#: A network counts as at its target if it has this share more or fewer weights, or less.
+_TARGET_TOLERANCE = 0.01
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +38,7 @@ class Group:
         stage: The stage's name, such as `train` or `round_03`.
         runs: The runs that have finished the stage, in the order of their seeds.
         chosen: The settings that a report's `select` has chosen, if it was given one.
+        absent: The runs that should have the stage too, but have failed or not got there yet.
     """
 
     settings: dict[str, Any]
@@ -41,6 +51,24 @@ class Group:
     all_settings: Settings = field(default_factory=dict, repr=False)
     #: What figures call its line, once `line_names.named` has said so.
     line: str | None = field(default=None, repr=False)
+    absent: list[Run] = field(default_factory=list, repr=False)
+    #: The code, files and other runs that its runs were made from.
+    versions: lineage.Versions = field(default_factory=dict, repr=False)
+
+    @property
+    def config(self) -> Config:
+        """The config of its first seed."""
+        return (self.runs or self.absent)[0].config
+
+    @property
+    def round(self) -> int:
+        """The stage's round, which is 0 outside a lottery."""
+        return int(self.results[0]["round"]) if self.runs else _place_by_name(self.stage)[0]
+
+    @property
+    def control(self) -> str | None:
+        """The name of the control, or None on the main line."""
+        return self.results[0]["control"] if self.runs else _place_by_name(self.stage)[1]
 
     @property
     def results(self) -> list[Result]:
@@ -50,17 +78,46 @@ class Group:
     @property
     def is_preliminary(self) -> bool:
         """Whether the stage only prepares others, and so is no result to compare."""
-        return experiment_of(self.runs[0].config).is_preliminary(self.stage)
+        return experiment_of(self.config).is_preliminary(self.stage)
 
     @property
     def is_only_stage(self) -> bool:
         """Whether the experiment has no other stage, so that the name of this one says nothing."""
-        return kind_of(self.runs[0].config) is SINGLE_RUN
+        return kind_of(self.config) is SINGLE_RUN
 
     def stat(self, key: str) -> Stat | None:
         """Summarise a number of the entries, such as `test_accuracy`, over the seeds with it."""
-        values = [each[key] for each in self.results if isinstance(each.get(key), int | float)]
+        values = list(self.by_seed(key).values())
         return Stat.of(values) if values else None
+
+    def by_seed(self, key: str) -> dict[int, float]:
+        """The number under `key` for each seed that has it."""
+        pairs = zip(self.runs, self.results, strict=True)
+        return {run.seed: result[key] for run, result in pairs if has_number(result, key)}
+
+    def gaps(self, key: str) -> dict[int, str]:
+        """Say why each seed that should have the measure under `key` does not.
+
+        Returns:
+            By seed: `diverged`, `failed`, `unfinished` or `not finite`.
+        """
+        gaps = {
+            run.seed: "diverged" if run.diverged else "failed" if run.failure else _UNFINISHED
+            for run in self.absent
+        }
+        # A score that is not finite is left out of an entry, which still shows that it was taken.
+        name = key.removeprefix(EARLY_STOP).partition("_")[2]
+        witness = "early_stop_step" if key.startswith(EARLY_STOP) else f"{split_of(key)}_examples"
+        scored = self.by_seed(key)
+        for run, result in zip(self.runs, self.results, strict=True):
+            was_taken = scored or witness in result
+            if run.seed not in scored and was_taken and name in result["measures"]:
+                gaps[run.seed] = "not finite"
+        return dict(sorted(gaps.items()))
+
+    def has_failures(self, key: str) -> bool:
+        """Whether the mean of a measure is only that of the seeds that survived."""
+        return any(reason != _UNFINISHED for reason in self.gaps(key).values())
 
 
 def group_runs(runs: Iterable[Run]) -> list[Group]:
@@ -82,36 +139,107 @@ def group_runs(runs: Iterable[Run]) -> list[Group]:
         >>> group.settings, group.stat("test_accuracy").count
         ({'method': 'dense'}, 2)
     """
-    settings, members = {}, dict[str, dict[int, Run]]()
-    configured = {run: labels.settings_of(run.config) for run in runs}
-    versions = version_settings({run: as_key(own) for run, own in configured.items()})
-    for run in sorted(configured, key=lambda run: -len(run.stages)):
-        own = configured[run] | versions[run]
-        key = as_key(own)
-        settings[key] = own
-        if (first := members.setdefault(key, {}).setdefault(run.seed, run)) is not run:
+    return [group for group in all_groups(runs) if group.runs]
+
+
+def all_groups(runs: Iterable[Run]) -> list[Group]:
+    """As `group_runs`, and with a group of no runs for a stage in which every seed has failed."""
+    versions = lineage.versions_of(runs)
+    changed = lineage.version_settings(versions)
+    lineage.warn_of_versions(changed.values())
+    settings, members = dict[str, Settings](), dict[str, dict[int, Run]]()
+    for run in sorted(versions, key=lambda run: -len(run.stages)):
+        own = lineage.settings_of(run.config) | changed[run]
+        settings[as_key(own)] = own
+        if (first := members.setdefault(as_key(own), {}).setdefault(run.seed, run)) is not run:
             warnings.warn(
                 f"{run.path} is left out: it repeats {first.path}, seed included.", stacklevel=2
             )
+    repeats = [[by_seed[seed] for seed in sorted(by_seed)] for by_seed in members.values()]
+    labels = lineage.labels_of(list(settings.values()), [seeds[0].config for seeds in repeats])
     groups = []
-    named = zip(
-        distinctions(list(settings.values())), settings.values(), members.values(), strict=True
-    )
-    for label, whole, by_seed in sorted(named, key=lambda pair: sort_key(pair[0])):
-        seeds = [by_seed[seed] for seed in sorted(by_seed)]
-        stages = {name: result for run in seeds for name, result in run.stages.items()}
-        comes_first = experiment_of(seeds[0].config).is_preliminary
-        for name in sorted(stages, key=lambda n: (stages[n]["round"], not comes_first(n), n)):
-            finished = [run for run in seeds if name in run.stages]
-            groups.append(Group(label, name, finished, all_settings=whole))
+    experiments = zip(labels, settings.values(), repeats, strict=True)
+    for label, whole, seeds in sorted(experiments, key=lambda experiment: sort_key(experiment[0])):
+        missing = {run: run.missing(run.config["stages"]) for run in seeds}
+        stages = {name for run in seeds for name in run.stages}
+        stages |= {names[0] for run, names in missing.items() if names and run.failure}
+        made_from = {thing: digest for run in seeds for thing, digest in versions[run].items()}
+        own_groups = [
+            Group(
+                label,
+                name,
+                [run for run in seeds if name in run.stages],
+                all_settings=whole,
+                absent=[run for run in seeds if name in missing[run]],
+                versions=made_from,
+            )
+            for name in stages
+        ]
+        groups += sorted(own_groups, key=lambda g: (g.round, not g.is_preliminary, g.stage))
     return groups
 
 
+def has_number(result: Result, key: str) -> bool:
+    """A total that leaves out the run which this one started from counts as unknown."""
+    if key in _TOTALS and result[INHERITED_FLOPS] is None:
+        return False
+    return isinstance(result.get(key), int | float)
+
+
+def differences(group: Group, other: Group, varied: Collection[str] = ()) -> list[Aspect]:
+    """The aspects in which two groups differ, other than by the keys that a user has `varied`."""
+    # Only a thing that both have can be in two versions. A built-in method has no file of a user's.
+    keys = {t[0] for t, digest in group.versions.items() if other.versions.get(t, digest) != digest}
+    versioned = {key for key, _ in (*group.versions, *other.versions)}
+    for aspect in lineage.ASPECTS:
+        ours, theirs = aspect.of(group.all_settings), aspect.of(other.all_settings)
+        keys |= {k for k in (ours | theirs).keys() - versioned if ours.get(k) != theirs.get(k)}
+    unmeant = [key for key in keys if not lineage.follows_from(key, varied)]
+    return [aspect for aspect in lineage.ASPECTS if any(map(aspect.has, unmeant))]
+
+
+def seeds_made_from(group: Group, source: Group) -> set[int]:
+    """The seeds whose run in `source` is the starting point or the teacher of that in `group`."""
+    seeds: set[int] = set()
+    for role in ("start", "teacher"):
+        if group.all_settings.get(f"inputs.{role}.stage") != source.stage:
+            continue
+        origin = group.config["inputs"][role]
+        is_its_code = all(
+            group.versions.get((f"start_{key}", scope), digest) == digest
+            for (key, scope), digest in source.versions.items()
+        )
+        if is_its_code and origin["experiment"] == Identity(source.config).experiment:
+            seeds |= {run.seed for run in group.runs if origin["seed"] in (None, run.seed)}
+    return seeds
+
+
 def sparsity_of(group: Group) -> float:
-    """The mean sparsity or, for a narrowed dense network, the sparsity that it stands for."""
-    if (sparsity := narrowed_sparsity(group.runs[0].config)) is not None:
+    """The sparsity that tables, figures and filters go by: that of all conv and linear weights.
+
+    It is the target itself if only rounding parts the two, so that methods share a column. A
+    narrowed dense network has the sparsity that it stands for.
+    """
+    if (sparsity := narrowed_sparsity(group.config)) is not None:
         return sparsity
-    return statistics.fmean(result["sparsity"] for result in group.results)
+    target = group.config["method"].get("sparsity")
+    if not group.runs:
+        return float(target or 0)
+    reached = statistics.fmean(result["sparsity"] for result in group.results)
+    if target is None or not reached:
+        return reached
+    sizes = [layer["total"] for layer in group.results[0]["layers"].values()]
+    tolerance = max(_TARGET_TOLERANCE * (1 - target), len(sizes) / max(sum(sizes), 1))
+    return float(target) if abs(reached - target) <= tolerance else reached
+
+
+def describe_gaps(gaps: dict[int, str]) -> str:
+    """Write `Group.gaps` as, for example, `seeds 0, 2 diverged; seed 1 unfinished`."""
+    phrases = []
+    for reason in dict.fromkeys(gaps.values()):
+        seeds = [str(seed) for seed in gaps if gaps[seed] == reason]
+        phrases.append(f"seed{'s' * (len(seeds) > 1)} {', '.join(seeds)} {reason}")
+    return "; ".join(phrases)
 
 
 def name_of(group: Group) -> str:
@@ -130,25 +258,26 @@ def line_parts(groups: Sequence[Group]) -> dict[Group, list[str]]:
     """For each group that is a result, the parts of its line's name: its settings and its role."""
     is_one_experiment = len({repr(group.settings) for group in groups}) == 1
     parts = {}
-    for group in (each for each in groups if not each.is_preliminary):
-        run, own = group.runs[0], []
-        if not (is_one_experiment and kind_of(run.config).has_rounds):
-            shared = (
-                item for item in group.settings.items() if item[0] not in (TARGET, "experiment")
-            )
-            own = [describe({key: value}) for key, value in shared]
-        if (role := experiment_of(run.config).line_name(group.results[0]["control"])) is not None:
+    for group in groups:
+        if group.is_preliminary:
+            continue
+        shown = [key for key in group.settings if key not in (TARGET, "experiment")]
+        if is_one_experiment and kind_of(group.config).has_rounds:
+            shown = [key for key in shown if key == PATTERN]
+        own = [describe({key: group.settings[key]}) for key in shown]
+        if (role := experiment_of(group.config).line_name(group.control)) is not None:
             own.append(role)
-        parts[group] = own or ["selected"]
+        parts[group] = own or [UNNAMED]
     return parts
 
 
 def stage_facts(group: Group) -> Settings:
     """What a filter can ask about a stage, beside the settings of its run."""
-    first = group.results[0]
-    where = {"stage": group.stage, "round": first["round"], "control": first["control"]}
+    where = {"stage": group.stage, "round": group.round, "control": group.control}
     return where | {"sparsity": round(sparsity_of(group), 4)}
 
 
-def as_key(settings: Settings) -> str:
-    return json.dumps(settings, sort_keys=True, default=str)
+def _place_by_name(stage: str) -> tuple[int, str | None]:
+    """The round and the control of a stage that has no entry to give them."""
+    found = re.fullmatch(r"round_(\d+)(?:_(.+))?", stage)
+    return (int(found[1]), found[2]) if found else (0, None)

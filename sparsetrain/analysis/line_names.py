@@ -6,6 +6,7 @@ from dataclasses import replace
 from sparsetrain.analysis.groups import Group, line_parts
 from sparsetrain.cli.table_formats import as_text
 from sparsetrain.errors import UsageError, suggest
+from sparsetrain.records.settings import PATTERN
 
 #: The methods as their papers spell them.
 USUAL_NAMES = {
@@ -48,7 +49,7 @@ def named(groups: Sequence[Group], names: Mapping[str, str], order: Sequence[str
     Both go by a line's whole name, such as `rigl, method.budget=erk`, or by one part of it.
     """
     parts = line_parts(groups)
-    shown = {group: _display_name(own, names) for group, own in parts.items()}
+    shown = {group: display_name(own, names) for group, own in parts.items()}
     aliases = {group: [*_aliases(own), shown[group]] for group, own in parts.items()}
     check_names(names, (alias for own in parts.values() for alias in _aliases(own)))
     check_names(order, (alias for own in aliases.values() for alias in own))
@@ -72,13 +73,18 @@ def check_names(names: Collection[str], known: Iterable[str]) -> None:
         raise UsageError(f"No line is called {unknown[0]!r}. {suggest(unknown[0], choices)}")
 
 
+def usual_name(part: str) -> str:
+    """A method as its paper spells it, and a pattern without its key."""
+    return USUAL_NAMES.get(part, part.removeprefix(f"{PATTERN}="))
+
+
 def _aliases(parts: Sequence[str]) -> list[str]:
-    usual = [USUAL_NAMES.get(part, part) for part in parts]
+    usual = [usual_name(part) for part in parts]
     return [*parts, ", ".join(parts), *usual, ", ".join(usual)]
 
 
-def _display_name(parts: Sequence[str], names: Mapping[str, str]) -> str:
-    usual = [USUAL_NAMES.get(part, part) for part in parts]
+def display_name(parts: Sequence[str], names: Mapping[str, str]) -> str:
+    usual = [usual_name(part) for part in parts]
     for whole in (", ".join(parts), ", ".join(usual)):
         if names.get(whole):
             return as_text(names[whole])

@@ -1,8 +1,9 @@
 """What masks say about a network. Masks are bool tensors by plain name, True where kept."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from sparsetrain.errors import UsageError
@@ -18,7 +19,8 @@ class Overlap(NamedTuple):
 
     Attributes:
         observed: The entries that both keep, over those that either keeps.
-        chance: The same for independent random masks with these counts in each tensor.
+        chance: The same for independent random masks with these counts in each tensor or, if
+            they had a common start, with these counts inside and outside it.
     """
 
     observed: float
@@ -76,7 +78,7 @@ def collapsed_layers(masks: Masks) -> list[str]:
     return [name for name, mask in masks.items() if not mask.any()]
 
 
-def mask_overlap(first: Masks, second: Masks) -> Overlap:
+def mask_overlap(first: Masks, second: Masks, start: Masks | None = None) -> Overlap:
     """Measure the intersection over the union of two sets of masks, and what chance would give.
 
     Tensors that are dense in both say nothing, and are left out.
@@ -84,22 +86,48 @@ def mask_overlap(first: Masks, second: Masks) -> Overlap:
     Args:
         first: Bool tensors by name, True where kept.
         second: Masks with the same names and shapes.
+        start: The masks that both began with, if any. Without it, what both have kept of those
+            would pass for agreement.
 
     Examples:
         >>> from sparsetrain import analysis
         >>> first, second = torch.tensor([[1, 1, 1, 0], [0, 1, 1, 1]]).bool()
         >>> analysis.mask_overlap({"a": first}, {"a": second})
         Overlap(observed=0.5, chance=0.6)
+        >>> analysis.mask_overlap({"a": first}, {"a": second}, start={"a": first})
+        Overlap(observed=0.5, chance=0.5)
+    """
+    if start is None:
+        return overlap_within(first, second, lambda name: None)
+    _check_alike(first, start)
+    return overlap_within(first, second, start.get)
+
+
+def overlap_within(
+    first: Masks, second: Masks, strata_of: Callable[[str], Tensor | None]
+) -> Overlap:
+    """The overlap, with chance for masks that are shuffled within each stratum of a tensor.
+
+    `strata_of(name)` numbers the stratum of each entry, or is None if the tensor has only one.
     """
     _check_alike(first, second)
     both = by_chance = kept = 0.0
     for name, one in first.items():
         other = second[name].to(one.device)
         counts = int(one.count_nonzero()), int(other.count_nonzero())
-        if min(counts) < one.numel():
-            both += int((one & other).count_nonzero())
+        if min(counts) == one.numel():
+            continue
+        both += int((one & other).count_nonzero())
+        kept += sum(counts)
+        if (strata := strata_of(name)) is None:
             by_chance += counts[0] * counts[1] / one.numel()
-            kept += sum(counts)
+            continue
+        strata = strata.to(one.device, torch.uint8).flatten()
+        sizes = strata.bincount()
+        ours, theirs = (
+            strata[mask.flatten().bool()].bincount(minlength=len(sizes)) for mask in (one, other)
+        )
+        by_chance += float((ours.cpu().double() * theirs.cpu() / sizes.cpu().clamp(min=1)).sum())
     if not kept:
         return Overlap(1.0, 1.0)
     return Overlap(both / (kept - both), by_chance / (kept - by_chance))

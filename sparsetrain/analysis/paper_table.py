@@ -1,77 +1,317 @@
-"""The table as papers print it: methods down, sparsities across, and the best in bold."""
+"""The table as papers print it: methods down, sparsities or another key across, the best in bold."""
 
-from collections.abc import Sequence
-from typing import Any
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
-from sparsetrain.analysis import drawing
-from sparsetrain.analysis.groups import Group, series_of, sparsity_of
+from sparsetrain.analysis import drawing, lineage
+from sparsetrain.analysis.groups import (
+    STAGE_KEYS,
+    UNNAMED,
+    Group,
+    describe_gaps,
+    line_parts,
+    name_of,
+    series_of,
+    sparsity_of,
+    stage_facts,
+)
+from sparsetrain.analysis.line_names import display_name
+from sparsetrain.analysis.lineage import Aspect, as_key
+from sparsetrain.analysis.tables import listed, mean, seeds_note
 from sparsetrain.base.measures import Measure
-from sparsetrain.cli.table_formats import Column, Table
-from sparsetrain.records.settings import TARGET
+from sparsetrain.cli.table_formats import Column, Noted, Table, as_text
+from sparsetrain.errors import UsageError
+from sparsetrain.records.filters import check_key
+from sparsetrain.records.settings import TARGET, Settings, describe, sort_key, typed_settings
 
+T = TypeVar("T")
 _NAME = "method"
 _MOST_DIGITS = 8
+#: The heading of the column for results that lack the key, as dense lacks a pattern.
+_NO_VALUE = "none"
 
 
-def paper_table(groups: Sequence[Group], measure: Measure, note: str = "") -> Table:
-    lines = {
-        name: [group for group in line if group.stat(measure.key)]
-        for name, line in series_of(groups).items()
+@dataclass(frozen=True, eq=False)
+class _Cell:
+    group: Group
+    sparsity: str
+    """As it is printed, such as `90%`."""
+    row: str = ""
+    column: str = ""
+    tells_sparsity: bool = False
+    """Whether neither its row nor its column does."""
+
+
+class PaperTable:
+    """A cell for each result. Only cells that share a sparsity and every aspect are ranked.
+
+    Attributes:
+        table: The table itself.
+        leads: A sentence on the best result of each set of rivals.
+    """
+
+    def __init__(
+        self,
+        groups: Sequence[Group],
+        measure: Measure,
+        key: str | None = None,
+        names: Mapping[str, str] | None = None,
+    ) -> None:
+        self._measure, self._key = measure, key or "sparsity"
+        results = [group for line in series_of(groups).values() for group in line]
+        scored = [g for g in results if g.stat(measure.key) or g.gaps(measure.key)]
+        cells = _with_sparsities(scored)
+        if self._key == "sparsity":
+            self._cells, self._titles = _by_sparsity(cells)
+        else:
+            self._cells, self._titles = _by_key(cells, self._key, names or {})
+        self._contests = _gathered(self._cells, self._contest_of)
+        self._counts = {stat.count for g in scored if (stat := g.stat(measure.key))}
+        self._best = [cell for rivals in self._contests for cell in self._winners(rivals)]
+        placed = {cell.group for cell in cells}
+        notes = [
+            f"{name_of(group)}: {describe_gaps(group.gaps(measure.key))}."
+            for group in scored
+            if group not in placed
+        ]
+        if unscored := len(results) - len(scored):
+            notes.append(f"{unscored} of {len(results)} results have no {measure.label}.")
+        self.table = self._table(notes)
+
+    @property
+    def leads(self) -> list[str]:
+        sentences, measure = [], self._measure
+        in_order = sorted(self._contests, key=lambda rivals: self._titles.index(rivals[0].column))
+        for rivals in in_order if len(self.table.rows) > 1 else in_order[-1:]:
+            best = [cell for cell in rivals if cell in self._best or len(rivals) == 1]
+            if not best or best[0].group.has_failures(measure.key):
+                continue
+            first = best[0]
+            value = Column("", "", measure.format).show(first.group.stat(measure.key))
+            lead = listed([str(cell.group.line) for cell in best])
+            lead += f", the best of {len(rivals)}" if len(rivals) > 1 else ""
+            unit = "%" if measure.is_percent else ""
+            sentences.append(
+                f"At {first.sparsity} sparsity: {measure.label} {value}{unit} ({lead})."
+            )
+        return sentences
+
+    def _table(self, notes: list[str]) -> Table:
+        parting = [aspect for aspect in lineage.ASPECTS if self._differs_in_a_column(aspect)]
+        by_row = _gathered(self._cells, lambda cell: cell.row)
+        blocks = _gathered(by_row, lambda row: _values_of(row[0].group, parting))
+        rows, bold, rules = list[dict[str, Any]](), set[tuple[int, str]](), []
+        for block in blocks:
+            rules.append(len(rows))
+            for cells in block:
+                bold |= {(len(rows), cell.column) for cell in cells if cell in self._best}
+                rows.append({_NAME: cells[0].row} | {c.column: self._value(c) for c in cells})
+        if parting:
+            what = listed([aspect.name for aspect in parting], "or")
+            notes.append(f"Results that differ in their {what} are not ranked against each other.")
+        if missed := self._missed_targets():
+            notes.append(f"Sparsity counts all conv and linear weights, masked or not: {missed}.")
+        levels = {cell.sparsity for cell in self._cells if sparsity_of(cell.group)}
+        corner = "Setting" if self._key == "method" else "Method"
+        if self._key != "sparsity" and len(levels) == 1:
+            corner += f" ({levels.pop()} sparse)"
+        columns = [Column(_NAME, corner)]
+        columns += [Column(title, title, self._measure.format) for title in self._titles]
+        title = f"{drawing.capitalised(self._measure.title)} by {self._key}"
+        return Table(title, columns, rows, self._caption(), bold, notes, rules[1:])
+
+    def _contest_of(self, cell: _Cell) -> object:
+        """What rivals share. With the methods across, they stand in one row."""
+        place = cell.row if self._key == "method" else cell.column
+        return place, cell.sparsity, _values_of(cell.group), _masked_share(cell.group)
+
+    def _winners(self, rivals: Sequence[_Cell]) -> list[_Cell]:
+        """Means that are printed alike are all best. A lone value has beaten nothing."""
+        key, column = self._measure.key, Column("", "", self._measure.format)
+        stats = {c: c.group.stat(key) for c in rivals if not c.group.has_failures(key)}
+        means = {cell: stat.mean for cell, stat in stats.items() if stat}
+        if len(means) < 2:
+            return []
+        best = column.show((max if self._measure.higher_is_better else min)(means.values()))
+        return [cell for cell, value in means.items() if column.show(value) == best]
+
+    def _differs_in_a_column(self, aspect: Aspect) -> bool:
+        columns = _gathered(self._cells, lambda cell: cell.column)
+        return any(len({_values_of(c.group, [aspect]) for c in own}) > 1 for own in columns)
+
+    def _value(self, cell: _Cell) -> object:
+        group, key = cell.group, self._measure.key
+        notes = [seeds_note(group, key)] if group.gaps(key) or len(self._counts) > 1 else []
+        if group.runs:
+            beside = [c.group for c in self._cells if c.column == cell.column and c.group.runs]
+            alike = [other for other in beside if _values_of(other) == _values_of(group)]
+            # Under a FLOP budget the length is a result, and so is given in every column.
+            is_budgeted = group.config["train"]["flops"] is not None
+            if is_budgeted or len({mean(other, "steps") for other in alike}) > 1:
+                notes.append(f"{mean(group, 'steps'):,.0f} steps")
+            if cell.tells_sparsity:
+                notes.append(f"{cell.sparsity} sparse")
+            if _masked_share(group) != 1 and len(set(map(_masked_share, alike))) > 1:
+                notes.append(f"masks on {_masked_share(group):.2%} of the weights")
+        return Noted(group.stat(key), "; ".join(notes)) if notes else group.stat(key)
+
+    def _missed_targets(self) -> str:
+        targets = ((cell.group.all_settings.get(TARGET), cell) for cell in self._cells)
+        missed = [
+            f"{TARGET}={target:g} gives {cell.sparsity}"
+            for target, cell in targets
+            if target is not None and target != sparsity_of(cell.group)
+        ]
+        return listed(missed)
+
+    def _caption(self) -> str:
+        if self._counts == {1}:
+            caption = "One seed."
+        else:
+            seeds = min(self._counts) if len(self._counts) == 1 else "n"
+            caption = f"Mean ± standard deviation over {seeds} seeds."
+        if self._best:
+            best = "highest" if self._measure.higher_is_better else "lowest"
+            place = "row" if self._key == "method" else "column"
+            caption += f" Bold is the {best} mean among the comparable results of a {place}."
+        if any(cell.group.has_failures(self._measure.key) for cell in self._cells):
+            caption += " A result with a failed seed is not ranked."
+        return caption
+
+
+def _with_sparsities(groups: Sequence[Group]) -> list[_Cell]:
+    """A cell for each group whose sparsity is known, which that of a failed one may not be."""
+    sparsities = {group: sparsity_of(group) for group in groups if group.runs}
+    reached = {_aim_of(group): sparsity for group, sparsity in sparsities.items()}
+    for group in (group for group in groups if not group.runs):
+        is_dense = group.settings.get("method") == "dense"
+        if is_dense or group.all_settings.get(TARGET) is not None:
+            sparsities[group] = reached.get(_aim_of(group), sparsity_of(group))
+        elif not group.is_only_stage and _aim_of(group) in reached:
+            sparsities[group] = reached[_aim_of(group)]
+    # The fewest decimals, at least one, that tell apart the targets and each line's points.
+    lines = _gathered(list(sparsities), lambda group: group.line)
+    apart = [{sparsities[group] for group in line} | {1.0} for line in lines]
+    apart.append({s for group, s in sparsities.items() if s == group.all_settings.get(TARGET)})
+    for digits in range(1, _MOST_DIGITS + 1):
+        if all(len({round(100 * s, digits) for s in own}) == len(own) for own in apart):
+            break
+    return [
+        _Cell(group, f"{round(100 * sparsities[group], digits):.12g}%")
+        for group in groups
+        if group in sparsities
+    ]
+
+
+def _aim_of(group: Group) -> str:
+    """What two groups share if they must end at one sparsity."""
+    aims = {k: v for k, v in group.all_settings.items() if k.startswith(("masks.", "lottery."))}
+    aims |= {TARGET: group.all_settings.get(TARGET), "round": group.round}
+    return as_key(aims | {"dense": group.settings.get("method") == "dense"}) + _values_of(group)
+
+
+def _by_sparsity(cells: Sequence[_Cell]) -> tuple[list[_Cell], list[str]]:
+    placed = _one_to_a_place([replace(c, row=str(c.group.line), column=c.sparsity) for c in cells])
+    return placed, sorted({cell.column for cell in placed}, key=lambda title: float(title[:-1]))
+
+
+def _by_key(
+    cells: Sequence[_Cell], key: str, names: Mapping[str, str]
+) -> tuple[list[_Cell], list[str]]:
+    """Put the values of `key` across. What the columns leave open goes into the rows' names."""
+    values = _values_under(key, [cell.group for cell in cells])
+    labels = {group: dict(group.settings) for group in values}
+    for group, label in labels.items():
+        label.pop(key, None)
+        if not group.is_only_stage and key not in ("stage", "round"):
+            label["round"] = group.round
+    # A label that changes only with the column, as a model may with the data, goes in its heading.
+    headings: dict[Group, Settings] = {group: {} for group in values}
+    for other in dict.fromkeys(k for label in labels.values() for k in label if k != "method"):
+        pairs = {(repr(v), repr(labels[g].get(other))) for g, v in values.items() if v is not None}
+        if len(dict(pairs)) == len(pairs) and len({value for _, value in pairs}) > 1:
+            for group in (group for group in values if other in labels[group]):
+                headings[group][other] = labels[group].pop(other)
+
+    def title_of(group: Group) -> str:
+        part = describe({key: values[group]})
+        value = _NO_VALUE if values[group] is None else as_text(values[group])
+        others = [describe({k: v}) for k, v in headings[group].items() if k != TARGET]
+        title = display_name([part if part in names else value, *others], names)
+        return f"{title} " if title == _NAME else title
+
+    renamed = {
+        group: replace(group, settings={k: v for k, v in label.items() if k != "round"})
+        for group, label in labels.items()
     }
-    digits = _digits_that_part(list(lines.values()))
-    rows: list[dict[str, Any]] = []
-    for name, line in lines.items():
-        row: dict[str, Any] = {}
-        for group in line:
-            title = f"{round(100 * _nominal_sparsity(group), digits):.12g}%"
-            if not row or title in row:  # Two stages of a line can have the very same sparsity.
-                row = {_NAME: f"{name}, {group.stage}" if row else name}
-                rows.append(row)
-            row[title] = group.stat(measure.key)
-    titles = sorted({key for row in rows for key in row} - {_NAME}, key=lambda t: float(t[:-1]))
-    columns = [Column(title, title, measure.format) for title in titles]
-    bold = {cell for column in columns for cell in _best_cells(rows, column, measure)}
-    caption = _caption([group for line in lines.values() for group in line], measure)
-    title = f"{drawing.capitalised(measure.title)} by sparsity"
-    return Table(
-        title, [Column(_NAME, "Method"), *columns], rows, f"{caption} {note}".strip(), bold
-    )
+    parts = line_parts(list(renamed.values()))
+
+    def row_of(cell: _Cell) -> tuple[tuple[str, ...], str]:
+        own = [part for part in parts[renamed[cell.group]] if part != UNNAMED]
+        if key in ("control", "stage") and not cell.group.is_only_stage:
+            own = own[:-1]  # The last part is the line's role, which the column gives.
+        label = labels[cell.group]
+        return tuple(own), describe({k: label[k] for k in (TARGET, "round") if k in label})
+
+    is_one_level = len({cell.sparsity for cell in cells if sparsity_of(cell.group)}) <= 1
+    placed = []
+    for row in _gathered(cells, row_of):
+        (own, aim), levels = row_of(row[0]), {cell.sparsity for cell in row}
+        is_said = row[0].group.is_only_stage and (is_one_level or levels == {"0%"})
+        level = aim if len(levels) > 1 else "" if is_said else row[0].sparsity
+        name = ", ".join(filter(None, [display_name(own, names), level])) or "all"
+        for cell in row:
+            tells = len(levels) > 1 and (
+                key != TARGET or sparsity_of(cell.group) != values[cell.group]
+            )
+            placed.append(
+                replace(cell, row=name, column=title_of(cell.group), tells_sparsity=tells)
+            )
+    order = sorted(values, key=lambda g: (values[g] is not None, sort_key({key: values[g]})))
+    return _one_to_a_place(placed), list(dict.fromkeys(map(title_of, order)))
 
 
-def _nominal_sparsity(group: Group) -> float:
-    """The sparsity that was asked for, so that methods share a column, or else the one reached."""
-    target = group.all_settings.get(TARGET)
-    return sparsity_of(group) if target is None else float(target)
+def _values_under(key: str, groups: Sequence[Group]) -> dict[Group, Any]:
+    """Each group's value of any key that a filter can name, or None if it has no such key."""
+    typed = {g: [typed_settings(run.config) for run in (*g.runs, *g.absent)] for g in groups}
+    known = {group: group.all_settings | group.settings | stage_facts(group) for group in groups}
+    if groups:
+        check_key(key, [dict.fromkeys(STAGE_KEYS), *(typed[g][0] | known[g] for g in groups)])
+    for group in groups:
+        if key not in known[group] and len({repr(own.get(key)) for own in typed[group]}) > 1:
+            raise UsageError(
+                f"--columns {key} cannot part the seeds of {name_of(group)}, which differ in it "
+                "and are still repeats of one experiment."
+            )
+    return {group: known[group].get(key, typed[group][0].get(key)) for group in groups}
 
 
-def _digits_that_part(lines: Sequence[Sequence[Group]]) -> int:
-    """The fewest decimals, at least one, that tell apart the targets and each line's points."""
-    sparsities = [{100 * _nominal_sparsity(group) for group in line} | {100.0} for line in lines]
-    targets = {g.all_settings.get(TARGET) or 0 for line in lines for g in line}
-    sparsities.append({100 * target for target in targets})
-    for digits in range(1, _MOST_DIGITS):
-        if all(len({round(each, digits) for each in own}) == len(own) for own in sparsities):
-            return digits
-    return _MOST_DIGITS
+def _one_to_a_place(cells: Sequence[_Cell]) -> list[_Cell]:
+    """Start another row where two results would meet, as two stages with one sparsity can."""
+    placed: dict[tuple[str, str], _Cell] = {}
+    for cell in cells:
+        row = cell.row
+        while (row, cell.column) in placed:
+            row += f", {name_of(cell.group) if cell.group.is_only_stage else cell.group.stage}"
+        placed[row, cell.column] = replace(cell, row=row)
+    return list(placed.values())
 
 
-def _best_cells(
-    rows: Sequence[dict[str, Any]], column: Column, measure: Measure
-) -> list[tuple[int, str]]:
-    """Means that are printed alike are all best. A lone value has beaten nothing."""
-    means = {number: row[column.key].mean for number, row in enumerate(rows) if column.key in row}
-    if len(means) < 2:
-        return []
-    best = column.show((max if measure.higher_is_better else min)(means.values()))
-    return [(number, column.key) for number, mean in means.items() if column.show(mean) == best]
+def _values_of(group: Group, aspects: Sequence[Aspect] = lineage.ASPECTS) -> str:
+    return "".join(as_key(aspect.of(group.all_settings)) for aspect in aspects)
 
 
-def _caption(groups: Sequence[Group], measure: Measure) -> str:
-    counts = sorted({len(group.runs) for group in groups} or {0})
-    seeds = str(counts[0]) if len(counts) == 1 else f"{counts[0]} to {counts[-1]}"
-    spread = "One seed." if seeds == "1" else f"Mean ± standard deviation over {seeds} seeds."
-    best = "highest" if measure.higher_is_better else "lowest"
-    caption = f"{spread} The {best} mean of each column is bold."
-    if any(abs(_nominal_sparsity(group) - sparsity_of(group)) >= 5e-4 for group in groups):
-        caption += " The columns are method.sparsity, which some runs' whole networks differ from."
-    return caption
+def _masked_share(group: Group) -> float:
+    """The share of the conv and linear weights that lie in masked tensors, or 1 with no masks."""
+    shares = [r["sparsity"] / r["masked_sparsity"] for r in group.results if r["masked_sparsity"]]
+    return round(statistics.fmean(shares), 4) if shares else 1
+
+
+def _gathered(items: Sequence[T], key_of: Callable[[T], object]) -> list[list[T]]:
+    """The items with each key, in the order in which the keys first appear."""
+    gathered: dict[object, list[T]] = {}
+    for item in items:
+        gathered.setdefault(key_of(item), []).append(item)
+    return list(gathered.values())

@@ -3,8 +3,8 @@
 import statistics
 from collections.abc import Sequence
 
-from sparsetrain.analysis import labels
-from sparsetrain.analysis.groups import Group, sparsity_of
+from sparsetrain.analysis import lineage
+from sparsetrain.analysis.groups import Group, differences, seeds_made_from, sparsity_of
 from sparsetrain.errors import UsageError
 
 _KEY = "test_class_accuracy"
@@ -30,7 +30,7 @@ def class_accuracy_change(group: Group, dense: Group) -> dict[int, float]:
         >>> len(analysis.class_accuracy_change(static, dense))
         10
     """
-    if _test_set(group) != _test_set(dense):
+    if lineage.DATA in differences(group, dense):
         raise UsageError("The two groups were tested on different data.")
     if not (has_classes(group) and has_classes(dense)):
         raise UsageError("These runs do not record accuracy by class.")
@@ -43,25 +43,23 @@ def has_classes(group: Group) -> bool:
 
 
 def dense_references(groups: Sequence[Group]) -> dict[Group, Group]:
-    """For each sparse group, the dense one of its data and model that is most like it."""
-    settings = {group: labels.settings_of(group.runs[0].config) for group in groups}
+    """For each sparse group, the dense one most like it, of the same lineage or its source."""
     usable = [group for group in groups if has_classes(group) and not group.is_preliminary]
     dense = [group for group in usable if sparsity_of(group) == 0]
     references = {}
-    for group in (each for each in usable if sparsity_of(each) > 0):
-        own = settings[group]
-        likeness = {
-            other: sum(own.get(key) == value for key, value in settings[other].items())
-            for other in dense
-            if all(settings[other].get(key) == own.get(key) for key in ("inputs.data", "model"))
-        }
+    for group in usable:
+        if group in dense:
+            continue
+        own, likeness = group.all_settings, {}
+        for other in dense:
+            apart = set(differences(group, other)) - {lineage.MASK_PATTERN, lineage.GIVEN_MASKS}
+            is_source = seeds_made_from(group, other) and apart <= {lineage.START, lineage.TEACHER}
+            if is_source or not apart:
+                shared = sum(own.get(key) == value for key, value in other.all_settings.items())
+                likeness[other] = shared
         if likeness:
             references[group] = max(likeness, key=likeness.__getitem__)
     return references
-
-
-def _test_set(group: Group) -> object:
-    return group.runs[0].config["inputs"]["data"]
 
 
 def _means(group: Group) -> dict[int, float]:

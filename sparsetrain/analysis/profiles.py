@@ -32,7 +32,14 @@ def training_curves(
 ) -> Plot | None:
     """Plot `measure` against the step. By default that is the first run's leading measure."""
     measure = measure or runs[0].measures[0].on("test")
-    panels = _panels(groups, lambda group: logged_curve(group.runs, group.stage, measure.key))
+    # A stage that is only scored has logged one row, which makes no curve.
+    trained = [group for group in groups if group.results[0]["steps"]]
+    panels = _panels(
+        groups,
+        lambda group: (
+            logged_curve(group.runs, group.stage, measure.key) if group in trained else {}
+        ),
+    )
     for run in evenly_chosen([run for run in runs if not run.finished], 3):
         rows = [row for row in run.readable_rows() if row["stage"] not in run.stages]
         if rows and (curve := logged_curve([run], rows[-1]["stage"], measure.key)):
@@ -45,7 +52,7 @@ def training_curves(
 def layer_densities(groups: Sequence[Group]) -> Plot | None:
     sparse = [group for group in groups if group.results[0]["sparsity"] > 0]
     panels = _panels(groups, lambda group: _density_curve(group) if group in sparse else {})
-    layers = {tuple(group.results[0].get("layers", ())) for group in sparse}
+    layers = {tuple(group.results[0]["layers"]) for group in sparse}
     names = layers.pop() if len(layers) == 1 else ()
     caption = f"The mean over seeds. A line breaks at a layer that is empty. {_CHOSEN}"
     draw = partial(
@@ -131,11 +138,9 @@ def logged_curve(runs: Sequence[Run], stage: str, key: str) -> _Curve:
 
 
 def _density_curve(group: Group) -> _Curve:
-    seeds = [result.get("layers", {}).values() for result in group.results]
+    seeds = [result["layers"].values() for result in group.results]
     return {
-        number: Stat(
-            Stat.of([each["kept"] / each["total"] for each in layer]).mean or math.nan, 0, 1
-        )
+        number: Stat(Stat.of([own["kept"] / own["total"] for own in layer]).mean or math.nan, 0, 1)
         for number, layer in enumerate(zip(*seeds, strict=True), 1)
     }
 

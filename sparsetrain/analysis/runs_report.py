@@ -4,6 +4,7 @@ import base64
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,11 +25,12 @@ from sparsetrain.analysis.drawing import Plot
 from sparsetrain.analysis.filtering import filtered_groups
 from sparsetrain.analysis.line_names import named
 from sparsetrain.analysis.options import ReportOptions, Words
-from sparsetrain.analysis.paper_table import paper_table
+from sparsetrain.analysis.overlaps import overlap_table
+from sparsetrain.analysis.paper_table import PaperTable
+from sparsetrain.analysis.selection import Selection
 from sparsetrain.analysis.selection import select as select_groups
-from sparsetrain.analysis.summary import summary
 from sparsetrain.base import files
-from sparsetrain.base.measures import Measure, by_recorded_key
+from sparsetrain.base.measures import EARLY_STOP, Measure, by_recorded_key, split_of
 from sparsetrain.cli import table_formats
 from sparsetrain.cli.table_formats import Table, as_text
 from sparsetrain.errors import UsageError, import_extra, suggest
@@ -36,6 +38,7 @@ from sparsetrain.experiments.kinds import kind_of
 from sparsetrain.records.own_files import OwnFiles
 from sparsetrain.records.run_folder import RunFolder, find_runs
 from sparsetrain.records.saved_run import Run, load_run, load_sound_runs
+from sparsetrain.records.settings import choices_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -51,6 +54,7 @@ _PAPER_FILES = (
     *(f"report/{name}.{suffix}" for name in _TYPESET for suffix in ("md", "tex")),
 )
 _TEMPLATE = Path(__file__).with_name("report.html.jinja")
+_MOST_LEADS = 4
 _NO_TABLE = Table("", [], [])
 
 
@@ -64,6 +68,7 @@ def load_report(
     confidence: float | None = None,
     names: Mapping[str, str] | None = None,
     order: Words = (),
+    columns: str | None = None,
 ) -> "RunsReport":
     """Make the `report` command's tables and figures, without writing any file.
 
@@ -75,12 +80,13 @@ def load_report(
         measure: What tables and figures show. By default the task's leading measure on test.
         where: Filters that must all hold, such as `"method=rigl,set"` or `"optim.lr<0.1"`.
         select: The measure whose best mean chooses among the values of `over`. By default the
-            task's leading measure on validation. A test measure gives a warning.
+            task's leading measure on validation. A test measure is refused.
         over: The keys to choose, such as `"optim.lr"`, once for each other setting.
         baseline: Filters that name the result to subtract, such as `"method=static"`.
         confidence: The level of the differences' intervals. By default 0.95.
         names: New names for lines, or for parts of their names, by the old ones.
         order: The lines that come first.
+        columns: The key that goes across the paper's table in place of sparsity, such as `data`.
 
     Raises:
         UsageError: For an unknown measure, key, value or line. The message offers the choices.
@@ -95,7 +101,9 @@ def load_report(
         >>> report.groups[0].chosen
         {'optim.lr': 0.05}
     """
-    options = ReportOptions(measure, where, select, over, baseline, confidence, names or {}, order)
+    options = ReportOptions(
+        measure, where, select, over, baseline, confidence, names or {}, order, columns
+    )
     titles = [Path(folder).expanduser().resolve().name for folder in folders]
     title = ", ".join(titles if len(titles) <= 3 else [*titles[:3], "…"])
     if not folders:
@@ -121,27 +129,28 @@ class RunsReport:
     ) -> None:
         options = options or ReportOptions()
         self._title, self._notes = title, notes
-        self._runs, self.groups = filtered_groups(runs, options.filters)
-        self._measure = self._recorded(measure or options.measure)
-        selecting, self._candidates, self._how_selected = None, _NO_TABLE, ""
+        self._runs, found = filtered_groups(runs, options.filters)
+        self.groups = [group for group in found if group.runs]
+        self._measure = measured = self._recorded(measure or options.measure)
+        selecting, self._selection = None, Selection(found)
         if options.over and self.groups:
             selecting = self._recorded(options.selecting_key(self._runs[0].measures[0]))
-            options.warn_if_selecting_on_test()
-            selection = select_groups(self.groups, selecting, options.over_keys)
-            self.groups, self._candidates = selection.groups, selection.candidates
-            self._how_selected = selection.note
+            self._selection = select_groups(found, selecting, options.over_keys)
+        #: Tables also have the groups in which every seed has failed.
+        self._shown = self._selection.groups
+        if self._shown:
+            self._shown = named(self._shown, options.names, options.first_lines)
+        self.groups = [group for group in self._shown if group.runs]
         self._differences = _NO_TABLE
-        if self.groups:
-            self.groups = named(self.groups, options.names, options.first_lines)
         if self.groups and options.baseline:
             level = options.confidence or USUAL_CONFIDENCE
-            self._differences = differences_table(
-                self.groups, options.baseline_filters, self._measure, level
+            self._differences = self._as_selected(
+                differences_table(self._shown, options.baseline_filters, measured, level)
             )
-        self.results = tables.results_table(
-            self.groups, self._measure, selecting, self._how_selected
-        )
-        self._by_sparsity = paper_table(self.groups, self._measure, self._how_selected)
+        self.results = self._as_selected(tables.results_table(self._shown, measured, selecting))
+        paper = PaperTable(self._shown, measured, options.columns, options.names)
+        self._by_sparsity, self._leads = self._as_selected(paper.table), paper.leads
+        self._has_columns = options.columns is not None
         self.scan = scan_views.scan_table(self.groups, self._measure)
         self._scan_plot = scan_views.scan_plot(self.groups, self._measure)
         self._against_sparsity = tradeoffs.against_sparsity(self.groups, self._measure)
@@ -218,7 +227,7 @@ class RunsReport:
             title=self._title,
             runs=self._runs,
             notes=[*filter(None, [self._unfinished()]), *self._notes, *notes],
-            summary=[*summary(self._runs, self._by_sparsity, self._measure), self._how_selected],
+            summary=self._summary(),
             figures=figures,
             results=[*leading, self._differences, self.results],
             details=[*details, tables.runs_table(self._runs)],
@@ -228,17 +237,22 @@ class RunsReport:
         beside = {f"report/{name}": data for name, data in written.items()}
         return {**beside, "report.html": html.encode(errors="replace")}
 
+    def _as_selected(self, table: Table) -> Table:
+        """Each table may go into a paper alone, so each says how its results were selected."""
+        caption = f"{table.caption} {self._selection.caption}".strip()
+        return replace(table, caption=caption, notes=[*table.notes, *self._selection.notes])
+
     def _sheets(self) -> dict[str, Callable[[], Table]]:
         """What makes each table. Some read masks, so they are made only when they are wanted."""
         return {
             "results": lambda: self.results,
             "by_sparsity": lambda: self._by_sparsity,
             "differences": lambda: self._differences,
-            "candidates": lambda: self._candidates,
+            "candidates": lambda: self._selection.candidates,
             "seeds": lambda: tables.seeds_table(self.groups),
             "scan": lambda: self.scan,
             "structure": lambda: diagnostics.structure_table(self.groups),
-            "overlap": lambda: diagnostics.overlap_table(self.groups),
+            "overlap": lambda: overlap_table(self.groups),
             "classes": lambda: diagnostics.classes_table(self.groups),
             "callbacks": lambda: callback_views.callbacks_table(self.groups),
         }
@@ -247,14 +261,17 @@ class RunsReport:
         """The measure with this key, or else the leading one of the task that most runs have."""
         known: dict[str, Measure] = {}
         for measures, _ in Counter(tuple(run.measures) for run in self._runs).most_common():
-            known |= {k: each for k, each in by_recorded_key(measures).items() if k not in known}
+            known |= {k: form for k, form in by_recorded_key(measures).items() if k not in known}
         if key is None:
             return next(iter(known.values()))
         recorded = [k for k in known if any(group.stat(k) for group in self.groups)]
         if key not in (recorded if self.groups else known):
             advice = suggest(key, recorded)
-            if key in known and key.startswith("validation_"):
-                advice = f"Train with data.validation=0.1. They have: {', '.join(recorded)}."
+            if key in known:
+                needs = ["data.validation=0.1"] * (split_of(key) == "validation")
+                needs += ["train.validate_every=100it"] * key.startswith(EARLY_STOP)
+                remedy = f"Train with {' '.join(needs)}. " if needs else ""
+                advice = f"{remedy}They have: {', '.join(recorded)}."
             raise UsageError(f"None of these runs has recorded {key}. {advice}")
         return known[key]
 
@@ -267,15 +284,15 @@ class RunsReport:
     def _compares(self) -> bool:
         """Whether there are several experiments or rounds to set against each other."""
         scans = scan_views.scans_in(self.groups)
-        others = [group for group in self.groups if group not in scans]
-        return len({(repr(group.settings), group.results[0]["round"]) for group in others}) > 1
+        others = [group for group in self._shown if group not in scans]
+        return self._has_columns or len({(repr(g.settings), g.round) for g in others}) > 1
 
     def _plots(self) -> list[Plot]:
         """The main figure comes first."""
         groups, plots = self.groups, list[Plot | None]()
-        if self._compares():
+        if self._compares() and groups:
             plots += [self._against_sparsity, tradeoffs.against_flops(groups, self._measure)]
-        is_logged = not self._measure.key.startswith("early_stop_")
+        is_logged = not self._measure.key.startswith(EARLY_STOP)
         plots += [
             self._scan_plot,
             profiles.interpolations(groups),
@@ -286,10 +303,26 @@ class RunsReport:
         return [plot for plot in plots if plot is not None]
 
     def _unfinished(self) -> str | None:
-        count = sum(not run.finished for run in self._runs)
-        if not count:
+        if not (unfinished := [run for run in self._runs if not run.finished]):
             return None
-        return f"{count} of {len(self._runs)} runs are not finished. Only finished stages count."
+        failed = sum(run.failure is not None for run in unfinished)
+        return (
+            f"{len(unfinished)} of {len(self._runs)} runs are not finished"
+            f"{f', and {failed} of those failed' if failed else ''}. Only finished stages count."
+        )
+
+    def _summary(self) -> list[str]:
+        """The few sentences with which the page opens: what was run, and what leads."""
+        choices = [choices_of(run.config) for run in self._runs]
+        models, data = (tables.listed([own[key] for own in choices]) for key in ("model", "data"))
+        seeds = {run.seed for run in self._runs}
+        with_seeds = f"seed {min(seeds)}" if len(seeds) == 1 else f"{len(seeds)} seeds"
+        trained = {bool(result["steps"]) for group in self.groups for result in group.results}
+        done = "Trained" if False not in trained else "Trained, or only scored"
+        done = "Scored without training" if trained == {False} else done
+        leads = list(self._leads)
+        leads[_MOST_LEADS - 1 : -1] = []
+        return [f"{done}: {models} on {data}, with {with_seeds}.", *leads, self._selection.caption]
 
     def _config_text(self) -> str | None:
         if len(self._runs) != 1:

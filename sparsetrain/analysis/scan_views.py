@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
 from sparsetrain.analysis import drawing
 from sparsetrain.analysis.drawing import Plot
-from sparsetrain.analysis.groups import Group, Stat
+from sparsetrain.analysis.groups import Group, Stat, describe_gaps
 from sparsetrain.base.measures import Measure
 from sparsetrain.cli.table_formats import Column, Table
 from sparsetrain.records.settings import describe
@@ -16,12 +17,10 @@ if TYPE_CHECKING:
 
 _Lines = dict[str, dict[float, Stat]]
 _MOST_NAMED_LAYERS = 40
-#: A perplexity can grow a thousandfold, which would flatten every other point.
-_WIDEST_LINEAR_RANGE = 20
 
 
 def scans_in(groups: Sequence[Group]) -> list[Group]:
-    return [group for group in groups if group.results[0].get("scan")]
+    return [group for group in groups if "scan" in group.results[0]]
 
 
 def scan_table(groups: Sequence[Group], measure: Measure) -> Table:
@@ -40,6 +39,7 @@ def scan_table(groups: Sequence[Group], measure: Measure) -> Table:
         Column("sparsity", "sparsity of the model (%)", ".2%"),
         Column("flops_share", "inference FLOPs (× dense)", ".3f"),
         Column(measure.key, measure.title, measure.format),
+        *(Column("seeds", "seeds", "d"), Column("left_out", "left out")),
     ]
     return Table("Scan", columns, rows, "Each point is pruned in one shot from the dense network.")
 
@@ -53,7 +53,7 @@ def scan_plot(groups: Sequence[Group], measure: Measure) -> Plot | None:
     lines: _Lines = {}
     for group in scans:
         name = group.line or describe(group.settings)
-        for point in (each for each in _points(group, measure.key) if each[measure.key]):
+        for point in (point for point in _points(group, measure.key) if point[measure.key]):
             if not layers and not point["layer"]:
                 start = {0.0: dense} if (dense := group.stat(measure.key)) else {}
                 lines.setdefault(name, start)[100 * point["target"]] = point[measure.key]
@@ -69,7 +69,15 @@ def scan_plot(groups: Sequence[Group], measure: Measure) -> Plot | None:
         else f"{drawing.capitalised(measure.label)} after pruning"
     )
     styles = drawing.styles(lines) | ({} if layers else drawing.series_styles(groups))
-    draw = partial(_draw, lines, styles, layers, scans[0].stat(measure.key), measure)
+    # Scans of different networks each have a dense level of their own.
+    levels = {stat.mean: group for group in scans if (stat := group.stat(measure.key))}
+    names = {
+        "dense" if len(levels) == 1 else f"dense, {group.line or describe(group.settings)}": level
+        for level, group in levels.items()
+    }
+    draw = partial(
+        _draw, lines, styles, layers, names if layers or len(names) == 1 else {}, measure
+    )
     return Plot("scan", title, "Pruned in one shot, with no training.", draw)
 
 
@@ -79,7 +87,12 @@ def _points(group: Group, key: str) -> list[dict[str, Any]]:
     for seeds in zip(*(result["scan"] for result in group.results), strict=False):
         values = [point[key] for point in seeds if isinstance(point.get(key), int | float)]
         share = seeds[0]["inference_flops"] / max(group.results[0]["dense_inference_flops"], 1)
-        points.append(seeds[0] | {"flops_share": share, key: Stat.of(values) if values else None})
+        pairs = zip(group.runs, seeds, strict=True)
+        gaps = {run.seed: "not finite" for run, point in pairs if key not in point}
+        gaps = (gaps if group.stat(key) else {}) | group.gaps(key)
+        counted = {"seeds": len(values), "left_out": describe_gaps(gaps) or None}
+        stat = Stat.of(values) if values else None
+        points.append(seeds[0] | counted | {"flops_share": share, key: stat})
     return points
 
 
@@ -87,7 +100,7 @@ def _draw(
     lines: _Lines,
     styles: drawing.Styles,
     layers: Sequence[str],
-    dense: Stat | None,
+    dense: dict[str, float],
     measure: Measure,
     figure: "Figure",
 ) -> None:
@@ -96,16 +109,10 @@ def _draw(
         name: drawing.draw_band(axes, list(line), list(line.values()), scale, **styles[name])
         for name, line in lines.items()
     }
-    if dense is not None:
-        handles["dense"] = axes.axhline(
-            scale * dense.mean, color="0.3", linestyle="--", linewidth=1.2
-        )
-    means = [stat.mean for line in lines.values() for stat in line.values()] or [1.0]
-    if not measure.is_percent and 0 < _WIDEST_LINEAR_RANGE * min(means) < max(means):
-        axes.set_yscale("log")
-        axes.minorticks_off()
-        ticks = drawing.log_ticks(min(means) / 1.3, max(means) * 1.3)
-        axes.set_yticks(ticks, [f"{tick:,.10g}" for tick in ticks])
+    for (name, level), dashes in zip(dense.items(), cycle(("--", ":", "-.")), strict=False):
+        handles[name] = axes.axhline(scale * level, color="0.3", linestyle=dashes, linewidth=1.2)
+    means = [stat.mean for line in lines.values() for stat in line.values()]
+    drawing.spread_if_wide(axes, "y", means, measure)
     if 0 < len(layers) <= _MOST_NAMED_LAYERS:
         names = [name.removesuffix(".weight") for name in layers]
         is_crowded = len(layers) > 6

@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sparsetrain.analysis.groups import Group, Stat
-from sparsetrain.base.measures import CLASSIFICATION_MEASURES, Measure, by_recorded_key
-from sparsetrain.cli.table_formats import Column, Table, as_text
-from sparsetrain.records.run_folder import RunFolder
+from sparsetrain.analysis.groups import Group, Stat, describe_gaps, has_number, sparsity_of
+from sparsetrain.base.measures import CLASSIFICATION_MEASURES, Measure, by_recorded_key, split_of
+from sparsetrain.cli.table_formats import Column, Noted, Table, as_text
 from sparsetrain.records.saved_run import Run
 from sparsetrain.records.settings import TARGET, describe, run_labels, typed_settings
+
+_MOST_LISTED = 4
 
 
 def shown_measures(runs: Sequence[Run], chosen: Measure) -> list[Measure]:
     """The chosen measure, and each task's other ones on the same split, except a classifier's."""
-    split = "validation" if chosen.key.startswith("validation_") else "test"
+    split = split_of(chosen.key)
     shown = {chosen.key: chosen}
     for measures in dict.fromkeys(tuple(run.measures) for run in runs):
         if measures == CLASSIFICATION_MEASURES:
@@ -26,38 +27,43 @@ def shown_measures(runs: Sequence[Run], chosen: Measure) -> list[Measure]:
 
 
 def results_table(
-    groups: Sequence[Group], measure: Measure, selecting: Measure | None = None, note: str = ""
+    groups: Sequence[Group], measure: Measure, selecting: Measure | None = None
 ) -> Table:
     """The long form. Before `measure` it has the one that selected, or else that on validation."""
-    measures = shown_measures([group.runs[0] for group in groups], measure)
-    on_validation = [group.runs[0].measures[0].on("validation") for group in groups]
-    beside = [selecting] if selecting else on_validation
-    recorded = [each for each in dict.fromkeys(beside) if any(g.stat(each.key) for g in groups)]
-    measures = [*(each for each in recorded if each not in measures), *measures]
+    firsts = [(group.runs or group.absent)[0] for group in groups]
+    measures = shown_measures(firsts, measure)
+    beside = [selecting] if selecting else [run.measures[0].on("validation") for run in firsts]
+    recorded = [m for m in dict.fromkeys(beside) if any(group.stat(m.key) for group in groups)]
+    measures = [*(m for m in recorded if m not in measures), *measures]
     leading = next((g.runs[0].measures[0] for g in groups if g.stat("test_instability")), measure)
     unit = "points" if leading.is_percent else leading.label
     statistics = [
-        *(Column(each.key, each.title, each.format) for each in measures),
         Column("early_stop_step", "early stop (step)", ",.0f"),
         Column("test_instability", f"test instability ({unit})", leading.format),
         Column("train_instability", f"train instability ({unit})", leading.format),
     ]
+    finished = [group for group in groups if group.runs]
+    lengths = {mean(group, "steps") for group in finished}
     columns = [
         *naming_columns(groups),
+        *(Column(m.key, m.title, m.format) for m in measures),
         *statistics,
         Column("seeds", "seeds", "d"),
+        Column("left_out", "left out"),
         Column("candidates", "best of", "d"),
+        *([Column("steps", "steps", ",.0f")] if len(lengths) > 1 else []),
         Column("inference_flops_share", "inference FLOPs (× dense)", ".3f"),
         Column("total_training_flops", "training FLOPs", ".2e"),
     ]
     rows = [
         {
             **naming_cells(group),
+            **_measure_cells(group, measure, measures),
             **{column.key: group.stat(column.key) for column in statistics},
-            "seeds": len(group.runs),
             "candidates": group.candidates,
+            "steps": mean(group, "steps"),
             "inference_flops_share": _inference_share(group),
-            "total_training_flops": mean(group, "total_training_flops"),
+            "total_training_flops": training_flops(group),
         }
         for group in groups
     ]
@@ -65,13 +71,40 @@ def results_table(
         "Mean ± standard deviation over seeds. FLOPs are theoretical, and those of training "
         "include the stages and runs that led to this one, but not what made a weights file."
     )
-    for protocol in dict.fromkeys(
-        _protocol_of(group) for group in groups if "calibration" in group.results[0]
-    ):
-        caption += f" {protocol}"
-    if lower := [each.label for each in measures if not each.higher_is_better]:
+    calibrated = [group for group in finished if "calibration" in group.results[0]]
+    caption = " ".join([caption, *dict.fromkeys(map(_protocol_of, calibrated))])
+    if lower := [m.label for m in measures if not m.higher_is_better]:
         caption += f" Lower is better for: {', '.join(lower)}."
-    return Table("Results", columns, rows, f"{caption} {note}".strip())
+    notes = []
+    if any(training_flops(group) is None for group in finished):
+        notes.append("Training FLOPs are blank where a run did not record those of its start.run.")
+    return Table("Results", columns, rows, caption, notes=notes)
+
+
+def _measure_cells(group: Group, main: Measure, measures: Sequence[Measure]) -> dict[str, Any]:
+    """The row's seeds are those of the main measure. Another says so if its own are others."""
+    seeds, gaps = group.by_seed(main.key).keys(), group.gaps(main.key)
+    if not seeds and "not finite" not in gaps.values():  # It is no measure of this group's task.
+        seeds = dict.fromkeys(run.seed for run in group.runs).keys()
+    cells: dict[str, Any] = {"seeds": len(seeds), "left_out": describe_gaps(gaps) or None}
+    for measure in measures:
+        stat, own = group.stat(measure.key), group.gaps(measure.key)
+        is_recorded = stat is not None or "not finite" in own.values()
+        differs = is_recorded and group.by_seed(measure.key).keys() != seeds
+        cells[measure.key] = Noted(stat, seeds_note(group, measure.key)) if differs else stat
+    return cells
+
+
+def seeds_note(group: Group, key: str) -> str:
+    """The true count of a cell, and what became of its other seeds."""
+    count = f"n={len(group.by_seed(key))}"
+    return f"{count}; {describe_gaps(gaps)}" if (gaps := group.gaps(key)) else count
+
+
+def training_flops(group: Group) -> float | None:
+    """The mean of the seeds' totals, or None unless each of those is complete."""
+    stat = group.stat("total_training_flops")
+    return stat.mean if stat is not None and stat.count == len(group.runs) else None
 
 
 def rounds_table(run: Run) -> Table:
@@ -87,7 +120,7 @@ def rounds_table(run: Run) -> Table:
                 "sparsity": result["sparsity"],
                 "density": 1 - result["sparsity"],
                 "flops": share,
-                **{each.key: result.get(each.key) for each in others},
+                **{other.key: result.get(other.key) for other in others},
             }
     controls = sorted({result["control"] for result in run.stages.values()} - {None})
     columns = [
@@ -96,7 +129,7 @@ def rounds_table(run: Run) -> Table:
         Column("flops", "FLOPs", ".3f", "×"),
         _with_unit(leading.key, leading.label, leading),
         *(_with_unit(control, control, leading) for control in controls),
-        *(_with_unit(each.key, each.label, each) for each in others),
+        *(_with_unit(other.key, other.label, other) for other in others),
     ]
     return Table("Rounds", columns, list(rows.values()))
 
@@ -107,7 +140,7 @@ def seeds_table(groups: Sequence[Group]) -> Table:
         {
             **naming_cells(group),
             "seed": run.seed,
-            **{key: value for key, value in result.items() if isinstance(value, int | float)},
+            **{key: value for key, value in result.items() if has_number(result, key)},
             "run": run.path.absolute().name,
         }
         for group in groups
@@ -125,7 +158,7 @@ def runs_table(runs: Sequence[Run]) -> Table:
     ]
     rows = [
         {
-            **run.config.get("environment", {}),
+            **run.config["environment"],
             "run": run.path.absolute().name,
             "settings": describe(label),
             "state": _state(run),
@@ -147,10 +180,13 @@ def shared_settings_table(runs: Sequence[Run]) -> Table:
 
 
 def naming_columns(groups: Sequence[Group]) -> list[Column]:
-    """The settings that tell the groups apart. A target that the sparsity repeats is left out."""
+    """The settings that tell the groups apart, and the target unless the sparsity repeats it."""
     keys = dict.fromkeys(key for group in groups for key in group.settings)
-    targets = [(g.settings.get(TARGET), mean(g, "sparsity") or 0) for g in groups]
-    if all(target is None or abs(target - reached) < 5e-5 for target, reached in targets):
+    targets = {group: group.all_settings.get(TARGET) for group in groups}
+    aimed = {group: target for group, target in targets.items() if target is not None}
+    if any(target != sparsity_of(group) for group, target in aimed.items()):
+        keys[TARGET] = None
+    elif all(abs(target - (mean(g, "sparsity") or 0)) < 5e-5 for g, target in aimed.items()):
         keys.pop(TARGET, None)
     chosen = dict.fromkeys(key for group in groups for key in group.chosen if key not in keys)
     return [
@@ -161,14 +197,21 @@ def naming_columns(groups: Sequence[Group]) -> list[Column]:
 
 
 def naming_cells(group: Group) -> dict[str, Any]:
+    labels = group.settings | group.chosen
     return {
-        **{
-            key: "null" if value is None else value
-            for key, value in (group.settings | group.chosen).items()
-        },
+        TARGET: group.all_settings.get(TARGET),
+        **{key: "null" if value is None else value for key, value in labels.items()},
         "stage": None if group.is_only_stage else group.stage,
         "sparsity": mean(group, "sparsity"),
     }
+
+
+def listed(names: Sequence[str], last: str = "and") -> str:
+    """Join the distinct names as in a sentence, and count those beyond the first few."""
+    distinct = [as_text(name) for name in dict.fromkeys(names)]
+    if len(distinct) > _MOST_LISTED + 1:
+        distinct[_MOST_LISTED:] = [f"{len(distinct) - _MOST_LISTED} more"]
+    return f" {last} ".join(filter(None, [", ".join(distinct[:-1]), *distinct[-1:]]))
 
 
 def mean(group: Group, key: str) -> float | None:
@@ -194,7 +237,7 @@ def _inference_share(group: Group) -> float | None:
     shares = [
         result["inference_flops"] / result["dense_inference_flops"]
         for result in group.results
-        if result.get("dense_inference_flops")
+        if result["dense_inference_flops"]
     ]
     return Stat.of(shares).mean if shares else None
 
@@ -202,7 +245,9 @@ def _inference_share(group: Group) -> float | None:
 def _state(run: Run) -> str:
     if run.finished:
         return "finished"
-    state = "running" if RunFolder(run.path).is_held() else "stopped"
+    if run.failure is not None and not run.folder.is_held():
+        return f"{'diverged' if run.diverged else 'failed'}: {run.failure}"
+    state = "running" if run.folder.is_held() else "stopped"
     rows = run.readable_rows()
     return (
         f"{state}, last logged {rows[-1]['stage']} at step {rows[-1]['step']:,}" if rows else state

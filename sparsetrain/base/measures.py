@@ -71,6 +71,8 @@ class Measure:
         return 1 - value if self.is_percent else -value
 
 
+#: What leads the key of a score at the step where early stopping would have ended a stage.
+EARLY_STOP = "early_stop_"
 LOSS = Measure("loss", format=".4f", higher_is_better=False)
 CLASSIFICATION_MEASURES = (
     Measure("accuracy", format=".2%"),
@@ -82,7 +84,22 @@ CLASSIFICATION_MEASURES = (
 def by_recorded_key(measures: Sequence[Measure]) -> dict[str, Measure]:
     """Each form in which a stage's result may hold them. The first is the one that leads."""
     forms = [measure.on(split) for split in ("test", "validation") for measure in measures]
-    stopped = replace(
-        forms[0], key=f"early_stop_{forms[0].key}", label=f"{forms[0].label} at early stop"
-    )
-    return {each.key: each for each in (*forms, stopped)}
+    stopped = [measures[0].on("test"), measures[0].on("validation")]
+    stopped += [measure.on("validation") for measure in measures if measure.key == LOSS.key]
+    for form in stopped:
+        forms.append(replace(form, key=EARLY_STOP + form.key, label=f"{form.label} at early stop"))
+    return {form.key: form for form in forms}
+
+
+def split_of(key: str) -> str:
+    """The split that a recorded key, such as `early_stop_validation_loss`, was scored on."""
+    return key.removeprefix(EARLY_STOP).partition("_")[0]
+
+
+def check_selects_fairly(key: str) -> None:
+    if split_of(key) == "test":
+        raise UsageError(
+            f"Selecting on {key} would tune on the test split, and so report results that are too "
+            f"good. Train with data.validation=0.1, and select on "
+            f"{key.replace('test_', 'validation_', 1)}."
+        )

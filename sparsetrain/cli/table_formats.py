@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import textwrap
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,12 +23,22 @@ _LATEX = {
     **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"},
     **{"±": r"$\pm$", "×": r"$\times$"},
 }
+#: A note is broken into lines of this many letters, since one long line would widen the table.
+_LATEX_NOTE_WIDTH = 70
 
 
 def as_text(value: object) -> str:
     """Any value as one printable line."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return "".join(letter if letter.isprintable() else " " for letter in text)
+
+
+@dataclass(frozen=True)
+class Noted:
+    """A cell's value with what a reader must know of it, which follows it in brackets."""
+
+    value: Stat | None
+    note: str
 
 
 @dataclass(frozen=True)
@@ -42,6 +53,8 @@ class Column:
     def show(self, value: Any) -> str:
         if value is None:
             return ""
+        if isinstance(value, Noted):
+            return f"{self.show(value.value)} ({as_text(value.note)})".lstrip()
         if isinstance(value, Stat):
             spread = "" if value.std is None else f" ± {self.show(value.std).lstrip('+')}"
             return self.show(value.mean) + spread
@@ -58,6 +71,10 @@ class Table:
     caption: str = ""
     bold: Collection[tuple[int, str]] = ()
     """The cells that are set in bold, by the number of their row and the key of their column."""
+    notes: Sequence[str] = ()
+    """Sentences without which the numbers would mislead. Every format has them below the rows."""
+    rules: Collection[int] = ()
+    """The numbers of the rows that have a line above them."""
 
     @property
     def used(self) -> list[Column]:
@@ -76,15 +93,23 @@ class Table:
             yield [(cell, (number, key) in self.bold) for cell, key in zip(row, keys, strict=True)]
 
     def by_field(self) -> dict[str, list[Any]]:
-        """The unrounded values of each column. A statistic gives `KEY_mean` and `KEY_std`."""
-        fields = {}
+        """The unrounded values of each column, and the table's `notes` in the first row.
+
+        A statistic gives `KEY_mean`, `KEY_std` and `KEY_count`, and its note `KEY_note`.
+        """
+        fields: dict[str, list[Any]] = {}
         for column in self.used:
-            values = [row.get(column.key) for row in self.rows]
-            if any(isinstance(value, Stat) for value in values):
-                for part in ("mean", "std"):
-                    fields[f"{column.key}_{part}"] = [getattr(each, part, None) for each in values]
-            else:
-                fields[column.key] = values
+            cells = [row.get(column.key) for row in self.rows]
+            if not any(isinstance(cell, Stat | Noted) for cell in cells):
+                fields[column.key] = cells
+                continue
+            stats = [cell.value if isinstance(cell, Noted) else cell for cell in cells]
+            for part in ("mean", "std", "count"):
+                fields[f"{column.key}_{part}"] = [getattr(stat, part, None) for stat in stats]
+            if any(notes := [cell.note if isinstance(cell, Noted) else None for cell in cells]):
+                fields[f"{column.key}_note"] = notes
+        if self.notes:
+            fields["notes"] = [" ".join(self.notes), *[None] * (len(self.rows) - 1)]
         return fields
 
 
@@ -94,7 +119,7 @@ def print_table(table: Table, console: Console) -> None:
     widths, least = [], []
     for index, column in enumerate(columns):
         title, texts = as_text(column.title), [row[index] for row in cells]
-        whole = texts if column.number else [word for text in texts for word in text.split()]
+        whole = [part for text in texts for part in _unbreakable(text, column)]
         widths.append(max(map(cell_len, (title, *texts))))
         least.append(max(map(cell_len, (*title.split(), *whole)), default=0))
     gaps = 3 * len(columns) - 1
@@ -104,15 +129,25 @@ def print_table(table: Table, console: Console) -> None:
     for column, width in zip(columns, widths, strict=True):
         justify: Any = "right" if column.number else "left"
         shown.add_column(Text(as_text(column.title)), justify=justify, width=width)
-    for row in table.marked_cells():
+    for number, row in enumerate(table.marked_cells()):
+        if number in table.rules:
+            shown.add_row()
         shown.add_row(*(Text(cell, style="bold" if is_bold else "") for cell, is_bold in row))
     usual, console.width = console.width, sum(widths) + gaps
     console.print(shown)
     console.width = usual
+    for note in table.notes:
+        console.print(Text(as_text(note)))
+
+
+def _unbreakable(cell: str, column: Column) -> list[str]:
+    """A number stays on one line with its spread, and any text may break between words."""
+    number, bracket, note = cell.partition("(") if column.number else ("", "", cell)
+    return [number.rstrip(), *(bracket + note).split()]
 
 
 def as_csv(table: Table) -> str:
-    """Unrounded, with fractions as fractions, and a statistic as two columns."""
+    """Unrounded, with fractions as fractions, and with the columns of `Table.by_field`."""
     fields, text = table.by_field(), io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(_for_spreadsheets, fields))
@@ -128,7 +163,8 @@ def as_markdown(table: Table) -> str:
     for cells in table.marked_cells():
         escaped = ((markdown_text(cell), is_bold) for cell, is_bold in cells)
         rows.append([f"**{cell}**" if is_bold else cell for cell, is_bold in escaped])
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    notes = "".join(f"\n{markdown_text(note)}\n" for note in table.notes)
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows) + notes
 
 
 def markdown_text(text: str) -> str:
@@ -136,7 +172,7 @@ def markdown_text(text: str) -> str:
 
 
 def as_latex(table: Table) -> str:
-    """A `tabular` that needs the booktabs package."""
+    """A `tabular` that needs the booktabs package. The caption follows it as a comment."""
 
     def line(cells: Sequence[tuple[str, bool]]) -> str:
         escaped = ((_latex_text(cell), is_bold) for cell, is_bold in cells)
@@ -147,9 +183,17 @@ def as_latex(table: Table) -> str:
     lines = [
         *(rf"\begin{{tabular}}{{{alignment}}}", r"\toprule"),
         *(line([(column.title, False) for column in table.used]), r"\midrule"),
-        *map(line, table.marked_cells()),
-        *(r"\bottomrule", r"\end{tabular}"),
     ]
+    for number, cells in enumerate(table.marked_cells()):
+        lines += [r"\midrule", line(cells)] if number in table.rules else [line(cells)]
+    lines.append(r"\bottomrule")
+    for note in table.notes:
+        for part in textwrap.wrap(as_text(note), _LATEX_NOTE_WIDTH, break_long_words=False):
+            text = rf"\footnotesize {_latex_text(part)}"
+            lines.append(rf"\multicolumn{{{len(alignment)}}}{{l}}{{{text}}} \\")
+    lines.append(r"\end{tabular}")
+    if table.caption:
+        lines.append(f"% {as_text(table.title)}. {as_text(table.caption)}")
     return "\n".join(lines) + "\n"
 
 

@@ -8,7 +8,7 @@ from sparsetrain.cli.table_formats import as_text
 from sparsetrain.records.identity import RECORDED_KEYS, Config, choice
 
 Settings = dict[str, Any]
-TARGET = "method.sparsity"
+TARGET, PATTERN, UNSTRUCTURED = "method.sparsity", "method.pattern", "unstructured"
 CHOICES = ("data", "model", "method", "optim", "schedule")
 #: The sections that select a kind of experiment, as in `experiments.kinds`, which needs PyTorch.
 EXPERIMENT_SECTIONS = ("lottery", "scan", "instability")
@@ -31,7 +31,7 @@ def choices_of(config: Config) -> Settings:
     """The short names of a run's experiment, data, model, method and so on."""
     experiment = next((name for name in EXPERIMENT_SECTIONS if name in config), "train")
     settings = {"experiment": experiment} | {group: choice(config, group) for group in CHOICES}
-    inputs = config.get("inputs", {})
+    inputs = config["inputs"]
     if inputs.get("start", {}).get("masked") and settings["method"] == "dense":
         settings["method"] = "fixed"
     teacher = inputs.get("teacher")
@@ -69,8 +69,10 @@ def run_labels(configs: Sequence[Config]) -> list[Settings]:
         for config in configs
         if config
     ]
-    labels = iter(distinctions(settings))
-    return [next(labels) if config else {} for config in configs]
+    labels = plain_labels(settings)
+    tell_apart(labels, settings)
+    in_order = iter(labels)
+    return [next(in_order) if config else {} for config in configs]
 
 
 def sort_key(settings: Settings) -> list[tuple[int, float, str]]:
@@ -83,21 +85,43 @@ def sort_key(settings: Settings) -> list[tuple[int, float, str]]:
     ]
 
 
-def distinctions(experiments: Sequence[Settings]) -> list[Settings]:
-    """Label each experiment with its method and the settings in which it differs from others.
+def plain_labels(experiments: Sequence[Settings]) -> list[Settings]:
+    """Label each experiment with its method, its pattern, and the settings in which it differs.
 
     A key that differs only where a choice does, such as one method's own defaults, is left out.
     """
     labels: list[Settings] = [{} for _ in experiments]
-    keys = list(dict.fromkeys(key for settings in experiments for key in settings))
-    obscure = [k for k in keys if k.endswith("_target_") or k.startswith(_OBSCURE)]
-    for key in (key for key in keys if key not in (*obscure, *_IN_THE_CHOICE)):
-        families = [tuple(map(settings.get, causes(key))) for settings in experiments]
-        shown = [True] * len(labels) if key == "method" else _differs(key, experiments, families)
-        _add(key, labels, experiments, shown)
-    for key in (*obscure, *_IN_THE_CHOICE):  # These are shown only where labels are still equal.
-        _add(key, labels, experiments, _differs(key, experiments, [repr(each) for each in labels]))
+    for key in dict.fromkeys(key for settings in experiments for key in settings):
+        if not _is_obscure(key):
+            families = [tuple(map(settings.get, causes(key))) for settings in experiments]
+            add_where_it_differs(key, labels, experiments, families)
+        for label, settings in zip(labels, experiments, strict=True):
+            if key == "method" or (
+                key == PATTERN and settings.get(key) not in (None, UNSTRUCTURED)
+            ):
+                label[key] = settings[key]
     return labels
+
+
+def tell_apart(labels: list[Settings], experiments: Sequence[Settings]) -> None:
+    """Add obscure keys, such as checksums, to labels that would otherwise lie on one line."""
+    for key in dict.fromkeys(key for settings in experiments for key in settings):
+        if _is_obscure(key):
+            lines = [repr({k: v for k, v in label.items() if k != TARGET}) for label in labels]
+            add_where_it_differs(key, labels, experiments, lines)
+
+
+def add_where_it_differs(
+    key: str, labels: list[Settings], experiments: Sequence[Settings], families: Sequence[object]
+) -> None:
+    """Add a key to the label of each experiment in whose family it has several values."""
+    values = defaultdict(set)
+    for settings, family in zip(experiments, families, strict=True):
+        if key != TARGET or key in settings:
+            values[family].add(repr(settings.get(key, ...)))
+    for label, settings, family in zip(labels, experiments, families, strict=True):
+        if len(values[family]) > 1 and key in settings and (key, settings[key]) != (TARGET, None):
+            label[key] = settings[key]
 
 
 def describe(settings: Settings) -> str:
@@ -119,18 +143,5 @@ def causes(key: str) -> tuple[str, ...]:
     return ("data", "model") if key in _OF_EVERY_OPTIMIZER else ("data", "model", own)
 
 
-def _differs(key: str, experiments: Sequence[Settings], families: Sequence[object]) -> list[bool]:
-    """For each experiment, whether the key has several values within its family."""
-    values = defaultdict(set)
-    for settings, family in zip(experiments, families, strict=True):
-        if key != TARGET or key in settings:
-            values[family].add(repr(settings.get(key, ...)))
-    return [len(values[family]) > 1 for family in families]
-
-
-def _add(
-    key: str, labels: list[Settings], experiments: Sequence[Settings], shown: list[bool]
-) -> None:
-    for label, settings, show in zip(labels, experiments, shown, strict=True):
-        if show and key in settings and not (key == TARGET and settings[key] is None):
-            label[key] = settings[key]
+def _is_obscure(key: str) -> bool:
+    return key.endswith("_target_") or key.startswith(_OBSCURE) or key in _IN_THE_CHOICE
