@@ -1,146 +1,103 @@
-import csv
+import gzip
 import hashlib
-import io
-import json
-import sys
+import random
 from pathlib import Path
 
-import datasets
 import pytest
 import torch
-from hypothesis import given, settings, strategies
+import transformers
 
 from sparsetrain import UsageError, data
+from sparsetrain.data.holding_out import holding_out_by
+from tests.support.hub_folders import save_tokenizer
+from tests.support.tables import json_lines, rows_of, table, written
 
-ROWS = [("good, very good", "yes"), ('not "so" good', "no"), ("NA", "no"), ("é; 007", "yes")]
-
-
-def table(rows=ROWS, headings=("text", "label"), **dialect):
-    csv.writer(text := io.StringIO(), **dialect).writerows([headings, *rows])
-    return text.getvalue()
-
-
-def read(name, content, **options):
-    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return rows_of(data.labelled_text(test=name, **options))
+PAIRS = [("very good film", "good", "yes"), ("bad", "not so very good plot", "no")]
+OF_PAIRS = {"test": "pairs.csv", "text_column": ["a", "b"]}
 
 
-def rows_of(found):
-    split = found.test
-    texts = [
-        bytes(t[:n].tolist()).decode() for t, n in zip(split.tokens, split.lengths, strict=True)
-    ]
-    names = found.class_names
-    return [
-        (t, names[n] if names else n) for t, n in zip(texts, split.labels.tolist(), strict=True)
-    ]
+def reviews(count):
+    return [(f"review {number}", "ab"[number % 2]) for number in range(count)]
 
 
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("plain.csv", table(lineterminator="\n")),
-        ("excel.CSV", table().encode("utf-8-sig")),
-        ("capitals.csv", table(headings=("Text", "LABEL"))),
-        ("european.csv", table(delimiter=";")),
-        ("declared.csv", "sep=;\r\n" + table(delimiter=";")),
-        ("quoted [1].csv", table(quoting=csv.QUOTE_ALL)),
-        ("unicode.txt", table(delimiter="\t").encode("utf-16")),
-        ("glue.tsv", "".join(f"{t}\t{label}\n" for t, label in [("text", "label"), *ROWS])),
-        (
-            "spaced.csv",
-            "\n" + table([(t, f" {n} ") for t, n in ROWS], (" text", "label ")) + ",\n\n",
-        ),
-        ("wider.csv", table([(7, n, t) for t, n in ROWS], ("", "label", "text"))),
-        (
-            "rows.jsonl",
-            "\ufeff" + "".join(json.dumps({"text": t, "label": n}) + "\r\n" for t, n in ROWS),
-        ),
-        ("list.json", json.dumps([{"text": t, "label": n} for t, n in ROWS], indent=1)),
-    ],
-    ids=lambda value: value if isinstance(value, str) and len(value) < 20 else "",
-)
-def test_a_table_as_people_save_it(name, content):
-    assert read(name, content) == ROWS
+def prose(characters, seed=0):
+    return "".join(random.Random(seed).choices("abcdefgh \n", k=characters))
 
 
-def test_in_glues_files_a_quotation_mark_is_text():
-    rows = [('" a film', "0"), ("plain", "1"), ('the end "', "0")]
-    assert read("a.tsv", "text\tlabel\n" + "".join(f"{t}\t{n}\n" for t, n in rows)) == rows
+def share_seen(scored, trained):
+    return torch.isin(scored.example_digests(), trained.example_digests()).float().mean().item()
 
 
-@settings(max_examples=15)
-@given(
-    strategies.lists(
-        strategies.text('ab ,;"\t\n=é', min_size=1).map(lambda t: f"x{t}x"), min_size=2, max_size=5
-    ),
-    strategies.sampled_from(",;\t"),
-)
-def test_any_text_survives_a_spreadsheets_quoting(texts, delimiter):
-    rows = [(text, str(number % 2)) for number, text in enumerate(texts)]
-    assert read("a.csv", table(rows, delimiter=delimiter)) == rows
+def whole_batch(split):
+    return next(split.batches([torch.arange(len(split))]))
 
 
-def test_labels_that_are_numbers_keep_their_order_or_their_values():
-    content = table([("a", "10"), ("b", "9.0"), ("c", "9")])
-    assert read("a.csv", content) == [("a", "10"), ("b", "9"), ("c", "9")]
-    assert data.labelled_text(test="a.csv").class_names == ["9", "10"]
-    assert read("a.csv", content, numeric=True) == [("a", 10), ("b", 9), ("c", 9)]
+@pytest.mark.parametrize("length", [128, 7])
+def test_pairs_are_what_the_tokenizer_makes_of_two_texts(length):
+    words = "[PAD] [UNK] [CLS] [SEP] [MASK] very good film bad not so plot"
+    tokenizer = transformers.BertTokenizer({word: n for n, word in enumerate(words.split())})
+    tokenizer.save_pretrained("bert")
+    written("pairs.csv", table(PAIRS, ("a", "b", "label")))
+    found = data.labelled_text(**OF_PAIRS, tokenizer="bert", length=length)
+    first, second, _ = map(list, zip(*PAIRS, strict=True))
+    expected = tokenizer(first, second, padding=True, truncation=True, max_length=length)
+    batch = {key: tensor.tolist() for key, tensor in whole_batch(found.test).items()}
+    assert batch == {**expected, "labels": [1, 0]}
+    assert batch["token_type_ids"][1][:4] == [0, 0, 0, 1]
+    reversed_batch = whole_batch(found.test.subset(torch.tensor([1, 0])))
+    assert reversed_batch["token_type_ids"].tolist() == batch["token_type_ids"][::-1]
+    with pytest.raises(UsageError, match="leaves no room"):
+        data.labelled_text(**OF_PAIRS, tokenizer="bert", length=4)
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        (
-            "a.csv",
-            table(headings=("texts", "label")),
-            "no column 'text'. Set data.text_column. Did you mean 'texts'",
-        ),
-        ("a.csv", "text,label\ngood, very,yes\nbad,no\n", "line 2.*in quotes"),
-        ("a.csv", "text,label\ngood,yes\nbad\n", "row 2 has nothing under 'label'"),
-        ("a.csv", 'text,label\n"good,yes\nbad,no\n', "cannot be read"),
-        ("a.csv", "text,label\n", "no rows"),
-        ("a.csv", "", "is empty"),
-        ("a.csv", table() * 2, "repeats the headings"),
-        ("a.csv", table().encode("cp1252"), "not UTF-8"),
-        ("a.csv", table([("a", "Yes"), ("b", "yes"), ("c", "no")]), "both 'Yes' and 'yes'"),
-        ("a.csv", table([("a", "0.5"), ("b", "1")]), "Use task=regression"),
-        ("a.csv", table([("a", "yes")]), "only the label 'yes'"),
-        ("a.csv", table([("a", "b", "c")], ("text", "label", "text")), "two columns named 'text'"),
-        ("a.jsonl", '{"text": "a", "label": 1}\n{"text": ', "a.jsonl cannot be read"),
-        ("a.xlsx", "", "Save it as CSV"),
-    ],
-)
-def test_a_table_that_cannot_be_used_names_the_cause(name, content, message):
-    with pytest.raises(UsageError, match=message):
-        read(name, content)
+def test_a_pair_of_bytes_has_a_separator_and_loses_its_longer_end():
+    written("pairs.csv", table(PAIRS, ("a", "b", "label")))
+    tokens = data.labelled_text(**OF_PAIRS, length=11).test.tokens.tolist()
+    assert list(map(bytes, tokens)) == [b"very g\xffgood", b"bad\xffnot so "]
+    save_tokenizer("plain")
+    assert "nothing between them" in data.labelled_text(**OF_PAIRS, tokenizer="plain").note
+    for columns in (["a", "a"], ["a", "label"], ["a", "b", "c"], []):
+        with pytest.raises(UsageError, match="one column, or two for sentence pairs"):
+            data.labelled_text(test="pairs.csv", text_column=columns)
 
 
-def test_a_test_label_must_be_a_training_class():
-    Path("train.csv").write_text(table())
-    with pytest.raises(
-        UsageError, match=r"'maybe', which is none of the training classes \(no, yes"
-    ):
-        read("test.csv", table([("a", "maybe")]), train="train.csv")
+def test_a_row_keeps_its_side_as_the_table_grows_and_whatever_its_tokens():
+    before = data.labelled_text(written("a.csv", table(reviews(200))))
+    after = data.labelled_text(written("b.jsonl", json_lines(reviews(260)[::-1])))
+    for role in ("train", "test"):
+        assert set(rows_of(before, role)) <= set(rows_of(after, role))
+    assert 10 < len(before.test) < 30
+    cut_short = data.labelled_text("a.csv", length=3)
+    assert torch.equal(cut_short.test.example_digests(), before.test.example_digests())
 
 
-def test_a_dataset_by_name_brings_its_splits_and_class_names():
-    """A folder stands in for the hub, since `load_dataset` takes either."""
-    features = datasets.Features(
-        {"text": datasets.Value("string"), "label": datasets.ClassLabel(names=["no", "yes"])}
-    )
-    for split, labels in (("train", [0, 1]), ("validation", [1, 0]), ("test", [-1, -1])):
-        rows = datasets.Dataset.from_dict({"text": ["ab", "cd"], "label": labels}, features)
-        rows.to_parquet(f"reviews/{split}.parquet")
-    assert rows_of(data.labelled_text(name="reviews", test="validation")) == [
-        ("ab", "yes"),
-        ("cd", "no"),
-    ]
-    assert bytes(data.text(name="reviews", length=6).test.windows[0].tolist()) == b"ab\n\ncd"
-    with pytest.raises(UsageError, match=r"try data\.test=validation"):
-        data.labelled_text(name="reviews")
-    with pytest.raises(UsageError, match="has no split 'dev'"):
-        data.labelled_text(name="reviews", test="dev")
+def test_data_that_a_release_read_has_the_fingerprint_that_it_stored():
+    written("a.csv", table(reviews(30)))
+    with holding_out_by("position"):
+        assert data.labelled_text("a.csv").fingerprint() == "249804a4"
+    assert data.text("a.csv", length=8).fingerprint() == "9ae31c88"
+
+
+@pytest.mark.parametrize(("length", "skipped"), [(32, 0), (32, 13), (128, 0), (100, 7), (8, 3)])
+def test_windows_that_overlap_are_recognised_however_the_text_is_cut(length, skipped):
+    trained = data.text(test=written("a.txt", prose(8000)), length=32).test
+    scored = data.text(test=written("b.txt", prose(8000)[skipped:]), length=length).test
+    assert share_seen(scored, trained) > 0.6 * min(length / 32, 1)
+    other = data.text(test=written("c.txt", prose(8000, seed=1)), length=length).test
+    assert share_seen(other, trained) == 0
+
+
+def test_the_last_tenth_stays_unseen_as_a_text_grows_at_its_end():
+    trained = data.text(written("a.txt", prose(8000)), length=16).train
+    longer = data.text(written("b.txt", prose(8000) + prose(50, 1)), length=24)
+    assert share_seen(longer.test, trained) == 0
+    prefaced = data.text(written("c.txt", prose(4001, 1) + prose(8000)), length=16)
+    assert share_seen(prefaced.test, trained) > 0.15  # A third of it was trained on.
+
+
+def test_a_text_may_be_gzipped():
+    written("a.txt.gz", gzip.compress(b"ab\r\ncd"))
+    assert bytes(data.text(test="a.txt.gz", length=5).test.windows[0].tolist()) == b"ab\ncd"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -148,7 +105,7 @@ def test_a_dataset_by_name_brings_its_splits_and_class_names():
 def test_text_is_cut_into_disjoint_windows_however_it_is_saved(encoding, newline):
     Path("a.txt").write_text("ab\n\ncdé\nfgh", encoding=encoding, newline=newline)
     windows = data.text(test="a.txt", length=5).test.windows
-    assert [bytes(each.tolist()) for each in windows] == [b"ab\n\nc", "dé\nf".encode()]
+    assert [bytes(window.tolist()) for window in windows] == [b"ab\n\nc", "dé\nf".encode()]
 
 
 def test_lines_as_rows_is_wikitexts_protocol():
@@ -158,7 +115,7 @@ def test_lines_as_rows_is_wikitexts_protocol():
     assert bytes(window.tolist()) == expected
 
 
-def test_text_that_is_too_short_or_missing_is_named(monkeypatch):
+def test_text_that_is_too_short_or_missing_is_named():
     Path("a.txt").write_text("x" * 100)
     assert (len(data.text("a.txt", length=10).train), len(data.text("a.txt", length=10).test)) == (
         9,
@@ -170,9 +127,6 @@ def test_text_that_is_too_short_or_missing_is_named(monkeypatch):
         data.text("a.txt", length=11)
     with pytest.raises(UsageError, match=r"data\.test=b\.txt is missing"):
         data.text("a.txt", "b.txt")
-    monkeypatch.setitem(sys.modules, "datasets", None)
-    with pytest.raises(UsageError, match=r'pip install "\.\[text\]"'):
-        read("a.csv", table())
 
 
 def test_tiny_shakespeare_is_whole():

@@ -1,9 +1,8 @@
-"""Short texts that each have a class or a number."""
+"""Short texts, or pairs of them, that each have a class or a number."""
 
-import math
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +10,13 @@ import torch
 from torch import Tensor
 
 from sparsetrain.base import files
-from sparsetrain.data.dataset import Batch, Dataset, Split, divided
+from sparsetrain.data.dataset import Batch, Dataset, Split
+from sparsetrain.data.digests import digests
+from sparsetrain.data.holding_out import hold_out_test
 from sparsetrain.data.texts import tables
-from sparsetrain.data.texts.tokenizing import load_tokenizer
+from sparsetrain.data.texts.hub import hub_tables
+from sparsetrain.data.texts.labels import Labels, spelling_of
+from sparsetrain.data.texts.tokenizing import Columns, Encoded, load_tokenizer
 from sparsetrain.errors import UsageError, check_at_least
 
 _CPU = torch.device("cpu")
@@ -26,6 +29,10 @@ class SentenceSplit(Split):
     tokens: Tensor
     lengths: Tensor
     labels: Tensor
+    digests: Tensor
+    """Those of the texts as they are written, so the same for any tokenizer and length."""
+    token_types: Tensor | None
+    """A batch's `token_type_ids`, for pairs whose tokenizer has them."""
     usual_length: int
     """The mean length over the whole dataset. FLOPs are counted for a text of this length."""
     device: torch.device = _CPU
@@ -36,18 +43,22 @@ class SentenceSplit(Split):
         return (self.usual_length,)
 
     def example(self) -> dict[str, Tensor]:
-        tokens = self.tokens[:1, : self.usual_length]
-        return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+        return self._inputs(torch.tensor([0]), torch.tensor([self.usual_length]))
 
     def evaluation_order(self) -> Tensor:
         """Sort the texts by length, so that a batch needs little padding, which costs time."""
         return self.lengths.argsort(stable=True)
 
     def fingerprint(self) -> str:
-        return files.checksum([self.tokens, self.lengths, self.labels])
+        types = [] if self.token_types is None else [self.token_types]
+        return files.checksum([self.tokens, self.lengths, self.labels, *types])
+
+    def example_digests(self) -> Tensor:
+        return self.digests
 
     def subset(self, indices: Tensor) -> "SentenceSplit":
-        parts = {key: getattr(self, key)[indices] for key in ("tokens", "lengths", "labels")}
+        by_example = {key: value for key, value in vars(self).items() if isinstance(value, Tensor)}
+        parts: dict[str, Any] = {key: tensor[indices] for key, tensor in by_example.items()}
         return replace(self, **parts)
 
     def to(self, device: torch.device) -> "SentenceSplit":
@@ -55,89 +66,124 @@ class SentenceSplit(Split):
 
     def batches(self, indices: Sequence[Tensor], seed: int | None = None) -> Iterator[Batch]:
         for batch in indices:
-            lengths = self.lengths[batch]
-            places = torch.arange(int(lengths.max()))
-            tensors = {
-                "input_ids": self.tokens[batch, : len(places)],
-                "attention_mask": (places < lengths[:, None]).long(),
-                "labels": self.labels[batch],
-            }
-            yield {key: each.to(self.device, non_blocking=True) for key, each in tensors.items()}
+            tensors = self._inputs(batch, self.lengths[batch]) | {"labels": self.labels[batch]}
+            yield {key: value.to(self.device, non_blocking=True) for key, value in tensors.items()}
+
+    def _inputs(self, batch: Tensor, lengths: Tensor) -> dict[str, Tensor]:
+        places = torch.arange(int(lengths.max()))
+        inputs = {
+            "input_ids": self.tokens[batch, : len(places)],
+            "attention_mask": (places < lengths[:, None]).long(),
+        }
+        if self.token_types is not None:
+            inputs["token_type_ids"] = self.token_types[batch, : len(places)].long()
+        return inputs
 
 
 def labelled_text(
     train: str | None = None,
     test: str | None = None,
-    text_column: str = "text",
+    text_column: str | Sequence[str] = "text",
     label_column: str = "label",
     length: int = 128,
     tokenizer: str | None = None,
     name: str | None = None,
     subset: str | None = None,
     numeric: bool = False,
+    unlabelled: str | int | None = None,
+    check_labels: bool = True,
 ) -> Dataset:
-    """Load short texts that each have a class or a number. Needs the `text` extra.
+    """Load short texts, or pairs of them, that each have a class or a number.
 
-    A table is CSV or TSV with a line of headings, JSON Lines, or Parquet. Classes are numbered in
-    their sorted order, unless the table declares its own. A batch is a mapping of `input_ids`,
-    `attention_mask` and `labels`.
+    A table is CSV or TSV with a line of headings, JSON Lines, a JSON list or Parquet, and may be
+    gzipped. Classes are numbered in their sorted order, unless the table declares its own. A batch
+    is a mapping of `input_ids`, `attention_mask` and `labels`. For pairs it also has
+    `token_type_ids`, if the tokenizer gives them. Parquet, the hub and tokenizers need the `text`
+    extra.
 
     Args:
         train: The file of the training table. Without one, a run can only evaluate.
-        test: The file of the test table. Without one, a tenth of the training rows is held out.
-        text_column: The heading of the texts.
+        test: The file of the test table. Without one, about a tenth of the rows is held out.
+        text_column: The heading of the texts, or the two headings of sentence pairs.
         label_column: The heading of the labels.
-        length: The most tokens of a text. The rest is cut off.
+        length: The most tokens of a text or a pair. The rest is cut off, from the longer of two.
         tokenizer: A tokenizer of transformers, by its name or folder. By default, or with `bytes`,
             each byte of UTF-8 is a token. A run with `model=hf` passes that model's.
-        name: A dataset on the Hugging Face hub. `train` and `test` then name its splits, which by
-            default are those so called.
+        name: A dataset on the Hugging Face hub, or its folder. `train` and `test` then name its
+            splits, which by default are those so called. Without a labelled test split, that for
+            validation is taken.
         subset: The configuration of that dataset, such as `sst2`.
         numeric: Whether the labels are values to regress on, and not classes.
+        unlabelled: The label of the rows to leave out, such as -1 in SNLI.
+        check_labels: Whether to refuse labels that are likelier to be mistakes than to be meant,
+            such as -1, `nan`, a list or a total.
+
+    Raises:
+        UsageError: If a row cannot be read as it is written. The message names its line.
 
     Examples:
         >>> from pathlib import Path
         >>> from sparsetrain import data
         >>> _ = Path("reviews.csv").write_text("text,label\\nFine.,good\\nDull.,bad\\n")
-        >>> data.labelled_text("reviews.csv", "reviews.csv").class_names
+        >>> data.labelled_text(test="reviews.csv").class_names
         ['bad', 'good']
     """
     check_at_least("data.length", length, 1)
-    sources = {"train": train, "test": test}
-    if name is not None:
-        found = tables.hub_tables(name, subset, sources)
-    elif train is None and test is None:
-        raise UsageError("data=labelled_text needs data.train and data.test, or a data.name.")
-    else:
-        paths = {role: tables.existing_file(file, role) for role, file in sources.items() if file}
-        found = {role: tables.read_table(path) for role, path in paths.items()}
-    rows = {role: _rows(table, text_column, label_column) for role, table in found.items()}
-    first = next(iter(found))
-    classes = None
-    if not numeric:
-        classes = found[first].label_names(label_column, "label_column")
-        classes = classes or _classes(found[first].place, [label for _, label in rows[first]])
-    encoder = load_tokenizer(tokenizer)
-    encoded = {role: encoder.sentences([t for t, _ in own], length) for role, own in rows.items()}
-    sizes = [len(sentence) for own in encoded.values() for sentence in own]
-    longest, usual = max(sizes), max(round(sum(sizes) / len(sizes)), 1)
-    splits: dict[str, Split] = {
-        role: SentenceSplit(
-            torch.tensor([each + [encoder.padding] * (longest - len(each)) for each in own]),
-            torch.tensor([len(each) for each in own]),
-            _targets(found[role], label_column, [label for _, label in rows[role]], classes),
-            usual,
+    headings = [text_column] if isinstance(text_column, str) else list(text_column)
+    wanted = dict.fromkeys(headings, "text_column") | {label_column: "label_column"}
+    if len(headings) not in (1, 2) or len(wanted) != len(headings) + 1:
+        raise UsageError(
+            "data.text_column must name one column, or two for sentence pairs, and "
+            "data.label_column another."
         )
+    if name is not None:
+        found, notes = hub_tables(
+            name, subset, train, test, wanted, lambda t: not Labels.of(t, label_column).are_hidden
+        )
+    elif train or test:
+        paths = tables.existing_files(train=train, test=test)
+        found, notes = {role: tables.read_table(path, wanted) for role, path in paths.items()}, []
+    else:
+        raise UsageError("data=labelled_text needs data.train and data.test, or a data.name.")
+
+    texts: dict[str, Columns] = {}
+    labels: dict[str, Labels] = {}
+    for role, table in found.items():
+        texts[role], labels[role] = _examples(table, headings, label_column, unlabelled, notes)
+        # The first table gives the classes, and those of the second must be among them.
+        if check_labels and (numeric or len(labels) == 1):
+            labels[role].check(texts[role][0], are_classes=not numeric)
+    first = next(iter(labels.values()))
+    classes = None if numeric else first.classes()
+    if classes is not None and len(classes) < 2 and "train" in found:
+        raise UsageError(f"{first.table.place} has only the label {classes[0]!r}. Two are needed.")
+    targets = {
+        role: own.values() if classes is None else own.numbered(classes, first.declared is not None)
+        for role, own in labels.items()
+    }
+
+    encoder = load_tokenizer(tokenizer)
+    encoded = {role: encoder.sentences(columns, length) for role, columns in texts.items()}
+    for role, own in encoded.items():
+        if [] in own.tokens:
+            place = labels[role].table.where(own.tokens.index([]))
+            raise UsageError(f"{place} has a text in which the tokenizer finds no token.")
+    sizes = [len(tokens) for own in encoded.values() for tokens in own.tokens]
+    splits = {
+        role: _split(own, texts[role], targets[role], encoder.padding, sizes)
         for role, own in encoded.items()
     }
-    notes = []
+    if len(headings) == 2 and not encoder.marks_pairs:
+        notes.append("This tokenizer joins the two texts of a pair with nothing between them.")
     if full := sizes.count(length):
         notes.append(f"{full:,} texts fill data.length={length} tokens, and any more are cut off.")
     if "test" not in splits:
-        if len(splits["train"]) < 10:
-            raise UsageError(f"{train} has too few rows to hold some out. Give a data.test.")
-        splits["train"], splits["test"] = divided(splits["train"], len(sizes) // 10, "test")
-        notes.append("There is no data.test, so a tenth of the rows is held out for it.")
+        if len(sizes) < 10:
+            raise UsageError(
+                f"{first.table.place} has too few rows to hold some out. Give a data.test."
+            )
+        splits["train"], splits["test"] = hold_out_test(splits["train"], 0.1, len(sizes) // 10)
+        notes.append("There is no data.test, so about a tenth of the rows is held out for it.")
     return Dataset(
         name or Path(train or test or "").name,
         1 if classes is None else len(classes),
@@ -149,64 +195,52 @@ def labelled_text(
     )
 
 
-def _rows(table: tables.Table, text_column: str, label_column: str) -> list[tuple[str, str]]:
-    """Each text with its label. Rows that have neither, as spreadsheets leave them, are dropped."""
-    texts = table.column(text_column, "text_column")
-    labels = table.column(label_column, "label_column")
-    rows = []
-    for number, cells in enumerate(zip(texts, labels, strict=True), 1):
-        text, label = ("" if cell is None else str(cell).strip() for cell in cells)
-        if bool(text) != bool(label):
-            lacking = label_column if text else text_column
-            raise UsageError(f"{table.place}: row {number:,} has nothing under {lacking!r}.")
-        if (text, label) == (text_column, label_column):
-            raise UsageError(f"{table.place}: row {number:,} repeats the headings.")
-        if text:
-            # One tool saves a class as 1, and another as 1.0.
-            value = _number(label)
-            rows.append((text, str(int(value)) if value is not None and value % 1 == 0 else label))
+def _examples(
+    table: tables.Table,
+    headings: Sequence[str],
+    label_column: str,
+    unlabelled: str | int | None,
+    notes: list[str],
+) -> tuple[Columns, Labels]:
+    """Take a table's texts and labels. Empty rows, as spreadsheets leave them, are passed over."""
+    cells = zip(*table.columns.values(), strict=True)
+    rows = [row for row, own in enumerate(cells) if any(map(spelling_of, own))]
+    if unlabelled is not None:
+        all_labels, left_out = table.columns[label_column], spelling_of(unlabelled)
+        labelled = [row for row in rows if spelling_of(all_labels[row]) != left_out]
+        notes.append(f"{table.place}: {len(rows) - len(labelled):,} unlabelled rows are left out.")
+        rows = labelled
     if not rows:
-        raise UsageError(f"{table.place} has no rows.")
-    return rows
-
-
-def _classes(place: str, labels: Sequence[str]) -> list[str]:
-    """List the classes: numbers in numerical order, and words in alphabetical order."""
-    names = sorted(set(labels), key=lambda name: (_number(name) or 0, name.casefold(), name))
-    if len(names) < 2:
-        raise UsageError(f"{place} has only the label {names[0]!r}. At least two are needed.")
-    if fractions := [name for name in names if (_number(name) or 0) % 1]:
+        raise UsageError(f"{table.place} has no rows with a label.")
+    table = table.only(rows)
+    columns = {heading: [text.strip() for text in table.texts(heading)] for heading in headings}
+    labels = Labels.of(table, label_column)
+    for heading, column in (*columns.items(), (label_column, labels.spelt)):
+        if "" in column:
+            raise UsageError(f"{table.where(column.index(''))} has nothing under {heading!r}.")
+    if labels.are_hidden:
         raise UsageError(
-            f"{place} has labels such as {fractions[0]}, which are no classes. Use task=regression."
+            f"{table.place} has only the label -1, which hides the true ones. Use rows that have "
+            "labels, as with data.test=validation."
         )
-    for one, other in pairwise(names):
-        if one.casefold() == other.casefold():
-            raise UsageError(f"{place} has both {one!r} and {other!r} as labels. Keep one of them.")
-    return names
+    return list(columns.values()), labels
 
 
-def _targets(
-    table: tables.Table, column: str, labels: Sequence[str], classes: Sequence[str] | None
-) -> Tensor:
-    values: list[Any]
-    if classes is None:
-        values, wanted = [_number(label) for label in labels], "no number"
-    else:
-        is_numbered = table.label_names(column, "label_column") is not None
-        numbers = {str(n) if is_numbered else name.casefold(): n for n, name in enumerate(classes)}
-        values = [numbers.get(label.casefold()) for label in labels]
-        wanted = f"none of the training classes ({', '.join(classes[:8])})"
-    if None in values:
-        label = labels[values.index(None)]
-        hidden = ""
-        if label == "-1":
-            hidden = " The hub hides test labels as -1, so try data.test=validation."
-        raise UsageError(f"{table.place} has the label {label!r}, which is {wanted}.{hidden}")
-    return torch.tensor(values)
+def _split(
+    encoded: Encoded, texts: Columns, targets: Tensor, padding: int, all_sizes: Sequence[int]
+) -> Split:
+    """Make one split. `all_sizes` has the number of tokens of every text in the whole dataset."""
+    longest = max(all_sizes)
 
+    def padded(rows: list[list[int]], filler: int, dtype: torch.dtype) -> Tensor:
+        return torch.tensor([row + [filler] * (longest - len(row)) for row in rows], dtype=dtype)
 
-def _number(text: str) -> float | None:
-    try:
-        return value if math.isfinite(value := float(text)) else None
-    except ValueError:
-        return None
+    composed = ([unicodedata.normalize("NFC", text) for text in column] for column in texts)
+    return SentenceSplit(
+        padded(encoded.tokens, padding, torch.long),
+        torch.tensor([len(tokens) for tokens in encoded.tokens]),
+        targets,
+        digests(zip(*composed, strict=True)),
+        None if encoded.types is None else padded(encoded.types, 0, torch.uint8),
+        round(sum(all_sizes) / len(all_sizes)),
+    )

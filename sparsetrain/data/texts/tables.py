@@ -1,137 +1,227 @@
-"""Reading tables with the `datasets` library, from files as people save them or from the hub."""
+"""Reading texts and tables as they are written, from files or from the Hugging Face hub."""
 
-import csv
+import gzip
 import io
+import json
 import re
-import tempfile
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from sparsetrain.base import files
+from sparsetrain.data.texts.delimited import read_records
 from sparsetrain.errors import UsageError, described, import_extra, suggest
 
+Wanted = Mapping[str, str]
+"""The headings of the columns to read, each with the key of `data` that names it."""
+
 _JSON = (".jsonl", ".ndjson", ".json")
-SUFFIXES = (".csv", ".tsv", ".parquet", *_JSON)
-_QUOTED = re.compile(r'"([^"]|"")*"')
+_PARQUET = (".parquet", ".pq")
+_SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
+_ARCHIVES = (".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar")
+_GZIP_START = b"\x1f\x8b"
+_SPACE = re.compile(r"\s*")
 
 
 @dataclass(frozen=True)
 class Table:
+    """The wanted columns of a table. A cell of a text file is a string, or what JSON nests."""
+
     place: str
     """What an error message calls the table, such as its path."""
-    rows: Any
-    """A `datasets.Dataset`."""
-    headings: dict[str, str]
-    """The name in `rows` of each column, by its heading."""
+    columns: dict[str, list[Any]]
+    where: Callable[[int], str]
+    """Gives the place of a row, from its index, for an error message: `a.csv, line 7`."""
+    declared_classes: dict[str, list[str]] = field(default_factory=dict)
+    """For a column of numbered labels, the names that the table gives them."""
 
-    def column(self, heading: str, key: str) -> list[Any]:
-        """Return the cells under `heading`. `key` is the config key to advise if there is none."""
-        return list(self.rows[self._named(heading, key)])
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
 
-    def label_names(self, heading: str, key: str) -> list[str] | None:
-        """Return the class names that the table declares for its numbered labels, if any."""
-        return getattr(self.rows.features[self._named(heading, key)], "names", None)
+    def only(self, rows: Sequence[int]) -> "Table":
+        columns = {name: [cells[row] for row in rows] for name, cells in self.columns.items()}
+        return replace(self, columns=columns, where=lambda row: self.where(rows[row]))
 
-    def _named(self, heading: str, key: str) -> str:
-        alike = [each for each in self.headings if each.casefold() == heading.casefold()]
-        if len(alike) == 1:
-            return self.headings[alike[0]]
-        if heading not in self.headings:
+    def texts(self, heading: str) -> list[str]:
+        """Return a column in which every cell must be text."""
+        texts = [str(cell) if type(cell) is int else cell for cell in self.columns[heading]]
+        for row, text in enumerate(texts):
+            if text is None:
+                raise UsageError(f"{self.where(row)} has nothing under {heading!r}.")
+            if not isinstance(text, str):
+                raise UsageError(
+                    f"{self.where(row)} has {kind_of(text)} under {heading!r}, and no text. Write "
+                    "each text as one string, or name another column in data.text_column."
+                )
+            try:
+                text.encode()
+            except UnicodeEncodeError as error:  # JSON can spell half of an emoji.
+                raise UsageError(
+                    f"{self.where(row)} has half of a character, {text[error.start]!a}. Delete it."
+                ) from None
+        return texts
+
+
+def kind_of(cell: object) -> str:
+    kinds = {list: "a list", dict: "an object", bytes: "bytes"}
+    return kinds.get(type(cell), f"the {type(cell).__name__} {cell}")
+
+
+def existing_files(**names: str | None) -> dict[str, Path]:
+    """Find the file that each key of `data` names, if it names one."""
+    paths = {key: Path(name).expanduser() for key, name in names.items() if name}
+    for key, path in paths.items():
+        if path.is_dir():
             raise UsageError(
-                f"{self.place} has no column {heading!r}. Set data.{key}. "
-                f"{suggest(heading, self.headings)}"
+                f"data.{key}={path} is a folder. Name a file, or set data.name={path}."
             )
-        return self.headings[heading]
+        if not path.is_file():
+            raise UsageError(f"data.{key}={path} is missing.")
+    return paths
 
 
-def existing_file(name: str, key: str) -> Path:
-    if not (path := Path(name).expanduser()).is_file():
-        raise UsageError(f"data.{key}={name} is {'a folder' if path.is_dir() else 'missing'}.")
-    return path
+def is_table(path: Path) -> bool:
+    return _format_of(path) in (".csv", ".tsv", *_JSON, *_PARQUET)
 
 
-def read_table(path: Path) -> Table:
-    """CSV or TSV with a line of headings, JSON Lines, or Parquet."""
-    suffix = path.suffix.lower()
-    if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
-        raise UsageError(f"{path} is a spreadsheet. Save it as CSV.")
-    with _quiet_datasets(str(path)) as datasets, tempfile.TemporaryDirectory() as cache:
-        options = {"cache_dir": cache, "keep_in_memory": True}
-        # The library reads a copy, which is plain UTF-8 and has no wildcard in its name.
-        copy = Path(cache, "table")
-        if suffix == ".parquet":
-            copy.write_bytes(path.read_bytes())
-            return _with_own_headings(
-                str(path), datasets.Dataset.from_parquet(str(copy), **options)
-            )
-        if not (text := files.read_text(path).lstrip("\n")).strip():
-            raise UsageError(f"{path} is empty.")
-        if suffix in _JSON:
-            copy.write_text(text, encoding="utf-8")
-            return _with_own_headings(str(path), datasets.Dataset.from_json(str(copy), **options))
-        text, delimiter, quoting = _dialect(text)
-        copy.write_text(text, encoding="utf-8")
-        headings = next(csv.reader(io.StringIO(text), delimiter=delimiter, quoting=quoting))
-        names = [str(number) for number in range(len(headings))]
-        # With the headings read as a row, one that is too long is an error. Every cell stays text.
-        rows = datasets.Dataset.from_csv(
-            str(copy),
-            features=datasets.Features(dict.fromkeys(names, datasets.Value("string"))),
-            **{"names": names, "header": None, "sep": delimiter, "quoting": quoting},
-            **{"na_filter": False, **options},
-        )
-    headings = [heading.strip() for heading in headings]
-    if repeated := [each for each in headings if each and headings.count(each) > 1]:
-        raise UsageError(f"{path} has two columns named {repeated[0]!r}.")
-    if len(rows) < 2:
+def read_text(path: Path) -> str:
+    """Read a text file, which may be gzipped."""
+    text = files.decoded(_content_of(path), str(path))
+    if "\0" in text[:200]:  # UTF-32, UTF-16 without its mark, and many binary files.
+        raise UsageError(f"{path} is not UTF-8 text: it has zero bytes. Save it as UTF-8.")
+    return text
+
+
+def read_table(path: Path, wanted: Wanted) -> Table:
+    """Read CSV or TSV with a line of headings, JSON Lines, a JSON list, or Parquet."""
+    place, suffix = str(path), _format_of(path)
+    if suffix in _PARQUET:
+        with quiet_datasets(place) as datasets:
+            parquet = import_extra("pyarrow.parquet", "text", "Reading Parquet")
+            rows = parquet.ParquetFile(io.BytesIO(_content_of(path))).read()
+            return from_arrow(place, rows, datasets.Features.from_arrow_schema(rows.schema), wanted)
+    if not (text := read_text(path)).strip():
+        raise UsageError(f"{path} is empty.")
+    if suffix in _JSON:
+        return _from_json(place, text, wanted)
+    headings, *records = read_records(text, place, wanted, is_tsv=suffix == ".tsv")
+    columns = {
+        name: [record.cells[column] for record in records]
+        for name, column in _find_columns(place, headings.cells, wanted).items()
+    }
+    if not records:
         raise UsageError(f"{path} has headings and no rows.")
-    return Table(str(path), rows.skip(1), dict(zip(headings, names, strict=True)))
+    lines = [record.line for record in records]
+    return Table(place, columns, lambda row: f"{place}, line {lines[row]:,}")
 
 
-def hub_tables(name: str, subset: str | None, splits: dict[str, str | None]) -> dict[str, Table]:
-    """Load a dataset's splits from the hub, by role: `train` and `test`.
-
-    `splits` names the split for each role. For None it is the one named as the role, and a training
-    split may then be absent.
-    """
-    with _quiet_datasets(f"data.name={name}") as datasets:
-        loaded = datasets.load_dataset(name, subset)
-    tables = {}
-    for role, chosen in splits.items():
-        if (split := chosen or role) in loaded:
-            tables[role] = _with_own_headings(f"The {split} split of {name}", loaded[split])
-        elif chosen is not None or role == "test":
-            advice = suggest(split, map(str, loaded))
-            raise UsageError(f"{name} has no split {split!r}. Set data.{role}. {advice}")
-    return tables
+def _format_of(path: Path) -> str:
+    return Path(re.sub(r"\.gz(ip)?$", "", path.name.lower())).suffix
 
 
-def _with_own_headings(place: str, rows: Any) -> Table:
-    return Table(place, rows, {name: name for name in rows.column_names})
+def _content_of(path: Path) -> bytes:
+    if _format_of(path) in _SPREADSHEETS:
+        raise UsageError(f"{path} is a spreadsheet. Save it as CSV.")
+    if _format_of(path) in _ARCHIVES:
+        raise UsageError(f"{path} is an archive. Unpack it, or compress the one file with gzip.")
+    content = path.read_bytes()
+    try:  # The name cannot tell, since a browser may unpack a download and leave its name.
+        return gzip.decompress(content) if content.startswith(_GZIP_START) else content
+    except (OSError, EOFError, zlib.error) as error:
+        raise UsageError(f"{path} is a damaged or incomplete gzip file: {error}.") from None
 
 
-def _dialect(text: str) -> tuple[str, str, Any]:
-    """The text without Excel's `sep=` line, its delimiter, and whether quotation marks quote."""
-    first, _, rest = text.partition("\n")
-    if re.fullmatch(r"sep=.", first):
-        return rest, first[-1], csv.QUOTE_MINIMAL
-    delimiter = max(",;\t|", key=_QUOTED.sub("", first).count)
-    if delimiter != "\t":
-        return text, delimiter, csv.QUOTE_MINIMAL
-    # Spreadsheets quote cells in a TSV file, but in GLUE's files a quotation mark is just text.
-    rows = [line.split("\t") for line in text.split("\n") if line]
-    is_a_row_a_line = all(len(row) == len(rows[0]) for row in rows)
-    has_stray = any(c.startswith('"') and not _QUOTED.fullmatch(c) for row in rows for c in row)
-    return text, delimiter, csv.QUOTE_NONE if is_a_row_a_line and has_stray else csv.QUOTE_MINIMAL
+def _find_columns(place: str, headings: Sequence[str], wanted: Wanted) -> dict[str, int]:
+    """Find each wanted heading as it is spelt or, failing that, in another case."""
+    found = {}
+    for name, key in wanted.items():
+        exact = [n for n, heading in enumerate(headings) if heading == name]
+        alike = exact or [n for n, h in enumerate(headings) if h.casefold() == name.casefold()]
+        if not alike:
+            advice = suggest(name, [f"{heading:.40}" for heading in headings if heading])
+            raise UsageError(f"{place} has no column {name!r}. Set data.{key}. {advice}")
+        if len(alike) > 1:
+            raise UsageError(f"{place} has two columns named {name!r}.")
+        found[name] = alike[0]
+    return found
+
+
+def _from_json(place: str, text: str, wanted: Wanted) -> Table:
+    lines, records = zip(*_json_values(place, text, wanted), strict=True)
+    is_one_list = len(records) == 1 and isinstance(records[0], list)
+
+    def where(row: int) -> str:
+        return f"{place}, item {row + 1:,}" if is_one_list else f"{place}, line {lines[row]:,}"
+
+    if is_one_list and not (records := records[0]):
+        raise UsageError(f"{place} has no rows.")
+    rows = [{"text": record} if isinstance(record, str) else record for record in records]
+    for row, record in enumerate(rows):
+        if not isinstance(record, dict):
+            raise UsageError(f'{where(row)} is no object such as {{"text": "…"}}.')
+    keys = list(dict.fromkeys(key for record in rows for key in record))
+    found = {name: keys[column] for name, column in _find_columns(place, keys, wanted).items()}
+    for row, record in enumerate(rows):
+        if record and record.keys().isdisjoint(found.values()):
+            raise UsageError(f"{where(row)} has nothing under {next(iter(found))!r}.")
+    columns = {name: [record.get(key) for record in rows] for name, key in found.items()}
+    return Table(place, columns, where)
+
+
+def _json_values(place: str, text: str, wanted: Wanted) -> Iterator[tuple[int, Any]]:
+    """Yield each value of a JSON or JSON Lines file, with the line that it starts on."""
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(record := dict(pairs)) < len(pairs):
+            keys = [key for key, _ in pairs]
+            if twice := [name for name in wanted if keys.count(name) > 1]:
+                raise UsageError(f"{place}, line {line:,} has the key {twice[0]!r} twice.")
+        return record
+
+    # Numbers stay as they are written, since a float would merge long ids and rewrite 1.50.
+    decoder = json.JSONDecoder(
+        parse_int=str,
+        parse_float=str,
+        parse_constant=lambda _: None,
+        object_pairs_hook=without_repeats,
+    )
+    line, start, end = 1, 0, 0
+    while (following := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+        line, start = line + text.count("\n", start, following), following
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            # The decoder notices that a line was cut short only in the next one.
+            is_a_line = text[start] == "{" and text[start + 1 : start + 2] != "\n"
+            raise UsageError(
+                f"{place}, line {line if is_a_line else error.lineno:,} is not valid JSON: "
+                f"{error.msg.removesuffix(' at')}."
+            ) from None
+        except RecursionError:
+            raise UsageError(f"{place}, line {line:,} is nested too deeply.") from None
+        yield line, value
+
+
+def from_arrow(place: str, rows: Any, features: Mapping[str, Any], wanted: Wanted) -> Table:
+    found = _find_columns(place, rows.column_names, wanted)
+    names = {
+        name: getattr(features[rows.column_names[n]], "names", None) for name, n in found.items()
+    }
+    return Table(
+        place,
+        {name: rows.column(column).to_pylist() for name, column in found.items()},
+        lambda row: f"{place}, row {row + 1:,}",
+        {name: list(classes) for name, classes in names.items() if classes},
+    )
 
 
 @contextmanager
-def _quiet_datasets(place: str) -> Iterator[Any]:
+def quiet_datasets(place: str) -> Iterator[Any]:
     """Yield the `datasets` library, silenced, and turn its errors into UsageErrors."""
-    datasets = import_extra("datasets", "text", "Reading a table")
+    datasets = import_extra("datasets", "text", "Reading Parquet or a data.name")
     had_bars, verbosity = datasets.is_progress_bar_enabled(), datasets.logging.get_verbosity()
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)
@@ -140,11 +230,9 @@ def _quiet_datasets(place: str) -> Iterator[Any]:
     except (UsageError, PermissionError):
         raise
     except Exception as error:  # Each of its readers has its own errors.
-        cause = error.__cause__ or error
-        advice = ""
-        if "fields" in str(cause):  # pandas has found a row with too many cells.
-            advice = " Put a text that holds the delimiter in quotes."
-        raise UsageError(f"{place} cannot be read. {described(cause)}.{advice}") from None
+        raise UsageError(
+            f"{place} cannot be read. {described(error.__cause__ or error)}."
+        ) from None
     finally:
         datasets.logging.set_verbosity(verbosity)
         if had_bars:

@@ -1,23 +1,27 @@
 """Text for language modelling, cut into disjoint windows of tokens."""
 
-import gzip
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from sparsetrain.base import files
 from sparsetrain.data.dataset import Batch, Dataset, Split
+from sparsetrain.data.digests import row_digests
 from sparsetrain.data.texts import tables
+from sparsetrain.data.texts.hub import hub_tables
 from sparsetrain.data.texts.tokenizing import load_tokenizer
 from sparsetrain.errors import UsageError, check_at_least
 
-#: A key that says where text or a tokenizer is. A run's identity has a checksum of the tokens in
-#: its place, so the files may move.
 _SHAKESPEARE = Path(__file__).with_name("tiny_shakespeare.txt.gz")
 _BETWEEN_ROWS = "\n\n"
+#: A passage of this many characters, or tokens of a larger vocabulary, seldom recurs by chance.
+#: Runs store the digests that follow from these numbers, so they must never change.
+_PASSAGE_CHARACTERS, _PASSAGE_TOKENS = 64, 32
+_MULTIPLIER = 0x9E3779B97F4A7C15
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +29,7 @@ class WindowSplit(Split):
     """A batch is one tensor of tokens, as (windows, length)."""
 
     windows: Tensor
+    digests: Tensor
     input_kind = "tokens"
 
     def __len__(self) -> int:
@@ -40,8 +45,11 @@ class WindowSplit(Split):
     def fingerprint(self) -> str:
         return files.checksum([self.windows.cpu()])
 
+    def example_digests(self) -> Tensor:
+        return self.digests
+
     def subset(self, indices: Tensor) -> "WindowSplit":
-        return replace(self, windows=self.windows[indices])
+        return replace(self, windows=self.windows[indices], digests=self.digests[indices.cpu()])
 
     def to(self, device: torch.device) -> "WindowSplit":
         return replace(self, windows=self.windows.to(device))
@@ -49,7 +57,7 @@ class WindowSplit(Split):
     def batches(self, indices: Sequence[Tensor], seed: int | None = None) -> Iterator[Batch]:
         if indices:  # They go to the device together, so that no step waits for a transfer.
             on_device = torch.cat(list(indices)).to(self.windows.device)
-            for batch in on_device.split([len(each) for each in indices]):
+            for batch in on_device.split(list(map(len, indices))):
                 yield self.windows.index_select(0, batch)
 
 
@@ -66,9 +74,9 @@ def text(
 ) -> Dataset:
     """Load text for language modelling, cut into disjoint windows of tokens.
 
-    A text file is read as it stands. The rows of a table (CSV, TSV, JSON Lines or Parquet) are
-    joined by blank lines. Tokens after the last whole window are dropped. Tables, the hub and
-    tokenizers need the `text` extra.
+    A text file is read as it stands. The rows of a table (CSV, TSV, JSON Lines, a JSON list or
+    Parquet) are joined by blank lines. Either may be gzipped. Tokens after the last whole window
+    are dropped. Parquet, the hub and tokenizers need the `text` extra.
 
     Args:
         train: The file to train on. Without one, a run can only evaluate.
@@ -76,8 +84,9 @@ def text(
         length: The number of tokens in a window.
         tokenizer: A tokenizer of transformers, by its name or folder. By default, or with `bytes`,
             each byte of UTF-8 is a token. A run with `model=hf` passes that model's.
-        name: A dataset on the Hugging Face hub. `train` and `test` then name its splits, which by
-            default are those so called.
+        name: A dataset on the Hugging Face hub, or its folder. `train` and `test` then name its
+            splits, which by default are those so called. Without a test split, that for validation
+            is taken.
         subset: The configuration of that dataset, such as `wikitext-2-raw-v1`.
         text_column: The heading of the text in a table.
         lines_as_rows: Whether to join a text file's lines by blank lines, as is done for the
@@ -94,20 +103,23 @@ def text(
     """
     check_at_least("data.length", length, 2)
     if name is not None:
-        found = tables.hub_tables(name, subset, {"train": train, "test": test})
+        found, notes = hub_tables(name, subset, train, test, {text_column: "text_column"})
         texts = {role: (table.place, _joined(table, text_column)) for role, table in found.items()}
-    elif train is None and test is None:
-        raise UsageError("data=text needs files in data.train and data.test, or a data.name.")
-    else:
-        given = {role: file for role, file in (("train", train), ("test", test)) if file}
+    elif train or test:
+        paths, notes = tables.existing_files(train=train, test=test), []
         texts = {
-            role: (file, _read(tables.existing_file(file, role), text_column, lines_as_rows))
-            for role, file in given.items()
+            role: (str(path), _read(path, text_column, lines_as_rows))
+            for role, path in paths.items()
         }
+    else:
+        raise UsageError("data=text needs files in data.train and data.test, or a data.name.")
+    if "test" not in texts:
+        notes.append("There is no data.test, so the last tenth of the text is held out for it.")
     encoder = load_tokenizer(tokenizer)
     streams = {role: (place, encoder.stream(content)) for role, (place, content) in texts.items()}
     title = name or Path(train or test or "").name
-    return _dataset(title, encoder.size, streams, length, test_windows)
+    data = _dataset(title, encoder.size, streams, length, test_windows)
+    return replace(data, note="\n".join(notes) or None)
 
 
 def tiny_shakespeare(length: int = 64, tokenizer: str | None = None) -> Dataset:
@@ -128,7 +140,7 @@ def tiny_shakespeare(length: int = 64, tokenizer: str | None = None) -> Dataset:
         'First Citizen'
     """
     check_at_least("data.length", length, 2)
-    plays, alphabet = gzip.decompress(_SHAKESPEARE.read_bytes()).decode(), None
+    plays, alphabet = tables.read_text(_SHAKESPEARE), None
     if tokenizer is None:
         codes, tokens = load_tokenizer("bytes").stream(plays).unique(return_inverse=True)
         alphabet, size = [chr(code) for code in codes.tolist()], len(codes)
@@ -136,7 +148,7 @@ def tiny_shakespeare(length: int = 64, tokenizer: str | None = None) -> Dataset:
         encoder = load_tokenizer(tokenizer)
         tokens, size = encoder.stream(plays), encoder.size
     data = _dataset("tiny_shakespeare", size, {"train": ("The text", tokens)}, length, None)
-    return replace(data, class_names=alphabet, note=None)
+    return replace(data, class_names=alphabet)
 
 
 def _dataset(
@@ -147,37 +159,53 @@ def _dataset(
     test_windows: int | None,
 ) -> Dataset:
     """Cut the text into windows. For each role, `streams` has a name for messages and tokens."""
-    note = None
     if "test" not in streams:
+        # As a text grows at its end, this boundary moves on, away from all that was trained on.
         place, tokens = streams["train"]
         end = int(0.9 * len(tokens))
         streams = {
             "train": (place, tokens[:end]),
             "test": (f"The last tenth of {place}, which is held out for testing,", tokens[end:]),
         }
-        note = "There is no data.test, so the last tenth of the text is held out for it."
-    splits = {role: _windows(place, tokens, length) for role, (place, tokens) in streams.items()}
+    passage = _PASSAGE_CHARACTERS if vocabulary <= 256 else _PASSAGE_TOKENS
+    splits = {role: _windows(*stream, length, passage) for role, stream in streams.items()}
     test = splits["test"]
     if test_windows is not None:
         if not 1 <= test_windows <= len(test):
             raise UsageError(f"data.test_windows must be from 1 to the text's {len(test):,}.")
         test = test.subset(torch.arange(test_windows))
-    return Dataset(name, vocabulary, splits.get("train"), test, note=note, task="causal_lm")
+    return Dataset(name, vocabulary, splits.get("train"), test, task="causal_lm")
 
 
-def _windows(place: str, tokens: Tensor, length: int) -> WindowSplit:
+def _windows(place: str, tokens: Tensor, length: int, passage: int) -> WindowSplit:
     if len(tokens) < length:
         raise UsageError(
             f"{place} is too short: it has {len(tokens):,} tokens, and one window has {length:,}. "
             "Give more text, or lower data.length."
         )
-    return WindowSplit(tokens[: len(tokens) // length * length].view(-1, length))
+    end = len(tokens) // length * length
+    least = _passage_hashes(tokens, passage)[:end].view(-1, length).amin(1, keepdim=True)
+    return WindowSplit(tokens[:end].view(-1, length), row_digests(least))
+
+
+def _passage_hashes(tokens: Tensor, passage: int) -> Tensor:
+    """Hash the `passage` tokens that start at each place of a text. `passage` is a power of two.
+
+    A window's digest follows from the least of its hashes, as in MinHash. A hash of the
+    whole window would recognise it only if the text were cut in just the same places again. The
+    least one is often shared by windows that merely overlap, whatever their lengths.
+    """
+    hashes = np.pad(tokens.numpy() + 1, (0, passage - 1)).view(np.uint64)
+    for doubling in range(passage.bit_length() - 1):
+        half = 2**doubling
+        hashes = (hashes[:-half] * np.uint64(pow(_MULTIPLIER, half, 2**64))) + hashes[half:]
+    return torch.from_numpy((hashes * np.uint64(_MULTIPLIER)).view(np.int64))
 
 
 def _read(path: Path, column: str, lines_as_rows: bool) -> str:
-    if path.suffix.lower() in tables.SUFFIXES:
-        return _joined(tables.read_table(path), column)
-    content = files.read_text(path)
+    if tables.is_table(path):
+        return _joined(tables.read_table(path, {column: "text_column"}), column)
+    content = tables.read_text(path)
     if not lines_as_rows:
         return content
     # The hub's copy of WikiText has these rows, from which published perplexities are worked out.
@@ -186,5 +214,4 @@ def _read(path: Path, column: str, lines_as_rows: bool) -> str:
 
 
 def _joined(table: tables.Table, column: str) -> str:
-    rows = table.column(column, "text_column")
-    return _BETWEEN_ROWS.join("" if row is None else str(row) for row in rows)
+    return _BETWEEN_ROWS.join(table.texts(column))

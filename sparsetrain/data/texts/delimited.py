@@ -1,0 +1,172 @@
+"""CSV and TSV files, cut into cells by Python's strict reader, with each row's line."""
+
+import csv
+import io
+import re
+from collections.abc import Collection, Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from sparsetrain.errors import UsageError
+
+_DELIMITERS = ",;\t|"
+_QUOTED = re.compile(r'"[^"]*(""[^"]*)*"')
+_NUMBER = re.compile(r"[-+]?\d+(\.\d*)?")
+#: The headings are looked for in this many lines, since a title may stand above them.
+_FIRST_LINES = 20
+_HOW_TO_QUOTE = "Put the whole text in quotation marks, and double those inside it"
+
+
+class Record(NamedTuple):
+    line: int
+    """The line that it starts on, from 1. A quoted cell may go on over more."""
+    cells: list[str]
+
+
+def read_records(text: str, place: str, wanted: Collection[str], is_tsv: bool) -> list[Record]:
+    """Read the headings, and then the rows, each with a cell for each heading.
+
+    If no line has all the `wanted` headings, only the likeliest one is returned.
+    """
+    lines = text.split("\n")
+    delimiter, headings = _find_headings(lines, wanted, is_tsv)
+    if _count_found(wanted, headings.cells) < len(wanted):
+        return [headings]
+    _check_is_title(lines[: headings.line - 1], delimiter, headings, place)
+    if delimiter == "\t" and _has_marks_as_text(lines[headings.line - 1 :]):
+        numbered = islice(enumerate(lines, 1), headings.line, None)
+        rows = [Record(number, line.split("\t")) for number, line in numbered]
+    else:
+        rows = list(_quoted_records(lines, headings.line, delimiter, place))
+        _check_no_row_is_swallowed(rows, lines, delimiter, place)
+    rows = [row for row in rows if len(row.cells) > 1 or lines[row.line - 1].strip()]
+    return [headings, *_of_equal_width(rows, headings, delimiter, place)]
+
+
+def _find_headings(lines: list[str], wanted: Collection[str], is_tsv: bool) -> tuple[str, Record]:
+    """Find the first line, and the delimiter, that give the most of the wanted headings."""
+    filled = ((n, line) for n, line in enumerate(lines, 1) if line.strip(_DELIMITERS + " "))
+    candidates = [
+        (delimiter, Record(number, [cell.strip() for cell in _cells_of(line, delimiter)]))
+        for number, line in islice(filled, _FIRST_LINES)
+        if not line.startswith("sep=")  # Excel's hint, which the headings make needless.
+        # With a single column any delimiter fits, and the first is taken.
+        for delimiter in ("\t" if is_tsv else "") + _DELIMITERS
+    ]
+
+    def merit(candidate: tuple[str, Record]) -> tuple[int, int, int]:
+        line, cells = candidate[1]
+        return _count_found(wanted, cells), -line, len(cells)
+
+    return max(candidates, key=merit, default=(",", Record(1, [])))
+
+
+def _cells_of(line: str, delimiter: str) -> list[str]:
+    start = line[: csv.field_size_limit()].replace("\0", "")
+    return next(csv.reader([start], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def _count_found(wanted: Collection[str], cells: Sequence[str]) -> int:
+    return len({name.casefold() for name in wanted} & {cell.casefold() for cell in cells})
+
+
+def _check_is_title(above: list[str], delimiter: str, headings: Record, place: str) -> None:
+    """Lines above the headings are passed over only if they have too few cells to be rows."""
+    for number, line in enumerate(above, 1):
+        filled = sum(bool(cell.strip()) for cell in _cells_of(line, delimiter))
+        if filled >= min(len(headings.cells), 2) and not line.startswith("sep="):
+            raise UsageError(
+                f"{place} has its headings in line {headings.line}, under other text in line "
+                f"{number}. If that is a title, delete it."
+            )
+
+
+def _has_marks_as_text(lines: list[str]) -> bool:
+    """Spreadsheets quote cells in a TSV file, but in GLUE's files a quotation mark is just text.
+
+    Such a file has a whole row in each line, and a cell that no spreadsheet would have written.
+    """
+    if len({line.count("\t") for line in lines if line}) > 1:
+        return False
+    cells = (cell for line in lines if '"' in line for cell in line.split("\t"))
+    return any(cell.startswith('"') and not _QUOTED.fullmatch(cell) for cell in cells)
+
+
+def _quoted_records(lines: list[str], skip: int, delimiter: str, place: str) -> Iterator[Record]:
+    body = "\n".join(lines[skip:])
+    reader, start = csv.reader(io.StringIO(body), delimiter=delimiter, strict=True), skip + 1
+    usual_limit = csv.field_size_limit(2**31 - 1)  # A cell may hold a whole book.
+    try:
+        for cells in reader:
+            yield Record(start, cells)
+            start = skip + reader.line_num + 1
+    except csv.Error as error:
+        raise UsageError(
+            f"{place}, line {start:,}: a cell starts with a quotation mark, and does not end with "
+            f"one ({error}). {_advice_on_marks(delimiter)}"
+        ) from None
+    finally:
+        csv.field_size_limit(usual_limit)
+
+
+def _check_no_row_is_swallowed(
+    rows: list[Record], lines: list[str], delimiter: str, place: str
+) -> None:
+    """Refuse a quoted cell whose lines are really rows.
+
+    If one text starts with a quotation mark and a later one ends with one, the file is valid CSV
+    with the rows between them in one cell. What gives it away is that each of that cell's lines has
+    a label, or the like, where the other rows have theirs.
+    """
+    long_rows = [row for row in rows if any("\n" in cell for cell in row.cells)]
+    if not long_rows:
+        return
+    values = {(n, cell.strip()) for row in rows for n, cell in enumerate(row.cells) if cell.strip()}
+
+    def count_rows_in(row: Record) -> int:
+        end = row.line + sum(cell.count("\n") for cell in row.cells)
+        own = [line.split(delimiter) for line in lines[row.line - 1 : end] if line.strip()]
+        counts = [
+            sum(
+                (column, cells[column].strip()) in values
+                or all(_NUMBER.fullmatch(one.strip()) for one in (cell, cells[column]))
+                for cells in own
+                if len(cells) > max(column, 1)
+            )
+            for column, cell in enumerate(row.cells)
+            if "\n" not in cell
+        ]
+        return max((count for count in counts if count > max(len(own) * 2 / 3, 1)), default=0)
+
+    suspects = [(row, count) for row in long_rows if (count := count_rows_in(row))]
+    for row, count in suspects:
+        # Among many real texts of several lines, a short one may look like two rows by chance.
+        if count > 2 or 2 * len(suspects) >= len(long_rows):
+            raise UsageError(
+                f"{place}, line {row.line:,}: a quotation mark opens a cell that takes in what "
+                f"look like {count:,} rows. {_advice_on_marks(delimiter)} If it is one text, save "
+                "the table as JSON Lines."
+            )
+
+
+def _advice_on_marks(delimiter: str) -> str:
+    other_way = ", or give every line the same number of tabs" if delimiter == "\t" else ""
+    return f"{_HOW_TO_QUOTE}{other_way}."
+
+
+def _of_equal_width(
+    rows: list[Record], headings: Record, delimiter: str, place: str
+) -> Iterator[Record]:
+    """Fill short rows up. A long one is refused, unless every row ends with spare delimiters."""
+    width = len(headings.cells)
+    filled = [row for row in rows if any(row.cells)]
+    spare = min((len(row.cells) for row in filled), default=width)
+    for line, cells in rows:
+        if any(cells[width:]) or (len(cells) > max(width, spare) and any(cells)):
+            raise UsageError(
+                f"{place}, line {line:,} has {len(cells)} cells under {width} headings. Put a text "
+                f"that holds {delimiter!r} in quotes."
+            )
+        if width > 1 and [cell.strip("\ufeff ") for cell in cells[:width]] == headings.cells:
+            raise UsageError(f"{place}, line {line:,} repeats the headings. Delete it.")
+        yield Record(line, cells[:width] + [""] * (width - len(cells)))

@@ -1,0 +1,170 @@
+"""What the labels of a table mean: classes, or values to regress on."""
+
+import math
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from sparsetrain.data.texts.tables import Table, kind_of
+from sparsetrain.errors import UsageError
+
+#: How SNLI, pandas, R, Excel and databases write that a value is missing.
+_MISSING = ("-", "?", "nan", "<na>", "na", "n/a", "#n/a", "null", r"\n")
+_TOTAL = re.compile(r"((grand|sub)[- ]?)?(totals?|sum|summe|gesamt|average|mean|count):?", re.I)
+_WHOLE = re.compile(r"(0|-?[1-9][0-9]*)\.0*")
+_LARGEST_VALUE = torch.finfo(torch.float32).max
+#: Under this many rows, how often a label occurs says nothing about it.
+_FEW_ROWS = 20
+
+
+@dataclass(frozen=True)
+class Labels:
+    """A table's column of labels."""
+
+    table: Table
+    spelt: list[str]
+    """Each label as it is written, or an empty string where there is none."""
+    declared: list[str] | None
+    """The names that the table gives to the labels 0, 1 and so on, if any."""
+
+    @classmethod
+    def of(cls, table: Table, column: str) -> "Labels":
+        cells = table.columns[column]
+        for row, cell in enumerate(cells):
+            if not isinstance(cell, str | int | float | Decimal | None):
+                raise UsageError(
+                    f"{table.where(row)} has {kind_of(cell)} under {column!r}. A label is one word "
+                    "or one number."
+                )
+        return cls(table, list(map(spelling_of, cells)), table.declared_classes.get(column))
+
+    @property
+    def are_hidden(self) -> bool:
+        """Whether these are placeholders, as in the test splits of GLUE."""
+        return set(self.spelt) <= {"-1", ""}
+
+    def classes(self) -> list[str]:
+        """List the classes: numbers in numerical order, and words in alphabetical order."""
+        if self.declared is not None:
+            return self.declared
+        spellings: dict[str, str] = {}
+        for label in set(self.spelt):  # An accent may be a character of its own, or part of one.
+            composed = unicodedata.normalize("NFC", label)
+            spellings[composed] = composed if composed in spellings else label
+        return sorted(spellings.values(), key=lambda n: (_number(n) or 0, n.casefold(), n))
+
+    def numbered(self, classes: Sequence[str], are_declared: bool) -> Tensor:
+        """Give each label the number of the class with its name."""
+        names = {label: label for label in dict.fromkeys(self.spelt)}
+        if self.declared is not None:
+            if self.declared == list(classes):
+                classes = [str(number) for number in range(len(classes))]
+            # Against another table's bare numbers, the numbers count and not their names.
+            elif are_declared or not all(name.isdecimal() for name in classes):
+                names |= {str(number): name for number, name in enumerate(self.declared)}
+        exact = {unicodedata.normalize("NFC", name): n for n, name in enumerate(classes)}
+        in_any_case = {name.casefold(): number for name, number in exact.items()}
+        numbers = {}
+        for label in dict.fromkeys(self.spelt):
+            name = unicodedata.normalize("NFC", names[label])
+            numbers[label] = exact.get(name, in_any_case.get(name.casefold()))
+            if numbers[label] is None:
+                listed = ", ".join(classes[:8]) + (", …" if len(classes) > 8 else "")
+                raise UsageError(
+                    f"{self._first(label)} has the label {name!r}, which is none of the training "
+                    f"classes ({listed}). To leave such rows out, set data.unlabelled={label}."
+                )
+        return torch.tensor([numbers[label] for label in self.spelt])
+
+    def values(self) -> Tensor:
+        values = [_number(label) for label in self.spelt]
+        for row, (label, value) in enumerate(zip(self.spelt, values, strict=True)):
+            if value is None or "_" in label or abs(value) > _LARGEST_VALUE:
+                raise UsageError(
+                    f"{self.table.where(row)} has the label {label!r}, which is no number to "
+                    "regress on. Write numbers as in 1234.5, with no unit."
+                )
+        return torch.tensor(values)
+
+    def check(self, texts: Sequence[str], are_classes: bool) -> None:
+        """Refuse labels that are likelier to be a mistake than to be meant."""
+        if self.declared is not None:
+            return
+        counts = Counter(self.spelt)
+        doubts = self._totals(texts, counts, are_classes)
+        for label, doubt in chain(doubts, _doubtful_classes(counts) if are_classes else ()):
+            raise UsageError(
+                f"{self._first(label)} has the label {label!r}, {doubt} If the labels are right as "
+                "they are, set data.check_labels=false."
+            )
+
+    def _totals(
+        self, texts: Sequence[str], counts: Counter[str], are_classes: bool
+    ) -> Iterator[tuple[str, str]]:
+        doubt = "and looks like a row of totals. Delete it."
+        for row in range(len(texts)) if are_classes else [len(texts) - 1]:
+            label = self.spelt[row]
+            if counts[label] == 1 and (_TOTAL.fullmatch(texts[row]) or _TOTAL.fullmatch(label)):
+                yield label, doubt
+        *above, last = [_number(label) or 0 for label in self.spelt]
+        if len(above) >= _FEW_ROWS and last > max(above) and math.isclose(last, sum(above)):
+            yield self.spelt[-1], doubt
+
+    def _first(self, label: str) -> str:
+        return self.table.where(self.spelt.index(label))
+
+
+def spelling_of(cell: object) -> str:
+    """Spell a label as it is written, but for 1.0, which is how some tools save the class 1."""
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+        return ""
+    whole = _WHOLE.fullmatch(label := str(cell).strip())
+    return whole[1] if whole else label
+
+
+def _doubtful_classes(counts: Counter[str]) -> Iterator[tuple[str, str]]:
+    """Yield each label that is unlikely to be a class, with the reason and a remedy."""
+    numbers = {label: value for label in counts if (value := _number(label)) is not None}
+    negative = [label for label, value in numbers.items() if value < 0]
+    words = [label for label in counts if label not in numbers]
+    has_many_rows = counts.total() >= _FEW_ROWS
+    first_spellings: dict[str, str] = {}
+    for label in counts:
+        leave_out = f"To leave such rows out, set data.unlabelled={label}."
+        parts = re.split(r"\s*[,;|]\s*", label)
+        if numbers.get(label, 0) % 1:
+            yield label, "which is no class. For values, use task=regression."
+        # The classes −1 and 1 are usual, and so is a scale from −2 to 2.
+        is_placeholder = negative == [label] and sorted(numbers.values()) != [-1, 1]
+        if is_placeholder or label.casefold() in _MISSING:
+            yield label, f"which usually marks a row that has none. {leave_out}"
+        if label[0] + label[-1] in ("[]", "{}") or (len(parts) > 1 and set(parts) <= counts.keys()):
+            yield label, "which looks like a list. Give each row one label."
+        if re.fullmatch(r"[-+]?\d+,\d+", label):
+            yield label, "which is no class. For values, write 4.5 and use task=regression."
+        if has_many_rows and words == [label] and counts[label] == 1 and len(numbers) > 1:
+            yield label, f"and all other rows have numbers. {leave_out}"
+        composed = unicodedata.normalize("NFC", label)
+        if (other := first_spellings.setdefault(composed.casefold(), composed)) != composed:
+            yield label, f"and an earlier row has {other!r}. Keep one of the two spellings."
+    if has_many_rows and len(counts) > max(counts.total() / 2, _FEW_ROWS):
+        remedy = "Check data.label_column." if words else "For values, use task=regression."
+        yield (
+            next(iter(counts)),
+            f"and its {counts.total():,} rows have {len(counts):,} different ones, which are too "
+            f"many for classes. {remedy}",
+        )
+
+
+def _number(text: str) -> float | None:
+    try:
+        return value if math.isfinite(value := float(text)) else None
+    except ValueError:
+        return None
