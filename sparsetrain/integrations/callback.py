@@ -51,6 +51,8 @@ class BaseCallback:
         self._model: nn.Module | None = None
         self._measured: dict[str, float] = {}
         self._measured_at: object = None
+        #: The sparsity when `_has_outdated_scores` was last called.
+        self._trained_to = 0.0
 
     def _start(
         self, model: nn.Module, optimizers: Sequence[Optimizer], framework: Framework, **found: Any
@@ -74,6 +76,7 @@ class BaseCallback:
         if earlier is not None:
             earlier.remove()
         self.freezer, self._model = freezer, unwrap(model)
+        self._trained_to = self._sparsities().get("sparsity", 0.0)
 
     def _prune(
         self,
@@ -92,6 +95,18 @@ class BaseCallback:
             self.sparsifier = Sparsifier(
                 start_engine(model, optimizers, self._method, options, framework)
             )
+
+    def _has_outdated_scores(self) -> bool:
+        """Say whether the schedule has changed the sparsity since the previous call.
+
+        The framework must then forget its best validation score. A denser model usually scores
+        better, so it would stay the best checkpoint, and early stopping would cut pruning short.
+        """
+        if self.sparsifier is None:
+            return False
+        before, self._trained_to = self._trained_to, self._sparsities()["sparsity"]
+        # A method that learns its sparsity changes it at every step, and has no target to miss.
+        return self._trained_to != before and not engine_of(self.sparsifier).mask_set.derived
 
     def _sparsities(self) -> dict[str, float]:
         """Return the values to log, recounted only if the masks changed. All ranks must call it."""

@@ -3,12 +3,15 @@
 import math
 from typing import Any
 
+import torch
+
 from sparsetrain.errors import UsageError, advice_for_extra
 from sparsetrain.integrations.callback import BaseCallback
 from sparsetrain.sparsity.engine.options import Framework
 
 try:
     from lightning.pytorch import Callback, LightningModule, Trainer
+    from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 except ModuleNotFoundError as error:
     advice = advice_for_extra("lightning", "lightning", "This callback", error)
     raise ModuleNotFoundError(advice, name=error.name) from None
@@ -23,6 +26,9 @@ class SparsityCallback(BaseCallback, Callback):
     the callback's `sparsifier` and `freezer` are set then. It logs `sparsity` and
     `masked_sparsity`. The Trainer's ordinary checkpoints have a stock model's keys and hold the
     masks in the optimizer's state, so a run resumes from them.
+
+    A `ModelCheckpoint` with a `monitor` chooses its best among the checkpoints at the latest
+    sparsity, and `EarlyStopping` starts to count afresh whenever the sparsity changes.
 
     Args:
         method: The method to prune by, if any.
@@ -75,3 +81,18 @@ class SparsityCallback(BaseCallback, Callback):
     ) -> None:
         if sparsities := self._sparsities():
             pl_module.log_dict(sparsities, on_step=True, on_epoch=False, batch_size=1)
+        if self._has_outdated_scores():
+            for callback in vars(trainer)["callbacks"]:
+                _forget_best_score(callback)
+
+
+def _forget_best_score(callback: Callback) -> None:
+    if not isinstance(callback, EarlyStopping | ModelCheckpoint) or callback.monitor is None:
+        return
+    worst = torch.tensor(math.inf if callback.mode == "min" else -math.inf)
+    if isinstance(callback, EarlyStopping):
+        callback.best_score, callback.wait_count = worst, 0
+    else:
+        # The earlier checkpoints stay listed, so that Lightning replaces them as it finds better.
+        callback.best_k_models = dict.fromkeys(callback.best_k_models, worst)
+        callback.best_model_path, callback.best_model_score = "", None

@@ -48,9 +48,6 @@ class SparsityCallback(BaseCallback, TrainerCallback):
         ```
     """
 
-    #: The sparsity after the latest step. It is kept only while the Trainer looks for a best model.
-    _trained_to = 0.0
-
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         trainer, loader = _calling_trainer(), kwargs["train_dataloader"]
         try:
@@ -64,22 +61,12 @@ class SparsityCallback(BaseCallback, TrainerCallback):
             total_steps=state.max_steps,
             steps_per_epoch=steps_per_epoch,
         )
-        if args.metric_for_best_model is not None:
-            self._trained_to = self._sparsities().get("sparsity", 0.0)
         # Loggers are callbacks too, and see only what those before them have added to the logs.
         handler = trainer.callback_handler
         handler.callbacks = sorted(handler.callbacks, key=lambda callback: callback is not self)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        """Let only checkpoints of the latest sparsity compete for being the best.
-
-        A denser one usually scores better, and loading it at the end would undo the pruning.
-        """
-        if self.sparsifier is None or args.metric_for_best_model is None:
-            return
-        before, self._trained_to = self._trained_to, self._sparsities()["sparsity"]
-        # A method that learns its sparsity changes it at every step, and has no target to miss.
-        if self._trained_to != before and not engine_of(self.sparsifier).mask_set.derived:
+        if args.metric_for_best_model is not None and self._has_outdated_scores():
             state.best_metric = state.best_global_step = state.best_model_checkpoint = None
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -91,7 +78,8 @@ class SparsityCallback(BaseCallback, TrainerCallback):
         if self.sparsifier is None:
             return
         engine_of(self.sparsifier).mask_set.adopts_loaded_zeros = False
-        if (sparsity := self._sparsities()["sparsity"]) < self._trained_to - 1e-3:
+        sparsity = self._sparsities()["sparsity"]
+        if args.load_best_model_at_end and sparsity < self._trained_to - 1e-3:
             warnings.warn(
                 f"The best checkpoint, which is now loaded, is {sparsity:.1%} sparse. Training "
                 f"reached {self._trained_to:.1%}.",

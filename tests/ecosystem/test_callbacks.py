@@ -2,13 +2,14 @@
 
 import importlib
 import sys
+from pathlib import Path
 
 import lightning
 import peft
 import pytest
 import torch
 import transformers
-from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, WeightAveraging
 from lightning.pytorch.loggers import CSVLogger
 
 import sparsetrain as st
@@ -192,7 +193,7 @@ LOADER = torch.utils.data.DataLoader(ROWS[:16], batch_size=2)
 def fit(module, callbacks, checkpoint=None, **more):
     arguments = {"max_epochs": 3, "accumulate_grad_batches": 2, "gradient_clip_val": 1}
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
-    trainer = lightning.Trainer(accelerator="cpu", callbacks=callbacks, **arguments, **quiet | more)
+    trainer = lightning.Trainer(accelerator="cpu", callbacks=callbacks, **arguments | quiet | more)
     trainer.fit(module, LOADER, ckpt_path=checkpoint)
     return trainer
 
@@ -230,6 +231,29 @@ def test_lightning_logs_freezes_and_tests_an_earlier_checkpoint_as_it_was():
     assert_same_tensors(
         plain(module), Language.load_from_checkpoint("saved/epoch=0.ckpt").state_dict()
     )
+
+
+class GettingWorse(Language):
+    def on_train_epoch_end(self):
+        self.log("error", float(self.current_epoch))
+
+
+@pytest.mark.parametrize("kept", [1, 2])
+def test_lightnings_best_checkpoint_and_early_stop_wait_for_the_target_sparsity(kept):
+    """An epoch has 4 steps, so epoch 2 is the first to end at the target."""
+    best = ModelCheckpoint("saved", "{epoch}", monitor="error", save_top_k=kept)
+    callback = for_lightning.SparsityCallback(st.methods.gmp(0.8, end=10, interval=1))
+    stopping = EarlyStopping("error", patience=1)
+    trainer = fit(GettingWorse(), [stopping, callback, best], max_epochs=6)
+    assert trainer.global_step == 16
+    assert Path(best.best_model_path).name == "epoch=2.ckpt"
+    assert sorted(path.stem for path in Path("saved").iterdir()) == ["epoch=2", "epoch=3"][:kept]
+
+
+def test_lightnings_best_checkpoint_may_be_the_first_under_a_constant_sparsity():
+    best = ModelCheckpoint("saved", "{epoch}", monitor="error")
+    fit(GettingWorse(), [for_lightning.SparsityCallback(METHODS["rigl"]), best])
+    assert Path(best.best_model_path).name == "epoch=0.ckpt"
 
 
 def test_lightnings_own_wrapper_is_followed():

@@ -1,6 +1,4 @@
-"""The layer table, on other people's models."""
-
-import warnings
+"""The known kinds of weight, on other people's models."""
 
 import peft
 import pytest
@@ -19,9 +17,7 @@ from tests.support.small_models import batch, mlp, sgd
 
 def test_gpt2_is_masked_in_its_blocks_and_not_in_its_tied_head():
     model = language_model("gpt2")
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        sparsifier = st.sparsify(model, None, st.methods.magnitude(0.75, "uniform"))
+    sparsifier = st.sparsify(model, None, st.methods.magnitude(0.75, "uniform"))
     assert len(sparsifier.masks) == 8
     assert model.lm_head.weight.all()
     report = sparsifier.report({"input_ids": tokens(), "attention_mask": torch.ones(4, 12)})
@@ -122,10 +118,8 @@ def test_packed_attention_stays_dense_with_a_warning_unless_it_is_named():
 
     with pytest.warns(UserWarning, match="self_attn.in_proj_weight"):
         st.sparsify(layer(), None, st.methods.magnitude(0.5))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        st.sparsify(layer(), None, st.methods.magnitude(0.5), exclude="*in_proj_weight")
-        st.sparsify(layer(), None, st.methods.magnitude(0.5), include="*")
+    st.sparsify(layer(), None, st.methods.magnitude(0.5), exclude="*in_proj_weight")
+    st.sparsify(layer(), None, st.methods.magnitude(0.5), include="*")
 
 
 def test_weights_that_a_parent_uses_cost_what_pytorch_counts():

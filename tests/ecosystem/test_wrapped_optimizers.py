@@ -146,6 +146,16 @@ def test_a_rebuilt_optimizer_cannot_leave_the_schedule_standing(method, total_st
     assert sparsifier.step == 5
 
 
+@pytest.mark.filterwarnings("ignore:.*do not count")
+def test_a_rebuilt_optimizer_is_noticed_where_only_unmasked_parameters_learn():
+    biases = [(model := mlp())[0].bias, model[2].bias]
+    first, second = torch.optim.SGD(biases, 0.1), torch.optim.SGD(biases, 0.1)
+    st.sparsify(model, first, st.methods.gmp(0.75, interval=2), total_steps=12)
+    train(model, first, 2)
+    with pytest.raises(st.UsageError, match="stands still"):
+        train(model, second, 2)
+
+
 @pytest.mark.parametrize("total_steps", [12, None])
 def test_another_optimizer_may_train_on_once_the_schedule_has_ended(total_steps):
     first = sgd(model := mlp())

@@ -196,10 +196,7 @@ class MaskEngine(StepListener):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         with self.in_use():
             packed_state.check_format(state)
-            masks = {
-                **({} if "method" in state else self.mask_set.unpruned_followers()),
-                **state["masks"],
-            }
+            masks = migrations.sparsifier_masks(state, self.mask_set.unpruned_followers)
             state = migrations.sparsifier_state(state)
             packed_state.check_method(state, self._method)
             masks = self.mask_set.checked_and_complete(masks)
@@ -231,8 +228,11 @@ class MaskEngine(StepListener):
             self._must_check_model = True  # It may have been given a new layer's parameters.
             return True
         drives_schedule = self._method.updates_masks and not self._followed.optimizers
-        # A schedule should run even if only unmasked parameters, such as adapters, learn.
-        candidates = self._root.parameters() if drives_schedule else self._masked().values()
+        candidates = set(self._masked().values())
+        if self._method.updates_masks:
+            # A schedule must run even if only unmasked parameters, such as adapters, learn.
+            timed = {p for other in self._followed.clock for p in groups_by_parameter(other)}
+            candidates |= {p for p in self._root.parameters() if drives_schedule or p in timed}
         held = groups_by_parameter(optimizer)
         ours = [parameter for parameter in candidates if parameter in held]
         if not any(parameter.requires_grad for parameter in ours):
@@ -275,7 +275,7 @@ class MaskEngine(StepListener):
             self._must_check_model = False
         if self._followed.is_overtaking(step.optimizer) and self._may_still_update():
             refuse_in_new_runs(
-                f"{type(step.optimizer).__name__} trains masked weights, but the mask schedule "
+                f"{type(step.optimizer).__name__} trains this model, but the mask schedule "
                 "counts the steps of another optimizer, and so stands still. If this one replaces "
                 "the other, call sparsifier.attach(optimizer). If both train, attach both."
             )

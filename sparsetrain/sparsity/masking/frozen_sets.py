@@ -60,25 +60,19 @@ class _Anchor:
         return tuple, ()
 
 
-def buffer_name(key: str) -> str:
-    return f"{key}_frozen"
-
-
-def add_frozen_set(module: nn.Module, key: str, parameter: Tensor, is_saved: bool = True) -> None:
-    name = buffer_name(key)
+def _add_frozen_set(
+    module: nn.Module, name: str, parameter: Tensor, is_saved: bool, holder: object
+) -> None:
+    """Add the buffer `name`, and make the module refer to `holder` until that is dropped."""
     if name not in names_in(module):
         save_hook = _LeaveOutIfPlain(name, always=not is_saved)
         module.register_buffer(name, torch.zeros_like(parameter, dtype=torch.bool))
         module.register_load_state_dict_pre_hook(_KeepIfAbsent(name, save_hook))
         module.register_state_dict_post_hook(save_hook)
-
-
-def keep_alive(module: nn.Module, name: str, holder: object) -> None:
-    """Make the module refer to `holder` until its frozen set `name` is dropped."""
     vars(module)[f"_anchor_{name}"] = _Anchor(holder)
 
 
-def drop_frozen_set(module: nn.Module, name: str) -> None:
+def _drop_frozen_set(module: nn.Module, name: str) -> None:
     for key, hook in load_hooks(module).items():
         if isinstance(hook, _KeepIfAbsent) and hook.buffer == name:
             remove_load_hook(module, key)
@@ -90,7 +84,7 @@ def drop_frozen_set(module: nn.Module, name: str) -> None:
 def strip_frozen_sets(model: nn.Module) -> None:
     for module in model.modules():
         for name in names_in(module):
-            drop_frozen_set(module, name)
+            _drop_frozen_set(module, name)
 
 
 def leave_out(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
@@ -121,11 +115,10 @@ class FrozenTensor:
         self._name, self._owner = name, owner
         self.released = False
         self._module, key = owner or (nn.Module(), "tensor")
-        self._buffer = buffer_name(key)
-        add_frozen_set(self._module, key, parameter, is_saved)
+        self._buffer = f"{key}_frozen"
         # The user may drop the handle, and sharding or loading may replace the parameter and its
         # hook. Only the module is sure to stay, so it keeps this object and its freezer alive.
-        keep_alive(self._module, self._buffer, self)
+        _add_frozen_set(self._module, self._buffer, parameter, is_saved, holder=self)
         self._take(parameter)
 
     @property
@@ -167,7 +160,7 @@ class FrozenTensor:
         if not self.released:
             self.released = True
             self._hook.remove()
-            drop_frozen_set(self._module, self._buffer)
+            _drop_frozen_set(self._module, self._buffer)
 
     def _take(self, parameter: Tensor) -> None:
         self.parameter = parameter
