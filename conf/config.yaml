@@ -7,8 +7,8 @@ defaults:
   - optional recipe/model: ${model}
   - optional recipe/pair: ${data}-${model}
   - optim: sgd # After the recipes, whose learning rates are SGD's, so that Adam brings its own.
-  - model: lenet_300_100 # After the optimizer, so that a transformer can choose AdamW.
-  - method: dense
+  - method: dense # After the optimizer, so that variational dropout can choose Adam.
+  - model: lenet_300_100 # After both, so that a transformer's choice of AdamW wins.
 
 seed: 0
 out: null # The run folder. By default one under results/runs/, named for the config.
@@ -26,8 +26,9 @@ task:
   penalty: null # The import path of a function of the model, which is added to the mean loss.
 
 masks:
-  include: null # Globs of the tensors to mask. By default, all conv and linear weights.
+  include: null # Globs of the tensors to mask. By default, conv and linear weights but a language head.
   exclude: [] # Globs of tensors to leave dense; also first and last.
+  by_method: false # true: each method chooses, so magnitude prunes a language head and wanda does not.
 
 optim:
   lr: 0.05

@@ -39,6 +39,7 @@ class MaskSelection:
 
     include: str | Sequence[str] | None = None
     exclude: str | Sequence[str] = ()
+    by_method: bool = False
 
 
 @dataclass(frozen=True)

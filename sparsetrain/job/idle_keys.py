@@ -21,7 +21,6 @@ def idle_keys(config: Config, method: Method, typed: Collection[str]) -> dict[st
         "data.subset": ("data.name", is_ours(data["_target_"]) and not data.get("name")),
         "data.reflect": ("data.crop_padding", data.get("crop_padding") == 0),
         "data.url": ("data.download=true", data.get("download") is False),
-        "method.explore": ("optim.weight_decay", has_no_decay),
         "optim.decay_all": ("optim.weight_decay", has_no_decay),
         "schedule.gamma": ("schedule.milestones", schedule.get("milestones") == []),
         "lottery.control_rounds": ("lottery.controls", not lottery.get("controls")),

@@ -24,7 +24,7 @@ CIRCUMSTANCES = (
     *("checkpoint", "wandb", "model.weights", "start.run", "start.stage", "start.zeros"),
     "typed_preprocessing",
     *("data.root", "data.download", "data.url", "data.labels", "data.workers", "data.cache"),
-    "data.hold_out_by",
+    *("data.hold_out_by", "masks.by_method"),
     *("train.accumulate", "train.eval_every", "train.log_every", "train.eval_batch_size"),
     *("train.tf32", "train.channels_last", "train.fused", "train.compile"),
     *("train.deterministic", "train.backend"),
@@ -34,7 +34,7 @@ CIRCUMSTANCES = (
 #: More of them, for single targets. Under a user's target the same names may mean anything.
 _CIRCUMSTANCES_OF = {
     "sparsetrain.data.text": ("train", "test", "tokenizer"),
-    "sparsetrain.data.labelled_text": ("train", "test", "tokenizer"),
+    "sparsetrain.data.labelled_text": ("train", "test", "tokenizer", "unlabelled", "check_labels"),
     "sparsetrain.data.tiny_shakespeare": ("tokenizer",),
     "sparsetrain.methods.fixed": ("masks",),
 }

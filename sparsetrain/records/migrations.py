@@ -24,6 +24,7 @@ _BEFORE_IT_EXISTED: dict[str, Any] = {
     "preprocessing": "data",
     "callbacks": [],
     "data.hold_out_by": "position",
+    "masks.by_method": True,
     "task._target_": None,
     "task.penalty": None,
     "train.flops": None,
@@ -52,6 +53,7 @@ _BEFORE_IT_EXISTED: dict[str, Any] = {
 _BEFORE_IT_EXISTED_IN: dict[str, dict[str, Any]] = {
     "sparsetrain.data.mnist": {"mean": None, "std": None},
     "sparsetrain.data.fashion_mnist": {"mean": None, "std": None},
+    "sparsetrain.data.labelled_text": {"check_labels": False, "unlabelled": None},
     "sparsetrain.methods.static": {"supar": False},
     "sparsetrain.methods.set": {"supar": False},
     "sparsetrain.methods.rigl": {"supar": False},
@@ -114,7 +116,8 @@ def checkpoint(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def sparsifier_state(stored: Mapping[str, Any]) -> dict[str, Any]:
-    return {"method": None, **stored}
+    # RigL's default interval shrank with the run, however much the dense gradients then cost.
+    return {"method": None, "spaces_updates": False, **stored}
 
 
 def sparsifier_masks(
