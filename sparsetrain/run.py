@@ -13,10 +13,12 @@ from typing import TYPE_CHECKING
 
 import yaml
 
-from sparsetrain.cli.arguments import overrides_parser
+from sparsetrain.base import secrets
+from sparsetrain.cli.arguments import add_allow_import, overrides_parser
 from sparsetrain.cli.messages import make_console
 from sparsetrain.cli.statuses import exit_status
 from sparsetrain.config.composing import compose_config, composer
+from sparsetrain.config.consent import ImportPolicy, needing_consent
 from sparsetrain.config.group_files import listed_choices
 from sparsetrain.errors import Interrupted
 from sparsetrain.sweeps.grid import make_grid
@@ -27,13 +29,17 @@ if TYPE_CHECKING:
 PathLike = str | os.PathLike[str]
 
 
-def run(*overrides: str, config_dir: PathLike | Sequence[PathLike] = ()) -> "Run":
+def run(
+    *overrides: str, config_dir: PathLike | Sequence[PathLike] = (), allow_import: bool = False
+) -> "Run":
     """Run or resume an experiment in this process, as the command does, and return the run.
 
     Args:
         overrides: The words of the command line, such as `"+exp=train"` and `"method=rigl"`. One
             may be the path of a run's `config.yaml`, to repeat that run.
         config_dir: One or more folders with config files of your own.
+        allow_import: Whether a `config.yaml` may run code that is not sparsetrain's, and read the
+            environment variables that it names.
 
     Returns:
         The finished run. Its `stages` hold the results, and `model()` gives a stock module.
@@ -56,8 +62,9 @@ def run(*overrides: str, config_dir: PathLike | Sequence[PathLike] = ()) -> "Run
 
     folders = [config_dir] if isinstance(config_dir, str | os.PathLike) else config_dir
     words = [os.fspath(override) for override in overrides]
-    with preserved_generators():
-        job = bind_job(compose_config(words, [os.fspath(folder) for folder in folders]))
+    policy = ImportPolicy.ALLOW if allow_import else ImportPolicy.ASK
+    with preserved_generators(), secrets.scrubbing_errors():
+        job = bind_job(compose_config(words, [os.fspath(folder) for folder in folders], policy))
         try:
             folder = job.run(make_console(), conclude_run)
         except Interrupted as stop:
@@ -77,23 +84,37 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int:
+    if arguments.cfg is not None:
+        return _print_config(arguments)
     console = make_console()
-    if arguments.multirun and arguments.cfg is None:
-        with composer(arguments.config_dir) as configs:
+    policy = ImportPolicy.ALLOW if arguments.allow_import else ImportPolicy.ASK
+    if arguments.multirun:
+        with composer(arguments.config_dir, policy) as configs:
             grid = make_grid(arguments.overrides, configs)
             from sparsetrain.sweeps.whole_sweep import Sweep
 
             sweep = Sweep(grid, configs, multirun=True)
         return sweep.run(console)
-    config = compose_config(arguments.overrides, arguments.config_dir)
+    config = compose_config(arguments.overrides, arguments.config_dir, policy)
     from sparsetrain.analysis.runs_report import conclude_run
     from sparsetrain.job.binding import bind_job
 
-    job = bind_job(config)
-    if arguments.cfg is None:
-        job.run(console, conclude_run)
+    bind_job(config).run(console, conclude_run)
+    return 0
+
+
+def _print_config(arguments: argparse.Namespace) -> int:
+    """Binding checks a config and adds the defaults, but it imports and calls what that names."""
+    config = compose_config(arguments.overrides, arguments.config_dir, ImportPolicy.SHOW_ONLY)
+    if unknown := needing_consent(config):
+        keys = ", ".join(dict.fromkeys(key for key, _ in unknown))
+        print(f"# Not checked, since that would import or read what these name: {keys}")
+        config = {key: value for key, value in config.items() if key not in ("typed", "inputs")}
     else:
-        print(yaml.safe_dump(job.config, sort_keys=False, allow_unicode=True), end="")
+        from sparsetrain.job.binding import bind_job
+
+        config = bind_job(config).config
+    print(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), end="")
     return 0
 
 
@@ -105,6 +126,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("-m", "--multirun", action="store_true", help="run each of KEY=A,B,C")
     parser.add_argument("-c", "--cfg", choices=["job"], help="print the config instead of running")
+    add_allow_import(parser)
     return parser
 
 

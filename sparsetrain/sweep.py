@@ -5,10 +5,16 @@ import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from sparsetrain.cli.arguments import add_report_options, overrides_parser, report_options
+from sparsetrain.cli.arguments import (
+    add_allow_import,
+    add_report_options,
+    overrides_parser,
+    report_options,
+)
 from sparsetrain.cli.messages import make_console
 from sparsetrain.cli.statuses import exit_status
 from sparsetrain.config.composing import composer
+from sparsetrain.config.consent import ImportPolicy
 from sparsetrain.config.group_files import listed_choices
 from sparsetrain.sweeps import job_server
 from sparsetrain.sweeps.grid import make_grid
@@ -28,7 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _sweep(arguments: argparse.Namespace) -> int:
     console = make_console()
-    with composer(arguments.config_dir) as configs, ExitStack() as stack:
+    policy = ImportPolicy.ALLOW if arguments.allow_import else ImportPolicy.ASK
+    with composer(arguments.config_dir, policy) as configs, ExitStack() as stack:
         grid = make_grid(arguments.overrides, configs)
         is_local = configs.launcher(grid.launcher, "joblib").get("plugin") == "joblib"
         if is_local and job_server.CAN_FORK and not arguments.dry_run:
@@ -52,6 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--dry-run", action="store_true", help="check and list the jobs")
     parser.add_argument("-m", "--multirun", action="store_true", help="Hydra's flag; always on")
+    add_allow_import(parser)
     add_report_options(parser)
     return parser
 

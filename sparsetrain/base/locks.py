@@ -13,9 +13,13 @@ _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524)
 
 
 @contextmanager
-def locked(path: Path, timeout: float = -1) -> Iterator[None]:
-    """Raises `filelock.Timeout` if another process keeps the lock for longer than `timeout`."""
-    lock = FileLock(path)
+def locked(path: Path, timeout: float = -1) -> Iterator[bool]:
+    """Yields whether the lock is held, which it is not on a file system without locks.
+
+    Raises `filelock.Timeout` if another process keeps the lock for longer than `timeout`.
+    """
+    # filelock's stand-in for a lock is a marker file, which would outlive a killed process.
+    lock = FileLock(path, fallback_to_soft=False)
     try:
         lock.acquire(timeout=timeout)
     except (OSError, NotImplementedError) as error:
@@ -27,6 +31,6 @@ def locked(path: Path, timeout: float = -1) -> Iterator[None]:
             stacklevel=1,
         )
     try:
-        yield
+        yield lock.is_locked
     finally:
         lock.release()

@@ -3,7 +3,14 @@
 import argparse
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
+
+from sparsetrain.base import secrets
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(secrets.scrubbed(message))  # It may quote the rest of the command.
 
 
 def command_parser(
@@ -11,7 +18,7 @@ def command_parser(
 ) -> argparse.ArgumentParser:
     """Make a parser whose help names the command in the way in which the user called it."""
     is_short = Path(sys.argv[0]).stem == "sparsetrain"
-    return argparse.ArgumentParser(
+    return _Parser(
         prog=f"sparsetrain {name}" if is_short else f"python -m sparsetrain.{name}",
         description=description,
         epilog=epilog,
@@ -32,6 +39,14 @@ def overrides_parser(name: str, description: str, choices: str) -> argparse.Argu
         help="a folder with your own exp/NAME.yaml, sweep/NAME.yaml and so on",
     )
     return parser
+
+
+def add_allow_import(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--allow-import",
+        action="store_true",
+        help="let a run's config.yaml run code that is not ours, and read environment variables",
+    )
 
 
 def add_filters(parser: "argparse.ArgumentParser | argparse._ArgumentGroup", examples: str) -> None:

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 from rich.console import Console
 
+from sparsetrain.base import secrets
 from sparsetrain.errors import UsageError
 
 
@@ -64,14 +65,20 @@ def say(text: str) -> None:
 
 
 def printable(text: str) -> str:
-    """`text` with escapes for the bytes of a file's name that are not UTF-8."""
-    return text.encode(errors="backslashreplace").decode()
+    """`text` without secrets, and with escapes for the bytes of a name that are not UTF-8."""
+    return secrets.scrubbed(text).encode(errors="backslashreplace").decode()
+
+
+class _PrintableFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
 
 
 @contextmanager
 def plain_messages() -> Iterator[None]:
     handler, logger = logging.StreamHandler(), logging.getLogger("sparsetrain")
     logger.setLevel(logging.INFO if is_first_process() else logging.ERROR)
+    handler.setFormatter(_PrintableFormatter())
     logger.addHandler(handler)
     try:
         with warnings.catch_warnings():

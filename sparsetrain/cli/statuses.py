@@ -4,6 +4,7 @@ import sys
 import traceback
 from collections.abc import Callable
 
+from sparsetrain.base.secrets import scrubbing_errors
 from sparsetrain.cli.messages import explain, is_under_torchrun, plain_messages, printable, say
 from sparsetrain.errors import Interrupted
 
@@ -15,7 +16,8 @@ def exit_status(action: Callable[[], int]) -> int:
     has_failed = True
     with plain_messages():
         try:
-            status, has_failed = action(), False
+            with scrubbing_errors():
+                status, has_failed = action(), False
             return status
         except Interrupted as stop:
             has_failed = False  # All ranks have agreed to stop.

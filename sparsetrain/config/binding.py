@@ -8,14 +8,16 @@ from functools import partial, wraps
 from typing import Any, TypeVar
 
 import pydantic
-from hydra.errors import InstantiationException
-from hydra.utils import get_object, instantiate
+from hydra.utils import get_object
 from pydantic_core import SchemaError
 
-from sparsetrain.errors import UsageError, suggest
+from sparsetrain.base import secrets
+from sparsetrain.config.limits import from_text
+from sparsetrain.errors import UsageError, described, suggest
 
 T = TypeVar("T")
 Section = dict[str, Any]
+_HYDRAS_KEYS = ("_target_", "_args_", "_partial_", "_convert_")
 _TYPE_CHECKING = pydantic.ConfigDict(arbitrary_types_allowed=True, strict=True)
 
 
@@ -49,7 +51,7 @@ def bind_target(
     target = load_target(name, section)
     parameters = inspect.signature(target).parameters
     spare = [k for k in section if f"{name}.{k}" in untyped and k not in (*parameters, *own)]
-    if spare and any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+    if spare and any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         target = _dropping_refused(target, spare)
     else:
         for key in spare:
@@ -90,7 +92,7 @@ def bind(
     }
     for key in section:
         if key not in named and key not in own and not open_ended:
-            known = [*named, *(each for each in own if each != "_target_")]
+            known = [*named, *(other for other in own if other != "_target_")]
             raise UsageError(f"There is no key '{name}.{key}' here. {suggest(str(key), known)}")
     arguments = {key: built(f"{name}.{key}", v) for key, v in section.items() if key not in own}
     hints = _hints(inspect.unwrap(target))
@@ -98,12 +100,30 @@ def bind(
         if key in own:
             continue
         if key in arguments:
-            arguments[key] = _as_hinted(f"{name}.{key}", arguments[key], hints.get(key, Any))
+            hint = hints.get(key, Any)
+            if (decoded := from_text(section[key])) is not section[key] and not _fits(
+                section[key], hint
+            ):
+                section[key] = arguments[key] = decoded
+            arguments[key] = _as_hinted(f"{name}.{key}", arguments[key], hint)
+            if _is_masked_default(key, section[key], parameter.default):
+                del arguments[key]
         elif parameter.default is parameter.empty:
             raise UsageError(f"{name}.{key} needs a value.")
         elif isinstance(default := parameter.default, bool | int | float | str | tuple | None):
-            section[key] = list(default) if isinstance(default, tuple) else default
+            section[key] = _as_recorded(key, default)
     return partial(target, **arguments)
+
+
+def _as_recorded(key: str, default: object) -> object:
+    """A default can be a secret too, as in `def load(token=os.environ["TOKEN"])`."""
+    if isinstance(default, str):
+        return secrets.masked(secrets.concealed({key: default})[key])
+    return list(default) if isinstance(default, tuple) else default
+
+
+def _is_masked_default(key: str, value: object, default: object) -> bool:
+    return isinstance(value, str) and secrets.MASK in value and value == _as_recorded(key, default)
 
 
 def check_type(key: str, value: object, hint: Any) -> None:
@@ -112,12 +132,20 @@ def check_type(key: str, value: object, hint: Any) -> None:
     except (pydantic.PydanticUserError, SchemaError):  # A library's hint, which is left to it.
         return
     except pydantic.ValidationError as error:
-        wishes = [each["msg"].removeprefix("Input should be ") for each in error.errors()]
+        wishes = [fault["msg"].removeprefix("Input should be ") for fault in error.errors()]
         usable = [w for w in dict.fromkeys(wishes) if not re.search(r"instance of|callable", w)]
         wanted = " or ".join(usable).replace("a valid ", "a ").replace("a int", "an int")
         if "instances are not allowed as a Sequence" in wanted or not wanted:
             wanted = "a list, such as [a,b]" if "Sequence" in str(hint) else "of another type"
         raise UsageError(f"{key} cannot be {value!r}: it should be {wanted}.") from None
+
+
+def _fits(value: object, hint: Any) -> bool:
+    try:
+        check_type("", value, hint)
+    except UsageError:
+        return False
+    return True
 
 
 def _as_hinted(key: str, value: Any, hint: Any) -> Any:
@@ -132,12 +160,29 @@ def _as_hinted(key: str, value: Any, hint: Any) -> Any:
 
 
 def built(key: str, value: Any) -> Any:
-    if not (isinstance(value, Mapping) and "_target_" in value):
+    """The argument that a config's value stands for: with its secrets, and built if it says how."""
+    value = secrets.revealed(key, value)
+    return _instance(key, value) if isinstance(value, Mapping) and "_target_" in value else value
+
+
+def _instance(key: str, value: Any) -> Any:
+    """As Hydra's `instantiate`, which would resolve each `${…}` in a finished config once more."""
+    if isinstance(value, list):
+        return [_instance(key, item) for item in value]
+    if not isinstance(value, Mapping):
         return value
+    is_target, arguments = "_target_" in value, dict(value)
+    if not is_target or arguments.pop("_recursive_", True):
+        arguments = {name: _instance(f"{key}.{name}", item) for name, item in arguments.items()}
+    if not is_target:
+        return arguments
+    target = load_target(key, arguments)
+    positional, is_partial = arguments.get("_args_", ()), arguments.get("_partial_")
+    named = {name: item for name, item in arguments.items() if name not in _HYDRAS_KEYS}
     try:
-        return instantiate(value, _convert_="all")
-    except InstantiationException as error:
-        raise UsageError(f"{key} cannot be built: {error.__cause__ or error}") from None
+        return partial(target, *positional, **named) if is_partial else target(*positional, **named)
+    except Exception as error:  # It may be the user's code.
+        raise UsageError(f"{key} cannot be built: {described(error)}") from None
 
 
 def _hints(target: Callable[..., Any]) -> dict[str, Any]:

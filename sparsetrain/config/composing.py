@@ -20,11 +20,12 @@ from hydra.errors import HydraException, OverrideParseException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from sparsetrain.base import bounded_yaml, files
+from sparsetrain.base import bounded_yaml, files, secrets
 from sparsetrain.config import limits
+from sparsetrain.config.consent import ImportPolicy
 from sparsetrain.config.group_files import CONF, composed_in, groups, key_of, options_in, yaml_files
 from sparsetrain.config.hydra_errors import circular_defaults, explained
-from sparsetrain.config.saved_configs import saved_config_as_yaml
+from sparsetrain.config.saved_configs import SavedConfig, is_saved_config
 from sparsetrain.errors import UsageError, suggest
 from sparsetrain.records.identity import is_ours
 
@@ -35,13 +36,18 @@ PATH_KEYS = (
 _SWEEP_GROUPS = ("sweep", "launcher", "search")
 _TARGET_SECTIONS = ("data", "model", "task", "method", "optim", "schedule")
 _NEVER_PASSED_ON = {"_target_", "validation", "hold_out_by", "penalty", "weights", "new_classifier"}
+_NUMBERS = ("seed", "threads", "rank_timeout")
 _ANY_OF_TORCH = "sparsetrain.training.torch_optimizer"
 _MARK = "<from our files>"
 
 
-def compose_config(overrides: Sequence[str], config_dirs: Sequence[str] = ()) -> dict[str, Any]:
+def compose_config(
+    overrides: Sequence[str],
+    config_dirs: Sequence[str] = (),
+    policy: ImportPolicy = ImportPolicy.ASK,
+) -> dict[str, Any]:
     """The resolved config. Files in `config_dirs` join, or replace, those of the same group."""
-    with composer(config_dirs) as configs:
+    with composer(config_dirs, policy) as configs:
         return configs.compose(overrides)
 
 
@@ -51,22 +57,21 @@ class Composer:
     our_files: Sequence[Path]
     """The files in the folder that ship with sparsetrain, and that the user has not replaced."""
     has_users_files: bool
+    policy: ImportPolicy
 
     def compose(self, overrides: Sequence[str]) -> dict[str, Any]:
         """A run's `config.yaml` among the overrides takes the place of our files.
 
         `typed` in the result lists the keys that the user set, here or in files of their own.
+        Secrets are concealed, so all of the result may be stored.
         """
         for override in overrides:
             if (group := key_of(override).partition(".")[0]) in _SWEEP_GROUPS:
                 raise UsageError(f"{group} is for sweeps. Use python -m sparsetrain.sweep, or -m.")
-        saved = [
-            each
-            for each in overrides
-            if each.endswith(".yaml") and Path(each).expanduser().is_file()
-        ]
-        if saved:
-            return self._repeated(saved[0], [each for each in overrides if each != saved[0]])
+        if saved := list(dict.fromkeys(filter(is_saved_config, overrides))):
+            if len(saved) > 1:
+                raise UsageError(f"Give one run's config.yaml, not {' and '.join(saved)}.")
+            return self._repeated(saved[0], [word for word in overrides if word != saved[0]])
         self.check_choices([quoted(override) for override in overrides])
         try:
             config = self._composed("config", overrides, resolve=True)
@@ -121,11 +126,11 @@ class Composer:
                     f"{saved} has made its choices already, so {override} cannot apply. Single "
                     "keys, such as seed= or out=, can."
                 )
-        files.write_text(self.folder / "saved.yaml", saved_config_as_yaml(Path(saved)))
+        stored = SavedConfig(Path(saved), set(map(key_of, overrides)), self.policy)
+        files.write_text(self.folder / "saved.yaml", stored.as_yaml())
         config = self._composed("saved", overrides, resolve=True)
+        stored.check_consent(config)
         typed = _typed_keys(config, overrides)
-        if typed - {"out"}:  # Other keys may well change the inputs.
-            del config["inputs"]
         untyped = [key for key in config.get("untyped", ()) if key not in typed]
         return config | {"untyped": untyped, "typed": sorted(typed)}
 
@@ -135,10 +140,12 @@ class Composer:
 
     def launcher(self, overrides: Sequence[str], default: str) -> dict[str, Any]:
         """The `launcher` section. Its plugin checks the keys, so they need no plus sign."""
-        chosen = [each.partition("=")[2] for each in overrides if key_of(each) == "launcher"]
+        chosen = [word.partition("=")[2] for word in overrides if key_of(word) == "launcher"]
         name = self._option("launcher", chosen[-1] if chosen else default)
-        keys = ["++" + each.lstrip("+") for each in overrides if key_of(each) != "launcher"]
-        return dict(self._composed(f"launcher/{name}", keys, resolve=True).get("launcher", {}))
+        keys = ["++" + word.lstrip("+") for word in overrides if key_of(word) != "launcher"]
+        section = self._composed(f"launcher/{name}", keys, resolve=True).get("launcher", {})
+        # Slurm's `setup` lines are stored in a script, where the shell finds the variable.
+        return dict(secrets.map_leaves(section, "launcher", _for_the_shell))
 
     def options(self, group: str) -> list[str]:
         return options_in(self.folder / group)
@@ -177,18 +184,43 @@ class Composer:
         raise UsageError(f"There is no {group} {choice!r}. {suggest(choice, options)}")
 
     def _composed(self, name: str, overrides: Sequence[str], resolve: bool) -> dict[str, Any]:
-        OmegaConf.register_new_resolver("implied_sparsity", _implied_sparsity, replace=True)
+        implied = functools.partial(_implied_sparsity, self.policy is not ImportPolicy.SHOW_ONLY)
+        OmegaConf.register_new_resolver("implied_sparsity", implied, replace=True)
+        OmegaConf.register_new_resolver("needed_decay", _needed_decay, replace=True)
         overrides = [quoted(override) for override in overrides]
         self.check_choices(overrides)
         try:
             config = composed_in(self.folder, name, overrides)
-            limits.check_interpolations(cast(dict[str, Any], OmegaConf.to_container(config)))
-            plain = OmegaConf.to_container(config, resolve=resolve, throw_on_missing=resolve)
+            unresolved = cast(dict[str, Any], OmegaConf.to_container(config))
+            limits.check_interpolations(unresolved)
+            if not resolve:
+                return unresolved
+            plain: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
         except RecursionError:
             raise UsageError(circular_defaults(self.folder)) from None
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
             raise UsageError(explained(error, self.folder, overrides)) from None
-        return cast(dict[str, Any], plain)
+        numbers = {key: limits.from_text(plain[key]) for key in _NUMBERS if key in plain}
+        return _without_secrets(plain | numbers, unresolved)
+
+
+def _without_secrets(resolved: dict[str, Any], unresolved: dict[str, Any]) -> dict[str, Any]:
+    leaves = limits.leaves(unresolved, "")
+    written = {key: text for key, text in leaves if isinstance(text, str) and "${" in text}
+    config: dict[str, Any] = secrets.concealed(resolved, written)
+    if secrets.REFERENCE.search(str(config.get("out"))):
+        raise UsageError("out= holds a secret, and a folder's name is for all to see.")
+    if "wandb" in config:  # These are sent as they are, so their secrets are never put back.
+        config["wandb"] = secrets.map_leaves(config["wandb"], "wandb", _masked)
+    return config
+
+
+def _masked(_key: str, value: object) -> object:
+    return secrets.masked(value) if isinstance(value, str) else value
+
+
+def _for_the_shell(_key: str, value: object) -> object:
+    return secrets.REFERENCE.sub(r"${\1}", value) if isinstance(value, str) else value
 
 
 def quoted(override: str) -> str:
@@ -215,10 +247,17 @@ def _escaped(found: re.Match[str]) -> str:
     return found[1] * 2 + ("\\'" if found[2] else "")
 
 
-def _implied_sparsity(pattern: object, otherwise: float) -> float:
+def _needed_decay(explores: object) -> float:
+    """The weight decay where no recipe gives one. Top-KAST explores only through it."""
+    return 1e-4 if explores is True else 0.0
+
+
+def _implied_sparsity(may_import: bool, pattern: object, otherwise: float) -> float | str:
     """The sparsity that an N:M pattern fixes, for `${implied_sparsity:…}` in conf/method."""
     from sparsetrain.sparsity.parts.patterns import NOfM, as_pattern
 
+    if not may_import and "." in str(pattern):
+        return f"{otherwise}, unless {pattern} fixes it"
     try:
         parsed = as_pattern(str(pattern))
     except UsageError:  # The method reports it.
@@ -227,13 +266,15 @@ def _implied_sparsity(pattern: object, otherwise: float) -> float:
 
 
 @contextmanager
-def composer(config_dirs: Sequence[str] = ()) -> Iterator[Composer]:
+def composer(
+    config_dirs: Sequence[str] = (), policy: ImportPolicy = ImportPolicy.ASK
+) -> Iterator[Composer]:
     """Copy our config files and the user's into one folder as UTF-8, and compose from there."""
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         (folder / "config.yaml").write_text(files.read_text(CONF / "config.yaml"), encoding="utf-8")
         ours = {folder / "config.yaml"}
-        for source in (CONF, *(Path(each).expanduser() for each in config_dirs)):
+        for source in (CONF, *(Path(name).expanduser() for name in config_dirs)):
             paths = [path for group in groups() for path in yaml_files(source / group)]
             if not paths:
                 raise UsageError(
@@ -247,7 +288,7 @@ def composer(config_dirs: Sequence[str] = ()) -> Iterator[Composer]:
                     bounded_yaml.check_limits(text, path)
                 target.write_text(_header_first(text), encoding="utf-8")
                 (ours.add if source is CONF else ours.discard)(target)
-        yield Composer(folder, list(ours), bool(config_dirs))
+        yield Composer(folder, list(ours), bool(config_dirs), policy)
 
 
 def _has_foreign_target(section: object) -> bool:

@@ -55,7 +55,7 @@ def circular_defaults(folder: Path) -> str:
 
 
 def _nearest_key(wrong: str, folder: Path, overrides: Sequence[str]) -> str:
-    choices = [each for each in overrides if key_of(each) in groups()]
+    choices = [word for word in overrides if key_of(word) in groups()]
     config = cast(dict[str, Any], OmegaConf.to_container(composed_in(folder, "config", choices)))
     keys = [
         key

@@ -37,16 +37,26 @@ _REFERENCE = re.compile(r"\$\{\s*(\.*)([\w.\[\]]+)\s*\}")
 
 def check_numbers(config: Mapping[str, Any]) -> None:
     """A user's own target gives its own meaning to a key such as `width`, and so has no limits."""
-    for key, value in _leaves(config, ""):
+    for key, value in leaves(config, ""):
         section = config.get(key.partition(".")[0])
         target = section.get("_target_") if isinstance(section, Mapping) else None
         if key == "seed" or not str(target or "sparsetrain.").startswith("sparsetrain."):
             continue
         limit = LARGEST.get(key, LARGEST_NUMBER)
+        value = from_text(value) if key in LARGEST else value
         # Infinity has a meaning for some keys, and the others refuse it themselves.
         if isinstance(value, int | float) and limit < abs(value) < math.inf:
             shown = f"{limit:,}" if key in LARGEST else f"{limit:g}"
             raise UsageError(f"{key}={value} is over the limit of {shown}.")
+
+
+def from_text(value: object) -> object:
+    """The number or truth value that a text spells, since `${oc.env:…}` always gives text."""
+    if isinstance(value, str) and re.fullmatch(r"-?\d{1,40}", value):
+        return int(value)
+    if isinstance(value, str) and re.fullmatch(r"-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", value):
+        return float(value)
+    return {"true": True, "false": False}.get(value, value) if isinstance(value, str) else value
 
 
 def check_nesting(override: str) -> None:
@@ -60,17 +70,17 @@ def check_nesting(override: str) -> None:
 
 def check_interpolations(unresolved: Mapping[str, Any]) -> None:
     """Refuse `${…}` references that multiply, as YAML's aliases can."""
-    leaves = dict(_leaves(unresolved, ""))
+    values = dict(leaves(unresolved, ""))
     sizes: dict[str, int] = {}
 
     def size(key: str) -> int:
         if key not in sizes:
             sizes[key] = 1  # A cycle ends here, and OmegaConf reports it.
-            below = [key] if key in leaves else [k for k in leaves if k.startswith(f"{key}.")]
-            sizes[key] = sum(1 + sum(map(size, _references(k, leaves[k]))) for k in below)
+            below = [key] if key in values else [k for k in values if k.startswith(f"{key}.")]
+            sizes[key] = sum(1 + sum(map(size, _references(k, values[k]))) for k in below)
         return sizes[key]
 
-    for key in leaves:
+    for key in values:
         if size(key) > MOST_VALUES:
             raise UsageError(
                 f"{key} is over the limit of {MOST_VALUES:,} values, with its ${{…}} expanded."
@@ -84,9 +94,10 @@ def _references(key: str, value: object) -> Iterator[str]:
         yield ".".join([*above, *re.findall(r"\w+", path)])
 
 
-def _leaves(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+def leaves(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+    """Each value in nested mappings and lists, with its dotted key."""
     if isinstance(value, Mapping | list):
         for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _leaves(item, f"{key}.{name}" if key else str(name))
+            yield from leaves(item, f"{key}.{name}" if key else str(name))
     else:
         yield key, value

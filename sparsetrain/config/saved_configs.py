@@ -1,26 +1,84 @@
-"""A run's own config.yaml as the starting point of a command."""
+"""A run's own config.yaml as the starting point of a command. It may be another person's."""
 
+import logging
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 
+from sparsetrain.base import secrets
+from sparsetrain.config.consent import ImportPolicy, needing_consent
+from sparsetrain.config.limits import leaves
+from sparsetrain.errors import UsageError
+from sparsetrain.records import wandb_mirror
 from sparsetrain.records.identity import RECORDED_KEYS
 from sparsetrain.records.run_folder import read_config
 
-
-def saved_config_as_yaml(path: Path) -> str:
-    """Turn a run's config.yaml into a file to compose from, without what the run recorded."""
-    saved = read_config(path.expanduser())
-    config = {key: value for key, value in saved.items() if key not in RECORDED_KEYS}
-    return OmegaConf.to_yaml(_as_text(config | {"out": None}))
+logger = logging.getLogger(__name__)
+#: Hydra acts on these as it composes: `hydra.searchpath` imports packages. No run stores them.
+_HYDRAS_KEYS = ("defaults", "hydra")
 
 
-def _as_text(value: Any) -> Any:
-    """The saved values are resolved, so a `${` in one is no reference."""
-    if isinstance(value, dict):
-        return {key: _as_text(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_as_text(item) for item in value]
+def is_saved_config(word: str) -> bool:
+    return word.lower().endswith((".yaml", ".yml")) and Path(word).expanduser().is_file()
+
+
+@dataclass(frozen=True)
+class SavedConfig:
+    path: Path
+    overridden: set[str]
+    """The keys that the command sets after it."""
+    policy: ImportPolicy
+
+    def as_yaml(self) -> str:
+        """A file to compose from."""
+        return OmegaConf.to_yaml(secrets.map_leaves(self._config, "", _as_text))
+
+    def check_consent(self, composed: Mapping[str, Any]) -> None:
+        """Refuse what the file, and not the command, would have imported, called or read."""
+        if self.policy is not ImportPolicy.ASK:
+            return
+        stored = dict(leaves(self._config, ""))
+        theirs = [
+            f"  {key}={value!s:.200}\n"
+            for key, value in needing_consent(composed)
+            if key in stored and not self._is_replaced(key)
+        ]
+        if theirs:
+            raise UsageError(
+                f"{self.path} would run code that is not sparsetrain's, or read your environment "
+                f"variables:\n{''.join(theirs)}If you trust it, add --allow-import (in Python, "
+                "allow_import=True)."
+            )
+
+    def _is_replaced(self, key: str) -> bool:
+        """An override replaces a value or the callbacks. A mapping is only merged."""
+        return ("callbacks" if key.startswith("callbacks.") else key) in self.overridden
+
+    @cached_property
+    def _config(self) -> dict[str, Any]:
+        saved = read_config(self.path.expanduser())
+        if unknown := [key for key in _HYDRAS_KEYS if key in saved]:
+            raise UsageError(f"{self.path} has the key {unknown[0]!r}, which no run writes.")
+        config = {key: value for key, value in saved.items() if key not in RECORDED_KEYS}
+        if isinstance(section := config.get("wandb"), dict):
+            if section.get("entity") and "wandb.entity" not in self.overridden:
+                logger.info(
+                    "To upload to the stored entity, add wandb.entity=%s", section["entity"]
+                )
+            config["wandb"] = wandb_mirror.for_repeat(section, self.overridden <= {"out"})
+        data = config["data"]
+        is_our_download = data["_target_"].startswith("sparsetrain.") and "url" in data
+        if is_our_download and self.policy is ImportPolicy.ASK:
+            # Our downloads are checked by their checksums, so any mirror gives the same files.
+            data["url"] = None if secrets.REFERENCE.search(str(data["url"])) else data["url"]
+        return config | {"out": None}
+
+
+def _as_text(_key: str, value: Any) -> Any:
+    """The saved values are resolved, so a `${` in one is nothing for OmegaConf to resolve."""
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

@@ -1,11 +1,15 @@
-"""A copy of the local record in wandb. Nothing that goes wrong here stops a run."""
+"""A copy of the local record in wandb. Once its settings are accepted, no fault here stops a run.
+
+It goes where the run's `wandb` keys say, or else where wandb's own settings do.
+"""
 
 import glob
 import os
-import secrets
 import shutil
+import sys
+import uuid
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,18 +18,24 @@ from typing import Any, Literal
 from pydantic import ValidationError
 
 from sparsetrain.base import files
+from sparsetrain.base.secrets import scrubbed
 from sparsetrain.errors import UsageError, check_at_least
 from sparsetrain.records.identity import Config
 from sparsetrain.records.metrics_log import Row
 from sparsetrain.records.run_folder import WANDB_ID, Result
 
 _AXES = ("round", "step", "epoch", "total_step")
+DEFAULT_PROJECT = "sparsetrain"
+#: wandb's own names for our keys.
+_OWN_NAMES = {"project": "project", "name": "run_name", "group": "run_group", "tags": "run_tags"}
 
 
 @dataclass(frozen=True)
 class WandbSettings:
+    """`auto`, None and no tags leave the choice to wandb's own settings."""
+
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
-    project: str = "sparsetrain"
+    project: str | None = None
     entity: str | None = None
     name: str | None = None
     group: str | None = None
@@ -34,10 +44,80 @@ class WandbSettings:
 
     def __post_init__(self) -> None:
         check_at_least("wandb.timeout", self.timeout, 1)
-        if self.mode != "disabled" and self.project != WandbSettings.project:
+        if self.mode != "disabled" and self.project not in (None, DEFAULT_PROJECT):
             _check_with_wandb("project", project=self.project)
         if self.mode != "disabled" and self.tags:
             _check_with_wandb("tags", run_tags=tuple(self.tags))
+
+    def resolved_mode(self) -> str:
+        if self.mode in ("offline", "disabled"):
+            return self.mode
+        if self.mode == "auto" and (mode := own_settings().mode) in (
+            "offline",
+            "dryrun",
+            "disabled",
+        ):
+            return str(mode).replace("dryrun", "offline")
+        if _is_logged_in():
+            return "online"
+        if "online" in (self.mode, os.environ.get("WANDB_MODE")):
+            warnings.warn(
+                "wandb logs offline, since you are not logged in. Run wandb login, and then wandb "
+                "sync to upload this run.",
+                stacklevel=2,
+            )
+        return "offline"
+
+    def destination(self) -> str:
+        """Where an online run goes, in words."""
+        own = own_settings()
+        entity = self.entity or own.entity
+        owner = f"the entity {entity}" if entity else "your default entity"
+        project = self.project or own.project or DEFAULT_PROJECT
+        return f"{own.base_url}, project {project} of {owner}"
+
+
+def own_settings() -> Any:
+    """What wandb's settings files, its variables and `wandb.setup` say now."""
+    import wandb
+    from wandb.sdk import wandb_setup  # Slow to import, and not needed when disabled.
+
+    try:
+        own = wandb_setup.singleton().settings.clone()
+        # wandb reads both only once, and a notebook may have gone offline since.
+        own.quiet = True
+        own.update_from_system_settings()
+        own.update_from_env_vars(dict(os.environ))
+    except (wandb.errors.UsageError, ValueError) as error:
+        raise UsageError(
+            f"wandb does not take its own settings: {_reason(error)}. Correct the WANDB_ "
+            "variables, or add wandb.mode=disabled."
+        ) from None
+    return own
+
+
+def with_defaults(section: Mapping[str, Any], **defaults: Any) -> dict[str, Any]:
+    """A `wandb` section with these values where neither it nor wandb's own settings have one."""
+    return dict(section) | {
+        key: value
+        for key, value in defaults.items()
+        if value and not section[key] and not _is_set_in_wandb(key, section["mode"])
+    }
+
+
+def for_repeat(stored: Mapping[str, Any], is_same_run: bool) -> dict[str, Any]:
+    """A stored `wandb` section, which may be another person's, to run its config again.
+
+    It can keep uploads off, but it cannot turn them on or choose whose account gets them.
+    """
+    mode = stored.get("mode") if stored.get("mode") in ("offline", "disabled") else "auto"
+    unset = {"mode": mode, "entity": None, "project": None, "name": None, "group": None, "tags": []}
+    labels = {key: stored.get(key) for key in _OWN_NAMES if key != "name" or is_same_run}
+    return with_defaults({**stored, **unset}, **labels)
+
+
+def _is_set_in_wandb(key: str, mode: str) -> bool:
+    return mode != "disabled" and bool(getattr(own_settings(), _OWN_NAMES[key]))
 
 
 def _check_with_wandb(key: str, **setting: Any) -> None:
@@ -47,8 +127,28 @@ def _check_with_wandb(key: str, **setting: Any) -> None:
     try:
         wandb.Settings(**setting)
     except (wandb.errors.UsageError, ValueError) as error:
-        reason = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
-        raise UsageError(f"wandb does not take this wandb.{key}: {reason}") from None
+        raise UsageError(f"wandb does not take this wandb.{key}: {_reason(error)}") from None
+
+
+def _reason(error: Exception) -> str:
+    if not isinstance(error, ValidationError):
+        return str(error)
+    first = error.errors()[0]
+    return f"{first['loc'][0]}: {first['msg']}"
+
+
+def _is_logged_in() -> bool:
+    """Ask wandb's own search for credentials. `wandb.login` would also wait for the server."""
+    try:
+        from wandb.sdk.lib.wbauth import authenticate_session
+
+        found = authenticate_session(
+            host=own_settings().base_url, source="sparsetrain", prompt=False, update_session=False
+        )
+    except Exception as error:
+        warnings.warn(f"wandb logs offline, since its login cannot be read: {error}", stacklevel=3)
+        return False
+    return found is not None
 
 
 class WandbMirror:
@@ -61,23 +161,27 @@ class WandbMirror:
         """`measures` are the keys that are charted against sparsity."""
         self._settings, self._measures = settings, measures
         self._folder = folder
+        #: The folder that holds `wandb/`.
+        self._root = Path(os.environ.get("WANDB_DIR") or folder).expanduser().absolute()
+        self._command = [scrubbed(word) for word in sys.argv]
         self._run: Any = None
         self._next_row = 0
         self._superseded: list[Path] = []
         self._failed = False
 
-    def start(self, config: Config, earlier_rows: Iterable[Row]) -> None:
-        mode = resolved_mode(self._settings.mode)
-        if mode == "disabled":
-            return
+    def start(self, config: Config, earlier_rows: Iterable[Row]) -> str | None:
+        """Returns a line that says where the run is uploaded to, if it is."""
+        if (mode := self._settings.resolved_mode()) == "disabled":
+            return None
         # wandb's folder may hold other projects' runs. Ours are those that end in our id.
         if (id_file := self._folder / WANDB_ID).is_file():
             pattern = f"wandb/offline-run-*-{glob.escape(id_file.read_text())}"
-            self._superseded = list(self._folder.glob(pattern))
+            self._superseded = list(self._root.glob(pattern))
         if mode == "online":
             with self._guarded("It logs offline instead"):
                 self._open_online(config)
-        if self._run is None:
+        is_online = self._run is not None
+        if not is_online:
             with self._guarded():
                 if self._failed:
                     import wandb
@@ -86,6 +190,9 @@ class WandbMirror:
                 self._open(config, "offline")
         for number, row in enumerate(earlier_rows):
             self.log(number, row)
+        if not is_online:
+            return None
+        return f"wandb: uploading to {self._run.url}. To stop uploads, run: wandb offline"
 
     def log(self, number: int, row: Row) -> None:
         if self._run is not None and not self._failed and number >= self._next_row:
@@ -100,7 +207,9 @@ class WandbMirror:
         with self._guarded():
             if main := [result for result in results if result["control"] is None]:
                 keys = main[-1].keys() & {"sparsity", *self._measures}
-                self._run.summary.update({key: main[-1][key] for key in keys})
+                # By itself the summary has each key's last value, and a control is logged last.
+                place = {"stage": main[-1]["name"], "round": main[-1]["round"]}
+                self._run.summary.update(place | {key: main[-1][key] for key in keys})
             if succeeded and curve.exists():
                 self._run.summary["curve"] = wandb.Image(str(curve))
         with self._guarded():
@@ -130,24 +239,25 @@ class WandbMirror:
         if "WANDB_SWEEP_ID" in os.environ and "WANDB_RUN_ID" in os.environ:
             files.write_text(id_file, os.environ["WANDB_RUN_ID"])  # An agent has made the run.
         elif not id_file.exists():
-            files.write_text(id_file, secrets.token_hex(6))
+            files.write_text(id_file, uuid.uuid4().hex[:12])
+        own = own_settings()
         self._run = wandb.init(
             mode=mode,
-            dir=self._folder.absolute(),
+            dir=self._root,
             id=id_file.read_text(),
             resume="allow" if mode == "online" else None,
-            project=settings.project,
-            entity=settings.entity,
-            name=settings.name or self._folder.absolute().name,
-            group=settings.group,
-            tags=list(settings.tags),
+            project=settings.project or own.project or DEFAULT_PROJECT,
+            entity=settings.entity or own.entity,
+            name=settings.name or own.run_name or self._folder.absolute().name,
+            group=settings.group or own.run_group,
+            tags=list(settings.tags or own.run_tags or ()),
             config=dict(config),
             allow_val_change=True,
             reinit="create_new",
             settings=wandb.Settings(
                 console="off",
                 symlink=False,  # It would replace another project's latest-run and debug.log.
-                silent=mode == "offline",
+                silent=mode == "offline" or own.silent,
                 init_timeout=settings.timeout,
                 finish_timeout=settings.timeout,
                 finish_timeout_raises=True,
@@ -163,16 +273,20 @@ class WandbMirror:
     def _guarded(
         self, then: str = "The run goes on, and its folder has every row"
     ) -> Iterator[None]:
+        """Every call of wandb's is in this block. It reads `sys.argv` to record the command."""
+        command, sys.argv = sys.argv, self._command
         try:
             yield
         except Exception as error:
             self._failed = True
             reason = f"{type(error).__name__}: {error}".splitlines()[0]
             warnings.warn(f"wandb failed ({reason}). {then}.", stacklevel=3)
+        finally:
+            sys.argv = command
 
 
 def _remove_offline_run(folder: Path) -> None:
-    """Remove an offline run, and links to it such as the first release's latest-run."""
+    """Remove an offline run, and any link to it, such as wandb's latest-run."""
     for path in list(folder.parent.iterdir()):
         if path.is_symlink() and path.resolve().is_relative_to(folder.resolve()):
             path.unlink()
@@ -195,34 +309,3 @@ def _wandb_row(row: Row, measures: Sequence[str]) -> Row:
         values["final/sparsity"] = row["sparsity"]
         values |= {f"final/{prefix.replace('/', '_')}{k}": row[k] for k in measures if k in row}
     return {"stage": row["stage"], **{axis: row[axis] for axis in _AXES}, **values}
-
-
-def resolved_mode(asked: str) -> str:
-    if asked == "auto":
-        asked = os.environ.get("WANDB_MODE", "auto").replace("dryrun", "offline")
-    if asked in ("offline", "disabled"):
-        return asked
-    if _is_logged_in():
-        return "online"
-    if asked == "online":
-        warnings.warn(
-            "wandb logs offline, since you are not logged in: run wandb login.", stacklevel=2
-        )
-    return "offline"
-
-
-def _is_logged_in() -> bool:
-    """Ask wandb's own search for credentials. `wandb.login` would also wait for the server."""
-    import wandb
-
-    try:
-        from wandb.sdk.lib.wbauth import authenticate_session
-
-        host = wandb.setup().settings.base_url
-        found = authenticate_session(
-            host=host, source="sparsetrain", prompt=False, update_session=False
-        )
-    except Exception as error:
-        warnings.warn(f"wandb logs offline, since its login cannot be read: {error}", stacklevel=3)
-        return False
-    return found is not None

@@ -14,6 +14,7 @@ from hydra.errors import HydraException, OverrideParseException
 from sparsetrain.config.composing import Composer, quoted
 from sparsetrain.config.group_files import groups, key_of
 from sparsetrain.config.hydra_errors import explained_grammar
+from sparsetrain.config.saved_configs import is_saved_config
 from sparsetrain.errors import UsageError, suggest
 from sparsetrain.sweeps import random_search
 from sparsetrain.sweeps.random_search import Search
@@ -64,7 +65,8 @@ def make_grid(overrides: Sequence[str], composer: Composer) -> Grid:
     if len(names) > 1:
         raise UsageError("Give +sweep= only once.")
     name = names[0].removesuffix(".yaml") if names else None
-    typed = [each for each in overrides if key_of(each) != "sweep"]
+    saved = list(filter(is_saved_config, overrides))
+    typed = [word for word in overrides if key_of(word) != "sweep" and word not in saved]
     params, cases = _read_cases(name, composer) if name is not None else ([], [[]])
     lines = [_replacing(_replacing(params, case), typed) for case in cases]
     launchers = [_in_section(line, "launcher") for line in lines]
@@ -76,6 +78,8 @@ def make_grid(overrides: Sequence[str], composer: Composer) -> Grid:
         raise UsageError(explained_grammar(error)) from None
     except HydraException as error:
         raise UsageError(str(error)) from None
+    if saved:  # It has made the choices of groups, so all jobs have the same keys.
+        return Grid(name, [[*saved, *job] for job in jobs], launchers[0])
     return Grid(name, _without_foreign_keys(jobs, composer), launchers[0])
 
 
