@@ -1,17 +1,15 @@
 """Optimizers that we did not write: any class of `torch.optim`, and any other class or factory."""
 
-import difflib
 import inspect
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sparsetrain.errors import UsageError, check_at_least, described, suggest
+from sparsetrain.errors import UsageError, check_at_least, described, refuse_in_new_runs, suggest
 from sparsetrain.sparsity.layers.names import find_slots
 from sparsetrain.training.optimizers import LayerRates, parameter_groups
 
@@ -58,11 +56,10 @@ class AnyOptimizer:
         except (TypeError, ValueError, AssertionError, KeyError) as error:
             raise UsageError(f"optim: {self.name} cannot be built. {described(error)}") from None
         optimizers = list(made) if isinstance(made, list | tuple) else [made]
-        if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
+        if not optimizers or not all(isinstance(item, Optimizer) for item in optimizers):
             raise UsageError(
                 f"{self.name} must return an optimizer, or several, not {type(made).__name__}."
             )
-        self._warn_of_swallowed_options(optimizers)
         return optimizers
 
     @property
@@ -80,17 +77,6 @@ class AnyOptimizer:
             return _muon_and_adamw(model, groups, **options)
         is_plain = [list(group) for group in groups] == [["params"]]
         return self.create(groups[0]["params"] if is_plain else groups, **options)
-
-    def _warn_of_swallowed_options(self, optimizers: list[Optimizer]) -> None:
-        """Many optimizer classes take any keyword, and never read those that they do not know."""
-        if not inspect.isclass(self.create):
-            return
-        named = {*inspect.signature(self.create).parameters, *own_keys_of(self.create)}
-        kept = {key for each in optimizers for key in (*vars(each), *each.param_groups[0])}
-        for key in self.options.keys() - named:
-            if key not in kept or difflib.get_close_matches(key, named, cutoff=0.8):
-                advice = suggest(key, named)
-                warnings.warn(f"{self.name} seems to ignore optim.{key}. {advice}", stacklevel=1)
 
 
 def own_keys_of(create: Callable[..., Any]) -> tuple[str, ...]:
@@ -134,9 +120,9 @@ def torch_optimizer(
         ('RMSprop', 0.9)
     """
     classes = {
-        key: each
-        for key, each in vars(torch.optim).items()
-        if inspect.isclass(each) and issubclass(each, Optimizer) and each is not Optimizer
+        key: value
+        for key, value in vars(torch.optim).items()
+        if inspect.isclass(value) and issubclass(value, Optimizer) and value is not Optimizer
     }
     if name not in classes:
         raise UsageError(f"torch.optim has no {name!r}. {suggest(name, classes)}")
@@ -155,18 +141,19 @@ def _muon_and_adamw(
     slots = find_slots(model).values()
     layers = {slot.parameter for slot in slots if slot.is_layer_weight and not slot.is_embedding}
     matrices = {slot.parameter for slot in slots if slot.parameter.dim() == 2} & layers
-    if 2 * sum(each.numel() for each in matrices) < sum(each.numel() for each in layers):
-        warnings.warn(
-            "PyTorch's Muon takes only matrices, so most of this model's weights go to AdamW.",
-            stacklevel=1,
+    if not matrices:
+        raise UsageError("This model has no linear layer for Muon to train.")
+    if (share := sum(map(Tensor.numel, matrices)) / sum(map(Tensor.numel, layers))) < 0.5:
+        refuse_in_new_runs(
+            f"PyTorch's Muon takes only matrices, which hold {share:.1%} of this model's conv and "
+            "linear weights, so AdamW would do most of the training. For a Muon that takes "
+            "convolutions too, install timm and set optim._target_=timm.optim.Muon."
         )
 
     def groups_of(is_matrix: bool) -> list[dict[str, Any]]:
         kept = ([p for p in group["params"] if (p in matrices) == is_matrix] for group in groups)
         return [group | {"params": own} for group, own in zip(groups, kept, strict=True) if own]
 
-    if not matrices:
-        raise UsageError("This model has no linear layer for Muon to train.")
     muon = torch.optim.Muon(groups_of(is_matrix=True), **options)
     if not (rest := groups_of(is_matrix=False)):
         return [muon]

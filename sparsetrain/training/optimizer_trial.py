@@ -1,51 +1,85 @@
 """Finding out what an unknown optimizer needs, from a few steps on a copy of the model."""
 
 import copy
+import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
+from types import CodeType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sparsetrain.base.files import checksum
 from sparsetrain.base.seeds import seed_every_library
-from sparsetrain.errors import UsageError, described
+from sparsetrain.errors import UsageError, described, refuse_in_new_runs, suggest
 from sparsetrain.sparsity.masking.preservation import preserved_generators
-from sparsetrain.training.any_optimizer import AnyOptimizer
+from sparsetrain.training.any_optimizer import AnyOptimizer, own_keys_of
 from sparsetrain.training.checkpoints import as_reloaded
 
 _STEPS = 3
+_ATTRIBUTES = "sparsetrain_attributes"
 
 
-def needs_closure(recipe: AnyOptimizer, model: nn.Module) -> bool:
-    """Whether the optimizer's steps fail, or give other weights, without a closure.
+@dataclass(frozen=True)
+class Handling:
+    """How an optimizer must be stepped and saved. The defaults suit those of `torch.optim`."""
 
-    A signature does not tell: nearly every `step` takes a closure, and SAM's is optional too. The
-    trial also refuses an optimizer that cannot step, and warns of one that cannot resume.
+    gives_closure: bool = False
+    saves_attributes: bool = False
+    """Whether it keeps state in attributes, such as a count of steps, and not in its state_dict."""
+    resumes_exactly: bool = True
+
+    def state_of(self, optimizer: Optimizer) -> dict[str, Any]:
+        if not self.saves_attributes:
+            return optimizer.state_dict()
+        attributes = {name: value for name, value in vars(optimizer).items() if _is_data(value)}
+        return {**optimizer.state_dict(), _ATTRIBUTES: attributes}
+
+    def restore(self, optimizer: Optimizer, state: Mapping[str, Any]) -> None:
+        if not self.resumes_exactly or (self.saves_attributes and _ATTRIBUTES not in state):
+            refuse_in_new_runs(
+                f"{type(optimizer).__name__} keeps state that its state_dict leaves out, so the "
+                "resumed run would differ from one that was never stopped."
+            )
+        optimizer.load_state_dict({k: v for k, v in state.items() if k != _ATTRIBUTES})
+        device = optimizer.param_groups[0]["params"][0].device
+        for name, value in state.get(_ATTRIBUTES, {}).items():
+            setattr(optimizer, name, _on(device, value))
+
+
+def try_out(recipe: AnyOptimizer, model: nn.Module) -> Handling:
+    """Find how to handle an optimizer. Refuses one that cannot step, or that ignores an option.
+
+    A signature does not tell: nearly every `step` takes a closure, and SAM's is optional too. So
+    it gets one if its steps fail, or give other weights, without.
     """
     recipe.build(model, fused=False)  # So that a mistake in its options is reported as such.
-    trial = partial(_weights_after_steps, recipe, model)
-    with preserved_generators(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        plain = _outcome(partial(trial, gives_closure=False, resumes=False))
-        closed = _outcome(partial(trial, gives_closure=True, resumes=False))
-        needed = isinstance(plain, Exception) or (isinstance(closed, str) and closed != plain)
-        whole = closed if needed else plain
-        if isinstance(whole, Exception):
-            raise UsageError(f"optim: {recipe.name} cannot take a step. {described(whole)}")
-        resumed = _outcome(partial(trial, gives_closure=needed, resumes=True))
-    if isinstance(resumed, UsageError):
-        raise resumed
-    if resumed != whole:
-        warnings.warn(
-            f"{recipe.name} does not get all of its state back from its state_dict, so a run that "
-            "is resumed will differ from one that is not.",
-            stacklevel=1,
-        )
-    return needed
+    trial = partial(_outcome, recipe, model)
+    plain, closed = trial(Handling()), trial(Handling(gives_closure=True))
+    gives_closure = isinstance(plain, Exception) or (isinstance(closed, str) and closed != plain)
+    handling, whole = Handling(gives_closure), closed if gives_closure else plain
+    if isinstance(whole, Exception):
+        raise UsageError(f"optim: {recipe.name} cannot take a step. {described(whole)}")
+    named = [*inspect.signature(recipe.create).parameters, *own_keys_of(recipe.create)]
+    for key in recipe.options:
+        if key not in named and _ignores(recipe, key, model, handling, whole):
+            refuse_in_new_runs(f"{recipe.name} ignores optim.{key}. {suggest(key, named[1:])}")
+    for candidate in (handling, replace(handling, saves_attributes=True)):
+        if (resumed := trial(candidate, resumes=True)) == whole:
+            return candidate
+        if isinstance(resumed, UsageError):
+            raise resumed
+    warnings.warn(
+        f"{recipe.name} keeps state that its state_dict leaves out. If this run is stopped, the "
+        "stage that it is in must start again.",
+        stacklevel=1,
+    )
+    return replace(handling, resumes_exactly=False)
 
 
 def set_mode(optimizers: list[Optimizer], mode: str) -> None:
@@ -58,15 +92,67 @@ def set_mode(optimizers: list[Optimizer], mode: str) -> None:
             getattr(optimizer, mode)()
 
 
-def _outcome(trial: Callable[[], str]) -> str | Exception:
+def _ignores(
+    recipe: AnyOptimizer, key: str, model: nn.Module, handling: Handling, outcome: str
+) -> bool:
+    """Many optimizers take any keyword, and never read those that they do not know.
+
+    A few steps do not show every effect, so an option also counts as read if the optimizer has a
+    default for it, or spells its name in its code.
+    """
+    without = replace(recipe, options={k: v for k, v in recipe.options.items() if k != key})
+    unusable = replace(recipe, options={**recipe.options, key: object()})
+    if any(_outcome(other, model, handling) != outcome for other in (without, unusable)):
+        return False
+    with _without_side_effects():
+        optimizers = without.build(model, fused=False)
+    # Of a base class only these count, since its helpers may serve a whole library of optimizers.
+    members = [getattr(type(made), name) for made in optimizers for name in ("__init__", "step")]
+    members += [recipe.create, *(m for made in optimizers for m in vars(type(made)).values())]
+    codes = [getattr(inspect.unwrap(m), "__code__", None) for m in filter(callable, members)]
+    known = {name for made in optimizers for name in (*vars(made), *made.param_groups[0])}
+    return key not in known.union(*map(_texts_in, codes))
+
+
+def _texts_in(constant: object) -> Iterator[str]:
+    if isinstance(constant, str):
+        yield constant
+    elif isinstance(constant, CodeType | tuple):
+        for item in constant.co_consts if isinstance(constant, CodeType) else constant:
+            yield from _texts_in(item)
+
+
+def _is_data(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_data, value))
+    return isinstance(value, int | float | Tensor) and not isinstance(value, nn.Parameter)
+
+
+def _on(device: torch.device, value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(_on(device, item) for item in value)
+    return value.to(device) if isinstance(value, Tensor) else value
+
+
+@contextmanager
+def _without_side_effects() -> Iterator[None]:
+    with preserved_generators(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+def _outcome(
+    recipe: AnyOptimizer, model: nn.Module, handling: Handling, resumes: bool = False
+) -> str | Exception:
     try:
-        return trial()
+        with _without_side_effects():
+            return _weights_after_steps(recipe, model, handling, resumes)
     except Exception as error:  # It is other people's code, which refuses in its own way.
         return error
 
 
 def _weights_after_steps(
-    recipe: AnyOptimizer, model: nn.Module, gives_closure: bool, resumes: bool
+    recipe: AnyOptimizer, model: nn.Module, handling: Handling, resumes: bool
 ) -> str:
     """Train a copy of the model on a toy loss, and return a checksum of its weights.
 
@@ -78,7 +164,7 @@ def _weights_after_steps(
     def closure() -> Any:
         model.zero_grad()
         with torch.enable_grad():
-            loss = torch.stack([(each - 0.1).square().mean() for each in trained]).sum()
+            loss = torch.stack([(weight - 0.1).square().mean() for weight in trained]).sum()
             loss.backward()
         return loss
 
@@ -86,20 +172,21 @@ def _weights_after_steps(
         set_mode(optimizers := recipe.build(model, fused=False), "train")
         return optimizers
 
+    seed_every_library(0)
     optimizers = started()
     for step in range(_STEPS):
         if resumes and step == _STEPS - 1:
             states = [
-                as_reloaded(each.state_dict(), f"{recipe.name}'s state") for each in optimizers
+                as_reloaded(handling.state_of(old), f"{recipe.name}'s state") for old in optimizers
             ]
             optimizers = started()
             for optimizer, state in zip(optimizers, states, strict=True):
-                optimizer.load_state_dict(state)
+                handling.restore(optimizer, state)
         seed_every_library(step)
         closure()
         for optimizer in optimizers:
-            if gives_closure:
+            if handling.gives_closure:
                 optimizer.step(closure)
             else:
                 optimizer.step()
-    return checksum(each.detach().cpu() for each in trained)
+    return checksum(weight.detach().cpu() for weight in trained)

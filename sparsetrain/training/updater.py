@@ -17,7 +17,7 @@ from sparsetrain.sparsity.stepping.state_names import (
     named_state,
 )
 from sparsetrain.training.any_optimizer import AnyOptimizer
-from sparsetrain.training.optimizer_trial import needs_closure, set_mode
+from sparsetrain.training.optimizer_trial import Handling, set_mode, try_out
 from sparsetrain.training.optimizers import OptimizerRecipe
 from sparsetrain.training.settings import TrainSettings
 
@@ -34,13 +34,13 @@ class Updater:
     ) -> None:
         self._model, self._clip_norm = model, settings.clip_norm
         self._is_ours = isinstance(recipe, OptimizerRecipe)
-        self._needs_closure = isinstance(recipe, AnyOptimizer) and needs_closure(recipe, model)
+        self._handling = try_out(recipe, model) if isinstance(recipe, AnyOptimizer) else Handling()
         fused = device.type == "cuda" if settings.fused is None else settings.fused
         built = recipe.build(model, fused)
         self.optimizers = built if isinstance(built, list) else [built]
         set_mode(self.optimizers, "train")
         self.scaler = GradScaler(device.type) if settings.precision == "fp16" else None
-        if self.scaler is not None and (self._needs_closure or len(self.optimizers) > 1):
+        if self.scaler is not None and (self._handling.gives_closure or len(self.optimizers) > 1):
             raise UsageError(
                 "train.precision=fp16 skips steps that overflow, which works only with a single "
                 "optimizer that needs no closure. Use bf16."
@@ -94,7 +94,7 @@ class Updater:
             return loss
 
         for optimizer in self.optimizers:
-            if self._needs_closure:
+            if self._handling.gives_closure:
                 optimizer.step(closure)
             else:
                 optimizer.step()
@@ -128,14 +128,14 @@ class Updater:
         """
         if self._is_ours:
             return named_state(self.optimizers[0], named_tensors(self._model))
-        return [optimizer.state_dict() for optimizer in self.optimizers]
+        return [self._handling.state_of(optimizer) for optimizer in self.optimizers]
 
     def load_state_dict(self, state: Any) -> None:
         if isinstance(state, Mapping):
             load_named_state(self.optimizers[0], named_tensors(self._model), state)
             return
         for optimizer, saved in zip(self.optimizers, state, strict=True):
-            optimizer.load_state_dict(saved)
+            self._handling.restore(optimizer, saved)
             lay_out_like_parameters(optimizer)
 
     def _groups(self) -> list[dict[str, Any]]:

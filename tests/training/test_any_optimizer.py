@@ -1,4 +1,5 @@
 import copy
+import itertools
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from torch.nn import functional
 
 from sparsetrain.base import files
 from sparsetrain.config.composing import compose_config
+from sparsetrain.errors import repeating_saved_run
 from sparsetrain.job.binding import bind_job
 from sparsetrain.training.checkpoints import Checkpoints
 from tests.support import TOY, TOY_CONVNET, refusal, run
@@ -16,7 +18,7 @@ from tests.support.comparisons import assert_same_tensors
 from tests.support.own_problem import LANGUAGE
 from tests.support.run_files import stages
 from tests.support.torch_probes import needs_muon
-from tests.support.trainers import MLP, RIGL, data_of_steps, finished, trainer
+from tests.support.trainers import MLP, RIGL, data_of_steps, finished, interrupt, trainer
 
 OWN = "optim._target_=tests.training.test_any_optimizer"
 SAM = (
@@ -54,6 +56,35 @@ class Forgetful(torch.optim.SGD):
         self.calls += 1
         self.param_groups[0]["lr"] /= self.calls
         super().step()
+
+
+class Secretive(torch.optim.SGD):
+    def __init__(self, params, lr=0.01):
+        super().__init__(params, lr)
+        self.calls = itertools.count(1)
+
+    def step(self, closure=None):
+        self.param_groups[0]["lr"] /= next(self.calls)
+        super().step()
+
+
+class Lenient(torch.optim.SGD):
+    """It takes any keyword, and keeps them all in its groups. One of them acts only late."""
+
+    def __init__(self, params, lr=0.01, **options):
+        super().__init__(params, lr)
+        self.param_groups[0].update(options, steps=0)
+
+    def step(self, closure=None):
+        group = self.param_groups[0]
+        group["steps"] += 1
+        if group["steps"] > 100:
+            group["lr"] *= group.get("late_decay", 1)
+        super().step()
+
+
+def swallowing_factory(params, **options):
+    return torch.optim.SGD(params, 0.01, momentum=options.get("momentum", 0))
 
 
 def two_optimizers(model, lr):
@@ -123,8 +154,9 @@ def test_it_equals_a_plain_loop_with_the_optimizers_own_defaults(overrides, crea
         ("optim=torch", "optim.name=Adafactor", *RIGL),
         (*SAM, "optim.momentum=0.9", *RIGL),
         (*SAM, "method=movement"),
-        (f"{OWN}.Sharpness", "method=srste"),
+        (f"{OWN}.Sharpness", "method=srste", "masks.include=fc1"),
         (f"{OWN}.two_optimizers", *RIGL),
+        (f"{OWN}.Forgetful", *RIGL),
         ("optim._target_=pytorch_optimizer.Prodigy", *RIGL),
         ("optim._target_=schedulefree.AdamWScheduleFree", *RIGL),
         (
@@ -175,17 +207,41 @@ def test_layer_rates_and_decay_reach_any_optimizer():
     assert found == [(2, 0.002, 0.1), (2, 0.002, 0), (1, 0.5, 0.1), (1, 0.5, 0)]
 
 
-def test_an_optimizer_that_cannot_resume_or_drops_a_key_is_pointed_out(capsys):
-    run(*MLP, f"{OWN}.Forgetful", "train.steps=1")
-    assert "a run that is resumed will differ" in capsys.readouterr().err
-    run(
-        *MLP,
-        "optim._target_=pytorch_optimizer.Lion",
-        "optim.beats=[0.9,0.9]",
-        "train.steps=1",
-        out="b",
-    )
-    assert "Lion seems to ignore optim.beats. Did you mean 'betas'" in capsys.readouterr().err
+@pytest.mark.filterwarnings("default:.*must start again")
+def test_an_optimizer_whose_state_cannot_be_saved_trains_but_does_not_resume(monkeypatch, capsys):
+    line = (*MLP, f"{OWN}.Secretive", "train.steps=6")
+    run(*line, out="whole")
+    assert "must start again" in capsys.readouterr().err
+    interrupt(monkeypatch, line, 3)
+    assert "the resumed run would differ" in refusal(capsys, *line, "out=out")
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        (f"{OWN}.Lenient", "optim.late_decay=0.5"),
+        (f"{OWN}.Lenient", "optim.foreach=false"),
+        (f"{OWN}.swallowing_factory", "optim.momentum=0"),
+        (*SAM, "optim.foreach=true", "optim.nesterov=false"),
+    ],
+    ids=" ".join,
+)
+def test_an_option_that_is_read_is_taken_even_if_a_few_steps_show_no_effect(overrides):
+    assert finished(*MLP, *overrides, "train.steps=1").step == 1
+
+
+def test_a_saved_run_with_an_ignored_option_is_repeated_as_it_was():
+    line = (*MLP, "optim._target_=pytorch_optimizer.Lion", "train.steps=2")
+    with repeating_saved_run(), pytest.warns(UserWarning, match="ignores optim.beats"):
+        repeated = finished(*line, "optim.beats=[0.5,0.5]")
+    assert_same_tensors(repeated.result().state_dict(), finished(*line).result().state_dict())
+
+
+@needs_muon
+def test_muon_is_refused_where_adamw_would_train_most_weights(capsys):
+    advice = refusal(capsys, *TOY_CONVNET, "optim=muon", "out=out").split()[-1].rstrip(".")
+    made = finished(*TOY_CONVNET, advice, "train.steps=1")
+    assert made.optimizer.state[made.model.layer1[0].conv1.weight]["use_muon"]
 
 
 @pytest.mark.parametrize(
@@ -200,6 +256,13 @@ def test_an_optimizer_that_cannot_resume_or_drops_a_key_is_pointed_out(capsys):
         (("optim._target_=torch.optim.Adam", "optim.nesterov=false"), "no key 'optim.nesterov'"),
         (("optim._target_=torch.optim.Adam", "optim.lr=-1"), "Invalid learning rate"),
         (("optim._target_=pytorch_optimizer.SAM",), "optim.base_optimizer needs a value"),
+        (
+            ("optim._target_=pytorch_optimizer.Lion", "optim.beats=[0.9,0.9]"),
+            "Lion ignores optim.beats. Did you mean 'betas'",
+        ),
+        (("optim._target_=pytorch_optimizer.Lion", "optim.momentum=0.9"), "ignores optim.momentum"),
+        ((f"{OWN}.Lenient", "optim.decay_late=0.5"), "Lenient ignores optim.decay_late"),
+        ((f"{OWN}.swallowing_factory", "optim.momentun=0.9"), "ignores optim.momentun"),
         (("optim._target_=copy.copy",), "must return an optimizer"),
         ((*SAM, "train.precision=fp16"), "Use bf16"),
         ((f"{OWN}.two_optimizers", "optim.decay_all=false"), "groups its parameters itself"),
