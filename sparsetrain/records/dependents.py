@@ -1,46 +1,268 @@
-"""Which runs start from, or learn from, the stages of other runs."""
+"""Which runs need the files of other runs, to start from or to learn from.
 
-from collections import defaultdict
-from collections.abc import Sequence
+Even a finished run needs its source, since its command reads those files again. A dependent may be
+anywhere, so it leaves a note in its source's folder. One that left none, as when that folder was
+read-only, is recognised by its config if a search of the likely places comes upon it.
+"""
+
+import json
+import os
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
-from sparsetrain.records.identity import Identity
-from sparsetrain.records.listing import Entry
+import pydantic
 
-_WEIGHTS_FILE = "stages/*/weights.safetensors"
+from sparsetrain.base import files
+from sparsetrain.errors import UsageError
+from sparsetrain.records.identity import Config, Identity, digest_of
+from sparsetrain.records.run_folder import RunFolder, expanded, places_of, run_folders
+
+_NOTES = ".dependents"
+_NOTE_FORMAT = 1
+#: A search may meet a dataset or a whole home directory, so it is bounded by these.
+_MOST_ENTRIES, _MOST_ENTRIES_OF_A_FOLDER = 300_000, 5_000
+_Key = tuple[str, int]
+"""A run's experiment and seed, by which its dependents name it."""
+
+
+@dataclass(frozen=True)
+class Dependent:
+    folder: RunFolder
+    needs: Collection[str]
+    """The source's files that it reads, such as `stages/train/weights.safetensors`."""
+    is_missing: bool = False
+    """Whether only its note is left. It may have been deleted, or only moved."""
+
+
+class _Note(pydantic.BaseModel):
+    format: int
+    run: str
+    """The digest of the dependent's identity, by which it is known after a move."""
+    places: list[str] = pydantic.Field(min_length=1)
+    """Its folder as seen from the source, which holds if both are moved, and its full path."""
+    needs: list[str] = pydantic.Field(min_length=1)
+
+
+def leave_notes(folder: RunFolder, config: Config) -> None:
+    """Tell each run whose files this one reads. Relative paths start at the working directory."""
+    home, digest = _real(folder.path), Identity(config).digest
+    needs: dict[Path, list[str]] = {}
+    for path in sorted(set(map(_real, _files_read(config)))):
+        if path.match("stages/*/*") and RunFolder(source := path.parents[2]).is_run():
+            needs.setdefault(source, []).append(_name_in_run(path))
+    for source, names in needs.items():
+        places = [os.path.relpath(home, source), str(home)]
+        note = {"format": _NOTE_FORMAT, "run": digest, "places": places, "needs": names}
+        with suppress(OSError):  # Someone else's run, or a read-only copy.
+            files.write_text(source / _NOTES / f"{digest_of(note)}.json", json.dumps(note) + "\n")
+
+
+def notes_in(source: RunFolder) -> list[Path]:
+    return sorted((source.path / _NOTES).glob(f"{'[0-9a-f]' * 10}.json"))
+
+
+def runs_near(folders: Iterable[Path]) -> Iterator[RunFolder]:
+    """The runs below these folders, the nearest first, as far as a bounded search goes."""
+    waiting, visited, entries_seen = deque(map(_real, folders)), set[Path](), 0
+    while waiting and entries_seen < _MOST_ENTRIES:
+        if (path := waiting.popleft()) in visited:
+            continue
+        visited.add(path)
+        entries = {}
+        with suppress(OSError), os.scandir(path) as listing:
+            entries = {entry.name: entry for entry in islice(listing, _MOST_ENTRIES_OF_A_FOLDER)}
+        entries_seen += len(entries)
+        if "config.yaml" in entries:
+            yield RunFolder(path)
+        if "pyvenv.cfg" in entries or "conda-meta" in entries:  # Installed packages.
+            continue
+        for name, entry in entries.items():
+            with suppress(OSError):
+                if not name.startswith(".") and entry.is_dir():
+                    waiting.append(_real(path / name) if entry.is_symlink() else path / name)
 
 
 class Dependents:
-    """Even a finished run depends on its source, since its command reads those weights again."""
+    """The dependents of any run: those that left a note there, and those among `others`."""
 
-    def __init__(self, entries: Sequence[Entry]) -> None:
-        # A run names its source by identity, which still holds after either has been moved.
-        self._by_identity: dict[tuple[str, int, str], list[Entry]] = defaultdict(list)
-        self._by_folder_name: dict[tuple[str, str], list[Entry]] = defaultdict(list)
-        for entry in entries:
-            for role in ("start", "teacher"):
-                origin = entry.run.config.get("inputs", {}).get(role, {})
-                if "experiment" in origin:
-                    seed = (
-                        entry.run.config["seed"] if origin.get("seed") is None else origin["seed"]
-                    )
-                    self._by_identity[origin["experiment"], seed, origin["stage"]].append(entry)
-            for key in ("model.weights", "distill.teacher"):
-                path = Path(str(entry.settings.get(key)))
-                if path.match(_WEIGHTS_FILE):
-                    self._by_folder_name[path.parents[2].name, path.parent.name].append(entry)
+    def __init__(self, others: Iterable[RunFolder]) -> None:
+        folders = dict.fromkeys(RunFolder(_real(folder.path)) for folder in others)
+        self._readers = [_Reader(f, config) for f in folders if (config := _config_of(f))]
 
-    def by_stage(self, source: Entry) -> dict[str, list[Entry]]:
-        """For each of the source's stages that some run needs, those runs."""
-        experiment = Identity(source.run.config).experiment
-        # A path that was typed from inside the source's folder has no name of a folder in it.
-        names = ("", "..", source.run.path.absolute().name)
-        found = {}
-        for stage in (path.name for path in source.run.path.glob("stages/*/")):
-            users = list(self._by_identity.get((experiment, source.run.config["seed"], stage), ()))
-            users += [
-                each for name in names for each in self._by_folder_name.get((name, stage), ())
-            ]
-            if users:
-                found[stage] = users
-        return found
+    def of(self, source: RunFolder) -> list[Dependent]:
+        """Their folders are real paths, with no link in them."""
+        source = RunFolder(_real(source.path))
+        key = _Reader(source, source.config()).key
+        twins = {reader.folder.path for reader in self._readers if reader.key == key}
+        tensors = list(source.path.glob("stages/*/*.safetensors"))
+        recognised = []
+        for reader in self._readers:
+            needs = [*reader.stages_of(source.path, key, twins), *reader.files_among(tensors)]
+            if needs:
+                recognised.append(Dependent(reader.folder, needs))
+        found = [*self._noted(source), *recognised]
+        return [dependent for dependent in found if dependent.folder != source]
+
+    def _noted(self, source: RunFolder) -> Iterator[Dependent]:
+        notes = [_read_note(path) for path in notes_in(source)]
+        places = [[RunFolder(_real(source.path / p)) for p in note.places] for note in notes]
+        # A dependent that was moved is at the place of a later note, or where the search met it.
+        known = {reader.folder: reader.digest for reader in self._readers}
+        for folder in {folder for folders in places for folder in folders} - known.keys():
+            if config := _config_of(folder):
+                known[folder] = Identity(config).digest
+        for note, folders in zip(notes, places, strict=True):
+            found = [folder for folder in (*folders, *known) if known.get(folder) == note.run]
+            yield Dependent([*found, folders[-1]][0], note.needs, is_missing=not found)
+
+
+@dataclass(frozen=True, eq=False)
+class _Reader:
+    """A run, as far as its config tells which files of other runs it reads."""
+
+    folder: RunFolder
+    config: Config
+
+    @cached_property
+    def digest(self) -> str:
+        return Identity(self.config).digest
+
+    @cached_property
+    def key(self) -> _Key:
+        return Identity(self.config).experiment, self.config["seed"]
+
+    def stages_of(self, source: Path, key: _Key, twins: Collection[Path]) -> Iterator[str]:
+        """The weights that it needs of a run. `twins` are all the known runs with that `key`."""
+        for origin in (origin for origin in self._origins if origin.key == key):
+            places = self._places(origin.typed_path)
+            named = [twin for twin in twins if any(map(twin.is_relative_to, places))]
+            # Unless its path leads to other files of equal weights, these may have been moved away.
+            header = files.header_of(source / origin.weights)
+            if source in named or all(files.header_of(t / origin.weights) != header for t in named):
+                yield origin.weights
+
+    def files_among(self, paths: Sequence[Path]) -> Iterator[str]:
+        for named in self._named_files:
+            read = (path for path in paths if path in named.places or named.has_moved_to(path))
+            yield from map(_name_in_run, read)
+
+    def _places(self, typed: str) -> set[Path]:
+        *from_its_own_folders, from_here = places_of(typed, self.folder, self.config)
+        is_there = any(map(os.path.lexists, from_its_own_folders))
+        return set(map(_real, [*from_its_own_folders, *([] if is_there else [from_here])]))
+
+    @cached_property
+    def _origins(self) -> list["_Origin"]:
+        return list(_origins(self.config))
+
+    @cached_property
+    def _named_files(self) -> list["_NamedFile"]:
+        checksums = set(_texts_in(self.config["inputs"]))
+        return [
+            _NamedFile(self._places(typed), checksums) for typed in _paths_of_files(self.config)
+        ]
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """A stage of another run, which is named by its identity and so is known after any move."""
+
+    typed_path: str
+    key: _Key
+    weights: str
+
+
+@dataclass(frozen=True)
+class _NamedFile:
+    """A file that a config names by a path, which may be relative or out of date."""
+
+    places: Collection[Path]
+    checksums: set[str]
+    """Those of the run's inputs, one of which is of what it took from the file."""
+
+    def has_moved_to(self, path: Path) -> bool:
+        is_named_alike = any(place.parts[-2:] == path.parts[-2:] for place in self.places)
+        return is_named_alike and self._is_lost and self._was_read_from(path)
+
+    @cached_property
+    def _is_lost(self) -> bool:
+        return not any(map(self._was_read_from, self.places))
+
+    def _was_read_from(self, path: Path) -> bool:
+        with suppress(UsageError, OSError):
+            tensors = files.load_tensors(path)[0]
+            if path.name == "masks.safetensors":  # Only those that prune something count.
+                taken = [{name: mask for name, mask in tensors.items() if not mask.all()}]
+            else:  # Under `model.new_classifier`, the last layer is left out.
+                result = RunFolder(path.parent.parent.parent).result(path.parent.name)
+                last = next(reversed((result or {}).get("layers", ())), "")
+                head = (last, last.removesuffix("weight") + "bias")
+                taken = [tensors, {name: t for name, t in tensors.items() if name not in head}]
+            return not self.checksums.isdisjoint(map(files.tensors_checksum, taken))
+        return False
+
+
+def _files_read(config: Config) -> Iterator[Path]:
+    yield from map(expanded, _paths_of_files(config))
+    for origin in _origins(config):
+        path = expanded(origin.typed_path)
+        for source in run_folders(path) if path.is_dir() else ():
+            if _config_of(source).get("seed") == origin.key[1]:
+                yield source.path / origin.weights
+
+
+def _origins(config: Config) -> Iterator[_Origin]:
+    typed_paths = {"start": config["start"]["run"], "teacher": config["distill"]["teacher"]}
+    for role, typed in typed_paths.items():
+        if "experiment" in (origin := config["inputs"].get(role, {})):
+            # In a folder of runs, each seed has its own source.
+            seed = config["seed"] if origin["seed"] is None else origin["seed"]
+            weights = f"stages/{origin['stage']}/weights.safetensors"
+            yield _Origin(str(typed), (origin["experiment"], seed), weights)
+
+
+def _paths_of_files(config: Config) -> set[str]:
+    """Our keys that take a file, and any argument of the user's code that looks like a run's."""
+    ours = (
+        config["model"].get("weights"),
+        config["method"].get("masks"),
+        config["distill"]["teacher"],
+    )
+    others = (text for text in _texts_in(config) if text.endswith(".safetensors"))
+    return {typed for typed in (*ours, *others) if isinstance(typed, str)}
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts_in(item)
+
+
+def _read_note(path: Path) -> _Note:
+    with suppress(pydantic.ValidationError):
+        if (note := _Note.model_validate(files.read_json(path))).format == _NOTE_FORMAT:
+            return note
+    raise files.DamagedFileError(f"{path} is damaged, or from a newer sparsetrain.")
+
+
+def _config_of(folder: RunFolder) -> Config:
+    """Empty for a folder that holds no run, or a damaged one."""
+    with suppress(UsageError, OSError):
+        return folder.config()
+    return {}
+
+
+def _name_in_run(path: Path) -> str:
+    return "/".join(path.parts[-3:])
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # Unlike `resolve`, it takes a loop of links too.

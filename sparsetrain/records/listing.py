@@ -44,6 +44,10 @@ class Entry:
             return "failed"
         return "stopped" if self.run.folder.has_records() else "empty"
 
+    @property
+    def has_diverged(self) -> bool:
+        return self.state == "failed" and self.run.diverged
+
     @functools.cached_property
     def size(self) -> int:
         return size_of(self.run.path)
@@ -62,7 +66,8 @@ class Entry:
         numbers = {k: v for k, v in self.last_result.items() if isinstance(v, int | float)}
         if "sparsity" in numbers:
             numbers["sparsity"] = round(numbers["sparsity"], 4)
-        return {**self.settings, **numbers, "state": self.state, "size": self.size}
+        own = {"state": self.state, "diverged": self.has_diverged, "size": self.size}
+        return {**self.settings, **numbers, **own}
 
 
 def read_entry(folder: RunFolder) -> Entry:
@@ -77,11 +82,12 @@ def read_entry(folder: RunFolder) -> Entry:
 
 
 def matching(entries: Sequence[Entry], where: Iterable[str]) -> list[Entry]:
-    filters, facts = [Filter.parse(each) for each in where], [each.facts() for each in entries]
-    for each in filters:
-        each.check(facts, also_valid=STATES if each.key == "state" else ())
+    filters, facts = list(map(Filter.parse, where)), [entry.facts() for entry in entries]
+    choices = {"state": STATES, "diverged": ("true", "false")}
+    for condition in filters:
+        condition.check(facts, also_valid=choices.get(condition.key, ()))
     pairs = zip(entries, facts, strict=True)
-    return [entry for entry, own in pairs if all(each.matches(own) for each in filters)]
+    return [entry for entry, own in pairs if all(test.matches(own) for test in filters)]
 
 
 def entries_table(entries: Sequence[Entry], root: Path) -> Table:
@@ -91,8 +97,8 @@ def entries_table(entries: Sequence[Entry], root: Path) -> Table:
     for entry, label in sorted(zip(entries, labels, strict=True), key=lambda p: sort_key(p[1])):
         result = entry.last_result
         row = {
-            "run": name_below(root, entry.run.folder),
-            "state": entry.state,
+            "run": name_below(root, entry.run.path),
+            "state": "failed, diverged" if entry.has_diverged else entry.state,
             "stages": entry.progress,
             "settings": describe(label),
             "sparsity": result.get("sparsity"),
@@ -108,15 +114,16 @@ def entries_table(entries: Sequence[Entry], root: Path) -> Table:
     return Table("Runs", [*texts, *numbers, Column("size", "size", "d")], rows)
 
 
-def name_below(root: Path, folder: RunFolder) -> str:
-    path = folder.path.absolute()
-    return path.name if path == root else str(path.relative_to(root))
+def name_below(root: Path, folder: Path) -> str:
+    path = folder.absolute()
+    return path.name if path == root else os.path.relpath(path, root)
 
 
 def size_of(folder: Path) -> int:
-    """The bytes in a folder's files. A link counts as itself, and not as what it points to."""
+    """The bytes in a run's files. A link counts as itself, and a run inside it has its own row."""
     total = 0
-    for parent, _, names in os.walk(folder):
+    for parent, below, names in os.walk(folder):
+        below[:] = [name for name in below if not RunFolder(Path(parent, name)).holds_a_run()]
         for name in names:
             with suppress(OSError):  # A running job may have removed it since it was listed.
                 total += Path(parent, name).lstat().st_size

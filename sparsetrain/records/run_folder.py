@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shlex
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -28,12 +29,14 @@ if TYPE_CHECKING:
 
 DEFAULT_PARENT = Path("results/runs")
 Result = dict[str, Any]
-_RECORDS = ("stages", "summary.json", "metrics.jsonl")
 WANDB_ID = "wandb/id"
 _CLASS_NAMES = "class_names.json"
-_WRITTEN = (*_RECORDS, _CLASS_NAMES, WANDB_ID, "report.html", "curve.png")
+_RESULTS = ("summary.json", "metrics.jsonl")
+#: The files beside the stages that come of training, and go when a run is redone.
+RECORD_FILES = (*_RESULTS, _CLASS_NAMES, "examples.safetensors", WANDB_ID)
+_WRITTEN = ("stages", *RECORD_FILES, "report.html", "curve.png")
 #: An empty file that stands where `runs --free` has removed a stage's weights.
-_FREED = "weights.freed"
+FREED = "weights.freed"
 _STAGE_FILE = re.compile(
     r"result\.json|weights\.freed|(weights|masks|rewind|checkpoint-\d+)\.safetensors"
 )
@@ -82,11 +85,16 @@ class RunFolder:
 
     def has_records(self) -> bool:
         """Whether anything has been trained here. A run that is being redone has nothing."""
-        stages = self.path.glob("stages/*/*.safetensors")
-        return any(stages) or any((self.path / n).exists() for n in _RECORDS if n != "stages")
+        if any((self.path / name).exists() for name in _RESULTS):
+            return True
+        return self.is_run() and any(map(self.own_files_of, self.config()["stages"]))
 
     def is_run(self) -> bool:
         return (self.path / "config.yaml").exists()
+
+    def holds_a_run(self) -> bool:
+        """Like `is_run`, but not fooled by another program's config.yaml."""
+        return self.is_run() and any((self.path / n).exists() for n in ("stages", *_RESULTS, _LOCK))
 
     def config(self) -> dict[str, Any]:
         if not (self.path / "config.yaml").is_file():
@@ -141,7 +149,7 @@ class RunFolder:
                 return False
         except Timeout:
             return True
-        except PermissionError:  # Someone else's folder, or a read-only copy.
+        except OSError:  # Locking writes, which someone else's folder or a read-only mount forbids.
             return False
 
     def finish_stage(
@@ -149,7 +157,7 @@ class RunFolder:
     ) -> None:
         name = result["name"]
         self.save_tensors(name, "weights", weights)
-        (self.stage(name) / _FREED).unlink(missing_ok=True)
+        (self.stage(name) / FREED).unlink(missing_ok=True)
         self.save_tensors(name, "masks", masks)
         self.write_result(result)
 
@@ -161,55 +169,36 @@ class RunFolder:
         files.write_text(self.path / "summary.json", _as_json({"stages": self.results()}))
 
     def save_tensors(self, stage: str, kind: str, tensors: Mapping[str, Tensor]) -> None:
-        files.save_tensors(
-            self.stage(stage) / f"{kind}.safetensors", tensors, {"format": RUN_FORMAT}
-        )
+        path = self.stage(stage) / f"{kind}.safetensors"
+        if path.exists() and files.header_of(path) is None:
+            moved = files.set_aside(path)
+            warnings.warn(f"{path} was not this run's, and is now {moved.name}.", stacklevel=1)
+        files.save_tensors(path, tensors, {"format": RUN_FORMAT})
 
     def load_tensors(self, stage: str, kind: str) -> dict[str, Tensor]:
-        if kind == "weights" and (self.stage(stage) / _FREED).exists():
+        path = self.stage(stage) / f"{kind}.safetensors"
+        if kind == "weights" and (self.stage(stage) / FREED).exists() and not path.exists():
             raise UsageError(
                 f"The weights of {self.stage(stage)} were freed. To train the run again, start "
                 f"with: sparsetrain runs {shlex.quote(str(self.path))} --redo"
             )
         try:
-            return files.load_tensors(self.stage(stage) / f"{kind}.safetensors")[0]
+            return files.load_tensors(path)[0]
         except files.DamagedFileError as error:
             raise UsageError(f"{error} {self._remedy(stage)}") from None
 
     def own_files_of(self, stage: str) -> list[Path]:
-        """The files that the run wrote in a stage's folder. A link or a stranger's file is none."""
+        """The files that the run wrote in a stage's folder."""
         paths = [path for path in self.stage(stage).glob("*") if _STAGE_FILE.fullmatch(path.name)]
-        return sorted(
-            path
-            for path in paths
-            if not (path.is_symlink() or path.parent.is_symlink())
+        return sorted(filter(self.is_own, paths))
+
+    def is_own(self, path: Path) -> bool:
+        """Whether a file with one of our names is ours, and is not reached through a link."""
+        return (
+            path.is_file()
+            and path.resolve() == self.path.resolve() / path.relative_to(self.path)
             and (path.suffix != ".safetensors" or files.header_of(path) is not None)
         )
-
-    def free_weights(self, stage: str) -> None:
-        (self.stage(stage) / _FREED).touch()
-        (self.stage(stage) / "weights.safetensors").unlink()
-
-    def own_records(self) -> list[Path]:
-        """Every file of the run's results. A copy that the user made of a stage is none of them."""
-        planned, stages = self.config()["stages"], []
-        for name in sorted(path.name for path in self.path.glob("stages/*/")):
-            with suppress(files.DamagedFileError):
-                if name in planned or (self.result(name) or {}).get("name") == name:
-                    stages.append(name)
-        of_stages = [path for stage in stages for path in self.own_files_of(stage)]
-        others = [self.path / name for name in ("summary.json", "metrics.jsonl", WANDB_ID)]
-        return [*of_stages, *(path for path in others if path.is_file())]
-
-    def remove_records(self) -> None:
-        """Leave only the config, so that the run's command trains it from the start."""
-        # The results go first, so that after a crash no stage counts as finished without its files.
-        for path in sorted(self.own_records(), key=lambda path: path.name != "result.json"):
-            path.unlink()
-            if path.parent != self.path and not any(path.parent.iterdir()):
-                path.parent.rmdir()
-        afresh = {"skipped_stages": [], "concluded": False, "failure": None}
-        self.write_config(self.config() | afresh)
 
     def _migrated(self, result: Config) -> Result:
         return migrations.result(result, self.config)
@@ -222,6 +211,7 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"out={self.path} is a file. Choose a folder.")
         if not saved.exists():
+            self._check_is_place_for_a_run()
             taken = [name for name in _WRITTEN if os.path.lexists(self.path / name)]
             if (self.path / _LOCK).exists() and (self.path / _LOCK).stat().st_size:
                 taken.append(_LOCK)  # Locking empties the file, and ours is empty already.
@@ -235,12 +225,29 @@ class RunFolder:
             changes = identity.differences(self.config())
         except files.DamagedFileError as error:
             raise UsageError(f"{error} Choose another out=.") from None
+        if not self.has_records():  # It is being redone, and its source may have been as well.
+            changes = [change for change in changes if not change.startswith("inputs.")]
         if changes:
             raise UsageError(
                 f"{self.path} holds a different experiment, and was left as it is:\n"
                 + "".join(f"  {change}\n" for change in changes)
                 + "Choose another out=, or leave it out to get a new folder."
             )
+
+    def _check_is_place_for_a_run(self) -> None:
+        real = self.path.resolve()
+        for folder in (real, *real.parents):
+            if folder.name == "stages" and RunFolder(folder.parent).holds_a_run():
+                raise UsageError(
+                    f"out={self.path} lies among the stages of the run {folder.parent}, which "
+                    "would take it for its own. Choose another out=."
+                )
+        for inner in (RunFolder(path.parent) for path in self.path.glob("*/config.yaml")):
+            if inner.holds_a_run():
+                raise UsageError(
+                    f"{self.path} is a folder of runs, such as {inner.path.name}, and commands "
+                    f"that name it would then mean the new run. Choose out={self.path / 'NAME'}."
+                )
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -251,26 +258,46 @@ def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[RunFolder]:
     """Every run folder at or below the paths, once. Each path must have one."""
     folders: dict[Path, RunFolder] = {}
     for path in paths:
-        if not (found := run_folders(Path(path).expanduser())):
+        if not (found := run_folders(Path(path).expanduser(), inner_too=True)):
             raise UsageError(f"There is no run folder at or below {path}.")
         for folder in found:
             folders.setdefault(folder.path.resolve(), folder)
     return list(folders.values())
 
 
-def run_folders(path: Path) -> list[RunFolder]:
-    """The run folder at `path`, or all that lie below it."""
+def run_folders(path: Path, inner_too: bool = False) -> list[RunFolder]:
+    """The run folder at `path`, or all that lie below it. `inner_too` adds runs inside of runs."""
     if not path.is_dir():
         raise UsageError(f"{path} is not a folder." if path.exists() else f"{path} does not exist.")
-    found, visited = [], set()
-    for folder, below, names in os.walk(path, followlinks=True):
-        is_run = "config.yaml" in names and not {*_RECORDS, _LOCK}.isdisjoint([*below, *names])
-        is_new = (real := os.path.realpath(folder)) not in visited
-        visited.add(real)
-        if is_run and is_new:
-            found.append(RunFolder(Path(folder)))
-        below[:] = sorted(n for n in below if is_new and not is_run and not n.startswith("."))
-    return found
+    found, visited, links = [], set(), [path]
+    for top in links:  # Links come last, so that a run that has one to it goes by its own name.
+        for name, below, _ in os.walk(top):
+            folder, is_new = RunFolder(Path(name)), (real := os.path.realpath(name)) not in visited
+            visited.add(real)
+            if is_run := is_new and folder.holds_a_run():
+                found.append(folder)
+            goes_on = is_new and (inner_too or not is_run)
+            below[:] = sorted(n for n in below if goes_on and not n.startswith("."))
+            links += [folder.path / n for n in below if (folder.path / n).is_symlink()]
+    return sorted(found, key=lambda folder: folder.path)
+
+
+def places_of(typed: str, folder: RunFolder, config: Config) -> list[Path]:
+    """Where a path in a run's config may lead, with the likeliest place first.
+
+    A relative one starts where the command was typed. If that is unknown or has been moved, it is
+    most often a folder above the run. The last guess is the present working directory.
+    """
+    typed_in = [Path(recorded)] if (recorded := config["working_directory"]) else []
+    starts = [*typed_in, *folder.path.absolute().parents, Path.cwd()]
+    return [start / expanded(typed) for start in starts]
+
+
+def expanded(typed: str) -> Path:
+    """With `~` spelt out, unless it names a user whom this machine does not know."""
+    with suppress(RuntimeError):
+        return Path(typed).expanduser()
+    return Path(typed)
 
 
 def _as_json(content: Mapping[str, Any]) -> str:

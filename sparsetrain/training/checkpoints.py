@@ -41,20 +41,23 @@ class Checkpoints:
         tensors: dict[str, Tensor] = {}
         header = {"format": FORMAT, "state": _split_off_tensors(state, "", tensors)}
         path = self.folder / f"checkpoint-{step:09d}.safetensors"
+        if path.exists() and not _is_checkpoint(path):
+            _set_aside(path, f"{path} is no checkpoint of sparsetrain's.")
         files.save_tensors(path, tensors, header)
-        for old in self._newest_first()[2:]:
+        for old in list(filter(_is_checkpoint, self._newest_first()))[2:]:
             old.unlink()
 
     def load(self) -> dict[str, Any] | None:
-        """The newest intact state. Damaged files are passed over and deleted, with a warning."""
+        """The newest intact state. A file that cannot be read is set aside, with a warning."""
         paths = self._newest_first()
         for path in paths:
             try:
+                if not _is_checkpoint(path):
+                    raise files.DamagedFileError(f"{path} is damaged, or is another program's.")
                 tensors, header = files.load_tensors(path)
             except files.DamagedFileError as error:
                 then = "Starting the stage again" if path == paths[-1] else "Using the previous one"
-                warnings.warn(f"A checkpoint cannot be read: {error} {then}.", stacklevel=2)
-                path.unlink()
+                _set_aside(path, f"A checkpoint cannot be read: {error} {then}.")
                 continue
             if header["format"] > FORMAT:
                 raise UsageError(f"A newer sparsetrain wrote {path}. Upgrade to resume from it.")
@@ -62,13 +65,24 @@ class Checkpoints:
         return None
 
     def clear(self) -> None:
-        for path in self._newest_first():
+        for path in filter(_is_checkpoint, self._newest_first()):
             path.unlink()
 
     def _newest_first(self) -> list[Path]:
-        """List the files that `save` named. A user's copy, such as checkpoint-best, is not one."""
+        """List the files with names like `save`'s. A user's checkpoint-best is not one."""
         paths = [p for p in self.folder.glob("checkpoint-*") if FILE_NAME.fullmatch(p.name)]
         return sorted(paths, reverse=True)
+
+
+def _is_checkpoint(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    path.open("rb").close()  # A file that we may not read is an error, and is not damaged.
+    return "state" in (files.header_of(path) or {})
+
+
+def _set_aside(path: Path, fact: str) -> None:
+    warnings.warn(f"{fact} The file is kept as {files.set_aside(path).name}.", stacklevel=3)
 
 
 def as_reloaded(state: Any, owner: str) -> Any:

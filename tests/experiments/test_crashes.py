@@ -64,6 +64,7 @@ def test_a_signal_cuts_a_long_evaluation_short(evaluations, monkeypatch):
     assert_same_run(run(*overrides), run(*overrides, out="whole"))
 
 
+@pytest.mark.filterwarnings("default:.*has no locks")
 @pytest.mark.parametrize("number", [errno.ENOLCK, 524])
 def test_a_file_system_without_locks(number, monkeypatch, capsys):
     def refuse(*_):

@@ -1,3 +1,4 @@
+import errno
 import os
 import re
 import shutil
@@ -7,34 +8,25 @@ from pathlib import Path
 
 import pytest
 
-from sparsetrain import UsageError, export, runs
+from sparsetrain import export, report, runs, sweep
 from sparsetrain.__main__ import COMMANDS, main
 from sparsetrain.analysis import load_runs
 from sparsetrain.base import files
 from sparsetrain.deploy import measured_formats
 from sparsetrain.experiments.kinds import KINDS
+from sparsetrain.records import listing
 from sparsetrain.records.filters import Filter
 from sparsetrain.records.run_folder import RunFolder
 from sparsetrain.records.settings import EXPERIMENT_SECTIONS
 from tests.support import QUICK, ROOT, refusal, run
 from tests.support.invented_runs import HOSTILE, SAMPLE, invent
-from tests.support.run_files import assert_same_run, edit, file_contents, stages
+from tests.support.run_files import edit, file_contents, sheet
+from tests.support.runs_command import listed
 
 LOTTERY = ("+exp=lottery", *QUICK, "lottery.rounds=3", "lottery.control_rounds=[1]")
 
 
-def listed(capsys, *arguments):
-    """The printed rows by their first cell, with single spaces."""
-    capsys.readouterr()
-    assert runs.main(arguments) == 0
-    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
-    return {words[0]: " ".join(words[1:]) for words in lines if words}
-
-
-def weights_in(folder):
-    return sorted(path.parent.name for path in Path(folder).glob("stages/*/weights.safetensors"))
-
-
+@pytest.mark.filterwarnings("default:.*is damaged")
 def test_runs_are_listed_with_state_progress_result_size_and_what_differs(capsys):
     invent("all/a", 0, {"optim.lr": 0.5}, test_accuracy=0.75)
     invent("all/b", 1, {"optim.lr": 0.25, "method.note": HOSTILE}, test_accuracy=0.5)
@@ -95,89 +87,65 @@ def test_filters_by_hand(written, value, matches):
     assert Filter.parse(written).matches({"k": value}) == matches
 
 
-def test_freeing_shows_first_and_keeps_what_other_runs_need(capsys):
-    run(*LOTTERY, out="first/lottery")
-    run(*QUICK, "start.run=first/lottery", "start.stage=round_01", out="second/started")
-    run(
-        *QUICK,
-        "distill.teacher=first/lottery",
-        "distill.stage=round_01_reinit",
-        out="second/taught",
-    )
-    Path("first").rename("moved")
-    before = file_contents("moved")
-    assert listed(capsys, "moved", "--free")["lottery"].startswith("weights of round_02 ")
-    assert file_contents("moved") == before
-    listed(capsys, "moved", "--free", "--yes")
-    assert weights_in("moved/lottery") == ["round_00", "round_01", "round_01_reinit", "round_03"]
-
-    shutil.rmtree("second")
-    listed(capsys, "moved", "--free", "--yes")
-    assert weights_in("moved/lottery") == ["round_00", "round_03"]
-    longer = (*LOTTERY, "lottery.rounds=4", "lottery.control_rounds=null")
-    assert stages(run(*longer, out="moved/lottery")) == stages(run(*longer, out="reference"))
-    with pytest.raises(UsageError, match=r"were freed.* --redo"):
-        load_runs("moved")[0].weights("round_02")
-
-    run(*QUICK, "model.weights=moved/lottery/stages/round_04/weights.safetensors", out="loaded")
-    listed(capsys, "moved", "--free", "--final", "--yes")
-    assert weights_in("moved/lottery") == ["round_04"]
-    assert "were freed" in refusal(
-        capsys, *QUICK, "start.run=moved/lottery", "start.stage=round_00"
-    )
+def test_failed_runs_are_listed_with_their_reasons(capsys):
+    failures = {"diverged": ("The loss became NaN.", True), "crashed": (HOSTILE, False)}
+    for name, (reason, diverged) in failures.items():
+        invent(f"all/{name}")
+        failure = {"failure": {"reason": reason, "diverged": diverged}, "stages": ["train", "more"]}
+        edit(f"all/{name}/config.yaml", lambda config, failure=failure: config.update(failure))
+    invent("all/fine")
+    assert runs.main(["all"]) == 0
+    shown = capsys.readouterr().out
+    assert re.search(r"diverged +failed, diverged +1 of 2", shown)
+    assert re.search(r"crashed +failed +1 of 2", shown)
+    assert f"crashed failed: {HOSTILE}" in shown
+    assert "1 finished, 2 failed" in shown
+    assert list(listed(capsys, "all", "--paths", "--where", "diverged=true")) == ["all/diverged"]
 
 
-def test_freeing_leaves_unfinished_runs_and_other_peoples_files(capsys):
-    shutil.copytree(SAMPLE, "all/partial")
-    folder = run(*LOTTERY, out="all/lottery")
-    (folder / "stages/round_01/weights.safetensors").write_bytes(b"mine")
-    shutil.copytree(folder / "stages/round_02", folder / "stages/my copy")
-    assert "It is stopped" in listed(capsys, "all", "--free", "--final", "--yes")["partial"]
-    assert weights_in(folder) == ["my copy", "round_01"]
-    assert weights_in("all/partial") == ["round_00"]
+def test_a_run_on_a_read_only_mount_is_listed_as_it_is_and_not_tidied(monkeypatch, capsys):
+    run(*LOTTERY, out="all/lottery")
+    open_file = os.open
+
+    def read_only(path, flags, *arguments, **options):
+        if flags & (os.O_WRONLY | os.O_RDWR):
+            raise OSError(errno.EROFS, "Read-only file system", str(path))
+        return open_file(path, flags, *arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "open", read_only)
+        patch.setattr(os, "access", lambda _, mode, **__: not mode & os.W_OK)
+        assert listed(capsys, "all")["lottery"].startswith("finished 5 of 5")
+        assert listed(capsys, "all", "--free", "--yes")["lottery"] == "It is read-only."
+        assert export.main(["all/lottery"]) == 1
+        assert "Give one in --out" in capsys.readouterr().err
 
 
-def test_a_run_is_redone_by_its_own_command_and_keeps_the_users_files(capsys):
-    folder = run(*LOTTERY, out="all/lottery")
-    shutil.copytree(folder, "reference")
-    mine = [folder / "notes.txt", folder / "stages/round_01/notes.txt", folder / "curve.png"]
-    for path in mine:
-        path.write_text("mine")
-    shutil.copytree(folder / "stages/round_02", folder / "stages/kept")
-    (folder / "stages/round_03/result.json").write_text("{")
-    before = file_contents(folder)
-    listed(capsys, "all", "--redo")
-    assert file_contents(folder) == before
-    listed(capsys, "all", "--redo", "--yes", "--where", "state=damaged")
-    assert weights_in(folder) == ["kept"]
-    assert not (folder / "report.html").exists()
-    shutil.rmtree(folder / "stages/kept")
-    assert listed(capsys, "all")["lottery"].startswith("empty 0 of 5")
-    assert_same_run(run(*LOTTERY, out=folder), "reference")
-    assert [path.read_text() for path in mine] == ["mine"] * 3
+def test_runs_inside_a_run_are_listed_and_reported(capsys):
+    outer = run(*QUICK, out="all/outer")
+    size = listing.size_of(outer)
+    line = (*QUICK, "start.run=all", "method=static")
+    run(*line, out=outer / "finetuned")
+    assert sweep.main([*QUICK, "seed=1,2", "launcher=basic", "out=all/outer/seeds"]) == 0
+    shutil.rmtree(outer / "seeds/report")
+    (outer / "seeds/report.html").unlink()
+    assert len(listed(capsys, "all", "--paths")) == len(load_runs("all")) == 4
+    assert [found.path for found in load_runs(outer)][:2] == [outer, outer / "finetuned"]
+    assert listing.size_of(outer) < size + 5000
+    assert report.main(["all"]) == 0
+    assert len(sheet("all/report/seeds.csv")) == 4
+    run(*line, out=outer / "finetuned")  # The folder of runs still means the outer one.
+    assert "1 of 1 stages are finished" in capsys.readouterr().out
 
 
-def test_a_run_that_another_needs_or_that_is_running_is_not_redone(capsys):
-    source = run(*QUICK, out="all/source")
-    run(*QUICK, f"start.run={source}", out="all/started")
-    assert "needs train" in listed(capsys, str(source), "--redo", "--yes")["source"]
-    with RunFolder(Path("all/started")).held():
-        assert "It is running" in listed(capsys, "all", "--redo", "--yes")["started"]
-    assert weights_in(source) == weights_in("all/started") == ["train"]
-    listed(capsys, "all", "--redo", "--yes")
-    assert weights_in(source) == weights_in("all/started") == []
-
-
-def test_a_run_is_redone_under_edited_code(own_code, capsys):
-    score = "def score(network):\n    return {{n: {}w for n, w in network.weights.items()}}\n"
-    files.write_text(Path("my_score.py"), score.format(""))
-    line = (*QUICK, "method=magnitude", "method.score=my_score.score")
-    first = stages(run(*line))
-    files.write_text(Path("my_score.py"), score.format("-"))
-    del sys.modules["my_score"]
-    listed(capsys, "out", "--redo", "--yes")
-    assert stages(run(*line)) != first
-    run(*line)
+@pytest.mark.parametrize(
+    ("out", "message"), [("all", "is a folder of runs"), ("all/a/stages/b", "among the stages")]
+)
+def test_a_run_is_refused_a_place_where_it_would_be_mistaken(out, message, capsys):
+    invent("all/a")
+    before = file_contents("all")
+    assert message in refusal(capsys, *QUICK, f"out={out}")
+    assert file_contents("all") == before
 
 
 @pytest.mark.parametrize(
@@ -185,6 +153,7 @@ def test_a_run_is_redone_under_edited_code(own_code, capsys):
     [
         ("all --yes", "does nothing without"),
         ("all --final", "does nothing without --free"),
+        ("all --ignore-missing", "does nothing without"),
         ("--redo --yes", "Say which runs"),
         ("all --where state=done", "Choose from: finished, running"),
         ("all --free --yes --where method!=dnse", "Choose from: dense"),

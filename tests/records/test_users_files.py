@@ -10,8 +10,9 @@ from safetensors.torch import save_file
 
 from sparsetrain import UsageError, deploy, export, report, sweep
 from sparsetrain.base import files
+from sparsetrain.training.checkpoints import Checkpoints
 from tests.support import QUICK, refusal, run
-from tests.support.run_files import file_contents, rows, sheet
+from tests.support.run_files import assert_same_run, file_contents, rows, sheet
 from tests.support.small_models import mlp
 from tests.support.trainers import interrupt
 
@@ -51,6 +52,7 @@ def test_a_run_removes_its_own_leftovers_and_nothing_that_looks_like_them(monkey
     assert not any(path.exists() for path in ours)
 
 
+@pytest.mark.filterwarnings("default:In the way")
 def test_a_page_that_the_user_edited_is_kept_when_the_run_goes_on(capsys):
     line = ("+exp=lottery", *QUICK, "lottery.controls=[]")
     run(*line, "lottery.rounds=0")
@@ -59,6 +61,32 @@ def test_a_page_that_the_user_edited_is_kept_when_the_run_goes_on(capsys):
     run(*line, "lottery.rounds=1")
     assert page.read_text() == edited
     assert "out/report.html" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("default:.*set-aside")
+def test_a_file_with_the_name_of_a_checkpoint_or_of_weights_is_set_aside(monkeypatch):
+    line, stage = (*QUICK, "checkpoint.every=1"), Path("out/stages/train")
+    interrupt(monkeypatch, line, 3)
+    cut_short = stage / "checkpoint-000000003.safetensors"
+    cut_short.write_bytes(cut_short.read_bytes()[:-9])
+    names = [f"checkpoint-{step:09d}.safetensors" for step in (0, 5, 99)] + ["weights.safetensors"]
+    contents = [*put(*(stage / name for name in names)).values(), cut_short.read_bytes()]
+    contents += put(stage / "checkpoint-000000005.safetensors.set-aside").values()
+    files.save_tensors(other_kind := stage / "checkpoint-000000077.safetensors", {}, {"format": 1})
+    contents.append(other_kind.read_bytes())
+    assert_same_run(run(*line), run(*line, out="whole"))
+    assert set(contents) <= set(file_contents(stage).values())
+
+
+def test_saving_checkpoints_keeps_a_file_that_appears_in_the_meantime():
+    checkpoints = Checkpoints(Path("stage"))
+    theirs = put(*(f"stage/checkpoint-{step:09d}.safetensors" for step in (2, 50, 60)))
+    checkpoints.save(1, {"step": 1})
+    with pytest.warns(UserWarning, match="kept as checkpoint-000000002.safetensors.set-aside"):
+        checkpoints.save(2, {"step": 2})
+    assert len(file_contents("stage")) == 5
+    checkpoints.clear()
+    assert sorted(file_contents("stage").values()) == sorted(theirs.values())
 
 
 def test_a_last_row_without_its_newline_is_kept():
@@ -84,6 +112,7 @@ def test_a_report_refuses_to_replace_files_and_removes_only_its_own(capsys):
     assert not Path("report/flops.png").exists()
 
 
+@pytest.mark.filterwarnings("default:In the way")
 def test_a_sweep_keeps_an_edited_table_and_writes_the_rest(capsys):
     line = [*QUICK, "launcher=basic", "out=sweep"]
     assert sweep.main([*line, "seed=0"]) == 0
@@ -98,7 +127,7 @@ def test_an_export_replaces_only_exports_and_tidies_after_a_killed_one(capsys):
     run(*QUICK)
     theirs = put("here/model.onnx", "here/.model.partial")
     assert export.main(["out", "--out", "here"]) == 1
-    assert "here/model.onnx exists" in capsys.readouterr().err
+    assert "not written by sparsetrain: here/model.onnx" in capsys.readouterr().err
     assert file_contents("here") == theirs
     (leftover,) = put(f"here/.packed.safetensors.{dead_pid()}.partial")
     for _ in range(2):
@@ -110,9 +139,11 @@ def test_an_export_replaces_only_exports_and_tidies_after_a_killed_one(capsys):
 @pytest.mark.parametrize("save", [deploy.save_packed, deploy.save_state_dict, deploy.save_shrunk])
 def test_saving_from_python_keeps_other_weights(save):
     save_file({"w": torch.ones(2)}, "pretrained.safetensors")
+    Path("notes.txt").write_text("Its metadata has the key sparsetrain_format.")
     before = file_contents(".")
-    with pytest.raises(UsageError, match="was kept"):
-        save(mlp(), "pretrained.safetensors")
+    for name in ("pretrained.safetensors", "notes.txt"):
+        with pytest.raises(UsageError, match="was kept"):
+            save(mlp(), name)
     assert file_contents(".") == before
     Path("temporary").touch()
     save(mlp(), "temporary")
