@@ -13,6 +13,8 @@ from sparsetrain.errors import UsageError
 
 FORMAT = 1
 ONNX_FORMAT_KEY = "sparsetrain_format"
+#: That key as protobuf stores it, so that a text which merely mentions it is not taken for ours.
+_ONNX_MARK = b"\x0a%c%b\x12" % (len(ONNX_FORMAT_KEY), ONNX_FORMAT_KEY.encode())
 PathLike = str | os.PathLike[str]
 Architecture = Mapping[str, Any]
 """The `name` of a function in `sparsetrain.models`, and its `arguments`."""
@@ -32,7 +34,9 @@ def write_export(
 def free_path(path: PathLike) -> Path:
     """Return `path` to write an export to, or raise if it holds anything but an earlier export."""
     target = Path(path).expanduser()
-    if target.exists() and not (target.is_file() and _is_empty_or_export(target)):
+    if target.exists() and not (
+        target.is_file() and (is_export(target) or not target.stat().st_size)
+    ):
         raise UsageError(
             f"{target} exists and is no export of sparsetrain's, so it was kept. Move it, or "
             "write somewhere else."
@@ -41,13 +45,12 @@ def free_path(path: PathLike) -> Path:
     return target
 
 
-def _is_empty_or_export(path: Path) -> bool:
+def is_export(path: Path) -> bool:
     if "kind" in (files.header_of(path) or {}):
         return True
     with path.open("rb") as file:  # An ONNX file ends with its metadata, apart from functions.
-        size = file.seek(0, os.SEEK_END)
-        file.seek(max(size - (1 << 20), 0))
-        return size == 0 or ONNX_FORMAT_KEY.encode() in file.read()
+        file.seek(max(path.stat().st_size - (1 << 20), 0))
+        return _ONNX_MARK in file.read()
 
 
 def read_export(
@@ -69,7 +72,7 @@ def read_export(
     if model is not None:
         return tensors, header, model
     architecture = header.get("architecture")
-    known = [each for each in models.__all__ if getattr(models, each) not in models.FROM_ELSEWHERE]
+    known = [name for name in models.__all__ if getattr(models, name) not in models.FROM_ELSEWHERE]
     if not isinstance(architecture, dict) or architecture.get("name") not in known:
         raise UsageError(f"{path} does not name one of sparsetrain's architectures. Pass model=.")
     try:

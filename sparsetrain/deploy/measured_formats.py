@@ -4,16 +4,15 @@ import statistics
 import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from sparsetrain.base import files
 from sparsetrain.deploy import onnx_files
-from sparsetrain.deploy.file_header import Architecture, free_path
+from sparsetrain.deploy.file_header import Architecture
 from sparsetrain.deploy.packed import load_packed, save_packed
 from sparsetrain.deploy.semi_structured import semi_structured_layers, to_semi_structured
 from sparsetrain.deploy.shrinking import shrink
@@ -26,7 +25,7 @@ from sparsetrain.sparsity.masking.baking import bake
 
 Predict = Callable[[Tensor], object]
 _TIMING_SECONDS = 0.5
-_FILE_NAMES = {
+FILE_NAMES = {
     "state_dict": "state_dict.safetensors",
     "packed": "packed.safetensors",
     "onnx": "model.onnx",
@@ -50,13 +49,7 @@ class Source:
     formats: Collection[str]
 
     def path(self, format: str) -> Path:
-        return self.folder / _FILE_NAMES[format]
-
-    def check_folder(self) -> None:
-        """Refuse a file of the user's before any format is written, and tidy after a crash."""
-        for format in _FILE_NAMES.keys() & set(self.formats):
-            free_path(self.path(format))
-        files.remove_leftovers(self.folder, lambda name: name in _FILE_NAMES.values())
+        return self.folder / FILE_NAMES[format]
 
     @cached_property
     def dense(self) -> nn.Module:
@@ -86,7 +79,7 @@ class Export:
     predict: Predict
     runs_on: str
     own_baseline: "Export | None" = None
-    """The dense network to compare with, if that is not the one on the CPU."""
+    """The dense network in the same runtime, if that is not PyTorch on the CPU."""
 
 
 def dense(source: Source) -> Export:
@@ -102,20 +95,26 @@ def state_dict(source: Source) -> Export:
 def packed(source: Source) -> Export:
     save_packed(source.model, path := source.path("packed"), architecture=source.architecture)
     loaded = load_packed(path, source.dense)
-    return Export(path.stat().st_size, flops(loaded, source.inputs), loaded, "sparse kernels")
+    return Export(
+        path.stat().st_size, flops(loaded, source.inputs), loaded, "PyTorch, sparse kernels"
+    )
 
 
 def onnx(source: Source) -> Export:
     """Export to ONNX. If the `shrunk` format is asked for too, this is the shrunk network."""
     if not onnx_files.is_available():
         raise NotApplicableError(onnx_files.INSTALL_ADVICE)
-    model, runs_on = bake(source.model), "onnxruntime"
+
+    def saved(model: nn.Module, runs_on: str) -> Export:
+        onnx_files.save_onnx(model, path := source.path("onnx"), source.inputs[:3])
+        runner = onnx_files.onnx_runner(path.read_bytes())
+        return Export(path.stat().st_size, flops(model, source.inputs), runner, runs_on)
+
+    export = baseline = saved(bake(source.model), "onnxruntime")
     if "shrunk" in source.formats:
         with suppress(NotApplicableError):
-            model, runs_on = source.smaller, "onnxruntime, shrunk"
-    onnx_files.save_onnx(model, path := source.path("onnx"), source.inputs[:3])
-    runner = onnx_files.onnx_runner(path.read_bytes())
-    return Export(path.stat().st_size, flops(model, source.inputs), runner, runs_on)
+            export = saved(source.smaller, "onnxruntime, shrunk")
+    return replace(export, own_baseline=baseline)
 
 
 def shrunk(source: Source) -> Export:
@@ -138,7 +137,7 @@ def semi_structured(source: Source) -> Export:
     return Export(None, cost - saved, lambda _: converted(inputs), "GPU, fp16", baseline)
 
 
-FORMATS = {each.__name__: each for each in (state_dict, packed, onnx, shrunk, semi_structured)}
+FORMATS = {save.__name__: save for save in (state_dict, packed, onnx, shrunk, semi_structured)}
 
 
 @torch.no_grad()

@@ -1,21 +1,39 @@
 """Writing a stage in each format, and printing what each one saves."""
 
 import argparse
+import filecmp
+import json
+import os
+import tempfile
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
+from rich.console import Console
 
+from sparsetrain.base import files
 from sparsetrain.cli.messages import make_console
 from sparsetrain.cli.table_formats import Column, Table, print_table
 from sparsetrain.deploy import measured_formats
-from sparsetrain.deploy.measured_formats import Export
+from sparsetrain.deploy.file_header import is_export
+from sparsetrain.deploy.measured_formats import FILE_NAMES, Export, Source
 from sparsetrain.errors import UsageError
-from sparsetrain.job.pretrained_folder import write_pretrained_folder
-from sparsetrain.job.saved_stages import load_stage
+from sparsetrain.job.pretrained_folder import save_pretrained
+from sparsetrain.job.saved_stages import SavedStage, load_stage
 from sparsetrain.records.identity import Config
+from sparsetrain.records.own_files import OwnFiles
+from sparsetrain.records.run_folder import RunFolder
 from sparsetrain.sparsity.masking.baking import bake
 
 _LARGEST_BATCH = 100_000
+_LABEL_FORMAT = 1
+#: It says which network the folder's files are of.
+_LABEL = "sparsetrain-export.json"
+_NETWORKS = (".safetensors", ".onnx")
+_REMEDY = "Move those files, or choose another folder with --out."
 
 
 def export_and_time(arguments: argparse.Namespace) -> int:
@@ -24,42 +42,134 @@ def export_and_time(arguments: argparse.Namespace) -> int:
         raise UsageError(f"--batch-size must be at least 1, and at most {_LARGEST_BATCH:,}.")
     console = make_console()
     stage = load_stage(arguments.run, arguments.stage, arguments.allow_import)
-    folder = (arguments.out or arguments.run / "exports" / stage.name).expanduser()
+    run = RunFolder(arguments.run.expanduser())
+    folder = _ExportFolder(arguments.out and arguments.out.expanduser(), run, stage)
     is_hf = hasattr(stage.model, "save_pretrained")
     formats = dict.fromkeys(
         arguments.format or [*measured_formats.FORMATS, *(["hf"] if is_hf else [])]
     )
+    if "hf" in formats and not is_hf:
+        raise UsageError("--format hf is for a run of model=hf.")
+    timed = [name for name in formats if name != "hf"]
+    with folder.writing(console) as drafts:
+        if "hf" in formats:
+            save_pretrained(bake(stage.model), run, drafts)
+        if timed:
+            inputs = _random_inputs(stage.config["inputs"], arguments.batch_size)
+            source = Source(stage.model, inputs, stage.architecture, drafts, timed)
+            exports = _exports(source, console, skips=not arguments.format)
+    if timed:
+        seconds = measured_formats.latencies([export for _, export in exports], inputs)
+        print_table(_table(exports, seconds), console)
+        console.print(
+            "Each ratio is to the dense row above it, in the same runtime, so under 1 is smaller "
+            f"or faster. FLOPs are theoretical. Latency is for a batch of {len(inputs)}."
+        )
     if "hf" in formats:
-        if not is_hf:
-            raise UsageError("--format hf is for a run of model=hf.")
-        del formats["hf"]
-        write_pretrained_folder(bake(stage.model), stage.config, folder)
-        console.print(f"from_pretrained loads {stage.name} from {folder}")
-        if not formats:
-            return 0
-    inputs = _random_inputs(stage.config["inputs"], arguments.batch_size)
-    source = measured_formats.Source(stage.model, inputs, stage.architecture, folder, formats)
-    source.check_folder()
-    exports = [("dense", measured_formats.dense(source))]
-    for name in formats:
+        console.print(f"from_pretrained loads {stage.name} from {folder.path}")
+    else:
+        console.print(f"The files of {stage.name} are in {folder.path}")
+    return 0
+
+
+class _ExportFolder:
+    """The folder `out`, or by default the stage's own. It holds one network, in any formats."""
+
+    def __init__(self, out: Path | None, run: RunFolder, stage: SavedStage) -> None:
+        self.path = out or run.path / "exports" / stage.name
+        # Only there is it known that other weights are those of this run before it was redone.
+        self._is_the_stages_own = self.path.resolve() == run.path.resolve() / "exports" / stage.name
+        self._label = {
+            "format": _LABEL_FORMAT,
+            "run": run.path.resolve().name,
+            "stage": stage.name,
+            "weights": files.tensors_checksum(run.load_tensors(stage.name, "weights")),
+        }
+
+    @contextmanager
+    def writing(self, console: Console) -> Iterator[Path]:
+        """Yield a folder for drafts, and then put all of them in place, or refuse and put none."""
+        nearest = next(folder for folder in (self.path, *self.path.parents) if folder.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise UsageError(f"{nearest} is no folder that can be written to. Give one in --out.")
+        if self._earlier:  # The refusal need not wait for the drafts.
+            self._in_the_way({}, [])
+        with tempfile.TemporaryDirectory() as temporary:
+            yield Path(temporary)
+            paths = sorted(path for path in Path(temporary).rglob("*") if path.is_file())
+            self._put({path.relative_to(temporary).as_posix(): path for path in paths}, console)
+
+    def _put(self, drafts: Mapping[str, Path], console: Console) -> None:
+        identical = [name for name, draft in drafts.items() if _are_alike(self.path / name, draft)]
+        in_the_way, own = self._in_the_way(drafts, identical), OwnFiles(self.path)
+        own.refuse_foreign(sorted({_LABEL, *drafts} - {*in_the_way, *identical}), _REMEDY)
+        for name in in_the_way:
+            console.print(f"The earlier {name} is kept as {files.set_aside(self.path / name)}")
+        names = sorted({*own.unchanged(self._earlier.get("files", ())), *drafts})
+        label = json.dumps({**self._label, "files": names}, indent=2) + "\n"
+        own.write({_LABEL: label.encode(), **drafts})
+        files.remove_leftovers(self.path, lambda name: name in FILE_NAMES.values())
+
+    def _in_the_way(self, drafts: Collection[str], identical: Collection[str]) -> list[str]:
+        """The earlier exports to set aside. Raises if they are another run's or stage's."""
+        own = OwnFiles(self.path)
+        labelled = self._earlier.get("files", ())
+        listed = own.unchanged(n for n in own.names if n in labelled or n.endswith(_NETWORKS))
+        # These were saved from Python, for instance, or have been worked on since.
+        unlisted = [
+            name
+            for name in FILE_NAMES.values()
+            if name not in listed and (self.path / name).is_file() and is_export(self.path / name)
+        ]
+        networks = [name for name in (*listed, *unlisted) if name.endswith(_NETWORKS)]
+        if self._earlier:
+            is_same_network = self._earlier["weights"] == self._label["weights"]
+        else:  # Equal weights give equal safetensors files, which cannot be said of ONNX.
+            telling = [n for n in networks if n in drafts and (n in identical or "onnx" not in n)]
+            is_same_network = bool(telling) and all(name in identical for name in telling)
+        if is_same_network:
+            return [name for name in unlisted if name in drafts and name not in identical]
+        if networks and not self._is_the_stages_own:
+            whose = "weights that are not known to be these"
+            if self._earlier:
+                whose = f"other weights, from {self._earlier['stage']} of {self._earlier['run']}"
+            raise UsageError(
+                f"Nothing was written. {self.path} holds an export of {whose}: "
+                f"{', '.join(networks)}. {_REMEDY}"
+            )
+        return [name for name in (*listed, *unlisted) if name not in identical]
+
+    @cached_property
+    def _earlier(self) -> dict[str, Any]:
+        """The label that the folder has now, which is empty if it has none."""
+        if not OwnFiles(self.path).unchanged([_LABEL]):
+            return {}
+        label: dict[str, Any] = files.read_json(self.path / _LABEL)
+        if label["format"] > _LABEL_FORMAT:
+            raise UsageError(f"A newer sparsetrain wrote the export in {self.path}. {_REMEDY}")
+        return label
+
+
+def _are_alike(path: Path, draft: Path) -> bool:
+    return path.is_file() and not path.is_symlink() and filecmp.cmp(path, draft, shallow=False)
+
+
+def _exports(source: Source, console: Console, skips: bool) -> list[tuple[str, Export]]:
+    """Write each format. Returns them by runtime, each runtime's after its dense baseline."""
+    in_pytorch, in_others = [("dense", measured_formats.dense(source))], []
+    for name in source.formats:
         try:
             export = measured_formats.FORMATS[name](source)
         except measured_formats.NotApplicableError as reason:
-            if arguments.format:
+            if not skips:
                 raise
             console.print(f"Skipped {name}: {reason}")
             continue
-        if export.own_baseline is not None:
-            exports.append(("dense", export.own_baseline))
-        exports.append((name, export))
-    seconds = measured_formats.latencies([export for _, export in exports], inputs)
-    print_table(_table(exports, seconds), console)
-    console.print(
-        "Each ratio is to the dense row above it, so under 1 is smaller or faster. FLOPs are "
-        f"theoretical. Latency is for a batch of {len(inputs)}."
-    )
-    console.print(f"The files of {stage.name} are in {folder}")
-    return 0
+        if export.own_baseline is None:
+            in_pytorch.append((name, export))
+        else:
+            in_others += [("dense", export.own_baseline), (name, export)]
+    return [*(in_pytorch if len(in_pytorch) > 1 else []), *in_others]
 
 
 def _random_inputs(recorded: Config, count: int | None) -> torch.Tensor:

@@ -11,10 +11,14 @@ from torch import nn
 
 import sparsetrain as st
 from sparsetrain import deploy, export, models
+from sparsetrain.deploy import measured_formats
 from tests.support import TOY, TOY_CONVNET, run
 from tests.support.comparisons import assert_same_tensors
 from tests.support.networks import Tutorial, two_of_four
 from tests.support.run_files import tensors
+
+pytestmark = pytest.mark.filterwarnings("default:These keep pruned channels")
+CHANNELS = ("method.pattern=channel", "masks.exclude=[last]")
 
 
 def channel_pruned(model, inputs, **selection):
@@ -70,7 +74,7 @@ def test_the_two_of_four_pattern_is_validated_on_the_cpu():
 
 
 def test_the_command_writes_every_format_that_applies(capsys):
-    run("+exp=train", *TOY_CONVNET, "method=gmp", "method.pattern=channel", "method.sparsity=0.5")
+    run("+exp=train", *TOY_CONVNET, *CHANNELS, "method=gmp", "method.sparsity=0.5")
     capsys.readouterr()
     assert export.main(["out", "--batch-size", "8"]) == 0
     shown, folder = capsys.readouterr().out, Path("out/exports/train")
@@ -79,8 +83,9 @@ def test_the_command_writes_every_format_that_applies(capsys):
         "dense",
         "state_dict",
         "packed",
-        "onnx",
         "shrunk",
+        "dense",
+        "onnx",
     ]
     stock, inputs = models.resnet((4, 8, 8), 4, depth=8, width=0.25).eval(), torch.randn(5, 4, 8, 8)
     stock.load_state_dict(load_file(folder / "state_dict.safetensors"), strict=True)
@@ -119,20 +124,36 @@ def test_the_command_names_what_is_wrong(capsys):
     )
 
 
-def test_the_table_adds_up_and_the_onnx_file_is_of_the_shrunk_model(capsys):
-    run("+exp=train", *TOY_CONVNET, "method=gmp", "method.pattern=channel", "method.sparsity=0.5")
+def test_each_ratio_is_within_one_runtime_and_the_onnx_file_is_of_the_shrunk_model(
+    monkeypatch, capsys
+):
+    run("+exp=train", *TOY_CONVNET, *CHANNELS, "method=gmp", "method.sparsity=0.5")
     capsys.readouterr()
+
+    def latencies(exports, inputs):
+        """Here onnxruntime is four times as fast as PyTorch, and shrinking saves a fifth."""
+        dense = max(made.flops for made in exports)
+        return [
+            (0.004 if isinstance(made.predict, nn.Module) else 0.001)
+            * (1 if made.flops == dense else 0.8)
+            for made in exports
+        ]
+
+    monkeypatch.setattr(measured_formats, "latencies", latencies)
     assert export.main(["out", "--format", "onnx", "shrunk", "--batch-size", "8"]) == 0
-    timed = re.findall(r"([\d.]+) ms +([\d.]+)×", capsys.readouterr().out)
-    assert len(timed) == 3
-    for milliseconds, ratio in timed:
-        assert float(ratio) == pytest.approx(float(milliseconds) / float(timed[0][0]), abs=0.02)
+    assert re.findall(r"(\w+) .* ([\d.]+) ms +([\d.]+)× +(\w+)", capsys.readouterr().out) == [
+        ("dense", "4.000", "1.00", "PyTorch"),
+        ("shrunk", "3.200", "0.80", "PyTorch"),
+        ("dense", "1.000", "1.00", "onnxruntime"),
+        ("onnx", "0.800", "0.80", "onnxruntime"),
+    ]
     smaller = deploy.load_shrunk("out/exports/train/shrunk.safetensors")
     graph = onnx.load("out/exports/train/model.onnx").graph
     assert {tuple(each.dims) for each in graph.initializer if len(each.dims) == 4} >= {
         tuple(each.shape) for each in smaller.parameters() if each.dim() == 4
     }
-    assert export.main(["out", "--format", "onnx", "--batch-size", "8"]) == 0  # Ours is replaced.
+    deploy.save_onnx(nn.Linear(2, 2), "out/exports/train/model.onnx", torch.ones(1, 2))
+    assert len(onnx.load("out/exports/train/model.onnx").graph.node) == 1  # Ours is replaced.
 
 
 def test_what_a_gpu_would_abort_on_is_not_made_semi_structured(monkeypatch):
@@ -147,7 +168,7 @@ def test_what_a_gpu_would_abort_on_is_not_made_semi_structured(monkeypatch):
 
 def test_the_shallow_net_exports_with_its_fixed_filters():
     images = ("data=fashion_mini", "model=shallow_net", "model.width=0.1", "train.steps=2")
-    run(*images, "train.backend=masked", "method=magnitude", "method.pattern=channel")
+    run(*images, "train.backend=masked", "method=magnitude", *CHANNELS)
     assert export.main(["out", "--format", "packed", "shrunk", "--batch-size", "2"]) == 0
     stock, inputs = models.shallow_net((1, 28, 28), width=0.1).eval(), torch.randn(3, 1, 28, 28)
     stock.load_state_dict(tensors("out"))
