@@ -33,7 +33,7 @@ WANDB_ID = "wandb/id"
 _CLASS_NAMES = "class_names.json"
 _RESULTS = ("summary.json", "metrics.jsonl")
 #: The files beside the stages that come of training, and go when a run is redone.
-RECORD_FILES = (*_RESULTS, _CLASS_NAMES, "examples.safetensors", WANDB_ID)
+RECORD_FILES = (*_RESULTS, _CLASS_NAMES, "learnt_examples.safetensors", WANDB_ID)
 _WRITTEN = ("stages", *RECORD_FILES, "report.html", "curve.png")
 #: An empty file that stands where `runs --free` has removed a stage's weights.
 FREED = "weights.freed"

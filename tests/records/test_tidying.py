@@ -80,7 +80,8 @@ def test_a_run_is_redone_by_its_own_command_and_keeps_the_users_files(capsys):
     assert file_contents(folder) == before
     listed(capsys, "all", "--redo", "--yes", "--where", "state=damaged")
     assert weights_in(folder) == ["kept"]
-    assert not (folder / "report.html").exists()
+    left = {"config.yaml", "notes.txt", "curve.png", "stages"}
+    assert {path.name for path in folder.glob("[!.]*")} == left
     shutil.rmtree(folder / "stages/kept")
     assert listed(capsys, "all")["lottery"].startswith("empty 0 of 5")
     assert_same_run(run(*LOTTERY, out=folder), "reference")
