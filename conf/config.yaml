@@ -32,7 +32,7 @@ masks:
 
 optim:
   lr: 0.05
-  weight_decay: 0.0
+  weight_decay: ${needed_decay:${oc.select:method.explore,false}} # 0, or 1e-4 for topkast.
   decay_all: true # false spares biases and norms.
   layer_lr: null # Learning rates for single layers, such as {last: 0.01}.
 
@@ -91,9 +91,9 @@ checkpoint:
   seconds: 30 # Time between checkpoints.
   every: null # Also at this interval, such as 1ep or 500it.
 
-wandb:
+wandb: # What is not set here follows wandb's own settings, such as `wandb offline` or WANDB_PROJECT.
   mode: auto # Online if logged in, and otherwise offline. Or online, offline, disabled.
-  project: sparsetrain
+  project: null # By default, sparsetrain.
   entity: null
   name: null
   group: null

@@ -28,7 +28,7 @@ from sparsetrain.records.identity import Identity, choice
 from sparsetrain.records.recorder import Presenter, Recorder
 from sparsetrain.records.run_folder import DEFAULT_PARENT, RunFolder
 from sparsetrain.records.sources import Sources, choose_folder
-from sparsetrain.records.wandb_mirror import WandbSettings
+from sparsetrain.records.wandb_settings import WandbSettings
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.training import hardware
 from sparsetrain.training.checkpoints import CheckpointSettings
@@ -169,7 +169,10 @@ class Job:
             folder = RunFolder(Path(self.config["out"]).expanduser())
         else:
             choices = "-".join(choice(self.config, group) for group in ("data", "model", "method"))
-            usual = parent / f"{self.kind.name}-{choices}-seed{bench.seed}-{identity.digest}"
+            stem = f"{self.kind.name}-{choices}-seed{bench.seed}"
+            usual = parent / f"{stem}-{identity.digest}"
+            if (in_clear := parent / f"{stem}-{identity.digest_in_clear}").is_dir():
+                usual = in_clear
             folder = ranks.on_main(lambda: choose_folder(usual, sources, on_change))
         return Claim(
             folder,

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from sparsetrain.base.seeds import seeded_generator
+from sparsetrain.config.consent import needing_consent
 from sparsetrain.data.dataset import Dataset, Split
 from sparsetrain.errors import UsageError
 from sparsetrain.job.ancestors import ancestors_of
@@ -24,7 +25,6 @@ from sparsetrain.records.identity import Config
 from sparsetrain.records.learnt_examples import read_learnt_examples
 from sparsetrain.records.run_folder import RunFolder
 from sparsetrain.records.saved_run import load_run
-from sparsetrain.records.user_code import is_import_path
 
 #: How much of two splits may be shared, beyond what the repeats within the larger one explain.
 _BETWEEN_SPLITS = 0.1
@@ -131,7 +131,7 @@ def _learnt_by(folder: RunFolder, config: Config, visited: tuple[Path, ...] = ()
     if has_learnt and theirs["_target_"] == ours["_target_"]:
         split_alike = ours | {key: theirs[key] for key in ("validation", "hold_out_by")}
         is_safe = all(
-            value == split_alike.get(k) or _is_plain(value) for k, value in theirs.items()
+            pair in needing_consent({"data": ours}) for pair in needing_consent({"data": theirs})
         )
         data = _data_of(run.config, split_alike)
         if data is None and is_safe and split_alike != theirs:
@@ -155,13 +155,6 @@ def _data_of(saved: Config, section: Config) -> Dataset | None:
         if prepared.fingerprint_by_name() == saved["inputs"]["data"]:
             return data
     return None
-
-
-def _is_plain(value: object) -> bool:
-    """Whether a value of another run's config can name no code."""
-    if isinstance(value, list):
-        return all(map(_is_plain, value))
-    return not (isinstance(value, dict) or (isinstance(value, str) and is_import_path(value)))
 
 
 def _sample(split: Split) -> Split:

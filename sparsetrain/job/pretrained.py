@@ -1,6 +1,7 @@
 """What pretrained models bring along: their weights, and how they expect their images."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Collection
 from dataclasses import asdict, replace
 from functools import partial
@@ -126,5 +127,5 @@ def with_pretrained_weights(bench: Workbench, model: Config) -> Workbench:
         fact = f"{model['name']} has no weights for {', '.join(layers)} that fit this data"
         if bench.timeline.total_steps == 0:
             raise UsageError(f"{fact}, so without training its outputs would be random.")
-        bench = bench.noting(f"{fact}. Those layers start untrained.")
+        warnings.warn(f"{fact}. Those layers start untrained.", stacklevel=1)
     return replace(bench, given_weights={n: each for n, each in state.items() if n not in drawn})

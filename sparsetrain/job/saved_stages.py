@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from sparsetrain import methods, models
+from sparsetrain.config.consent import needing_consent
 from sparsetrain.config.limits import check_numbers
 from sparsetrain.errors import UsageError
 from sparsetrain.experiments.single_run import narrowed, narrowed_sparsity
@@ -20,9 +21,6 @@ from sparsetrain.records.saved_run import Run, load_run
 from sparsetrain.records.sources import edited_architecture
 from sparsetrain.sparsity.masking.preservation import preserved_generators
 from sparsetrain.sparsity.sparsifier import sparsify
-
-_OUR_MODELS = "sparsetrain.models"
-
 
 _ON_THE_COMMAND_LINE = ("add --allow-import", "add --on-code-change keep")
 
@@ -57,7 +55,7 @@ def load_stage(
     masks = {name: m for name, m in run.masks(stage).items() if not m.all()}
     sparsify(model, None, methods.fixed(masks))
     architecture = None
-    if _is_ours(config["model"]) and build.func not in models.FROM_ELSEWHERE:
+    if not needing_consent({"model": config["model"]}) and build.func not in models.FROM_ELSEWHERE:
         architecture = {
             "name": config["model"]["_target_"].rpartition(".")[2],
             "arguments": build.keywords,
@@ -69,10 +67,10 @@ def load_stage(
 def rebuilt(run: Run, stage: str, consent: Consent) -> tuple[nn.Module, "partial[nn.Module]"]:
     """A stage's network without masks and in eval mode, and what builds its architecture."""
     config = run.config
-    if not (_is_ours(config["model"]) or consent.allow_import):
+    if (unknown := needing_consent({"model": config["model"]})) and not consent.allow_import:
         raise UsageError(
-            f"This run's model is {config['model']['_target_']}, and building it runs that code. "
-            f"If you trust the run folder, {consent.how_to_allow}."
+            f"This run has {unknown[0][0]}={unknown[0][1]}, and building its model runs or "
+            f"reads that. If you trust the run folder, {consent.how_to_allow}."
         )
     weights = run.weights(stage)
     try:
@@ -101,8 +99,3 @@ def _check_code(run: Run, consent: Consent) -> None:
             f"{', '.join(edited)} changed since it was trained. Restore that code or, if the edit "
             f"cannot change the model's outputs, {consent.how_to_keep}."
         )
-
-
-def _is_ours(section: Config) -> bool:
-    nested = any(isinstance(value, dict) and "_target_" in value for value in section.values())
-    return str(section["_target_"]).rpartition(".")[0] == _OUR_MODELS and not nested

@@ -69,8 +69,8 @@ class WorkbenchBuilder:
         task = self.task.made_for(data, self.recipe.settings)
         seed = self.config["seed"]
         bench = Workbench(data, task, architecture, self._recipe(), self.selection, device, seed)
-        check_fit(task, bench.drawn_model(), data.test, self.task.is_own)
         self._refuse_idle_keys(bench)
+        check_fit(task, bench.drawn_model(), data.test, self.task.is_own)
         bench = self._with_masks(self._with_weights(bench.noting(note, **inputs)))
         if self.distill.teacher is not None:
             teacher = Teacher(self.distill, self.ancestors.get("distill.teacher"))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from sparsetrain.base import secrets
 from sparsetrain.records import migrations
 
 Config = Mapping[str, Any]
@@ -63,6 +64,11 @@ class Identity:
         return digest_of(migrations.as_first_named(self.values, self.config))
 
     @property
+    def digest_in_clear(self) -> str:
+        """The digest of this run if it was stored with its secrets, which then counted."""
+        return Identity(secrets.revealed("", self.config)).digest
+
+    @property
     def experiment(self) -> str:
         """A digest that the run shares with its repeats under other seeds."""
         return digest_of(migrations.as_first_named(self.across_seeds(), self.config))
@@ -81,7 +87,7 @@ class Identity:
         return [
             f"{key}: {shown(old, key)} there, {shown(new, key)} now"
             for key in sorted(old.keys() | new.keys())
-            if key not in old or key not in new or old[key] != new[key]
+            if key not in old or key not in new or not secrets.could_stand_for(new[key], old[key])
         ]
 
 
@@ -129,4 +135,6 @@ def _canonical(value: Any) -> Any:
         return [[key, _canonical(item)] for key, item in value.items()]
     if isinstance(value, list | tuple):
         return [_canonical(item) for item in value]
+    if isinstance(value, str):
+        return secrets.masked(value)
     return int(value) if isinstance(value, float) and value.is_integer() else value

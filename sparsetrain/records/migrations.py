@@ -2,7 +2,7 @@
 
 No other code knows of an older format. Whatever is read from a run folder, a checkpoint or a
 Sparsifier's state passes through one function here first. The library needs that too, so this
-module imports nothing else of sparsetrain's.
+module imports nothing of sparsetrain's above `base`.
 
 A fact that was not recorded becomes None, which other code treats as unknown.
 """
@@ -12,6 +12,8 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+from sparsetrain.base import secrets
 
 #: The format of a run folder's config, results and summary.
 RUN_FORMAT = 2
@@ -145,6 +147,9 @@ def _later_keys(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _from_format_1(config: dict[str, Any]) -> None:
+    # Secrets were stored in clear. They must not get from here into a new report or run.
+    recorded = ("inputs", "environment", "sources", "measures")
+    config |= secrets.concealed({key: config[key] for key in config if key not in recorded})
     config.setdefault("measures", copy.deepcopy(_CLASSIFIER_MEASURES))
     config.setdefault("skipped_stages", [])
     config.setdefault("concluded", True)

@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import Console
 from torch import Tensor
 
-from sparsetrain.base import ranks
+from sparsetrain.base import ranks, secrets
 from sparsetrain.cli.progress import ProgressDisplay
 from sparsetrain.errors import described
 from sparsetrain.records.claim import Claim
@@ -17,7 +17,8 @@ from sparsetrain.records.learnt_examples import write_learnt_examples
 from sparsetrain.records.metrics_log import MetricsLog, Row
 from sparsetrain.records.run_folder import RunFolder
 from sparsetrain.records.saved_run import load_run
-from sparsetrain.records.wandb_mirror import WandbMirror, WandbSettings
+from sparsetrain.records.wandb_mirror import WandbMirror
+from sparsetrain.records.wandb_settings import WandbSettings
 from sparsetrain.training.checkpoints import Checkpoints
 from sparsetrain.training.trainer import DivergedError
 
@@ -122,6 +123,7 @@ class Recorder:
     def _record_failure(self, error: Exception) -> None:
         """So that a report counts the run as failed. One that never began stays no run."""
         if ranks.is_main() and self._log is not None:
+            secrets.scrub_error(error)
             failure = {"reason": described(error), "diverged": isinstance(error, DivergedError)}
             with suppress(OSError):  # The disk may be what failed.
                 self.folder.write_config({**self._config, "failure": failure})
@@ -136,7 +138,8 @@ class Recorder:
             write_learnt_examples(self.folder, self._learnt)
             if self._claim.class_names is not None:
                 self.folder.write_class_names(self._claim.class_names)
-            self._mirror.start(self._config, log.rows())
+            if destination := self._mirror.start(self._config, log.rows()):
+                self._console.print(destination)
         return log
 
     def _conclude(self, present: Presenter | None) -> None:

@@ -53,11 +53,6 @@ def code_digests(values: Iterable[object]) -> dict[str, str]:
     return dict(sorted(digests.items()))
 
 
-def is_import_path(text: str) -> bool:
-    """Whether `text` has the form of one, and names no file."""
-    return _IMPORT_PATH.fullmatch(text) is not None and not Path(text).exists()
-
-
 def _texts(values: Iterable[object]) -> Iterator[str]:
     for value in values:
         if isinstance(value, list):

@@ -23,14 +23,16 @@ from tests.support.trainers import interrupt
 
 QUIET = "wandb.mode=disabled"
 REVIEWS = [("very good film", "good"), ("bad", "bad"), ("not so good plot , bad", "bad")] * 4
-LABELLED = ("data=labelled_text", "data.train=a.csv", "data.test=a.csv", "model=hf", QUIET)
-TEXT = ("data=text", "data.train=a.txt", "data.test=a.txt", "data.length=8", "model=hf", QUIET)
+LABELLED = ("data=labelled_text", "data.train=b.csv", "data.test=a.csv", "model=hf", QUIET)
+TEXT = ("data=text", "data.train=b.txt", "data.test=a.txt", "data.length=8", "model=hf", QUIET)
 
 
 @pytest.fixture(autouse=True)
 def own_files(isolated):
     Path("a.csv").write_text("text,label\n" + "".join(f'"{t}",{n}\n' for t, n in REVIEWS))
     Path("a.txt").write_text("very good film , not so bad plot so " * 9)
+    Path("b.csv").write_text("text,label\n" + "".join(f'"{t} so",{n}\n' for t, n in REVIEWS))
+    Path("b.txt").write_text("so very bad film , not good plot " * 9)
     noise = torch.randint(256, (8, 120, 150, 3), dtype=torch.uint8).numpy()
     for index, pixels in enumerate(noise):
         folder = Path("photos", ("train", "val")[index // 4], "ab"[index % 2])
@@ -100,6 +102,9 @@ def test_a_bare_model_gets_a_new_head_and_is_pruned_as_it_learns(save, name, cap
 def test_numbers_are_regressed_on():
     saved_bert()
     Path("a.csv").write_text("text;label\n" + "good;4.5\nbad;1\n" * 4)
+    Path("b.csv").write_text(
+        "text;label\n" + "good so;4.5\nbad so;1\ngood film;4.5\nbad film;1\n" * 4
+    )
     with pytest.warns(UserWarning, match="start untrained"):
         result = run(
             *LABELLED, "model.name=bert", "task=regression", "optim.lr=0.03", "train.steps=40"
@@ -188,7 +193,7 @@ def test_torchvisions_weights_bring_their_own_transforms(name, monkeypatch):
     )
     torch.testing.assert_close(image, weights.transforms()(photo()))
     assert getattr(bench.initial_model(), "transform_input", False) == (name == "googlenet")
-    # Where the weights expect what the data does anyway, a released run keeps its identity.
+    # Where the weights expect what the data does anyway, the identity gains nothing.
     assert ("preprocessing" in bench.inputs()) == (name != "squeezenet1_1")
 
 
@@ -199,6 +204,49 @@ def test_a_size_that_the_user_chose_is_kept():
         112,
         112,
     )
+
+
+def test_a_typed_size_is_kept_even_if_it_is_the_default():
+    save_for_hf(timm.create_model("test_resnet", num_classes=2), "tiny", safe_serialization=True)
+    photos = (
+        "data=imagenet",
+        "data.root=photos",
+        "data.workers=0",
+        "model=timm",
+        "model.name=tiny",
+    )
+    for typed, size in (((), 160), (("data.size=224",), 224)):
+        config = bind_job(compose_config([*photos, *typed])).config
+        assert bind_job(config).workbench().inputs()["input_shape"] == [3, size, size]
+
+
+def test_torchvisions_weights_bring_their_preprocessing_to_small_images_too(monkeypatch):
+    weights = torchvision.models.SqueezeNet1_1_Weights
+    state = models.torchvision(name="squeezenet1_1").state_dict()
+    monkeypatch.setattr(weights, "get_state_dict", lambda *_, **__: state)
+    words = [
+        "model=squeezenet1_1",
+        "model.weights=torchvision:DEFAULT",
+        "model.new_classifier=true",
+    ]
+    inputs = bind_job(compose_config(words)).workbench().inputs()
+    assert inputs["input_shape"] == [3, 224, 224]
+    assert inputs["preprocessing"]["mean"] == weights.DEFAULT.transforms().mean
+
+
+def test_a_folder_of_transformers_teaches_as_a_run_of_it_does(capsys):
+    saved_gpt2("teacher")
+    saved_gpt2()
+    run(*TEXT, "model.name=teacher", "train.epochs=0", "out=scored")
+    student = (*TEXT, "model.name=gpt2", "model.pretrained=false", "model.options={n_layer:1}")
+    direct, by_run = (
+        run(*student, "train.steps=2", f"distill.teacher={name}") for name in ("teacher", "scored")
+    )
+    assert_same_tensors(direct.weights(), by_run.weights())
+    tokenizer = Path("teacher/tokenizer.json")
+    tokenizer.write_text(tokenizer.read_text().replace("film", "movie"))
+    assert "another tokenizer" in refusal(capsys, *student, "distill.teacher=teacher")
+    assert "needs model=hf" in refusal(capsys, *TOY, "distill.teacher=teacher")
 
 
 def test_torchvisions_vit_files_have_older_names():

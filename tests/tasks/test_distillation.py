@@ -177,11 +177,10 @@ def test_a_teacher_that_does_not_fit_is_refused(student, message, capsys):
     assert not Path("out").exists()
 
 
-def test_a_teacher_may_have_held_out_other_examples(capsys):
-    teacher_of(*MLP, "train.steps=1")
+def test_a_teacher_may_have_held_out_more_examples():
+    teacher_of(*MLP, "train.steps=1", "data.validation=40")
     result = stages(run(*MLP, FROM_RUN, "data.validation=20", "train.steps=1"))["train"]
     assert math.isfinite(result["validation_loss"])
-    assert "may have trained on this run's validation" in capsys.readouterr().err
 
 
 def test_blocks_are_found():
