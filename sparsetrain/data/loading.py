@@ -1,8 +1,10 @@
 """Reading batches in worker processes."""
 
 import atexit
+import multiprocessing
 import os
 import signal
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -28,12 +30,19 @@ def loaded_batches(
 ) -> Iterator[Batch]:
     """Yield `read(batch)` on the device, for each tensor of `indices` in order."""
     workers = _default_workers() if workers is None else workers
+    workers = min(workers, len(indices)) if len(indices) > 1 else 0
+    start_method = _start_method() if workers else None
+    if start_method == "spawn":  # Plain pickle refuses lambdas, and classes from a notebook.
+        import joblib  # Slow to import.
+
+        read = joblib.wrap_non_picklable_objects(read, keep_wrapper=False)
     loader = torch_data.DataLoader(
         _Reader(read),
         batch_size=None,
         sampler=[batch.tolist() for batch in indices],
         collate_fn=_unchanged,
-        num_workers=min(workers, len(indices)) if len(indices) > 1 else 0,
+        num_workers=workers,
+        multiprocessing_context=start_method,
         pin_memory=device.type in _PINNING,
         worker_init_fn=_leave_signals_to_the_trainer,
         generator=torch.Generator(),  # Otherwise the loader draws from the global one.
@@ -76,6 +85,16 @@ class _Reader(torch_data.Dataset[Batch]):
 
 def _unchanged(batch: Batch) -> Batch:
     return batch
+
+
+def _start_method() -> str:
+    """Fork on Linux, unless the program has asked for spawning.
+
+    Workers start anew for each pass over a split. Under Python 3.14's default, each of them would
+    then import PyTorch and receive a copy of the dataset.
+    """
+    must_spawn = sys.platform != "linux" or multiprocessing.get_start_method(True) == "spawn"
+    return "spawn" if must_spawn else "fork"
 
 
 def _default_workers() -> int:
