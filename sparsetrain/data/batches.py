@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-_TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 
 
 def inputs_and_targets(batch: Any) -> tuple[Any, Any]:
@@ -21,8 +21,15 @@ def inputs_and_targets(batch: Any) -> tuple[Any, Any]:
     if not isinstance(batch, Mapping):
         return batch, None
     inputs = dict(batch)
-    targets = next((inputs.pop(key) for key in _TARGET_KEYS if key in inputs), None)
+    targets = next((inputs.pop(key) for key in TARGET_KEYS if key in inputs), None)
     if len(inputs) == 1:
         (only_input,) = inputs.values()
         return only_input, targets
     return inputs, targets
+
+
+def with_targets(batch: Any, targets: Any) -> Any:
+    """Return a copy of a batch, or of one example, with other targets in place of its own."""
+    if isinstance(batch, Mapping):
+        return {**batch, next(key for key in TARGET_KEYS if key in batch): targets}
+    return (*batch[:-1], targets)

@@ -13,6 +13,7 @@ from sparsetrain.base.preprocessing import Preprocessing
 from sparsetrain.base.seeds import seeded_generator
 from sparsetrain.data.batches import inputs_and_targets
 from sparsetrain.data.digests import digests
+from sparsetrain.data.value_ranges import ValueRanges
 from sparsetrain.errors import UsageError
 
 Batch = Any
@@ -21,6 +22,7 @@ InputKind = Literal["images", "features", "tokens", "sentences", "other"]
 ImageTransform = Callable[[Tensor], Tensor]
 """Changes one uint8 image at random, by torch's global generator."""
 _MOST_NAMES_SHOWN = 10
+_EXAMPLES_PER_READ = 256
 _EXAMPLES = {
     "images": "images of {}",
     "features": "examples of {} values",
@@ -41,7 +43,7 @@ class Normalisation:
         """Return the scale and shift, on `device`, that take uint8 pixels to normalised values."""
         if len(self.mean) != channels or len(self.std) != channels or min(self.std) <= 0:
             raise UsageError(f"data.mean and data.std need {channels} values each, std above 0.")
-        mean, std = (torch.tensor(each).view(-1, 1, 1) for each in (self.mean, self.std))
+        mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
         return (1 / (255 * std)).to(device), (-mean / std).to(device)
 
 
@@ -105,10 +107,33 @@ class Split(ABC):
         """Return an int64 for each example, on the CPU, that follows from its input alone.
 
         By these a run tells whether it is scored on examples that were trained on. The default
-        reads each example by itself, so that no padding for others counts, and unaugmented.
+        reads the whole split without augmentation, so a large one does well to store them.
         """
-        singles = torch.arange(len(self)).split(1) if len(self) else ()
-        return digests(inputs_and_targets(batch)[0] for batch in self.batches(singles))
+        found = [torch.empty(0, dtype=torch.long)]
+        for indices, batch in self._in_order():
+            inputs = inputs_and_targets(batch)[0]
+            is_text = self.input_kind in ("tokens", "sentences")
+            if getattr(inputs, "shape", ()) == (len(indices), *self.input_shape) and not is_text:
+                found.append(digests(inputs))
+            else:  # In a batch, an example may be padded to the size of the others.
+                singles = self.batches(indices.split(1))
+                found.append(digests(inputs_and_targets(single)[0] for single in singles))
+        return torch.cat(found)
+
+    def value_ranges(self) -> ValueRanges:
+        """Return what a run needs to refuse a label that is no class, or a NaN, before training."""
+        if isinstance(labels := getattr(self, "labels", None), Tensor):
+            return ValueRanges.of(None, labels, len(self))
+        batches = ((inputs_and_targets(batch), len(some)) for some, batch in self._in_order())
+        return ValueRanges.joined([ValueRanges.of(*pair, count) for pair, count in batches])
+
+    def example_name(self, index: int, role: str) -> str:
+        """What a message calls an example, so that the user can find it."""
+        return f"Example {index} of the {role} split"
+
+    def _in_order(self) -> Iterator[tuple[Tensor, Batch]]:
+        indices = torch.arange(len(self)).split(_EXAMPLES_PER_READ) if len(self) else ()
+        return zip(indices, self.batches(indices), strict=True)
 
     @abstractmethod
     def subset(self, indices: Tensor) -> "Split":
@@ -171,14 +196,14 @@ class Dataset:
             raise UsageError(f"class_names must be {self.classes} strings, one for each class.")
 
     def fingerprint(self) -> str:
-        return checksum(split.fingerprint() for split in self._splits().values())
+        return checksum(split.fingerprint() for split in self.splits().values())
 
     def fingerprint_by_name(self) -> str:
-        return checksum(split.fingerprint_by_name() for split in self._splits().values())
+        return checksum(split.fingerprint_by_name() for split in self.splits().values())
 
     def description(self) -> list[str]:
         """Describe the splits and classes, in lines to print when a run starts."""
-        counts = ", ".join(f"{len(split):,} {role}" for role, split in self._splits().items())
+        counts = ", ".join(f"{len(split):,} {role}" for role, split in self.splits().items())
         shape, names = "×".join(map(str, self.test.input_shape)), list(self.class_names or ())
         if len(names) > _MOST_NAMES_SHOWN:
             names[_MOST_NAMES_SHOWN - 1 : -1] = ["…"]
@@ -197,7 +222,8 @@ class Dataset:
         train, validation = (s if s is None else change(s) for s in (self.train, self.validation))
         return replace(self, train=train, validation=validation, test=change(self.test))
 
-    def _splits(self) -> dict[str, Split]:
+    def splits(self) -> dict[str, Split]:
+        """The splits that there are, by role: `training`, `validation` and `test`."""
         splits = {"training": self.train, "validation": self.validation, "test": self.test}
         return {role: split for role, split in splits.items() if split is not None}
 

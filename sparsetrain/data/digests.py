@@ -5,13 +5,17 @@ Runs store these numbers and held-out splits follow from them, so they must neve
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from PIL import Image
 from torch import Tensor
 
+Array = npt.NDArray[Any]
+Content = Array | bytes
 #: How far to follow the attributes of unknown objects, which may refer to each other.
 _DEEPEST_OBJECT = 3
 
@@ -21,7 +25,7 @@ def digest(value: object) -> int:
 
     Only the values count, and not their shape: an image and its pixels as a tensor are the same.
     """
-    return _digest(_contents(value, _DEEPEST_OBJECT))
+    return digest_of(contents(value))
 
 
 def digests(values: Iterable[object]) -> Tensor:
@@ -31,46 +35,41 @@ def digests(values: Iterable[object]) -> Tensor:
 
 def row_digests(rows: Tensor) -> Tensor:
     """The same as `digests(rows)`, but quicker."""
-    content = _bytes_of(rows).reshape(len(rows), -1) if len(rows) else ()
-    return torch.tensor([_digest([row]) for row in content], dtype=torch.long)
+    content = _flat(_as_array(rows)).reshape(len(rows), -1) if len(rows) else ()
+    return torch.tensor([digest_of([row]) for row in content], dtype=torch.long)
 
 
-def _digest(contents: Iterable[Any]) -> int:
+def digest_of(parts: Iterable[Content]) -> int:
     hashed = hashlib.sha256()
-    for content in contents:
-        hashed.update(len(content).to_bytes(8, "little"))
-        hashed.update(content)
+    for part in parts:
+        size = len(part) if isinstance(part, bytes) else part.nbytes
+        hashed.update(size.to_bytes(8, "little"))
+        hashed.update(part if isinstance(part, bytes) else part.data)
     return int.from_bytes(hashed.digest()[:8], "little", signed=True)
 
 
-def _contents(value: Any, depth: int) -> Iterator[Any]:
-    """Yield the runs of bytes that make up a value."""
-    if isinstance(value, Image.Image):
-        value = np.atleast_3d(np.asarray(value)).transpose(2, 0, 1)
-    elif isinstance(value, int | float | np.generic) or is_list_of_numbers(value):
-        value = np.asarray(value)
-    if isinstance(value, bytes):
-        yield value
+def contents(value: Any, depth: int = _DEEPEST_OBJECT) -> Iterator[Content]:
+    """Yield what a value is made of: its numbers as flat arrays, and the rest as bytes."""
+    if isinstance(value, bytes | str):
+        yield value if isinstance(value, bytes) else value.encode(errors="surrogatepass")
     elif isinstance(value, Tensor):
-        yield _bytes_of(value)
-    elif isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        # A model is given doubles as float32, so it sees no difference.
-        narrowed = value.astype(np.float32) if value.dtype == np.float64 else value
-        yield np.ascontiguousarray(narrowed).reshape(-1).view(np.uint8)
-    elif isinstance(value, np.ndarray):
-        yield str(value.tolist()).encode(errors="surrogatepass")
+        yield _flat(_as_array(value))
+    elif isinstance(value, Image.Image):
+        yield _flat(np.atleast_3d(np.asarray(value)).transpose(2, 0, 1))
+    elif isinstance(value, int | float) or is_list_of_numbers(value) or hasattr(value, "__array__"):
+        array = np.asarray(value)
+        yield _flat(array) if array.dtype.kind in "biufc" else ascii(array.tolist()).encode()
     elif isinstance(value, Mapping):
-        yield from _contents([value[key] for key in sorted(value, key=str)], depth)
+        for key in sorted(value, key=str):
+            yield from contents(value[key], depth)
     elif isinstance(value, list | tuple):
         for item in value:
-            yield from _contents(item, depth)
-    elif hasattr(value, "__array__"):  # Such as a row of pandas.
-        yield from _contents(np.asarray(value), depth)
+            yield from contents(item, depth)
     elif attributes := _attributes(value):
         if depth:
-            yield from _contents(attributes, depth - 1)
-    elif " at 0x" not in (text := str(value)) or isinstance(value, str):  # No memory address.
-        yield text.encode(errors="surrogatepass")
+            yield from contents(attributes, depth - 1)
+    elif " at 0x" not in (text := str(value)):  # A memory address differs from run to run.
+        yield from contents(text)
 
 
 def is_list_of_numbers(value: object) -> bool:
@@ -78,16 +77,19 @@ def is_list_of_numbers(value: object) -> bool:
 
 
 def _attributes(value: object) -> dict[str, Any]:
-    if isinstance(value, str | type):
+    if isinstance(value, type | PurePath):  # A path caches its hash, which differs between runs.
         return {}
     slots = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
     return dict(getattr(value, "__dict__", slots))
 
 
-def _bytes_of(tensor: Tensor) -> Any:
-    dense = tensor.detach().cpu().to_dense()
-    narrowed = dense.float() if dense.dtype == torch.float64 else dense
-    flat = narrowed.reshape(-1)
-    # A single value counts as contiguous whatever its stride, which `view` then refuses.
-    packed = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
-    return packed.view(torch.uint8).numpy()
+def _as_array(tensor: Tensor) -> Array:
+    dense = tensor if tensor.layout == torch.strided else tensor.to_dense()
+    return (dense.float() if dense.dtype == torch.bfloat16 else dense).numpy(force=True)
+
+
+def _flat(array: Array) -> Array:
+    if array.dtype == np.float64:  # A model is given doubles as float32.
+        with np.errstate(over="ignore"):
+            array = array.astype(np.float32)
+    return np.ascontiguousarray(array).reshape(-1)

@@ -8,7 +8,6 @@ from typing import Literal
 from torch import Tensor
 
 from sparsetrain.data.dataset import Split, divided
-from sparsetrain.errors import UsageError
 
 HoldOutBy = Literal["content", "position"]
 """The values of `data.hold_out_by`. By `content`, an example's input decides its side, which it
@@ -34,17 +33,21 @@ def hold_out_test(
     Args:
         split: All the examples.
         share: The chance that an input is held out. Identical inputs fall on one side.
-        count: How many are held out under `data.hold_out_by=position`.
+        count: How many are held out under `data.hold_out_by=position`, or if all inputs are one.
         digests: What decides each example's side. By default, `split.example_digests()`.
     """
-    if _rule.get() == "position":
-        return divided(split, count, "test")
     digests = split.example_digests() if digests is None else digests
     places = digests.double() / 2.0**64 + 0.5  # Evenly spread from 0 to 1.
-    if places.min() == places.max():
-        raise UsageError(
-            f"All {len(split):,} examples have the same input, so none can be held out for testing."
-        )
+    if _rule.get() == "position" or places.min() == places.max():
+        return divided(split, count, "test")
     # However few the examples are, each side gets one.
     is_held = ((places < share) | (places == places.min())) & (places != places.max())
     return split.subset((~is_held).nonzero().flatten()), split.subset(is_held.nonzero().flatten())
+
+
+def serves_as_test(validation_set: str) -> str:
+    """The note for data whose only held-out set is meant for validation."""
+    return (
+        f"There is no test set, so the validation set {validation_set} is scored as the test "
+        "split. To choose settings on other examples, add data.validation=0.1."
+    )

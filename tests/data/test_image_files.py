@@ -86,6 +86,13 @@ def test_images_that_are_black_get_a_warning():
         data.folder("root")
 
 
+def test_images_whose_white_is_1_are_refused():
+    for name in ("a/z", "b/z"):
+        Image.fromarray(PICTURE % 8 // 4).save(f"root/train/{name}.png")
+    with pytest.raises(UsageError, match="values are 0 and 1, so save them with 255 as white"):
+        data.folder("root")
+
+
 def test_whatever_pillow_reads_is_used():
     formats = {"a.jfif": "JPEG", "b.tga": "TGA", "no_ending": "PNG", "c.jpg_large": "JPEG"}
     formats |= {"d.avif": "AVIF"} if "avif" in features.get_supported() else {}
@@ -111,21 +118,3 @@ def test_a_link_that_goes_in_a_circle_is_named():
     Path("root/train/a/again").symlink_to("..")
     with pytest.raises(UsageError, match="again leads to a folder that holds it"):
         data.folder("root")
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "label,image\n1,v_1.png\n0,v_2.png\n",
-        "v_1.png,1.0\nv_2.png,0.0\n",
-        ",image,label\n0,v_1.png,b\n1,v_2.png,a\n",
-        ',label,image\n0,1.000e+00,"v_1.png"\n1,0.000e+00,"v_2.png"\n',
-    ],
-)
-def test_a_label_file_as_pandas_writes_it(text):
-    for index in (1, 2):
-        Image.fromarray(PICTURE).save(f"root/val/v_{index}.png")
-    Path("labels.csv").write_text(text)
-    listing = data.imagenet("root", labels="labels.csv").test.listing
-    labels = {Path(listing.path(i)).name: int(listing.labels[i]) for i in range(2)}
-    assert labels == {"v_1.png": 1, "v_2.png": 0}

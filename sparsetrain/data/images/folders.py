@@ -14,13 +14,14 @@ from torch import Tensor
 
 from sparsetrain.base import files
 from sparsetrain.data.dataset import Dataset, Normalisation, Split
+from sparsetrain.data.holding_out import serves_as_test
 from sparsetrain.data.images.decoding import as_tensor, centre_crop, image_size, read_rgb
 from sparsetrain.data.images.in_memory import Augmentation, TensorSplit
 from sparsetrain.data.images.label_files import files_by_class, find_label_file
-from sparsetrain.data.images.listing import ClassFiles, Listing, make_listing
+from sparsetrain.data.images.listing import ClassFiles, Listing, check_class_names, make_listing
 from sparsetrain.data.images.scanning import SplitFiles, find_splits, layout_advice, scan_split
 from sparsetrain.data.images.streaming import Cropping, FileSplit
-from sparsetrain.errors import UsageError, check_at_least
+from sparsetrain.errors import UsageError, check_at_least, refuse_in_new_runs
 
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _LARGEST_IN_MEMORY = 96
@@ -85,6 +86,7 @@ def imagenet(
         classes = sorted(wnids)
     else:
         classes = sorted(train or test)
+        check_class_names(classes, folders.get("train", held_out))
     numbers = {name: number for number, name in enumerate(classes)}
 
     def split(folder: Path, found: ClassFiles) -> Split:
@@ -98,7 +100,7 @@ def imagenet(
         len(classes),
         training,
         split(held_out, test),
-        note=_passed_over(scans, classes),
+        note="\n".join(_passed_over(scans, classes)) or None,
         class_names=classes,
     )
 
@@ -148,7 +150,8 @@ def folder(
         raise _no_test_split(folders)
     scans = {path: scan_split(path) for path in folders.values()}
     found = {role: _classes_in(path, scans) for role, path in folders.items()}
-    classes = sorted(found.get("train") or {name for each in found.values() for name in each})
+    classes = sorted(found.get("train") or {name for names in found.values() for name in names})
+    check_class_names(classes, folders.get("train", root))
     if len(classes) < 2:
         raise UsageError(f"{root} has only the class {classes[0]!r}; at least two are needed.")
     numbers = {name: number for number, name in enumerate(classes)}
@@ -172,12 +175,15 @@ def folder(
             )
         augmentation = Augmentation(side // 8 if crop_padding is None else crop_padding, flip)
         images = _decoded_once(listing, side, cache_folder)
-        _warn_of_black_images(listing, images)
+        _check_for_black_images(listing, images)
         return TensorSplit(
             images, listing.labels, normalisation, augmentation, digests=listing.digests
         )
 
     splits = {role: split(listing) for role, listing in listings.items()}
+    notes = _passed_over(scans, classes)
+    if splits.keys() == {"train", "val"}:
+        notes.append(serves_as_test(str(folders["val"])))
     test = splits.pop("test" if "test" in splits else "val")
     name = next(iter(folders.values())).absolute().parent.name
     return Dataset(
@@ -186,7 +192,7 @@ def folder(
         splits.get("train"),
         test,
         splits.get("val"),
-        _passed_over(scans, classes),
+        "\n".join(notes) or None,
         classes,
     )
 
@@ -197,7 +203,7 @@ def _classes_in(split: Path, scans: Mapping[Path, SplitFiles]) -> ClassFiles:
     raise UsageError(f"{split} has no class folders with images. {layout_advice(split)}")
 
 
-def _passed_over(scans: Mapping[Path, SplitFiles], classes: Sequence[str]) -> str | None:
+def _passed_over(scans: Mapping[Path, SplitFiles], classes: Sequence[str]) -> list[str]:
     """Write the dataset's note: which splits hold files that are not used, or lack a class."""
     lines = []
     for split, found in scans.items():
@@ -207,7 +213,7 @@ def _passed_over(scans: Mapping[Path, SplitFiles], classes: Sequence[str]) -> st
             lines.append(f"Passed over {others.total():,} in {split}: {counts}.")
         if lacking := [name for name in classes if name not in found.by_class]:
             lines.append(f"{split} lacks {len(lacking):,} of the classes, such as {lacking[0]!r}.")
-    return "\n".join(lines) or None
+    return lines
 
 
 def _no_test_split(folders: dict[str, Path]) -> UsageError:
@@ -215,14 +221,18 @@ def _no_test_split(folders: dict[str, Path]) -> UsageError:
     return UsageError(f"{root} has no val or test folder. {layout_advice(root)}")
 
 
-def _warn_of_black_images(listing: Listing, images: Tensor) -> None:
-    """Warn of images with no pixel above 1, such as segmentation masks that hold 0 and 1."""
-    if black := (images.flatten(1).amax(1) <= 1).nonzero().flatten().tolist():
-        warnings.warn(
-            f"{len(black):,} of the {len(images):,} images in {listing.folder} are solid black, "
-            f"such as {listing.path(black[0])}.",
-            stacklevel=1,
-        )
+def _check_for_black_images(listing: Listing, images: Tensor) -> None:
+    """A few black images may be real. If most have no pixel above 1, then 1 was meant as white."""
+    if not (black := (images.flatten(1).amax(1) <= 1).nonzero().flatten().tolist()):
+        return
+    fact = (
+        f"{len(black):,} of the {len(images):,} images in {listing.folder} are solid black, such "
+        f"as {listing.path(black[0])}."
+    )
+    if 2 * len(black) > len(images) and images[black].any():
+        refuse_in_new_runs(f"{fact} Their values are 0 and 1, so save them with 255 as white.")
+    else:
+        warnings.warn(fact, stacklevel=1)
 
 
 def _usual_size(listing: Listing) -> int:

@@ -2,8 +2,9 @@
 
 import math
 import os
+import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from sparsetrain.base.files import checksum
 from sparsetrain.data.images.file_digests import file_digests
-from sparsetrain.errors import UsageError, suggest
+from sparsetrain.errors import UsageError, refuse_in_new_runs, suggest
 
 _MOST_FILES_READ, _MOST_BYTES_READ = 5_000, 500_000_000
 
@@ -60,6 +61,24 @@ class Listing:
         for index in range(0, len(sizes), stride):
             value = zlib.crc32(Path(self.path(index)).read_bytes(), value)
         return f"{value:08x}"
+
+
+def check_class_names(names: Sequence[str], place: object) -> None:
+    """Refuse class folders that are one class in two spellings, or hold unlabelled images."""
+    spellings: dict[str, str] = {}
+    for name in names:
+        plain = re.sub(r"^(-?\d+)\.0+$", r"\1", name.strip())
+        if (other := spellings.setdefault(plain, name)) != name:
+            refuse_in_new_runs(
+                f"{place} has the class folders {other!r} and {name!r}. Merge them, or rename one "
+                "if they are two classes."
+            )
+    negative = [name for name in spellings if re.fullmatch(r"-\d+", name)]
+    if negative == ["-1"] and spellings.keys() not in ({"-1", "1"}, {"-1", "+1"}):
+        refuse_in_new_runs(
+            f"{place} has the class folder {spellings['-1']!r}, which usually marks images that "
+            "have no label. Move it away, or rename it if it is a class."
+        )
 
 
 def make_listing(folder: Path, files: ClassFiles, labels: Mapping[str, int]) -> Listing:

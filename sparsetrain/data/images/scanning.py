@@ -2,7 +2,6 @@
 
 import logging
 import os
-import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from sparsetrain.data.images.decoding import holds_image, image_extensions
 from sparsetrain.data.images.listing import ClassFiles
+from sparsetrain.data.renumbering import composed
 from sparsetrain.errors import UsageError
 
 _SPLITS = {
@@ -79,8 +79,7 @@ def scan_split(split: Path) -> SplitFiles:
         if not entry.is_dir():
             found.loose.append(entry.name)
         elif files := sorted(_images_below(entry, f"{entry.name}/", found.passed_over)):
-            # macOS and Linux spell the same accent differently.
-            found.by_class.setdefault(unicodedata.normalize("NFC", entry.name), []).extend(files)
+            found.by_class.setdefault(composed(entry.name), []).extend(files)
         else:
             found.passed_over["folders without images"] += 1
     return found
