@@ -19,7 +19,7 @@ from sparsetrain.job.pretrained import PREPROCESSING_KEYS, is_pretrained
 from sparsetrain.job.start_settings import StartSettings
 from sparsetrain.job.workbench_builder import WorkbenchBuilder
 from sparsetrain.records.identity import is_circumstance
-from sparsetrain.records.wandb_settings import WandbSettings
+from sparsetrain.records.wandb_mirror import WandbSettings
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.tasks.distillation import DistillSettings
 from sparsetrain.training.checkpoints import CheckpointSettings

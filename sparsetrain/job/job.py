@@ -28,7 +28,7 @@ from sparsetrain.records.identity import Identity, choice
 from sparsetrain.records.recorder import Presenter, Recorder
 from sparsetrain.records.run_folder import DEFAULT_PARENT, RunFolder
 from sparsetrain.records.sources import Sources, choose_folder
-from sparsetrain.records.wandb_settings import WandbSettings
+from sparsetrain.records.wandb_mirror import WandbSettings
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.training import hardware
 from sparsetrain.training.checkpoints import CheckpointSettings

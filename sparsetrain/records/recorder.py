@@ -17,8 +17,7 @@ from sparsetrain.records.learnt_examples import write_learnt_examples
 from sparsetrain.records.metrics_log import MetricsLog, Row
 from sparsetrain.records.run_folder import RunFolder
 from sparsetrain.records.saved_run import load_run
-from sparsetrain.records.wandb_mirror import WandbMirror
-from sparsetrain.records.wandb_settings import WandbSettings
+from sparsetrain.records.wandb_mirror import WandbMirror, WandbSettings
 from sparsetrain.training.checkpoints import Checkpoints
 from sparsetrain.training.trainer import DivergedError
 
