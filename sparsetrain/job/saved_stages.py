@@ -13,6 +13,7 @@ from sparsetrain.config.limits import check_numbers
 from sparsetrain.errors import UsageError
 from sparsetrain.experiments.single_run import narrowed, narrowed_sparsity
 from sparsetrain.job.architectures import fitted_to
+from sparsetrain.job.pretrained_folder import model_section
 from sparsetrain.job.sections import bind_model
 from sparsetrain.models.weights import fitted, load_weights
 from sparsetrain.records.identity import Config
@@ -75,7 +76,7 @@ def rebuilt(run: Run, stage: str, consent: Consent) -> tuple[nn.Module, "partial
     weights = run.weights(stage)
     try:
         check_numbers(config)
-        architecture = bind_model(config["model"], config.get("untyped", ()))
+        architecture = bind_model(model_section(run.folder, config), config.get("untyped", ()))
         _check_code(run, consent)
         build = fitted_to(architecture, config["inputs"], run.class_names)
         with preserved_generators():

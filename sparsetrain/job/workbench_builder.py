@@ -1,5 +1,6 @@
 """From a config's bound sections and its data to a workbench."""
 
+import inspect
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -17,6 +18,7 @@ from sparsetrain.experiments.workbench import MaskSelection, Workbench, model_in
 from sparsetrain.job import pretrained
 from sparsetrain.job.ancestors import ancestors_of
 from sparsetrain.job.architectures import fitted_to
+from sparsetrain.job.data_check import check_values, suited_to_task
 from sparsetrain.job.fit_check import check_fit
 from sparsetrain.job.fixed_masks import FixedMasks, share_of_pruned_weights
 from sparsetrain.job.sections import loaded_data
@@ -57,6 +59,8 @@ class WorkbenchBuilder:
 
     def workbench(self, data: Dataset, device: torch.device) -> Workbench:
         target, model = self.architecture.func, self.config["model"]
+        sets_outputs = "classes" in inspect.signature(self.architecture).parameters
+        data = suited_to_task(data, self.task, sets_outputs)
         inputs, note = pretrained.config_checksum(target, model), None
         if (preprocessing := self._preprocessing(data)) is not None:
             typed = self.config.get("typed_preprocessing", ())
@@ -71,6 +75,7 @@ class WorkbenchBuilder:
         bench = Workbench(data, task, architecture, self._recipe(), self.selection, device, seed)
         self._refuse_idle_keys(bench)
         check_fit(task, bench.drawn_model(), data.test, self.task.is_own)
+        check_values(data, task, bench.drawn_model)
         bench = self._with_masks(self._with_weights(bench.noting(note, **inputs)))
         if self.distill.teacher is not None:
             teacher = Teacher(self.distill, self.ancestors.get("distill.teacher"))

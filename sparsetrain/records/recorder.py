@@ -12,6 +12,7 @@ from sparsetrain.base import ranks, secrets
 from sparsetrain.cli.progress import ProgressDisplay
 from sparsetrain.errors import described
 from sparsetrain.records.claim import Claim
+from sparsetrain.records.dependents import leave_notes
 from sparsetrain.records.identity import Config
 from sparsetrain.records.learnt_examples import write_learnt_examples
 from sparsetrain.records.metrics_log import MetricsLog, Row
@@ -134,6 +135,7 @@ class Recorder:
         if self._log is None:
             self._log = log
             self.folder.write_config(self._config)
+            leave_notes(self.folder, self._config)
             write_learnt_examples(self.folder, self._learnt)
             if self._claim.class_names is not None:
                 self.folder.write_class_names(self._claim.class_names)
