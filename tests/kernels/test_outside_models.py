@@ -80,6 +80,7 @@ def test_an_image_model(name, always_sparse):
     assert_backends_agree(model.train(), lambda model: model(images))
 
 
+@pytest.mark.filterwarnings("ignore:.*weights stay dense")  # GPT-2's table of positions
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
 def test_a_language_model(kind, checkpointing, always_sparse):

@@ -217,6 +217,14 @@ def frozen_sets_travel_once():
     assert torch.equal(model[0].weight == before, coin_flips(before))
 
 
+def bare_tensors_share_a_frozen_set_only_in_a_given_group():
+    own = torch.arange(2) == dist.get_rank()
+    for group, expected in ((None, own), (dist.group.WORLD, torch.tensor([True, False]))):
+        tensors = {"w": torch.ones(2, requires_grad=True)}
+        freezer = st.freeze(tensors, None, frozen={"w": own.clone()}, process_group=group)
+        assert torch.equal(freezer.frozen["w"], expected)
+
+
 def each_process_group_has_its_own_masks():
     own = [dist.new_group([rank]) for rank in range(2)][dist.get_rank()]
     optimizer, sparsity = adamw(model := network()), 0.5 + 0.25 * dist.get_rank()
@@ -237,6 +245,7 @@ CHECKS = {
             *(resumes_from_a_distributed_checkpoint, no_more_than_one_layer_is_ever_gathered),
             *(writes_land_and_masks_can_be_set_and_removed, refuses_what_cannot_work),
             *(zero_redundancy_trains_as_its_inner_optimizer, frozen_sets_travel_once),
+            bare_tensors_share_a_frozen_set_only_in_a_given_group,
             each_process_group_has_its_own_masks,
         )
     },
