@@ -6,8 +6,8 @@ import json
 import os
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
-from functools import cached_property
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -79,11 +79,12 @@ class _ExportFolder:
         self.path = out or run.path / "exports" / stage.name
         # Only there is it known that other weights are those of this run before it was redone.
         self._is_the_stages_own = self.path.resolve() == run.path.resolve() / "exports" / stage.name
+        self._weights = partial(run.load_tensors, stage.name, "weights")
         self._label = {
             "format": _LABEL_FORMAT,
             "run": run.path.resolve().name,
             "stage": stage.name,
-            "weights": files.tensors_checksum(run.load_tensors(stage.name, "weights")),
+            "weights": files.tensors_checksum(self._weights()),
         }
 
     @contextmanager
@@ -124,9 +125,11 @@ class _ExportFolder:
         networks = [name for name in (*listed, *unlisted) if name.endswith(_NETWORKS)]
         if self._earlier:
             is_same_network = self._earlier["weights"] == self._label["weights"]
-        else:  # Equal weights give equal safetensors files, which cannot be said of ONNX.
-            telling = [n for n in networks if n in drafts and (n in identical or "onnx" not in n)]
-            is_same_network = bool(telling) and all(name in identical for name in telling)
+        else:  # Without a label, the content tells.
+            shards = [name for name in networks if name in drafts and name.endswith(".safetensors")]
+            is_same_network = any(self._has_our_weights(self.path / name) for name in unlisted) or (
+                bool(shards) and all(name in identical for name in shards)
+            )
         if is_same_network:
             return [name for name in unlisted if name in drafts and name not in identical]
         if networks and not self._is_the_stages_own:
@@ -138,6 +141,17 @@ class _ExportFolder:
                 f"{', '.join(networks)}. {_REMEDY}"
             )
         return [name for name in (*listed, *unlisted) if name not in identical]
+
+    def _has_our_weights(self, path: Path) -> bool:
+        """Whether this is a state dict or a packed file whose nonzero entries are the stage's."""
+        with suppress(files.DamagedFileError):
+            tensors, weights = files.load_tensors(path)[0], self._weights()
+            values = {name: tensors.get(name, tensors.get(f"{name}:values")) for name in weights}
+            return all(
+                found is not None and torch.equal(found[found != 0], weights[n][weights[n] != 0])
+                for n, found in values.items()
+            )
+        return False
 
     @cached_property
     def _earlier(self) -> dict[str, Any]:

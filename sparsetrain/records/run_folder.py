@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import os
 import re
@@ -53,6 +54,7 @@ class RunFolder:
     @contextmanager
     def claimed(self, identity: Identity) -> Iterator[None]:
         """Hold the folder against other processes, if it is new or is this config's."""
+        self._take_over_emptied_folder(identity)
         self._check_belongs_to(identity)
         created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
@@ -205,6 +207,21 @@ class RunFolder:
 
     def _remedy(self, stage: str) -> str:
         return f"Delete {self.stage(stage)} to train it again, or redo the run with runs --redo."
+
+    def _take_over_emptied_folder(self, identity: Identity) -> None:
+        """Rename the folder that this run had before it was redone, which would stay empty.
+
+        The digest in a folder's name changes if the run's source has come out otherwise this time.
+        """
+        if self.path.exists() or not self.path.name.endswith(f"-{identity.digest}"):
+            return
+        stem = glob.escape(self.path.name.removesuffix(identity.digest))
+        for old in map(RunFolder, self.path.parent.glob(stem + "?" * len(identity.digest))):
+            with suppress(UsageError, OSError):
+                is_idle = not (old.path.is_symlink() or old.has_records() or old.is_held())
+                if is_idle and Identity(old.config()).experiment == identity.experiment:
+                    old.path.rename(self.path)
+                    return
 
     def _check_belongs_to(self, identity: Identity) -> None:
         saved = self.path / "config.yaml"

@@ -61,15 +61,17 @@ def test_the_same_network_gains_formats_even_after_a_move():
     assert sorted(path.name for path in Path("shared").glob("[!.]*")) == names
 
 
-def test_an_export_without_a_label_is_known_by_its_content(capsys):
-    run(*QUICK, out="a")
-    run(*QUICK, "seed=1", out="b")
-    deploy.save_state_dict(load_runs("a")[0].model(), "shared/state_dict.safetensors")
-    for formats in (["state_dict"], ["packed"]):
-        assert not exported("b", "--out", "shared", "--format", *formats)
+@pytest.mark.parametrize(("there", "new"), [("state_dict", "packed"), ("packed", "state_dict")])
+def test_an_export_without_a_label_is_known_by_its_content(there, new, capsys):
+    run(*QUICK, "method=static", out="a")
+    run(*QUICK, "method=static", "seed=1", out="b")
+    getattr(deploy, f"save_{there}")(load_runs("a")[0].model(), f"shared/{there}.safetensors")
+    before = file_contents("shared")
+    for format in (there, new):
+        assert not exported("b", "--out", "shared", "--format", format)
         assert "not known to be these" in capsys.readouterr().err
-    assert exported("a", "--out", "shared", "--format", "packed", "state_dict")
-    assert not list(Path("shared").glob("*.set-aside"))
+    assert exported("a", "--out", "shared", "--format", new)
+    assert before.items() < file_contents("shared").items()
 
 
 def test_a_redone_runs_earlier_export_is_set_aside_whole():

@@ -10,6 +10,7 @@ from sparsetrain import UsageError, report, sweep
 from sparsetrain.analysis import load_runs
 from sparsetrain.base import files
 from sparsetrain.records.run_folder import RunFolder
+from sparsetrain.run import main
 from tests.support import QUICK, refusal, run
 from tests.support.invented_runs import SAMPLE
 from tests.support.run_files import assert_same_run, file_contents, stages
@@ -128,6 +129,21 @@ def test_a_run_and_its_source_are_redone_although_the_source_comes_out_otherwise
     assert_same_run("all/dependent", run(*dependent, out="all/reference"))
     listed(capsys, "all", "--redo", "--yes")  # No note of the first dependent is left to stop it.
     assert weights_in("all/source") == []
+
+
+def test_a_redone_student_in_the_usual_folder_leaves_no_empty_run_behind(capsys):
+    student = [*QUICK, "distill.teacher=teacher"]
+    run(*QUICK, out="teacher")
+    assert main(student) == 0
+    (before,) = Path("results/runs").iterdir()
+    (before / "notes.txt").write_text("mine")
+    listed(capsys, "teacher", "results", "--redo", "--yes")
+    run(*QUICK, "train.accumulate=4", out="teacher")  # The same run, but for rounding.
+    assert main(student) == 0
+    (after,) = load_runs("results")
+    assert after.finished
+    assert after.path != before
+    assert (after.path / "notes.txt").read_text() == "mine"
 
 
 def test_redoing_removes_the_reports_that_show_the_run_and_no_others(capsys):
