@@ -128,7 +128,7 @@ def differences_table(
     notes = []
     if unpaired := [group for group in compared if group not in pairs]:
         nearest = min((_misfits(unpaired[0], other, varied) for other in baselines), key=len)
-        reason = f"The nearest differs in its {listed(nearest)}."
+        reason = f"The nearest differs in its {listed(nearest or ['sparsity'])}."
         if not pairs:
             raise UsageError(
                 f"{name_of(unpaired[0])} has no baseline {written} that fits. {reason}"
@@ -210,6 +210,8 @@ def _partner(group: Group, baselines: Sequence[Group], varied: set[str]) -> Grou
     ]
     if len(fitting) > 1:  # Such as dense as it was pretrained, and dense as it was fine-tuned.
         fitting = [other for other in fitting if other not in sources] or fitting
+    if not sparsity_of(group) and len({sparsity_of(other) for other in fitting}) > 1:
+        return None  # Dense fits a baseline at any sparsity, and so none more than another.
     if len(fitting := fitting or sources) > 1:
         raise UsageError(
             f"{name_of(group)} has more than one baseline: {name_of(fitting[0])}, and "

@@ -206,7 +206,7 @@ def seeds_made_from(group: Group, source: Group) -> set[int]:
             continue
         origin = group.config["inputs"][role]
         is_its_code = all(
-            group.versions.get((f"start_{key}", scope), digest) == digest
+            digest in group.versions.get((f"start_{key}", scope), digest)
             for (key, scope), digest in source.versions.items()
         )
         if is_its_code and origin["experiment"] == Identity(source.config).experiment:

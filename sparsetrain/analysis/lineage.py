@@ -23,12 +23,11 @@ from sparsetrain.records.settings import (
     tell_apart,
     typed_settings,
 )
-from sparsetrain.records.sources import Sources
+from sparsetrain.records.sources import DATA_FILES, Sources
 
 #: A digest by its key and its scope. Two digests with the same key and scope are versions of one
 #: thing, such as a file, that has changed between runs.
 Versions = dict[tuple[str, str], str]
-_UNRECORDED = "unrecorded"
 
 
 @dataclass(frozen=True)
@@ -95,7 +94,9 @@ _FOLLOWS_FROM = {
 
 def settings_of(config: Config) -> Settings:
     """Everything in a config that must be equal for two runs to be averaged."""
-    return choices_of(config) | Identity(config).across_seeds() | numerics_of(config)
+    settings = choices_of(config) | Identity(config).across_seeds() | numerics_of(config)
+    # The identity has 1e18 as a whole number, which a label would spell out in full.
+    return settings | {k: float(v) for k, v in settings.items() if _is_huge(v)}
 
 
 def follows_from(key: str, varied: Collection[str]) -> bool:
@@ -134,25 +135,17 @@ def labels_of(experiments: Sequence[Settings], configs: Sequence[Config]) -> lis
 
 
 def versions_of(runs: Iterable[Run]) -> dict[Run, Versions]:
-    """For each run, the digests of what its config only names: code, files and other runs.
-
-    A run that recorded none is kept from its repeats if they show that there was something to
-    record, since nothing says that it was the same.
-    """
-    experiments = {run: as_key(settings_of(run.config)) for run in runs}
-    versions = {run: _recorded_versions(run) for run in experiments}
-    of_repeats: dict[str, dict[tuple[str, str], set[str]]] = defaultdict(lambda: defaultdict(set))
-    for run, own in versions.items():
-        for thing, digest in own.items():
-            of_repeats[experiments[run]][thing].add(digest)
-    for run, own in versions.items():
-        for thing, digests in of_repeats[experiments[run]].items():
-            if thing in own or _is_below(thing[0], ["inputs"]):
-                continue
-            if thing[0] == OWN_CODE and len(digests) == 1:
-                own[thing] = next(iter(digests))
-            elif thing[0] == OWN_CODE or Sources.of(run.config) is None:
-                own[thing] = _UNRECORDED
+    """For each run, the digests of what its config only names: code, files and other runs."""
+    versions = {run: _recorded_versions(run) for run in runs}
+    experiments: dict[str, list[Run]] = defaultdict(list)
+    for run in versions:
+        experiments[as_key(settings_of(run.config))].append(run)
+    for repeats in experiments.values():
+        sources = {run: Sources.of(run.config) for run in repeats}
+        distinct = {repr(own): own for own in sources.values() if own is not None}.values()
+        for run, own in sources.items():
+            for other in distinct:
+                versions[run] = _lacking(own, other, run.config["inputs"]["data"]) | versions[run]
     return versions
 
 
@@ -171,7 +164,7 @@ def version_settings(versions: Mapping[Run, Versions]) -> dict[Run, Settings]:
 def warn_of_versions(settings: Iterable[Settings]) -> None:
     """The config is the same, so the user may well expect one row where there are several."""
     names = {
-        "data.contents": "the data's files",
+        "data.contents": DATA_FILES,
         "inputs.start.checksum": "the run that they start from",
         "inputs.teacher.checksum": "their teacher",
     }
@@ -188,15 +181,14 @@ def as_key(settings: Settings) -> str:
     return json.dumps(settings, sort_keys=True, default=str)
 
 
-OWN_CODE = "code.sparsetrain"
-
-
 def _recorded_versions(run: Run) -> Versions:
     inputs, versions = run.config["inputs"], Versions()
     if (sources := Sources.of(run.config)) is not None:
-        for key, digest in _local_versions(sources).items():
-            # Two datasets differ in their contents anyway, so each has its own scope.
-            versions[key, inputs["data"] if DATA.has(key) else ""] = digest
+        versions = _users_versions(sources, inputs["data"])
+        # Our own code has versions only within a release, since an upgrade is no edit.
+        versions |= {
+            (f"code.{n}", str(sources.version)): d[:8] for n, d in sources.own_code.items()
+        }
     for role in ("start", "teacher"):
         # The same stage of the same run has other weights if it was redone, as on another device.
         if "checksum" in (origin := inputs.get(role, {})):
@@ -208,12 +200,26 @@ def _recorded_versions(run: Run) -> Versions:
     return versions
 
 
-def _local_versions(sources: Sources) -> dict[str, str]:
-    return {
-        **{f"code.{name}": digest[:8] for name, digest in sources.code.items()},
-        **{f"start_code.{name}": digest[:8] for name, digest in sources.inherited_code.items()},
-        **({} if sources.data is None else {"data.contents": sources.data}),
-    }
+def _users_versions(sources: Sources, data: str) -> Versions:
+    """Two datasets differ in their contents anyway, so each `data` is a scope of its own."""
+    files = {f"code.{name}": digest for name, digest in sources.code.items()}
+    files |= {f"start_code.{name}": digest for name, digest in sources.inherited_code.items()}
+    # A file has several digests if the runs that led to this one saw several versions of it.
+    short = {(key, ""): "+".join(d[:8] for d in digest.split("+")) for key, digest in files.items()}
+    return short | ({} if sources.data is None else {("data.contents", data): sources.data})
+
+
+def _lacking(own: Sources | None, of_a_repeat: Sources, data: str) -> Versions:
+    """Stand-ins for what a repeat of a run has recorded, where they must keep the two apart."""
+    theirs = _users_versions(of_a_repeat, data)
+    if own is None:  # It depended on those files too, and nothing says that they were the same.
+        return dict.fromkeys(theirs, "unrecorded")
+    differing = own.differences(of_a_repeat)
+    return {thing: "none" for thing in theirs if thing[0].partition(".")[2] in differing}
+
+
+def _is_huge(value: object) -> bool:
+    return isinstance(value, int) and 1e16 <= abs(value) < 1e300 and float(value) == value
 
 
 def _is_below(key: str, starts: Iterable[str]) -> bool:

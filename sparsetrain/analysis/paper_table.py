@@ -1,4 +1,4 @@
-"""The table as papers print it: methods down, sparsities or another key across, the best in bold."""
+"""The table as papers print it: methods down, sparsity or another key across, the best bold."""
 
 import statistics
 from collections.abc import Callable, Mapping, Sequence

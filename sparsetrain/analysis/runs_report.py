@@ -149,7 +149,7 @@ class RunsReport:
             )
         self.results = self._as_selected(tables.results_table(self._shown, measured, selecting))
         paper = PaperTable(self._shown, measured, options.columns, options.names)
-        self._by_sparsity, self._leads = self._as_selected(paper.table), paper.leads
+        self.by_sparsity, self._leads = self._as_selected(paper.table), paper.leads
         self._has_columns = options.columns is not None
         self.scan = scan_views.scan_table(self.groups, self._measure)
         self._scan_plot = scan_views.scan_plot(self.groups, self._measure)
@@ -183,13 +183,15 @@ class RunsReport:
         return pandas.DataFrame(table.by_field())
 
     def print(self, console: Console) -> None:
-        for table in (self.results, self.scan):
-            if table.rows:
-                table_formats.print_table(table, console)
-        for table in (self._differences, self._by_sparsity if self._compares() else _NO_TABLE):
-            if table.rows:
+        paper, printed = self.by_sparsity if self._compares() else _NO_TABLE, set[str]()
+        for table in (self.results, self.scan, self._differences, paper):
+            if not table.rows:
+                continue
+            if table is self._differences or table is paper:
                 console.print(f"{table.title}. {table.caption}")
-                table_formats.print_table(table, console)
+            notes = [note for note in table.notes if note not in printed]
+            table_formats.print_table(replace(table, notes=notes), console)
+            printed.update(notes)
         if note := self._unfinished():
             console.print(note)
 
@@ -220,7 +222,7 @@ class RunsReport:
             if for_papers and table.rows and name in _TYPESET:
                 written[f"{name}.md"] = table_formats.as_markdown(table).encode()
                 written[f"{name}.tex"] = table_formats.as_latex(table).encode()
-        leading = [self._by_sparsity] if self._compares() else []
+        leading = [self.by_sparsity] if self._compares() else []
         details = [table for name, table in sheets.items() if name not in (*_TYPESET, "seeds")]
         page = jinja2.Environment(autoescape=True).from_string(files.read_text(_TEMPLATE))
         html = page.render(
@@ -246,7 +248,7 @@ class RunsReport:
         """What makes each table. Some read masks, so they are made only when they are wanted."""
         return {
             "results": lambda: self.results,
-            "by_sparsity": lambda: self._by_sparsity,
+            "by_sparsity": lambda: self.by_sparsity,
             "differences": lambda: self._differences,
             "candidates": lambda: self._selection.candidates,
             "seeds": lambda: tables.seeds_table(self.groups),

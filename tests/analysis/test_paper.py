@@ -77,15 +77,14 @@ def test_the_best_on_validation_is_reported_though_another_is_best_on_test(searc
     assert not Path("runs/report/candidates.csv").exists()
 
 
-def test_a_loss_selects_its_lowest_and_a_test_measure_warns(searched):
+def test_a_loss_selects_its_lowest_and_a_test_measure_is_refused(searched):
     by_loss, by_default = (
         load_report("runs", select=s, over="optim.lr") for s in ("validation_loss", None)
     )
     assert [g.chosen for g in by_loss.groups] == [g.chosen for g in by_default.groups]
-    with pytest.warns(UserWarning, match="tunes on the test split"):
-        tuned = load_report("runs", select="test_accuracy", over="optim.lr")
-    assert [group.chosen["optim.lr"] for group in tuned.groups] == [0.2] * 4
-    assert "optimistic" in tuned.results.caption
+    for key in ("test_accuracy", "early_stop_test_accuracy"):
+        with pytest.raises(UsageError, match=f"select on {key.replace('test', 'validation')}"):
+            load_report("runs", select=key, over="optim.lr")
 
 
 @pytest.mark.parametrize(("third", "edges"), [(None, 0), (0.1, 1), (0.9, 2)])
@@ -105,12 +104,6 @@ def test_the_method_and_its_learning_rate_can_be_chosen_together(searched):
         ({"method": "rigl", "optim.lr": 0.2}, 4),
         ({"method": "rigl", "optim.lr": 0.1}, 4),
     ]
-
-
-def test_rivals_with_other_seeds_get_a_warning(searched):
-    shutil.rmtree("runs/static-0.9-0.2-1")
-    with pytest.warns(UserWarning, match="has other seeds than its rivals"):
-        load_report("runs", over="optim.lr")
 
 
 def test_differences_by_hand(searched):
@@ -135,6 +128,8 @@ def test_each_result_meets_the_baseline_with_its_own_settings_and_seeds(searched
         rows = load_report("runs", baseline="dense").frame("differences")
     assert rows["difference"].tolist() == pytest.approx([-0.35, -0.43, -0.05, -0.45])
     assert "low" not in rows
+    with pytest.warns(UserWarning, match="such as dense.* differs in its sparsity"):
+        assert len(load_report("runs", baseline="static").frame("differences")) == 4
 
 
 @given(
@@ -183,6 +178,11 @@ def test_a_lotterys_rounds_meet_their_own_controls_or_round_0():
         ("--baseline optim.lr<1", "matches every result"),
         ("--baseline static --confidence 95", "between 0 and 1"),
         ("--confidence 0.9", "does nothing without --baseline"),
+        ("--select test_accuracy --over optim.lr", "would tune on the test split"),
+        ("--select early_stop_validation_loss --over optim.lr", "train.validate_every=100it"),
+        ("--columns lr", "Choose from: optim.lr"),
+        ("--columns seed", "Seeds are averaged"),
+        ("--columns optim.lr --over optim.lr", "leaves none for --columns"),
         ("--name rgl R", "Did you mean 'rigl'"),
         ("--order gmp", "No line is called 'gmp'"),
         ("--name rigl Static", "would both be called"),
@@ -201,6 +201,8 @@ def test_a_wrong_option_is_named_and_nothing_is_written(line, message, searched,
         ("data.validation=0.2 --over optim.rate", "Did you mean 'optim.lr'"),
         ("--measure test_acuracy", "Did you mean 'test_accuracy'"),
         ("--baseline method=set", "No run has method=set"),
+        ("--columns optim.rate", "Did you mean 'optim.lr'"),
+        ("--measure early_stop_test_accuracy", "needs train.validate_every"),
         ("--name rgl R", "No line is called 'rgl'"),
     ],
 )
@@ -221,7 +223,7 @@ def test_a_sweep_shows_validation_and_takes_the_options(capsys):
 
 def test_figures_are_filtered_renamed_ordered_and_labelled(searched):
     names = {"rigl": HOSTILE, "optim.lr=0.1": ""}
-    made = load_report("runs", names=names, order="static", where=["optim.lr<0.3", "sparsity=0.98"])
+    made = load_report("runs", names=names, order="static", where=["optim.lr<0.3", "sparsity>0.5"])
     legend = [" ".join(text.get_text().split()) for text in made.figure().legends[0].get_texts()]
     assert legend == ["Static", "Static, optim.lr=0.2", HOSTILE, f"{HOSTILE}, optim.lr=0.2"]
     flops = load_report("runs", over="optim.lr").figure("flops")
@@ -256,10 +258,9 @@ def test_a_figure_that_the_user_saves_has_no_type_3_font(searched):
 def test_close_sparsities_get_columns_of_their_own():
     for sparsity in (0.999, 0.9995, 0.9999):
         changes = {"method._target_": "x.set", "method.sparsity": sparsity}
-        invent(f"runs/{sparsity}", 0, changes, sparsity=0.99)
+        invent(f"runs/{sparsity}", 0, changes, sparsity=sparsity)
     assert report.main(["runs"]) == 0
     assert "| Method | 99.9% | 99.95% | 99.99% |" in Path("runs/report/by_sparsity.md").read_text()
-    assert "whole networks differ" in Path("runs/report.html").read_text()
 
 
 def test_the_page_opens_with_a_summary_and_the_figure_and_lists_settings(searched):

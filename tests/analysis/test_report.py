@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import safetensors
+import torch
 from hypothesis import given, strategies
 from matplotlib.figure import Figure
 from PIL import Image
@@ -15,8 +16,8 @@ from sparsetrain import UsageError, analysis, report
 from sparsetrain.analysis import profiles
 from sparsetrain.cli import table_formats
 from sparsetrain.cli.table_formats import Column, Table
-from tests.support import TOY, run
-from tests.support.invented_runs import CONFIG, HOSTILE, SAMPLE, invent
+from tests.support import QUICK, TOY, run
+from tests.support.invented_runs import CONFIG, HOSTILE, SAMPLE, invent, method
 from tests.support.run_files import sheet
 
 
@@ -137,8 +138,8 @@ def test_any_text_is_one_csv_cell_and_no_formula(text):
 @pytest.fixture
 def compared():
     for seed in (0, 1):
-        for method in ("dense", "static", "rigl"):
-            run(*TOY, f"method={method}", f"seed={seed}", out=f"runs/{method}{seed}")
+        for name in ("dense", "static", "rigl"):
+            run(*TOY, f"method={name}", f"seed={seed}", out=f"runs/{name}{seed}")
     run("+exp=lottery", *TOY, "lottery.rounds=2", "lottery.rate=0.5", out="runs/lottery")
 
 
@@ -152,10 +153,67 @@ def test_a_report_compares_masks_and_reads_no_weights(compared, monkeypatch):
     assert report.main(["runs"]) == 0
     assert set(opened) == {"masks.safetensors"}
     overlaps = {row["between"]: row for row in sheet("runs/report/overlap.csv")}
-    assert float(overlaps["rounds"]["observed"]) == pytest.approx(0.5, abs=1e-3)  # A nested half.
+    for key in ("observed", "chance"):  # Any half of the earlier round would overlap as much.
+        assert float(overlaps["rounds"][key]) == pytest.approx(0.5, abs=1e-3)
     seeds, methods = overlaps["seeds"], overlaps["methods"]
     assert float(seeds["observed"]) == pytest.approx(float(seeds["chance"]), abs=0.01)
-    assert float(methods["observed"]) > float(methods["chance"])  # They share the first mask.
+    # RigL began with static's mask, so all that they share is what RigL has left of its own start.
+    assert float(methods["observed"]) == pytest.approx(float(methods["chance"]))
+    assert float(methods["observed"]) > 5 * float(seeds["observed"])
+
+
+def test_chance_for_two_methods_is_that_of_shuffling_them_within_their_common_start():
+    for name in ("static", "set", "rigl"):
+        run(*QUICK, f"method={name}", "model.width=0.3", out=name)
+    start, first, second = (
+        analysis.load_runs(name)[0].masks() for name in ("static", "set", "rigl")
+    )
+    generator, both, either = torch.Generator().manual_seed(0), 0, 0
+
+    def shuffled(mask, began):
+        mask = mask.clone()
+        for side in (began, ~began):
+            mask[side] = mask[side][torch.randperm(int(side.sum()), generator=generator)]
+        return mask
+
+    for name in [name for name in start if not start[name].all()] * 20:
+        moved = shuffled(first[name], start[name])
+        both, either = (
+            both + int((moved & second[name]).sum()),
+            either + int((moved | second[name]).sum()),
+        )
+    assert analysis.mask_overlap(first, second, start).chance == pytest.approx(both / either, 0.02)
+    (row,) = analysis.load_report("set", "rigl").frame("overlap").itertuples()
+    assert row.chance == pytest.approx(both / either, 0.02)
+    assert row.chance > 2 * analysis.mask_overlap(first, second).chance
+
+
+def test_masks_with_another_lineage_are_not_overlapped_and_given_ones_have_no_chance():
+    for name, data in {"static": "a", "rigl": "b"}.items():
+        invent(f"apart/{name}", 0, method(name, 0.5) | {"inputs.data": data}, sparsity=0.5)
+    with pytest.raises(UsageError, match="no table 'overlap'"):
+        analysis.load_report("apart").frame("overlap")
+    for seed in (0, 1):
+        invent(f"given/{seed}", seed, {"inputs.masks": "abc"}, sparsity=0.5)
+    assert "chance" not in analysis.load_report("given").frame("overlap")
+
+
+def test_a_one_shot_report_claims_no_training_and_draws_no_empty_curves():
+    run(*QUICK, out="dense")
+    for name in ("magnitude", "wanda"):
+        scored = ("train.steps=0", "start.run=dense", f"method={name}", "method.sparsity=0.5")
+        run(*QUICK, *scored, out=f"runs/{name}")
+    assert report.main(["runs"]) == 0
+    page = Path("runs/report.html").read_text()
+    assert "Scored without training: lenet_300_100" in page
+    assert "Trained" not in page
+    assert sorted(path.stem for path in Path("runs/report").glob("*.png")) == ["layers", "sparsity"]
+    rows = analysis.load_report("dense", "runs", baseline="dense").frame("differences")
+    dense, magnitude, wanda = (
+        analysis.load_runs(path)[0].result()["test_accuracy"]
+        for path in ("dense", "runs/magnitude", "runs/wanda")
+    )
+    assert rows["difference"].tolist() == pytest.approx([magnitude - dense, wanda - dense])
 
 
 @pytest.mark.figures
@@ -192,11 +250,11 @@ def test_the_page_and_its_figures_in_chromium():
 
 def test_a_sparsity_has_one_colour_in_every_panel_and_figure():
     row = json.loads((SAMPLE / "metrics.jsonl").read_text()) | {"stage": "train"}
-    for method, percents in {"static": range(10, 70, 10), "rigl": range(50, 95, 8)}.items():
+    for name, percents in {"static": range(10, 70, 10), "rigl": range(50, 95, 8)}.items():
         for percent in percents:
-            changes = {"method._target_": f"x.{method}", "method.sparsity": percent / 100}
-            invent(f"runs/{method}{percent}", 0, changes, sparsity=percent / 100)
-            Path(f"runs/{method}{percent}/metrics.jsonl").write_text(json.dumps(row) + "\n")
+            changes = method(name, percent / 100)
+            invent(f"runs/{name}{percent}", 0, changes, sparsity=percent / 100)
+            Path(f"runs/{name}{percent}/metrics.jsonl").write_text(json.dumps(row) + "\n")
     runs = analysis.load_runs("runs")
     groups, drawn = analysis.group_runs(runs), []
     for plot in (profiles.training_curves(groups, runs), profiles.layer_densities(groups)):
