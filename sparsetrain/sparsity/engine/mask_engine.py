@@ -390,32 +390,15 @@ class MaskEngine(StepListener):
         }
 
     def _packed(self) -> PackedState:
-        """Pack the state that travels in the optimizer's state dict.
-
-        It includes the masks if the model is saved without them, as `save_pretrained` saves it.
-        """
-        has_masks = self.mask_set.is_saved_without_masks
-        record = self._record() | {
-            "updates_masks": self._method.updates_masks,
-            "has_masks": has_masks,
-        }
-        sections = {
-            f"scheduler {n}": state for n, state in enumerate(self.scheduling.scheduler_states())
-        }
-        if has_masks:
-            sections |= self.mask_set.hidden_from_plain_state()
-        return packed_state.pack(record, sections)
+        record = self._record() | {"updates_masks": self._method.updates_masks}
+        return packed_state.pack(record, self.scheduling, self.mask_set)
 
     def _fits(self, packed: PackedState) -> bool:
         return packed_state.is_to_be_loaded(packed, self._method, self._masked())
 
     def _load_packed(self, packed: PackedState) -> None:
-        record, section = packed_state.record_of(packed), partial(packed_state.section_of, packed)
-        count = len(self.scheduling.scheduler_states())
         with self.in_use():
-            self.scheduling.load(record, [section(f"scheduler {n}") for n in range(count)])
-            if record["has_masks"]:
-                self.mask_set.restore(section("masks"), section("latent"))
+            packed_state.unpack(packed, self.scheduling, self.mask_set)
             self._start_waiting()
 
     def _seeds_moments(self) -> bool:

@@ -20,6 +20,8 @@ from torch.utils.hooks import RemovableHandle
 
 from sparsetrain.errors import UsageError
 from sparsetrain.records import migrations
+from sparsetrain.sparsity.engine.mask_set import MaskSet
+from sparsetrain.sparsity.engine.scheduling import Scheduling
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.network import shapes_of
 from sparsetrain.sparsity.stepping.wrappers import savers
@@ -31,13 +33,25 @@ _RECORD = "record"
 _SEPARATOR = "|"
 
 
-def pack(record: Mapping[str, Any], sections: Mapping[str, Mapping[str, Tensor]]) -> PackedState:
+def pack(record: Mapping[str, Any], scheduling: Scheduling, masks: MaskSet) -> PackedState:
+    """Pack the state, with the masks if the model is saved without them, as by a callback."""
+    has_masks = masks.is_saved_without_masks
+    sections = {f"scheduler {n}": state for n, state in enumerate(scheduling.scheduler_states())}
+    if has_masks:
+        sections |= masks.hidden_from_plain_state()
     tensors = {
         f"{section}{_SEPARATOR}{name}": tensor
         for section, held in sections.items()
         for name, tensor in held.items()
     }
-    return {_RECORD: json.dumps(record), **tensors}
+    return {_RECORD: json.dumps({**record, "has_masks": has_masks}), **tensors}
+
+
+def unpack(packed: PackedState, scheduling: Scheduling, masks: MaskSet) -> None:
+    record, count = record_of(packed), len(scheduling.scheduler_states())
+    scheduling.load(record, [section_of(packed, f"scheduler {n}") for n in range(count)])
+    if record["has_masks"]:
+        masks.restore(section_of(packed, "masks"), section_of(packed, "latent"))
 
 
 def record_of(packed: PackedState) -> dict[str, Any]:
