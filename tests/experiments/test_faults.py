@@ -98,6 +98,7 @@ def test_checkpoints_are_timed(monkeypatch):
 @pytest.mark.parametrize(
     "damage", [lambda data: data[:-9], lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:]]
 )
+@pytest.mark.filterwarnings("default:.*cannot be read")
 def test_a_damaged_checkpoint_falls_back_with_a_warning(damage, damaged, monkeypatch, capsys):
     interrupt(monkeypatch, TRAIN, 15)
     for path in checkpoints()[-damaged:]:

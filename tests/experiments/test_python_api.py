@@ -54,6 +54,7 @@ def test_it_works_inside_someone_elses_hydra_program(tmp_path):
         assert compose("config").answer == 42
 
 
+@pytest.mark.filterwarnings("ignore:.*(No weight is|no weights) left")
 def test_an_edit_in_a_notebook_is_noticed(monkeypatch):
     notebook = types.ModuleType("__main__")
     monkeypatch.setitem(sys.modules, "__main__", notebook)
@@ -88,12 +89,12 @@ def test_an_edit_in_a_notebook_is_noticed(monkeypatch):
 )
 def test_a_run_is_repeated_from_its_own_config(overrides):
     first = run(*overrides)
-    again = run(first.path / "config.yaml", "out=again")
+    again = run(first.path / "config.yaml", "out=again", allow_import=True)
     assert_same_run(first.path, again.path)
     assert again.config["wandb"] == first.config["wandb"]
-    assert main([str(again.path / "config.yaml")]) == 0
+    assert main([str(again.path / "config.yaml"), "--allow-import"]) == 0
     assert [path.name for path in Path("results/runs").iterdir()] == [first.path.name]
-    assert run(first.path / "config.yaml", "seed=1").path != first.path
+    assert run(first.path / "config.yaml", "seed=1", allow_import=True).path != first.path
 
 
 def test_a_config_of_the_first_release_is_the_same_run(capsys):
@@ -109,4 +110,4 @@ def test_a_repeat_on_other_data_says_so(capsys):
     first = run(*QUICK, "model.weights=start.pt")
     torch.save(models.lenet_300_100((4, 8, 8), 4, width=0.05).state_dict(), "start.pt")
     with pytest.warns(UserWarning, match="no exact repeat.*weights"):
-        assert run(first.path / "config.yaml").path != first.path
+        assert run(first.path / "config.yaml", allow_import=True).path != first.path
