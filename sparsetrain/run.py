@@ -9,7 +9,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import yaml
 
@@ -24,6 +24,7 @@ from sparsetrain.errors import Interrupted
 from sparsetrain.sweeps.grid import make_grid
 
 if TYPE_CHECKING:
+    from sparsetrain.records.run_folder import RunFolder
     from sparsetrain.records.saved_run import Run
 
 PathLike = str | os.PathLike[str]
@@ -54,8 +55,6 @@ def run(
         >>> round(result.stages["train"]["sparsity"], 3)
         0.9
     """
-    from sparsetrain.analysis.runs_report import conclude_run
-    from sparsetrain.job.binding import bind_job
     from sparsetrain.records.run_folder import RunFolder
     from sparsetrain.records.saved_run import load_run
     from sparsetrain.sparsity.masking.preservation import preserved_generators
@@ -64,9 +63,9 @@ def run(
     words = [os.fspath(override) for override in overrides]
     policy = ImportPolicy.ALLOW if allow_import else ImportPolicy.ASK
     with preserved_generators(), secrets.scrubbing_errors():
-        job = bind_job(compose_config(words, [os.fspath(folder) for folder in folders], policy))
+        config = compose_config(words, [os.fspath(folder) for folder in folders], policy)
         try:
-            folder = job.run(make_console(), conclude_run)
+            folder = _run_job(config)
         except Interrupted as stop:
             if stop.exit_status != 128 + signal.SIGINT:
                 raise SystemExit(stop.exit_status) from None
@@ -86,7 +85,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(arguments: argparse.Namespace) -> int:
     if arguments.cfg is not None:
         return _print_config(arguments)
-    console = make_console()
     policy = ImportPolicy.ALLOW if arguments.allow_import else ImportPolicy.ASK
     if arguments.multirun:
         with composer(arguments.config_dir, policy) as configs:
@@ -94,13 +92,21 @@ def _run(arguments: argparse.Namespace) -> int:
             from sparsetrain.sweeps.whole_sweep import Sweep
 
             sweep = Sweep(grid, configs, multirun=True)
-        return sweep.run(console)
-    config = compose_config(arguments.overrides, arguments.config_dir, policy)
+        return sweep.run(make_console())
+    _run_job(compose_config(arguments.overrides, arguments.config_dir, policy))
+    return 0
+
+
+def _run_job(config: dict[str, Any]) -> "RunFolder":
     from sparsetrain.analysis.runs_report import conclude_run
     from sparsetrain.job.binding import bind_job
 
-    bind_job(config).run(console, conclude_run)
-    return 0
+    job, console = bind_job(config), make_console()
+    if keys := secrets.keys_with_sure_secrets(config):
+        console.print(
+            f"Secret, so neither stored nor part of the run's identity: {', '.join(keys)}"
+        )
+    return job.run(console, conclude_run)
 
 
 def _print_config(arguments: argparse.Namespace) -> int:

@@ -25,8 +25,9 @@ def locked(path: Path, timeout: float = -1) -> Iterator[bool]:
     except (OSError, NotImplementedError) as error:
         if isinstance(error, OSError) and error.errno not in _NO_LOCKS:
             raise
+        mount = next(folder for folder in path.resolve().parents if folder.is_mount())
         warnings.warn(
-            f"The file system of {path.parent} has no locks, so nothing stops a second process "
+            f"The file system at {mount} has no locks, so nothing stops a second process "
             "from writing there at the same time. Start each run only once.",
             stacklevel=1,
         )

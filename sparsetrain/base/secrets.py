@@ -53,7 +53,8 @@ _IN_TEXT = (
 )
 #: `key=value` in a command, or `key:value` in one of Hydra's mappings.
 _ASSIGNMENT = re.compile(
-    r"""([\w-]+)(?:=|:(?![\s/]))('[^']*'|"[^"]*"|(?<==)[^\s{'"$=][^\s'"]*|[^\s{'"$=:][^\s}'"]*)"""
+    r"""(?<![\w-])([\w-]+)(?:=|:(?![\s/]))"""
+    r"""('[^']*'|"[^"]*"|(?<==)[^\s{'"$=][^\s'"]*|[^\s{'"$=:][^\s}'"]*)"""
 )
 #: A shorter value would be found in other text by chance.
 _SHORTEST_TO_FIND = 6
@@ -137,6 +138,17 @@ def revealed(key: str, value: Any) -> Any:
         return REFERENCE.sub(functools.partial(secret_of, key), value) if is_text else value
 
     return map_leaves(value, key, reveal)
+
+
+def keys_with_sure_secrets(config: Mapping[str, Any]) -> list[str]:
+    keys = []
+
+    def note(key: str, value: Any) -> None:
+        if isinstance(value, str) and any(not found[2] for found in REFERENCE.finditer(value)):
+            keys.append(key)
+
+    map_leaves(config, "", note)
+    return keys
 
 
 def masked(text: str) -> str:
@@ -228,7 +240,7 @@ def _secrecy_by_name(name: str, value: str) -> _Secrecy:
     elif re.fullmatch(r"<.*>|\[\w+\]|\W+", value):  # A tokenizer's, such as <pad>.
         return _Secrecy.NONE
     elif _TOKEN_NAME.search(words):  # `token=cls` or `auth=basic` chooses something.
-        is_word = re.fullmatch(r"[a-zA-Z]{1,7}|\d{1,5}", value)
+        is_word = re.fullmatch(r"[a-zA-Z]{1,7}|\d{1,5}|\d*\.\d+", value)
         secrecy = _Secrecy.POSSIBLE if is_word else _Secrecy.SURE
     elif not _AMBIGUOUS_NAME.search(words):
         return _Secrecy.NONE

@@ -65,6 +65,9 @@ def add_report_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--measure", help="such as test_loss; by default the task's first, on test")
     add_filters(group, "such as method=rigl,set or 'optim.lr<0.1'")
     group.add_argument(
+        "--columns", metavar="KEY", help="put this key across the table, in place of sparsity"
+    )
+    group.add_argument(
         "--select",
         metavar="MEASURE",
         help="keep the settings with the best mean of this, such as validation_accuracy",
@@ -101,5 +104,5 @@ def add_report_options(parser: argparse.ArgumentParser) -> None:
 
 
 def report_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    keys = ("measure", "where", "select", "over", "baseline", "confidence", "order")
+    keys = ("measure", "where", "columns", "select", "over", "baseline", "confidence", "order")
     return {key: getattr(arguments, key) for key in keys} | {"names": dict(arguments.name)}

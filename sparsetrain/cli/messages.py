@@ -6,8 +6,9 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from rich.console import Console
 
@@ -67,6 +68,20 @@ def say(text: str) -> None:
 def printable(text: str) -> str:
     """`text` without secrets, and with escapes for the bytes of a name that are not UTF-8."""
     return secrets.scrubbed(text).encode(errors="backslashreplace").decode()
+
+
+@contextmanager
+def noting_warnings(note: Callable[[str], None]) -> Iterator[None]:
+    """Pass each warning that is shown to `note` as well, as one line."""
+    show = warnings.showwarning
+
+    def show_and_note(message: Warning | str, *arguments: Any, **options: Any) -> None:
+        note(printable(" ".join(str(message).split())))
+        show(message, *arguments, **options)
+
+    with warnings.catch_warnings():  # It also forgets which ones an earlier job has shown.
+        warnings.showwarning = show_and_note
+        yield
 
 
 class _PrintableFormatter(logging.Formatter):

@@ -57,6 +57,7 @@ class Composer:
     our_files: Sequence[Path]
     """The files in the folder that ship with sparsetrain, and that the user has not replaced."""
     has_users_files: bool
+    """Whether a file of the user's can set a job's keys, as one of a sweep or launcher cannot."""
     policy: ImportPolicy
 
     def compose(self, overrides: Sequence[str]) -> dict[str, Any]:
@@ -273,7 +274,7 @@ def composer(
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         (folder / "config.yaml").write_text(files.read_text(CONF / "config.yaml"), encoding="utf-8")
-        ours = {folder / "config.yaml"}
+        ours, has_users_files = {folder / "config.yaml"}, False
         for source in (CONF, *(Path(name).expanduser() for name in config_dirs)):
             paths = [path for group in groups() for path in yaml_files(source / group)]
             if not paths:
@@ -286,9 +287,10 @@ def composer(
                 text = files.read_text(path)
                 if source is not CONF:
                     bounded_yaml.check_limits(text, path)
+                    has_users_files |= path.relative_to(source).parts[0] not in _SWEEP_GROUPS
                 target.write_text(_header_first(text), encoding="utf-8")
                 (ours.add if source is CONF else ours.discard)(target)
-        yield Composer(folder, list(ours), bool(config_dirs), policy)
+        yield Composer(folder, list(ours), has_users_files, policy)
 
 
 def _has_foreign_target(section: object) -> bool:
@@ -328,7 +330,9 @@ def _typed_keys(config: Mapping[str, Any], overrides: Sequence[str]) -> set[str]
     for override in overrides:
         key = key_of(override)
         typed.add(".".join(key.split(".")[:2]))
-        if override.partition("=")[2].startswith("{"):  # A section's keys, as in `optim={lr:1}`.
+        if (
+            quoted(override).partition("=")[2].startswith("{")
+        ):  # A section's keys, as in `optim={lr:1}`.
             inner: Any = OverridesParser.create().parse_override(override).value()
             typed |= {f"{key}.{name}" for name in inner}
     return typed & _by_key(config).keys()

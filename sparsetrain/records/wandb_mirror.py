@@ -96,6 +96,10 @@ def own_settings() -> Any:
     return own
 
 
+def upload_notice(destination: str) -> str:
+    return f"wandb: uploading to {destination} (wandb.mode=offline uploads nothing)"
+
+
 def with_defaults(section: Mapping[str, Any], **defaults: Any) -> dict[str, Any]:
     """A `wandb` section with these values where neither it nor wandb's own settings have one."""
     return dict(section) | {
@@ -190,9 +194,7 @@ class WandbMirror:
                 self._open(config, "offline")
         for number, row in enumerate(earlier_rows):
             self.log(number, row)
-        if not is_online:
-            return None
-        return f"wandb: uploading to {self._run.url}. To stop uploads, run: wandb offline"
+        return upload_notice(self._run.url) if is_online else None
 
     def log(self, number: int, row: Row) -> None:
         if self._run is not None and not self._failed and number >= self._next_row:

@@ -1,7 +1,8 @@
-"""`python -m sparsetrain.sweeps.child CONFIG LOCK`: one job of a sweep, as it was checked."""
+"""`python -m sparsetrain.sweeps.child CONFIG LOCK WARNINGS`: one job of a sweep, as checked."""
 
 import gc
 import importlib.util
+import io
 import json
 import os
 import sys
@@ -15,7 +16,8 @@ import torch
 
 from sparsetrain.analysis.runs_report import conclude_run
 from sparsetrain.base.locks import locked
-from sparsetrain.cli.messages import is_first_process, make_console
+from sparsetrain.base.secrets import scrubbed
+from sparsetrain.cli.messages import is_first_process, make_console, noting_warnings
 from sparsetrain.cli.statuses import exit_status
 from sparsetrain.job.binding import bind_job
 
@@ -50,17 +52,36 @@ def adopt(environment: Mapping[str, str]) -> None:
     torch.set_num_threads(threads)
 
 
-def run(config: Path, lock: Path) -> int:
+def run(config: Path, lock: Path, warnings: Path) -> int:
     """Run the job, and return its exit status."""
-    return exit_status(lambda: _run(config, lock))
+    sys.stdout, sys.stderr = _Log(sys.stdout.fileno()), _Log(sys.stderr.fileno())
+    return exit_status(lambda: _run(config, lock, warnings))
 
 
-def _run(config: Path, lock: Path) -> int:
-    job = bind_job(json.loads(config.read_text(encoding="utf-8")))
-    # The job of a killed worker may still be running. Once it ends, this one has nothing to train.
-    with locked(lock) if is_first_process() else nullcontext():
-        job.run(make_console(), conclude_run)
+def _run(config: Path, lock: Path, warnings: Path) -> int:
+    def note(message: str) -> None:
+        if is_first_process():
+            with warnings.open("a", encoding="utf-8") as file:
+                print(message, file=file)
+
+    with noting_warnings(note):
+        job = bind_job(json.loads(config.read_text(encoding="utf-8")))
+        # A killed worker's job may still be running. Once it ends, this one has nothing to train.
+        with locked(lock) if is_first_process() else nullcontext():
+            job.run(make_console(), conclude_run)
     return 0
+
+
+class _Log(io.TextIOWrapper):
+    """A job's output is stored, and the user's code or a library may print a secret."""
+
+    def __init__(self, descriptor: int) -> None:
+        stream = io.FileIO(descriptor, "w", closefd=False)
+        super().__init__(stream, encoding="utf-8", errors="backslashreplace", write_through=True)
+
+    def write(self, text: str) -> int:
+        super().write(scrubbed(text))
+        return len(text)
 
 
 if __name__ == "__main__":

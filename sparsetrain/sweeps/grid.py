@@ -40,8 +40,8 @@ class _Case:
     search: Search
 
     def size(self) -> float:
-        axes = [each for each in self.overrides if each.is_sweep_override()]
-        lengths = [_axis_length(each) for each in axes if not each.is_interval_sweep()]
+        axes = [override for override in self.overrides if override.is_sweep_override()]
+        lengths = [_axis_length(axis) for axis in axes if not axis.is_interval_sweep()]
         if 0 in lengths:
             raise UsageError("The grid is empty: one of its axes has no values.")
         return math.prod(lengths) * self.search.count_for(self.intervals)
@@ -51,17 +51,17 @@ class _Case:
         parser = OverridesParser.create()
         for sample in range(self.search.count_for(self.intervals)):
             overrides = [
-                parser.parse_override(self.search.drawn(each, sample))
-                if each.is_interval_sweep()
-                else each
-                for each in self.overrides
+                parser.parse_override(self.search.drawn(override, sample))
+                if override.is_interval_sweep()
+                else override
+                for override in self.overrides
             ]
             yield from BasicSweeper.split_arguments(overrides, None)[0]
 
 
 def make_grid(overrides: Sequence[str], composer: Composer) -> Grid:
     overrides = [_in_our_names(override) for override in overrides]
-    names = [each.partition("=")[2] for each in overrides if key_of(each) == "sweep"]
+    names = [word.partition("=")[2] for word in overrides if key_of(word) == "sweep"]
     if len(names) > 1:
         raise UsageError("Give +sweep= only once.")
     name = names[0].removesuffix(".yaml") if names else None
@@ -70,7 +70,7 @@ def make_grid(overrides: Sequence[str], composer: Composer) -> Grid:
     params, cases = _read_cases(name, composer) if name is not None else ([], [[]])
     lines = [_replacing(_replacing(params, case), typed) for case in cases]
     launchers = [_in_section(line, "launcher") for line in lines]
-    if any(each != launchers[0] for each in launchers):
+    if any(keys != launchers[0] for keys in launchers):
         raise UsageError("A sweep has one launcher. Move its keys from cases to params.")
     try:
         jobs = _jobs_of(lines, composer)
@@ -110,7 +110,7 @@ def _read_cases(name: str, composer: Composer) -> tuple[list[str], list[list[str
     cases = content.get("cases", [{}])
     if not isinstance(cases, list) or not cases:
         raise UsageError(f"In sweep/{name}.yaml, cases must be a list of mappings.")
-    params, *others = (_overrides(each, name) for each in (content.get("params", {}), *cases))
+    params, *others = (_overrides(part, name) for part in (content.get("params", {}), *cases))
     return params, others
 
 
@@ -142,9 +142,9 @@ def _jobs_of(lines: list[list[str]], composer: Composer) -> list[list[str]]:
     cases = []
     for line in lines:
         of_the_sweep = _in_section(line, "launcher", random_search.SECTION)
-        overrides = _parsed([each for each in line if each not in of_the_sweep], composer)
+        overrides = _parsed([word for word in line if word not in of_the_sweep], composer)
         search = Search.from_overrides(_in_section(line, random_search.SECTION))
-        intervals = [each for each in overrides if each.is_interval_sweep()]
+        intervals = [override for override in overrides if override.is_interval_sweep()]
         cases.append(_Case(overrides, intervals, search))
     is_set = any(_in_section(line, random_search.SECTION) for line in lines)
     if is_set and not any(case.intervals for case in cases):
@@ -166,7 +166,7 @@ def _replacing(earlier: list[str], later: list[str]) -> list[str]:
 
 
 def _parsed(line: list[str], composer: Composer) -> list[Override]:
-    composer.check_choices([each for each in line if "=" not in each])
+    composer.check_choices([word for word in line if "=" not in word])
     parser, overrides = OverridesParser.create(), []
     for text in line:
         override = parser.parse_overrides([quoted(text)])[0]
@@ -194,8 +194,8 @@ def _axis_length(axis: Override) -> float:
 def _without_foreign_keys(jobs: list[list[str]], composer: Composer) -> list[list[str]]:
     """Drop a key from the jobs that lack it, if another has it. If none has, it is a mistake."""
     group_names = groups().keys()
-    choices = [tuple(each for each in job if key_of(each) in group_names) for job in jobs]
-    known = {each: composer.keys(each) for each in dict.fromkeys(choices)}
+    choices = [tuple(word for word in job if key_of(word) in group_names) for job in jobs]
+    known = {chosen: composer.keys(chosen) for chosen in dict.fromkeys(choices)}
     somewhere = set().union(*known.values())
     return [
         [o for o in job if o[0] == "+" or key_of(o) in known[own] or key_of(o) not in somewhere]

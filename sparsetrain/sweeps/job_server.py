@@ -144,10 +144,10 @@ class _Ending:
         if self.status is None:  # The job raised or called exit, and Python knows its status.
             return
         # Unloading would also have flushed the files that the user's code has left open.
-        for each in (*gc.get_objects(), sys.stdout, sys.stderr):
-            if issubclass(type(each), io.IOBase):
+        for stream in (*gc.get_objects(), sys.stdout, sys.stderr):
+            if issubclass(type(stream), io.IOBase):
                 with suppress(Exception):
-                    each.flush()
+                    stream.flush()
         os._exit(self.status)
 
 

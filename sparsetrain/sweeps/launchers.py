@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import joblib
 import torch
@@ -24,12 +25,13 @@ from joblib.externals.loky import BrokenProcessPool, get_reusable_executor
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from sparsetrain.base import accelerators
+from sparsetrain.base import accelerators, secrets
 from sparsetrain.config.binding import check_type
 from sparsetrain.config.composing import quoted
 from sparsetrain.errors import UsageError, check_at_least, suggest
 from sparsetrain.sweeps import job_server
-from sparsetrain.sweeps.worker import Launch, LocalTask, SubmititTask
+from sparsetrain.sweeps.launch_folder import Launch
+from sparsetrain.sweeps.worker import LocalWorker, SubmititWorker
 from sparsetrain.training.hardware import choose_device
 
 Names = Mapping[int, str]
@@ -98,15 +100,15 @@ class Launcher:
         with self._configured(Path("unused"), settings):
             pass
 
-    def _launch(self, task: LocalTask | SubmititTask, names: Names, **settings: Any) -> None:
-        with self._configured(task.launch.path / "hydra", self._settings | settings) as config:
+    def _launch(self, worker: LocalWorker | SubmititWorker, names: Names, **settings: Any) -> None:
+        with self._configured(worker.launch.path / "hydra", self._settings | settings) as config:
             context = HydraContext(GlobalHydra.instance().config_loader(), Callbacks(config))
             plugin = Plugins.instance().instantiate_launcher(
-                hydra_context=context, task_function=task, config=config
+                hydra_context=context, task_function=worker, config=config
             )
             jobs = [[f"+number={n}", quoted(f"+name={name}")] for n, name in names.items()]
             for outcome in plugin.launch(jobs, initial_job_idx=0):
-                outcome.return_value  # noqa: B018 It raises what the task raised.
+                outcome.return_value  # noqa: B018 It raises what the worker raised.
 
 
 class Joblib(Launcher):
@@ -118,19 +120,19 @@ class Joblib(Launcher):
         self._check(self._settings | {"n_jobs": 1})
 
     def run(self, launch: Launch, names: Names, configs: Sequence[Mapping[str, Any]]) -> None:
-        slots = self.slots(configs)
+        slots = [slot | secrets.typed for slot in self.slots(configs)]
         with ExitStack() as stack:
             locks = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sparsetrain-")))
             is_forked = job_server.CAN_FORK and self._ranks == 1  # Several ranks need torchrun.
             server = stack.enter_context(job_server.serving()) if is_forked else None
-            task = LocalTask(launch, self._ranks, Path.cwd(), slots, locks, os.getpid(), server)
+            worker = LocalWorker(launch, self._ranks, Path.cwd(), slots, locks, os.getpid(), server)
             for number in (signal.SIGINT, signal.SIGTERM):
                 stack.callback(signal.signal, number, signal.signal(number, launch.stop))
             for _ in range(_MOST_POOLS):  # A dead worker takes its pool along. The jobs resume.
                 left = {n: name for n, name in names.items() if launch.status(n) is None}
                 if left and launch.stop_signal() is None:
                     with suppress(BrokenProcessPool):
-                        self._launch(task, left, n_jobs=min(len(slots), len(left)), batch_size=1)
+                        self._launch(worker, left, n_jobs=min(len(slots), len(left)), batch_size=1)
             get_reusable_executor(reuse=True).shutdown()  # Its workers hold our signal handlers.
 
     def slots(self, configs: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:
@@ -177,18 +179,20 @@ class Submitit(Launcher):
         if not self.on_this_machine and shutil.which("sbatch") is None:
             raise UsageError("There is no sbatch here. Launch from a node of the Slurm cluster.")
         threads = max((self._settings.get("cpus_per_task") or 1) // self._ranks, 1)
-        task = SubmititTask(launch, self._ranks, Path.cwd(), {"OMP_NUM_THREADS": str(threads)})
+        worker = SubmititWorker(launch, self._ranks, Path.cwd(), {"OMP_NUM_THREADS": str(threads)})
         size = len(names) if self.on_this_machine else _largest_slurm_array()
         jobs = list(names.items())
         for first in range(0, len(jobs), size):  # Each array starts once the last one has ended.
-            self._run_array(task, dict(jobs[first : first + size]))
+            self._run_array(worker, dict(jobs[first : first + size]))
 
-    def _run_array(self, task: SubmititTask, names: Names) -> None:
+    def _run_array(self, worker: SubmititWorker, names: Names) -> None:
         from submitit.core.utils import UncompletedJobError
 
-        launch, earlier = task.launch, _submitted(task.launch.path)
+        launch, earlier = worker.launch, _submitted(worker.launch.path)
         try:
-            self._launch(task, names, submitit_folder=str(launch.path / "submitit"))
+            # The worker is pickled into a file, so secrets go by the environment that jobs inherit.
+            with mock.patch.dict(os.environ, secrets.typed):
+                self._launch(worker, names, submitit_folder=str(launch.path / "submitit"))
         except UncompletedJobError as error:  # Raised at the first such job, while others run.
             if _submitted(launch.path) == earlier:
                 raise UsageError(f"Slurm refused the jobs: {error}") from None

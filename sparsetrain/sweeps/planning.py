@@ -3,16 +3,18 @@
 import json
 import logging
 import re
-import warnings
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from sparsetrain.base.files import DamagedFileError
+from sparsetrain.base.secrets import scrubbed
 from sparsetrain.cli.messages import explain
 from sparsetrain.config.composing import Composer
 from sparsetrain.config.group_files import key_of
+from sparsetrain.config.limits import leaves
 from sparsetrain.data.dataset import Dataset
 from sparsetrain.errors import UsageError
 from sparsetrain.job.binding import bind_job
@@ -23,6 +25,8 @@ from sparsetrain.records.saved_run import load_run
 from sparsetrain.sweeps.grid import Grid
 
 logger = logging.getLogger(__name__)
+#: Two configs of one run may differ in these without asking for anything different.
+_SPELLINGS = ("typed", "untyped", "task._target_")
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class PlannedJob:
     claim: Claim
     stages: list[str]
     has_validation: bool = False
+    warnings: list[str] = field(default_factory=list)
+    """Those that it has given while it ran in this process."""
 
     @property
     def folder(self) -> RunFolder:
@@ -62,72 +68,147 @@ class PlannedJob:
             left = load_run(self.folder).missing(self.stages)
             done = f"{len(self.stages) - len(left)} of {len(self.stages)} stages"
         except (UsageError, OSError) as error:
-            warnings.warn(str(error), stacklevel=2)
+            logger.info("%s", error)
             return "damaged"
         return f"{'running' if self.folder.is_held() else 'partial'}, {done}"
 
 
-def distinct_jobs(grid: Grid, composer: Composer) -> list[tuple[list[str], Job]]:
-    """Each distinct config once, checked as far as that is possible without its data."""
+def distinct_jobs(
+    grid: Grid, composer: Composer, is_started: Callable[[Job], bool] = lambda _: False
+) -> list[tuple[list[str], Job]]:
+    """Each distinct config once, checked as far as that is possible without its data.
+
+    An override that only other jobs use is dropped, so that it labels nothing. A job whose run
+    `is_started` with that override keeps it, and so finds the run.
+    """
+    lines = [list(overrides) for overrides in dict.fromkeys(map(tuple, grid.jobs))]
+    bound = [(overrides, _bound(overrides, composer)) for overrides in lines]
+    _refuse_keys_that_no_job_uses(bound)
     jobs: dict[str, tuple[list[str], Job]] = {}
-    for overrides in dict.fromkeys(map(tuple, grid.jobs)):
-        try:
-            job = bind_job(composer.compose(overrides))
-        except UsageError as error:
-            raise _wrong_job(list(overrides), error) from None
-        jobs.setdefault(json.dumps(job.config, sort_keys=True), (list(overrides), job))
+    for overrides, job in bound:
+        used = [word for word in overrides if key_of(word) not in job.idle_keys]
+        if used != overrides and not is_started(job):
+            overrides, job = used, _bound(used, composer)
+        jobs.setdefault(json.dumps(job.config, sort_keys=True), (overrides, job))
     return list(jobs.values())
 
 
 def plan(grid: Grid, composer: Composer, parent: Path, on_this_machine: bool) -> list[PlannedJob]:
     """Check every job with its data. Folders go in `parent`, unless a config has its own `out`."""
-    jobs = distinct_jobs(grid, composer)
-    shared = set.intersection(*(set(overrides) for overrides, _ in jobs)) if len(jobs) > 1 else ()
     datasets: dict[str, Dataset] = {}
+
+    def data_of(job: Job) -> Dataset:
+        if (section := repr(job.config["data"])) not in datasets:
+            datasets[section] = job.load_data()
+        return datasets[section]
+
+    def rehearse(job: Job, thoroughly: bool) -> tuple[Claim, list[str]]:
+        home = Path(job.config["out"] or parent).expanduser()
+        return job.rehearse(data_of(job), home, thoroughly)
+
+    def is_started(job: Job) -> bool:
+        with suppress(UsageError, OSError):  # The check below names the job.
+            return rehearse(job, False)[0].folder.is_run()
+        return False
+
+    jobs = distinct_jobs(grid, composer, is_started)
+    shared = set.intersection(*(set(overrides) for overrides, _ in jobs)) if len(jobs) > 1 else ()
     rehearsed, planned = set(), []
     for overrides, job in jobs:
-        data, apart_from_seed = repr(job.config["data"]), repr({**job.config, "seed": None})
+        apart_from_seed = repr({**job.config, "seed": None})
         try:
             if on_this_machine:
                 job.device  # noqa: B018 It raises if the device is not here.
-            if data not in datasets:
-                datasets[data] = job.load_data()
-            home = Path(job.config["out"] or parent).expanduser()
-            claim, stages = job.rehearse(datasets[data], home, apart_from_seed not in rehearsed)
+            claim, stages = rehearse(job, apart_from_seed not in rehearsed)
             with suppress(DamagedFileError):  # That is for its own job to report.
                 claim.check_sources()
         except (UsageError, OSError) as error:
             raise _wrong_job(overrides, error) from None
         rehearsed.add(apart_from_seed)
-        folder = claim.folder
-        label = " ".join(o for o in overrides if o not in shared and key_of(o) != "out")
-        label = re.sub(r"\\(.)", r"\1", label)  # Without Hydra's escapes, as it was typed.
-        config = {**job.config, "out": str(folder.path)}
-        has_validation = datasets[data].validation is not None
-        planned.append(
-            PlannedJob(overrides, label or folder.path.name, config, claim, stages, has_validation)
-        )
-    _warn_of_shared_folders(planned)
-    # A key that only some of the jobs use is no mistake.
-    for sentence in set.intersection(*({*job.idle_keys} for _, job in jobs)):
-        warnings.warn(sentence, stacklevel=1)
-    for line in dict.fromkeys(line for each in datasets.values() for line in each.description()):
+        label = _as_typed([o for o in overrides if o not in shared and key_of(o) != "out"])
+        label = label or claim.folder.path.name
+        has_validation = data_of(job).validation is not None
+        config = _config_to_run(job, claim.folder)
+        planned.append(PlannedJob(overrides, label, config, claim, stages, has_validation))
+    for line in dict.fromkeys(line for data in datasets.values() for line in data.description()):
         logger.info("%s", line)
-    return planned
+    _refuse_a_run_as_home(planned)
+    return _one_for_each_folder(planned)
+
+
+def _bound(overrides: list[str], composer: Composer) -> Job:
+    try:
+        return bind_job(composer.compose(overrides))
+    except UsageError as error:
+        raise _wrong_job(overrides, error) from None
+
+
+def _config_to_run(job: Job, folder: RunFolder) -> dict[str, Any]:
+    """What `bind_job` makes the same job of, in another process."""
+    typed = sorted(key for key in job.typed if key not in job.idle_keys)
+    config = {**job.config, "out": str(folder.path), "typed": typed}
+    return config if job.repeat is None else config | {"inputs": job.repeat.inputs}
+
+
+def _as_typed(overrides: Sequence[str]) -> str:
+    """Without Hydra's escapes, and without secrets."""
+    return scrubbed(re.sub(r"\\(.)", r"\1", " ".join(overrides)))
 
 
 def _wrong_job(overrides: list[str], error: Exception) -> UsageError:
     reason = explain(error) or error
-    return UsageError(f"Nothing was run, since this job is wrong: {' '.join(overrides)}\n{reason}")
+    return UsageError(f"Nothing was run, since this job is wrong: {_as_typed(overrides)}\n{reason}")
 
 
-def _warn_of_shared_folders(jobs: list[PlannedJob]) -> None:
+def _refuse_keys_that_no_job_uses(jobs: Sequence[tuple[list[str], Job]]) -> None:
+    """Each value of an axis must act somewhere. A key from the user's files has only one."""
+
+    def setting(key: str, overrides: list[str]) -> tuple[str, ...]:
+        return key, *(word for word in overrides if key_of(word) == key)
+
+    used = {
+        setting(key, overrides)
+        for overrides, job in jobs
+        for key in set(job.typed).difference(job.idle_keys)
+    }
+    for overrides, job in jobs:
+        for key, reason in job.idle_keys.items():
+            if setting(key, overrides) not in used:
+                raise _wrong_job(overrides, UsageError(reason))
+
+
+def _refuse_a_run_as_home(jobs: Sequence[PlannedJob]) -> None:
+    """A sweep writes a report and logs beside its runs. One that has begun there may go on."""
+    if any(job.folder.is_run() for job in jobs):
+        return
+    for home in dict.fromkeys(job.folder.path.parent for job in jobs):
+        real = home.resolve()
+        for run in (
+            real,
+            *(path.parent for path in (real, *real.parents) if path.name == "stages"),
+        ):
+            if RunFolder(run).holds_a_run():
+                raise UsageError(
+                    f"out={home} belongs to the run {run.name}, and a sweep needs a folder of its "
+                    f"own. To go on from that run, give start.run={run} and another out=."
+                )
+
+
+def _one_for_each_folder(jobs: list[PlannedJob]) -> list[PlannedJob]:
+    """Jobs that only spell a value differently, as 0 and 0.0 do, run once."""
     first: dict[RunFolder, PlannedJob] = {}
     for job in jobs:
-        if (other := first.setdefault(job.folder, job)) is not job:
-            warnings.warn(
-                f"'{other.label}' and '{job.label}' are one run, since such keys are no part of a "
-                "run's identity. To compare them, give each its own out=.",
-                stacklevel=2,
+        if (other := first.setdefault(job.folder, job)) is job:
+            continue
+        mine, theirs = dict(leaves(job.config, "")), dict(leaves(other.config, ""))
+        if keys := sorted(
+            key
+            for key in mine.keys() | theirs.keys()
+            if mine.get(key) != theirs.get(key) and not key.startswith(_SPELLINGS)
+        ):
+            raise UsageError(
+                f"Nothing was run, since '{other.label}' and '{job.label}' are one run: "
+                f"{keys[0]} is no part of a run's identity. To compare its values, launch the "
+                "sweep once for each, with its own out=."
             )
-            return
+    return list(first.values())

@@ -22,7 +22,7 @@ class Search:
 
     @classmethod
     def from_overrides(cls, overrides: Sequence[str]) -> "Search":
-        known, values = [f"{SECTION}.{each.name}" for each in fields(cls)], {}
+        known, values = [f"{SECTION}.{field.name}" for field in fields(cls)], {}
         for override in overrides:
             key, text = key_of(override), override.partition("=")[2]
             if key not in known:

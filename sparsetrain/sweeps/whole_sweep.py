@@ -13,12 +13,14 @@ from sparsetrain.cli.messages import is_first_process, is_under_torchrun, printa
 from sparsetrain.cli.table_formats import Column, Table, print_table
 from sparsetrain.config.composing import Composer
 from sparsetrain.errors import UsageError
+from sparsetrain.records import wandb_mirror
+from sparsetrain.records.dependents import leave_notes
 from sparsetrain.records.run_folder import DEFAULT_PARENT
 from sparsetrain.records.saved_run import Run, load_sound_runs
-from sparsetrain.sweeps import execution
+from sparsetrain.sweeps import execution, launch_folder
 from sparsetrain.sweeps.grid import Grid, make_grid
 from sparsetrain.sweeps.launchers import make_launcher
-from sparsetrain.sweeps.planning import plan
+from sparsetrain.sweeps.planning import PlannedJob, plan
 
 
 class Sweep:
@@ -51,8 +53,12 @@ class Sweep:
         )
         self.home = Path(os.path.commonpath([job.folder.path.parent for job in self.jobs]))
         self.name = grid.name or self.home.absolute().name
-        for job in () if self._plain else self.jobs:
-            job.config["wandb"]["group"] = job.config["wandb"]["group"] or self.name
+        for job in self.jobs:
+            job.config["wandb"] = wandb_mirror.with_defaults(
+                job.config["wandb"],
+                name=job.label if len(self.jobs) > 1 else None,
+                group=None if self._plain else self.name,
+            )
 
     def show(self, console: Console) -> None:
         states = [job.state() for job in self.jobs]
@@ -69,22 +75,29 @@ class Sweep:
         failures = self._run_jobs(console)
         if not is_first_process():
             return int(bool(failures))
+        warned = execution.warnings_of(self.jobs, self.home)
+        notes = [
+            *(f"Failed: {line}" for line in failures),
+            *(f"Warning: {line}" for line in warned),
+        ]
         try:
-            self._report(console, measure, failures)
+            self._report(console, measure, [printable(note) for note in notes])
         finally:  # Failed jobs may be the reason why the report cannot be made.
+            if warned:
+                print("The jobs' warnings:", *map(printable, warned), sep="\n  ", file=sys.stderr)
             if failures:
                 heading = f"{len(failures)} of {len(self.jobs)} jobs failed:"
                 print(heading, *map(printable, failures), sep="\n  ", file=sys.stderr)
         return int(bool(failures))
 
-    def _report(self, console: Console, measure: str | None, failures: Sequence[str]) -> None:
+    def _report(self, console: Console, measure: str | None, notes: Sequence[str]) -> None:
         if runs := self.runs():
             report = RunsReport(runs, self.name, measure, self._options)
             report.print(console)
             if self._plain:
                 console.print(f"For the figures: python -m sparsetrain.report {self.home}")
             else:
-                report.write(self.home, for_papers=True, notes=[f"Failed: {f}" for f in failures])
+                report.write(self.home, for_papers=True, notes=notes)
                 console.print(
                     f"Open {self.home / 'report.html'}. Tables and figures are in report/."
                 )
@@ -92,16 +105,20 @@ class Sweep:
     def runs(self) -> list[Run]:
         """Load the runs of the jobs that have started. A damaged one is named and left out."""
         folders = dict.fromkeys(job.folder for job in self.jobs)
-        return load_sound_runs(each for each in folders if each.is_run())[0]
+        return load_sound_runs(folder for folder in folders if folder.is_run())[0]
 
     def _run_jobs(self, console: Console) -> list[str]:
-        earlier = execution.earlier_launches(self.home)
+        earlier = launch_folder.earlier_launches(self.home)
         if self._launcher is not None and (queued := self._launcher.queued(earlier)):
             console.print(f"Waiting for an earlier launch: Slurm job {', '.join(sorted(queued))}.")
             self._launcher.wait_for(earlier)
+        if is_first_process():
+            asked_slurm = self._launcher is not None and not self._launcher.on_this_machine
+            launch_folder.remove_ended(earlier, asked_slurm)
         # Ranks need not share a disk, so under torchrun each job finds out for itself.
         left = []
         for job in self.jobs:
+            leave_notes(job.folder, job.claim.identity.config)  # It may wait long for its turn.
             if self._under_torchrun or not job.is_done():
                 left.append(job)
             else:
@@ -111,4 +128,14 @@ class Sweep:
         )
         if self._launcher is None or not left:
             return execution.run_in_this_process(left, console)
+        self._say_where_jobs_upload(left, console)
         return execution.run_in_workers(left, self.jobs, self._launcher, self.home, console)
+
+    def _say_where_jobs_upload(self, jobs: Sequence[PlannedJob], console: Console) -> None:
+        """Each job says so too, but only in its log."""
+        places = [
+            {key: job.config["wandb"][key] for key in ("mode", "project", "entity")} for job in jobs
+        ]
+        for place in {repr(place): place for place in places}.values():
+            if (settings := wandb_mirror.WandbSettings(**place)).resolved_mode() == "online":
+                console.print(wandb_mirror.upload_notice(settings.destination()))

@@ -16,38 +16,11 @@ from filelock import Timeout
 
 from sparsetrain.base.locks import locked
 from sparsetrain.sweeps.job_server import POLL_SECONDS, ServerLostError, run_job
+from sparsetrain.sweeps.launch_folder import Launch, warnings_file
 
 
 @dataclass(frozen=True)
-class Launch:
-    """The folder through which a sweep and its workers talk. A job goes by its number."""
-
-    path: Path
-    logs: Path
-
-    def config(self, job: int) -> Path:
-        return self.path / f"{job}.json"
-
-    def status(self, job: int) -> int | None:
-        with suppress(FileNotFoundError, ValueError):
-            return int((self.path / f"{job}.status").read_text())
-        return None
-
-    def record(self, job: int, status: int) -> None:
-        (self.path / f"{job}.status").write_text(str(status))
-
-    def stop(self, number: int, _frame: object = None) -> None:
-        """Have the running jobs save a checkpoint, and no others start. It handles signals."""
-        with suppress(FileNotFoundError):
-            (self.path / f"stop-{number}").touch()
-
-    def stop_signal(self) -> int | None:
-        stops = (n for n in (signal.SIGINT, signal.SIGTERM) if (self.path / f"stop-{n}").exists())
-        return next(stops, None)
-
-
-@dataclass(frozen=True)
-class Task:
+class Worker:
     """Hydra's task function. Its config holds only the job's number and name."""
 
     launch: Launch
@@ -74,15 +47,16 @@ class Task:
         child.terminate()  # If it still runs, it saves a checkpoint.
         return child.wait()
 
-    def _arguments(self, job: Any) -> tuple[Path, Path]:
-        return self.launch.config(job.number), self.launch.logs / f".{job.name}.lock"
+    def _arguments(self, job: Any) -> tuple[Path, Path, Path]:
+        lock = self.launch.logs / f".{job.name}.lock"
+        return self.launch.config(job.number), lock, warnings_file(self.launch.logs, job.name)
 
     def _log(self, job: Any) -> Path:
         return self.launch.logs / f"{job.name}.log"
 
 
 @dataclass(frozen=True)
-class LocalTask(Task):
+class LocalWorker(Worker):
     slots: list[dict[str, str]]
     """For each worker, the variables that give it its own GPUs and share of the cores."""
     slot_locks: Path
@@ -131,7 +105,7 @@ class LocalTask(Task):
 
 
 @dataclass(frozen=True)
-class SubmititTask(Task):
+class SubmititWorker(Worker):
     """submitit requeues on SIGUSR2 and ignores SIGTERM. The child must save its state first."""
 
     environment: dict[str, str]

@@ -105,6 +105,7 @@ def test_every_shipped_file_composes_and_needs_no_default_filled_in(choice):
 def test_the_typed_keys_are_those_of_the_command_line_and_of_the_users_files():
     line = ["method=rigl", "seed=0", "optim.layer_lr={last:0.1}", "++train={epochs:8}"]
     assert compose_config(line)["typed"] == ["optim.layer_lr", "seed", "train.epochs"]
+    assert compose_config(["out={a}"])["typed"] == ["out"]
     files.write_text(Path("mine/exp/try.yaml"), EXPERIMENT)
     assert compose_config(["+exp=try", "seed=0"], ["mine"])["typed"] == ["optim.lr", "seed"]
 

@@ -159,6 +159,7 @@ def test_a_run_and_wandb_store_no_secret_and_the_stored_config_resumes(monkeypat
     monkeypatch.setattr(sys, "argv", ["run.py", *line])
     run(*line)
     wandb.teardown()
+    assert "part of the run's identity: data.token, data.source" in capsys.readouterr().out
     assert os.environ["MY_SEEN"] == f"{SECRET} {url}"
     assert files_with("data.source=https://me:***@", "out/wandb")
     assert files_with(SECRET) == files_with(ROTATED) == []

@@ -10,7 +10,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 from sparsetrain import sweep
 from sparsetrain.run import main
-from tests.support import TOY, run
+from tests.support import QUICK, TOY, run
 from tests.support.own_problem import LANGUAGE
 from tests.support.processes import RUN, served
 from tests.support.run_files import file_contents, rows, stages
@@ -38,6 +38,10 @@ def records(folder):
         if kind in (1, 4):  # A whole record, or the last piece of one.
             yield Record.FromString(pending)
             pending = b""
+
+
+def started(folder):
+    return [record.run for record in records(folder) if record.HasField("run")][-1]
 
 
 def history(folder):
@@ -70,6 +74,13 @@ def test_the_offline_run_has_every_round_even_after_a_resume():
     assert {"lr", "train_loss", "sparsity", "layer_sparsity/fc1.weight"} <= main_line[-1].keys()
     axes = {r.metric.glob_name: r.metric.step_metric for r in records("out") if r.metric.glob_name}
     assert axes == {"*": "total_step", "final/*": "final/sparsity"}
+    summary = {
+        item.key or item.nested_key[0]: json.loads(item.value_json)
+        for record in records("out")
+        for item in record.summary.update
+    }
+    assert (summary["stage"], summary["round"]) == ("round_02", 2)
+    assert summary["test_accuracy"] == stages("out")["round_02"]["test_accuracy"]
     assert list(Path("out/wandb").glob("offline-run-*/files/media/images/*.png"))
 
 
@@ -88,30 +99,53 @@ def test_three_jobs_give_three_runs_although_two_fail(capsys):
     assert "2 of 3 jobs failed" in error
     assert error.count("non-finite") == 2
     runs = [list(records(folder)) for folder in Path("sweep").iterdir()]
-    assert len({r.run.run_id for each in runs for r in each if r.HasField("run")}) == 3
-    assert sorted(r.exit.exit_code for each in runs for r in each if r.HasField("exit")) == [
+    assert len({r.run.run_id for logged in runs for r in logged if r.HasField("run")}) == 3
+    assert sorted(r.exit.exit_code for logged in runs for r in logged if r.HasField("exit")) == [
         0,
         1,
         1,
     ]
 
 
-def test_a_sweeps_jobs_are_one_group():
-    assert sweep.main([*TOY, "seed=0,1", "launcher=basic", "out=grid"]) == 0
-    started = [r.run for f in Path("grid").glob("train-*") for r in records(f) if r.HasField("run")]
-    assert len({each.run_id for each in started}) == 2
-    assert {each.run_group for each in started} == {"grid"}
+@pytest.mark.parametrize("own_group", [None, "mine"])
+def test_a_sweeps_jobs_are_one_group_and_are_named_for_their_values(own_group, monkeypatch):
+    if own_group:
+        monkeypatch.setenv("WANDB_RUN_GROUP", own_group)
+    line = [*QUICK, "wandb.mode=offline", "optim.lr=0.1,0.2", "launcher=basic", "out=grid"]
+    assert sweep.main(line) == 0
+    runs = [started(folder) for folder in Path("grid").glob("train-*")]
+    assert len({made.run_id for made in runs}) == 2
+    assert {made.run_group for made in runs} == {own_group or "grid"}
+    assert {made.display_name for made in runs} == {"optim.lr=0.1", "optim.lr=0.2"}
+
+
+def test_wandbs_variables_hold_unless_a_key_is_typed(monkeypatch):
+    def place(folder):
+        made = started(folder)
+        return made.project, made.entity, made.display_name, made.run_group, list(made.tags)
+
+    for name, value in {"PROJECT": "p", "ENTITY": "e", "NAME": "n", "RUN_GROUP": "g"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    monkeypatch.setenv("WANDB_TAGS", "a,b")
+    assert place(run(*QUICK, "wandb.mode=auto")) == ("p", "e", "n", "g", ["a", "b"])
+    keys = ("project=sparsetrain", "entity=E", "name=N", "group=G", "tags=[c]", "mode=auto")
+    typed = run(*QUICK, *(f"wandb.{key}" for key in keys), out="typed")
+    assert place(typed) == ("sparsetrain", "E", "N", "G", ["c"])
+    monkeypatch.setenv("WANDB_DIR", "scratch")
+    for _ in range(2):
+        assert main(["typed/config.yaml", "--allow-import", "out=again"]) == 0
+    assert place("scratch") == ("p", "e", "n", "g", ["a", "b"])
 
 
 def test_under_an_agent_the_run_is_the_agents(monkeypatch):
     monkeypatch.setenv("WANDB_SWEEP_ID", "search")
     monkeypatch.setenv("WANDB_RUN_ID", "trial7")
     run(*TOY, "data.validation=20", "wandb.mode=offline")
-    started = [record.run for record in records("out") if record.HasField("run")]
-    assert {(each.run_id, each.sweep_id) for each in started} == {("trial7", "search")}
+    assert (started("out").run_id, started("out").sweep_id) == ("trial7", "search")
     assert "validation_accuracy" in history("out")[-1]
 
 
+@pytest.mark.filterwarnings("default:wandb failed")
 @pytest.mark.parametrize(("owner", "broken"), [(wandb, "init"), (wandb.Run, "log")])
 def test_a_wandb_failure_never_loses_a_run(owner, broken, monkeypatch, capsys):
     monkeypatch.setattr(owner, broken, lambda *_, **__: 1 / 0)

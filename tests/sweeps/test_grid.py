@@ -4,16 +4,19 @@ from pathlib import Path
 
 import pytest
 from hypothesis import given, settings, strategies
+from rich.console import Console
 
 from sparsetrain import sweep
 from sparsetrain.analysis import load_runs
 from sparsetrain.base import files
-from sparsetrain.config.composing import composer
+from sparsetrain.config.composing import compose_config, composer
 from sparsetrain.config.group_files import groups
+from sparsetrain.job.binding import bind_job
 from sparsetrain.sweeps.grid import make_grid
 from sparsetrain.sweeps.launchers import make_launcher
 from sparsetrain.sweeps.planning import distinct_jobs
-from tests.support import TOY
+from tests.support import QUICK, TOY, run
+from tests.support.run_files import file_contents
 
 MISTAKES = {
     "+sweep=method": "Did you mean 'methods'",
@@ -151,13 +154,54 @@ def test_a_dry_run_gives_each_state_and_writes_nothing(capsys):
     assert not Path("grid").exists()
     assert sweep.main([*grid, "launcher=basic", "lottery.rounds=0", "seed=0,1"]) == 0
     assert sweep.main([*grid, "launcher=basic", "lottery.rounds=1", "seed=0"]) == 0
-    assert {run.config["wandb"]["group"] for run in load_runs("grid")} == {"grid"}
+    assert {made.config["wandb"]["group"] for made in load_runs("grid")} == {"grid"}
     capsys.readouterr()
     assert sweep.main([*grid, "lottery.rounds=1", "seed=0,1,2", "--dry-run", "-m"]) == 0
     states = re.findall(r"seed=\d +(.+?) +lottery-", capsys.readouterr().out)
     assert states == ["finished", "partial, 1 of 2 stages", "new"]
 
 
-def test_jobs_that_are_one_run_are_pointed_out(capsys):
-    assert sweep.main([*TOY, "train.backend=masked,sparse", "--dry-run"]) == 0
-    assert "are one run" in capsys.readouterr().err
+@pytest.mark.parametrize("axis", ["train.backend=masked,sparse", "wandb.tags=[a],[b]"])
+def test_an_axis_whose_values_are_one_run_is_refused(axis, capsys):
+    assert sweep.main([*TOY, axis, "--dry-run"]) == 1
+    assert f"are one run: {axis.partition('=')[0]}" in capsys.readouterr().err
+
+
+def test_two_spellings_of_a_value_are_one_job(capsys):
+    assert sweep.main([*TOY, "optim.weight_decay=0,0.0", "--dry-run"]) == 0
+    assert "1 of 1 jobs" in capsys.readouterr().out
+
+
+def test_a_key_is_dropped_where_it_is_idle_and_refused_if_it_is_so_everywhere(capsys):
+    assert jobs_of("method=rigl,snip", "train.score_examples=16,32") == [
+        "method=rigl",
+        "method=snip train.score_examples=16",
+        "method=snip train.score_examples=32",
+    ]
+    for line in (["method=rigl,set", "train.score_examples=16"], ["train.score_examples=null,16"]):
+        assert sweep.main([*line, "--dry-run"]) == 1
+        assert "train.score_examples does nothing" in capsys.readouterr().err
+
+
+def test_a_run_that_was_made_with_an_idle_key_is_still_found(capsys):
+    line = [*QUICK, "train.score_examples=16"]
+    config = compose_config([*line, "method=static"]) | {"typed": []}
+    folder = bind_job(config).run(Console(quiet=True)).path
+    assert sweep.main([*line, "method=static,snip", "out=results/runs", "--dry-run"]) == 0
+    assert re.search(rf"finished +{folder.name}", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("home", ["out", "out/stages/more"])
+def test_a_runs_folder_is_no_home_for_a_sweep(home, capsys):
+    before = file_contents(run(*QUICK))
+    assert sweep.main([*QUICK, "seed=1,2", f"out={home}"]) == 1
+    assert "a sweep needs a folder of its own" in capsys.readouterr().err
+    assert file_contents("out") == before
+
+
+def test_a_saved_config_can_be_swept():
+    run(*QUICK, "optim.lr=0.02")
+    line = ["out/config.yaml", "seed=1,2", "launcher=basic", "out=more", "--allow-import"]
+    assert sweep.main(line) == 0
+    found = [(made.seed, made.config["optim"]["lr"]) for made in load_runs("more")]
+    assert found == [(1, 0.02), (2, 0.02)]

@@ -7,7 +7,7 @@ import pytest
 
 from sparsetrain.errors import UsageError
 from sparsetrain.sweeps import launchers
-from sparsetrain.sweeps.worker import Launch
+from sparsetrain.sweeps.launch_folder import Launch
 
 
 @pytest.fixture

@@ -104,6 +104,7 @@ def test_a_sweep_survives_sigkill_at_random_moments(seed):
             chance.choice([main := psutil.Process(process.pid), *main.children(True)]).kill()
         time.sleep(chance.uniform(0, 1.5))
     assert sweep.main([*HELD, *line, "out=sweep"]) == 0
+    assert not list(Path("sweep").glob(".launch-*"))
     for job in range(3):
         assert_as_if_undisturbed(job)
 
