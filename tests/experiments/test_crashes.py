@@ -34,7 +34,8 @@ def test_a_model_that_raises_on_streamed_data(tmp_path):
             (folder := tmp_path / "photos" / split / str(number % 2)).mkdir(
                 parents=True, exist_ok=True
             )
-            Image.new("RGB", (100, 100), (number, 0, 0)).save(folder / f"{number}.png")
+            colour = (number, len(split), 0)
+            Image.new("RGB", (100, 100), colour).save(folder / f"{number}.png")
     data = ("data=folder", "data.root=photos", "data.size=100", "data.workers=2")
     assert "It broke on rank 0" in ending_of([*RUN, *data, "train.batch_size=2", *FAILING])
 
