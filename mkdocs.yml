@@ -41,6 +41,7 @@ nav:
       - docs/tutorial.md
   - Experiments:
       - docs/experiments.md
+      - docs/lineage.md
       - docs/methods.md
       - docs/oneshot.md
       - docs/data.md
