@@ -6,5 +6,5 @@ initial_sparsity: 0.0
 drop_fraction: 0.5
 start: 0
 end: 70%
-interval: null
+interval: auto
 seed_moments: false

@@ -6,7 +6,7 @@ score: magnitude
 grow: gradient
 drop_fraction: 0.3
 end: 75%
-interval: null
+interval: auto
 init: null
 seed_moments: false
 supar: false

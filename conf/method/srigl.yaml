@@ -4,6 +4,6 @@ budget: erk
 min_salient: 0.3
 drop_fraction: 0.3
 end: 75%
-interval: null
+interval: auto
 init: null
 seed_moments: false

@@ -13,7 +13,8 @@ mean the same wherever they appear:
   itself.
 - `at`, `start`, `end` and `interval` are in steps (`500`), epochs (`"2ep"`) or a share of the run
   (`"75%"`). Shares need `total_steps=` in `st.sparsify`, and epochs need `steps_per_epoch=`.
-  `interval=None` is 100 steps, or fewer in a run too short for 20 updates.
+  `interval=None` is 100 steps, or fewer in a run too short for 20 updates. `"auto"`, for the
+  methods whose updates cost a dense gradient, shrinks only while those add at most 5% to the FLOPs.
 """
 
 from sparsetrain.methods.dynamic import granet, mest, rigl, set, snfs, srigl, static

@@ -1,5 +1,7 @@
 """Sparse training, with a static mask or with weights that are dropped and regrown."""
 
+from dataclasses import replace
+
 from sparsetrain.durations import Duration
 from sparsetrain.errors import UsageError, check_fraction
 from sparsetrain.sparsity.parts.budgets import BudgetLike, Global, as_budget
@@ -8,7 +10,7 @@ from sparsetrain.sparsity.parts.mutation import Mutate, Stepped
 from sparsetrain.sparsity.parts.patterns import FanIn, Pattern
 from sparsetrain.sparsity.parts.regrowth import Redistribute, Regrow, RegrowFanIn
 from sparsetrain.sparsity.parts.schedulers import Prune
-from sparsetrain.sparsity.parts.schedules import Cosine, Cubic
+from sparsetrain.sparsity.parts.schedules import Cosine, Cubic, affordable_interval
 from sparsetrain.sparsity.parts.scores import Score
 
 #: Where the cosine decay of the drop fraction ends in the authors' code for SNFS and GraNet.
@@ -56,7 +58,7 @@ def rigl(
     grow: str | Score = "gradient",
     drop_fraction: float = 0.3,
     end: Duration = "75%",
-    interval: Duration | None = None,
+    interval: Duration | None = "auto",
     init: str | None = None,
     seed_moments: bool = False,
     supar: bool = False,
@@ -75,7 +77,8 @@ def rigl(
         grow: What to rank the other positions by. The highest are grown.
         drop_fraction: The share of kept weights that an update drops, before its cosine decay.
         end: When the drop fraction reaches 0 and updates stop.
-        interval: The time between mask updates. By default 100 steps, or fewer in a short run.
+        interval: The time between mask updates. By default 100 steps, or fewer in a short run, as
+            far as the updates' dense gradients then add no more than 5% to its FLOPs.
         init: `"sparse_fan_in"` or `"signed_constant"` redraws the weights under the first masks.
         seed_moments: Whether to keep Adam from taking oversized steps on revived weights.
         supar: Whether to scale each layer's initial weights and Adam's steps by its density.
@@ -95,7 +98,7 @@ def rigl(
     """
     return Method(
         Prune(sparsity, "random", budget, pattern),
-        Regrow(Cosine(drop_fraction, end, interval), grow, score, pattern),
+        Regrow(_cosine(drop_fraction, end, interval, sparsity), grow, score, pattern),
         init=init,
         seed_moments=seed_moments,
         supar=supar,
@@ -214,7 +217,7 @@ def srigl(
     min_salient: float = 0.3,
     drop_fraction: float = 0.3,
     end: Duration = "75%",
-    interval: Duration | None = None,
+    interval: Duration | None = "auto",
     init: str | None = None,
     seed_moments: bool = False,
 ) -> Method:
@@ -232,7 +235,8 @@ def srigl(
             no unit is switched off.
         drop_fraction: The share of kept weights that an update drops, before its cosine decay.
         end: When the drop fraction reaches 0 and updates stop.
-        interval: The time between mask updates. By default 100 steps, or fewer in a short run.
+        interval: The time between mask updates. By default 100 steps, or fewer in a short run, as
+            far as the updates' dense gradients then add no more than 5% to its FLOPs.
         init: `"sparse_fan_in"` or `"signed_constant"` redraws the weights under the first masks.
         seed_moments: Whether to keep Adam from taking oversized steps on revived weights.
 
@@ -248,7 +252,7 @@ def srigl(
     """
     return Method(
         Prune(sparsity, "random", budget, FanIn()),
-        RegrowFanIn(Cosine(drop_fraction, end, interval), sparsity, budget, min_salient),
+        RegrowFanIn(_cosine(drop_fraction, end, interval, sparsity), sparsity, budget, min_salient),
         init=init,
         seed_moments=seed_moments,
     )
@@ -263,7 +267,7 @@ def granet(
     drop_fraction: float = 0.5,
     start: Duration = 0,
     end: Duration = "70%",
-    interval: Duration | None = None,
+    interval: Duration | None = "auto",
     seed_moments: bool = False,
 ) -> Method:
     """Prune gradually, and also drop and regrow weights throughout the run (GraNet).
@@ -281,7 +285,8 @@ def granet(
         drop_fraction: The share of kept weights that an update drops, before its cosine decay.
         start: When pruning starts, in steps, epochs or a share of the run.
         end: When the full sparsity is reached.
-        interval: The time between mask updates. By default 100 steps, or fewer in a short run.
+        interval: The time between mask updates. By default 100 steps, or fewer in a short run, as
+            far as the updates' dense gradients then add no more than 5% to its FLOPs.
         seed_moments: Whether to keep Adam from taking oversized steps on revived weights.
 
     Reference:
@@ -307,8 +312,10 @@ def granet(
         first_budget = "erk" if as_budget(budget) == Global() else budget
         first = [Prune(initial_sparsity, "random", first_budget, pattern)]
         reached = initial_sparsity / sparsity
-    ramp = Cubic(start, end, interval, initial=reached)
-    drops = Cosine(drop_fraction, "100%", floor=_LAST_DROP_FRACTION, paced_by=ramp)
+    ramp = Cubic(start, end, None if interval == "auto" else interval, initial=reached)
+    # On the default ramp, the run's mean sparsity lies four fifths of the way to the final one.
+    drops = _cosine(drop_fraction, "100%", interval, 0.2 * initial_sparsity + 0.8 * sparsity)
+    drops = replace(drops, floor=_LAST_DROP_FRACTION, paced_by=ramp)
     return Method(
         *first,
         Prune(sparsity, "magnitude", budget, pattern, ramp),
@@ -367,3 +374,10 @@ def mest(
         )
     mutate = Mutate(Stepped(mutation, end, interval), sparsity, budget, gradient_weight, soft)
     return Method(Prune(sparsity, "random", budget), mutate)
+
+
+def _cosine(fraction: float, end: Duration, interval: Duration | None, sparsity: float) -> Cosine:
+    """Make the schedule of a method whose every update costs a dense gradient."""
+    if interval == "auto":
+        return Cosine(fraction, end, shortest=affordable_interval(sparsity))
+    return Cosine(fraction, end, interval)

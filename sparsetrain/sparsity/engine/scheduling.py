@@ -17,6 +17,7 @@ from sparsetrain.sparsity.layers.names import Masks
 from sparsetrain.sparsity.masking.masked_tensor import take_dense_gradients
 from sparsetrain.sparsity.parts.network import Network, gathering
 from sparsetrain.sparsity.parts.running import new_masks, view_for
+from sparsetrain.sparsity.parts.schedules import Cosine
 
 #: Checks that were put off are read once this many wait. An update adds about two, so a diverged
 #: run is noticed within a hundred updates.
@@ -75,6 +76,8 @@ class Scheduling:
         self._postponed: int | None = None
         #: A step after which no update is due, once `has_updates_left` has found one.
         self._over_after = math.inf
+        #: Whether `interval="auto"` keeps updates apart. A resumed run keeps the pace that it had.
+        self._spaces_updates = True
 
     @property
     def last_update(self) -> MaskUpdate | None:
@@ -85,6 +88,7 @@ class Scheduling:
             "step": self.step,
             "seed": self._base.seed,
             "postponed": self._postponed,
+            "spaces_updates": self._spaces_updates,
             "last_update": None if self.last_update is None else dict(vars(self.last_update)),
         }
 
@@ -103,6 +107,11 @@ class Scheduling:
         for name, initial in self._base.initial_weights.items():
             initial.copy_(states[-1][name])
         self.step, self._postponed = record["step"], record["postponed"]
+        self._spaces_updates, self._over_after = record["spaces_updates"], math.inf
+        for scheduler in self.schedulers:
+            if isinstance(schedule := scheduler.schedule, Cosine) and schedule.shortest > 1:
+                paced = schedule if self._spaces_updates else replace(schedule, shortest=1)
+                scheduler.plan = paced.plan(self._base.timeline)
         update = record["last_update"]
         self.latest = UpdateCounts(self._reads, **update) if update else None
         self._base = replace(self._base, seed=record["seed"])

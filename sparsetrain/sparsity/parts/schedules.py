@@ -1,9 +1,11 @@
 """Schedules say when masks are updated, and how far."""
 
 import math
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from sparsetrain.durations import Duration, Timeline
 from sparsetrain.errors import UsageError, check_fraction
@@ -16,6 +18,10 @@ For `Prune` the amount is the share of the final sparsity. For `Regrow` it is th
 
 _USUAL_INTERVAL = 100
 _FEWEST_UPDATES = 20
+#: The share of a sparse run's FLOPs that `interval="auto"` lets the dense gradients add.
+_DENSE_GRADIENT_SHARE = 0.05
+#: How many steps of a user's schedule are checked before training. Later ones are when they come.
+_STEPS_TO_CHECK = 100_000
 
 
 class Schedule(Protocol):
@@ -66,7 +72,7 @@ class Once:
 
     @property
     def only_at_start(self) -> bool:
-        return self.at == 0
+        return re.fullmatch(r"[0.]+\s*(it|ep|%)?", str(self.at).strip()) is not None
 
     def plan(self, timeline: Timeline) -> Plan:
         at = _within_run(timeline, self.at, "at")
@@ -172,6 +178,8 @@ class Cosine:
         interval: The time between updates. By default 100 steps, or fewer to fit 20 updates in.
         floor: The drop fraction that is approached at `end`.
         paced_by: A schedule whose interval is used in place of `interval`.
+        shortest: The fewest steps that the default interval may shrink to, unless the run is so
+            short that no update would be left.
 
     Examples:
         >>> plan = st.parts.Cosine(0.5, end=4, interval=2).plan(st.durations.Timeline())
@@ -184,14 +192,20 @@ class Cosine:
     interval: Duration | None = None
     floor: float = 0.0
     paced_by: Cubic | None = None
+    shortest: int = 1
 
     def plan(self, timeline: Timeline) -> Plan:
         check_fraction("drop_fraction", self.fraction)
         end = timeline.steps(self.end, "end")
         reached = end if timeline.total_steps is None else min(end, timeline.total_steps + 1)
-        interval = _interval(timeline, self.interval, reached)
-        if self.paced_by is not None:
-            _, _, interval = self.paced_by.steps(timeline)
+        interval, shortest = _interval(timeline, self.interval, reached), 1
+        if self.interval is None:
+            shortest = max(min(self.shortest, math.ceil(reached / 2)), 1)
+        if self.paced_by is None:
+            interval = max(interval, shortest)
+        else:  # Its updates still fall on steps of the other schedule's.
+            _, _, pace = self.paced_by.steps(timeline)
+            interval = pace * math.ceil(shortest / pace)
         if interval >= reached and timeline.total_steps != 0:
             raise UsageError(
                 f"With an interval of {interval} steps, no mask update comes before step "
@@ -205,6 +219,48 @@ class Cosine:
             return floor + (self.fraction - floor) / 2 * (1 + math.cos(math.pi * step / end))
 
         return amount
+
+
+def affordable_interval(sparsity: float) -> int:
+    """The fewest steps between dense gradients at which they add 5% to a run, up to the usual 100.
+
+    A sparse step costs three products at the density. A dense gradient fills one of them up.
+    """
+    check_fraction("sparsity", sparsity)
+    allowance = _DENSE_GRADIENT_SHARE * 3 * (1 - sparsity)
+    return (
+        _USUAL_INTERVAL
+        if sparsity >= _USUAL_INTERVAL * allowance
+        else max(round(sparsity / allowance), 1)
+    )
+
+
+def is_only_at_start(schedule: Schedule) -> bool:
+    """Read the one attribute that a schedule may have besides `plan`."""
+    return bool(getattr(schedule, "only_at_start", False))
+
+
+def checked_plan(schedule: Schedule, plan: Plan, timeline: Timeline) -> Plan:
+    """Return a user's plan, which now refuses any amount that is not one number of at least 0."""
+    if type(schedule) in (Once, Cubic, Alternating, Cosine):
+        return plan
+
+    def amount(step: int) -> float | None:
+        given: Any = plan(step)
+        if given is None:
+            return None
+        with suppress(TypeError, ValueError, RuntimeError):
+            if not isinstance(given, str) and 0 <= float(given) < math.inf:
+                return float(given)
+        raise UsageError(
+            f"The schedule {type(schedule).__name__} gives {given!r:.80} at step {step}. It must "
+            "give None, or one amount of at least 0 for all layers. For a sparsity of each layer's "
+            "own, use a budget; for a pace of its own, a PruningScheduler."
+        )
+
+    for step in range(min(timeline.total_steps or 0, _STEPS_TO_CHECK) + 1):
+        amount(step)
+    return amount
 
 
 def _interval(timeline: Timeline, interval: Duration | None, window: int) -> int:
