@@ -11,6 +11,7 @@ from sparsetrain import methods
 from sparsetrain.base.seeds import derive_seed, seeded_generator
 from sparsetrain.durations import Duration
 from sparsetrain.errors import UsageError, check_at_least
+from sparsetrain.experiments.method_fit import check_can_start
 from sparsetrain.experiments.stage_log import Stage
 from sparsetrain.experiments.stages import StageRunner
 from sparsetrain.experiments.workbench import Workbench
@@ -102,12 +103,13 @@ def instability(errors: Sequence[float]) -> float:
 class Instability:
     """A trunk trains to one step. Two copies go on from there, each in its own data order."""
 
-    def __init__(self, bench: Workbench, method: object, settings: InstabilitySettings) -> None:
-        if not isinstance(method, Method) or not (method.is_dense or method.is_one_shot):
+    def __init__(self, bench: Workbench, method: Method, settings: InstabilitySettings) -> None:
+        if not (method.is_dense or method.is_one_shot):
             raise UsageError(
                 "Both copies need the same masks throughout. Choose method=dense, one that prunes "
                 "at the start, such as static or snip, or a ticket with start.run."
             )
+        check_can_start(bench, method)
         self._bench, self._method, self._settings = bench, bench.starting(method), settings
         self._total = bench.timeline.total_steps or 0
         self._at = bench.timeline.steps(settings.at, "instability.at")
@@ -154,7 +156,13 @@ class Instability:
             trainer.settle_batch_norm(model)
             split = sample if on == "train" else trainer.data.test
             leading = trainer.task.measures[0]
-            return leading.error(trainer.evaluate_on(model, split).scores[leading.key])
+            scores = trainer.evaluate_on(model, split).scores
+            if leading.key not in scores:
+                raise UsageError(
+                    f"The {leading.label} is not finite at a point between the two copies, so "
+                    "their instability is not a number. Part them later, with instability.at."
+                )
+            return leading.error(scores[leading.key])
 
         paths = {
             on: errors_between(first, second, partial(error, on=on), self._settings.points)

@@ -1,8 +1,8 @@
 """Iterative pruning with rewinding (Frankle and Carbin 2019; Renda, Frankle and Carbin 2020)."""
 
-import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
@@ -12,7 +12,12 @@ from torch import Tensor, nn
 
 from sparsetrain import methods
 from sparsetrain.durations import Duration
-from sparsetrain.errors import UsageError, check_at_least, check_fraction
+from sparsetrain.errors import (
+    UsageError,
+    check_at_least,
+    check_fraction,
+    refuse_in_new_runs,
+)
 from sparsetrain.experiments.controls import (
     CONTROLS,
     LINE_NAMES,
@@ -20,31 +25,29 @@ from sparsetrain.experiments.controls import (
     Ticket,
     check_draws_anew,
 )
+from sparsetrain.experiments.method_fit import check_is_trained
 from sparsetrain.experiments.stage_log import Stage
 from sparsetrain.experiments.stages import StageRunner
 from sparsetrain.experiments.workbench import MaskSelection, Workbench
-from sparsetrain.sparsity.engine.first_masks import (
-    follower_masks,
-    followers_of,
-    layouts_of,
-    pattern_targets,
-)
+from sparsetrain.records.run_folder import Result
+from sparsetrain.sparsity.engine.first_masks import first_masks, follower_masks
 from sparsetrain.sparsity.inspection.ends import layer_order
-from sparsetrain.sparsity.layers.names import Masks, find_slots, matching, named_tensors
-from sparsetrain.sparsity.parts import rows
-from sparsetrain.sparsity.parts.bounds import check_suits_pattern
-from sparsetrain.sparsity.parts.budgets import ByHand, Global, Quotas, Uniform, kept_count
+from sparsetrain.sparsity.layers.names import Masks, find_slots, matching
+from sparsetrain.sparsity.layers.targets import names_an_end
+from sparsetrain.sparsity.parts.bounds import NothingToPruneError, check_suits_pattern
+from sparsetrain.sparsity.parts.budgets import ByHand, Global
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.network import Network
 from sparsetrain.sparsity.parts.patterns import NOfM
-from sparsetrain.sparsity.parts.schedulers import Prune
+from sparsetrain.sparsity.parts.round_budget import RoundBudget
+from sparsetrain.sparsity.parts.targeting import check_ends_are_pruned, find_targets
 from sparsetrain.training.learning_rates import RateSchedule
 from sparsetrain.training.scoring import Scoring
 from sparsetrain.training.trainer import Trainer
 
 NOT_ONE_SHOT = (
     "The lottery takes its score, budget and pattern from a one-shot method: magnitude, lamp, "
-    "random, snip, grasp, synflow or obd, without at= or init=. For others use +exp=train."
+    "random, snip, grasp, synflow, obd or wanda, without at= or init=. For others use +exp=train."
 )
 
 
@@ -106,15 +109,13 @@ def stage_name(round: int, control: str | None = None) -> str:
     return f"round_{round:02d}" + (f"_{control}" if control else "")
 
 
-class _NothingToRemoveError(Exception):
-    """A round would have the masks of the one before it, and so would every later round."""
-
-
 class Lottery:
-    def __init__(self, bench: Workbench, method: object, settings: LotterySettings) -> None:
-        self._bench, self._settings = bench, settings
-        self._prune = _one_shot_scheduler(method, settings)
-        assert isinstance(method, Method)
+    def __init__(self, bench: Workbench, method: Method, settings: LotterySettings) -> None:
+        _check_method(method, settings)
+        if not bench.timeline.total_steps and method.needs_trained_weights:
+            check_is_trained(bench)
+        self._bench, self._method, self._settings = bench, method, settings
+        self._scoring = Scoring(bench.data, bench.task, bench.recipe.settings, bench.seed)
         self._given = dict(bench.given_masks or {})
         self._total = bench.timeline.total_steps or 0
         self._rewind = bench.timeline.steps(settings.rewind, "lottery.rewind")
@@ -126,25 +127,14 @@ class Lottery:
         self._stop = self._rewind if settings.retrain == "never" else self._total
         self._rates = self._finetuning_rates() if settings.retrain == "finetune" else None
         model = bench.initial_model()
-        selection, example = bench.selection, bench.task.example()
-        layers = layer_order(model, find_slots(model), example)
-        names = pattern_targets(model, method, selection.include, selection.exclude, layers)
-        self._followers = followers_of(model, method, names, example)
-        slots = find_slots(model)
-        self._sizes = {name: slots[name].parameter.shape for name in names}
-        self._layouts = layouts_of(method, {name: slots[name] for name in names})
-        self._allowed = {name: self._given[name] for name in names if name in self._given}
-        check_suits_pattern(self._allowed, self._prune.pattern, self._layouts)
-        self._unpruned = sum(
-            slot.parameter.numel()
-            for n, slot in slots.items()
-            if slot.is_layer_weight and n not in names
+        selection, slots = bench.selection, find_slots(model)
+        self._targets = find_targets(
+            model, method, selection.include, selection.exclude, bench.task.example()
         )
-        self._layer_rates = {
-            name: rate
-            for glob, rate in (settings.layer_rates or {}).items()
-            for name in matching(glob, names, [name for name in layers if name in names] or names)
-        }
+        self._sizes = {name: slots[name].parameter.shape for name in self._targets.names}
+        self._allowed = {name: self._given[name] for name in self._sizes if name in self._given}
+        check_suits_pattern(self._allowed, method.pattern, self._targets.layouts)
+        self._one_round = method.with_sparsity(settings.rate, self._round_budget(model))
         self._rehearse(model)
         if any("reinit" in settings.controls_in(round) for round in range(settings.rounds + 1)):
             check_draws_anew(bench)
@@ -162,104 +152,114 @@ class Lottery:
 
     def run(self, runner: StageRunner) -> None:
         previous = runner.run(Stage(stage_name(0), rewind_step=self._rewind), self.first_trainer)
+        measure = self._calibration_protocol if self._method.needs_calibration else None
         for round in range(1, self._settings.rounds + 1):
             try:
                 results = [
                     runner.run(
-                        Stage(stage_name(round, control), round, control, parent=previous),
+                        Stage(
+                            stage_name(round, control), round, control, previous, measure=measure
+                        ),
                         partial(self._trainer, runner, round, control),
                     )
                     for control in (None, *self._settings.controls_in(round))
                 ]
-            except _NothingToRemoveError as end:
+            except NothingToPruneError as end:
                 names = list(self._settings.stage_names())
                 runner.skip(names[names.index(stage_name(round)) :], str(end))
                 return
             previous = results[0]
 
     def _trainer(self, runner: StageRunner, round: int, control: ControlName | None) -> Trainer:
-        rewinds = self._settings.has_tickets
         if control is None:
-            last_trained = 0 if self._settings.retrain == "never" else round - 1
-            trained = runner.load(stage_name(last_trained), "weights")
-            before = self._masks(runner, round - 1)
-            initial = (
-                runner.load(stage_name(0), "rewind") if self._prune.uses_initial_weights else {}
-            )
-            masks = self._pruned(self._bench.model_with(trained), before, round, initial)
-            if all(torch.equal(masks[name].cpu(), before[name]) for name in before):
-                reason = f"At lottery.rate={self._settings.rate}, round {round} removes no weight"
-                # One such round still shows what retraining alone does.
-                if round > 1:
-                    raise _NothingToRemoveError(f"{reason}, so the lottery ends here.")
-                warnings.warn(f"{reason}, and only trains the dense network again.", stacklevel=1)
-            weights = runner.load(stage_name(0), "rewind") if rewinds else trained
+            weights, masks = self._next_ticket(runner, round)
         else:
-            unmasked = runner.load(stage_name(0), "rewind" if rewinds else "weights")
-            ticket = Ticket(
-                unmasked,
-                self._masks(runner, round),
-                self._prune.pattern,
-                round,
-                self._allowed,
-                self._layouts,
+            kind = "rewind" if self._settings.has_tickets else "weights"
+            ticket = self._ticket(
+                runner.load(stage_name(0), kind), self._masks(runner, round), round
             )
             ticket = CONTROLS[control](ticket, self._bench)
-            weights, masks = dict(ticket.weights), ticket.masks
+            weights, masks = ticket.weights, ticket.masks
+        followers = follower_masks(masks, self._targets.followers, self._targets.layouts)
         return self._bench.trainer(
             self._bench.model_with(weights),
-            methods.fixed(
-                self._given | masks | follower_masks(masks, self._followers, self._layouts)
-            ),
+            methods.fixed(self._given | masks | followers),
             round=round,
             start=self._rewind,
             stop=self._stop,
             rates=self._rates,
         )
 
+    def _next_ticket(self, runner: StageRunner, round: int) -> tuple[Mapping[str, Tensor], Masks]:
+        """The weights that a round starts from, and its masks."""
+        last_trained = 0 if self._settings.retrain == "never" else round - 1
+        model = self._bench.model_with(runner.load(stage_name(last_trained), "weights"))
+        rewind, before = runner.load(stage_name(0), "rewind"), self._masks(runner, round - 1)
+        masks = before
+        with suppress(NothingToPruneError):
+            masks = self._pruned(model, before, round, rewind)
+        if all(torch.equal(masks[name], before[name]) for name in before):
+            if round > 1:  # Nor would any later round.
+                raise NothingToPruneError(
+                    f"{self._removes_nothing(round)}, so the lottery ends here."
+                )
+            refuse_in_new_runs(f"{self._removes_nothing(round)}. Raise the rate.")
+        return rewind if self._settings.has_tickets else model.state_dict(), masks
+
     def _masks(self, runner: StageRunner, round: int) -> Masks:
-        saved = runner.load(stage_name(round), "masks")
+        return self._completed(runner.load(stage_name(round), "masks"))
+
+    def _completed(self, masks: Masks) -> Masks:
+        """A mask for each tensor that the rounds prune. One that has none yet is dense."""
         return {
-            n: saved.get(n, torch.ones(size, dtype=torch.bool)) for n, size in self._sizes.items()
+            n: masks.get(n, torch.ones(size, dtype=torch.bool)) for n, size in self._sizes.items()
         }
 
-    def _pruned(
-        self, trained: nn.Module, masks: Masks, round: int, initial: Mapping[str, Tensor]
-    ) -> Masks:
-        """The next round's masks, from the trained weights that are still kept."""
-        bench = self._bench
-        tensors = named_tensors(trained.to(bench.device))
-        network = Network(
-            trained,
-            {name: tensors[name].detach() for name in masks},
-            {name: mask.to(bench.device) for name, mask in masks.items()},
-            seed=bench.seed,
-            step=round,
-            loss=Scoring(bench.data, bench.task, bench.recipe.settings, bench.seed),
-            example=bench.task.example(),
-            layouts=self._layouts,
-            initial_weights={name: initial[name] for name in masks if name in initial},
+    def _ticket(self, weights: Mapping[str, Tensor], masks: Masks, round: int) -> Ticket:
+        return Ticket(
+            weights, masks, self._method.pattern, round, self._allowed, self._targets.layouts
         )
-        view = rows.by_rows(network)
-        pruned = self._prune.prune_to(view, self._quotas(view.masks))
-        return {
-            name: mask for part in rows.joined([pruned], network) for name, mask in part.items()
-        }
 
-    def _quotas(self, masks: Mapping[str, Tensor]) -> Quotas:
-        rate, budget = self._settings.rate, self._prune.budget
-        kept = {name: int(mask.count_nonzero()) for name, mask in masks.items()}
-        rates = dict.fromkeys(kept, rate) if budget == Uniform() else {}
-        for name, own in self._layer_rates.items():  # A stack of experts has a mask for each.
-            rates |= {part: own for part in kept if name in (part, part.rpartition(".")[0])}
-        quotas: Quotas = {(name,): kept_count(kept[name], own) for name, own in rates.items()}
-        if rest := {name: mask.shape for name, mask in masks.items() if name not in rates}:
-            active = sum(kept[name] for name in rest)
-            target = kept_count(active, rate)
-            if self._settings.counting == "open_lth":
-                target = max(active - math.ceil(rate * (active + self._unpruned)) - 1, 0)
-            quotas |= budget.quotas(rest, 1 - target / sum(size.numel() for size in rest.values()))
-        return quotas
+    @torch.no_grad()
+    def _pruned(
+        self,
+        model: nn.Module,
+        masks: Masks,
+        round: int,
+        rewind: Mapping[str, Tensor],
+        is_rehearsal: bool = False,
+    ) -> Masks:
+        """Prune `model` by one round under `masks`, and return the new ones."""
+        options = self._scoring.options_for(self._method, is_quiet=True, is_rehearsal=is_rehearsal)
+        model.to(self._bench.device)
+        context = Network(
+            model, {}, {}, seed=self._bench.seed, step=round, initial_weights=rewind, **options
+        )
+        with context.calibration.undo.on_error() if context.calibration else nullcontext():
+            setup = first_masks(context, self._one_round.under(masks), self._targets)
+        return {name: mask.cpu() for name, mask in setup.masks.items()}
+
+    def _round_budget(self, model: nn.Module) -> RoundBudget:
+        names, slots, by_glob = (
+            self._targets.names,
+            find_slots(model),
+            self._settings.layer_rates or {},
+        )
+        layers = layer_order(model, slots, self._bench.task.example(), names_an_end(list(by_glob)))
+        check_ends_are_pruned("lottery.layer_rates", by_glob, names, layers)
+        ordered = [name for name in layers if name in names] or names
+        rates = {
+            name: rate for glob, rate in by_glob.items() for name in matching(glob, names, ordered)
+        }
+        dense = sum(slots[name].parameter.numel() for name in layers if name not in names)
+        (budget,) = self._method.budgets
+        return RoundBudget(budget, rates, dense if self._settings.counting == "open_lth" else None)
+
+    def _calibration_protocol(self, trainer: Trainer) -> Result:
+        return {"calibration": self._scoring.protocol()}
+
+    def _removes_nothing(self, round: int) -> str:
+        return f"At lottery.rate={self._settings.rate}, round {round} removes no weight"
 
     def _finetuning_rates(self) -> RateSchedule:
         recipe, rate = self._bench.recipe, self._settings.finetune_lr
@@ -279,32 +279,33 @@ class Lottery:
 
     def _rehearse(self, model: nn.Module) -> None:
         """Prune and try the controls on the untrained model, so that no round fails late."""
-        masks = {name: torch.ones(size, dtype=torch.bool) for name, size in self._sizes.items()}
-        masks |= self._allowed
-        if self._settings.rounds:
-            masks = {
-                name: mask.cpu()
-                for name, mask in self._pruned(model, masks, 1, named_tensors(model)).items()
-            }
-            for control in self._settings.controls:
-                CONTROLS[control](
-                    Ticket({}, masks, self._prune.pattern, 1, self._allowed, self._layouts),
-                    self._bench,
-                )
+        if not self._settings.rounds:
+            return
+        masks = self._completed(self._allowed)
+        try:
+            with warnings.catch_warnings():  # They would be about weights that no round prunes.
+                warnings.simplefilter("ignore")
+                masks = self._pruned(model, masks, 1, {}, is_rehearsal=True)
+        except NothingToPruneError:
+            refuse_in_new_runs(f"{self._removes_nothing(1)}. Raise the rate.")
+        for control in self._settings.controls:
+            CONTROLS[control](self._ticket({}, masks, 1), self._bench)
 
 
-def _one_shot_scheduler(method: object, settings: LotterySettings) -> Prune:
-    if not isinstance(method, Method) or method.sets_initial_values or not method.is_one_shot:
+def _check_method(method: Method, settings: LotterySettings) -> None:
+    if not method.takes_any_sparsity or not method.budgets:
         raise UsageError(NOT_ONE_SHOT)
-    prune, *others = method.schedulers
-    if others or not isinstance(prune, Prune) or prune.uses_gradients:
-        raise UsageError(NOT_ONE_SHOT)
-    if isinstance(prune.pattern, NOfM):
-        raise UsageError("An N:M pattern fixes the sparsity, so it has no rounds. Use +exp=train.")
-    if isinstance(prune.budget, ByHand):
+    if method.refits_weights and settings.has_tickets:
+        raise UsageError(
+            f"SparseGPT cannot serve lottery.retrain={settings.retrain}, because rewinding would "
+            "discard its weight updates. Use method=wanda, or lottery.retrain=lr_rewind."
+        )
+    if method.refits_weights and isinstance(method.pattern, NOfM):
+        raise UsageError("SparseGPT reaches N:M in one pass, so it has no rounds. Use +exp=train.")
+    (budget,) = method.budgets
+    if isinstance(budget, ByHand):
         raise UsageError(
             "In the lottery, lottery.layer_rates sets single layers, not method.budget."
         )
-    if settings.counting == "open_lth" and (prune.budget != Global() or settings.layer_rates):
+    if settings.counting == "open_lth" and (budget != Global() or settings.layer_rates):
         raise UsageError("lottery.counting=open_lth needs a global budget and no layer_rates.")
-    return prune

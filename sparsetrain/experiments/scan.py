@@ -2,23 +2,25 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from glob import escape
 from typing import Any
 
 from torch import nn
 
 from sparsetrain import methods
 from sparsetrain.base.seeds import derive_seed
-from sparsetrain.errors import UsageError, check_fraction
+from sparsetrain.errors import UsageError, check_fraction, refuse_in_new_runs
+from sparsetrain.experiments.method_fit import check_score_sees_change, starts_trained
 from sparsetrain.experiments.stage_log import Stage
 from sparsetrain.experiments.stages import StageRunner
 from sparsetrain.experiments.workbench import Workbench
 from sparsetrain.models.weights import load_weights
 from sparsetrain.records.run_folder import Result
-from sparsetrain.sparsity.engine.first_masks import pattern_targets
-from sparsetrain.sparsity.inspection.ends import layer_order
-from sparsetrain.sparsity.layers.names import find_slots
+from sparsetrain.sparsity.parts.budgets import ByHand
+from sparsetrain.sparsity.parts.fitted_budgets import Owl
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.patterns import NOfM
+from sparsetrain.sparsity.parts.targeting import find_targets
 from sparsetrain.sparsity.sparsifier import sparsify
 from sparsetrain.training.trainer import Trainer
 
@@ -57,24 +59,29 @@ class ScanSettings:
 class Scan:
     """An experiment with one stage, the dense network, whose result holds the pruned points."""
 
-    def __init__(self, bench: Workbench, method: object, settings: ScanSettings) -> None:
-        if not isinstance(method, Method) or not _has_any_sparsity(method):
+    def __init__(self, bench: Workbench, method: Method, settings: ScanSettings) -> None:
+        if not method.takes_any_sparsity or isinstance(method.pattern, NOfM):
             raise UsageError(NOT_ONE_SHOT)
         if bench.given_masks:
             raise UsageError("A scan starts from a dense network. Set start.take=weights.")
-        if bench.given_weights is None and not bench.timeline.total_steps:
-            raise UsageError(
+        if not bench.timeline.total_steps and not starts_trained(bench):
+            refuse_in_new_runs(
                 "A scan needs a trained network. Give start.run, model.weights or a pretrained "
                 "model, or train one first with train.epochs."
             )
         if method.needs_calibration and bench.data.train is None:
             raise UsageError("This method calibrates on training examples, and the data has none.")
+        if settings.by_layer and any(isinstance(b, ByHand | Owl) for b in method.budgets):
+            refuse_in_new_runs(
+                "scan.by_layer prunes one layer at a time, so this method.budget has nothing to "
+                "share out. Use method.budget=uniform."
+            )
+        check_score_sees_change(method)
         self._bench, self._method, self._settings = bench, method, settings
-        model, selection, example = bench.drawn_model(), bench.selection, bench.task.example()
-        layers = layer_order(model, find_slots(model), example)
-        self._names = pattern_targets(
-            model, method, selection.include, selection.exclude, layers, example
-        )
+        selection, example = bench.selection, bench.task.example()
+        self._names = find_targets(
+            bench.drawn_model(), method, selection.include, selection.exclude, example
+        ).names
 
     def stage_lengths(self) -> dict[str, int]:
         return {_STAGE: self._bench.timeline.total_steps or 0}
@@ -110,7 +117,7 @@ class Scan:
             model,
             None,
             method,
-            include=self._names if layer is None else layer,
+            include=[*map(escape, self._names if layer is None else [layer])],
             seed=derive_seed(self._bench.seed, "round", 0),
             **trainer.scoring.options_for(method, is_quiet=True),
         )
@@ -124,9 +131,3 @@ class Scan:
                 scores = trainer.evaluate_on(model, split, may_diverge=True).scores
                 point |= {f"{name}_{key}": value for key, value in scores.items()}
         return point
-
-
-def _has_any_sparsity(method: Method) -> bool:
-    if not method.is_one_shot or method.sets_initial_values or isinstance(method.pattern, NOfM):
-        return False
-    return [hasattr(scheduler, "sparsity") for scheduler in method.schedulers] == [True]

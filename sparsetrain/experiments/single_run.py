@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
+import torch
 from torch import nn
 
 from sparsetrain.errors import UsageError
+from sparsetrain.experiments.method_fit import check_can_start, narrowing_selection
 from sparsetrain.experiments.stage_log import Stage
 from sparsetrain.experiments.stages import StageRunner
-from sparsetrain.experiments.workbench import Workbench
+from sparsetrain.experiments.workbench import MaskSelection, Workbench
 from sparsetrain.methods import small_dense
 from sparsetrain.records.identity import Config, choice
 from sparsetrain.sparsity.parts.method import Method
@@ -43,11 +45,13 @@ class SingleRun:
                 raise UsageError(
                     "method=small_dense changes the model, so given weights or masks cannot fit."
                 )
-            bench = replace(bench, architecture=narrowed(bench.architecture, method))
-            method = Method()
+            architecture = narrowed(bench.architecture, method, bench.selection)
+            bench, method = replace(bench, architecture=architecture), Method()
+        check_can_start(bench, method)
         self._bench, self._method = bench, bench.starting(method)
         if (flops := bench.recipe.settings.flops) is not None:
             trial = bench.with_settings(steps=TRIAL_STEPS, compile=False, backend="masked")
+            trial = replace(trial, recipe=replace(trial.recipe, callbacks=()))
             steps = steps_for(flops, trial.trainer(trial.initial_model(), self._method))
             self._bench = bench.with_settings(steps=steps)
 
@@ -63,11 +67,19 @@ class SingleRun:
             warn_if_missed(flops, result["training_flops"], result["steps"])
 
 
-def narrowed(architecture: Callable[..., nn.Module], method: Method) -> "partial[nn.Module]":
+def narrowed(
+    architecture: Callable[..., nn.Module], method: Method, selection: MaskSelection
+) -> "partial[nn.Module]":
     width = inspect.signature(architecture).parameters.get("width")
     if width is None:
         raise UsageError("method=small_dense needs a model with a width key.")
-    factor = method.width(lambda factor: architecture(width=factor * width.default))
+    with torch.device("meta"):
+        selection = narrowing_selection(architecture(), selection)
+    factor = method.width(
+        lambda factor: architecture(width=factor * width.default),
+        selection.include,
+        selection.exclude,
+    )
     return partial(architecture, width=factor * width.default)
 
 

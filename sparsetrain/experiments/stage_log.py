@@ -143,9 +143,9 @@ class StageLog:
             "parameters": report.parameters,
             "empty_layers": report.empty_layers,
             **measured,
-            "layers": {each.name: _layer_entry(each) for each in report.layers},
+            "layers": {layer.name: _layer_entry(layer) for layer in report.layers},
         }
-        dense = {each.name: torch.ones(each.shape, dtype=torch.bool) for each in report.layers}
+        dense = {layer.name: torch.ones(layer.shape, dtype=torch.bool) for layer in report.layers}
         self._recorder.flush()
         self._recorder.folder.finish_stage(result, weights, dense | trainer.sparsifier.masks)
         return result

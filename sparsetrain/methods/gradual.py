@@ -105,8 +105,8 @@ def slimming(
 
     Until `at`, an L1 penalty pushes the scales towards zero. Then the channels of all layers are
     ranked together by |scale|, and the lowest are pruned. Layers that meet in a residual sum lose
-    the same channels, and every layer keeps at least one. A layer with no norm after it stays
-    dense. It needs `example=` in `st.sparsify`, to find the norms.
+    the same channels, and every layer keeps at least one. A layer with no norm after it must
+    be excluded. It needs `example=` in `st.sparsify`, to find the norms.
 
     Args:
         sparsity: The fraction of the channels to prune, and not of the weights.

@@ -318,8 +318,7 @@ def wanda(
 
     Each output keeps its weights with the highest |weight| × norm of the input, measured on
     `calibration=` in `st.sparsify`. Kept weights do not change. The model is pruned block by block,
-    so each block is measured on the outputs of the pruned blocks before it. A language model's head
-    stays dense unless it is included.
+    so each block is measured on the outputs of the pruned blocks before it.
 
     Args:
         sparsity: The fraction of the masked weights to prune.
@@ -355,8 +354,7 @@ def sparsegpt(
 
     Each layer is pruned one input column at a time, and the columns still to come are adjusted so
     that its outputs on `calibration=` in `st.sparsify` change as little as possible. As in `wanda`,
-    the model is pruned block by block, and a language model's head stays dense unless it is
-    included.
+    the model is pruned block by block.
 
     Args:
         sparsity: The fraction of the masked weights to prune.

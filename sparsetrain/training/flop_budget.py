@@ -9,7 +9,7 @@ import warnings
 from itertools import cycle
 
 from sparsetrain.durations import Timeline
-from sparsetrain.errors import UsageError
+from sparsetrain.errors import UsageError, refuse_in_new_runs
 from sparsetrain.sparsity.parts import scores
 from sparsetrain.sparsity.parts.running import new_masks
 from sparsetrain.sparsity.parts.schedulers import Prune
@@ -26,7 +26,7 @@ _TOLERANCE = 0.02
 def steps_for(flops: float, trial: Trainer) -> int:
     """Find the number of steps whose cost is nearest to `flops`.
 
-    This rewrites the schedules of the `trial` trainer, which must not train afterwards.
+    This rewrites the schedules of the `trial` trainer and takes a step with it, so discard it.
     """
     forecast = _Forecast(trial)
     steps = round(flops / forecast.cheapest_step)
@@ -40,15 +40,21 @@ def steps_for(flops: float, trial: Trainer) -> int:
     while steps not in costs and len(costs) < _MOST_REFINEMENTS:
         costs[steps] = forecast.cost_of(steps)
         steps = max(round(steps * flops / costs[steps]), 1)
-    return min(costs, key=lambda length: abs(costs[length] - flops))
+    steps = min(costs, key=lambda length: abs(costs[length] - flops))
+    if next(trial.steps()) and trial.passes > 1:
+        refuse_in_new_runs(
+            f"{type(trial.optimizer).__name__} takes several passes in a step, so the run would "
+            "cost a multiple of train.flops. Give its length in train.epochs or train.steps."
+        )
+    return steps
 
 
 def warn_if_missed(flops: float, spent: float, steps: int) -> None:
     if abs(spent - flops) > max(_TOLERANCE * flops, spent / steps):
         warnings.warn(
             f"This run cost {spent / flops:.2f} times train.flops={flops:g}. Its length came from "
-            "a forecast, which cannot know how training will share the weights between layers, or "
-            "how many passes an optimizer takes. Reports show the FLOPs that were spent.",
+            "a forecast, which cannot know how training will share the weights between layers. "
+            "Reports show the FLOPs that were spent.",
             stacklevel=1,
         )
 
@@ -75,8 +81,8 @@ class _Forecast:
         self._dense, self._first = trial.flops.forward_cost({}), trial.flops.forward_cost(masks)
         #: The cost that no mask changes, such as a teacher's pass or a latent method's gradients.
         self._fixed = int(trial.flops.cost_per_example()) - self._masked_cost(self._first, step=1)
-        prunes = [each for each in self._schedulers if isinstance(each, Prune)]
-        later = (each for each in prunes if each.updates_masks)
+        prunes = [scheduler for scheduler in self._schedulers if isinstance(scheduler, Prune)]
+        later = (prune for prune in prunes if prune.updates_masks)
         self._prune = next(later, None)
         self._first_amount, self._last = 0.0, self._first
         if self._prune is not None:

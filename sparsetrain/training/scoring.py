@@ -58,7 +58,7 @@ class Scoring:
             # The model is called by the task's loss, which alone knows what a batch holds.
             calls = [partial(_called_on, self.task, batch) for batch in self._calibration_batches()]
             options["calibration"] = Calibration(calls, Undo(), **calibrating)
-        if any(scheduler.edits_gradients for scheduler in method.schedulers) and self.data.train:
+        if method.edits_gradients and self.data.train:
             sample = self._drawn(_EXAMPLES_TO_COUNT, "counting")
             count = sum(map(self.task.count, self._train.batches([sample])))
             options["training_examples"] = max(round(count * len(self._train) / len(sample)), 1)

@@ -13,7 +13,7 @@ from sparsetrain.base import ranks
 from sparsetrain.base.seeds import derive_seed
 from sparsetrain.base.torch_internals import batch_norms
 from sparsetrain.data.dataset import Batch, Dataset, Split
-from sparsetrain.errors import UsageError
+from sparsetrain.errors import UsageError, refuse_in_new_runs
 from sparsetrain.models.weights import load_weights
 from sparsetrain.sparsity.inspection.flops import weight_uses
 from sparsetrain.sparsity.inspection.layer_report import Report, build_report
@@ -118,6 +118,13 @@ class Trainer:
         )
         self._engine = engine_of(self.sparsifier)
         self._updater.note_parameters()
+        groups = [group for built in self._updater.optimizers for group in built.param_groups]
+        has_decay = any(group.get("weight_decay") for group in groups)
+        if method.rule.needs_weight_decay and self.end > start and not has_decay:
+            refuse_in_new_runs(
+                "Top-KAST explores through weight decay, and this optimizer has none. Set "
+                "optim.weight_decay, such as 1e-4, or method.explore=false."
+            )
         self._factor = recipe.rates(self.timeline)
         self._average_start = self.timeline.steps(settings.average_start, "train.average_start")
         self._average = None
@@ -133,6 +140,8 @@ class Trainer:
         self.flops = FlopsMeter(self._engine, self._uses, sizes, getattr(task, "extra_flops", 0))
         self.ever_active = EverActive(self._engine)
         self.callbacks = CallbackList(recipe.callbacks, model, data, self._engine)
+        self.passes = 0
+        """The forward and backward passes of the latest step. SAM and LBFGS take several."""
         self.details: dict[str, list[Any]] = {}
         """The latest test scores that are lists, such as the accuracy of each class."""
         self._objective = Objective(model, task, device, settings.precision, channels_last)
@@ -263,20 +272,22 @@ class Trainer:
         backward = partial(self._backward, batches, max(count, 1), step)
         self._updater.set_rates(self._factor(step))
         self.flops.note_next_step()
-        passes = 1
+        self.passes = 1
         while self.step == step:
             summed_loss = backward()
             self._updater.unscale()
             self.callbacks.see_gradients(step + 1, may_overflow=self.scaler is not None)
             try:
-                passes += self._updater.apply(lambda: ranks.summed([backward()])[0] / max(count, 1))
+                self.passes += self._updater.apply(
+                    lambda: ranks.summed([backward()])[0] / max(count, 1)
+                )
             except UsageError:  # A mask update cannot rank the weights of a diverged run.
                 if not all(parameter.isfinite().all() for parameter in self.model.parameters()):
                     raise DivergedError(self.step) from None
                 raise
             self._check_step_was_taken(step)
         self.window.add(summed_loss, count, self._engine)
-        self.flops.add(data.examples * passes)
+        self.flops.add(data.examples * self.passes)
         self.ever_active.update()
         self.callbacks.see_masks(self.step)
         if self._average is not None and self.step > self._average_start:

@@ -5,9 +5,14 @@ from pathlib import Path
 import pytest
 import torch
 
+import sparsetrain as st
 from sparsetrain import analysis, models, sweep
 from sparsetrain.experiments import workbench
-from tests.support import QUICK, TOY, TOY_CONVNET, networks, refusal, run
+from sparsetrain.parts import Network
+from sparsetrain.sparsity.parts.budgets import FittedBudget
+from sparsetrain.sparsity.parts.round_budget import RoundBudget
+from sparsetrain.training.trainer import Trainer
+from tests.support import QUICK, TOY, TOY_CONVNET, networks, refusal, run, toy_data
 from tests.support.comparisons import assert_same_tensors
 from tests.support.run_files import assert_same_run, file_contents, rows, stages, tensors
 
@@ -181,14 +186,74 @@ def test_another_config_is_refused_and_nothing_is_overwritten(capsys):
     assert file_contents("out") == before
 
 
-def test_rounds_have_their_own_data_order_unless_a_data_seed_is_given():
-    same_masks = ("lottery.rate=0.00001", "lottery.rounds=1", "lottery.controls=[]")
-    fresh, shared = (
-        run(*LOTTERY, *same_masks),
-        run(*LOTTERY, *same_masks, "train.data_seed=4", out="b"),
-    )
-    assert not torch.equal(*(tensors(fresh, stage)["fc1.weight"] for stage in stages(fresh)))
-    assert_same_tensors(*(tensors(shared, stage) for stage in stages(shared)))
+def test_rounds_have_their_own_data_order_unless_a_data_seed_is_given(monkeypatch):
+    seeds, steps = [], Trainer.steps
+    monkeypatch.setattr(Trainer, "steps", lambda own: seeds.append(own.data_seed) or steps(own))
+    run(*LOTTERY, "lottery.rounds=1", "train.steps=1")
+    run(*LOTTERY, "lottery.rounds=1", "train.steps=1", "train.data_seed=4", out="shared")
+    dense, ticket, control, *shared = seeds
+    assert dense != ticket == control
+    assert shared == [4, 4, 4]
+
+
+def test_wanda_ranks_each_outputs_survivors_by_weight_times_input():
+    protocol = ("train.calibration_examples=50", "train.calibration_order=first")
+    run(*LOTTERY, "method=wanda", "lottery.rate=0.5", "lottery.controls=[shuffle]", *protocol)
+    ((images, _),) = toy_data().train.batches([torch.arange(50)])
+    for previous, stage, count in (("round_00", "round_01", 128), ("round_01", "round_02", 64)):
+        scores = tensors("out", previous)["fc1.weight"].abs() * images.flatten(1).norm(dim=0)
+        mask = scores >= scores.topk(count).values[:, -1:]
+        assert torch.equal(tensors("out", stage, "masks")["fc1.weight"], mask)
+    assert stages("out")["round_02"]["calibration"]["examples"] == 50
+
+
+@pytest.mark.parametrize("method", ["magnitude", "wanda"])
+def test_owl_removes_the_rate_in_every_round_and_not_evenly(method):
+    keys = ("lottery.rounds=6", "lottery.rate=0.5", "lottery.controls=[]", "train.steps=4")
+    run(*LOTTERY, f"method={method}", "method.budget=owl", *keys)
+    counts = [sum(kept(stage)[name] for name in HIDDEN) for stage in stages("out")]
+    assert counts[1:] == [count - round(count / 2) for count in counts[:-1]]
+    assert abs(kept("round_01")["fc2.weight"] / 1200 - 0.5) > 0.1
+
+
+def test_a_fitted_budget_that_wants_more_than_a_layer_has_left_still_meets_the_rate():
+    class AllToTheFirst(FittedBudget):
+        def quotas_for(self, network, sparsity):
+            return {("a",): 10, ("b",): 0, ("c",): 3}
+
+    masks = {name: torch.arange(10) < n for name, n in {"a": 4, "b": 10, "c": 8}.items()}
+    quotas = RoundBudget(AllToTheFirst()).quotas_for(Network(None, masks, masks), 0.4)
+    assert quotas == {("a",): 4, ("b",): 4, ("c",): 5}  # The 6 go back as 10 to 5.
+
+
+def test_the_flops_budget_removes_the_rate_of_the_prunable_flops():
+    keys = ("lottery.rounds=2", "lottery.controls=[]", "train.steps=2", "method.budget=flops")
+    results = list(stages(run("+exp=lottery", *TOY_CONVNET, *keys)).values())
+    classifier = 2 * results[0]["layers"]["fc.weight"]["total"]
+    flops = [result["inference_flops"] - classifier for result in results]
+    assert flops == pytest.approx([flops[0] * 0.6**round for round in range(3)], abs=128)
+    assert results[2]["sparsity"] < 0.63  # The weights that cost most went first.
+
+
+@pytest.mark.parametrize("method", ["magnitude", "wanda"])
+def test_rounds_lead_to_an_n_of_m_pattern_and_end_there(method):
+    keys = ("lottery.rounds=5", "lottery.controls=[shuffle]", "train.steps=2")
+    results = stages(run(*LOTTERY, f"method={method}", "method.pattern=1:4", *keys))
+    tickets = [result["masked_sparsity"] for result in results.values() if not result["control"]]
+    assert tickets == pytest.approx([0, 0.4, 0.64, 0.75], abs=1e-3)
+    for stage in ("round_03", "round_03_shuffle"):
+        masks = tensors("out", stage, "masks")
+        assert all((masks[name].view(-1, 4).sum(1) == 1).all() for name in HIDDEN)
+
+
+@pytest.mark.filterwarnings("ignore:.*rows to fit them on")
+def test_sparsegpt_hands_its_refitted_weights_to_a_round_that_does_not_rewind(starts):
+    keys = ("lottery.rounds=1", "lottery.controls=[]", "train.calibration_order=first")
+    run(*LOTTERY, "method=sparsegpt", "lottery.retrain=lr_rewind", *keys)
+    model = analysis.load_runs("out")[0].model("round_00")
+    batches = [images for images, _ in toy_data().train.batches(torch.arange(128).split(32))]
+    st.sparsify(model, None, st.methods.sparsegpt(0.4), exclude="last", calibration=batches)
+    assert_same_tensors(starts[1][0], dict(st.bake(model).state_dict()))
 
 
 def test_the_default_finds_a_ticket(capsys):
@@ -214,6 +279,7 @@ def test_the_default_finds_a_ticket(capsys):
     assert "\x1b" not in shown
 
 
+@pytest.mark.filterwarnings("ignore:.*(No weight is left|has no weights left)")
 def test_it_ends_once_a_round_removes_nothing_and_then_counts_as_finished(capsys):
     line = ["+exp=lottery", *QUICK, "train.steps=2", "lottery.rounds=200", "lottery.controls=[]"]
     line += ["launcher=basic", "out=sweep"]

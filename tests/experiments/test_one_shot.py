@@ -18,6 +18,7 @@ from tests.support.own_problem import LANGUAGE
 from tests.support.run_files import assert_same_run, sheet, stages, tensors
 from tests.support.trainers import MLP
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*rows to fit them on")
 FROM_DENSE = ("start.run=dense", "train.epochs=0")
 
 
@@ -68,7 +69,8 @@ def test_a_pruned_model_of_transformers_becomes_a_folder_for_from_pretrained(cap
     assert "never looks at the test split" in refusal(
         capsys, *text, "method=wanda", "train.epochs=0"
     )
-    run(*text, "data.train=a.txt", "method=sparsegpt", "train.epochs=0")
+    Path("b.txt").write_text("not very bad , good plot film " * 30)
+    run(*text, "data.train=b.txt", "method=sparsegpt", "train.epochs=0")
     for _ in "ab":  # It may replace what it wrote itself.
         assert export.main(["out", "--format", "hf", "--out", "pruned"]) == 0
     loaded = transformers.AutoModelForCausalLM.from_pretrained("pruned")
@@ -137,9 +139,14 @@ def test_a_lottery_scores_supermasks_by_its_rewind_weights():
         (("+exp=curve", "train.epochs=0"), "needs a trained network"),
         (("+exp=curve", "method=gmp"), "prunes in one shot"),
         (("+exp=curve", "scan.sparsities=[50]"), "write 0.5"),
-        (("+exp=lottery", "method=wanda"), "from a one-shot method"),
-        (("+exp=lottery", "method.budget=flops"), "cannot serve a lottery's rounds"),
-        (("method=slimming",), "no norm with a scale"),
+        (("+exp=lottery", "method=gmp"), "from a one-shot method"),
+        (("+exp=lottery", "method=sparsegpt"), "rewinding would discard its weight updates"),
+        (
+            ("+exp=lottery", "method=sparsegpt", "method.pattern=2:4", "lottery.retrain=lr_rewind"),
+            "no rounds",
+        ),
+        (("+exp=curve", "method.pattern=1:4"), "has only one sparsity"),
+        (("method=slimming", "masks.exclude=[last]"), "no norm with a scale"),
     ],
 )
 def test_what_cannot_work_is_refused(overrides, message, capsys):

@@ -31,7 +31,7 @@ def half(made_once):
     return tensors(shutil.copytree(made_once, "half"), kind="masks")
 
 
-@pytest.mark.filterwarnings("ignore:.*start sparser")
+@pytest.mark.filterwarnings("ignore:.*(start sparser|rows to fit them on|cannot take the pattern)")
 @pytest.mark.parametrize("name", sorted(set(METHODS) - {"dense", "small_dense", "slimming"}))
 def test_every_method_stays_under_the_starting_masks_at_every_step(name, half):
     keys = compose_config([f"method={name}"])["method"]
@@ -74,6 +74,7 @@ def test_a_lottery_and_its_controls_go_on_from_a_sparse_stage(half):
         assert torch.equal(masks["fc3.weight"], half["fc3.weight"])
 
 
+@pytest.mark.filterwarnings("ignore:.*cannot take the pattern")
 def test_channels_are_pruned_further_with_their_norms():
     channels = (*TOY_CONVNET, "method=magnitude", "method.pattern=channel", "train.steps=2")
     before = tensors(run(*channels, "method.sparsity=0.3", out="a"), kind="masks")

@@ -330,11 +330,10 @@ def test_owl_follows_its_rule_and_meets_the_sparsity(method):
     assert sum(int(mask.sum()) for mask in masks.values()) == 250
 
 
-def test_owl_narrows_a_spread_that_would_empty_a_block():
-    with pytest.warns(UserWarning, match="outside 0 to 1"):
-        _, masks = pruned(
-            language_model("llama"), st.methods.wanda(0.97, st.parts.Owl(2)), [tokens()]
-        )
+def test_owl_narrows_its_own_spread_to_fit_but_not_a_given_one():
+    with pytest.raises(st.UsageError, match=r"spread=0\.08 would leave .* outside 0 to 1"):
+        pruned(language_model("llama"), st.methods.wanda(0.97, st.parts.Owl(2, 0.08)), [tokens()])
+    _, masks = pruned(language_model("llama"), st.methods.wanda(0.97, st.parts.Owl(2)), [tokens()])
     assert all(mask.any() for mask in masks.values())
 
 

@@ -117,7 +117,7 @@ def test_slimming_can_start_its_scales_at_a_half_and_needs_norms():
     st.sparsify(model, None, method, exclude="last", total_steps=4, example=batch(model)[0])
     assert model[1].weight.tolist() == [0.5] * 8
     with pytest.raises(st.UsageError, match="no norm with a scale"):
-        st.sparsify(mlp(), None, method, total_steps=4)
+        st.sparsify(mlp(), None, method, total_steps=4, exclude="last")
 
 
 def test_sste_by_hand():

@@ -209,7 +209,8 @@ def test_iterating_keeps_synflow_from_emptying_a_layer():
         )
         return sparsifier.report().empty_layers
 
-    assert empty_layers(1)
+    with pytest.warns(UserWarning, match="No weight is left"):
+        assert empty_layers(1)
     assert not empty_layers(100)
 
 

@@ -8,7 +8,7 @@ from sparsetrain.run import run as run_from_python
 from tests.support import METHODS, TOY_CONVNET, run
 from tests.support.own_problem import LANGUAGE, OWN_TASK, REGRESSION
 from tests.support.run_files import assert_same_run, tensors
-from tests.support.trainers import MLP, RIGL, composed, interrupt
+from tests.support.trainers import MLP, RIGL, composed, interrupt, start_for
 
 SHORT = (
     "train.steps=8",
@@ -53,6 +53,7 @@ def test_a_method(name, monkeypatch):
     is_periodic = composed(f"method={name}")["method"].get("interval", 1) != 1
     options = ["method.interval=2"] if is_periodic else []
     options += ["method.iterations=2"] if name == "synflow" else []
+    options += start_for(name, *TOY_CONVNET, *SHORT, "device=cpu")
     assert_as_on_the_cpu(monkeypatch, *CONVNET, f"method={name}", *options)
 
 

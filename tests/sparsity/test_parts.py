@@ -48,6 +48,7 @@ def test_ties_break_the_same_in_any_memory_format():
     assert torch.equal(top_count([scores], 20)[0], top_count([reordered], 20)[0])
 
 
+@pytest.mark.filterwarnings("ignore:Every score is 1", "ignore:No weight is left")
 @pytest.mark.parametrize("sparsity", [0, 0.3, 0.9, 1])
 @pytest.mark.parametrize("fill", ["random", "equal"])
 def test_counts_are_exact_under_ties(sparsity, fill):

@@ -2,6 +2,7 @@
 
 import torch
 import transformers
+from torch import nn
 
 _LLAMA = {
     **{"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64},
@@ -38,3 +39,18 @@ def train_on_tokens(model, optimizer, steps):
         optimizer.zero_grad()
         language_loss(model).backward()
         optimizer.step()
+
+
+class Untied(nn.Module):
+    """A model of the next token whose head is its own, and is registered before its body."""
+
+    def __init__(self, classes: int = 12, width: float = 1.0, positions: int = 10):
+        super().__init__()
+        hidden = max(round(32 * width), 1)
+        self.tokens, self.positions = nn.Embedding(classes, 8), nn.Embedding(positions, 8)
+        self.head = nn.Linear(8, classes)
+        self.up, self.down = nn.Linear(8, hidden), nn.Linear(hidden, 8)
+
+    def forward(self, input_ids, attention_mask=None):
+        features = self.tokens(input_ids) + self.positions.weight[: input_ids.shape[1]]
+        return self.head(features + self.down(self.up(features).relu()))

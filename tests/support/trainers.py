@@ -9,7 +9,7 @@ from sparsetrain.job.binding import bind_job
 from sparsetrain.run import main
 from sparsetrain.training import batching
 from sparsetrain.training.trainer import Trainer
-from tests.support import TOY
+from tests.support import TOY, run
 
 MLP = (*TOY, "model.width=0.1")
 
@@ -27,6 +27,13 @@ def trainer(*overrides):
     job = bind_job(composed(*overrides))
     bench = job.workbench()
     return bench.trainer(bench.initial_model(), bench.starting(job.method))
+
+
+def start_for(name, *overrides):
+    """The key that gives a method trained weights, if it needs them. They are trained now."""
+    if not bind_job(composed(f"method={name}")).method.needs_trained_weights:
+        return ()
+    return (f"start.run={run(*overrides, out='trained')}",)
 
 
 def finished(*overrides):

@@ -15,7 +15,7 @@ from tests.support.networks import two_of_four
 from tests.support.processes import torchrun
 from tests.support.run_files import assert_same_run, stages
 from tests.support.small_models import convnet, loss_of, sgd, stored, train
-from tests.support.trainers import RIGL, trainer
+from tests.support.trainers import RIGL, start_for, trainer
 
 pytestmark = pytest.mark.cuda
 
@@ -30,6 +30,7 @@ def skip_without(precision):
 def test_every_method_trains(method, precision):
     skip_without(precision)
     overrides = ("device=cuda", f"method={method}", f"train.precision={precision}")
+    overrides += start_for(method, "train.epochs=1", "device=cuda")
     assert stages(run("+exp=train", "train.epochs=2", *overrides))["train"]["test_accuracy"] > 0.6
 
 

@@ -2,8 +2,10 @@
 
 import pytest
 
+from sparsetrain.training.flop_budget import warn_if_missed
 from tests.support import QUICK, TOY_CONVNET, refusal, run
 from tests.support.run_files import stages
+from tests.support.trainers import MLP
 
 
 def test_a_dense_length_in_flops_by_hand():
@@ -20,9 +22,17 @@ def test_methods_meet_at_equal_cost(method):
     assert result["training_flops"] == pytest.approx(1.5e8, rel=1.5 / result["steps"])
 
 
-def test_a_cost_that_misses_its_forecast_is_announced(capsys):
-    run(*QUICK, "optim=torch", "optim.name=LBFGS", "optim.max_iter=3", "train.flops=4e6")
-    assert "times train.flops=4e+06" in capsys.readouterr().err
+@pytest.mark.parametrize("method", ["rigl", "srigl"])
+def test_dense_gradients_do_not_eat_the_budget(method):
+    line = (*MLP, "method.sparsity=0.9", "train.backend=masked", "train.flops=3e7")
+    static = stages(run(*line, "method=static", out="static"))["train"]["steps"]
+    assert stages(run(*line, f"method={method}"))["train"]["steps"] >= 0.95 * static > 100
+
+
+def test_a_cost_that_misses_its_forecast_is_announced():
+    with pytest.warns(UserWarning, match=r"cost 1\.10 times train\.flops=1000"):
+        warn_if_missed(1000, 1100, steps=50)
+    warn_if_missed(1000, 1100, steps=5)  # One step fewer would be no nearer.
 
 
 @pytest.mark.parametrize(
@@ -30,6 +40,7 @@ def test_a_cost_that_misses_its_forecast_is_announced(capsys):
     [
         ("method=str train.flops=1e8", "learns its sparsity"),
         ("+exp=lottery train.flops=1e8", "is for +exp=train"),
+        ("optim=torch optim.name=LBFGS optim.max_iter=3 train.flops=4e6", "several passes"),
         ("train.flops=10", "is about 0 steps"),
         ("schedule.hold=9", "of a run of only 8"),
     ],

@@ -53,7 +53,7 @@ class Calibration:
 
 
 @dataclass
-class Block:
+class CalibratedBlock:
     """A block of the model, or a layer that lies in none."""
 
     name: str
@@ -85,7 +85,9 @@ class Passes:
         self._done = 0
         self.blocks = self._in_order_of_use(_blocks_of(model, slots, globs))
 
-    def each_block(self, is_full: bool) -> Iterator[tuple[Block, dict[str, InputStatistics]]]:
+    def block_by_block(
+        self, is_full: bool
+    ) -> Iterator[tuple[CalibratedBlock, dict[str, InputStatistics]]]:
         """Yield each block with the statistics of its layers' inputs.
 
         The caller may change a block's weights, and later blocks are then measured on its new
@@ -114,7 +116,7 @@ class Passes:
                 self._run_through(len(self.blocks) - 1, index, 0, saves=False)
         return _finished(statistics)
 
-    def _in_order_of_use(self, blocks: list[Block]) -> list[Block]:
+    def _in_order_of_use(self, blocks: list[CalibratedBlock]) -> list[CalibratedBlock]:
         called: list[int] = []
 
         def note_call(number: int, *_: object) -> None:
@@ -176,7 +178,7 @@ class Passes:
 
     def _run(self, index: int) -> None:
         batch = self._calibration.batches[index]
-        if not callable(batch) and not any(each.numel() for each in tensors_in(batch)):
+        if not callable(batch) and not any(tensor.numel() for tensor in tensors_in(batch)):
             raise UsageError(f"Calibration batch {index} is empty, or holds no tensor.")
         try:
             with (
@@ -249,14 +251,18 @@ def _add_to(statistics: Mapping[str, InputStatistics], name: str, rows: Tensor) 
 
 def _blocks_of(
     model: nn.Module, slots: Mapping[str, Slot], globs: str | Sequence[str] | None
-) -> list[Block]:
-    blocks = [Block(name, model.get_submodule(name), []) for name in block_names(model, globs)]
+) -> list[CalibratedBlock]:
+    blocks = [
+        CalibratedBlock(name, model.get_submodule(name), []) for name in block_names(model, globs)
+    ]
     homes = {module: block for block in reversed(blocks) for module in block.module.modules()}
     for name, slot in slots.items():
         layer = slot.module
         if layer not in homes:
             called = _attention_around(layer, model) or layer
-            blocks.append(homes.setdefault(layer, Block(name.removesuffix(".weight"), called, [])))
+            blocks.append(
+                homes.setdefault(layer, CalibratedBlock(name.removesuffix(".weight"), called, []))
+            )
         homes[layer].weights.append(name)
     return [block for block in blocks if block.weights]
 

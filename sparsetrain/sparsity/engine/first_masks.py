@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,7 +12,6 @@ from sparsetrain.base.seeds import seeded_generator
 from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.calibration.passes import Calibration
-from sparsetrain.sparsity.inspection.ends import layer_order
 from sparsetrain.sparsity.layers.names import (
     Masks,
     Slot,
@@ -26,20 +25,15 @@ from sparsetrain.sparsity.layers.sharding import check_parallelism, count_kept, 
 from sparsetrain.sparsity.layers.targets import (
     Globs,
     check_maskable,
-    names_an_end,
-    select_targets,
-    warn_of_dense_matrices,
 )
 from sparsetrain.sparsity.layers.weight_kinds import Layout
-from sparsetrain.sparsity.masking.channels import channel_followers
 from sparsetrain.sparsity.masking.mask import LatentMask, Mask
 from sparsetrain.sparsity.parts.bounds import check_suits_pattern
-from sparsetrain.sparsity.parts.budgets import ByHand
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.network import Loss, Network, gathering
-from sparsetrain.sparsity.parts.patterns import Channel, FanIn, Pattern
 from sparsetrain.sparsity.parts.running import new_masks, view_for
 from sparsetrain.sparsity.parts.schedulers import Fixed, PruningScheduler
+from sparsetrain.sparsity.parts.targeting import Targets, find_targets
 
 
 @dataclass(frozen=True)
@@ -54,9 +48,9 @@ class Setup:
     slots: dict[str, Slot]
     followers: dict[str, str]
     """Maps each bias or norm tensor to the weight with whose channels it is pruned."""
-    redrawn: dict[str, Tensor]
+    redrawn: dict[str, Tensor] = field(default_factory=dict)
     """New starting values for the tensors that the method initialises itself."""
-    step_factors: dict[str, float]
+    step_factors: dict[str, float] = field(default_factory=dict)
     """What each weight's optimizer steps are multiplied by, under SuPar."""
 
 
@@ -86,60 +80,84 @@ def set_up(
         raise UsageError(
             "calibration= does nothing here. It is for wanda, sparsegpt and the owl budget."
         )
+    targets = find_targets(model, method, include, exclude, example)
+    context = Network(
+        model,
+        {},
+        {},
+        seed=seed,
+        timeline=timeline,
+        loss=loss,
+        example=example,
+        is_sharded=is_sharding,
+        calibration=calibration,
+        training_examples=training_examples,
+    )
+    setup = first_masks(context, method, targets)
+    network, slots = setup.network, setup.slots
+    weights = {name: slots[name].parameter.detach() for name in targets.names}
+    masks = {name: setup.masks[name] for name in targets.names}
+    warn_of_empty_layers([name for name, m in masks.items() if m.numel() and not count_kept(m)])
+    redrawn: dict[str, Tensor] = {}
+    densities: dict[str, float] = {}
+    if method.init:
+        redrawn = {name: _redrawn(name, slots[name], method, network) for name in weights}
+    if method.supar:
+        densities = {name: max(count_kept(mask), 1) / mask.numel() for name, mask in masks.items()}
+        redrawn |= {name: weights[name] / density**0.5 for name, density in densities.items()}
+    for scheduler in setup.schedulers:
+        redrawn |= scheduler.initial_values()
+    # Zero what the starting masks prune. A method that keeps pruned values, or that derives its
+    # masks from the weights, would otherwise see the old values.
+    redrawn |= {n: redrawn.get(n, weights[n]) * mask for n, mask in network.allowed.items()}
+    for name, latent in network.parametrizations.items():
+        if isinstance(latent, LatentMask):
+            latent.start(redrawn.get(name, weights[name]), masks[name], slots[name].kind.layout)
+    return replace(setup, redrawn=redrawn, step_factors={n: 1 / d for n, d in densities.items()})
+
+
+def first_masks(context: Network, method: Method, targets: Targets) -> Setup:
+    """Work out the masks that `method` starts with, for `sparsify`, a scan or a lottery's round.
+
+    `context` holds the model and all else that a score may read, but no weights or masks yet. Call
+    this with gradients off.
+    """
+    model, names = context.model, targets.names
     slots = find_slots(model)
-    certain = names_an_end(include, exclude) or _asks_for_the_ends(method)
-    layers = layer_order(model, slots, example, certain)
+    tensors, aliases = named_tensors(model), aliases_of(slots)
     schedulers = [copy.copy(scheduler) for scheduler in method.schedulers]
     given: Masks = {}
-    for fixed in (each for each in schedulers if isinstance(each, Fixed)):
-        fixed.masks = checked_masks(fixed.masks, named_tensors(model), aliases_of(slots))
+    for fixed in (scheduler for scheduler in schedulers if isinstance(scheduler, Fixed)):
+        fixed.masks = checked_masks(fixed.masks, tensors, aliases)
         given |= fixed.masks
-    if method.is_dense:
-        if include is not None or exclude:
-            select_targets(model, slots, include, exclude, layers)
-        names = []
-    elif any(isinstance(each, Fixed) for each in schedulers):
-        names = _given_targets(model, slots, given, include, exclude, layers)
-    else:
-        names = pattern_targets(model, method, include, exclude, layers, example)
-    for name in names:
-        check_maskable(name, slots[name])
-    followers = followers_of(model, method, names, example)
     # A starting mask limits what the method may keep. On a tensor that it does not prune, the
     # mask is simply held.
-    bounds = checked_masks(method.bounds, named_tensors(model), aliases_of(slots))
+    bounds = checked_masks(method.bounds, tensors, aliases)
     allowed = {name: bounds.pop(name) for name in names if name in bounds}
-    held = {name: mask for name, mask in bounds.items() if name not in followers}
-    for name in (*followers, *held):
+    held = {name: mask for name, mask in bounds.items() if name not in targets.followers}
+    slots = {name: slots[name] for name in (*names, *targets.followers, *held)}
+    for name in (*targets.followers, *held):
         check_maskable(name, slots[name])
-    if names and include is None and not given:
-        warn_of_dense_matrices(slots, names, exclude)
 
     weights = {name: slots[name].parameter.detach() for name in names}
     parametrizations: dict[str, Mask] = {
-        name: method.rule.parametrization(weight, seeded_generator(seed, "scores", name))
+        name: method.rule.parametrization(weight, seeded_generator(context.seed, "scores", name))
         for name, weight in weights.items()
     }
-    masks = {name: each.mask for name, each in parametrizations.items()} | allowed
-    keeps_initial = any(scheduler.uses_initial_weights for scheduler in schedulers)
-    network = Network(
-        model,
-        gathering(weights),
-        gathering(masks),
-        seed=seed,
-        timeline=timeline,
+    masks = {name: masking.mask for name, masking in parametrizations.items()} | allowed
+    initial = context.initial_weights or weights
+    kept_initial = names if method.uses_initial_weights else []
+    network = replace(
+        context,
+        weights=gathering(weights),
+        masks=gathering(masks),
         parametrizations=parametrizations,
-        loss=loss,
-        example=example,
-        input_layer=layers[0] if layers else None,
-        output_layer=layers[-1] if layers else None,
-        is_sharded=is_sharding,
-        layouts=layouts_of(method, {name: slots[name] for name in names}),
+        input_layer=targets.layers[0] if targets.layers else None,
+        output_layer=targets.layers[-1] if targets.layers else None,
+        layouts=targets.layouts,
         allowed=allowed,
-        initial_weights={n: w.clone() for n, w in weights.items() if keeps_initial},
-        followers=followers,
-        calibration=calibration,
-        training_examples=training_examples,
+        initial_weights={n: initial[n].to(weights[n], copy=True) for n in kept_initial},
+        followers=targets.followers,
     )
     check_suits_pattern(allowed, method.pattern, network.layouts)
     for scheduler in schedulers:
@@ -152,32 +170,7 @@ def set_up(
                 for name, mask in checked_masks(wanted, weights, {}).items():
                     masks[name] = placed_like(mask, weights[name])
             network = replace(network, masks=gathering(masks))
-    warn_of_empty_layers([name for name, m in masks.items() if m.numel() and not count_kept(m)])
-    redrawn: dict[str, Tensor] = {}
-    densities: dict[str, float] = {}
-    if method.init:
-        redrawn = {name: _redrawn(name, slots[name], method, network) for name in names}
-    if method.supar:
-        densities = {name: max(count_kept(mask), 1) / mask.numel() for name, mask in masks.items()}
-        redrawn |= {name: weights[name] / density**0.5 for name, density in densities.items()}
-    for scheduler in schedulers:
-        redrawn |= scheduler.initial_values()
-    # Zero what the starting masks prune. A method that keeps pruned values, or that derives its
-    # masks from the weights, would otherwise see the old values.
-    redrawn |= {name: redrawn.get(name, weights[name]) * mask for name, mask in allowed.items()}
-    for name, latent in parametrizations.items():
-        if isinstance(latent, LatentMask):
-            latent.start(redrawn.get(name, weights[name]), masks[name], slots[name].kind.layout)
-    kept_slots = {name: slots[name] for name in (*names, *followers, *held)}
-    return Setup(
-        network,
-        masks | held,
-        schedulers,
-        kept_slots,
-        followers,
-        redrawn,
-        {n: 1 / d for n, d in densities.items()},
-    )
+    return Setup(network, masks | held, schedulers, slots, targets.followers)
 
 
 def check_works_on_shards(method: Method) -> None:
@@ -198,49 +191,6 @@ def warn_of_empty_layers(names: list[str]) -> None:
         )
 
 
-def pattern_targets(
-    model: nn.Module,
-    method: Method,
-    include: Globs | None,
-    exclude: Globs,
-    layers: list[str],
-    example: Any = None,
-) -> list[str]:
-    """Name the selected tensors that can take the method's pattern, and warn of the others."""
-    slots = find_slots(model)
-    selected = select_targets(model, slots, include, exclude, layers)
-    if include is None and any(each.spares_language_head for each in method.schedulers):
-        selected = [name for name in selected if name != _language_head(slots, layers)]
-    obstacles = {n: method.pattern.obstacle(slots[n], n in layers[-1:]) for n in selected}
-    for scheduler in method.schedulers:
-        left = {n: slots[n].parameter for n, obstacle in obstacles.items() if obstacle is None}
-        obstacles |= scheduler.obstacles(Network(model, left, {}, example=example))
-    names = [name for name, obstacle in obstacles.items() if obstacle is None]
-    reasons = "; ".join(f"{name} ({why})" for name, why in obstacles.items() if why is not None)
-    if not names:
-        raise UsageError(f"No tensor can take this pattern or method: {reasons}.")
-    if reasons:
-        warnings.warn(
-            f"These cannot take the pattern and stay dense: {reasons}. Exclude them to say so.",
-            stacklevel=2,
-        )
-    return names
-
-
-def _language_head(slots: Mapping[str, Slot], layers: list[str]) -> str | None:
-    """Name the output layer if it has an output for each row of the largest embedding."""
-    vocabulary = max(
-        (len(slot.parameter) for slot in slots.values() if slot.is_embedding), default=0
-    )
-    return next((name for name in layers[-1:] if len(slots[name].parameter) == vocabulary), None)
-
-
-def followers_of(
-    model: nn.Module, method: Method, names: list[str], example: Any
-) -> dict[str, str]:
-    return channel_followers(model, names, example) if isinstance(method.pattern, Channel) else {}
-
-
 def follower_masks(
     masks: Masks, followers: dict[str, str], layouts: Mapping[str, Layout] | None = None
 ) -> Masks:
@@ -250,46 +200,6 @@ def follower_masks(
         for follower, leader in followers.items()
         if leader in masks
     }
-
-
-def _asks_for_the_ends(method: Method) -> bool:
-    """Whether the method must know for certain which layers are first and last.
-
-    The channel and fan-in patterns treat the output layer apart, and a budget by hand may name
-    either end.
-    """
-    budgets = [getattr(scheduler, "budget", None) for scheduler in method.schedulers]
-    by_hand = [list(budget.sparsities) for budget in budgets if isinstance(budget, ByHand)]
-    return isinstance(method.pattern, Channel | FanIn) or names_an_end(*by_hand)
-
-
-def layouts_of(method: Method, slots: Mapping[str, Slot]) -> dict[str, Layout]:
-    """Find the weights that schedulers must see in another layout than the stored one.
-
-    Under the unstructured pattern a transposed matrix is not turned, since no mask depends on that.
-    """
-    layouts = {name: slot.kind.layout for name, slot in slots.items()}
-    if method.pattern == Pattern():
-        layouts = {name: Layout(is_stacked=each.is_stacked) for name, each in layouts.items()}
-    return {name: layout for name, layout in layouts.items() if layout != Layout()}
-
-
-def _given_targets(
-    model: nn.Module,
-    slots: dict[str, Slot],
-    given: Masks,
-    include: Globs | None,
-    exclude: Globs,
-    layers: list[str],
-) -> list[str]:
-    """Name the tensors that have a given mask, as far as `include` and `exclude` select them."""
-    names = [name for name in slots if name in given]
-    if not names or (include is None and not exclude):
-        return names
-    allowed = select_targets(model, slots, names if include is None else include, exclude, layers)
-    if not set(names) & set(allowed):
-        raise UsageError("include= selects none of the tensors that the given masks name.")
-    return [name for name in names if name in allowed]
 
 
 def _redrawn(name: str, slot: Slot, method: Method, network: Network) -> Tensor:

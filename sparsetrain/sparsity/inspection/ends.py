@@ -2,14 +2,14 @@
 
 import copy
 import re
-import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import fx, nn
 
+from sparsetrain.errors import UsageError, refuse_in_new_runs
 from sparsetrain.sparsity.inspection.flops import trace_weights
 from sparsetrain.sparsity.layers.names import Slot, aliases_of, find_slots, unwrap
 from sparsetrain.sparsity.layers.sharding import is_sharded
@@ -24,10 +24,50 @@ _LIKE_A_HEAD = re.compile(r"(^|\.)(\w*head\w*|classifier|fc|score|\w*outputs?)\.
 def chosen_targets(
     model: nn.Module, include: Globs | None = None, exclude: Globs = (), example: Any = None
 ) -> list[str]:
-    """The names of the tensors that `include` and `exclude` select."""
+    """The names of the tensors that `include` and `exclude` select, as for masks that exist."""
     slots = find_slots(model)
     layers = layer_order(model, slots, example, certain=names_an_end(include, exclude))
     return select_targets(model, slots, include, exclude, layers)
+
+
+def targets_to_prune(
+    model: nn.Module, include: Globs | None = None, exclude: Globs = (), example: Any = None
+) -> list[str]:
+    """The tensors that every method prunes. A language model's head is one only if included.
+
+    A head that is tied to the embedding stays dense anyway, and pruning one that is not can raise
+    the perplexity by many orders of magnitude.
+    """
+    names = chosen_targets(model, include, exclude, example)
+    if include is None and (head := language_head(model, example)) in names:
+        names.remove(head)
+    if not names:
+        raise UsageError("No tensor is left to mask. A language model's head must be included.")
+    return names
+
+
+def language_head(model: nn.Module, example: Any = None) -> str | None:
+    """Name the output layer's weight, if it has an output for each token of a vocabulary."""
+    slots = find_slots(model)
+    tables = [slot.parameter.shape for slot in slots.values() if slot.is_embedding]
+    if not tables:
+        return None
+    if (named := _named_output(unwrap(model), slots, ["get_output_embeddings"])) is not None:
+        return named
+    layers = [name for name, slot in slots.items() if slot.is_layer_weight]
+    # The tokens' table is the largest or, if there are more positions than tokens, the first.
+    largest = max(rows for rows, _ in tables)
+    fitting = [
+        name
+        for name in layers
+        if not (slots[name].is_embedding or nn.parameter.is_lazy(slots[name].parameter))
+        if len(slots[name].parameter) == largest or slots[name].parameter.shape == tables[0]
+    ]
+    if not fitting:
+        return None
+    used = [name for name in _order_of_use(model, slots, example) if name in layers]
+    last = _named_output(unwrap(model), slots) or (used or layers)[-1]
+    return last if last in fitting else None
 
 
 def layer_order(
@@ -47,24 +87,29 @@ def layer_order(
         used = [name for name in _order_of_use(model, slots, example) if name in layers]
     last = named or (used or layers)[-1]
     if certain and not (named or used or _LIKE_A_HEAD.search(last)):
-        warnings.warn(
-            f"The model cannot be traced, so its last registered layer, {last!r}, is taken for "
-            "its output layer. Pass example= to check that, or name the layer.",
-            stacklevel=2,
+        refuse_in_new_runs(
+            "The model cannot be traced, so which layers are first and last is not known. "
+            f"{last!r} is only the last to be registered. Pass example=, or name the layers."
         )
     first = next(name for name in (*used, *layers) if name != last)
     return [first, *(name for name in layers if name not in (first, last)), last]
 
 
-def _named_output(model: nn.Module, slots: Mapping[str, Slot]) -> str | None:
+def _named_output(
+    model: nn.Module, slots: Mapping[str, Slot], getters: Sequence[str] = _NAMING_METHODS
+) -> str | None:
     """Find the output layer's weight by asking the model, if it is of a kind that says."""
-    for method in _NAMING_METHODS:
+    layers = {name: slot for name, slot in slots.items() if slot.is_layer_weight}
+    for getter in getters:
         with suppress(AttributeError, NotImplementedError):
-            if isinstance(head := getattr(model, method)(), nn.Module):
+            if isinstance(head := getattr(model, getter)(), nn.Module):
                 inside = set(head.modules())
-                for name, slot in reversed(list(slots.items())):
-                    if slot.is_layer_weight and any(module in inside for module, _ in slot.owners):
+                for name, slot in reversed(list(layers.items())):
+                    if any(module in inside for module, _ in slot.owners):
                         return name
+    for child in model.children():  # A wrapper with no layer of its own, such as Lightning's.
+        if {slot.module for slot in layers.values()} <= set(child.modules()):
+            return _named_output(child, slots, getters)
     return None
 
 

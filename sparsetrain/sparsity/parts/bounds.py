@@ -17,6 +17,10 @@ from sparsetrain.sparsity.parts.network import Network
 from sparsetrain.sparsity.parts.patterns import NOfM, Pattern
 
 
+class NothingToPruneError(UsageError):
+    """The starting masks are as sparse as the method asks."""
+
+
 def within_bounds(values: Tensor, name: str, network: Network) -> Tensor:
     """Set the scores of entries outside the bounds to -inf, so that they are never kept."""
     if name not in network.allowed:
@@ -49,7 +53,7 @@ def check_quotas(quotas: Quotas, pattern: Pattern, network: Network) -> None:
     is_sparse_enough = all(counts[names] <= quota for names, quota in quotas.items())
     if is_sparse_enough and not isinstance(pattern, NOfM):
         now = 1 - sum(counts.values()) / sum(size.numel() for size in network.sizes.values())
-        raise UsageError(
+        raise NothingToPruneError(
             f"The starting masks are {now:.2%} sparse already, so this method has nothing to "
             "prune. Its sparsity is the total, and must be higher. To keep the masks, use "
             "method=dense; to leave them behind, start.take=weights."

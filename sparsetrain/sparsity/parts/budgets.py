@@ -8,6 +8,7 @@ import torch
 
 from sparsetrain.errors import UsageError, check_fraction, instance_at, suggest
 from sparsetrain.sparsity.layers.names import matching
+from sparsetrain.sparsity.parts.network import Network
 from sparsetrain.sparsity.parts.selection import apportion
 
 Sizes = Mapping[str, torch.Size]
@@ -38,6 +39,32 @@ class Budget(Protocol):
         Returns:
             For each tuple of names that are ranked together, the number of weights that they keep.
         """
+
+
+class FittedBudget:
+    """The base of budgets that look at the network, and not only at the shapes of its weights."""
+
+    #: Whether it runs the model on calibration batches, and so needs trained weights.
+    needs_calibration = False
+
+    def quotas_for(self, network: Network, sparsity: float) -> Quotas:
+        raise NotImplementedError
+
+    def sparsity_after(self, network: Network, rate: float) -> float:
+        """The sparsity, as this budget counts it, once `rate` of what is still kept is removed."""
+        return sparsity_after(network, rate)
+
+    def quotas(self, sizes: Sizes, sparsity: float) -> Quotas:
+        raise UsageError(
+            f"The {type(self).__name__.lower()} budget is worked out for a whole network, so it "
+            "cannot be the rest of a budget by hand. Use uniform, er, erk or global there."
+        )
+
+
+def sparsity_after(network: Network, rate: float) -> float:
+    """The share of the network's weights that is pruned once `rate` of the kept ones is removed."""
+    kept = sum(int(mask.count_nonzero()) for mask in network.masks.values())
+    return 1 - kept_count(kept, rate) / sum(size.numel() for size in network.sizes.values())
 
 
 def kept_count(size: int, sparsity: float) -> int:
@@ -106,6 +133,25 @@ class ByHand:
         }
         others = {name: size for name, size in sizes.items() if (name,) not in given}
         return given | (self.rest.quotas(others, sparsity) if others else {})
+
+
+def ranks_layers_together(budget: Budget) -> bool:
+    """Whether one ranking decides the counts of several layers, so that no layer has its own."""
+    return isinstance(budget.rest if isinstance(budget, ByHand) else budget, Global)
+
+
+def quotas_of(budget: Budget, network: Network, sparsity: float) -> Quotas:
+    """Ask a budget how many weights each group of the network's tensors keeps.
+
+    A budget by hand takes the first and last names to be those layers, so they are sorted to suit.
+    """
+    if isinstance(budget, FittedBudget):
+        return budget.quotas_for(network, sparsity)
+    sizes = network.sizes
+    if isinstance(budget, ByHand):
+        order = {network.input_layer: -1, network.output_layer: 1}
+        sizes = dict(sorted(sizes.items(), key=lambda item: order.get(item[0], 0)))
+    return budget.quotas(sizes, sparsity)
 
 
 BudgetLike = str | Mapping[str, float | str] | Budget

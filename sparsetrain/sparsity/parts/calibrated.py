@@ -16,10 +16,16 @@ from sparsetrain.sparsity.calibration.passes import Passes
 from sparsetrain.sparsity.layers.names import Masks, Slot, find_slots
 from sparsetrain.sparsity.masking.preservation import preserved_buffers, preserved_generators
 from sparsetrain.sparsity.parts import bounds
-from sparsetrain.sparsity.parts.budgets import BudgetLike, Global, as_budget
+from sparsetrain.sparsity.parts.budgets import (
+    Budget,
+    BudgetLike,
+    as_budget,
+    quotas_of,
+    ranks_layers_together,
+)
 from sparsetrain.sparsity.parts.network import Network
 from sparsetrain.sparsity.parts.patterns import NOfM, Pattern, as_pattern
-from sparsetrain.sparsity.parts.schedulers import PruningScheduler, quotas_of
+from sparsetrain.sparsity.parts.schedulers import PruningScheduler
 from sparsetrain.sparsity.parts.schedules import Once
 from sparsetrain.sparsity.parts.selection import apportion, top_count, top_per_row
 
@@ -55,7 +61,8 @@ class Calibrated(PruningScheduler):
     """Prunes block by block, so that each block is fitted to the outputs of the pruned ones."""
 
     may_use_loss = False
-    spares_language_head = True
+    sparsity: float
+    budget: Budget
     #: Whether it needs the products of all pairs of inputs, and not only their squares.
     needs_pairs: bool
 
@@ -68,7 +75,7 @@ class Calibrated(PruningScheduler):
         self.pattern, self.name = as_pattern(pattern), type(self).__name__
         if type(self.pattern) not in (Pattern, NOfM):
             raise UsageError(f"{self.name} takes the unstructured pattern, or N:M such as 2:4.")
-        if isinstance(getattr(self.budget, "rest", self.budget), Global):
+        if ranks_layers_together(self.budget):
             raise UsageError(
                 f"{self.name}'s scores have no common scale across layers, so it cannot take a "
                 "global budget. Use uniform, erk or owl."
@@ -98,7 +105,7 @@ class Calibrated(PruningScheduler):
             assert network.calibration is not None
             if network.calibration.is_rehearsal:
                 return
-            for block, statistics in passes.each_block(self.needs_pairs):
+            for block, statistics in passes.block_by_block(self.needs_pairs):
                 for name in block.weights:
                     slot, stored = slots[name], network.parametrizations[name].mask
                     values, mask = self._pruned(
@@ -149,17 +156,22 @@ class Wanda(Calibrated):
         self, name: str, weight: Tensor, moments: Tensor, forced: Tensor, count: int
     ) -> tuple[Tensor, Tensor]:
         scores = wanda_scores(weight, moments).masked_fill_(forced, -math.inf).flatten(0, 1)
-        if isinstance(self.pattern, NOfM):
-            mask = top_per_row(scores.reshape(-1, self.pattern.m), self.pattern.n).view_as(scores)
-        else:
+        if not isinstance(self.pattern, NOfM):
             mask = _evenly_by_row(scores, count)
+        else:
+            mask = top_per_row(scores.reshape(-1, self.pattern.m), self.pattern.n).view_as(scores)
+            if count > scores.numel() // self.pattern.m * self.pattern.n:
+                # In a lottery's early rounds, the best N of each group are safe and others compete.
+                mask = _evenly_by_row(
+                    scores.masked_fill(mask & ~scores.isneginf(), math.inf), count
+                )
         return weight, mask.view(weight.shape) & ~forced
 
 
 class SparseGPT(Calibrated):
     """Prunes column by column, and makes up for it in the columns that are still to come."""
 
-    needs_pairs = True
+    needs_pairs = refits_weights = True
 
     def __init__(
         self,
@@ -205,7 +217,7 @@ class SparseGPT(Calibrated):
         gone = torch.stack([block.sum((1, 2)) for block in blocks], 1)
         free = torch.tensor([block[0].numel() for block in blocks]) - gone.cpu()
         more, room = max(total - int(gone.sum()), 0), max(int(free.sum()), 1)
-        shares = apportion([more * each / room for each in free.flatten().tolist()], more)
+        shares = apportion([more * entries / room for entries in free.flatten().tolist()], more)
         return list((gone.cpu() + torch.tensor(shares).view_as(gone)).tolist())
 
 
@@ -220,10 +232,10 @@ def _evenly_by_row(scores: Tensor, count: int) -> Tensor:
     unkept score is highest.
     """
     room = (~scores.isneginf()).sum(1)
-    each = count // len(scores)
-    while each < scores.shape[1] and room.clamp(max=each + 1).sum() <= count:
-        each += 1
-    mask = top_per_row(scores, each) & ~scores.isneginf()
+    per_row = count // len(scores)
+    while per_row < scores.shape[1] and room.clamp(max=per_row + 1).sum() <= count:
+        per_row += 1
+    mask = top_per_row(scores, per_row) & ~scores.isneginf()
     if spare := count - int(mask.sum()):
         best, places = scores.masked_fill(mask, -math.inf).max(1)
         rows = top_count([best], spare)[0]

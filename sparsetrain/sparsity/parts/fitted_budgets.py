@@ -1,33 +1,25 @@
 """Budgets that look at the network, and not only at the shapes of its weights."""
 
-import warnings
+import math
 from dataclasses import dataclass
 
 import torch
 
-from sparsetrain.errors import UsageError, check_at_least, check_fraction
+from sparsetrain.errors import UsageError, check_at_least, check_fraction, refuse_in_new_runs
 from sparsetrain.sparsity.calibration import layer_inputs
 from sparsetrain.sparsity.inspection.flops import weight_uses
 from sparsetrain.sparsity.layers.names import find_slots, named_tensors
 from sparsetrain.sparsity.parts import scores
-from sparsetrain.sparsity.parts.budgets import NAMED, Quotas, Sizes, kept_count
+from sparsetrain.sparsity.parts.budgets import NAMED, FittedBudget, Quotas, kept_count
 from sparsetrain.sparsity.parts.calibrated import Blocks, passes_over, wanda_scores
 from sparsetrain.sparsity.parts.network import Network
 from sparsetrain.sparsity.parts.selection import apportion
 
-
-class _Fitted:
-    """The base of budgets that have `quotas_for(network, sparsity)` in place of `quotas`."""
-
-    def quotas(self, sizes: Sizes, sparsity: float) -> Quotas:
-        raise UsageError(
-            f"The {type(self).__name__.lower()} budget is worked out once, for a whole network. It "
-            "cannot serve a lottery's rounds, or the rest of a budget by hand."
-        )
+_USUAL_SPREAD = 0.08
 
 
 @dataclass(frozen=True)
-class Owl(_Fitted):
+class Owl(FittedBudget):
     """A budget under which blocks with more outliers among their Wanda scores stay denser.
 
     A block's density rises linearly with its share of outliers, and the mean density, weighted by
@@ -36,7 +28,8 @@ class Owl(_Fitted):
 
     Args:
         outlier_factor: A score over this many times its block's mean is an outlier. The paper's M.
-        spread: The densities of the blocks span twice this. The paper's λ.
+        spread: The densities of the blocks span twice this. The paper's λ. By default it is 0.08,
+            or less where that would take a block's density outside 0 to 1.
         blocks: Globs of the blocks. By default they are found.
 
     Reference:
@@ -52,38 +45,35 @@ class Owl(_Fitted):
     """
 
     outlier_factor: float = 5.0
-    spread: float = 0.08
+    spread: float | None = None
     blocks: Blocks = None
     needs_calibration = True
 
     def __post_init__(self) -> None:
         check_at_least("outlier_factor", self.outlier_factor, 0)
-        check_fraction("spread", self.spread)
+        if self.spread is not None:
+            check_fraction("spread", self.spread)
 
     def quotas_for(self, network: Network, sparsity: float) -> Quotas:
         """Measure the outliers on the calibration batches, and return each layer's count."""
         sizes, shares = network.sizes, self._outlier_shares(network)
         total = sum(size.numel() for size in sizes.values())
         low, high = min(shares.values()), max(shares.values())
-        rises = {
-            n: 2 * self.spread * (share - low) / ((high - low) or 1) for n, share in shares.items()
-        }
+        spread = _USUAL_SPREAD if self.spread is None else self.spread
+        rises = {n: 2 * spread * (share - low) / ((high - low) or 1) for n, share in shares.items()}
         # The mean is weighted, so that blocks of unequal size still meet the sparsity.
         mean = sum(rises[name] * sizes[name].numel() for name in sizes) / total
         offsets = {name: rise - mean for name, rise in rises.items()}
-        room = [
-            (sparsity if each > 0 else 1 - sparsity) / abs(each)
-            for each in offsets.values()
-            if each
-        ]
-        scale = 1.0
-        if room and min(room) <= 1:
-            scale = min(room) / 2
-            warnings.warn(
-                f"At sparsity={sparsity}, OWL's spread of {self.spread} would leave a block's "
-                f"density outside 0 to 1. It is {self.spread * scale:.3g} instead.",
-                stacklevel=2,
+        room = min(
+            ((sparsity if up > 0 else 1 - sparsity) / abs(up) for up in offsets.values() if up),
+            default=math.inf,
+        )
+        if room <= 1 and self.spread is not None:
+            refuse_in_new_runs(
+                f"At sparsity={sparsity:.4g}, OWL's spread={spread} would leave a block's density "
+                f"outside 0 to 1. Give one under {spread * room:.3g}, or none, which always fits."
             )
+        scale = 1.0 if room > 1 else room / 2
         wanted = [(1 - sparsity + scale * offsets[name]) * sizes[name].numel() for name in sizes]
         counts = apportion(wanted, kept_count(total, sparsity))
         return {(name,): count for name, count in zip(sizes, counts, strict=True)}
@@ -113,7 +103,7 @@ class Owl(_Fitted):
 
 
 @dataclass(frozen=True)
-class Flops(_Fitted):
+class Flops(FittedBudget):
     """`sparsity` is the share of the whole model's inference FLOPs to remove.
 
     Each layer's count comes from one ranking of the starting weights, by their LAMP score for each
@@ -121,12 +111,7 @@ class Flops(_Fitted):
     """
 
     def quotas_for(self, network: Network, sparsity: float) -> Quotas:
-        if network.example is None:
-            raise UsageError("The flops budget needs example=, an input for the model.")
-        uses, tensors = weight_uses(network.model, network.example), named_tensors(network.model)
-        dense = sum(count * tensors[name].numel() for name, count in uses.items())
-        # Each expert of a stack has its index after the name.
-        costs = {n: uses.get(n, uses.get(n.rpartition(".")[0], 0.0)) for n in network.weights}
+        costs, dense = _costs(network)
         sizes = {name: size.numel() for name, size in network.sizes.items()}
         prunable = sum(costs[name] * size for name, size in sizes.items())
         if sparsity * dense > prunable:
@@ -141,6 +126,23 @@ class Flops(_Fitted):
         }
         removed = _cheapest(worths, costs, sparsity * dense)
         return {(name,): size - removed.get(name, 0) for name, size in sizes.items()}
+
+    def sparsity_after(self, network: Network, rate: float) -> float:
+        """Here `rate` is a share of the FLOPs that the kept weights of these tensors cost."""
+        costs, dense = _costs(network)
+        whole = sum(costs[name] * size.numel() for name, size in network.sizes.items())
+        kept = sum(costs[name] * int(mask.count_nonzero()) for name, mask in network.masks.items())
+        return (whole - (1 - rate) * kept) / dense
+
+
+def _costs(network: Network) -> tuple[dict[str, float], float]:
+    """The multiply-adds of one entry of each tensor to prune, and those of the dense model."""
+    if network.example is None:
+        raise UsageError("The flops budget needs example=, an input for the model.")
+    uses, tensors = weight_uses(network.model, network.example), named_tensors(network.model)
+    # Each expert of a stack has its index after the name.
+    costs = {n: uses.get(n, uses.get(n.rpartition(".")[0], 0.0)) for n in network.weights}
+    return costs, sum(count * tensors[name].numel() for name, count in uses.items())
 
 
 def _cheapest(

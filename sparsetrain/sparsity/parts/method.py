@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from torch import Tensor, nn
 
 from sparsetrain.errors import UsageError
+from sparsetrain.sparsity.layers.targets import Globs
+from sparsetrain.sparsity.parts.budgets import Budget, FittedBudget
 from sparsetrain.sparsity.parts.initialisers import Initialiser, as_initialiser
 from sparsetrain.sparsity.parts.narrowing import narrowed_width
 from sparsetrain.sparsity.parts.patterns import Channel, Pattern
@@ -64,7 +66,7 @@ class Method:
         if len(patterns) > 1:
             raise UsageError(f"The schedulers of one method must share a pattern, not {patterns}.")
         self.pattern = patterns.pop() if patterns else Pattern()
-        if isinstance(self.pattern, Channel) and any(each.revives for each in schedulers):
+        if isinstance(self.pattern, Channel) and any(part.revives for part in schedulers):
             raise UsageError(
                 "This method brings pruned weights back, which the channel pattern cannot do: a "
                 "channel without its bias and norm scale gets no gradient. Use gmp or magnitude."
@@ -81,19 +83,23 @@ class Method:
         bounded.bounds = masks
         return bounded
 
-    def width(self, build: Callable[[float], nn.Module]) -> float:
+    def width(
+        self, build: Callable[[float], nn.Module], include: Globs | None = None, exclude: Globs = ()
+    ) -> float:
         """Find the width factor to train with, where `build(factor)` makes the model.
 
-        It is 1 for every method but `small_dense`.
+        It is 1 for every method but `small_dense`. `include` and `exclude` say which tensors the
+        sparse model that it stands for would prune, as in `st.sparsify`.
         """
-        return 1.0 if self.narrows_to is None else narrowed_width(build, self.narrows_to)
+        if self.narrows_to is None:
+            return 1.0
+        return narrowed_width(build, self.narrows_to, include, exclude)
 
-    def with_sparsity(self, sparsity: float) -> "Method":
-        """Return a copy of this one-shot method with another sparsity."""
-        (scheduler,) = self.schedulers
-        method, changed = copy.copy(self), copy.copy(scheduler)
-        vars(changed)["sparsity"] = sparsity
-        method.schedulers = (changed,)
+    def with_sparsity(self, sparsity: float, budget: Budget | None = None) -> "Method":
+        """Return a copy with another sparsity and, if given, budget. See `takes_any_sparsity`."""
+        method = self._copy()
+        (scheduler,) = method.schedulers
+        scheduler.sparsity, scheduler.budget = sparsity, budget or scheduler.budget
         return method
 
     def in_one_iteration(self) -> "Method":
@@ -101,14 +107,46 @@ class Method:
 
         Its masks are poor, but it finds the same mistakes in a config at a fraction of the cost.
         """
-        if all(getattr(scheduler, "iterations", 1) == 1 for scheduler in self.schedulers):
-            return self
+        method = self._copy()
+        iterated = [p for p in method.schedulers if isinstance(p, Prune) and p.iterations > 1]
+        for prune in iterated:
+            prune.iterations = 1
+        return method if iterated else self
+
+    def _copy(self) -> "Method":
         method = copy.copy(self)
         method.schedulers = tuple(map(copy.copy, self.schedulers))
-        for scheduler in method.schedulers:
-            if isinstance(scheduler, Prune):
-                scheduler.iterations = 1
         return method
+
+    @property
+    def budgets(self) -> list[Budget]:
+        return [scheduler.budget for scheduler in self.schedulers if scheduler.budget is not None]
+
+    @property
+    def takes_any_sparsity(self) -> bool:
+        """Whether it prunes given weights once, to a sparsity that `with_sparsity` can set."""
+        if not self.is_one_shot or self.sets_initial_values:
+            return False
+        return len(self.schedulers) == 1 and self.schedulers[0].sparsity is not None
+
+    @property
+    def needs_trained_weights(self) -> bool:
+        """Whether its masks mean nothing if it is applied to a model that is not trained."""
+        return any(scheduler.needs_trained_weights for scheduler in self.schedulers)
+
+    @property
+    def refits_weights(self) -> bool:
+        """Whether pruning changes the kept weights too, as SparseGPT does."""
+        return any(scheduler.refits_weights for scheduler in self.schedulers)
+
+    @property
+    def uses_initial_weights(self) -> bool:
+        return any(scheduler.uses_initial_weights for scheduler in self.schedulers)
+
+    @property
+    def edits_gradients(self) -> bool:
+        """Whether a scheduler adds a penalty's gradient in each step."""
+        return any(scheduler.edits_gradients for scheduler in self.schedulers)
 
     @property
     def needs_calibration(self) -> bool:
@@ -132,7 +170,7 @@ class Method:
     @property
     def updates_masks(self) -> bool:
         """Whether the masks may change once training has begun."""
-        return self.rule.learns_masks or any(each.updates_masks for each in self.schedulers)
+        return self.rule.learns_masks or any(part.updates_masks for part in self.schedulers)
 
     def description(self) -> str:
         """Describe the parts and the sparsity. A saved state fits only if this is the same."""
@@ -147,13 +185,11 @@ class Method:
         """Whether it runs under FSDP2, where only one layer is gathered at a time."""
         if self.keeps_pruned_values or isinstance(self.pattern, Channel):
             return False
-        if self.init or self.supar or self.bounds:
+        if self.init or self.supar or self.bounds or self.uses_initial_weights:
             return False
-        for scheduler in self.schedulers:
-            has_fitted_budget = hasattr(getattr(scheduler, "budget", None), "quotas_for")
-            if has_fitted_budget or scheduler.uses_initial_weights or not scheduler.works_by_layer:
-                return False
-        return True
+        if any(isinstance(budget, FittedBudget) for budget in self.budgets):
+            return False
+        return all(scheduler.works_by_layer for scheduler in self.schedulers)
 
     @property
     def may_use_loss(self) -> bool:

@@ -7,9 +7,15 @@ from sparsetrain.errors import UsageError, check_at_least, check_fraction
 from sparsetrain.sparsity.layers.names import Masks
 from sparsetrain.sparsity.parts import scores
 from sparsetrain.sparsity.parts.bounds import within_bounds
-from sparsetrain.sparsity.parts.budgets import BudgetLike, Global, as_budget
+from sparsetrain.sparsity.parts.budgets import (
+    Budget,
+    BudgetLike,
+    as_budget,
+    quotas_of,
+    ranks_layers_together,
+)
 from sparsetrain.sparsity.parts.network import Network
-from sparsetrain.sparsity.parts.schedulers import PruningScheduler, quotas_of
+from sparsetrain.sparsity.parts.schedulers import PruningScheduler
 from sparsetrain.sparsity.parts.schedules import Cosine, Plan
 from sparsetrain.sparsity.parts.selection import top_count
 
@@ -47,6 +53,8 @@ class Mutate(PruningScheduler):
     revives = True
     sees_rows = True
     may_use_loss = False
+    sparsity: float
+    budget: Budget
 
     def __init__(
         self,
@@ -61,7 +69,7 @@ class Mutate(PruningScheduler):
         check_at_least("gradient_weight", gradient_weight, 0)
         self.sparsity, self.budget = sparsity, as_budget(budget)
         self.gradient_weight, self.soft = gradient_weight, soft
-        if isinstance(getattr(self.budget, "rest", self.budget), Global):
+        if ranks_layers_together(self.budget):
             raise UsageError("mest needs a budget for each layer, such as uniform or erk.")
 
     def prepare(self, network: Network) -> None:

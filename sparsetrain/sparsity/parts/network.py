@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,13 @@ from sparsetrain.sparsity.masking.baking import bake
 from sparsetrain.sparsity.masking.mask import Mask
 
 Loss = Callable[[nn.Module], Tensor]
+
+
+@runtime_checkable
+class LossByExample(Protocol):
+    """A loss that can also give each example's own, as the runner's does for OBD."""
+
+    def by_example(self, model: nn.Module) -> Iterator[Tensor]: ...
 
 
 class OnDemand(Mapping[str, Tensor]):

@@ -18,7 +18,7 @@ from torch.nn import functional
 from sparsetrain.errors import UsageError, instance_at
 from sparsetrain.sparsity.layers.batched import are_batchable
 from sparsetrain.sparsity.layers.names import Masks, Slot
-from sparsetrain.sparsity.parts.budgets import Budget, Global, Uniform
+from sparsetrain.sparsity.parts.budgets import Budget, Global, Uniform, ranks_layers_together
 from sparsetrain.sparsity.parts.selection import top_count, top_per_row
 
 
@@ -153,7 +153,7 @@ class FanIn(Pattern):
     """The same number of weights into every output unit. The count is rounded down."""
 
     def check(self, sparsity: float, budget: Budget) -> None:
-        if isinstance(getattr(budget, "rest", budget), Global):
+        if ranks_layers_together(budget):
             raise UsageError("Constant fan-in needs a budget for each layer: uniform, er or erk.")
 
     def obstacle(self, slot: Slot, is_output: bool) -> str | None:
@@ -227,7 +227,7 @@ class NOfM(Pattern):
         if type(self).best is not NOfM.best or not are_batchable(scores):
             return list(map(self.best, scores))
         units = list(map(self.to_units, scores))
-        kept = top_per_row(torch.cat(units), self.n).split([len(each) for each in units])
+        kept = top_per_row(torch.cat(units), self.n).split([len(groups) for groups in units])
         return [self.from_units(k, score.shape) for k, score in zip(kept, scores, strict=True)]
 
 
@@ -277,6 +277,15 @@ _NAMED = {
     "channel": Channel(),
     "transposable": Transposable(),
 }
+
+
+def implied_sparsity(pattern: object, otherwise: float) -> float:
+    """The sparsity that a config's pattern fixes, if it is N:M."""
+    try:
+        parsed = as_pattern(str(pattern))
+    except UsageError:  # The method reports it.
+        return otherwise
+    return parsed.sparsity if isinstance(parsed, NOfM) else otherwise
 
 
 def as_pattern(pattern: str | Pattern) -> Pattern:

@@ -11,11 +11,11 @@ from sparsetrain.sparsity.layers.batched import kept_counts
 from sparsetrain.sparsity.layers.names import Masks
 from sparsetrain.sparsity.parts import scores
 from sparsetrain.sparsity.parts.bounds import within_bounds
-from sparsetrain.sparsity.parts.budgets import BudgetLike, as_budget
+from sparsetrain.sparsity.parts.budgets import Budget, BudgetLike, as_budget, quotas_of
 from sparsetrain.sparsity.parts.network import Network
 from sparsetrain.sparsity.parts.patterns import FanIn, NOfM, Pattern, Transposable, as_pattern
-from sparsetrain.sparsity.parts.schedulers import PruningScheduler, quotas_of
-from sparsetrain.sparsity.parts.schedules import Schedule
+from sparsetrain.sparsity.parts.schedulers import PruningScheduler
+from sparsetrain.sparsity.parts.schedules import Schedule, checked_plan
 from sparsetrain.sparsity.parts.scores import Score
 from sparsetrain.sparsity.parts.selection import apportion, top_count, top_per_row
 
@@ -84,12 +84,15 @@ class Regrow(PruningScheduler):
         self.pattern = as_pattern(pattern)
         if isinstance(self.pattern, Transposable):
             raise UsageError("Growing weights row by row would break a transposable mask.")
-        self.uses_gradients = scores.needs_gradients(self.grow) or scores.needs_gradients(self.drop)
-        self.may_use_loss = scores.may_use_loss(self.grow) or scores.may_use_loss(self.drop)
+        both = (self.grow, self.drop)
+        self.uses_gradients = any(map(scores.needs_gradients, both))
+        self.uses_initial_weights = any(map(scores.needs_initial_weights, both))
+        self.may_use_loss = any(map(scores.may_use_loss, both))
         self._round = math.ceil if round_up else math.floor
 
     def prepare(self, network: Network) -> None:
         super().prepare(network)
+        self.plan = checked_plan(self.schedule, self.plan, network.timeline)
         for score in (self.grow, self.drop):
             if not (scores.needs_gradients(score) or scores.works_by_layer(score)):
                 scores.evaluate(score, network)  # A faulty score should fail now, not mid-run.
@@ -120,8 +123,7 @@ class Regrow(PruningScheduler):
             yield self.update(network, amount)
 
     def description(self) -> list[object]:
-        names = (getattr(each, "__name__", type(each).__name__) for each in (self.grow, self.drop))
-        return [*super().description(), *names]
+        return [*super().description(), scores.name_of(self.grow), scores.name_of(self.drop)]
 
     def _units(self, values: Tensor, mask: Tensor) -> Tensor:
         return self.pattern.to_units(values).to(mask.device)
@@ -222,6 +224,8 @@ class RegrowFanIn(PruningScheduler):
     """SRigL: RigL at a constant fan-in, which switches off units with few salient weights."""
 
     pattern = FanIn()
+    sparsity: float
+    budget: Budget
     revives = True
     sees_rows = True
     uses_gradients = True

@@ -42,6 +42,11 @@ class GradientRule:
     #: Whether it is made for optimizers that normalise their steps, and does little under SGD.
     needs_adam = False
 
+    @property
+    def needs_weight_decay(self) -> bool:
+        """Whether a part of the rule acts only through the optimizer's weight decay."""
+        return False
+
     def parametrization(self, weight: Tensor, generator: torch.Generator) -> Mask:
         """Make the mask for one weight. `generator` is for any random starting values."""
         return Mask(weight)
@@ -121,6 +126,10 @@ class WiderSet(GradientRule):
     def parametrization(self, weight: Tensor, generator: torch.Generator) -> Mask:
         check_fraction("backward_sparsity", self.sparsity)
         return _WiderSetMask(weight, self)
+
+    @property
+    def needs_weight_decay(self) -> bool:
+        return self.explore
 
 
 class _WiderSetMask(LatentMask):

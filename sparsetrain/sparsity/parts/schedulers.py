@@ -8,16 +8,29 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from sparsetrain.errors import UsageError, check_at_least, check_fraction
+from sparsetrain.errors import UsageError, check_at_least, check_fraction, refuse_in_new_runs
 from sparsetrain.sparsity.layers.batched import kept_counts
 from sparsetrain.sparsity.layers.deferred_reads import read_later
 from sparsetrain.sparsity.layers.names import Masks
 from sparsetrain.sparsity.masking.mask import Mask
 from sparsetrain.sparsity.parts import bounds, scores
-from sparsetrain.sparsity.parts.budgets import Budget, BudgetLike, ByHand, Quotas, as_budget
+from sparsetrain.sparsity.parts.budgets import (
+    Budget,
+    BudgetLike,
+    FittedBudget,
+    Quotas,
+    as_budget,
+    quotas_of,
+)
 from sparsetrain.sparsity.parts.network import Network
 from sparsetrain.sparsity.parts.patterns import NOfM, Pattern, as_pattern
-from sparsetrain.sparsity.parts.schedules import Once, Plan, Schedule
+from sparsetrain.sparsity.parts.schedules import (
+    Once,
+    Plan,
+    Schedule,
+    checked_plan,
+    is_only_at_start,
+)
 from sparsetrain.sparsity.parts.scores import Score
 from sparsetrain.sparsity.parts.selection import streamed_top_count
 
@@ -43,16 +56,22 @@ class PruningScheduler:
     """
 
     pattern = Pattern()
+    #: The sparsity that it prunes to, if it has one. A scan varies it.
+    sparsity: float | None = None
+    #: How it shares the kept weights out, if by a budget. A lottery sets it for each round.
+    budget: Budget | None = None
     #: Whether the dense gradient is ever needed.
     uses_gradients = False
+    #: Whether it reads the network's `initial_weights`.
+    uses_initial_weights = False
+    #: Whether it changes the values of the weights that it keeps.
+    refits_weights = False
     #: Whether a pruned weight can return.
     revives = False
     #: Whether it may call the network's `loss`.
     may_use_loss = True
     #: Whether it is given the view of `rows.by_rows`, and returns masks of that view.
     sees_rows = False
-    #: Whether a language model's head stays dense unless it is included by name.
-    spares_language_head = False
     #: Whether `edit_gradient` is called in each step.
     edits_gradients = False
     #: Whether it has `initial_values`, and so is for training from scratch.
@@ -60,12 +79,12 @@ class PruningScheduler:
 
     @property
     def needs_calibration(self) -> bool:
-        return bool(getattr(getattr(self, "budget", None), "needs_calibration", False))
+        return isinstance(self.budget, FittedBudget) and self.budget.needs_calibration
 
     @property
-    def uses_initial_weights(self) -> bool:
-        used = (getattr(self, key, None) for key in ("score", "grow", "drop"))
-        return any(getattr(score, "uses_initial_weights", False) for score in used)
+    def needs_trained_weights(self) -> bool:
+        """Whether it decides something from the starting weights that random ones cannot tell."""
+        return self.needs_calibration
 
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
@@ -74,10 +93,10 @@ class PruningScheduler:
     @property
     def updates_masks(self) -> bool:
         """Whether it may act after the first step."""
-        return not getattr(self.schedule, "only_at_start", False)
+        return not is_only_at_start(self.schedule)
 
     def obstacles(self, network: Network) -> Mapping[str, str | None]:
-        """Map tensors that this scheduler cannot prune to the reason. They stay dense."""
+        """Map tensors that this scheduler cannot prune to the reason. They must be excluded."""
         return {}
 
     def prepare(self, network: Network) -> None:
@@ -118,7 +137,10 @@ class PruningScheduler:
         yield self.update(network, amount)
 
     def description(self) -> list[object]:
-        """List what must be the same for a saved state to fit. The schedule's times may differ."""
+        """List what must be the same for a saved state to fit. The schedule's times may differ.
+
+        States store these names, so a part that is renamed needs a row in `records.migrations`.
+        """
         return [type(self).__name__, type(self.schedule).__name__, repr(self.pattern)]
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -170,6 +192,8 @@ class Prune(PruningScheduler):
     """
 
     sees_rows = True
+    sparsity: float
+    budget: Budget
 
     def __init__(
         self,
@@ -193,10 +217,17 @@ class Prune(PruningScheduler):
         self.revives = revives
         self.iterations = iterations
         self.uses_gradients = scores.needs_gradients(self.score)
+        self.uses_initial_weights = scores.needs_initial_weights(self.score)
         self.may_use_loss = scores.may_use_loss(self.score)
+
+    @property
+    def needs_trained_weights(self) -> bool:
+        # OBD expands the loss around a minimum, where the gradient's own term is zero.
+        return self.needs_calibration or (self.score is scores.obd and not self.updates_masks)
 
     def prepare(self, network: Network) -> None:
         super().prepare(network)
+        self.plan = checked_plan(self.schedule, self.plan, network.timeline)
         self._targets = quotas_of(self.budget, network, self.sparsity)
         bounds.check_quotas(self._targets, self.pattern, network)
         self._starts = {names: bounds.allowed_count(names, network) for names in self._targets}
@@ -243,7 +274,7 @@ class Prune(PruningScheduler):
                 yield self.prune_to(network.only(names), own)
 
     def description(self) -> list[object]:
-        score = getattr(self.score, "__name__", type(self.score).__name__)
+        score = scores.name_of(self.score)
         return [*super().description(), float(self.sparsity), score, type(self.budget).__name__]
 
     def prune_to(self, network: Network, quotas: Quotas) -> Masks:
@@ -259,8 +290,8 @@ class Prune(PruningScheduler):
                 group = {name: _pop(ranked, name) for name in names}
                 # A method that revives may update at every step, so it is checked only once.
                 if network.step == 0 or not self.revives:
-                    _warn_if_all_equal(group, count)
-                group = {n: bounds.within_bounds(each, n, network) for n, each in group.items()}
+                    _check_not_all_equal(group, count, network.step == 0 and not self.revives)
+                group = {n: bounds.within_bounds(own, n, network) for n, own in group.items()}
                 masks |= self._select(group, masks, count)
         return masks
 
@@ -303,42 +334,30 @@ class Prune(PruningScheduler):
                 self.pattern.select({name: own[name] for name in names}, count)
 
 
-def quotas_of(budget: Budget, network: Network, sparsity: float) -> Quotas:
-    """Ask a budget how many weights each group of the network's tensors keeps.
-
-    A budget by hand takes the first and last names to be those layers, so they are sorted to suit.
-    """
-    if (fitted := getattr(budget, "quotas_for", None)) is not None:
-        return dict(fitted(network, sparsity))
-    sizes = network.sizes
-    if isinstance(budget, ByHand):
-        order = {network.input_layer: -1, network.output_layer: 1}
-        sizes = dict(sorted(sizes.items(), key=lambda item: order.get(item[0], 0)))
-    return budget.quotas(sizes, sparsity)
-
-
 def _pop(ranked: dict[str, Tensor], name: str) -> Tensor:
     if name not in ranked:
         raise UsageError(f"{name!r} got no gradient, so it has no score. Exclude it.")
     return ranked.pop(name)
 
 
-def _warn_if_all_equal(ranked: Mapping[str, Tensor], count: int) -> None:
-    filled, names = [each for each in ranked.values() if each.numel()], list(ranked)
+def _check_not_all_equal(ranked: Mapping[str, Tensor], count: int, is_final: bool) -> None:
+    """Scores that are all equal rank nothing. `is_final` says that no training can mend that."""
+    filled, names = [values for values in ranked.values() if values.numel()], list(ranked)
     if not 0 < count < sum(map(Tensor.numel, filled)):
         return
-    ends = [end.to(filled[0].device) for each in filled for end in torch.aminmax(each)]
+    ends = [end.to(filled[0].device) for values in filled for end in torch.aminmax(values)]
     lowest, highest = torch.aminmax(torch.stack(ends))
 
-    def warn(verdict: list[int]) -> None:
-        if verdict[0]:
-            warnings.warn(
-                f"Every score is {float(lowest):g} in {', '.join(names[:3])}, so they rank "
-                "nothing, and the first entries are kept. Is a layer initialised to zero?",
-                stacklevel=2,
-            )
+    def complain(verdict: list[int]) -> None:
+        if not verdict[0]:
+            return
+        fact = f"Every score is {float(lowest):g} in {', '.join(names[:3])}, so they rank nothing."
+        if is_final and lowest == 0:
+            refuse_in_new_runs(f"{fact} Exclude a layer that starts at zero, or prune later.")
+        else:
+            warnings.warn(f"{fact} The first entries are kept.", stacklevel=2)
 
-    read_later((lowest == highest)[None], warn)
+    read_later((lowest == highest)[None], complain)
 
 
 def _kept(masks: Masks, quotas: Quotas) -> Quotas:

@@ -22,7 +22,7 @@ from sparsetrain.sparsity.layers.deferred_reads import read_later
 from sparsetrain.sparsity.layers.examples import output_sum, run_example
 from sparsetrain.sparsity.masking.preservation import preserved_generators
 from sparsetrain.sparsity.parts import rows
-from sparsetrain.sparsity.parts.network import Network
+from sparsetrain.sparsity.parts.network import LossByExample, Network
 
 Scores = dict[str, Tensor]
 Score = Callable[[Network], Mapping[str, Tensor]]
@@ -104,6 +104,14 @@ def needs_gradients(score: Score) -> bool:
     return bool(getattr(score, "uses_gradients", False))
 
 
+def needs_initial_weights(score: Score) -> bool:
+    return bool(getattr(score, "uses_initial_weights", False))
+
+
+def name_of(score: Score) -> str:
+    return str(getattr(score, "__name__", type(score).__name__))
+
+
 @by_layer
 @without_loss
 def magnitude(network: Network) -> Scores:
@@ -183,19 +191,19 @@ def obd(network: Network) -> Scores:
     """Half the squared weight, times the mean of its squared gradient over single examples."""
     with _scoring(network, "obd") as (plain, weights, loss):
         plain.eval()
-        by_example = getattr(network.loss, "by_example", None)  # The runner's loss has this form.
-        losses: Any = loss() if by_example is None else by_example(plain)
+        given = network.loss
+        losses: Any = given.by_example(plain) if isinstance(given, LossByExample) else loss()
         if isinstance(losses, Tensor) and losses.dim() == 0:
             raise UsageError(
                 "The obd score squares each example's gradient, so loss(model) must give one loss "
                 "for each: a vector, as from reduction='none', or a generator of scalars."
             )
-        wide = [torch.promote_types(each.dtype, torch.float32) for each in weights.values()]
+        wide = [torch.promote_types(weight.dtype, torch.float32) for weight in weights.values()]
         sums = [torch.zeros_like(w, dtype=d) for w, d in zip(weights.values(), wide, strict=True)]
         count = 0
-        for each in losses.flatten() if isinstance(losses, Tensor) else losses:
+        for one in losses.flatten() if isinstance(losses, Tensor) else losses:
             count += 1
-            for total, own in zip(sums, _gradients(each, weights, keeps_graph=True), strict=True):
+            for total, own in zip(sums, _gradients(one, weights, keeps_graph=True), strict=True):
                 total.addcmul_(own, own)
     if not (count := sum(ranks.gathered(count))):
         raise UsageError("The obd score got no example: loss(model) gave nothing.")
@@ -218,7 +226,7 @@ def grasp(network: Network) -> Scores:
     with _scoring(network, "grasp") as (plain, weights, loss), sdpa_kernel(SDPBackend.MATH):
         plain.register_forward_hook(_soften)
         gradients = _gradients(loss(), weights, create_graph=True)
-        constant = ranks.averaged([each.detach() for each in gradients])
+        constant = ranks.averaged([gradient.detach() for gradient in gradients])
         kept = [network.masks[name] for name in weights]
         flow = [(c * g * m).sum() for c, g, m in zip(constant, gradients, kept, strict=True)]
         products = ranks.averaged(_gradients(torch.stack(flow).sum(), weights))
@@ -324,11 +332,11 @@ def _gradients(
             create_graph=create_graph,
             allow_unused=True,
         )
-    if all(each is None for each in found):
+    if all(gradient is None for gradient in found):
         raise UsageError("loss(model) must return a scalar computed with the model it is given.")
     return [
-        torch.zeros_like(weight) if each is None else each
-        for weight, each in zip(weights.values(), found, strict=True)
+        torch.zeros_like(weight) if gradient is None else gradient
+        for weight, gradient in zip(weights.values(), found, strict=True)
     ]
 
 

@@ -27,6 +27,7 @@ class Slim(PruningScheduler):
     sees_rows = True
     may_use_loss = False
     edits_gradients = True
+    sparsity: float
 
     def __init__(
         self, sparsity: float, penalty: float, at: Duration, initial_scale: float | None
@@ -36,6 +37,10 @@ class Slim(PruningScheduler):
         check_at_least("penalty", penalty, 0)
         self.sparsity, self.penalty, self._at = sparsity, penalty, at
         self.initial_scale, self.sets_initial_values = initial_scale, initial_scale is not None
+
+    @property
+    def needs_trained_weights(self) -> bool:
+        return not self.updates_masks  # An untrained network's scales are all the same.
 
     def obstacles(self, network: Network) -> Mapping[str, str | None]:
         scales = _scales(channel_followers(network.model, list(network.weights), network.example))
@@ -68,8 +73,8 @@ class Slim(PruningScheduler):
     def update(self, network: Network, amount: float) -> Masks:
         worths = [self._worth(group, network) for group in self._groups]
         scores = accelerators.sent_together(worths, torch.device("cpu"))
-        for group, each in zip(self._groups, scores, strict=True):
-            if not (each < torch.inf).all():
+        for group, worth in zip(self._groups, scores, strict=True):
+            if not (worth < torch.inf).all():
                 raise UsageError(
                     f"The scales after {group[0]} are not finite. Training has diverged."
                 )
@@ -77,7 +82,7 @@ class Slim(PruningScheduler):
             [torch.full((len(s),), len(g)) for s, g in zip(scores, self._groups, strict=True)]
         )
         # Each group keeps its best channel, so that no layer is emptied.
-        ranked = torch.cat([each.index_fill(0, each.argmax(), torch.inf) for each in scores])
+        ranked = torch.cat([worth.index_fill(0, worth.argmax(), torch.inf) for worth in scores])
         order = ranked.argsort(descending=True, stable=True)
         wanted = int(sizes.sum()) - round(self.sparsity * int(sizes.sum()))
         # A channel counts once for each layer of its group, and is taken if half of those fit.
@@ -86,7 +91,7 @@ class Slim(PruningScheduler):
         kept[order[: max(taken, len(scores))]] = True
         masks, kept = {}, kept.to(worths[0].device)
         for group, channels in zip(
-            self._groups, kept.split([len(each) for each in scores]), strict=True
+            self._groups, kept.split([len(worth) for worth in scores]), strict=True
         ):
             for name in group:
                 mask = network.masks[name]

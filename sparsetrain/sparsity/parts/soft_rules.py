@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from sparsetrain.base.torch_internals import convolve
 from sparsetrain.durations import Duration, Timeline
-from sparsetrain.errors import UsageError, check_at_least
+from sparsetrain.errors import UsageError, check_at_least, refuse_in_new_runs
 from sparsetrain.sparsity.calibration import layer_inputs
 from sparsetrain.sparsity.layers.examples import tensors_in
 from sparsetrain.sparsity.layers.names import find_slots, stored_parameter
@@ -205,6 +205,10 @@ class KlPenalty(PruningScheduler):
         self._end = network.timeline.steps(end, "end")
         if self._start > self._end:
             raise UsageError(f"The KL term would start at step {self._start}, after its end.")
+        if 0 < (network.timeline.total_steps or 0) <= self._start:
+            refuse_in_new_runs(
+                f"The KL term would start at step {self._start}, when the run is over."
+            )
 
     def edit_gradient(self, name: str, parameter: Tensor, mask: Mask, step: int) -> None:
         if not isinstance(mask, _NoisyMask):

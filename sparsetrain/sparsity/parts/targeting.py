@@ -1,0 +1,161 @@
+"""Which of a model's tensors a method masks. Under one pattern, all methods take the same."""
+
+import warnings
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from sparsetrain.errors import UsageError, refuse_in_new_runs
+from sparsetrain.sparsity.inspection.ends import layer_order, targets_to_prune
+from sparsetrain.sparsity.layers.names import (
+    Slot,
+    aliases_of,
+    checked_masks,
+    find_slots,
+    is_selected,
+    named_tensors,
+)
+from sparsetrain.sparsity.layers.targets import (
+    Globs,
+    check_maskable,
+    names_an_end,
+    select_targets,
+    warn_of_dense_matrices,
+)
+from sparsetrain.sparsity.layers.weight_kinds import Layout
+from sparsetrain.sparsity.masking.channels import channel_followers
+from sparsetrain.sparsity.parts.budgets import ByHand
+from sparsetrain.sparsity.parts.method import Method
+from sparsetrain.sparsity.parts.network import Network
+from sparsetrain.sparsity.parts.patterns import Channel, FanIn, Pattern
+from sparsetrain.sparsity.parts.schedulers import Fixed
+
+_MOST_LISTED = 8
+
+
+@dataclass(frozen=True)
+class Targets:
+    """The tensors that a method masks. They go by name, and so hold for any copy of the model."""
+
+    names: list[str]
+    layers: list[str]
+    """All conv and linear weights, from the input layer to the output layer."""
+    followers: dict[str, str]
+    """Maps each bias or norm tensor to the weight with whose channels it is pruned."""
+    layouts: dict[str, Layout]
+    """The layouts of the weights that schedulers must see otherwise than they are stored."""
+
+
+def find_targets(
+    model: nn.Module, method: Method, include: Globs | None, exclude: Globs, example: Any
+) -> Targets:
+    slots = find_slots(model)
+    by_hand = [g for b in method.budgets if isinstance(b, ByHand) for g in b.sparsities]
+    # The channel and fan-in patterns treat the output layer apart.
+    needs_ends = isinstance(method.pattern, Channel | FanIn) or names_an_end(
+        include, exclude, by_hand
+    )
+    layers = layer_order(model, slots, example, certain=needs_ends)
+    fixed = [scheduler for scheduler in method.schedulers if isinstance(scheduler, Fixed)]
+    if method.is_dense:
+        if include is not None or exclude:  # A glob that matches nothing is still a mistake.
+            select_targets(model, slots, include, exclude, layers)
+        names = []
+    elif fixed:
+        tensors, aliases = named_tensors(model), aliases_of(slots)
+        given = {name for part in fixed for name in checked_masks(part.masks, tensors, aliases)}
+        names = _given(model, [name for name in slots if name in given], include, exclude, layers)
+    else:
+        selected = targets_to_prune(model, include, exclude, example)
+        names = _taking_pattern(method.pattern, {n: slots[n] for n in selected}, include, layers)
+        names = _within_reach(model, method, {name: slots[name] for name in names}, example)
+        check_ends_are_pruned("The budget", by_hand, names, layers)
+        if include is None:
+            warn_of_dense_matrices(slots, names, exclude)
+    for name in names:
+        check_maskable(name, slots[name])
+    is_by_channel = isinstance(method.pattern, Channel)
+    followers = channel_followers(model, names, example) if is_by_channel else {}
+    return Targets(names, layers, followers, _layouts(method, {n: slots[n] for n in names}))
+
+
+def check_ends_are_pruned(
+    setting: str, globs: Collection[str], names: Iterable[str], layers: Sequence[str]
+) -> None:
+    """Refuse `first` or `last` for a dense layer, whose neighbour would be taken for it."""
+    for end, layer in (("first", layers[:1]), ("last", layers[-1:])):
+        if end in globs and not any(name in layer or is_selected(name, end) for name in names):
+            refuse_in_new_runs(
+                f"{setting} names the {end} layer, but that layer is not pruned. Include it, or "
+                "give the layer that you mean by its name."
+            )
+
+
+def _taking_pattern(
+    pattern: Pattern, selected: Mapping[str, Slot], include: Globs | None, layers: list[str]
+) -> list[str]:
+    """Name the tensors that can take the pattern. The others stay dense, whatever the method."""
+    obstacles = {n: pattern.obstacle(slot, n in layers[-1:]) for n, slot in selected.items()}
+    names = [name for name, obstacle in obstacles.items() if obstacle is None]
+    if not names:
+        raise UsageError(f"No tensor can take this pattern: {_listed(obstacles)}.")
+    for glob in [include] if isinstance(include, str) else include or ():
+        own = {name: obstacles[name] for name in selected if is_selected(name, glob)}
+        if own and all(own.values()):
+            refuse_in_new_runs(
+                f"Nothing that include={glob!r} names can take this pattern: {_listed(own)}."
+            )
+    if reasons := _listed(obstacles):
+        warnings.warn(
+            f"These cannot take the pattern and stay dense: {reasons}. Exclude them to say so.",
+            stacklevel=2,
+        )
+    return names
+
+
+def _within_reach(
+    model: nn.Module, method: Method, slots: Mapping[str, Slot], example: Any
+) -> list[str]:
+    """Refuse tensors that this method alone would leave dense, since it would not compare."""
+    weights = {name: slot.parameter for name, slot in slots.items()}
+    obstacles: dict[str, str] = {}
+    for scheduler in method.schedulers:
+        found = scheduler.obstacles(Network(model, weights, {}, example=example))
+        obstacles |= {name: why for name, why in found.items() if why is not None}
+    if len(obstacles) == len(weights):
+        raise UsageError(f"No tensor can take this method: {_listed(obstacles)}.")
+    if obstacles:
+        refuse_in_new_runs(
+            f"This method cannot prune {_listed(obstacles)}. Exclude them, and do so too for the "
+            "methods that you compare it with."
+        )
+    return [name for name in weights if name not in obstacles]
+
+
+def _listed(obstacles: Mapping[str, str | None]) -> str:
+    listed = [f"{name} ({why})" for name, why in obstacles.items() if why is not None]
+    more = f"; and {len(listed) - _MOST_LISTED} more" if len(listed) > _MOST_LISTED else ""
+    return "; ".join(listed[:_MOST_LISTED]) + more
+
+
+def _given(
+    model: nn.Module, names: list[str], include: Globs | None, exclude: Globs, layers: list[str]
+) -> list[str]:
+    """Of the tensors that have a given mask, name those that `include` and `exclude` select."""
+    if not names or (include is None and not exclude):
+        return names
+    globs = names if include is None else include
+    allowed = select_targets(model, find_slots(model), globs, exclude, layers)
+    if not set(names) & set(allowed):
+        raise UsageError("include= selects none of the tensors that the given masks name.")
+    return [name for name in names if name in allowed]
+
+
+def _layouts(method: Method, slots: Mapping[str, Slot]) -> dict[str, Layout]:
+    """Under the unstructured pattern a transposed matrix is not turned. No mask depends on it."""
+    layouts = {name: slot.kind.layout for name, slot in slots.items()}
+    if method.pattern == Pattern():
+        layouts = {name: Layout(is_stacked=layout.is_stacked) for name, layout in layouts.items()}
+    return {name: layout for name, layout in layouts.items() if layout != Layout()}
