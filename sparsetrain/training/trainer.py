@@ -30,7 +30,7 @@ from sparsetrain.training.callback_list import CallbackList, MakeCallback
 from sparsetrain.training.evaluation import Evaluation, evaluate
 from sparsetrain.training.hardware import choose_backend, seed_global_generators, uses_channels_last
 from sparsetrain.training.learning_rates import RateSchedule
-from sparsetrain.training.meters import EverActive, FlopsMeter, Window
+from sparsetrain.training.meters import EverActive, FlopsMeter, LossMeter
 from sparsetrain.training.objective import Objective
 from sparsetrain.training.optimizers import OptimizerRecipe
 from sparsetrain.training.scoring import Scoring
@@ -136,7 +136,7 @@ class Trainer:
             raise UsageError("train.bn_batches needs a training split and a model with BatchNorm.")
         if settings.validate_every is not None and data.validation is None:
             raise UsageError("train.validate_every needs a validation split. Set data.validation.")
-        self.window = Window(device)
+        self.window = LossMeter(device)
         self.flops = FlopsMeter(self._engine, self._uses, sizes, getattr(task, "extra_flops", 0))
         self.ever_active = EverActive(self._engine)
         self.callbacks = CallbackList(recipe.callbacks, model, data, self._engine)
