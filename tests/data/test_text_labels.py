@@ -64,6 +64,10 @@ def test_json_numbers_are_labels_as_they_are_written():
             labelled(["Yes", "no", "yes"]),
             "line 4 has the label 'yes', and an earlier row has 'Yes'",
         ),
+        (labelled(["yes", "no", "yes."]), "line 4 .* an earlier row has 'yes'"),
+        (labelled(["yes", "no", "\u200bno"]), "line 4 .* an earlier row has 'no'"),
+        (labelled(["0", "1", "None", "None"]), "line 4 .* all other rows have numbers"),
+        (labelled(["0", "1", "#DIV/0!"]), "line 4 .* marks a row that has none"),
         (labelled(["1", "0.5"]), "line 3 .* use task=regression"),
         (labelled(["1", "4,5"]), "line 3 .* use task=regression"),
         (labelled(range(250_000, 9_000_000, 350_000)), "25 different ones.* use task=regression"),
@@ -138,7 +142,7 @@ def test_a_dataset_by_name_brings_its_splits_and_class_names():
         declared(["no", "yes"], labels).to_parquet(f"reviews/{split}.parquet")
     chosen, found = (data.labelled_text(name="reviews", test=test) for test in ("validation", None))
     assert rows_of(chosen) == rows_of(found) == labelled(["yes", "no"])
-    assert "no labels in its test split, so its validation split is the test" in found.note
+    assert "has no labels.\nThere is no test set, so the validation set" in found.note
     assert bytes(data.text(name="reviews", length=9).test.windows[0].tolist()) == b"text 0\n\nt"
     with pytest.raises(UsageError, match=r"only the label -1.*data\.test=validation"):
         data.labelled_text(name="reviews", test="test")
@@ -151,7 +155,7 @@ def test_a_saved_dataset_without_a_test_split_says_what_is_scored():
     datasets.DatasetDict(train=train, validation=other).save_to_disk("both")
     found = data.labelled_text(name="both")
     assert (rows_of(found), found.validation) == (labelled(["yes", "no"]), None)
-    assert "no test split, so its validation split is the test split" in found.note
+    assert "the validation set 'validation' is scored as the test split" in found.note
     train.save_to_disk("one")
     found = data.labelled_text(name="one")
     assert sorted(rows_of(found) + rows_of(found, "train")) == sorted(labelled(["no", "yes"] * 20))

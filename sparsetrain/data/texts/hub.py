@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
+from sparsetrain.data.holding_out import serves_as_test
 from sparsetrain.data.texts.tables import Table, Wanted, from_arrow, quiet_datasets, read_table
 from sparsetrain.errors import UsageError, suggest
 
@@ -36,18 +37,19 @@ def hub_tables(
         return found | ({"train": scored} if train == test else {}) | {"test": scored}, []
     if found and not splits:
         return found, []
-    lack = "has no test split"
+    notes = []
     if "test" in splits:
         if can_be_scored(scored := splits.pop("test")()):
             return found | {"test": scored}, []
-        lack = "has no labels in its test split"
+        notes.append(f"The test split of {name} has no labels.")
     for split in _VALIDATION_SPLITS:
         if split in splits:
-            note = f"{name} {lack}, so its {split} split is the test split here."
-            return found | {"test": splits[split]()}, [note]
+            return found | {"test": splits[split]()}, [*notes, serves_as_test(repr(split))]
     if not splits:
-        return found, [f"{name} {lack}."]
-    raise UsageError(f"{name} {lack}. Name another in data.test: {', '.join(splits)}.")
+        return found, notes
+    raise UsageError(
+        f"{name} has no test split to score. Name another in data.test: {', '.join(splits)}."
+    )
 
 
 def _hub_splits(name: str, subset: str | None, wanted: Wanted) -> dict[str, Callable[[], Table]]:

@@ -12,11 +12,12 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from sparsetrain.data.renumbering import composed
 from sparsetrain.data.texts.tables import Table, kind_of
 from sparsetrain.errors import UsageError
 
 #: How SNLI, pandas, R, Excel and databases write that a value is missing.
-_MISSING = ("-", "?", "nan", "<na>", "na", "n/a", "#n/a", "null", r"\n")
+_MISSING = re.compile(r"[-?]|nan|-?inf|<na>|#?n/a|na|null|\\n|#[a-z/0]+[!?]", re.I)
 _TOTAL = re.compile(r"((grand|sub)[- ]?)?(totals?|sum|summe|gesamt|average|mean|count):?", re.I)
 _WHOLE = re.compile(r"(0|-?[1-9][0-9]*)\.0*")
 _LARGEST_VALUE = torch.finfo(torch.float32).max
@@ -56,8 +57,8 @@ class Labels:
             return self.declared
         spellings: dict[str, str] = {}
         for label in set(self.spelt):  # An accent may be a character of its own, or part of one.
-            composed = unicodedata.normalize("NFC", label)
-            spellings[composed] = composed if composed in spellings else label
+            name = composed(label)
+            spellings[name] = name if name in spellings else label
         return sorted(spellings.values(), key=lambda n: (_number(n) or 0, n.casefold(), n))
 
     def numbered(self, classes: Sequence[str], are_declared: bool) -> Tensor:
@@ -69,16 +70,17 @@ class Labels:
             # Against another table's bare numbers, the numbers count and not their names.
             elif are_declared or not all(name.isdecimal() for name in classes):
                 names |= {str(number): name for number, name in enumerate(self.declared)}
-        exact = {unicodedata.normalize("NFC", name): n for n, name in enumerate(classes)}
+        exact = {composed(name): n for n, name in enumerate(classes)}
         in_any_case = {name.casefold(): number for name, number in exact.items()}
         numbers = {}
         for label in dict.fromkeys(self.spelt):
-            name = unicodedata.normalize("NFC", names[label])
+            name = composed(names[label])
             numbers[label] = exact.get(name, in_any_case.get(name.casefold()))
             if numbers[label] is None:
                 listed = ", ".join(classes[:8]) + (", …" if len(classes) > 8 else "")
+                place = self.table.where(self.spelt.index(label))
                 raise UsageError(
-                    f"{self._first(label)} has the label {name!r}, which is none of the training "
+                    f"{place} has the label {name!r}, which is none of the training "
                     f"classes ({listed}). To leave such rows out, set data.unlabelled={label}."
                 )
         return torch.tensor([numbers[label] for label in self.spelt])
@@ -98,27 +100,26 @@ class Labels:
         if self.declared is not None:
             return
         counts = Counter(self.spelt)
-        doubts = self._totals(texts, counts, are_classes)
-        for label, doubt in chain(doubts, _doubtful_classes(counts) if are_classes else ()):
+        of_classes = _doubtful_classes(counts) if are_classes else ()
+        in_rows = ((self.spelt.index(label), doubt) for label, doubt in of_classes)
+        for row, doubt in chain(self._totals(texts, counts, are_classes), in_rows):
             raise UsageError(
-                f"{self._first(label)} has the label {label!r}, {doubt} If the labels are right as "
-                "they are, set data.check_labels=false."
+                f"{self.table.where(row)} has the label {self.spelt[row]!r}, {doubt} If the labels "
+                "are right as they are, set data.check_labels=false."
             )
 
     def _totals(
         self, texts: Sequence[str], counts: Counter[str], are_classes: bool
-    ) -> Iterator[tuple[str, str]]:
+    ) -> Iterator[tuple[int, str]]:
         doubt = "and looks like a row of totals. Delete it."
         for row in range(len(texts)) if are_classes else [len(texts) - 1]:
             label = self.spelt[row]
-            if counts[label] == 1 and (_TOTAL.fullmatch(texts[row]) or _TOTAL.fullmatch(label)):
-                yield label, doubt
+            is_odd = counts[label] == 1 or not are_classes
+            if is_odd and (_TOTAL.fullmatch(texts[row]) or _TOTAL.fullmatch(label)):
+                yield row, doubt
         *above, last = [_number(label) or 0 for label in self.spelt]
         if len(above) >= _FEW_ROWS and last > max(above) and math.isclose(last, sum(above)):
-            yield self.spelt[-1], doubt
-
-    def _first(self, label: str) -> str:
-        return self.table.where(self.spelt.index(label))
+            yield len(above), doubt
 
 
 def spelling_of(cell: object) -> str:
@@ -143,16 +144,17 @@ def _doubtful_classes(counts: Counter[str]) -> Iterator[tuple[str, str]]:
             yield label, "which is no class. For values, use task=regression."
         # The classes −1 and 1 are usual, and so is a scale from −2 to 2.
         is_placeholder = negative == [label] and sorted(numbers.values()) != [-1, 1]
-        if is_placeholder or label.casefold() in _MISSING:
+        if is_placeholder or _MISSING.fullmatch(label):
             yield label, f"which usually marks a row that has none. {leave_out}"
         if label[0] + label[-1] in ("[]", "{}") or (len(parts) > 1 and set(parts) <= counts.keys()):
             yield label, "which looks like a list. Give each row one label."
         if re.fullmatch(r"[-+]?\d+,\d+", label):
             yield label, "which is no class. For values, write 4.5 and use task=regression."
-        if has_many_rows and words == [label] and counts[label] == 1 and len(numbers) > 1:
+        is_stray = label == "None" or (has_many_rows and counts[label] == 1)
+        if is_stray and words == [label] and len(numbers) > 1:
             yield label, f"and all other rows have numbers. {leave_out}"
-        composed = unicodedata.normalize("NFC", label)
-        if (other := first_spellings.setdefault(composed.casefold(), composed)) != composed:
+        other = first_spellings.setdefault(_appearance(label), label)
+        if composed(other) != composed(label):
             yield label, f"and an earlier row has {other!r}. Keep one of the two spellings."
     if has_many_rows and len(counts) > max(counts.total() / 2, _FEW_ROWS):
         remedy = "Check data.label_column." if words else "For values, use task=regression."
@@ -161,6 +163,13 @@ def _doubtful_classes(counts: Counter[str]) -> Iterator[tuple[str, str]]:
             f"and its {counts.total():,} rows have {len(counts):,} different ones, which are too "
             f"many for classes. {remedy}",
         )
+
+
+def _appearance(label: str) -> str:
+    """What labels have in common that differ in case, width, spacing or a full stop."""
+    plain = unicodedata.normalize("NFKC", label).casefold()
+    visible = "".join(letter for letter in plain if unicodedata.category(letter) != "Cf")
+    return " ".join(visible.split()).removesuffix(".")
 
 
 def _number(text: str) -> float | None:

@@ -1,6 +1,5 @@
 """Short texts, or pairs of them, that each have a class or a number."""
 
-import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +12,7 @@ from sparsetrain.base import files
 from sparsetrain.data.dataset import Batch, Dataset, Split
 from sparsetrain.data.digests import digests
 from sparsetrain.data.holding_out import hold_out_test
+from sparsetrain.data.renumbering import composed
 from sparsetrain.data.texts import tables
 from sparsetrain.data.texts.hub import hub_tables
 from sparsetrain.data.texts.labels import Labels, spelling_of
@@ -43,7 +43,10 @@ class SentenceSplit(Split):
         return (self.usual_length,)
 
     def example(self) -> dict[str, Tensor]:
-        return self._inputs(torch.tensor([0]), torch.tensor([self.usual_length]))
+        inputs = self._inputs(torch.tensor([0]), torch.tensor([self.usual_length]))
+        if self.lengths[0] > self.usual_length:  # BART and T5 need the token that ends a text.
+            inputs["input_ids"][0, -1] = self.tokens[0, self.lengths[0] - 1]
+        return inputs
 
     def evaluation_order(self) -> Tensor:
         """Sort the texts by length, so that a batch needs little padding, which costs time."""
@@ -235,12 +238,11 @@ def _split(
     def padded(rows: list[list[int]], filler: int, dtype: torch.dtype) -> Tensor:
         return torch.tensor([row + [filler] * (longest - len(row)) for row in rows], dtype=dtype)
 
-    composed = ([unicodedata.normalize("NFC", text) for text in column] for column in texts)
     return SentenceSplit(
         padded(encoded.tokens, padding, torch.long),
         torch.tensor([len(tokens) for tokens in encoded.tokens]),
         targets,
-        digests(zip(*composed, strict=True)),
+        digests(zip(*(map(composed, column) for column in texts), strict=True)),
         None if encoded.types is None else padded(encoded.types, 0, torch.uint8),
         round(sum(all_sizes) / len(all_sizes)),
     )

@@ -66,7 +66,7 @@ class Table:
 
 
 def kind_of(cell: object) -> str:
-    kinds = {list: "a list", dict: "an object", bytes: "bytes"}
+    kinds: dict[type, str] = {list: "a list", dict: "an object", bytes: "bytes"}
     return kinds.get(type(cell), f"the {type(cell).__name__} {cell}")
 
 
@@ -90,7 +90,8 @@ def is_table(path: Path) -> bool:
 def read_text(path: Path) -> str:
     """Read a text file, which may be gzipped."""
     text = files.decoded(_content_of(path), str(path))
-    if "\0" in text[:200]:  # UTF-32, UTF-16 without its mark, and many binary files.
+    start = text[:1000]
+    if start.count("\0") > len(start) / 4:  # UTF-32, or UTF-16 without its byte-order mark.
         raise UsageError(f"{path} is not UTF-8 text: it has zero bytes. Save it as UTF-8.")
     return text
 
