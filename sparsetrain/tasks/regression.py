@@ -1,5 +1,6 @@
 """One or more values for each example, by the squared error."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,9 @@ from sparsetrain.base.measures import Measure
 from sparsetrain.errors import UsageError
 from sparsetrain.tasks.protocol import Sums
 from sparsetrain.tasks.supervised import Supervised, shape_of
+
+#: The share of a sum in float64 that may be no more than its rounding errors.
+_ROUNDING = 1e-14
 
 
 class Regression(Supervised):
@@ -55,7 +59,10 @@ class Regression(Supervised):
     def scores(self, sums: Sums) -> Mapping[str, Any]:
         count = sums["count"]
         error = sums["squared"] / count
-        variance = (sums["squared_values"] / count - (sums["values"] / count).square()).mean()
+        mean_square = sums["squared_values"] / count
+        variance = (mean_square - (sums["values"] / count).square()).mean()
+        if variance <= _ROUNDING * mean_square.mean():  # The targets are all the same.
+            variance = variance.new_tensor(math.nan)
         return {
             "loss": error,
             "rmse": error.sqrt(),

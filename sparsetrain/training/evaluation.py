@@ -27,7 +27,8 @@ BatchSums = Callable[[Evaluator, Batch], Mapping[str, Any]]
 @dataclass(frozen=True)
 class Evaluation:
     scores: dict[str, float]
-    """The scores that are single numbers. Any that is not finite is left out."""
+    """The scores that are single numbers. Any that is not finite is left out, so a report knows it
+    as a measure of the task that an evaluated split has no value for."""
     details: dict[str, list[Any]]
     """The scores that are lists, such as one for each class. Only a stage's result has them."""
     has_diverged: bool
@@ -55,8 +56,8 @@ def evaluate(task: Task, batch_sums: BatchSums, split: Split, batch_size: int) -
     own = {"count": torch.tensor(count), **totals}
     sums: dict[str, Tensor] = {}
     # They are gathered and not reduced, since a rank may have had no batch at all.
-    for each in ranks.gathered({key: total.cpu().double() for key, total in own.items()}):
-        sums |= {key: sums.get(key, 0) + total for key, total in each.items()}
+    for of_rank in ranks.gathered({key: total.cpu().double() for key, total in own.items()}):
+        sums |= {key: sums.get(key, 0) + total for key, total in of_rank.items()}
     values = checked_scores(task, evaluator, sums)
     numbers = {key: value for key, value in values.items() if isinstance(value, int | float)}
     finite = {key: value for key, value in numbers.items() if math.isfinite(value)}

@@ -126,7 +126,7 @@ class EverActive:
         return sum(active) / max(sum(sizes.values()), 1)
 
 
-class Window:
+class LossMeter:
     """The loss and the mask updates since the last row of metrics was logged."""
 
     def __init__(self, device: torch.device) -> None:
@@ -158,8 +158,11 @@ class Window:
         self._tallies = []
 
     def take(self) -> dict[str, Any]:
-        """Return the values for a row of metrics, and start a new window."""
+        """Return the values for a row of metrics, and start again from zero."""
         state = self.state_dict()
         self.load_state_dict({"loss": 0, "examples": 0, "updates": []})
         loss = round(state["loss"] / state["examples"], 8) if state["examples"] else None
         return {"train_loss": loss, "mask_updates": state["updates"]}
+
+
+Window = LossMeter

@@ -194,9 +194,18 @@ class WithoutPositives(tasks.Regression):
         return {**super().scores(sums), "precision": math.nan}
 
 
+@pytest.mark.parametrize("value", [0.0, 0.1, 1234.567])
+def test_r2_is_undefined_where_all_targets_are_the_same(value):
+    task, targets = tasks.Regression(toy_data()), torch.full((1001,), value)
+    sums = {"count": torch.tensor(1001.0), **task.sums(targets + 1, targets)}
+    assert task.scores(sums)["r2"].isnan()
+
+
+@pytest.mark.filterwarnings("default:precision is not finite")
 def test_a_measure_that_is_undefined_is_left_out_and_stops_nothing(capsys):
     result = stages(run(*REGRESSION, f"task._target_={OWN}.WithoutPositives"))["train"]
     assert "test_precision" not in result
+    assert ("precision" in result["measures"], result["test_examples"]) == (True, 51)
     assert "precision is not finite" in capsys.readouterr().err
 
 
