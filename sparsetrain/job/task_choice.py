@@ -7,7 +7,7 @@ from typing import Any
 
 from sparsetrain import tasks
 from sparsetrain.data.dataset import Dataset
-from sparsetrain.errors import UsageError
+from sparsetrain.errors import UsageError, refuse_in_new_runs
 from sparsetrain.tasks.classification import Classification, Softening, check_softening
 from sparsetrain.tasks.penalties import Penalised, Penalty
 from sparsetrain.tasks.protocol import Task, check_is_task
@@ -44,6 +44,12 @@ class TaskChoice:
         task: Task = create(**{key: value for key, value in known.items() if key in takes})
         check_is_task(task)
         if isinstance(task, Classification):
+            if data.classes < 2 and data.task == "classification":
+                only = f" {data.class_names[0]!r}" if data.class_names else ""
+                refuse_in_new_runs(
+                    f"{data.name} has only one label{only}, so any model would be right every "
+                    "time. Give examples of at least two classes."
+                )
             task.softening = softening_in(settings)
             check_softening(task.softening, data)
         return task

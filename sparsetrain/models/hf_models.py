@@ -1,7 +1,7 @@
 """The models of Hugging Face's transformers, by their name on the hub or from a folder."""
 
 import json
-import warnings
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +13,7 @@ from torch import nn
 
 from sparsetrain.base import files
 from sparsetrain.base.preprocessing import Preprocessing
-from sparsetrain.errors import UsageError, described, import_extra, suggest
+from sparsetrain.errors import UsageError, described, import_extra, refuse_in_new_runs, suggest
 
 _AUTO_CLASSES = {
     "tokens": "AutoModelForCausalLM",
@@ -35,7 +35,8 @@ def hf(
     """Build a model of Hugging Face's transformers. Needs the `transformers` extra.
 
     The model is in float32 and in training mode. No code from its repository is run. If a trained
-    classifier has the same class names as the data, its outputs are put in the data's order.
+    classifier has the same class names as the data, its outputs are put in the data's order. Other
+    names are refused, unless those of one side are mere numbers.
 
     Args:
         classes: The number of outputs, if the model is a classifier.
@@ -49,7 +50,8 @@ def hf(
         options: Changes to the model's config, such as `{"n_layer": 2}`.
 
     Raises:
-        UsageError: If the model cannot be loaded, or lacks that head or one of the options.
+        UsageError: If the model cannot be loaded, lacks that head or one of the options, or
+            was trained on as many classes with other names.
 
     Examples:
         ```sh
@@ -62,15 +64,11 @@ def hf(
             raise UsageError(
                 "Name a class of transformers, such as AutoModel, in model.auto_class."
             )
-        config = transformers.AutoConfig.from_pretrained(address, trust_remote_code=False)
-        for key, value in (options or {}).items():
-            if not hasattr(config, key):
-                raise UsageError(f"{name} has no option {key!r}. {suggest(key, config.to_dict())}")
-            setattr(config, key, value)
-        known_names = [config.id2label[number] for number in sorted(config.id2label or ())]
+        config = _config_of(name, options)
+        known_names = _class_names(config)
         classifies = auto_class.endswith("Classification")
         if classifies:
-            _fit_to_classes(config, classes, class_names)
+            _fit_to_classes(config, classes, class_names, known_names)
         builder = getattr(transformers, auto_class)
         shared = {"dtype": torch.float32, "trust_remote_code": False}
         try:
@@ -91,6 +89,18 @@ def hf(
     if pretrained and classifies and class_names and len(known_names) == classes:
         _order_outputs(model, name, known_names, class_names)
     return model.train()
+
+
+def classifier_classes(name: str, options: Mapping[str, Any] | None) -> list[str] | None:
+    """Name a trained classifier's classes, or return None if the model is none."""
+    config = _config_of(name, options)
+    is_classifier = any(kind.endswith("Classification") for kind in config.architectures or ())
+    return _class_names(config) if is_classifier else None
+
+
+def are_placeholders(names: Sequence[str]) -> bool:
+    """Whether these are what transformers calls classes that nobody has named."""
+    return all(name.casefold() == f"label_{number}" for number, name in enumerate(names))
 
 
 def preprocessing(name: str) -> Preprocessing | None:
@@ -135,10 +145,29 @@ def config_checksum(name: str) -> str:
     return files.checksum([json.dumps(counted, sort_keys=True, default=str)])
 
 
-def _fit_to_classes(config: Any, classes: int, names: Sequence[str] | None) -> None:
+def _config_of(name: str, options: Mapping[str, Any] | None) -> Any:
+    with _library(name) as (transformers, address):
+        config = transformers.AutoConfig.from_pretrained(address, trust_remote_code=False)
+        for key, value in (options or {}).items():
+            if not hasattr(config, key):
+                raise UsageError(f"{name} has no option {key!r}. {suggest(key, config.to_dict())}")
+            if key == "id2label":  # A config that has been through JSON has strings as keys.
+                value = {int(number): str(label) for number, label in value.items()}
+            setattr(config, key, value)
+    return config
+
+
+def _class_names(config: Any) -> list[str]:
+    return [str(config.id2label[number]) for number in sorted(config.id2label or ())]
+
+
+def _fit_to_classes(
+    config: Any, classes: int, names: Sequence[str] | None, known: Sequence[str]
+) -> None:
     if config.num_labels != classes:
         config.num_labels = classes
-    if names and not all(name.isdigit() for name in names):
+    # Mere numbers would replace names that say more.
+    if names and (sorted(names) == sorted(known) or not all(name.isdigit() for name in names)):
         config.id2label = dict(enumerate(names))
         config.label2id = {name: number for number, name in enumerate(names)}
     if getattr(config, "pad_token_id", 0) is None:  # A decoder finds the end of a text by it.
@@ -149,19 +178,31 @@ def _fit_to_classes(config: Any, classes: int, names: Sequence[str] | None) -> N
 @torch.no_grad()
 def _order_outputs(model: nn.Module, name: str, known: list[str], wanted: Sequence[str]) -> None:
     """Put a trained classifier's outputs in the order of the data's classes, by their names."""
-    theirs, ours = ([each.casefold() for each in names] for names in (known, wanted))
-    if sorted(theirs) == sorted(ours):
-        head = [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
-        for parameter in head.parameters():
-            parameter.copy_(parameter[[theirs.index(each) for each in ours]])
+    theirs, ours = (
+        [unicodedata.normalize("NFC", label).casefold() for label in labels]
+        for labels in (known, wanted)
+    )
+    if theirs == ours:
         return
-    # Placeholders, numbers and WordNet ids say nothing that could contradict the other side.
-    is_unnamed = theirs[0] == "label_0" or all(each.lstrip("n").isdigit() for each in ours)
-    if not is_unnamed:
-        pairs = ", ".join(
-            f"{one} as {other}" for one, other in list(zip(known, wanted, strict=True))[:4]
+    heads = [module for module in model.modules() if isinstance(module, nn.Linear)][-1:]
+    can_be_ordered = [head.out_features for head in heads] == [len(set(ours))] == [len(ours)]
+    if sorted(theirs) == sorted(ours) and can_be_ordered:
+        for parameter in heads[0].parameters():
+            parameter.copy_(parameter[[theirs.index(label) for label in ours]])
+        return
+    # Placeholders, numbers and WordNet ids say nothing that could contradict a word.
+    are_numbers, were_numbers = (
+        all(label.removeprefix("n").isdigit() for label in labels) for labels in (ours, theirs)
+    )
+    are_places = ours == [str(number) for number in range(len(ours))]
+    if not (are_placeholders(known) or are_places or (are_numbers and not were_numbers)):
+        example = ",".join(f"{number}:{label}" for number, label in enumerate(wanted[:8]))
+        refuse_in_new_runs(
+            f"{name} was trained on other classes ({', '.join(known[:8])}) than this data has "
+            f"({', '.join(wanted[:8])}), so its outputs may stand for the wrong labels. Say which "
+            f"output is which, as in 'model.options={{id2label:{{{example}}}}}', or train with "
+            "model.new_classifier=true."
         )
-        warnings.warn(f"The classes of {name} are matched by position: {pairs}.", stacklevel=1)
 
 
 @contextmanager
