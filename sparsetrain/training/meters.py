@@ -163,6 +163,3 @@ class LossMeter:
         self.load_state_dict({"loss": 0, "examples": 0, "updates": []})
         loss = round(state["loss"] / state["examples"], 8) if state["examples"] else None
         return {"train_loss": loss, "mask_updates": state["updates"]}
-
-
-Window = LossMeter
