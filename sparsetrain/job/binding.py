@@ -21,6 +21,7 @@ from sparsetrain.job.workbench_builder import WorkbenchBuilder
 from sparsetrain.records.identity import is_circumstance
 from sparsetrain.records.wandb_mirror import WandbSettings
 from sparsetrain.sparsity.parts.method import Method
+from sparsetrain.sparsity.parts.patterns import implied_sparsity
 from sparsetrain.tasks.distillation import DistillSettings
 from sparsetrain.training.checkpoints import CheckpointSettings
 from sparsetrain.training.settings import TrainSettings
@@ -152,7 +153,7 @@ def _method(section: Section, kind: Kind, untyped: list[str]) -> Method:
         create = bind_target("method", section, own=["sparsity"], untyped=untyped)
         if "sparsity" not in inspect.signature(create).parameters:
             raise UsageError(which_methods)
-        method = create(sparsity=0.5)  # Only its parts are used.
+        method = create(sparsity=implied_sparsity(section.get("pattern"), 0.5))  # It is set later.
     else:
         method = bind_target("method", section, untyped=untyped)()
     if not isinstance(method, Method):

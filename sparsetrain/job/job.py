@@ -17,6 +17,7 @@ from sparsetrain.data.dataset import Dataset
 from sparsetrain.errors import UsageError, refuse_in_new_runs, repeating_saved_run
 from sparsetrain.experiments.intervals import Intervals
 from sparsetrain.experiments.kinds import ExperimentSettings, Kind
+from sparsetrain.experiments.method_fit import with_targets
 from sparsetrain.experiments.stages import StageRunner
 from sparsetrain.experiments.workbench import Workbench
 from sparsetrain.job.idle_keys import idle_keys
@@ -92,7 +93,7 @@ class Job:
         ):
             data = self.load_data()  # Listing ImageNet takes minutes, longer on some nodes.
             join_ranks(self.device, self.config["rank_timeout"])
-            bench = self.builder.workbench(data.to(self.device), self.device)
+            bench = self._workbench(data.to(self.device), self.device)
             experiment = self.kind.experiment(bench, self.method, self.settings)
             claim = self._claim(bench, None if self.config["out"] else DEFAULT_PARENT)
             learnt = self._learnt_examples(data, bench, claim.folder)
@@ -114,7 +115,7 @@ class Job:
     def rehearse(self, data: Dataset, parent: Path, thoroughly: bool) -> tuple[Claim, list[str]]:
         """Set up on the CPU, without training. Returns a claim in `parent`, and stage names."""
         with repeating_saved_run(self.repeat is not None), _cheapened(self.method) as method:
-            bench = self.builder.workbench(data, torch.device("cpu")).with_settings(**_REHEARSAL)
+            bench = self._workbench(data, torch.device("cpu")).with_settings(**_REHEARSAL)
             bench = replace(bench, recipe=replace(bench.recipe, is_rehearsal=True))
             experiment = self.kind.experiment(bench, method, self.settings)
             claim = self._claim(bench, parent)
@@ -129,7 +130,10 @@ class Job:
         return self.builder.whole_data().holding_out(self.config["data"]["validation"])
 
     def workbench(self) -> Workbench:
-        return self.builder.workbench(self.load_data().to(self.device), self.device)
+        return self._workbench(self.load_data().to(self.device), self.device)
+
+    def _workbench(self, data: Dataset, device: torch.device) -> Workbench:
+        return with_targets(self.builder.workbench(data, device), self.method)
 
     def _learnt_examples(self, data: Dataset, bench: Workbench, folder: RunFolder) -> Tensor:
         """The digests of all that this run and its ancestors learn from.

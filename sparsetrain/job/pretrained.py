@@ -112,7 +112,10 @@ def loaded(bench: Workbench) -> tuple[nn.Module, set[str]]:
 
 def with_pretrained_weights(bench: Workbench, model: Config) -> Workbench:
     """Layers that the weights lack, such as a head for other classes, are drawn from the seed."""
-    first, drawn = loaded(bench)
+    architecture = bench.architecture
+    if model["new_classifier"] and "class_names" in getattr(architecture, "keywords", ()):
+        architecture = partial(architecture, class_names=None)  # The old head need not match them.
+    first, drawn = loaded(replace(bench, architecture=architecture))
     state = first.state_dict()
     if model["new_classifier"]:
         drawn |= classifier_names(first) & state.keys()

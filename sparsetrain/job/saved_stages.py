@@ -12,6 +12,7 @@ from sparsetrain.config.consent import needing_consent
 from sparsetrain.config.limits import check_numbers
 from sparsetrain.errors import UsageError
 from sparsetrain.experiments.single_run import narrowed, narrowed_sparsity
+from sparsetrain.experiments.workbench import MaskSelection
 from sparsetrain.job.architectures import fitted_to
 from sparsetrain.job.pretrained_folder import model_section
 from sparsetrain.job.sections import bind_model
@@ -81,7 +82,8 @@ def rebuilt(run: Run, stage: str, consent: Consent) -> tuple[nn.Module, "partial
         build = fitted_to(architecture, config["inputs"], run.class_names)
         with preserved_generators():
             if (sparsity := narrowed_sparsity(config)) is not None:
-                build = narrowed(build, methods.small_dense(sparsity))
+                selection = MaskSelection(**config["masks"])
+                build = narrowed(build, methods.small_dense(sparsity), selection)
             model = build()
         load_weights(model, {**model.state_dict(), **fitted(weights, model, key=f"stage {stage}")})
     except UsageError as error:

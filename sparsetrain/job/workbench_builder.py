@@ -18,6 +18,7 @@ from sparsetrain.experiments.workbench import MaskSelection, Workbench, model_in
 from sparsetrain.job import pretrained
 from sparsetrain.job.ancestors import ancestors_of
 from sparsetrain.job.architectures import fitted_to
+from sparsetrain.job.class_matching import in_classes_of_hf, in_classes_of_run
 from sparsetrain.job.data_check import check_values, suited_to_task
 from sparsetrain.job.fit_check import check_fit
 from sparsetrain.job.fixed_masks import FixedMasks, share_of_pruned_weights
@@ -26,11 +27,13 @@ from sparsetrain.job.start_settings import StartSettings
 from sparsetrain.job.starting_point import from_run, from_weights
 from sparsetrain.job.task_choice import TaskChoice
 from sparsetrain.job.teachers import Teacher
+from sparsetrain.job.text_fit import check_texts_fit
 from sparsetrain.records.identity import is_ours
 from sparsetrain.records.run_folder import RunFolder
 from sparsetrain.records.sources import edited_architecture
 from sparsetrain.tasks.classification import Classification
 from sparsetrain.tasks.distillation import DistillSettings
+from sparsetrain.training.batching import timeline_of
 from sparsetrain.training.trainer import Recipe
 
 
@@ -68,13 +71,16 @@ class WorkbenchBuilder:
                 data, preprocessing, self.data_source, typed
             )
             inputs |= recorded
-        data = self._augmented(data)
+        data = self._in_classifiers_classes(self._augmented(data))
         architecture = fitted_to(self.architecture, model_inputs(data) | inputs, data.class_names)
         task = self.task.made_for(data, self.recipe.settings)
         seed = self.config["seed"]
         bench = Workbench(data, task, architecture, self._recipe(), self.selection, device, seed)
         self._refuse_idle_keys(bench)
-        check_fit(task, bench.drawn_model(), data.test, self.task.is_own)
+        untrained = bench.drawn_model()
+        check_texts_fit(untrained, data)
+        check_fit(task, untrained, data.test, self.task.is_own)
+        del untrained  # It may be large, and the weights are loaded next.
         check_values(data, task, bench.drawn_model)
         bench = self._with_masks(self._with_weights(bench.noting(note, **inputs)))
         if self.distill.teacher is not None:
@@ -114,6 +120,17 @@ class WorkbenchBuilder:
         if found is None and choice == "weights":
             raise UsageError("preprocessing=weights, but these weights bring none.")
         return found
+
+    def _in_classifiers_classes(self, data: Dataset) -> Dataset:
+        model = self.config["model"]
+        if model["new_classifier"] or self.start.take == "masks":
+            return data
+        trains = timeline_of(data.train, self.recipe.settings).total_steps != 0
+        if source := self.ancestors.get("start.run") or self.ancestors.get("model.weights"):
+            return in_classes_of_run(data, source.class_names(), trains)
+        if self.architecture.func is models.hf and model["pretrained"]:
+            return in_classes_of_hf(data, model, trains)
+        return data
 
     def _augmented(self, data: Dataset) -> Dataset:
         settings = self.recipe.settings

@@ -293,9 +293,9 @@ def test_our_gpt_never_looks_ahead():
         ((*TOY, "model=hf", "model.name=gpt2"), "has no AutoModelForImageClassification"),
         (
             (*TEXT, "model.name=gpt2", "data.length=32"),
-            "cannot take this data's inputs, of shape (32,)",
+            "the model has positions for only 16",
         ),
-        ((*TEXT, "model.name=gpt2", "data.tokenizer=bytes"), "cannot take this data's inputs"),
+        ((*TEXT, "model.name=gpt2", "data.tokenizer=bytes"), "beyond the model's vocabulary"),
         ((*TEXT, "model.name=./nowhere"), "./nowhere"),
         ((*TEXT, "model.name=gpt2", "model.options={n_layers:1}"), "Did you mean 'n_layer'"),
         ((*TEXT, "model.name=gpt2", "model.options={n_embd:8}"), "do not fit it"),
