@@ -45,6 +45,7 @@ nav:
       - docs/methods.md
       - docs/oneshot.md
       - docs/data.md
+      - docs/text.md
       - docs/models.md
       - docs/tasks.md
       - docs/own.md

@@ -9,6 +9,7 @@ defaults:
   - optim: sgd # After the recipes, whose learning rates are SGD's, so that Adam brings its own.
   - method: dense # After the optimizer, so that variational dropout can choose Adam.
   - model: lenet_300_100 # After both, so that a transformer's choice of AdamW wins.
+  - optional recipe/exp: ${oc.select:exp,none}-${method} # An experiment's settings for one method.
 
 seed: 0
 out: null # The run folder. By default one under results/runs/, named for the config.

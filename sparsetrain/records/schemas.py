@@ -54,6 +54,13 @@ class _Measure(_Strict):
     higher_is_better: bool
 
 
+class _Environment(_Strict):
+    ranks: int
+    backend: str | list[str]
+    tf32: bool | list[bool]
+    accumulate: int | list[int]
+
+
 class _Failure(_Strict):
     reason: str
     diverged: bool
@@ -68,7 +75,7 @@ class SavedConfig(_Strict):
     schedule: _Choice
     train: dict[str, Any]
     inputs: _Inputs
-    environment: dict[str, Any]
+    environment: _Environment
     working_directory: str | None
     stages: list[str]
     skipped_stages: list[str]
@@ -122,8 +129,9 @@ class StageResult(_OfAStage):
     training_flops: _Cost
     steps: int
     total_steps: int
-    empty_layers: list[str] = []
-    layers: dict[str, _Layer] = {}
+    masked_sparsity: _Share
+    empty_layers: list[str]
+    layers: dict[str, _Layer]
     interpolation: _Interpolation | None = None
     scan: list[_Point] = []
     calibration: _Calibration | None = None
