@@ -95,6 +95,15 @@ def test_the_last_tenth_stays_unseen_as_a_text_grows_at_its_end():
     assert share_seen(prefaced.test, trained) > 0.15  # A third of it was trained on.
 
 
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [("a.txt", "text_column", "body"), ("a.csv", "lines_as_rows", True), ("a.csv", "subset", "x")],
+)
+def test_a_key_that_the_files_have_no_use_for_is_refused(name, key, value):
+    with pytest.raises(UsageError, match=f"data.{key} does nothing"):
+        data.text(test=written(name, table()), length=2, **{key: value})
+
+
 def test_a_text_may_be_gzipped():
     written("a.txt.gz", gzip.compress(b"ab\r\ncd"))
     assert bytes(data.text(test="a.txt.gz", length=5).test.windows[0].tolist()) == b"ab\ncd"

@@ -32,6 +32,7 @@ def declared(names, labels):
         ([DECOMPOSED, "tea", CAFE], [CAFE, "tea"]),
         (["1", "-1"], ["-1", "1"]),
         (["-2", "-1", "0", "1", "2"], ["-2", "-1", "0", "1", "2"]),
+        (["good", "average", "bad"], None),
         (["none", "Arts, crafts"], ["Arts, crafts", "none"]),
     ],
 )
@@ -53,7 +54,7 @@ def test_json_numbers_are_labels_as_they_are_written():
         (labelled(["0", "1", "-1.0"]), "line 4 has the label '-1'"),
         (labelled(["0", "-100", "1"]), "line 3 has the label '-100'"),
         (labelled(["yes", "-", "no"]), "line 3 has the label '-'"),
-        (labelled(["yes", "no", "NaN"]), "line 4 has the label 'NaN'"),
+        (labelled(["yes", "no", "NaN"]), "line 4 has the label 'NaN'.*'data.unlabelled=\"NaN\"'"),
         (labelled(["['a', 'b']", "['a']"]), "line 2 .* looks like a list"),
         (labelled(["a", "b", "a|b"]), "line 4 .* looks like a list"),
         ([*labelled("0101"), ("Total", "2")], "line 6 .* row of totals"),
@@ -71,6 +72,7 @@ def test_json_numbers_are_labels_as_they_are_written():
         (labelled(["1", "0.5"]), "line 3 .* use task=regression"),
         (labelled(["1", "4,5"]), "line 3 .* use task=regression"),
         (labelled(range(250_000, 9_000_000, 350_000)), "25 different ones.* use task=regression"),
+        (labelled([50_000 * (n % 30) for n in range(120)]), "30 different .* task=regression"),
     ],
 )
 def test_a_label_that_looks_like_a_mistake_is_refused_unless_it_is_meant(rows, message):

@@ -3,9 +3,17 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from sparsetrain.data.holding_out import serves_as_test
-from sparsetrain.data.texts.tables import Table, Wanted, from_arrow, quiet_datasets, read_table
+from sparsetrain.data.texts.tables import (
+    Table,
+    Wanted,
+    from_arrow,
+    is_table,
+    quiet_datasets,
+    read_table,
+)
 from sparsetrain.errors import UsageError, suggest
 
 _VALIDATION_SPLITS = ("validation", "val", "valid", "dev")
@@ -64,9 +72,7 @@ def _hub_splits(name: str, subset: str | None, wanted: Wanted) -> dict[str, Call
         else:
             address = str(folder) if folder.is_dir() else name
             builder = datasets.load_dataset_builder(address, subset)
-            # The library guesses the types of such files, and so rewrites 007, NA and dates.
-            is_guessed = builder.name in ("csv", "json") and builder.info.features is None
-            if folder.is_dir() and is_guessed:
+            if folder.is_dir() and _has_plain_tables(builder):
                 return {
                     str(split): partial(_read_shards, paths, wanted)
                     for split, paths in builder.config.data_files.items()
@@ -78,6 +84,16 @@ def _hub_splits(name: str, subset: str | None, wanted: Wanted) -> dict[str, Call
         return from_arrow(f"The {split} split of {name}", rows, loaded[split].features, wanted)
 
     return {str(split): partial(read, split) for split in loaded}
+
+
+def _has_plain_tables(builder: Any) -> bool:
+    """Whether the library would guess the files' types, and so rewrite 007, NA and dates."""
+    has_own_layout = any(getattr(builder.config, key, None) for key in ("field", "column_names"))
+    if builder.name not in ("csv", "json") or builder.info.features or has_own_layout:
+        return False
+    return all(
+        is_table(Path(path)) for paths in builder.config.data_files.values() for path in paths
+    )
 
 
 def _read_shards(paths: Sequence[str], wanted: Wanted) -> Table:

@@ -81,7 +81,7 @@ class Labels:
                 place = self.table.where(self.spelt.index(label))
                 raise UsageError(
                     f"{place} has the label {name!r}, which is none of the training "
-                    f"classes ({listed}). To leave such rows out, set data.unlabelled={label}."
+                    f"classes ({listed}). {_how_to_leave_out(label)}"
                 )
         return torch.tensor([numbers[label] for label in self.spelt])
 
@@ -115,7 +115,7 @@ class Labels:
         for row in range(len(texts)) if are_classes else [len(texts) - 1]:
             label = self.spelt[row]
             is_odd = counts[label] == 1 or not are_classes
-            if is_odd and (_TOTAL.fullmatch(texts[row]) or _TOTAL.fullmatch(label)):
+            if is_odd and (_TOTAL.fullmatch(texts[row]) or label.casefold() == "total"):
                 yield row, doubt
         *above, last = [_number(label) or 0 for label in self.spelt]
         if len(above) >= _FEW_ROWS and last > max(above) and math.isclose(last, sum(above)):
@@ -138,7 +138,7 @@ def _doubtful_classes(counts: Counter[str]) -> Iterator[tuple[str, str]]:
     has_many_rows = counts.total() >= _FEW_ROWS
     first_spellings: dict[str, str] = {}
     for label in counts:
-        leave_out = f"To leave such rows out, set data.unlabelled={label}."
+        leave_out = _how_to_leave_out(label)
         parts = re.split(r"\s*[,;|]\s*", label)
         if numbers.get(label, 0) % 1:
             yield label, "which is no class. For values, use task=regression."
@@ -156,13 +156,21 @@ def _doubtful_classes(counts: Counter[str]) -> Iterator[tuple[str, str]]:
         other = first_spellings.setdefault(_appearance(label), label)
         if composed(other) != composed(label):
             yield label, f"and an earlier row has {other!r}. Keep one of the two spellings."
-    if has_many_rows and len(counts) > max(counts.total() / 2, _FEW_ROWS):
+    # Round prices recur, but unlike the numbers of classes they lie far apart.
+    are_far_apart = not words and max(numbers.values()) - min(numbers.values()) > 10 * len(counts)
+    if len(counts) > max(counts.total() / (10 if are_far_apart else 2), _FEW_ROWS):
         remedy = "Check data.label_column." if words else "For values, use task=regression."
         yield (
             next(iter(counts)),
             f"and its {counts.total():,} rows have {len(counts):,} different ones, which are too "
             f"many for classes. {remedy}",
         )
+
+
+def _how_to_leave_out(label: str) -> str:
+    is_plain = re.fullmatch(r"0|-?[1-9][0-9]*", label)  # Hydra would convert nan, null or 01.
+    setting = f"data.unlabelled={label}" if is_plain else f"'data.unlabelled=\"{label}\"'"
+    return f"To leave such rows out, set {setting}."
 
 
 def _appearance(label: str) -> str:

@@ -93,7 +93,7 @@ def labelled_text(
     name: str | None = None,
     subset: str | None = None,
     numeric: bool = False,
-    unlabelled: str | int | None = None,
+    unlabelled: str | float | None = None,
     check_labels: bool = True,
 ) -> Dataset:
     """Load short texts, or pairs of them, that each have a class or a number.
@@ -144,7 +144,7 @@ def labelled_text(
             name, subset, train, test, wanted, lambda t: not Labels.of(t, label_column).are_hidden
         )
     elif train or test:
-        paths = tables.existing_files(train=train, test=test)
+        paths = tables.existing_files(train, test, subset)
         found, notes = {role: tables.read_table(path, wanted) for role, path in paths.items()}, []
     else:
         raise UsageError("data=labelled_text needs data.train and data.test, or a data.name.")
@@ -202,7 +202,7 @@ def _examples(
     table: tables.Table,
     headings: Sequence[str],
     label_column: str,
-    unlabelled: str | int | None,
+    unlabelled: str | float | None,
     notes: list[str],
 ) -> tuple[Columns, Labels]:
     """Take a table's texts and labels. Empty rows, as spreadsheets leave them, are passed over."""

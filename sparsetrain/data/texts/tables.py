@@ -13,7 +13,7 @@ from typing import Any
 
 from sparsetrain.base import files
 from sparsetrain.data.texts.delimited import read_records
-from sparsetrain.errors import UsageError, described, import_extra, suggest
+from sparsetrain.errors import UsageError, described, import_extra, refuse_in_new_runs, suggest
 
 Wanted = Mapping[str, str]
 """The headings of the columns to read, each with the key of `data` that names it."""
@@ -70,8 +70,11 @@ def kind_of(cell: object) -> str:
     return kinds.get(type(cell), f"the {type(cell).__name__} {cell}")
 
 
-def existing_files(**names: str | None) -> dict[str, Path]:
-    """Find the file that each key of `data` names, if it names one."""
+def existing_files(train: str | None, test: str | None, subset: str | None) -> dict[str, Path]:
+    """Find the files that these keys of `data` name, by role."""
+    if subset is not None:
+        refuse_in_new_runs("data.subset does nothing without a data.name.")
+    names = {"train": train, "test": test}
     paths = {key: Path(name).expanduser() for key, name in names.items() if name}
     for key, path in paths.items():
         if path.is_dir():

@@ -14,7 +14,7 @@ from sparsetrain.data.digests import row_digests
 from sparsetrain.data.texts import tables
 from sparsetrain.data.texts.hub import hub_tables
 from sparsetrain.data.texts.tokenizing import load_tokenizer
-from sparsetrain.errors import UsageError, check_at_least
+from sparsetrain.errors import UsageError, check_at_least, refuse_in_new_runs
 
 _SHAKESPEARE = Path(__file__).with_name("tiny_shakespeare.txt.gz")
 _BETWEEN_ROWS = "\n\n"
@@ -106,7 +106,15 @@ def text(
         found, notes = hub_tables(name, subset, train, test, {text_column: "text_column"})
         texts = {role: (table.place, _joined(table, text_column)) for role, table in found.items()}
     elif train or test:
-        paths, notes = tables.existing_files(train=train, test=test), []
+        paths, notes = tables.existing_files(train, test, subset), []
+        are_tables = [tables.is_table(path) for path in paths.values()]
+        if lines_as_rows and all(are_tables):
+            refuse_in_new_runs("data.lines_as_rows does nothing for a table.")
+        if text_column != "text" and not any(are_tables):
+            refuse_in_new_runs(
+                "data.text_column does nothing for plain text. The name of a table ends in .csv, "
+                ".tsv, .jsonl, .json or .parquet."
+            )
         texts = {
             role: (str(path), _read(path, text_column, lines_as_rows))
             for role, path in paths.items()
