@@ -32,3 +32,27 @@ def test_but_not_for_ever(failures, tmp_path):
     with pytest.raises(UsageError, match=str(failures[0])):
         fetch_after(list(failures), tmp_path)
     assert not (tmp_path / "file").exists()
+
+
+def test_a_password_reaches_the_mirror_alone(tmp_path, caplog):
+    seen = []
+
+    class Redirecting(BaseHTTPRequestHandler):
+        def do_GET(self):
+            seen.append((self.path, self.headers["Authorization"]))
+            self.send_response(200 if self.path == "/moved" else 302)
+            self.send_header("Location", "/moved")
+            self.end_headers()
+            self.wfile.write(CONTENT)
+
+    with served(Redirecting) as url, caplog.at_level("INFO"):
+        mirror = url.replace("://", "://Aladdin:open%20sesame@") + "/data?token=abcdef123456"
+        download.fetch([mirror], "file", hashlib.md5(CONTENT).hexdigest(), tmp_path)
+        with pytest.raises(UsageError, match="checksum") as failure:
+            download.fetch([mirror], "other", "wrong", tmp_path)
+    header = "Basic QWxhZGRpbjpvcGVuIHNlc2FtZQ=="
+    assert seen[:2] == [("/data/file?token=abcdef123456", header), ("/moved", None)]
+    shown = caplog.text + str(failure.value)
+    assert "Downloading" in shown
+    assert "sesame" not in shown
+    assert "abcdef" not in shown
