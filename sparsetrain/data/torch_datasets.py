@@ -79,6 +79,7 @@ def from_torch(
     task = "regression" if set(usual_tasks) == {"classification", "regression"} else usual_tasks[-1]
     if classes is None:
         classes, task = _outputs_and_task(task, whole, names)
+        names = names and names[:classes]  # The last of a `ClassLabel` may not occur.
     splits: dict[str, Split] = dict(given)
     note = None
     if is_share:

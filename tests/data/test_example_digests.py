@@ -101,7 +101,7 @@ def test_an_own_image_is_recognised_under_other_transforms():
     training = Pictures(images, transforms.RandomCrop(4))
     testing = Pictures(images.flip(0), transforms.Resize(5))
     assert digests_of(training) == digests_of(testing)[::-1] == digests(images).tolist()
-    assert training.transform is not None
+    assert isinstance(training.transform, transforms.RandomCrop)
 
 
 def test_random_noise_does_not_tie_a_digest_to_its_position():

@@ -51,6 +51,7 @@ def test_a_label_file_as_people_write_it(text):
         ("v_1,ant 1 2 3 4 bée 1 2 3 4\nv_2,ant\nv_3,ant\n", "line 1 gives v_1.png"),
         ("image,fold,label\nv_1,0,1\nv_2,0,9\nv_3,1,1\n", "line 3 gives v_2.png the label '9'"),
         ("v_1,2,1\nv_2,2,0\nv_3,0,1\n", "2 columns that could be the labels"),
+        ("image,fold\nv_1,0\nv_2,1\nv_3,0\n", "no columns that could be the labels"),
         ("v_1,1\nv_2,0\nv_3,1\nv_1,0\n", "two different labels, in lines 1 and 4"),
         ("ant\nant\nTotal\n", "line 3 holds 'Total'"),
         ("w_1,1\nw_2,0\nw_3,1\n", "'IMAGE CLASS' for an image such as v_1.png"),

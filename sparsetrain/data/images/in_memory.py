@@ -79,6 +79,8 @@ class TensorSplit(Split):
     digests: Tensor | None = None
 
     def __post_init__(self) -> None:
+        if self.digests is not None and len(self.digests) != len(self.images):
+            object.__setattr__(self, "digests", None)  # The images were replaced.
         side = min(self.images.shape[2:])
         if not 0 <= self.augmentation.crop_padding < side:
             raise UsageError(f"data.crop_padding must be from 0 to under the image size, {side}.")
@@ -114,7 +116,7 @@ class TensorSplit(Split):
 
     def subset(self, indices: Tensor) -> "TensorSplit":
         images, labels = self.images[indices], self.labels[indices]
-        digests = None if self.digests is None else self.digests[indices]
+        digests = None if self.digests is None else self.digests[indices.cpu()]
         return replace(self, images=images, labels=labels, digests=digests)
 
     def to(self, device: torch.device) -> "TensorSplit":

@@ -27,6 +27,7 @@ _LABEL_HEADING = re.compile(
     r"(label|class|category|target|synset|wnid)(e?s|[ _-]?(id|idx|index|name))?|PredictionString",
     re.IGNORECASE,
 )
+_OTHER_HEADING = re.compile(r"k?fold|split|group|width|height|size|count", re.IGNORECASE)
 _LAST_LINE_OF_HEADINGS, _MOST_COLUMNS = 20, 32
 
 _Table = dict[int, list[str]]
@@ -134,7 +135,7 @@ def _cells(lines: Mapping[int, str], delimiter: str) -> _Table:
 
 def _image_columns(table: _Table, stems: Set[str]) -> Iterator[tuple[tuple[int, ...], int]]:
     """Yield each column that names images, after a score for how surely it is meant to."""
-    headings = _label_headings(table)
+    headings = _headed(table, _LABEL_HEADING)
     for column in range(min(max(map(len, table.values()), default=0), _MOST_COLUMNS)):
         cells = {_cell(cells, column) for cells in table.values()}
         if (named := [cell for cell in cells if _stem(cell) in stems]) and column not in headings:
@@ -143,11 +144,11 @@ def _image_columns(table: _Table, stems: Set[str]) -> Iterator[tuple[tuple[int, 
             yield (with_endings, len(named)), column
 
 
-def _label_headings(table: _Table) -> list[int]:
-    """The columns whose headings call them labels."""
+def _headed(table: _Table, heading: re.Pattern[str]) -> list[int]:
+    """The columns that have such a heading."""
     width = statistics.mode(map(len, table.values())) if table else 0
     for cells in islice(table.values(), _LAST_LINE_OF_HEADINGS):
-        columns = [n for n, cell in enumerate(cells) if _LABEL_HEADING.fullmatch(cell)]
+        columns = [n for n, cell in enumerate(cells) if heading.fullmatch(cell)]
         if columns and len(cells) == width:
             return columns
     return []
@@ -157,8 +158,9 @@ def _label_column(
     label_file: Path, table: _Table, rows: list[list[str]], image_column: int, classes: Set[str]
 ) -> int:
     """Choose by the headings, then by which column holds class names, and else by exclusion."""
-    columns = _label_headings(table) or range(min(max(map(len, rows)), _MOST_COLUMNS))
-    cells = {n: [_label(row, n, classes) for row in rows] for n in columns if n != image_column}
+    others = [image_column, *_headed(table, _OTHER_HEADING)]
+    columns = _headed(table, _LABEL_HEADING) or range(min(max(map(len, rows)), _MOST_COLUMNS))
+    cells = {n: [_label(row, n, classes) for row in rows] for n in columns if n not in others}
     first_of_equals = {tuple(labels): n for n, labels in reversed(cells.items())}
     candidates = sorted(first_of_equals.values())
 
@@ -177,8 +179,8 @@ def _label_column(
         candidates = list(filter(is_likelier, candidates)) or candidates
     if len(candidates) != 1:
         raise UsageError(
-            f"{label_file} has {len(candidates)} columns that could be the labels. Give it a line "
-            "of headings, in which one column is called 'label'."
+            f"{label_file} has {len(candidates) or 'no'} columns that could be the labels. Give it "
+            "a line of headings, in which one column is called 'label'."
         )
     return candidates[0]
 

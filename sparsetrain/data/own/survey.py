@@ -1,10 +1,9 @@
 """One pass over a user's dataset, which notes what each example's input and target are."""
 
-import copy
 import logging
 import math
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -25,6 +24,8 @@ from sparsetrain.data.value_ranges import ValueRanges
 from sparsetrain.errors import UsageError, described
 
 Collate = Callable[[list[Any]], Batch]
+_Row = tuple[int, int, float, float, bool]
+"""One example's values for the fields of a `Survey`."""
 _EXAMPLES_PER_TASK, _EXAMPLES_READ_AGAIN, _WORTH_A_MESSAGE = 256, 16, 100_000
 logger = logging.getLogger(__name__)
 
@@ -34,14 +35,15 @@ class Survey:
     """Each field has a value for each example."""
 
     input_digests: Tensor
-    target_digests: Tensor
+    other_digests: Tensor
+    """Of what else may change in it: its target, and what a transform makes of its input."""
     ranges: ValueRanges
 
     @classmethod
     def joined(cls, parts: Sequence["Survey"]) -> "Survey":
         return cls(
             torch.cat([part.input_digests for part in parts]),
-            torch.cat([part.target_digests for part in parts]),
+            torch.cat([part.other_digests for part in parts]),
             ValueRanges.joined([part.ranges for part in parts]),
         )
 
@@ -50,7 +52,7 @@ class Survey:
 
     def with_labels(self, labels: Tensor) -> "Survey":
         ranges = replace(self.ranges, lowest_target=labels.double(), highest_target=labels.double())
-        return Survey(self.input_digests, row_digests(labels), ranges)
+        return replace(self, other_digests=self.other_digests ^ labels, ranges=ranges)
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,14 +130,12 @@ def _survey(part: Part, role: str, collate: Collate | None, workers: int) -> Sur
     if collate is None and _reads_as(source, torch_data.TensorDataset):
         *inputs, targets = source.tensors
         if len(inputs) == 1 and inputs[0].dim() > 1 and inputs[0].layout == torch.strided:
-            chunks = positions.split(64 * _EXAMPLES_PER_TASK)
+            chunks = positions.split(_EXAMPLES_PER_TASK)
             return Survey.joined([_of_tensors(inputs[0][some], targets[some]) for some in chunks])
     if (of_files := _of_files(part, collate)) is not None:
         return of_files
     if len(positions) >= _WORTH_A_MESSAGE:
         logger.info("Reading the %s %s examples, to check them.", f"{len(positions):,}", role)
-    if collate is None:
-        source = _without_transform(source, int(positions[0]))
     reader, tasks = _Reader(source, collate), positions.split(_EXAMPLES_PER_TASK)
     found = Survey.joined(list(loaded_batches(reader, tasks, workers, torch.device("cpu"))))
     if _is_drawn_when_read(reader, positions, found.input_digests):
@@ -156,15 +156,15 @@ def _of_files(part: Part, collate: Collate | None) -> Survey | None:
     from torchvision.datasets import DatasetFolder
 
     paths, labels = zip(*(samples[index] for index in part.positions.tolist()), strict=True)
-    if not _reads_as(source, DatasetFolder) or not all(map(os.path.isfile, paths)):
+    if not _reads_as(source, DatasetFolder) or not Path(paths[0]).is_file():
         return None
     with seeded(0):
         targets = list(map(source.target_transform or (lambda label: label), labels))
-    found = _of_pairs([(None, target) for target in targets])
+    found = _of_rows([_row(None, target) for target in targets])
     some = torch.linspace(0, len(paths) - 1, _EXAMPLES_READ_AGAIN).long().unique()
     as_read = _Reader(source, collate)(part.positions[some].tolist())
-    if not torch.equal(as_read.target_digests, found.target_digests[some]):
-        return None
+    if not torch.equal(as_read.ranges.highest_target, found.ranges.highest_target[some]):
+        return None  # A collate function changes the targets.
     return replace(found, input_digests=file_digests(list(map(str, paths)), Path(source.root)))
 
 
@@ -177,56 +177,75 @@ class _Reader:
     seed: int = 0
 
     def __call__(self, positions: list[int]) -> Survey:
-        with seeded(self.seed):
-            return _of_pairs(map(self._pair, positions))
+        rows = []
+        with seeded(self.seed), _watching_transform(self.source) as originals:
+            for position in positions:
+                seed_every_library(self.seed)
+                originals.clear()
+                example = example_at(self.source, position)
+                # Only the user's collate function knows which part of its examples is the target.
+                whole = collated(self.collate, [example]) if self.collate else example
+                rows.append(_row(*inputs_and_targets(whole), originals))
+        return _of_rows(rows)
 
-    def _pair(self, position: int) -> tuple[Any, Any]:
-        seed_every_library(self.seed)
-        example = example_at(self.source, position)
-        # Only the user's collate function knows which part of such an example is its target.
-        return inputs_and_targets(collated(self.collate, [example]) if self.collate else example)
+
+def _row(inputs: Any, target: Any, originals: Sequence[bytes] = ()) -> _Row:
+    given, wanted = list(contents(inputs)), list(contents(target))
+    is_finite = all(np.isfinite(part).all() for part in _numbers_in(given))
+    values = np.concatenate(_numbers_in(wanted) or [[]]).real
+    lowest, highest = (values.min(), values.max()) if values.size else (math.inf, -math.inf)
+    own: Sequence[Content] = given
+    if len(given) == 1 and originals:
+        own, wanted = originals, given + wanted
+    elif len(given) == len(given[0] if given else ()) == 1 and sum(map(len, wanted)) > 1:
+        own = given + wanted  # A user's task may take (label, image), and a label is no example.
+    return digest_of(own), digest_of(wanted), float(lowest), float(highest), is_finite
 
 
-def _of_pairs(pairs: Iterable[tuple[Any, Any]]) -> Survey:
-    rows = []
-    for pair in pairs:
-        inputs, target = (list(contents(value)) for value in pair)
-        given, wanted = _numbers_in(inputs), _numbers_in(target)
-        # A task of the user's may take (label, image), and one label tells no examples apart.
-        is_reversed = [array.size for array in given] == [1] and sum(map(len, target)) > 1
-        is_finite = all(np.isfinite(array).all() for array in given if array.dtype.kind == "f")
-        values = np.concatenate(wanted).real if wanted else np.array([])
-        ends = (values.min(), values.max()) if values.size else (math.inf, -math.inf)
-        own = inputs + target if is_reversed and len(inputs) == 1 else inputs
-        rows.append((digest_of(own), digest_of(target), *map(float, ends), is_finite))
+def _of_rows(rows: Sequence[_Row]) -> Survey:
     kinds = (torch.long, torch.long, torch.float64, torch.float64, torch.bool)
-    first, second, *ranges = (
+    input_digests, other_digests, *ranges = (
         torch.tensor(column, dtype=kind)
         for column, kind in zip(zip(*rows, strict=True), kinds, strict=True)
     )
-    return Survey(first, second, ValueRanges(*ranges))
+    return Survey(input_digests, other_digests, ValueRanges(*ranges))
 
 
 def _numbers_in(parts: list[Content]) -> list[Array]:
     return [part for part in parts if not isinstance(part, bytes)]
 
 
-def _without_transform(source: Any, position: int) -> Any:
-    """A copy of a dataset that returns its images as they are stored, or else the dataset itself.
+@contextmanager
+def _watching_transform(source: Any) -> Iterator[list[bytes]]:
+    """Yield a list that collects the images which a dataset hands to its `transform`.
 
-    An image is then recognised under the transforms for training and under those for testing.
+    By those, an image is recognised under the transforms for training and those for testing.
     """
-    if getattr(source, "transform", None) is None:
-        return source
+    attributes = getattr(source, "__dict__", {})
+    name = next((key for key in ("transform", "transforms") if callable(attributes.get(key))), None)
+    if name is None:
+        yield []
+        return
+    attributes[name] = watcher = _Watcher(attributes[name])
     try:
-        plain = copy.copy(source)
-        vars(plain)["transform"] = None  # A setter might change what the copy shares with it.
-        with seeded(0):
-            inputs = inputs_and_targets(plain[position])[0]
-    except Exception:  # It is the user's code, and need not work without its transform.
-        return source
-    is_image = isinstance(inputs, Image.Image) or getattr(inputs, "ndim", 0) >= 2
-    return plain if is_image else source
+        yield watcher.originals
+    finally:
+        attributes[name] = watcher.watched
+
+
+class _Watcher:
+    def __init__(self, watched: Any) -> None:
+        self.watched = watched
+        self.originals: list[bytes] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.watched, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        image = args[0] if args else kwargs.get("image")
+        if isinstance(image, Image.Image) or getattr(image, "ndim", 0) >= 2:
+            self.originals.extend(map(bytes, contents(image)))  # A transform may work in place.
+        return self.watched(*args, **kwargs)
 
 
 def _is_drawn_when_read(reader: _Reader, positions: Tensor, input_digests: Tensor) -> bool:

@@ -86,7 +86,7 @@ class TorchSplit(Split):
     def usual_task(self) -> str | None:
         inputs, targets = inputs_and_targets(self.first)
         tokens = tokens_in(inputs)
-        if not isinstance(targets, Tensor):
+        if not isinstance(targets, Tensor) or targets.is_complex():
             return "causal_lm" if tokens is not None and targets is None else None
         if targets.is_floating_point():
             return "regression"
@@ -123,7 +123,7 @@ class TorchSplit(Split):
         if is_plain and len(self._identifying_sample()) == len(self):
             return self._sample_checksum
         found = self.survey[self.positions]
-        return checksum([self._sample_checksum, found.input_digests, found.target_digests])
+        return checksum([self._sample_checksum, found.input_digests, found.other_digests])
 
     def fingerprint_by_name(self) -> str:
         return self._sample_checksum
