@@ -225,8 +225,10 @@ def test_lightning_logs_freezes_and_tests_an_earlier_checkpoint_as_it_was():
     ]
     trainer = fit(module, callbacks, logger=CSVLogger("logs", version=0), log_every_n_steps=4)
     assert same_bits(module.net.model.embed_tokens.weight[:60], before[:60])
-    logged = [float(row["sparsity"]) for row in sheet("logs/lightning_logs/version_0/metrics.csv")]
-    assert logged == pytest.approx([0.8] * 3, abs=1e-3)
+    rows = sheet("logs/lightning_logs/version_0/metrics.csv")
+    # The head stays dense, and is an eleventh of the linear weights.
+    for key, expected in (("masked_sparsity", 0.8), ("sparsity", 0.8 * 10 / 11)):
+        assert [float(row[key]) for row in rows] == pytest.approx([expected] * 3, abs=1e-3)
     trainer.test(module, LOADER, ckpt_path="saved/epoch=0.ckpt", verbose=False)
     assert_same_tensors(
         plain(module), Language.load_from_checkpoint("saved/epoch=0.ckpt").state_dict()

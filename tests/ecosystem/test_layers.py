@@ -152,7 +152,7 @@ def test_first_and_last_are_the_layers_that_run_first_and_last():
     assert list(found.masks) == ["middle.weight"]
     by_hand = st.sparsify(HeadFirst(), None, st.methods.magnitude(0.5, {"last": 0.75}))
     assert by_hand.masks["out.weight"].sum() == 8
-    with pytest.warns(UserWarning, match="cannot be traced.*'stem.weight'"):
+    with pytest.raises(st.UsageError, match=r"cannot be traced.*'stem.weight'"):
         st.sparsify(HeadFirst(True), None, method, exclude="last")
     tied = language_model("llama", tie_word_embeddings=True)
     masks = st.sparsify(tied, None, method, include="*", exclude="last").masks
@@ -220,12 +220,11 @@ def test_channels_that_would_not_be_zero_after_their_norm_are_refused(norm, exam
     assert type(model[0]) is nn.Conv2d
 
 
-def test_emptied_layers_and_scores_that_rank_nothing_get_a_warning():
+def test_scores_that_rank_nothing_are_refused_and_an_emptied_layer_gets_a_warning():
     model = mlp()
     nn.init.zeros_(model[2].weight)
-    with pytest.warns(UserWarning, match="rank nothing|No weight is left") as seen:
+    with pytest.raises(st.UsageError, match="rank nothing"):
         st.sparsify(model, None, st.methods.synflow(0.9), example=batch(model)[0])
-    assert {str(warning.message)[:12] for warning in seen} == {"Every score ", "No weight is"}
     model = mlp()
     model[2].weight.data *= 1e-3
     optimizer = sgd(model, lr=0)
