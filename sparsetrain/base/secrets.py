@@ -45,6 +45,12 @@ _IN_TEXT = (
         r"=([^&;\s'\"]+)",
         re.IGNORECASE,
     ),
+    # In a database's connection string, or in a line for a shell that names no other variable.
+    re.compile(
+        r"(?:password|passwd|secret|api_?key|(?:access|auth|hf)_token)="
+        r"(?!\$(?!\{oc\.env:))([^&;\s'\"]+)",
+        re.IGNORECASE,
+    ),
     # The tokens of Hugging Face, GitHub, GitLab, OpenAI, wandb and AWS.
     re.compile(
         r"(?<![\w-])((?:hf|gh[opsu])_[A-Za-z0-9]{20,}|(?:github_pat_|glpat-|sk-|wandb_v1_)[\w-]{20,}"
@@ -63,6 +69,8 @@ _SHORTEST_TO_FIND = 6
 typed: dict[str, str] = {}
 #: Every secret that this process has met.
 known: set[str] = set()
+#: What each key and value became in a command, for a stored config that has it in clear.
+composed: dict[tuple[str, str], str] = {}
 
 
 class _Secrecy(enum.IntEnum):
@@ -75,8 +83,9 @@ def concealed(config: Mapping[str, Any], written: Mapping[str, str] | None = Non
     """`config` with references for its secrets.
 
     `written` has the text of each dotted key that was an interpolation, before that was resolved.
+    A config that was stored has none.
     """
-    written = written or {}
+    is_stored, written = written is None, written or {}
     ambient = {
         name: value
         for name, value in os.environ.items()
@@ -88,18 +97,26 @@ def concealed(config: Mapping[str, Any], written: Mapping[str, str] | None = Non
             return conceal(key, str(value)) if value > 999 else value
         if not isinstance(value, str) or key.endswith("_target_"):
             return value
+        if is_stored and (key, value) in composed:
+            return composed[key, value]
+        clear = value
         by_key = _Secrecy.NONE if REFERENCE.search(value) else _secrecy_by_key(key, value)
-        is_for_other_code = _is_for_other_code(config.get(key.partition(".")[0]))
+        section = config.get(key.partition(".")[0])
+        may_take_secret = key == "data.url" or _is_for_other_code(section)
         for name in _variables_behind(key, written):
             read = os.environ.get(name, "")
-            if secrecy := _secrecy_of_variable(name, read, is_for_other_code):
+            if secrecy := _secrecy_of_variable(name, read, may_take_secret):
                 value = _outside_references(value, read, _reference(name, read, secrecy))
         for name, secret in ambient.items():  # The shell has put it there, or an old run has.
             if secret in value:
                 value = _outside_references(value, secret, _reference(name, secret, _Secrecy.SURE))
         if by_key:
-            return _taken_out(key, value, by_key)
-        return _substituted(value, lambda secret: _taken_out(key, secret, _Secrecy.SURE))
+            value = _taken_out(key, value, by_key)
+        else:
+            value = _substituted(value, lambda secret: _taken_out(key, secret, _Secrecy.SURE))
+        if value != clear:
+            composed[key, clear] = value
+        return value
 
     def follow(key: str, value: Any) -> Any:
         """Conceal what `${data.token}` has copied from another key."""
@@ -260,8 +277,8 @@ def _secrecy_by_key(key: str, value: str) -> _Secrecy:
     return secrecy
 
 
-def _secrecy_of_variable(name: str, value: str, is_for_other_code: bool) -> _Secrecy:
-    """We know that our own keys take no secret. Of other code's, we can only judge the value."""
+def _secrecy_of_variable(name: str, value: str, may_take_secret: bool) -> _Secrecy:
+    """Of our own keys, only a URL takes a secret. For other code's, only the value can tell."""
     if secrecy := _secrecy_by_name(name, value):
         return secrecy
     if (rest := _substituted(value, lambda _: MASK)) != value:
@@ -272,7 +289,7 @@ def _secrecy_of_variable(name: str, value: str, is_for_other_code: bool) -> _Sec
         or value.startswith(("/", "~/", "./", "../"))
         or os.path.lexists(value)
     )
-    return _Secrecy.POSSIBLE if is_for_other_code and not is_plain else _Secrecy.NONE
+    return _Secrecy.POSSIBLE if may_take_secret and not is_plain else _Secrecy.NONE
 
 
 def _is_for_other_code(section: object) -> bool:

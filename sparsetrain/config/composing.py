@@ -315,7 +315,7 @@ def _dotted(config: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
 
 def _by_key(config: Mapping[str, Any]) -> dict[str, Any]:
     """The values at the top and in each section, by keys such as `seed` and `optim.lr`."""
-    values = {}
+    values: dict[str, Any] = {}
     for name, value in config.items():
         if isinstance(value, Mapping):
             values |= {f"{name}.{key}": item for key, item in value.items()}

@@ -33,8 +33,8 @@ def explained(error: Exception, folder: Path, overrides: Sequence[str]) -> str:
 def explained_grammar(error: OverrideParseException) -> str:
     return (
         f"{error.override} cannot be read ({str(error).strip().splitlines()[0]}). Write a list as "
-        "[a,b] and a mapping as {a:1}. Put text with brackets in two pairs of "
-        "quotes: \"key='[a]b'\"."
+        "[a,b] and a mapping as {a:1}. Put text with brackets or accents in two pairs of "
+        "quotes: \"key='[a]b'\", or in a list \"key=['é',b]\"."
     )
 
 

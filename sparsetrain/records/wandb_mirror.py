@@ -115,7 +115,11 @@ def for_repeat(stored: Mapping[str, Any], is_same_run: bool) -> dict[str, Any]:
     It can keep uploads off, but it cannot turn them on or choose whose account gets them.
     """
     mode = stored.get("mode") if stored.get("mode") in ("offline", "disabled") else "auto"
-    unset = {"mode": mode, "entity": None, "project": None, "name": None, "group": None, "tags": []}
+    unset: dict[str, Any] = {
+        "mode": mode,
+        "tags": [],
+        **dict.fromkeys(("entity", "project", "name", "group")),
+    }
     labels = {key: stored.get(key) for key in _OWN_NAMES if key != "name" or is_same_run}
     return with_defaults({**stored, **unset}, **labels)
 
@@ -258,6 +262,7 @@ class WandbMirror:
             reinit="create_new",
             settings=wandb.Settings(
                 console="off",
+                **_repository_without_token(own, self._root),
                 symlink=False,  # It would replace another project's latest-run and debug.log.
                 silent=mode == "offline" or own.silent,
                 init_timeout=settings.timeout,
@@ -285,6 +290,18 @@ class WandbMirror:
             warnings.warn(f"wandb failed ({reason}). {then}.", stacklevel=3)
         finally:
             sys.argv = command
+
+
+def _repository_without_token(own: Any, root: Path) -> dict[str, Any]:
+    """wandb records the git remote, and leaves in a token that stands in the user's place."""
+    from wandb.sdk.lib.gitlib import GitRepo
+
+    for folder in () if own.disable_git or own.git_remote_url else (own.git_root, root, Path.cwd()):
+        if folder and Path(folder).is_dir():
+            repository = GitRepo(str(folder), own.git_remote)
+            if (url := repository.remote_url) and scrubbed(url) != url:
+                return {"git_remote_url": scrubbed(url), "git_commit": repository.last_commit}
+    return {}
 
 
 def _remove_offline_run(folder: Path) -> None:

@@ -1,6 +1,7 @@
 """A secret reaches the code that needs it, and no file, message or identity."""
 
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from hypothesis import given, strategies
 
 from sparsetrain import UsageError, report, sweep
 from sparsetrain.base import files, secrets
-from sparsetrain.config.composing import compose_config
+from sparsetrain.config.composing import compose_config, composer
 from sparsetrain.records.identity import Identity
 from sparsetrain.run import main
 from sparsetrain.run import run as run_in_python
@@ -57,6 +58,7 @@ def start_afresh():
     """As in a new process, which has met no secret."""
     secrets.typed.clear()
     secrets.known.clear()
+    secrets.composed.clear()
 
 
 def files_with(secret, folder="."):
@@ -86,6 +88,7 @@ def identity(*overrides):
         "data.source={{headers:{{Authorization:{}}}}}",
         "data.source={{apiKey:{}}}",
         "data.source={{auth:[me,{}]}}",
+        "data.source='Server=db;Password={};Port=1'",
         "data.source=hf_{0}{0}",
         "callbacks=[{{_target_:my.Notify,slack_token:{}}}]",
         "data.token={} data.source=${{data.token}}",
@@ -137,6 +140,18 @@ def test_what_may_be_a_setting_tells_runs_apart(override, one, other, is_stored,
     assert digests[0] == digests[2] != digests[1]
 
 
+def test_a_launchers_script_leaves_its_secrets_to_the_shell(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", SECRET)
+    lines = ["export A=${oc.env:HF_TOKEN}", f"export MY_API_KEY={ROTATED}", "HF_TOKEN=$(cat file)"]
+    with composer() as configs:
+        section = configs.launcher([f"launcher.setup={lines}"], "submitit_slurm")
+    assert section["setup"] == [
+        "export A=${HF_TOKEN}",
+        "export MY_API_KEY=${SPARSETRAIN_SECRET_LAUNCHER_SETUP_1}",
+        lines[2],
+    ]
+
+
 def test_a_slurm_arrays_number_is_a_seed(monkeypatch):
     monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "3")
     run(*OWN, "seed=${oc.env:SLURM_ARRAY_TASK_ID}")
@@ -156,11 +171,16 @@ def test_a_run_and_wandb_store_no_secret_and_the_stored_config_resumes(monkeypat
     monkeypatch.setenv("MY_TOKEN", SECRET)
     url = f"https://me:{ROTATED}@example.invalid"
     line = [*OWN, "data.token=${oc.env:MY_TOKEN}", f"data.source={url}", "wandb.mode=offline"]
+    subprocess.run(["git", "init", "-q"], check=True)
+    remote = f"https://ghp_{'a1' * 18}:x-oauth-basic@example.invalid/a.git"
+    subprocess.run(["git", "remote", "add", "origin", remote], check=True)
     monkeypatch.setattr(sys, "argv", ["run.py", *line])
     run(*line)
     wandb.teardown()
     assert "part of the run's identity: data.token, data.source" in capsys.readouterr().out
     assert os.environ["MY_SEEN"] == f"{SECRET} {url}"
+    assert files_with("ghp_a1", "out") == []
+    assert files_with("example.invalid/a.git", "out/wandb")
     assert files_with("data.source=https://me:***@", "out/wandb")
     assert files_with(SECRET) == files_with(ROTATED) == []
 
@@ -234,6 +254,11 @@ def test_a_run_that_was_stored_with_secrets_is_found_and_does_not_spread_them(mo
     assert Path("new/report.html").exists()
     assert files_with(SECRET, "new") == files_with(ROTATED, "new") == []
     monkeypatch.delenv("MY_TOKEN")
+    start_afresh()
+    assert sweep.main([*line, f"out={folder.parent}"]) == 0
+    assert files_with(ROTATED, folder.parent / "report") == []
+    assert ROTATED not in (folder.parent / "report.html").read_text()
+    start_afresh()
     assert run_in_python(*line).path == folder
     assert "1 of 1 stages are finished already" in capsys.readouterr().out
     assert files_with(SECRET) == files_with(ROTATED) == []
