@@ -50,6 +50,12 @@ def export_and_time(arguments: argparse.Namespace) -> int:
     )
     if "hf" in formats and not is_hf:
         raise UsageError("--format hf is for a run of model=hf.")
+    if "onnx" in formats and _reads_pairs(stage.config["data"]):
+        reason = "An ONNX file takes the tokens alone, without the token types of sentence pairs."
+        if arguments.format:
+            raise UsageError(f"{reason} Use --format hf.")
+        console.print(f"onnx is left out. {reason}")
+        del formats["onnx"]
     timed = [name for name in formats if name != "hf"]
     with folder.writing(console) as drafts:
         if "hf" in formats:
@@ -70,6 +76,11 @@ def export_and_time(arguments: argparse.Namespace) -> int:
     else:
         console.print(f"The files of {stage.name} are in {folder.path}")
     return 0
+
+
+def _reads_pairs(data: Config) -> bool:
+    columns = data["text_column"] if data["_target_"] == "sparsetrain.data.labelled_text" else ""
+    return isinstance(columns, list) and len(columns) == 2
 
 
 class _ExportFolder:

@@ -7,7 +7,7 @@ import torch
 import transformers
 from torch.nn import functional
 
-from sparsetrain import UsageError, data
+from sparsetrain import UsageError, data, export
 from sparsetrain.job.text_fit import check_texts_fit
 from sparsetrain.run import run
 from tests.support import refusal
@@ -81,7 +81,7 @@ def test_labels_that_cannot_be_matched_are_refused(known, labels, message, capsy
     assert message in refusal(capsys, *SCORED)
 
 
-def test_pairs_are_scored_as_transformers_scores_them():
+def test_pairs_are_scored_as_transformers_scores_them(capsys):
     model = saved_bert(labels=["no", "yes"])
     words = [*WORDS[:7], "[CLS]", "[SEP]", "[MASK]"]
     tokenizer = transformers.BertTokenizer({word: number for number, word in enumerate(words)})
@@ -90,7 +90,9 @@ def test_pairs_are_scored_as_transformers_scores_them():
     written("test.csv", table(zip(first, second, ["yes", "no"], strict=True), ("a", "b", "label")))
     batch = tokenizer(first, second, padding=True, return_tensors="pt")
     expected = model(**batch, labels=torch.tensor([1, 0])).loss.item()
-    assert loss_of(*SCORED, "data.text_column=[a,b]") == pytest.approx(expected, 1e-5)
+    assert loss_of(*SCORED, "data.text_column=[a,b]", "out=out") == pytest.approx(expected, 1e-5)
+    assert export.main(["out", "--format", "onnx"]) == 1
+    assert "without the token types" in capsys.readouterr().err
     one_type = transformers.BertModel(transformers.BertConfig(type_vocab_size=1, **SIZES))
     pairs = data.labelled_text(test="test.csv", text_column=["a", "b"], tokenizer="bert")
     with pytest.raises(UsageError, match="token types for pairs"):
