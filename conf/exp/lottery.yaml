@@ -12,7 +12,7 @@ masks:
 lottery:
   rounds: 8 # Rounds 0 (dense) to this one.
   rate: 0.4 # The share of the remaining prunable weights that a round removes.
-  layer_rates: null # Pruning rates for single layers, such as {last: 0.1}.
+  layer_rates: null # Pruning rates for single layers, such as {fc2: 0.1}.
   counting: prunable # open_lth takes the share of excluded layers too, and rounds as it does.
   # rewind: weights and learning rate. lr_rewind: the learning rate only. finetune: neither.
   # never: each mask is put on the rewind weights and scored as it is, as a supermask.
