@@ -64,7 +64,6 @@ def test_a_head_is_pruned_if_it_is_included():
     assert set(masks) == {"up.weight", "head.weight"}
 
 
-@pytest.mark.filterwarnings("ignore:.*weights stay dense")
 @pytest.mark.parametrize("positions", [10, 12, 40])
 @pytest.mark.parametrize("pattern", ["unstructured", "2:4", "fan_in"])
 def test_a_head_is_found_wherever_it_is_registered(positions, pattern):
@@ -83,7 +82,6 @@ def test_a_wrapper_without_layers_has_the_head_of_the_model_inside():
     assert len(st.sparsify(tied, None, method, exclude="last").masks) == 8
 
 
-@pytest.mark.filterwarnings("ignore:.*weights stay dense")
 def test_a_classifier_of_texts_is_no_head_though_it_has_a_class_for_each_token_type():
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
     config = transformers.BertConfig(vocab_size=20, num_hidden_layers=1, num_labels=2, **sizes)

@@ -48,6 +48,8 @@ class Setup:
     slots: dict[str, Slot]
     followers: dict[str, str]
     """Maps each bias or norm tensor to the weight with whose channels it is pruned."""
+    dense_head: str | None
+    """A language model's head that was left dense, which a saved state may yet mask."""
     redrawn: dict[str, Tensor] = field(default_factory=dict)
     """New starting values for the tensors that the method initialises itself."""
     step_factors: dict[str, float] = field(default_factory=dict)
@@ -170,7 +172,7 @@ def first_masks(context: Network, method: Method, targets: Targets) -> Setup:
                 for name, mask in checked_masks(wanted, weights, {}).items():
                     masks[name] = placed_like(mask, weights[name])
             network = replace(network, masks=gathering(masks))
-    return Setup(network, masks | held, schedulers, slots, targets.followers)
+    return Setup(network, masks | held, schedulers, slots, targets.followers, targets.dense_head)
 
 
 def check_works_on_shards(method: Method) -> None:

@@ -33,17 +33,24 @@ def chosen_targets(
 def targets_to_prune(
     model: nn.Module, include: Globs | None = None, exclude: Globs = (), example: Any = None
 ) -> list[str]:
-    """The tensors that every method prunes. A language model's head is one only if included.
+    """The tensors that every method prunes. A language model's head is one only if included."""
+    names = chosen_targets(model, include, exclude, example)
+    return without_language_head(names, model, example)[0] if include is None else names
+
+
+def without_language_head(
+    names: list[str], model: nn.Module, example: Any
+) -> tuple[list[str], str | None]:
+    """Return the other names, and the head's if it was among them.
 
     A head that is tied to the embedding stays dense anyway, and pruning one that is not can raise
     the perplexity by many orders of magnitude.
     """
-    names = chosen_targets(model, include, exclude, example)
-    if include is None and (head := language_head(model, example)) in names:
-        names.remove(head)
-    if not names:
+    if (head := language_head(model, example)) not in names:
+        return names, None
+    if len(names) == 1:
         raise UsageError("No tensor is left to mask. A language model's head must be included.")
-    return names
+    return [name for name in names if name != head], head
 
 
 def language_head(model: nn.Module, example: Any = None) -> str | None:

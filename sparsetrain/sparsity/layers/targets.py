@@ -81,16 +81,14 @@ def warn_of_dense_matrices(
         if not nn.parameter.is_lazy(slot.parameter) and slot.parameter.dim() > 1
     }
     globs = [exclude] if isinstance(exclude, str) else exclude
+    # Embeddings are left out, since they cost no FLOPs and everyone expects them to stay dense.
     left = [
         name
         for name in sizes
-        if name not in masked and not slots[name].is_layer_weight
+        if name not in masked and not (slots[name].is_layer_weight or slots[name].is_embedding)
         if not any(is_selected(name, glob) for glob in globs)
     ]
-    share = sum(sizes[name] for name in left) / sum(sizes.values())
-    # Embeddings cost no FLOPs and are known to stay dense, so it takes more of them to mislead.
-    computing = sum(sizes[name] for name in left if not slots[name].is_embedding)
-    if share > 0.5 or computing > 0.1 * sum(sizes.values()):
+    if (share := sum(sizes[name] for name in left) / sum(sizes.values())) > 0.1:
         largest = ", ".join(sorted(left, key=sizes.__getitem__, reverse=True)[:3])
         warnings.warn(
             f"{share:.0%} of this model's weights stay dense and are no part of the reported "

@@ -3,12 +3,13 @@
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from glob import escape
 from typing import Any
 
 from torch import nn
 
 from sparsetrain.errors import UsageError, refuse_in_new_runs
-from sparsetrain.sparsity.inspection.ends import layer_order, targets_to_prune
+from sparsetrain.sparsity.inspection.ends import language_head, layer_order, without_language_head
 from sparsetrain.sparsity.layers.names import (
     Slot,
     aliases_of,
@@ -46,6 +47,8 @@ class Targets:
     """Maps each bias or norm tensor to the weight with whose channels it is pruned."""
     layouts: dict[str, Layout]
     """The layouts of the weights that schedulers must see otherwise than they are stored."""
+    dense_head: str | None
+    """A language model's head, if it stays dense only because it was not included."""
 
 
 def find_targets(
@@ -59,6 +62,7 @@ def find_targets(
     )
     layers = layer_order(model, slots, example, certain=needs_ends)
     fixed = [scheduler for scheduler in method.schedulers if isinstance(scheduler, Fixed)]
+    dense_head = None
     if method.is_dense:
         if include is not None or exclude:  # A glob that matches nothing is still a mistake.
             select_targets(model, slots, include, exclude, layers)
@@ -68,17 +72,32 @@ def find_targets(
         given = {name for part in fixed for name in checked_masks(part.masks, tensors, aliases)}
         names = _given(model, [name for name in slots if name in given], include, exclude, layers)
     else:
-        selected = targets_to_prune(model, include, exclude, example)
+        selected = select_targets(model, slots, include, exclude, layers)
+        if include is None:
+            selected, dense_head = without_language_head(selected, model, example)
         names = _taking_pattern(method.pattern, {n: slots[n] for n in selected}, include, layers)
         names = _within_reach(model, method, {name: slots[name] for name in names}, example)
         check_ends_are_pruned("The budget", by_hand, names, layers)
-        if include is None:
-            warn_of_dense_matrices(slots, names, exclude)
     for name in names:
         check_maskable(name, slots[name])
+    if names and include is None and not fixed:
+        warn_of_dense_matrices(slots, names, exclude)
     is_by_channel = isinstance(method.pattern, Channel)
     followers = channel_followers(model, names, example) if is_by_channel else {}
-    return Targets(names, layers, followers, _layouts(method, {n: slots[n] for n in names}))
+    layouts = _layouts(method, {name: slots[name] for name in names})
+    return Targets(names, layers, followers, layouts, dense_head)
+
+
+def include_to_resume(
+    model: nn.Module, method: Method, exclude: Globs, example: Any, saved: Collection[str]
+) -> Globs | None:
+    """What to include to go on with a run whose `saved` masks show that it pruned the head."""
+    if not saved or (head := language_head(model, example)) not in saved or head in method.bounds:
+        return None
+    targets = find_targets(model, method, None, exclude, example)
+    return (
+        None if targets.dense_head is None else [*map(escape, (*targets.names, targets.dense_head))]
+    )
 
 
 def check_ends_are_pruned(
