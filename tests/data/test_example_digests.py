@@ -104,6 +104,16 @@ def test_an_own_image_is_recognised_under_other_transforms():
     assert isinstance(training.transform, transforms.RandomCrop)
 
 
+def test_a_transform_that_is_not_simply_called_is_left_to_its_dataset():
+    class FirstStep(Pictures):
+        def __getitem__(self, index):
+            return self.transform[0](self.images[index]), index % 2
+
+    images = torch.rand(6, 1, 8, 8)
+    rows = FirstStep(images, torch.nn.Sequential(torch.nn.Tanh()))
+    assert digests_of(rows) == digests(image.tanh() for image in images).tolist()
+
+
 def test_random_noise_does_not_tie_a_digest_to_its_position():
     rows, reversed_rows = NoisyCurves(9, 0), NoisyCurves(9, 0)
     reversed_rows.inputs = rows.inputs[::-1]

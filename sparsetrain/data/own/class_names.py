@@ -61,7 +61,7 @@ def matched_by_name(
     for found in leading:
         if listed_files(found.part.source) is not None:
             check_class_names(list(found.labels_by_name()), f"The {found.role} set")
-    names = list(max((found.names for found in leading), key=len))
+    names = max((found.names for found in leading), key=len)
     is_merged = len(set(names)) < len(names) and listed_files(leading[0].part.source) is not None
     if all(found.names == names for found in named) and not is_merged:
         return splits, declared or (names if named[0].role == first.role else None)

@@ -137,6 +137,10 @@ def _survey(part: Part, role: str, collate: Collate | None, workers: int) -> Sur
     if len(positions) >= _WORTH_A_MESSAGE:
         logger.info("Reading the %s %s examples, to check them.", f"{len(positions):,}", role)
     reader, tasks = _Reader(source, collate), positions.split(_EXAMPLES_PER_TASK)
+    try:
+        reader(positions[:1].tolist())
+    except UsageError:  # The dataset may do more with its transform than call it.
+        reader = replace(reader, watches_transform=False)
     found = Survey.joined(list(loaded_batches(reader, tasks, workers, torch.device("cpu"))))
     if _is_drawn_when_read(reader, positions, found.input_digests):
         return replace(found, input_digests=digests(f"{role} {n}" for n in positions.tolist()))
@@ -162,7 +166,7 @@ def _of_files(part: Part, collate: Collate | None) -> Survey | None:
         targets = list(map(source.target_transform or (lambda label: label), labels))
     found = _of_rows([_row(None, target) for target in targets])
     some = torch.linspace(0, len(paths) - 1, _EXAMPLES_READ_AGAIN).long().unique()
-    as_read = _Reader(source, collate)(part.positions[some].tolist())
+    as_read = _Reader(source, collate, watches_transform=False)(part.positions[some].tolist())
     if not torch.equal(as_read.ranges.highest_target, found.ranges.highest_target[some]):
         return None  # A collate function changes the targets.
     return replace(found, input_digests=file_digests(list(map(str, paths)), Path(source.root)))
@@ -175,10 +179,12 @@ class _Reader:
     source: Any
     collate: Collate | None
     seed: int = 0
+    watches_transform: bool = True
 
     def __call__(self, positions: list[int]) -> Survey:
         rows = []
-        with seeded(self.seed), _watching_transform(self.source) as originals:
+        watched = self.source if self.watches_transform else None
+        with seeded(self.seed), _watching_transform(watched) as originals:
             for position in positions:
                 seed_every_library(self.seed)
                 originals.clear()
@@ -192,7 +198,7 @@ class _Reader:
 def _row(inputs: Any, target: Any, originals: Sequence[bytes] = ()) -> _Row:
     given, wanted = list(contents(inputs)), list(contents(target))
     is_finite = all(np.isfinite(part).all() for part in _numbers_in(given))
-    values = np.concatenate(_numbers_in(wanted) or [[]]).real
+    values = np.concatenate(_numbers_in(wanted) or [np.empty(0)]).real
     lowest, highest = (values.min(), values.max()) if values.size else (math.inf, -math.inf)
     own: Sequence[Content] = given
     if len(given) == 1 and originals:
