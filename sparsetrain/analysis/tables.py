@@ -83,9 +83,9 @@ def results_table(
 
 def _measure_cells(group: Group, main: Measure, measures: Sequence[Measure]) -> dict[str, Any]:
     """The row's seeds are those of the main measure. Another says so if its own are others."""
-    seeds, gaps = group.by_seed(main.key).keys(), group.gaps(main.key)
+    seeds, gaps = set(group.by_seed(main.key)), group.gaps(main.key)
     if not seeds and "not finite" not in gaps.values():  # It is no measure of this group's task.
-        seeds = dict.fromkeys(run.seed for run in group.runs).keys()
+        seeds = {run.seed for run in group.runs}
     cells: dict[str, Any] = {"seeds": len(seeds), "left_out": describe_gaps(gaps) or None}
     for measure in measures:
         stat, own = group.stat(measure.key), group.gaps(measure.key)

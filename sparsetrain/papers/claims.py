@@ -10,7 +10,7 @@ from typing import Any, Literal
 import pydantic
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from sparsetrain.base.measures import Measure, by_recorded_key
+from sparsetrain.base.measures import Measure, by_recorded_key, check_selects_fairly
 from sparsetrain.base.stats import Stat
 from sparsetrain.cli.table_formats import as_text
 from sparsetrain.config.composing import Composer
@@ -111,6 +111,8 @@ class Paper(_Strict):
                 if key not in known:
                     raise UsageError(f"{key} has no better side. Use at_least or at_most.")
                 bound = "at_least" if known[key].higher_is_better else "at_most"
+            if claim.best is not None:
+                check_selects_fairly(claim.best)
             highest = claim.best is None or known[claim.best].higher_is_better
             filled = {"measure": key, "bound": bound, "best_is_highest": highest}
             claims.append(claim.model_copy(update=filled))
@@ -123,10 +125,16 @@ class Verdict:
     ours: Stat | None
     chosen: str | None = None
     """The stage that `claim.best` chose."""
+    lacking_seeds: Sequence[int] = ()
+    """The seeds that have no such number, as when it was not finite. The rest may be the lucky."""
+
+    @property
+    def is_judged(self) -> bool:
+        return self.ours is not None and not self.lacking_seeds
 
     @property
     def held(self) -> bool:
-        return self.ours is not None and self.claim.holds(self.ours.mean)
+        return self.ours is not None and self.is_judged and self.claim.holds(self.ours.mean)
 
 
 def paper_names(composer: Composer) -> list[str]:
@@ -142,7 +150,7 @@ def load_paper(name: str, composer: Composer) -> Paper:
     shared = {key: section.pop(key) for key in ("source", "tolerance") if key in section}
     shared["measure"] = section.get("measure")
     if isinstance(claims := section.get("claims"), list):
-        section["claims"] = [shared | each if isinstance(each, dict) else each for each in claims]
+        section["claims"] = [shared | c if isinstance(c, dict) else c for c in claims]
     try:
         paper = Paper.model_validate(section)
     except pydantic.ValidationError as error:
@@ -185,7 +193,14 @@ def judge(claim: Claim, values: Values) -> Verdict:
     if (other := claim.minus or claim.over) is not None:
         theirs, combine = measured(other), operator.sub if claim.minus else operator.truediv
         ours = {seed: combine(ours[seed], theirs[seed]) for seed in ours if seed in theirs}
-    return Verdict(claim, Stat.of(list(ours.values())) if ours else None, chosen)
+    lacking = sorted(_seeds_of(claim.of, values) - ours.keys())
+    return Verdict(claim, Stat.of(list(ours.values())) if ours else None, chosen, lacking)
+
+
+def _seeds_of(selector: Selector, values: Values) -> set[int]:
+    """The seeds of the jobs that a selector names, whichever stages those reached."""
+    jobs = {key: written for key, written in selector.items() if key != "stage"}
+    return {row["seed"] for row in _matching(jobs, values)}
 
 
 def _best_stage(claim: Claim, values: Values) -> str | None:
@@ -193,11 +208,14 @@ def _best_stage(claim: Claim, values: Values) -> str | None:
         return None
     scores: dict[str, list[float]] = {}
     for row in _matching(claim.of, values):
-        if claim.best not in row:
-            raise UsageError(f"The claim {claim.text!r} needs {claim.best}. Set data.validation.")
-        scores.setdefault(row["stage"], []).append(row[claim.best])
+        own = scores.setdefault(row["stage"], [])
+        own += [row[claim.best]] if claim.best in row else []
+    if scores and not any(scores.values()):
+        raise UsageError(f"The claim {claim.text!r} needs {claim.best}. Set data.validation.")
+    most = max(map(len, scores.values()), default=0)  # A stage with fewer seeds could win by luck.
+    whole = [stage for stage, own in scores.items() if len(own) == most]
     choose = max if claim.best_is_highest else min
-    return choose(scores, key=lambda stage: statistics.fmean(scores[stage]), default=None)
+    return choose(whole, key=lambda stage: statistics.fmean(scores[stage]), default=None)
 
 
 def _matching(selector: Selector, values: Values) -> list[Mapping[str, Any]]:

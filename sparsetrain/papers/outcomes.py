@@ -12,6 +12,7 @@ import torch
 
 from sparsetrain.analysis import drawing
 from sparsetrain.analysis.drawing import Plot
+from sparsetrain.analysis.groups import has_number
 from sparsetrain.analysis.runs_report import RunsReport
 from sparsetrain.base.measures import CLASSIFICATION_MEASURES
 from sparsetrain.cli.table_formats import Column, Table
@@ -79,7 +80,7 @@ def from_runs(name: str, paper: Paper, overrides: Sequence[str], sweep: Sweep) -
         run = load_run(job.folder)
         for stage in filter(run.stages.__contains__, job.stages):  # A lottery may end early.
             result = run.stages[stage]
-            numbers = {key: result[key] for key in measures if result.get(key) is not None}
+            numbers = {key: result[key] for key in measures if has_number(result, key)}
             numbers |= _layer_numbers(paper, result["layers"])
             values.append(_described(job.overrides, stage, run.seed) | numbers)
             if paper.test_examples not in (None, tested := result["test_examples"]):

@@ -94,6 +94,10 @@ def claims_table(record: Record, paper: Paper) -> Table:
         number = Column("", "", style if claim.minus is None else f"+{style}")
         mark = f" [{sources.index(claim.source) + 1}]" if len(sources) > 1 else ""
         text = f"{claim.text}, at {verdict.chosen}" if verdict.chosen else claim.text
+        if record.changes or not verdict.is_judged:
+            word = "not judged"
+        if verdict.ours is not None and verdict.lacking_seeds:
+            word += f": no value for seed {', '.join(map(str, verdict.lacking_seeds))}"
         rows.append(
             {
                 "claim": f"{text} (%)" if style.endswith("%") else text,
@@ -101,7 +105,7 @@ def claims_table(record: Record, paper: Paper) -> Table:
                 "ours": number.show(verdict.ours),
                 "seeds": verdict.ours and verdict.ours.count,
                 "tolerance": _BOUNDS[claim.bound].format(number.show(claim.tolerance).lstrip("+")),
-                "verdict": "not judged" if record.changes or verdict.ours is None else word,
+                "verdict": word,
             }
         )
     columns = [
@@ -116,7 +120,11 @@ def claims_table(record: Record, paper: Paper) -> Table:
 
 def findings(record: Record, paper: Paper) -> list[str]:
     """What was found about the missed claims, each text once."""
-    missed = [] if record.changes else [v.claim for v in record.verdicts(paper) if not v.held]
+    missed = (
+        []
+        if record.changes
+        else [v.claim for v in record.verdicts(paper) if v.is_judged and not v.held]
+    )
     return list(dict.fromkeys(claim.finding for claim in missed if claim.finding))
 
 
@@ -135,7 +143,7 @@ def _page(record: Record, paper: Paper, table: Table, plot: Plot) -> str:
         parts += ["## The misses", *map(markdown_text, found)]
     parts += [
         *("## Results", f"![{plot.title}](figure.png)", as_markdown(table)),
-        f"{table.caption} [values.json](values.json) has each seed's values.",
+        f"{markdown_text(table.caption)} [values.json](values.json) has each seed's values.",
         *("## How it was made", f"```sh\n{record.command}\n```", as_markdown(made_with)),
     ]
     return "\n\n".join(part.strip() for part in parts) + "\n"

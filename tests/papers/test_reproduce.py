@@ -14,7 +14,7 @@ from sparsetrain.job.binding import bind_job
 from sparsetrain.papers import claims, record_files
 from sparsetrain.papers.claims import Claim
 from sparsetrain.papers.flop_counts import count_flops
-from sparsetrain.sweeps.grid import make_grid
+from sparsetrain.sweeps.grid import make_grid, read_sweep_file
 from sparsetrain.sweeps.planning import distinct_jobs
 from tests.support import ROOT, TOY_CONVNET, run
 from tests.support.run_files import stages
@@ -70,6 +70,18 @@ def test_stages_are_paired_by_seed():
         claims.judge(claim(), values)
 
 
+def test_the_seeds_that_survived_neither_hold_a_claim_nor_win_a_stage():
+    values = [
+        {"seed": 0, "stage": "a", "x": 0.5, "v": 1},
+        {"seed": 1, "stage": "a", "v": 1},
+        {"seed": 0, "stage": "b", "x": 0.5, "v": 9},
+    ]
+    for stage in "ab":
+        verdict = claims.judge(claim(of={"stage": stage}), values)
+        assert (verdict.ours.mean, verdict.lacking_seeds, verdict.held) == (0.5, [1], False)
+    assert claims.judge(claim(of={"stage": "*"}, best="v"), values).chosen == "a"
+
+
 def test_a_reproduction_is_recorded_and_a_shortened_one_never_counts(capsys):
     files.write_text(Path("mine/sweep/papers/toy.yaml"), TOY_PAPER)
     assert reproduce.main([*TOY_COMMAND, "train.steps=1", "out=short"]) == 0
@@ -107,6 +119,7 @@ def test_a_stand_in_for_the_data_never_counts(capsys):
         ("published: 2", "published: many", "claims.1.published"),
         ("  tolerance: 0.001\n", "", "claims.0.tolerance: Field required"),
         ("measure: sparsity", "measure: sparse", "Did you mean 'sparsity'"),
+        ("published: 2", "published: 2, best: test_accuracy", "would tune on the test split"),
         ("minus:", "less:", "claims.1.less"),
         ("minus: {method: dense}", "minus: {method: set}", "'Gains' names no stage"),
         ("of: {method: static}, minus", "of: {}, minus", "several stages"),
@@ -203,3 +216,37 @@ def test_the_gpu_recipes_are_their_authors():
     (config,) = corrected("frankle2020_resnet50")
     assert (config["lottery"]["rewind"], config["optim"]["nesterov"]) == ("10%", True)
     assert config["model"]["options"] == {"zero_init_residual": True}
+
+
+#: What a paper's sweep may say: its axes, and the exceptions of single cases.
+AXES = {"exp", "seed", "model", "method", "method.sparsity", "method.budget", "method.pattern"}
+EXCEPTIONS = {
+    "evci2020_resnet50": {"masks.exclude"},
+    "evci2020_wrn22": {"masks.exclude"},
+    "gale2019": {"method.end"},
+    "lee2019_batches": {"train.score_examples"},
+}
+
+
+@pytest.mark.parametrize("name", [n for n in PAPERS if not re.match("cifar10|oneshot|.*_flops", n)])
+def test_a_papers_recipe_is_in_its_experiment_and_not_in_its_sweep(name):
+    with composer() as configs:
+        content = read_sweep_file(f"papers/{name}", configs)
+    mappings = (content["params"], *content.get("cases", ()))
+    assert all(own["+exp"].startswith("papers/") for own in mappings if "+exp" in own)
+    keys = {key.lstrip("+") for mapping in mappings for key in mapping}
+    assert keys - AXES == EXCEPTIONS.get(name, set())
+
+
+def test_an_experiment_alone_brings_the_settings_of_its_method_or_model():
+    def composed(name, *overrides):
+        return compose_config([f"+exp=papers/{name}", *overrides])
+
+    resnet50 = composed("frankle2020_resnet50")
+    assert (resnet50["lottery"]["rewind"], resnet50["optim"]["decay_all"]) == ("10%", False)
+    assert not composed("evci2020_wrn22", "method=rigl")["optim"]["decay_all"]
+    assert composed("evci2020_resnet50", "method=set")["method"]["end"] == "78.125%"
+    assert "end" not in composed("evci2020_resnet50", "method=static")["method"]
+    assert composed("kusupati2020_resnet50")["optim"]["weight_decay"] == 2.251757813e-5
+    assert composed("han2015_lenet")["lottery"]["layer_rates"]["fc3.weight"] == 0.74
+    assert composed("frankle2020_vgg16")["lottery"]["rewind"] == "1.6%"

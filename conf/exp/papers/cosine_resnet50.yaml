@@ -1,5 +1,5 @@
 # @package _global_
-# The ImageNet recipe that STR, AC/DC and edge-popup share.
+# What kusupati2020_resnet50, peste2021_resnet50 and ramanujan2020_resnet50 have in common.
 defaults:
   - override /data: imagenet
   - override /model: resnet50

@@ -1,5 +1,6 @@
 # @package _global_
 # RigL (Evci et al. 2020, arXiv:1911.11134), section 4.1: ResNet-50 on ImageNet.
+# Its uniform budget leaves the first layer dense: method.budget=uniform masks.exclude=first.
 defaults:
   - override /data: imagenet
   - override /model: resnet50

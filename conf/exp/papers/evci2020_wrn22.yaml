@@ -1,5 +1,6 @@
 # @package _global_
 # RigL (Evci et al. 2020, arXiv:1911.11134), section 4.3, as varun19299/rigl-reproducibility ran it.
+# Its uniform budget leaves the first layer dense: method.budget=uniform masks.exclude=first.
 defaults:
   - override /data: cifar10
   - override /model: wrn_22_2
@@ -13,6 +14,7 @@ data:
 
 optim:
   nesterov: true
+  decay_all: false
 
 schedule:
   milestones: [30000it, 60000it]

@@ -1,5 +1,5 @@
 # @package _global_
-# Frankle et al. 2020 (arXiv:1912.05671): tickets with rewinding, on open_lth's CIFAR-10 recipe.
+# Frankle et al. 2020 (arXiv:1912.05671): tickets with rewinding in ResNet-20, by open_lth's recipe.
 defaults:
   - /exp/lottery_cifar10
   - _self_
@@ -16,3 +16,5 @@ schedule:
 
 lottery:
   counting: open_lth
+  rewind: 3.2% # Step 2,000, from which the dense network is stable.
+  rounds: 9

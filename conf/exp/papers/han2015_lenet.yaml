@@ -1,6 +1,6 @@
 # @package _global_
 # Han et al. 2015 (arXiv:1506.02626), section 4.1: prune once, and retrain at a tenth of the
-# learning rate. The optimizer is that of Caffe's LeNet example.
+# learning rate. This is LeNet-300-100, with the optimizer of Caffe's LeNet example.
 defaults:
   - /exp/lottery
   - override /data: mnist
@@ -23,13 +23,17 @@ optim:
 
 schedule:
   warmup: 0
+  # Caffe multiplies the learning rate by (1 + step / 10,000) to the power of -0.75, to end here.
+  final: 0.26
 
 train:
+  steps: 50000
   batch_size: 64
   eval_every: 5000it
 
 lottery:
   rounds: 1
+  layer_rates: {fc1.weight: 0.92, fc2.weight: 0.91, fc3.weight: 0.74}
   retrain: finetune
   finetune_lr: 0.001
   controls: []

@@ -2,8 +2,6 @@ params:
   +exp: papers/dettmers2019_lenet
   method: dense,snfs,set
   method.sparsity: 0.95,0.98,0.99
-  method.interval: 1ep
-  method.end: 100%
   seed: 0,1,2
 
 paper:

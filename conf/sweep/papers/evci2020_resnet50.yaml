@@ -1,7 +1,6 @@
 params:
   +exp: papers/evci2020_resnet50
   method.sparsity: 0.8,0.9
-  method.end: 78.125% # Step 25,000.
 cases:
   - method: dense
   - {method: "static,set,rigl", method.budget: uniform, masks.exclude: first}

@@ -1,7 +1,6 @@
 params:
   +exp: papers/evci2020_wrn22
   method.sparsity: 0.8
-  optim.decay_all: false
   seed: 0,1,2
 cases:
   - {method: "static,set,rigl", method.budget: uniform, masks.exclude: first}

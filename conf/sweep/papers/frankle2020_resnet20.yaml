@@ -1,7 +1,5 @@
 params:
   +exp: papers/frankle2020_cifar10
-  lottery.rewind: 3.2% # Step 2,000, from which the dense network is stable.
-  lottery.rounds: 9
   seed: 0,1,2
 
 paper:

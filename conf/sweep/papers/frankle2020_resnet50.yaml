@@ -1,12 +1,5 @@
 params:
   +exp: papers/frankle2020_resnet50
-  # The recipe of the authors' released runs, in lottery-ticket/rewinding-iclr20-public.
-  data.min_area: 0.08
-  data.max_aspect: 1.3333
-  model.options: "{zero_init_residual:true}"
-  optim.nesterov: true
-  optim.decay_all: false
-  lottery.rewind: 10% # Epoch 9.
 
 paper:
   title: "Renda, Frankle and Carbin 2020: tickets with weight rewinding in ResNet-50 on ImageNet"

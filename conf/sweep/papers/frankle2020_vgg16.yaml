@@ -1,9 +1,5 @@
 params:
-  +exp: papers/frankle2020_cifar10
-  model: vgg16
-  masks.exclude: last
-  lottery.rewind: 1.6% # Step 1,000, from which the dense network is stable.
-  lottery.rounds: 20
+  +exp: papers/frankle2020_vgg16
   seed: 0,1,2
 
 paper:

@@ -1,15 +1,8 @@
 params:
-  +exp: papers/evci2020_resnet50
-  optim.lr: 0.4
-  train.steps: 128000
-  train.batch_size: 1024
-  schedule.milestones: "[29.32%,58.65%,78.19%]" # Epochs 30, 60 and 80.
-  method: gmp
-  method.interval: 2000
-  method.start: 31.25% # Step 40,000.
+  +exp: papers/gale2019_resnet50
 cases:
   - {method.sparsity: 0.8, method.end: 78.125%} # Step 100,000.
-  - {method.sparsity: 0.9, method.end: 59.375%} # Step 76,000.
+  - method.sparsity: 0.9
 
 paper:
   title: "Gale, Elsen and Hooker 2019: gradual magnitude pruning of ResNet-50 on ImageNet"

@@ -1,18 +1,8 @@
 params:
-  +exp: papers/han2015_lenet
   seed: 0,1,2
-
-# Caffe multiplies the learning rate by (1 + step / 10,000) to the power of -0.75. Each
-# schedule.final is where that ends.
 cases:
-  - model: lenet_300_100
-    train.steps: 50000
-    schedule.final: 0.26
-    lottery.layer_rates: "{fc1.weight:0.92,fc2.weight:0.91,fc3.weight:0.74}"
-  - model: lenet5
-    train.steps: 10000
-    schedule.final: 0.59
-    lottery.layer_rates: "{conv1.weight:0.34,conv2.weight:0.88,fc1.weight:0.92,fc2.weight:0.81}"
+  - {+exp: papers/han2015_lenet, model: lenet_300_100}
+  - {+exp: papers/han2015_lenet5, model: lenet5}
 
 paper:
   title: "Han et al. 2015: two LeNets lose no accuracy with a twelfth of their weights"

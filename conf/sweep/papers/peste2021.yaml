@@ -1,7 +1,5 @@
 params:
-  +exp: papers/cosine_resnet50
-  train.label_smoothing: 0.0
-  method: acdc
+  +exp: papers/peste2021_resnet50
   method.sparsity: 0.8,0.9,0.95
 
 paper:

@@ -1,7 +1,5 @@
 params:
-  +exp: papers/cosine_resnet50
-  method: edge_popup
-  method.sparsity: 0.7
+  +exp: papers/ramanujan2020_resnet50
 
 paper:
   title: "Ramanujan et al. 2020: edge-popup in an untrained ResNet-50 on ImageNet"
@@ -11,4 +9,4 @@ paper:
   notes: >-
     The authors' classifier has no bias, and they set the learning rate once an epoch.
   claims:
-    - {text: Signed constant weights at 30% density, of: {method: edge_popup}, published: 0.686, tolerance: 0.01}
+    - {text: Signed constant weights at 30% density, of: {stage: train}, published: 0.686, tolerance: 0.01}

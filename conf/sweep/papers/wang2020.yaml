@@ -2,8 +2,7 @@ params:
   +exp: papers/wang2020_vgg19
   seed: 0,1,2
 cases:
-  - {method: snip, method.sparsity: "0.9,0.95,0.98"}
-  - {method: grasp, method.sparsity: "0.9,0.95,0.98", train.score_examples: 100}
+  - {method: "snip,grasp", method.sparsity: "0.9,0.95,0.98"}
   - {method: synflow, method.sparsity: 0.9}
 
 paper:

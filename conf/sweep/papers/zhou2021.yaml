@@ -1,15 +1,6 @@
 params:
-  +exp: train
-  data: imagenet
-  model: resnet50
-  optim.weight_decay: 5.0e-5
-  optim.decay_all: true
-  schedule.warmup: 4.167% # 5 epochs.
-  train.epochs: 120
-  train.label_smoothing: 0.0
-  method: srste
+  +exp: papers/zhou2021_resnet50
   method.pattern: 2:4,4:8
-  masks.exclude: "[first,last]"
 
 paper:
   title: "Zhou et al. 2021: SR-STE on ResNet-50 and ImageNet"

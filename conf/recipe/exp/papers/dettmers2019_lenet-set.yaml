@@ -1,0 +1,4 @@
+# @package _global_
+method:
+  interval: 1ep
+  end: 100%

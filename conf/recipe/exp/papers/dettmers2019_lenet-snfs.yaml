@@ -1,0 +1,3 @@
+# @package _global_
+method:
+  interval: 1ep

@@ -1,0 +1,3 @@
+# @package _global_
+train:
+  score_examples: 100
