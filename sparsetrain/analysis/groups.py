@@ -5,6 +5,7 @@ import statistics
 import warnings
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from sparsetrain.analysis import lineage
@@ -59,6 +60,16 @@ class Group:
     def config(self) -> Config:
         """The config of its first seed."""
         return (self.runs or self.absent)[0].config
+
+    @cached_property
+    def aspects(self) -> dict[Aspect, Settings]:
+        """What must be equal for another group to be ranked against it, such as its data."""
+        return {aspect: aspect.of(self.all_settings) for aspect in lineage.ASPECTS}
+
+    @cached_property
+    def experiment(self) -> str:
+        """The digest by which runs that start or learn from its runs refer to them."""
+        return Identity(self.config).experiment
 
     @property
     def round(self) -> int:
@@ -191,8 +202,7 @@ def differences(group: Group, other: Group, varied: Collection[str] = ()) -> lis
     # Only a thing that both have can be in two versions. A built-in method has no file of a user's.
     keys = {t[0] for t, digest in group.versions.items() if other.versions.get(t, digest) != digest}
     versioned = {key for key, _ in (*group.versions, *other.versions)}
-    for aspect in lineage.ASPECTS:
-        ours, theirs = aspect.of(group.all_settings), aspect.of(other.all_settings)
+    for ours, theirs in zip(group.aspects.values(), other.aspects.values(), strict=True):
         keys |= {k for k in (ours | theirs).keys() - versioned if ours.get(k) != theirs.get(k)}
     unmeant = [key for key in keys if not lineage.follows_from(key, varied)]
     return [aspect for aspect in lineage.ASPECTS if any(map(aspect.has, unmeant))]
@@ -209,7 +219,7 @@ def seeds_made_from(group: Group, source: Group) -> set[int]:
             digest in group.versions.get((f"start_{key}", scope), digest)
             for (key, scope), digest in source.versions.items()
         )
-        if is_its_code and origin["experiment"] == Identity(source.config).experiment:
+        if is_its_code and origin["experiment"] == source.experiment:
             seeds |= {run.seed for run in group.runs if origin["seed"] in (None, run.seed)}
     return seeds
 

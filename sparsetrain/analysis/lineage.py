@@ -4,6 +4,7 @@ Seeds are averaged only if all their settings are equal. Ranking and pairing are
 settings by their nature, so they ask for less: the same `ASPECTS`.
 """
 
+import functools
 import json
 import warnings
 from collections import defaultdict
@@ -30,7 +31,7 @@ from sparsetrain.records.sources import DATA_FILES, Sources
 Versions = dict[tuple[str, str], str]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Aspect:
     """One respect in which two results must agree for a comparison of their methods to be fair."""
 
@@ -101,7 +102,7 @@ def settings_of(config: Config) -> Settings:
 
 def follows_from(key: str, varied: Collection[str]) -> bool:
     """Whether a user who compares the values of the `varied` keys means this one to differ too."""
-    causes = (c for start, own in _FOLLOWS_FROM.items() if _is_below(key, [start]) for c in own)
+    causes = (c for start, own in _FOLLOWS_FROM.items() if _is_below(key, (start,)) for c in own)
     return not DATA.has(key) and any(cause in varied for cause in (key, *causes))
 
 
@@ -222,5 +223,6 @@ def _is_huge(value: object) -> bool:
     return isinstance(value, int) and 1e16 <= abs(value) < 1e300 and float(value) == value
 
 
-def _is_below(key: str, starts: Iterable[str]) -> bool:
+@functools.cache
+def _is_below(key: str, starts: tuple[str, ...]) -> bool:
     return any(key == start or key.startswith(f"{start}.") for start in starts)

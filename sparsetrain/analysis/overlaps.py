@@ -68,7 +68,7 @@ def _overlap(kind: str, sides: Sequence[_Side], first: Masks, second: Masks) -> 
         return mask_overlap(first, second, start=first)._asdict()
     results = [run.stages[group.stage] for group, run in sides]
     shares_draws = kind == "methods" and not any("calibration" in result for result in results)
-    has_patterns = all(lineage.MASK_PATTERN.of(group.all_settings) for group, _ in sides)
+    has_patterns = all(group.aspects[lineage.MASK_PATTERN] for group, _ in sides)
     # A pattern makes its own mask of the draws, and given masks lie in another run or in a file.
     is_drawn_alike = shares_draws and has_patterns and all(result["steps"] for result in results)
     if is_drawn_alike or _share_given_masks(sides[0].run, sides[1].run):

@@ -68,8 +68,16 @@ class PaperTable:
         else:
             self._cells, self._titles = _by_key(cells, self._key, names or {})
         self._contests = _gathered(self._cells, self._contest_of)
+        # The cells that share a column and every aspect, and so invite a comparison.
+        alike = _gathered(self._cells, lambda cell: (cell.column, _values_of(cell.group)))
+        self._with_steps, self._with_shares = set[_Cell](), set[_Cell]()
+        for finished in ([cell for cell in own if cell.group.runs] for own in alike):
+            if len({mean(cell.group, "steps") for cell in finished}) > 1:
+                self._with_steps.update(finished)
+            if len({_masked_share(cell.group) for cell in finished}) > 1:
+                self._with_shares.update(c for c in finished if _masked_share(c.group) != 1)
         self._counts = {stat.count for g in scored if (stat := g.stat(measure.key))}
-        self._best = [cell for rivals in self._contests for cell in self._winners(rivals)]
+        self._best = {cell for rivals in self._contests for cell in self._winners(rivals)}
         placed = {cell.group for cell in cells}
         notes = [
             f"{name_of(group)}: {describe_gaps(group.gaps(measure.key))}."
@@ -145,15 +153,13 @@ class PaperTable:
         group, key = cell.group, self._measure.key
         notes = [seeds_note(group, key)] if group.gaps(key) or len(self._counts) > 1 else []
         if group.runs:
-            beside = [c.group for c in self._cells if c.column == cell.column and c.group.runs]
-            alike = [other for other in beside if _values_of(other) == _values_of(group)]
             # Under a FLOP budget the length is a result, and so is given in every column.
             is_budgeted = group.config["train"]["flops"] is not None
-            if is_budgeted or len({mean(other, "steps") for other in alike}) > 1:
+            if is_budgeted or cell in self._with_steps:
                 notes.append(f"{mean(group, 'steps'):,.0f} steps")
             if cell.tells_sparsity:
                 notes.append(f"{cell.sparsity} sparse")
-            if _masked_share(group) != 1 and len(set(map(_masked_share, alike))) > 1:
+            if cell in self._with_shares:
                 notes.append(f"masks on {_masked_share(group):.2%} of the weights")
         return Noted(group.stat(key), "; ".join(notes)) if notes else group.stat(key)
 
@@ -300,7 +306,7 @@ def _one_to_a_place(cells: Sequence[_Cell]) -> list[_Cell]:
 
 
 def _values_of(group: Group, aspects: Sequence[Aspect] = lineage.ASPECTS) -> str:
-    return "".join(as_key(aspect.of(group.all_settings)) for aspect in aspects)
+    return "".join(as_key(group.aspects[aspect]) for aspect in aspects)
 
 
 def _masked_share(group: Group) -> float:

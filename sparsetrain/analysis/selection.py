@@ -81,7 +81,7 @@ def _check_keeps_the_data(key: str, groups: Sequence[Group]) -> None:
     found = {
         (
             repr(g.settings.get(key, g.all_settings.get(key))),
-            as_key(lineage.DATA.of(g.all_settings)),
+            as_key(g.aspects[lineage.DATA]),
         )
         for g in groups
     }

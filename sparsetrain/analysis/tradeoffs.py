@@ -118,7 +118,7 @@ def _by_data(lines: dict[str, _Points]) -> dict[str, dict[str, _Points]]:
     for name, points in lines.items():
         group = points[0].group
         labels = {k: v for k, v in group.settings.items() if lineage.DATA.is_shown_by(k)}
-        data = lineage.as_key(lineage.DATA.of(group.all_settings))
+        data = lineage.as_key(group.aspects[lineage.DATA])
         panels.setdefault(titles.setdefault(data, describe(labels) or name), {})[name] = points
     return panels if 1 < len(panels) <= _MOST_PANELS else {"": lines}
 
