@@ -69,9 +69,12 @@ CODE = Aspect("code", ("code", "start_code"))
 TASK = Aspect("task", ("task",))
 MODEL = Aspect("model", ("model", "inputs.model"))
 TEACHER = Aspect("teacher", ("teacher", "inputs.teacher"), ("distill.teacher", "distill.stage"))
+PREPROCESSING = Aspect(
+    "preprocessing", ("inputs.preprocessing",), explained_by=("data", "model", "start", "teacher")
+)
 GIVEN_MASKS = Aspect("given masks", ("inputs.masks",), ("method.masks",), explained_by=("method",))
 MASK_PATTERN = Aspect("pattern", (PATTERN,), explained_by=("method",))
-ASPECTS = (DATA, TASK, MODEL, START, TEACHER, GIVEN_MASKS, MASK_PATTERN, CODE)
+ASPECTS = (DATA, TASK, MODEL, START, TEACHER, PREPROCESSING, GIVEN_MASKS, MASK_PATTERN, CODE)
 PATH_KEYS = tuple(key for aspect in ASPECTS for key in aspect.paths)
 
 _OF_THE_WEIGHTS = ("model", "model.name", "model.weights", "model.pretrained", "start.run")
@@ -89,6 +92,10 @@ _FOLLOWS_FROM = {
     "inputs.teacher": ("teacher", "distill.teacher"),
     "inputs.teacher.stage": ("distill.stage",),
     "inputs.masks": ("method", "method.masks", "model.weights"),
+    "inputs.preprocessing": (
+        *(*_OF_THE_WEIGHTS, "teacher", "distill.teacher"),
+        *("preprocessing", "data.size", "data.mean", "data.std"),
+    ),
     "task": ("task._target_",),
 }
 

@@ -166,7 +166,7 @@ def load_paper(name: str, composer: Composer) -> Paper:
 def describe_stage(overrides: Sequence[str], stage: str, seed: int) -> dict[str, Any]:
     """What a selector can match: the job's overrides by key, and the stage's name."""
     parsed = OverridesParser.create().parse_overrides(list(overrides))
-    return {**{each.key_or_group: each.value() for each in parsed}, "stage": stage, "seed": seed}
+    return {**{word.key_or_group: word.value() for word in parsed}, "stage": stage, "seed": seed}
 
 
 def check_selectors(paper: Paper, stages: Values) -> None:

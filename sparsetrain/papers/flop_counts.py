@@ -48,7 +48,7 @@ def count_flops(job: Job, input_shape: tuple[int, int, int], classes: int) -> di
     for step in range(1, settings.steps + 1):
         needs_all = any(scheduler.wants_gradients(step) for scheduler in setup.schedulers)
         training += 2 * sparse + (dense if needs_all else sparse)
-        for prune in (each for each in setup.schedulers if isinstance(each, Prune)):
+        for prune in (scheduler for scheduler in setup.schedulers if isinstance(scheduler, Prune)):
             if (amount := prune.plan(step)) is not None:
                 network = replace(network, masks={**network.masks, **prune.update(network, amount)})
                 sparse = forward(dict(network.masks))

@@ -88,7 +88,7 @@ def from_runs(name: str, paper: Paper, overrides: Sequence[str], sweep: Sweep) -
     runs = sweep.runs()
     environments = {repr(run.config["environment"]): run.config["environment"] for run in runs}
     changes = list(dict.fromkeys(changes))
-    declared = [asdict(each) for each in of_task]
+    declared = [asdict(measure) for measure in of_task]
     record = Record(
         _command(name, overrides), changes, list(environments.values()), values, declared
     )
@@ -136,12 +136,12 @@ def _layer_numbers(paper: Paper, layers: dict[str, Any]) -> dict[str, float]:
 
 def _is_harmless(override: str) -> bool:
     key = key_of(override)
-    return any(key == each or key.startswith(f"{each}.") for each in _HARMLESS)
+    return any(key == free or key.startswith(f"{free}.") for free in _HARMLESS)
 
 
 def changes_in(overrides: Sequence[str]) -> list[str]:
     """The overrides that change what is run, and so make it no reproduction."""
-    return [_without_path(each) for each in overrides if not _is_harmless(each)]
+    return [_without_path(word) for word in overrides if not _is_harmless(word)]
 
 
 def _described(overrides: Sequence[str], stage: str, seed: int) -> dict[str, Any]:
@@ -149,7 +149,7 @@ def _described(overrides: Sequence[str], stage: str, seed: int) -> dict[str, Any
 
 
 def _command(name: str, overrides: Sequence[str]) -> str:
-    words = [_without_path(each) for each in overrides if key_of(each) != "out"]
+    words = [_without_path(word) for word in overrides if key_of(word) != "out"]
     return shlex.join(["python", "-m", "sparsetrain.reproduce", name, *words])
 
 

@@ -37,7 +37,7 @@ class Record:
 
     @property
     def task_measures(self) -> Sequence[Measure]:
-        return tuple(Measure(**each) for each in self.measures)
+        return tuple(Measure(**measure) for measure in self.measures)
 
     def verdicts(self, paper: Paper) -> list[Verdict]:
         return [judge(claim, self.values) for claim in paper.for_task(self.task_measures).claims]
@@ -130,7 +130,7 @@ def findings(record: Record, paper: Paper) -> list[str]:
 
 def _page(record: Record, paper: Paper, table: Table, plot: Plot) -> str:
     outcome, claims = record.outcome(paper), claims_table(record, paper)
-    keys = dict.fromkeys(key for each in record.environments for key in each)
+    keys = dict.fromkeys(key for own in record.environments for key in own)
     made_with = Table("", [Column(key, key) for key in keys], record.environments)
     parts = [f"# {markdown_text(paper.title)}"]
     if paper.claims or record.changes:

@@ -45,7 +45,7 @@ class Filter:
         if self.comparison in _ORDERINGS:
             compare = _ORDERINGS[self.comparison]
             return isinstance(value, int | float) and compare(value, float(self.text))
-        is_among = any(_equals(value, each) for each in (self.text, *self._alternatives()))
+        is_among = any(_equals(value, written) for written in (self.text, *self._alternatives()))
         return is_among == (self.comparison == "=")
 
     def check(self, candidates: Sequence[Settings], also_valid: Collection[str] = ()) -> None:
@@ -64,13 +64,13 @@ class Filter:
                 raise UsageError(f"No run has {self.key}={written}. {advice}")
 
     def _alternatives(self) -> list[str]:
-        return [each.strip() for each in _COMMA.split(self.text)]
+        return [written.strip() for written in _COMMA.split(self.text)]
 
 
 def check_key(key: str, candidates: Iterable[Settings]) -> None:
-    keys = dict.fromkeys(each for settings in candidates for each in settings)
+    keys = dict.fromkeys(name for settings in candidates for name in settings)
     if key not in keys:
-        in_a_section = [each for each in keys if each.endswith(f".{key}")]
+        in_a_section = [name for name in keys if name.endswith(f".{key}")]
         raise UsageError(f"No run has the key {key!r}. {suggest(key, in_a_section or keys)}")
 
 

@@ -52,7 +52,7 @@ def typed_settings(config: Config) -> Settings:
     """A run's choices, and every key that its command could have set, other than `out`."""
     settings = choices_of(config)
     for name, value in config.items():
-        if name in (*RECORDED_KEYS, "out", "untyped", "seed"):
+        if name in (*RECORDED_KEYS, "out", "untyped", "typed_preprocessing", "seed"):
             continue
         if isinstance(value, Mapping):
             settings |= {f"{name}.{key}": item for key, item in value.items()}

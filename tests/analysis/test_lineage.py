@@ -40,6 +40,7 @@ WAYS = {
     "redone start": (lambda v: start("same", "e", v, seed=0), "inputs.start.checksum={}"),
     "weights": (lambda v: {"model.weights": v, "inputs.weights": v + "1"}, "model.weights={}"),
     "teacher": (lambda v: teacher(v, v + "1"), "distill.teacher={}"),
+    "images": (lambda v: {"inputs.preprocessing": {"size": v}}, "inputs.preprocessing.size={}"),
     "model": (lambda v: {"model._target_": f"{v}.net"}, "model._target_={}.net"),
     "task": (lambda v: {"task._target_": f"{v}.Task"}, "task._target_={}.Task"),
     "code": (lambda v: sources(code={"my.py": v}), "code.my.py={}"),

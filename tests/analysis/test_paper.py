@@ -219,6 +219,8 @@ def test_a_sweep_shows_validation_and_takes_the_options(capsys):
     assert sweep.main(["--over", "optim.lr", *line, "--name", "dense", "Ours"]) == 0
     assert [row["optim.lr"] for row in sheet("runs/report/results.csv")] == ["0.1"]
     assert sheet("runs/report/by_sparsity.csv")[0]["method"] == "Ours"
+    assert sweep.main([*line, "--columns", "optim.lr"]) == 0
+    assert Path("runs/report/by_sparsity.md").read_text().startswith("| Method | 0 | 0.1 |")
 
 
 def test_figures_are_filtered_renamed_ordered_and_labelled(searched):
