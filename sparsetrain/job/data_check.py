@@ -76,7 +76,7 @@ def _check_labels(split: Split, role: str, classes: int) -> None:
         return
     if labels[index] < 0:
         remedy = "Leave out examples that have no label."
-    elif (labels.min(), labels.max()) == (1, classes):
+    elif labels.min() == 1 and labels.max() == classes:
         remedy = "These labels seem to start at 1, so subtract 1 from each."
     else:
         remedy = "Correct the label or the number of classes. For values, add task=regression."

@@ -32,6 +32,7 @@ _BETWEEN_SPLITS = 0.1
 _FROM_EARLIER_RUNS = 0.005
 #: Of a larger training split, this many examples or a tenth are read, whichever is more.
 _LARGEST_READ_WHOLE = 100_000
+_DIVIDING_KEYS = ("validation", "hold_out_by")
 _NONE = torch.empty(0, dtype=torch.long)
 
 
@@ -89,7 +90,7 @@ class Examples:
                 yield (
                     f"{source} has learnt from at least {count:,} of this run's {len(digests):,} "
                     f"{role} examples, so the {role} scores would be too good. Give both runs the "
-                    "same splits and the same data.validation, or score on other examples."
+                    "same splits, or score on other examples."
                 )
 
 
@@ -108,7 +109,10 @@ def learnt_examples(
                 "Restore that data and run its command again, which records them."
             )
         else:
-            leaks += examples.leaks_from(theirs, source)
+            divided = {key: folder.config()["data"][key] for key in _DIVIDING_KEYS}
+            other = " ".join(f"data.{k}={v}" for k, v in divided.items() if v != config["data"][k])
+            hint = f" That run has {other}." if other else ""
+            leaks += [leak + hint for leak in examples.leaks_from(theirs, source)]
             learnt.append(theirs)
     if is_learnt_from:
         learnt.append(examples.learnt())
@@ -129,7 +133,7 @@ def _learnt_by(folder: RunFolder, config: Config, visited: tuple[Path, ...] = ()
     has_learnt = any(stage["steps"] or "calibration" in stage for stage in run.stages.values())
     # Another target is taken for other data. Loading it would run code that nobody asked for.
     if has_learnt and theirs["_target_"] == ours["_target_"]:
-        split_alike = ours | {key: theirs[key] for key in ("validation", "hold_out_by")}
+        split_alike = ours | {key: theirs[key] for key in _DIVIDING_KEYS}
         is_safe = all(
             pair in needing_consent({"data": ours}) for pair in needing_consent({"data": theirs})
         )
