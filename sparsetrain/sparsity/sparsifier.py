@@ -16,6 +16,7 @@ from sparsetrain.sparsity.calibration.passes import Calibration
 from sparsetrain.sparsity.engine.first_masks import set_up
 from sparsetrain.sparsity.engine.mask_engine import MaskEngine
 from sparsetrain.sparsity.engine.options import Framework, Options
+from sparsetrain.sparsity.engine.packed_state import masked_in_loaded
 from sparsetrain.sparsity.engine.scheduling import MaskUpdate
 from sparsetrain.sparsity.inspection.layer_report import Report
 from sparsetrain.sparsity.layers.names import Masks, unwrap
@@ -23,7 +24,8 @@ from sparsetrain.sparsity.layers.targets import Globs
 from sparsetrain.sparsity.layers.weight_kinds import check_registered_weights
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.network import Loss
-from sparsetrain.sparsity.stepping.wrappers import Optimizers
+from sparsetrain.sparsity.parts.targeting import include_to_resume
+from sparsetrain.sparsity.stepping.wrappers import Optimizers, as_optimizers
 
 
 class Sparsifier:
@@ -293,6 +295,10 @@ def start_engine(
     check_registered_weights(unwrap(model))
     calibration = None if options.calibration is None else Calibration.of(options.calibration)
     options = replace(options, calibration=None)  # The engine would keep the batches in memory.
+    if options.include is None:
+        saved = masked_in_loaded(as_optimizers(optimizer), method)
+        include = include_to_resume(model, method, options.exclude, options.example, saved)
+        options = replace(options, include=include)
     # Calibrated pruning changes each block before it goes on to the next, so an error half way
     # must put the earlier blocks back.
     undoing = nullcontext() if calibration is None else calibration.undo.on_error()

@@ -29,10 +29,11 @@ from sparsetrain.sparsity.engine.options import Framework, Options
 from sparsetrain.sparsity.engine.packed_state import PackedState, StateDictHooks
 from sparsetrain.sparsity.engine.scheduling import MaskUpdate, Scheduling
 from sparsetrain.sparsity.inspection.layer_report import Report
-from sparsetrain.sparsity.layers.names import named_tensors, wrappers
+from sparsetrain.sparsity.layers.names import find_slots, named_tensors, wrappers
 from sparsetrain.sparsity.layers.sharding import check_parallelism, reshard
 from sparsetrain.sparsity.masking import interop
 from sparsetrain.sparsity.masking.baking import restore_forward
+from sparsetrain.sparsity.masking.head_watch import HeadWatch, stop_watching_head
 from sparsetrain.sparsity.masking.masked_tensor import MaskedTensor
 from sparsetrain.sparsity.masking.saving import unwrap_save_pretrained, wrap_save_pretrained
 from sparsetrain.sparsity.parts.method import Method
@@ -114,6 +115,10 @@ class MaskEngine(StepListener):
         interop.support_averaged_models()
         if self.tensors:
             wrap_save_pretrained(self._root)
+        self._dense_head = setup.dense_head
+        if self._dense_head is not None:
+            head = find_slots(self._root)[self._dense_head].module
+            head.register_load_state_dict_pre_hook(HeadWatch(self._mask_head))
         self._attach(attachment, framework)
 
     @property
@@ -179,6 +184,7 @@ class MaskEngine(StepListener):
         for parameter in self._stopped:
             parameter.requires_grad_(True)
         restore_forward(self._root)
+        stop_watching_head(self._root)
         interop.refresh_ddp_exclusions(self._model)
         unwrap_save_pretrained(self._root)
         self._removed = True
@@ -199,6 +205,8 @@ class MaskEngine(StepListener):
             masks = migrations.sparsifier_masks(state, self.mask_set.unpruned_followers)
             state = migrations.sparsifier_state(state)
             packed_state.check_method(state, self._method)
+            if self._dense_head in masks:
+                self._mask_head()
             masks = self.mask_set.checked_and_complete(masks)
             self.scheduling.load(state, state["schedulers"])
             self.mask_set.restore(masks)
@@ -393,7 +401,19 @@ class MaskEngine(StepListener):
         record = self._record() | {"updates_masks": self._method.updates_masks}
         return packed_state.pack(record, self.scheduling, self.mask_set)
 
+    @torch.no_grad()
+    def _mask_head(self) -> None:
+        """Take the head in among the targets, since the run that is being resumed pruned it."""
+        name = self._dense_head
+        if name is not None and self.mask_set.add_target(name, self._method):
+            self.scheduling.include_target(name)
+            interop.refresh_ddp_exclusions(self._model)
+            self._start_waiting()
+
     def _fits(self, packed: PackedState) -> bool:
+        is_ours = packed_state.record_of(packed)["method"] == self._method.description()
+        if is_ours and self._dense_head in packed_state.section_of(packed, "masks"):
+            self._mask_head()
         return packed_state.is_to_be_loaded(packed, self._method, self._masked())
 
     def _load_packed(self, packed: PackedState) -> None:

@@ -26,6 +26,8 @@ from sparsetrain.sparsity.layers.sharding import count_kept, is_sharded
 from sparsetrain.sparsity.masking.mask import Mask, mask_of
 from sparsetrain.sparsity.masking.masked_tensor import MaskedTensor, OptimizerGroups
 from sparsetrain.sparsity.masking.zeroing import has_hooks, watch_forward_passes, zero_together
+from sparsetrain.sparsity.parts.budgets import FittedBudget
+from sparsetrain.sparsity.parts.method import Method
 
 
 class MaskSet:
@@ -60,9 +62,9 @@ class MaskSet:
         self._projecting: RemovableHandle | None = None
         self._inner_modules: list[nn.Module] = []
         self.writes = 0
-        captures = any(scheduler.uses_gradients for scheduler in setup.schedulers)
+        self._captures_gradients = any(scheduler.uses_gradients for scheduler in setup.schedulers)
         self.targets = {
-            name: MaskedTensor(setup.slots[name], mask, self, captures)
+            name: MaskedTensor(setup.slots[name], mask, self, self._captures_gradients)
             for name, mask in setup.network.parametrizations.items()
         }
         self.tensors = self.targets | {
@@ -70,6 +72,28 @@ class MaskSet:
             for name, slot in setup.slots.items()
             if name not in self.targets
         }
+        self._follow_targets()
+
+    def add_target(self, name: str, method: Method) -> bool:
+        """Mask one more tensor, whose mask a saved state is about to bring. Says if it did."""
+        slot = find_slots(self._model).get(name)
+        if slot is None or slot.mask is not None:
+            return False  # A mask that it has already is a starting mask, or another Sparsifier's.
+        # These settle something for all tensors at the start, which cannot be done again now.
+        is_fitted = any(isinstance(budget, FittedBudget) for budget in method.budgets)
+        if is_fitted or method.supar or method.bounds or self.added():
+            raise UsageError(
+                f"This state masks {name!r}, which is dense unless it is included. Pass "
+                "include=list(state['masks']) to st.sparsify, with the Sparsifier's state."
+            )
+        mask = method.rule.parametrization(slot.parameter.detach(), torch.Generator())
+        tensor = MaskedTensor(slot, mask, self, self._captures_gradients)
+        self.targets[name] = self.tensors[name] = tensor
+        self._aliases[name] = name
+        self._follow_targets()
+        return True
+
+    def _follow_targets(self) -> None:
         self.latent = [(t, t.latent) for t in self.targets.values() if t.latent is not None]
         self.derived = [(tensor, mask) for tensor, mask in self.latent if mask.is_derived]
         self.captures = [c for t in self.targets.values() if (c := t.parametrization.capture)]

@@ -10,7 +10,7 @@ each tensor is under the key `section|name`. The structure must not vary, since
 
 import copy
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -181,6 +181,17 @@ def loaded_into(optimizer: Optimizer, label: str) -> PackedState | None:
     """Return the Sparsifier's state that the optimizer loaded before it was followed, if any."""
     packed: PackedState | None = optimizer.param_groups[0].get(KEY, {}).get(label)
     return packed
+
+
+def masked_in_loaded(optimizers: Iterable[Optimizer], method: Method) -> set[str]:
+    """Name the masked tensors in this method's state, if an optimizer loaded one unfollowed."""
+    return {
+        name
+        for optimizer in optimizers
+        for packed in optimizer.param_groups[0].get(KEY, {}).values()
+        if record_of(packed)["method"] == method.description()
+        for name in section_of(packed, "masks")
+    }
 
 
 def discard_loaded(optimizer: Optimizer, label: str) -> None:

@@ -14,6 +14,7 @@ from sparsetrain.sparsity.layers.sharding import (
     is_sharded,
 )
 from sparsetrain.sparsity.masking.frozen_sets import strip_frozen_sets
+from sparsetrain.sparsity.masking.head_watch import stop_watching_head
 from sparsetrain.sparsity.masking.install import uninstall
 from sparsetrain.sparsity.masking.interop import refresh_ddp_exclusions
 from sparsetrain.sparsity.masking.mask import mask_of
@@ -51,6 +52,7 @@ def bake(model: nn.Module) -> nn.Module:
         if slot.mask is not None:
             unmask(slot)
     strip_frozen_sets(plain)
+    stop_watching_head(plain)
     for module in plain.modules():
         restore_forward(module)
     refresh_ddp_exclusions(plain)
