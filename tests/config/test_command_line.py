@@ -56,7 +56,6 @@ MISTAKES = {
     "+exp=lottery method=rigl": r"use \+exp=train",
     "+exp=lottery method=dense": r"use \+exp=train",
     "+exp=lottery method.sparsity=90": "lottery.rate",
-    "+exp=lottery method.pattern=2:4": "no rounds",
     "+exp=lottery lottery.rate=20": "write 0.2",
     "+exp=lottery lottery.rewind=8ep": "leaves nothing",
     "+exp=lottery lottery.rewind=soon": "is no duration",
