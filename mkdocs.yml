@@ -54,6 +54,7 @@ nav:
       - docs/sweeps.md
       - docs/runs.md
       - docs/reports.md
+      - docs/sharing.md
   - Your own loop:
       - docs/library.md
       - docs/frameworks.md

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from sparsetrain.base import files
+from sparsetrain.config.consent import needing_consent
 from sparsetrain.data.dataset import Dataset
 from sparsetrain.errors import UsageError, refuse_in_new_runs
 from sparsetrain.experiments.workbench import Workbench
@@ -56,7 +57,8 @@ class Teacher:
         else:
             saved, stage = folder.config(), self._stage(folder)
             self._check_data(folder, config, bench, whole_data)
-            is_same_code = _targets_in(saved["model"]) <= _targets_in(config["model"])
+            theirs, ours = (needing_consent({"model": run["model"]}) for run in (saved, config))
+            is_same_code = all(entry in ours for entry in theirs)
             remedies = ("set distill.allow_import=true", "set on_code_change=keep")
             is_trusted = is_same_code or self.settings.allow_import
             consent = Consent(is_trusted, config["on_code_change"], *remedies)
@@ -160,8 +162,3 @@ class Teacher:
                 "distill.blocks."
             )
         return names
-
-
-def _targets_in(section: Config) -> set[str]:
-    values = Identity({"model": section}).values
-    return {value for key, value in values.items() if key.endswith("._target_")}
