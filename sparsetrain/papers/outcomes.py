@@ -15,6 +15,7 @@ from sparsetrain.analysis.drawing import Plot
 from sparsetrain.analysis.groups import has_number
 from sparsetrain.analysis.runs_report import RunsReport
 from sparsetrain.base.measures import CLASSIFICATION_MEASURES
+from sparsetrain.base.secrets import scrubbed
 from sparsetrain.cli.table_formats import Column, Table
 from sparsetrain.config.composing import PATH_KEYS, Composer
 from sparsetrain.config.group_files import key_of
@@ -157,7 +158,7 @@ def _without_path(override: str) -> str:
     """A record is for publishing, and one machine's paths mean nothing on another."""
     key, _, value = override.partition("=")
     is_path = key_of(key) in PATH_KEYS or (key_of(key) in _OTHER_PATH_KEYS and "/" in value)
-    return f"{key}=PATH" if is_path else override
+    return f"{key}=PATH" if is_path else scrubbed(override)
 
 
 def _draw_shares(rows: list[dict[str, Any]], figure: "Figure") -> None:
