@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from sparsetrain.analysis.comparisons import check_confidence
 from sparsetrain.analysis.groups import STAGE_KEYS
 from sparsetrain.analysis.line_names import check_names, usual_name
-from sparsetrain.analysis.lineage import PATH_KEYS, settings_of
+from sparsetrain.analysis.lineage import PATH_KEYS, as_key, settings_of
+from sparsetrain.analysis.scan_views import check_has_one_scan
 from sparsetrain.base.measures import (
     EARLY_STOP,
     Measure,
@@ -93,6 +94,9 @@ class ReportOptions:
                 raise UsageError(f"{key} needs a validation split. Set data.validation=0.1.")
             if key is not None and key.startswith(EARLY_STOP) and not stops_early:
                 raise UsageError(f"{key} needs train.validate_every, such as 100it.")
+        if self.over or self.baseline:
+            scans = {as_key(settings_of(config)) for config in configs if "scan" in config}
+            check_has_one_scan(len(scans), bool(self.over))
         typed = [typed_settings(config) for config in configs]
         for condition in (*self.filters, *self.baseline_filters):
             if condition.key not in STAGE_KEYS:

@@ -68,8 +68,8 @@ class PaperTable:
         else:
             self._cells, self._titles = _by_key(cells, self._key, names or {})
         self._contests = _gathered(self._cells, self._contest_of)
-        # The cells that share a column and every aspect, and so invite a comparison.
-        alike = _gathered(self._cells, lambda cell: (cell.column, _values_of(cell.group)))
+        # The cells that share a column, a sparsity and every aspect, and so invite a comparison.
+        alike = _gathered(self._cells, lambda c: (c.column, c.sparsity, _values_of(c.group)))
         self._with_steps, self._with_shares = set[_Cell](), set[_Cell]()
         for finished in ([cell for cell in own if cell.group.runs] for own in alike):
             if len({mean(cell.group, "steps") for cell in finished}) > 1:

@@ -132,6 +132,8 @@ class RunsReport:
         self._runs, found = filtered_groups(runs, options.filters)
         self.groups = [group for group in found if group.runs]
         self._measure = measured = self._recorded(measure or options.measure)
+        if options.over or options.baseline:
+            scan_views.check_has_one_scan(len(scan_views.scans_in(self.groups)), bool(options.over))
         selecting, self._selection = None, Selection(found)
         if options.over and self.groups:
             selecting = self._recorded(options.selecting_key(self._runs[0].measures[0]))

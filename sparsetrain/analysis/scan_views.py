@@ -10,6 +10,7 @@ from sparsetrain.analysis.drawing import Plot
 from sparsetrain.analysis.groups import Group, Stat, describe_gaps
 from sparsetrain.base.measures import Measure
 from sparsetrain.cli.table_formats import Column, Table
+from sparsetrain.errors import UsageError
 from sparsetrain.records.settings import describe
 
 if TYPE_CHECKING:
@@ -21,6 +22,16 @@ _MOST_NAMED_LAYERS = 40
 
 def scans_in(groups: Sequence[Group]) -> list[Group]:
     return [group for group in groups if "scan" in group.results[0]]
+
+
+def check_has_one_scan(count: int, selects: bool) -> None:
+    """A scan's own score is that of its dense network, which says nothing of how it prunes."""
+    if count > 1:
+        option = "--over" if selects else "--baseline"
+        raise UsageError(
+            f"{option} would compare these scans by their dense networks, and not by their points. "
+            "Leave it out, or report on the other runs alone."
+        )
 
 
 def scan_table(groups: Sequence[Group], measure: Measure) -> Table:

@@ -6,12 +6,19 @@ import pytest
 
 from sparsetrain import UsageError, report
 from sparsetrain.analysis import load_report
+from sparsetrain.analysis.drawing import Plot
 from sparsetrain.run import main
 from tests.support import QUICK, run
 from tests.support.invented_runs import invent, invent_unfinished, method
 from tests.support.run_files import sheet
 
 FORMATS = ("by_sparsity.md", "by_sparsity.tex", "by_sparsity.csv", "results.md", "results.tex")
+
+
+@pytest.fixture(autouse=True)
+def undrawn(monkeypatch):
+    """These tests read tables, and ask for a figure where they need one."""
+    monkeypatch.setattr(Plot, "render", lambda _, *formats: [b""] * len(formats))
 
 
 def invent_seeds(name, changes, outcomes, sparsity=0.9, **result):
@@ -80,6 +87,29 @@ def test_failed_seeds_count_in_their_cell_and_its_survivors_are_not_ranked():
 def test_a_report_of_nothing_but_failures_names_them():
     invent_seeds("set", {}, ["diverged", "diverged"])
     assert "| SET | (n=0; seeds 0, 1 diverged) |" in written()
+    assert not load_report("runs").figure().axes[0].lines
+
+
+def test_a_curve_crosses_out_the_mean_of_survivors():
+    invent_seeds("set", {}, [80, 82], sparsity=0.5)
+    invent_seeds("set", {}, [70, "diverged"], sparsity=0.9)
+    crosses = load_report("runs").figure().axes[0].collections[-1]
+    assert crosses.get_offsets().tolist() == [pytest.approx([0.1, 70])]
+
+
+def test_scans_count_each_point_and_are_not_compared_by_their_dense_networks():
+    point = {"layer": None, "target": 0.9, "sparsity": 0.9, "inference_flops": 1}
+    for name, scores in {
+        "magnitude": [{"test_loss": 2.0}, {}],
+        "random": [{"test_loss": 3.0}],
+    }.items():
+        for seed, score in enumerate(scores):
+            invent(f"runs/{name}{seed}", seed, method(name, None), scan=[point | score])
+    rows = load_report("runs", measure="test_loss").frame("scan")
+    assert (rows["seeds"].tolist(), rows["left_out"][0]) == ([1, 1], "seed 1 not finite")
+    for options in ({"baseline": "random"}, {"over": "method"}):
+        with pytest.raises(UsageError, match="by their dense networks"):
+            load_report("runs", **options)
 
 
 @pytest.mark.parametrize(
