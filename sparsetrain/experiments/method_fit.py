@@ -29,9 +29,9 @@ def with_targets(bench: Workbench, method: Method) -> Workbench:
     elif (head := language_head(model, example)) is None or _spares(method, model, head):
         return bench
     else:
-        own = chosen_targets(model, None, selection.exclude, example)
-        can_take_it = method.pattern.obstacle(slots[head], is_output=True) is None
-        shared = [name for name in own if name != head or not can_take_it]
+        chosen = chosen_targets(model, None, selection.exclude, example)
+        own = [name for name in chosen if not method.pattern.obstacle(slots[name], name == head)]
+        shared = [name for name in own if name != head]
     if set(own) == set(shared):
         return bench
     if selection.by_method:

@@ -16,7 +16,13 @@ from sparsetrain.experiments.workbench import MaskSelection, Workbench
 from sparsetrain.methods import small_dense
 from sparsetrain.records.identity import Config, choice
 from sparsetrain.sparsity.parts.method import Method
-from sparsetrain.training.flop_budget import TRIAL_STEPS, steps_for, warn_if_missed
+from sparsetrain.training.any_optimizer import AnyOptimizer
+from sparsetrain.training.flop_budget import (
+    TRIAL_STEPS,
+    check_takes_one_pass,
+    steps_for,
+    warn_if_missed,
+)
 from sparsetrain.training.trainer import Trainer
 
 _STAGE = Stage("train")
@@ -52,8 +58,10 @@ class SingleRun:
         if (flops := bench.recipe.settings.flops) is not None:
             trial = bench.with_settings(steps=TRIAL_STEPS, compile=False, backend="masked")
             trial = replace(trial, recipe=replace(trial.recipe, callbacks=()))
-            steps = steps_for(flops, trial.trainer(trial.initial_model(), self._method))
-            self._bench = bench.with_settings(steps=steps)
+            trainer = trial.trainer(trial.initial_model(), self._method)
+            self._bench = bench.with_settings(steps=steps_for(flops, trainer))
+            if isinstance(bench.recipe.optimizer, AnyOptimizer) and not bench.recipe.is_rehearsal:
+                check_takes_one_pass(trainer)
 
     def stage_lengths(self) -> dict[str, int]:
         return {_STAGE.name: self._bench.timeline.total_steps or 0}

@@ -26,7 +26,7 @@ _TOLERANCE = 0.02
 def steps_for(flops: float, trial: Trainer) -> int:
     """Find the number of steps whose cost is nearest to `flops`.
 
-    This rewrites the schedules of the `trial` trainer and takes a step with it, so discard it.
+    This rewrites the schedules of the `trial` trainer, so do not train a result with it.
     """
     forecast = _Forecast(trial)
     steps = round(flops / forecast.cheapest_step)
@@ -40,13 +40,17 @@ def steps_for(flops: float, trial: Trainer) -> int:
     while steps not in costs and len(costs) < _MOST_REFINEMENTS:
         costs[steps] = forecast.cost_of(steps)
         steps = max(round(steps * flops / costs[steps]), 1)
-    steps = min(costs, key=lambda length: abs(costs[length] - flops))
-    if next(trial.steps()) and trial.passes > 1:
+    return min(costs, key=lambda length: abs(costs[length] - flops))
+
+
+def check_takes_one_pass(trial: Trainer) -> None:
+    """Take a step with `trial`. Only that shows whether its optimizer needs several passes."""
+    next(trial.steps())
+    if trial.passes > 1:
         refuse_in_new_runs(
             f"{type(trial.optimizer).__name__} takes several passes in a step, so the run would "
             "cost a multiple of train.flops. Give its length in train.epochs or train.steps."
         )
-    return steps
 
 
 def warn_if_missed(flops: float, spent: float, steps: int) -> None:

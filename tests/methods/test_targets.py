@@ -134,6 +134,11 @@ def test_a_released_run_keeps_its_head_pruned_and_is_another_run_than_todays(cap
     assert "inputs.unpruned" in refusal(capsys, *line, "out=old")
 
 
+def test_by_method_leaves_dense_what_cannot_take_the_pattern():
+    keys = ("model.width=0.95", "method=magnitude", "method.pattern=2:4", "masks.by_method=true")
+    assert pruned_in(run(*UNTIED, *keys)) == {"up.weight", "head.weight"}
+
+
 @pytest.mark.parametrize(
     "line",
     [

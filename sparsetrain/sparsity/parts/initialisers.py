@@ -24,7 +24,7 @@ def signed_constant(mask: Tensor, generator: torch.Generator) -> Tensor:
     return signs * math.sqrt(2 / mask.shape[1])
 
 
-_NAMED: dict[str, Initialiser] = {each.__name__: each for each in (sparse_fan_in, signed_constant)}
+_NAMED: dict[str, Initialiser] = {draw.__name__: draw for draw in (sparse_fan_in, signed_constant)}
 
 
 def as_initialiser(init: str | Initialiser) -> Initialiser:
