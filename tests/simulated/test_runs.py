@@ -10,26 +10,34 @@ from tests.support.own_problem import LANGUAGE, OWN_TASK, REGRESSION
 from tests.support.run_files import assert_same_run, tensors
 from tests.support.trainers import MLP, RIGL, composed, interrupt, start_for
 
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(rows to fit them on|cannot take the pattern|[Nn]o weights? (is )?left)"
+)
 SHORT = (
     "train.steps=8",
     "train.batch_size=50",
     "train.backend=masked",
     "train.channels_last=false",
 )
-CONVNET = (*TOY_CONVNET, "train.calibration_examples=8", "train.score_examples=4")
 CALLBACKS = "callbacks=[sparsetrain.callbacks.GradientNorms,sparsetrain.callbacks.MaskFlips]"
 CASES = {
     "language": (*LANGUAGE, *RIGL, "optim=sgd"),
     "regression": (*REGRESSION, *RIGL),
     "own task": (*OWN_TASK, *RIGL),
     "lottery": ("+exp=lottery", *MLP, "lottery.rounds=1", "lottery.controls=[reinit,shuffle]"),
-    "channels": ("+exp=lottery", *CONVNET, "lottery.rounds=1", "method.pattern=channel"),
+    "channels": ("+exp=lottery", *TOY_CONVNET, "lottery.rounds=1", "method.pattern=channel"),
     "instability": ("+exp=instability", *MLP, "instability.points=3"),
     "curve": ("+exp=curve", *MLP, "method=wanda", "scan.sparsities=[0.5,0.8]"),
     "sensitivity": ("+exp=sensitivity", *MLP, "scan.sparsities=[0.5]"),
-    "blocks": (*CONVNET, *RIGL, "method.pattern=block2x2", "train.accumulate=2", CALLBACKS),
-    "averaged": (*CONVNET, *RIGL, "train.weight_average=0.9", "train.bn_batches=1", "optim=adamw"),
-    "augmented": (*CONVNET, "train.mixup=0.2", "train.cutmix=1", "train.random_erasing=0.5"),
+    "blocks": (*TOY_CONVNET, *RIGL, "method.pattern=block2x2", "train.accumulate=2", CALLBACKS),
+    "averaged": (
+        *TOY_CONVNET,
+        *RIGL,
+        "train.weight_average=0.9",
+        "train.bn_batches=1",
+        "optim=adamw",
+    ),
+    "augmented": (*TOY_CONVNET, "train.mixup=0.2", "train.cutmix=1", "train.random_erasing=0.5"),
 }
 
 
@@ -53,8 +61,10 @@ def test_a_method(name, monkeypatch):
     is_periodic = composed(f"method={name}")["method"].get("interval", 1) != 1
     options = ["method.interval=2"] if is_periodic else []
     options += ["method.iterations=2"] if name == "synflow" else []
+    options += ["train.calibration_examples=8"] if name in ("wanda", "sparsegpt") else []
+    options += ["train.score_examples=4"] if name in ("snip", "grasp", "obd") else []
     options += start_for(name, *TOY_CONVNET, *SHORT, "device=cpu")
-    assert_as_on_the_cpu(monkeypatch, *CONVNET, f"method={name}", *options)
+    assert_as_on_the_cpu(monkeypatch, *TOY_CONVNET, f"method={name}", *options)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -210,6 +210,7 @@ def test_top5_by_hand():
     assert scores["test_top5_accuracy"] == (labels >= 5).sum().item() / 2000
 
 
+@pytest.mark.filterwarnings("ignore:A mask update waits")
 @pytest.mark.parametrize("more", [(), RIGL, ("method=dpf",), ("train.precision=fp16",)])
 def test_a_non_finite_loss_stops_the_run(more, capsys):
     error = refusal(capsys, "+exp=train", *MLP, *more, "optim.lr=1e12", "out=out")
