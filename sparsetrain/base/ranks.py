@@ -122,7 +122,7 @@ def total(count: int) -> int:
 def averaged(tensors: Sequence[Tensor]) -> list[Tensor]:
     if world_size() == 1:
         return list(tensors)
-    return [each / world_size() for each in summed(tensors)]
+    return [total / world_size() for total in summed(tensors)]
 
 
 def _flatten(tensors: Sequence[Tensor]) -> Tensor:

@@ -64,7 +64,7 @@ def remove_pruned_width(model: nn.Module, example: Any) -> bool:
             stack.enter_context(layer.register_forward_hook(trace.after_layer))
         with trace:
             trace.pin(run_example(model, example))
-    found = [each for each in trace.hidden() if each.readers and not each.is_pinned]
+    found = [units for units in trace.hidden() if units.readers and not units.is_pinned]
     for hidden in reversed(found):  # A layer that reads and writes then loses its rows first.
         _narrow(hidden, layouts)
     return bool(found)
@@ -149,7 +149,7 @@ class _Trace(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operands = [] if self._is_inside_layer else list(tensors_in([args, kwargs or {}]))
-        known = [self._followed[each] for each in operands if each in self._followed]
+        known = [self._followed[operand] for operand in operands if operand in self._followed]
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "").strip("_")
         if not known or (next(tensors_in(result), None) is None and name != "setitem"):
@@ -162,10 +162,10 @@ class _Trace(TorchFunctionMode):
         if not _POINTWISE.fullmatch(name) or len(widths) > 1 or None in widths:
             self.pin(operands)
             return result
-        is_constant = torch.stack([each.is_constant for each in known]).all(0)
+        is_constant = torch.stack([units.is_constant for units in known]).all(0)
         if name.endswith("mul"):
-            is_constant |= torch.stack([each.is_zero for each in known]).any(0)
-        self._together.append(frozenset().union(*(each.layers for each in known)))
+            is_constant |= torch.stack([units.is_zero for units in known]).any(0)
+        self._together.append(frozenset().union(*(units.layers for units in known)))
         self._follow(result, self._together[-1], is_constant)
         return result
 

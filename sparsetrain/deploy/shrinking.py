@@ -116,7 +116,7 @@ def shrink(model: nn.Module, example: Any) -> nn.Module:
     else:
         _remove_zero_channels(graph)
     try:
-        outputs = (list(tensors_in(each)) for each in (run_example(plain, example), expected))
+        outputs = (list(tensors_in(output)) for output in (run_example(plain, example), expected))
         torch.testing.assert_close(*outputs, rtol=1e-3, atol=1e-3)
     except (RuntimeError, AssertionError) as error:
         raise UsageError(f"The model's forward pass depends on its widths: {error}") from None
@@ -189,7 +189,7 @@ def _channels_of_modules(
     for node in graph.graph.nodes:
         module = graph.get_submodule(node.target) if node.op == "call_module" else None
         kind = type(module) if module is not None else node.target
-        sources = [each for each in node.all_input_nodes if _shape(each) is not None]
+        sources = [source for source in node.all_input_nodes if _shape(source) is not None]
         first = channels.get(sources[0]) if sources else None
         shape = _shape(node)
         before = _shape(sources[0]) if sources else None

@@ -24,9 +24,9 @@ from sparsetrain.job.idle_keys import idle_keys
 from sparsetrain.job.leaks import learnt_examples
 from sparsetrain.job.workbench_builder import WorkbenchBuilder
 from sparsetrain.records import provenance
-from sparsetrain.records.claim import Claim
 from sparsetrain.records.identity import Identity, choice
 from sparsetrain.records.recorder import Presenter, Recorder
+from sparsetrain.records.reservation import Reservation
 from sparsetrain.records.run_folder import DEFAULT_PARENT, RunFolder
 from sparsetrain.records.sources import Sources, choose_folder
 from sparsetrain.records.wandb_mirror import WandbSettings
@@ -95,36 +95,38 @@ class Job:
             join_ranks(self.device, self.config["rank_timeout"])
             bench = self._workbench(data.to(self.device), self.device)
             experiment = self.kind.experiment(bench, self.method, self.settings)
-            claim = self._claim(bench, None if self.config["out"] else DEFAULT_PARENT)
-            learnt = self._learnt_examples(data, bench, claim.folder)
+            reservation = self._reservation(bench, None if self.config["out"] else DEFAULT_PARENT)
+            learnt = self._learnt_examples(data, bench, reservation.folder)
             environment = provenance.environment(self.device, self.recipe.settings)
             for line in (*bench.data.description(), *bench.notes, provenance.describe(environment)):
                 console.print(line)
             recorded = {
-                "out": str(claim.folder.path),
+                "out": str(reservation.folder.path),
                 "working_directory": str(Path.cwd()),
                 "environment": environment,
-                "measures": [asdict(measure) for measure in claim.measures],
+                "measures": [asdict(measure) for measure in reservation.measures],
             }
-            config = {**claim.identity.config, **recorded}
-            recorder = Recorder(claim, config, learnt, self.wandb, console)
+            config = {**reservation.identity.config, **recorded}
+            recorder = Recorder(reservation, config, learnt, self.wandb, console)
             with recorder.recording(experiment.stage_lengths(), present):
                 experiment.run(StageRunner(recorder, self.checkpoint))
-        return claim.folder
+        return reservation.folder
 
-    def rehearse(self, data: Dataset, parent: Path, thoroughly: bool) -> tuple[Claim, list[str]]:
-        """Set up on the CPU, without training. Returns a claim in `parent`, and stage names."""
+    def rehearse(
+        self, data: Dataset, parent: Path, thoroughly: bool
+    ) -> tuple[Reservation, list[str]]:
+        """Set up on the CPU without training. Returns its place in `parent`, and stage names."""
         with repeating_saved_run(self.repeat is not None), _cheapened(self.method) as method:
             bench = self._workbench(data, torch.device("cpu")).with_settings(**_REHEARSAL)
             bench = replace(bench, recipe=replace(bench.recipe, is_rehearsal=True))
             experiment = self.kind.experiment(bench, method, self.settings)
-            claim = self._claim(bench, parent)
+            reservation = self._reservation(bench, parent)
             if thoroughly or self.builder.ancestors:
-                self._learnt_examples(data, bench, claim.folder)
+                self._learnt_examples(data, bench, reservation.folder)
             if thoroughly:
                 timeline = experiment.first_trainer().timeline
                 Intervals(self.recipe.settings, self.checkpoint, timeline)
-            return claim, list(experiment.stage_lengths())
+            return reservation, list(experiment.stage_lengths())
 
     def load_data(self) -> Dataset:
         return self.builder.whole_data().holding_out(self.config["data"]["validation"])
@@ -149,7 +151,7 @@ class Job:
                 refuse_in_new_runs(leak)
         return learnt
 
-    def _claim(self, bench: Workbench, parent: Path | None) -> Claim:
+    def _reservation(self, bench: Workbench, parent: Path | None) -> Reservation:
         """Choose the run's folder: one in `parent` that is named for the config, or else `out`."""
         config = {**self.config, "inputs": bench.inputs()}
         if self.builder.task.is_usual_for(bench.data):  # Naming it makes no other run.
@@ -178,7 +180,7 @@ class Job:
             if (in_clear := parent / f"{stem}-{identity.digest_in_clear}").is_dir():
                 usual = in_clear
             folder = ranks.on_main(lambda: choose_folder(usual, sources, on_change))
-        return Claim(
+        return Reservation(
             folder,
             identity,
             sources,

@@ -121,7 +121,7 @@ def with_pretrained_weights(bench: Workbench, model: Config) -> Workbench:
         drawn |= classifier_names(first) & state.keys()
     layers = list(dict.fromkeys(name.rpartition(".")[0] for name in state if name in drawn))
     # A new head is a few tensors. If half of the layers are new, these are another model's weights.
-    matrices = sum(each.dim() > 1 for each in first.parameters())
+    matrices = sum(parameter.dim() > 1 for parameter in first.parameters())
     if len(drawn) > matrices / 2 + 1:
         raise UsageError(
             f"The weights of {model['name']} do not fit it: they lack {layers[0]}, and more."

@@ -38,7 +38,7 @@ def lenet_300_100(
 
     Examples:
         >>> from sparsetrain import models
-        >>> sum(each.numel() for each in models.lenet_300_100().parameters())
+        >>> sum(tensor.numel() for tensor in models.lenet_300_100().parameters())
         266610
     """
     layers = _classifier(math.prod(input_shape), [300, 100], classes, width)
@@ -71,7 +71,7 @@ def lenet5(
 
     Examples:
         >>> from sparsetrain import models
-        >>> sum(each.numel() for each in models.lenet5().parameters())
+        >>> sum(tensor.numel() for tensor in models.lenet5().parameters())
         431080
     """
     channels, *sides = input_shape

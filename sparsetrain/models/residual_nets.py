@@ -41,7 +41,7 @@ def resnet(
 
     Examples:
         >>> from sparsetrain import models
-        >>> sum(each.numel() for each in models.resnet(depth=20).parameters())
+        >>> sum(tensor.numel() for tensor in models.resnet(depth=20).parameters())
         272474
     """
     if depth < 8 or (depth - 2) % 6:
@@ -110,7 +110,7 @@ def wide_resnet(
 
     Examples:
         >>> from sparsetrain import models
-        >>> sum(each.numel() for each in models.wide_resnet(depth=22, widen=2).parameters())
+        >>> sum(tensor.numel() for tensor in models.wide_resnet(depth=22, widen=2).parameters())
         1079642
     """
     if depth < 10 or (depth - 4) % 6:

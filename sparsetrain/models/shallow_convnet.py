@@ -40,7 +40,7 @@ def shallow_net(
 
     Examples:
         >>> from sparsetrain import models
-        >>> sum(each.numel() for each in models.shallow_net().parameters())
+        >>> sum(tensor.numel() for tensor in models.shallow_net().parameters())
         1529856
     """
     colours, *sides = input_shape

@@ -63,7 +63,7 @@ class Outcome:
 
 def plan_sweep(name: str, paper: Paper, overrides: Sequence[str], composer: Composer) -> Sweep:
     sweep = Sweep([f"+sweep={FOLDER}{name}", *overrides], composer)
-    paper.for_task(sweep.jobs[0].claim.measures)
+    paper.for_task(sweep.jobs[0].reservation.measures)
     if not changes_in(overrides):  # A shortened sweep may well lack a claim's stage.
         stages = [(j.overrides, s, j.config["seed"]) for j in sweep.jobs for s in j.stages]
         check_selectors(paper, [_described(*stage) for stage in stages])
@@ -71,7 +71,7 @@ def plan_sweep(name: str, paper: Paper, overrides: Sequence[str], composer: Comp
 
 
 def from_runs(name: str, paper: Paper, overrides: Sequence[str], sweep: Sweep) -> Outcome:
-    of_task = tuple(sweep.jobs[0].claim.measures)
+    of_task = tuple(sweep.jobs[0].reservation.measures)
     paper = paper.for_task(of_task)
     whole = [claim for claim in paper.claims if not claim.layer]
     claimed = [str(paper.measure), *(c.key for c in whole), *(c.best for c in whole if c.best)]

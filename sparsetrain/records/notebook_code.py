@@ -49,5 +49,5 @@ def _facts(value: Any, namespace: dict[str, Any], seen: set[int]) -> Iterator[ob
             inside = [*value.__bases__, *own]
         else:
             inside = [type(value)]
-    for each in inside:
-        yield from _facts(each, namespace, seen)
+    for part in inside:
+        yield from _facts(part, namespace, seen)

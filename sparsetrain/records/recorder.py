@@ -11,11 +11,11 @@ from torch import Tensor
 from sparsetrain.base import ranks, secrets
 from sparsetrain.cli.progress import ProgressDisplay
 from sparsetrain.errors import described
-from sparsetrain.records.claim import Claim
 from sparsetrain.records.dependents import leave_notes
 from sparsetrain.records.identity import Config
 from sparsetrain.records.learnt_examples import write_learnt_examples
 from sparsetrain.records.metrics_log import MetricsLog, Row
+from sparsetrain.records.reservation import Reservation
 from sparsetrain.records.run_folder import RunFolder
 from sparsetrain.records.saved_run import load_run
 from sparsetrain.records.wandb_mirror import WandbMirror, WandbSettings
@@ -31,13 +31,20 @@ class Recorder:
     """Call its methods through `ranks.on_main`."""
 
     def __init__(
-        self, claim: Claim, config: Config, learnt: Tensor, wandb: WandbSettings, console: Console
+        self,
+        reservation: Reservation,
+        config: Config,
+        learnt: Tensor,
+        wandb: WandbSettings,
+        console: Console,
     ) -> None:
-        self.folder, self.history = claim.folder, claim.history
-        self._claim, self._learnt, self._console = claim, learnt, console
-        self._config = {**config, "sources": asdict(claim.sources)}
-        self._tested = [measure.on("test") for measure in claim.measures]
-        self._mirror = WandbMirror(wandb, claim.folder.path, [each.key for each in self._tested])
+        self.folder, self.history = reservation.folder, reservation.history
+        self._reservation, self._learnt, self._console = reservation, learnt, console
+        self._config = {**config, "sources": asdict(reservation.sources)}
+        self._tested = [measure.on("test") for measure in reservation.measures]
+        self._mirror = WandbMirror(
+            wandb, reservation.folder.path, [measure.key for measure in self._tested]
+        )
         self._stack = ExitStack()
         self._log: MetricsLog | None = None
         self._display: ProgressDisplay | None = None
@@ -47,7 +54,7 @@ class Recorder:
     def recording(
         self, stage_lengths: Mapping[str, int], present: Presenter | None
     ) -> Iterator[None]:
-        """Claim the folder, and present the results if the block ends well."""
+        """Hold the folder, and present the results if the block ends well."""
         succeeded = False
         with self._stack:
             ranks.on_main(lambda: self._begin(stage_lengths))
@@ -102,7 +109,7 @@ class Recorder:
         self._opened_log().flush()
 
     def _begin(self, stage_lengths: Mapping[str, int]) -> None:
-        self._stack.enter_context(self._claim.held())
+        self._stack.enter_context(self._reservation.held())
         finished = {result["name"] for result in self.folder.results()}
         for name in finished:  # In case the last run died just as a stage finished.
             Checkpoints(self.folder.stage(name)).clear()
@@ -137,8 +144,8 @@ class Recorder:
             self.folder.write_config(self._config)
             leave_notes(self.folder, self._config)
             write_learnt_examples(self.folder, self._learnt)
-            if self._claim.class_names is not None:
-                self.folder.write_class_names(self._claim.class_names)
+            if self._reservation.class_names is not None:
+                self.folder.write_class_names(self._reservation.class_names)
             if destination := self._mirror.start(self._config, log.rows()):
                 self._console.print(destination)
         return log

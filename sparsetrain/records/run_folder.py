@@ -138,7 +138,7 @@ class RunFolder:
             return []
 
         def migrated(stored: Config) -> dict[str, Any]:
-            return {"stages": [self._migrated(each) for each in stored["stages"]]}
+            return {"stages": [self._migrated(entry) for entry in stored["stages"]]}
 
         return list(_read_record(path, schemas.Summary, migrated)["stages"])
 
@@ -268,7 +268,7 @@ class RunFolder:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    return _read_record(path, schemas.SavedConfig, migrations.config)
+    return _read_record(path, schemas.RunConfig, migrations.config)
 
 
 def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[RunFolder]:

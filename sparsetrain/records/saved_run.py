@@ -82,7 +82,7 @@ class Run:
     @cached_property
     def measures(self) -> Sequence[Measure]:
         """The measures of the run's task. Tables and figures go by the first."""
-        return tuple(Measure(**each) for each in self.config["measures"])
+        return tuple(Measure(**entry) for entry in self.config["measures"])
 
     @cached_property
     def class_names(self) -> list[str] | None:
@@ -158,7 +158,7 @@ def load_runs(*paths: str | os.PathLike[str]) -> list[Run]:
         >>> quick = ("+exp=train", "train.steps=5", "wandb.mode=disabled")
         >>> _ = run(*quick, "out=mine/first")
         Data: ...
-        >>> [(each.path.name, each.finished) for each in analysis.load_runs("mine")]
+        >>> [(saved.path.name, saved.finished) for saved in analysis.load_runs("mine")]
         [('first', True)]
     """
     return load_sound_runs(find_runs(paths))[0]

@@ -66,7 +66,7 @@ class _Failure(_Strict):
     diverged: bool
 
 
-class SavedConfig(_Strict):
+class RunConfig(_Strict):
     seed: int
     data: _Choice
     model: _Choice

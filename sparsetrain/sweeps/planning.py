@@ -19,7 +19,7 @@ from sparsetrain.data.dataset import Dataset
 from sparsetrain.errors import UsageError
 from sparsetrain.job.binding import bind_job
 from sparsetrain.job.job import Job
-from sparsetrain.records.claim import Claim
+from sparsetrain.records.reservation import Reservation
 from sparsetrain.records.run_folder import RunFolder
 from sparsetrain.records.saved_run import load_run
 from sparsetrain.sweeps.grid import Grid
@@ -35,7 +35,7 @@ class PlannedJob:
     label: str
     """The overrides that tell it from the others."""
     config: dict[str, Any]
-    claim: Claim
+    reservation: Reservation
     stages: list[str]
     has_validation: bool = False
     warnings: list[str] = field(default_factory=list)
@@ -43,12 +43,12 @@ class PlannedJob:
 
     @property
     def folder(self) -> RunFolder:
-        return self.claim.folder
+        return self.reservation.folder
 
     def update_record(self) -> None:
         """Give a finished run what its job would have added to its record, without that job."""
-        if self.claim.is_behind():
-            with self.claim.held():
+        if self.reservation.is_behind():
+            with self.reservation.held():
                 pass
 
     def is_done(self) -> bool:
@@ -102,7 +102,7 @@ def plan(grid: Grid, composer: Composer, parent: Path, on_this_machine: bool) ->
             datasets[section] = job.load_data()
         return datasets[section]
 
-    def rehearse(job: Job, thoroughly: bool) -> tuple[Claim, list[str]]:
+    def rehearse(job: Job, thoroughly: bool) -> tuple[Reservation, list[str]]:
         home = Path(job.config["out"] or parent).expanduser()
         return job.rehearse(data_of(job), home, thoroughly)
 
@@ -119,17 +119,17 @@ def plan(grid: Grid, composer: Composer, parent: Path, on_this_machine: bool) ->
         try:
             if on_this_machine:
                 job.device  # noqa: B018 It raises if the device is not here.
-            claim, stages = rehearse(job, apart_from_seed not in rehearsed)
+            reservation, stages = rehearse(job, apart_from_seed not in rehearsed)
             with suppress(DamagedFileError):  # That is for its own job to report.
-                claim.check_sources()
+                reservation.check_sources()
         except (UsageError, OSError) as error:
             raise _wrong_job(overrides, error) from None
         rehearsed.add(apart_from_seed)
         label = _as_typed([o for o in overrides if o not in shared and key_of(o) != "out"])
-        label = label or claim.folder.path.name
+        label = label or reservation.folder.path.name
         has_validation = data_of(job).validation is not None
-        config = _config_to_run(job, claim.folder)
-        planned.append(PlannedJob(overrides, label, config, claim, stages, has_validation))
+        config = _config_to_run(job, reservation.folder)
+        planned.append(PlannedJob(overrides, label, config, reservation, stages, has_validation))
     for line in dict.fromkeys(line for data in datasets.values() for line in data.description()):
         logger.info("%s", line)
     _refuse_a_run_as_home(planned)

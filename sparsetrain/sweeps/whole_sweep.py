@@ -47,8 +47,8 @@ class Sweep:
         self.jobs = plan(grid, composer, parent, here)
         self._options = options or ReportOptions()
         self._options.check_before_training(
-            [job.claim.identity.config for job in self.jobs],
-            [job.claim.measures for job in self.jobs],
+            [job.reservation.identity.config for job in self.jobs],
+            [job.reservation.measures for job in self.jobs],
             has_validation=any(job.has_validation for job in self.jobs),
         )
         self.home = Path(os.path.commonpath([job.folder.path.parent for job in self.jobs]))
@@ -118,7 +118,8 @@ class Sweep:
         # Ranks need not share a disk, so under torchrun each job finds out for itself.
         left = []
         for job in self.jobs:
-            leave_notes(job.folder, job.claim.identity.config)  # It may wait long for its turn.
+            # The job may wait long for its turn.
+            leave_notes(job.folder, job.reservation.identity.config)
             if self._under_torchrun or not job.is_done():
                 left.append(job)
             else:

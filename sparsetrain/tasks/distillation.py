@@ -120,8 +120,8 @@ def squarehead(student: Sequence[Tensor], teacher: Sequence[Tensor], real: Tenso
     Each block adds the mean squared difference of its two outputs, divided by the mean square of
     the teacher's. `real` marks the tokens that are no padding.
     """
-    student_shapes = [tuple(each.shape) for each in student]
-    teacher_shapes = [tuple(each.shape) for each in teacher]
+    student_shapes = [tuple(output.shape) for output in student]
+    teacher_shapes = [tuple(output.shape) for output in teacher]
     if student_shapes != teacher_shapes or not student:
         raise UsageError(
             "SquareHead needs blocks with outputs of the same shapes in both models, but the "
@@ -132,8 +132,8 @@ def squarehead(student: Sequence[Tensor], teacher: Sequence[Tensor], real: Tenso
     for own, wanted in zip(student, teacher, strict=True):
         counted = real if real is not None and real.shape == own.shape[:-1] else None
         difference, size = (
-            _mean_where(each.square().mean(-1), counted)
-            for each in (own.float() - wanted.float(), wanted.float())
+            _mean_where(values.square().mean(-1), counted)
+            for values in (own.float() - wanted.float(), wanted.float())
         )
         ratios.append(difference / (size + _EPSILON))
     return torch.stack(ratios).sum()

@@ -104,20 +104,22 @@ class TaskWrapper:
 def check_is_task(task: object) -> None:
     name = type(task).__name__
     wanted = ("measures", "example", "count", "loss", "evaluator")
-    if lacking := [each for each in wanted if not hasattr(task, each)]:
+    if lacking := [name for name in wanted if not hasattr(task, name)]:
         raise UsageError(
             f"{name} is no task: it lacks {', '.join(lacking)}. A subclass of "
             "sparsetrain.tasks.Supervised needs only a summed_loss."
         )
     measures = getattr(task, "measures")  # noqa: B009
     is_list = isinstance(measures, Sequence) and all(isinstance(m, Measure) for m in measures)
-    has_repeats = is_list and len({each.key for each in measures}) < len(measures)
+    has_repeats = is_list and len({measure.key for measure in measures}) < len(measures)
     if not is_list or not measures or has_repeats:
         raise UsageError(
             f"{name}.measures must list at least one sparsetrain.tasks.Measure, each with its own "
             "key."
         )
-    if isinstance(task, nn.Module) and any(each.requires_grad for each in task.parameters()):
+    if isinstance(task, nn.Module) and any(
+        parameter.requires_grad for parameter in task.parameters()
+    ):
         raise UsageError(
             f"{name} has parameters, which nothing would train. Put them in the model."
         )

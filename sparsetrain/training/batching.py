@@ -71,7 +71,7 @@ def training_data(
         order = torch.randperm(len(split), generator=seeded_generator(seed, "order", epoch))
         batches = order[: sum(sizes)].split(sizes)[first : first + stop - start]
         pieces = [_own_pieces(batch, settings) for batch in batches]
-        flat = [piece for each in pieces for piece in each]
+        flat = [piece for group in pieces for piece in group]
         loaded = split.batches(flat, derive_seed(seed, "augmentation", epoch))
         for batch, each in zip(batches, pieces, strict=True):
             yield StepData(list(islice(loaded, len(each))), len(batch))

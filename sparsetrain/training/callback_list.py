@@ -39,7 +39,9 @@ class CallbackList:
         self._callbacks: list[Any] = [make() for make in makers]
         self._model, self._data, self._engine = model, data, engine
         self._hooks = {
-            hook: [getattr(each, hook) for each in self._callbacks if _has_own(each, hook)]
+            hook: [
+                getattr(callback, hook) for callback in self._callbacks if _has_own(callback, hook)
+            ]
             for hook in HOOKS
         }
         self.pending: dict[str, Any] = {}
@@ -57,8 +59,8 @@ class CallbackList:
         """Call `on_step`, unless the gradients overflowed in fp16 and the step will be retried."""
         if not self._hooks["on_step"]:
             return
-        gradients = (each.grad for each in self._model.parameters() if each.grad is not None)
-        if not may_overflow or all(each.isfinite().all() for each in gradients):
+        gradients = (weight.grad for weight in self._model.parameters() if weight.grad is not None)
+        if not may_overflow or all(gradient.isfinite().all() for gradient in gradients):
             self._call("on_step", step, self._model)
 
     def see_masks(self, step: int) -> None:
@@ -76,7 +78,7 @@ class CallbackList:
         return taken
 
     def state_dict(self) -> dict[str, Any]:
-        own = [_state_of(each) for each in self._callbacks]
+        own = [_state_of(callback) for callback in self._callbacks]
         return {"latest": self.latest, "pending": self.pending, "own": own}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

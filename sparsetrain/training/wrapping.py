@@ -29,7 +29,7 @@ def with_buffers_of_main(model: nn.Module) -> nn.Module:
     Each rank has its own BatchNorm statistics, and rank 0's are the ones that are saved.
     """
     if ranks.world_size() > 1:
-        buffers: list[Tensor] = [each for each in model.buffers() if each.is_floating_point()]
+        buffers: list[Tensor] = [buffer for buffer in model.buffers() if buffer.is_floating_point()]
         for buffer, value in zip(buffers, ranks.tensors_from_main(buffers), strict=True):
             buffer.copy_(value)
     return model

@@ -134,7 +134,7 @@ class TensorSplit(Split):
         draws = None
         if seed is not None and self.augmentation != Augmentation():
             draws = self.augmentation.draw(len(self), seeded_generator(seed)).to(device)
-        on_device = torch.cat(list(indices)).to(device).split([len(each) for each in indices])
+        on_device = torch.cat(list(indices)).to(device).split([len(batch) for batch in indices])
         for batch, on_host in zip(on_device, indices, strict=True):
             images = self.images.index_select(0, batch)
             if draws is not None:

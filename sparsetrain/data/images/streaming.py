@@ -126,7 +126,7 @@ class FileSplit(Split):
             squashes=preprocessing.squashes,
         )
         normalisation = Normalisation(preprocessing.mean, preprocessing.std)
-        wanted, own = ((*each.mean, *each.std) for each in (normalisation, self.normalisation))
+        wanted, own = ((*stats.mean, *stats.std) for stats in (normalisation, self.normalisation))
         is_usual = cropping == replace(self.cropping, resize=self.cropping.short_side)
         if is_usual and wanted == own:
             return self

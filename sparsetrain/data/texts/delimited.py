@@ -17,13 +17,13 @@ _FIRST_LINES = 20
 _HOW_TO_QUOTE = "Put the whole text in quotation marks, and double those inside it"
 
 
-class Record(NamedTuple):
+class NumberedRow(NamedTuple):
     line: int
     """The line that it starts on, from 1. A quoted cell may go on over more."""
     cells: list[str]
 
 
-def read_records(text: str, place: str, wanted: Collection[str], is_tsv: bool) -> list[Record]:
+def read_records(text: str, place: str, wanted: Collection[str], is_tsv: bool) -> list[NumberedRow]:
     """Read the headings, and then the rows, each with a cell for each heading.
 
     If no line has all the `wanted` headings, only the likeliest one is returned.
@@ -35,7 +35,7 @@ def read_records(text: str, place: str, wanted: Collection[str], is_tsv: bool) -
     _check_is_title(lines[: headings.line - 1], delimiter, headings, place)
     if delimiter == "\t" and _has_marks_as_text(lines[headings.line - 1 :]):
         numbered = islice(enumerate(lines, 1), headings.line, None)
-        rows = [Record(number, line.split("\t")) for number, line in numbered]
+        rows = [NumberedRow(number, line.split("\t")) for number, line in numbered]
     else:
         rows = list(_quoted_records(lines, headings.line, delimiter, place))
         _check_no_row_is_swallowed(rows, lines, delimiter, place)
@@ -43,22 +43,24 @@ def read_records(text: str, place: str, wanted: Collection[str], is_tsv: bool) -
     return [headings, *_of_equal_width(rows, headings, delimiter, place)]
 
 
-def _find_headings(lines: list[str], wanted: Collection[str], is_tsv: bool) -> tuple[str, Record]:
+def _find_headings(
+    lines: list[str], wanted: Collection[str], is_tsv: bool
+) -> tuple[str, NumberedRow]:
     """Find the first line, and the delimiter, that give the most of the wanted headings."""
     filled = ((n, line) for n, line in enumerate(lines, 1) if line.strip(_DELIMITERS + " "))
     candidates = [
-        (delimiter, Record(number, [cell.strip() for cell in _cells_of(line, delimiter)]))
+        (delimiter, NumberedRow(number, [cell.strip() for cell in _cells_of(line, delimiter)]))
         for number, line in islice(filled, _FIRST_LINES)
         if not line.startswith("sep=")  # Excel's hint, which the headings make needless.
         # With a single column any delimiter fits, and the first is taken.
         for delimiter in ("\t" if is_tsv else "") + _DELIMITERS
     ]
 
-    def merit(candidate: tuple[str, Record]) -> tuple[int, int, int]:
+    def merit(candidate: tuple[str, NumberedRow]) -> tuple[int, int, int]:
         line, cells = candidate[1]
         return _count_found(wanted, cells), -line, len(cells)
 
-    return max(candidates, key=merit, default=(",", Record(1, [])))
+    return max(candidates, key=merit, default=(",", NumberedRow(1, [])))
 
 
 def _cells_of(line: str, delimiter: str) -> list[str]:
@@ -70,7 +72,7 @@ def _count_found(wanted: Collection[str], cells: Sequence[str]) -> int:
     return len({name.casefold() for name in wanted} & {cell.casefold() for cell in cells})
 
 
-def _check_is_title(above: list[str], delimiter: str, headings: Record, place: str) -> None:
+def _check_is_title(above: list[str], delimiter: str, headings: NumberedRow, place: str) -> None:
     """Lines above the headings are passed over only if they have too few cells to be rows."""
     for number, line in enumerate(above, 1):
         filled = sum(bool(cell.strip()) for cell in _cells_of(line, delimiter))
@@ -92,13 +94,15 @@ def _has_marks_as_text(lines: list[str]) -> bool:
     return any(cell.startswith('"') and not _QUOTED.fullmatch(cell) for cell in cells)
 
 
-def _quoted_records(lines: list[str], skip: int, delimiter: str, place: str) -> Iterator[Record]:
+def _quoted_records(
+    lines: list[str], skip: int, delimiter: str, place: str
+) -> Iterator[NumberedRow]:
     body = "\n".join(lines[skip:])
     reader, start = csv.reader(io.StringIO(body), delimiter=delimiter, strict=True), skip + 1
     usual_limit = csv.field_size_limit(2**31 - 1)  # A cell may hold a whole book.
     try:
         for cells in reader:
-            yield Record(start, cells)
+            yield NumberedRow(start, cells)
             start = skip + reader.line_num + 1
     except csv.Error as error:
         raise UsageError(
@@ -110,7 +114,7 @@ def _quoted_records(lines: list[str], skip: int, delimiter: str, place: str) -> 
 
 
 def _check_no_row_is_swallowed(
-    rows: list[Record], lines: list[str], delimiter: str, place: str
+    rows: list[NumberedRow], lines: list[str], delimiter: str, place: str
 ) -> None:
     """Refuse a quoted cell whose lines are really rows.
 
@@ -123,7 +127,7 @@ def _check_no_row_is_swallowed(
         return
     values = {(n, cell.strip()) for row in rows for n, cell in enumerate(row.cells) if cell.strip()}
 
-    def count_rows_in(row: Record) -> int:
+    def count_rows_in(row: NumberedRow) -> int:
         end = row.line + sum(cell.count("\n") for cell in row.cells)
         own = [line.split(delimiter) for line in lines[row.line - 1 : end] if line.strip()]
         counts = [
@@ -155,8 +159,8 @@ def _advice_on_marks(delimiter: str) -> str:
 
 
 def _of_equal_width(
-    rows: list[Record], headings: Record, delimiter: str, place: str
-) -> Iterator[Record]:
+    rows: list[NumberedRow], headings: NumberedRow, delimiter: str, place: str
+) -> Iterator[NumberedRow]:
     """Fill short rows up. A long one is refused, unless every row ends with spare delimiters."""
     width = len(headings.cells)
     filled = [row for row in rows if any(row.cells)]
@@ -169,4 +173,4 @@ def _of_equal_width(
             )
         if width > 1 and [cell.strip("\ufeff ") for cell in cells[:width]] == headings.cells:
             raise UsageError(f"{place}, line {line:,} repeats the headings. Delete it.")
-        yield Record(line, cells[:width] + [""] * (width - len(cells)))
+        yield NumberedRow(line, cells[:width] + [""] * (width - len(cells)))

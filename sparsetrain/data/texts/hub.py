@@ -7,7 +7,7 @@ from typing import Any
 
 from sparsetrain.data.holding_out import serves_as_test
 from sparsetrain.data.texts.tables import (
-    Table,
+    TextTable,
     Wanted,
     from_arrow,
     is_table,
@@ -25,8 +25,8 @@ def hub_tables(
     train: str | None,
     test: str | None,
     wanted: Wanted,
-    can_be_scored: Callable[[Table], bool] = lambda _: True,
-) -> tuple[dict[str, Table], list[str]]:
+    can_be_scored: Callable[[TextTable], bool] = lambda _: True,
+) -> tuple[dict[str, TextTable], list[str]]:
     """Load a dataset of the hub, or a folder. Returns its tables by role, and notes for the user.
 
     `train` and `test` name splits, which by default are those so called. A dataset with nothing but
@@ -60,7 +60,9 @@ def hub_tables(
     )
 
 
-def _hub_splits(name: str, subset: str | None, wanted: Wanted) -> dict[str, Callable[[], Table]]:
+def _hub_splits(
+    name: str, subset: str | None, wanted: Wanted
+) -> dict[str, Callable[[], TextTable]]:
     """For each split of a dataset, a function that reads it."""
     folder = Path(name).expanduser()
     with quiet_datasets(f"data.name={name}") as datasets:
@@ -79,7 +81,7 @@ def _hub_splits(name: str, subset: str | None, wanted: Wanted) -> dict[str, Call
                 }
             loaded = datasets.load_dataset(address, subset)
 
-    def read(split: str) -> Table:
+    def read(split: str) -> TextTable:
         rows = loaded[split].with_format("arrow")[:]
         return from_arrow(f"The {split} split of {name}", rows, loaded[split].features, wanted)
 
@@ -96,8 +98,8 @@ def _has_plain_tables(builder: Any) -> bool:
     )
 
 
-def _read_shards(paths: Sequence[str], wanted: Wanted) -> Table:
+def _read_shards(paths: Sequence[str], wanted: Wanted) -> TextTable:
     shards = [read_table(Path(path), wanted) for path in paths]
     origins = [(shard, row) for shard in shards for row in range(len(shard))]
     columns = {name: [cell for shard in shards for cell in shard.columns[name]] for name in wanted}
-    return Table(shards[0].place, columns, lambda row: origins[row][0].where(origins[row][1]))
+    return TextTable(shards[0].place, columns, lambda row: origins[row][0].where(origins[row][1]))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from sparsetrain.data.renumbering import composed
-from sparsetrain.data.texts.tables import Table, kind_of
+from sparsetrain.data.texts.tables import TextTable, kind_of
 from sparsetrain.errors import UsageError
 
 #: How SNLI, pandas, R, Excel and databases write that a value is missing.
@@ -29,14 +29,14 @@ _FEW_ROWS = 20
 class Labels:
     """A table's column of labels."""
 
-    table: Table
+    table: TextTable
     spelt: list[str]
     """Each label as it is written, or an empty string where there is none."""
     declared: list[str] | None
     """The names that the table gives to the labels 0, 1 and so on, if any."""
 
     @classmethod
-    def of(cls, table: Table, column: str) -> "Labels":
+    def of(cls, table: TextTable, column: str) -> "Labels":
         cells = table.columns[column]
         for row, cell in enumerate(cells):
             if not isinstance(cell, str | int | float | Decimal | None):

@@ -199,7 +199,7 @@ def labelled_text(
 
 
 def _examples(
-    table: tables.Table,
+    table: tables.TextTable,
     headings: Sequence[str],
     label_column: str,
     unlabelled: str | float | None,

@@ -27,7 +27,7 @@ _SPACE = re.compile(r"\s*")
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     """The wanted columns of a table. A cell of a text file is a string, or what JSON nests."""
 
     place: str
@@ -41,7 +41,7 @@ class Table:
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
 
-    def only(self, rows: Sequence[int]) -> "Table":
+    def only(self, rows: Sequence[int]) -> "TextTable":
         columns = {name: [cells[row] for row in rows] for name, cells in self.columns.items()}
         return replace(self, columns=columns, where=lambda row: self.where(rows[row]))
 
@@ -99,7 +99,7 @@ def read_text(path: Path) -> str:
     return text
 
 
-def read_table(path: Path, wanted: Wanted) -> Table:
+def read_table(path: Path, wanted: Wanted) -> TextTable:
     """Read CSV or TSV with a line of headings, JSON Lines, a JSON list, or Parquet."""
     place, suffix = str(path), _format_of(path)
     if suffix in _PARQUET:
@@ -119,7 +119,7 @@ def read_table(path: Path, wanted: Wanted) -> Table:
     if not records:
         raise UsageError(f"{path} has headings and no rows.")
     lines = [record.line for record in records]
-    return Table(place, columns, lambda row: f"{place}, line {lines[row]:,}")
+    return TextTable(place, columns, lambda row: f"{place}, line {lines[row]:,}")
 
 
 def _format_of(path: Path) -> str:
@@ -153,7 +153,7 @@ def _find_columns(place: str, headings: Sequence[str], wanted: Wanted) -> dict[s
     return found
 
 
-def _from_json(place: str, text: str, wanted: Wanted) -> Table:
+def _from_json(place: str, text: str, wanted: Wanted) -> TextTable:
     lines, records = zip(*_json_values(place, text, wanted), strict=True)
     is_one_list = len(records) == 1 and isinstance(records[0], list)
 
@@ -172,7 +172,7 @@ def _from_json(place: str, text: str, wanted: Wanted) -> Table:
         if record and record.keys().isdisjoint(found.values()):
             raise UsageError(f"{where(row)} has nothing under {next(iter(found))!r}.")
     columns = {name: [record.get(key) for record in rows] for name, key in found.items()}
-    return Table(place, columns, where)
+    return TextTable(place, columns, where)
 
 
 def _json_values(place: str, text: str, wanted: Wanted) -> Iterator[tuple[int, Any]]:
@@ -209,12 +209,12 @@ def _json_values(place: str, text: str, wanted: Wanted) -> Iterator[tuple[int, A
         yield line, value
 
 
-def from_arrow(place: str, rows: Any, features: Mapping[str, Any], wanted: Wanted) -> Table:
+def from_arrow(place: str, rows: Any, features: Mapping[str, Any], wanted: Wanted) -> TextTable:
     found = _find_columns(place, rows.column_names, wanted)
     names = {
         name: getattr(features[rows.column_names[n]], "names", None) for name, n in found.items()
     }
-    return Table(
+    return TextTable(
         place,
         {name: rows.column(column).to_pylist() for name, column in found.items()},
         lambda row: f"{place}, row {row + 1:,}",

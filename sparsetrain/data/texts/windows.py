@@ -221,5 +221,5 @@ def _read(path: Path, column: str, lines_as_rows: bool) -> str:
     return _BETWEEN_ROWS.join(f"{line}\n" if line.strip() else "" for line in lines)
 
 
-def _joined(table: tables.Table, column: str) -> str:
+def _joined(table: tables.TextTable, column: str) -> str:
     return _BETWEEN_ROWS.join(table.texts(column))

@@ -13,7 +13,7 @@ from sparsetrain.records.sources import OnCodeChange, Sources, check_sources
 
 
 @dataclass(frozen=True)
-class Claim:
+class Reservation:
     folder: RunFolder
     identity: Identity
     sources: Sources
