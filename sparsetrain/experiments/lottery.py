@@ -1,8 +1,7 @@
 """Iterative pruning with rewinding (Frankle and Carbin 2019; Renda, Frankle and Carbin 2020)."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
@@ -25,24 +24,27 @@ from sparsetrain.experiments.controls import (
     Ticket,
     check_draws_anew,
 )
-from sparsetrain.experiments.method_fit import check_is_trained
+from sparsetrain.experiments.method_fit import (
+    check_is_trained,
+    masks_for,
+    rehearsed_masks,
+    scoring_of,
+)
 from sparsetrain.experiments.stage_log import Stage
 from sparsetrain.experiments.stages import StageRunner
 from sparsetrain.experiments.workbench import MaskSelection, Workbench
 from sparsetrain.records.run_folder import Result
-from sparsetrain.sparsity.engine.first_masks import first_masks, follower_masks
+from sparsetrain.sparsity.engine.first_masks import follower_masks
 from sparsetrain.sparsity.inspection.ends import layer_order
 from sparsetrain.sparsity.layers.names import Masks, find_slots, matching
 from sparsetrain.sparsity.layers.targets import names_an_end
 from sparsetrain.sparsity.parts.bounds import NothingToPruneError, check_suits_pattern
 from sparsetrain.sparsity.parts.budgets import ByHand, Global
 from sparsetrain.sparsity.parts.method import Method
-from sparsetrain.sparsity.parts.network import Network
 from sparsetrain.sparsity.parts.patterns import NOfM
 from sparsetrain.sparsity.parts.round_budget import RoundBudget
 from sparsetrain.sparsity.parts.targeting import check_ends_are_pruned, find_targets
 from sparsetrain.training.learning_rates import RateSchedule
-from sparsetrain.training.scoring import Scoring
 from sparsetrain.training.trainer import Trainer
 
 NOT_ONE_SHOT = (
@@ -115,7 +117,6 @@ class Lottery:
         if not bench.timeline.total_steps and method.needs_trained_weights:
             check_is_trained(bench)
         self._bench, self._method, self._settings = bench, method, settings
-        self._scoring = Scoring(bench.data, bench.task, bench.recipe.settings, bench.seed)
         self._given = dict(bench.given_masks or {})
         self._total = bench.timeline.total_steps or 0
         self._rewind = bench.timeline.steps(settings.rewind, "lottery.rewind")
@@ -197,7 +198,8 @@ class Lottery:
         rewind, before = runner.load(stage_name(0), "rewind"), self._masks(runner, round - 1)
         masks = before
         with suppress(NothingToPruneError):
-            masks = self._pruned(model, before, round, rewind)
+            method = self._one_round.under(before)
+            masks = masks_for(model, method, self._targets, self._bench, round, rewind)
         if all(torch.equal(masks[name], before[name]) for name in before):
             if round > 1:  # Nor would any later round.
                 raise NothingToPruneError(
@@ -220,25 +222,6 @@ class Lottery:
             weights, masks, self._method.pattern, round, self._allowed, self._targets.layouts
         )
 
-    @torch.no_grad()
-    def _pruned(
-        self,
-        model: nn.Module,
-        masks: Masks,
-        round: int,
-        rewind: Mapping[str, Tensor],
-        is_rehearsal: bool = False,
-    ) -> Masks:
-        """Prune `model` by one round under `masks`, and return the new ones."""
-        options = self._scoring.options_for(self._method, is_quiet=True, is_rehearsal=is_rehearsal)
-        model.to(self._bench.device)
-        context = Network(
-            model, {}, {}, seed=self._bench.seed, step=round, initial_weights=rewind, **options
-        )
-        with context.calibration.undo.on_error() if context.calibration else nullcontext():
-            setup = first_masks(context, self._one_round.under(masks), self._targets)
-        return {name: mask.cpu() for name, mask in setup.masks.items()}
-
     def _round_budget(self, model: nn.Module) -> RoundBudget:
         names, slots, by_glob = (
             self._targets.names,
@@ -256,7 +239,7 @@ class Lottery:
         return RoundBudget(budget, rates, dense if self._settings.counting == "open_lth" else None)
 
     def _calibration_protocol(self, trainer: Trainer) -> Result:
-        return {"calibration": self._scoring.protocol()}
+        return {"calibration": scoring_of(self._bench).protocol()}
 
     def _removes_nothing(self, round: int) -> str:
         return f"At lottery.rate={self._settings.rate}, round {round} removes no weight"
@@ -283,9 +266,7 @@ class Lottery:
             return
         masks = self._completed(self._allowed)
         try:
-            with warnings.catch_warnings():  # They would be about weights that no round prunes.
-                warnings.simplefilter("ignore")
-                masks = self._pruned(model, masks, 1, {}, is_rehearsal=True)
+            masks = rehearsed_masks(model, self._one_round.under(masks), self._targets, self._bench)
         except NothingToPruneError:
             refuse_in_new_runs(f"{self._removes_nothing(1)}. Raise the rate.")
         for control in self._settings.controls:

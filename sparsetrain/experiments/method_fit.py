@@ -1,16 +1,24 @@
-"""Fitting a method to a run: which tensors it takes, and whether the starting weights suit it."""
+"""Fitting a method to a run: which tensors it takes, whether the weights suit it, and its masks."""
 
+import warnings
+from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from glob import escape
 
+import torch
 from torch import Tensor, nn
 
 from sparsetrain.errors import refuse_in_new_runs
 from sparsetrain.experiments.workbench import MaskSelection, Workbench
+from sparsetrain.sparsity.engine.first_masks import first_masks
 from sparsetrain.sparsity.inspection.ends import chosen_targets, language_head, targets_to_prune
-from sparsetrain.sparsity.layers.names import find_slots
+from sparsetrain.sparsity.layers.names import Masks, find_slots
 from sparsetrain.sparsity.parts.calibrated import Calibrated
 from sparsetrain.sparsity.parts.method import Method
+from sparsetrain.sparsity.parts.network import Network
+from sparsetrain.sparsity.parts.targeting import Targets
+from sparsetrain.training.scoring import Scoring
 
 
 def with_targets(bench: Workbench, method: Method) -> Workbench:
@@ -56,6 +64,37 @@ def _spares(method: Method, model: nn.Module, head: str) -> bool:
     largest = max(len(slot.parameter) for slot in slots.values() if slot.is_embedding)
     is_calibrated = any(isinstance(scheduler, Calibrated) for scheduler in method.schedulers)
     return is_calibrated and len(slots[head].parameter) == largest
+
+
+@torch.no_grad()
+def masks_for(
+    model: nn.Module,
+    method: Method,
+    targets: Targets,
+    bench: Workbench,
+    round: int,
+    initial_weights: Mapping[str, Tensor],
+    is_rehearsal: bool = False,
+) -> Masks:
+    """The masks that a one-shot method gives `model`, with the run's data and the round's draws."""
+    options = scoring_of(bench).options_for(method, is_quiet=True, is_rehearsal=is_rehearsal)
+    model.to(bench.device)
+    context = Network(
+        model, {}, {}, seed=bench.seed, step=round, initial_weights=initial_weights, **options
+    )
+    with context.calibration.undo.on_error() if context.calibration else nullcontext():
+        return {name: m.cpu() for name, m in first_masks(context, method, targets).masks.items()}
+
+
+def rehearsed_masks(model: nn.Module, method: Method, targets: Targets, bench: Workbench) -> Masks:
+    """Prune a model that is yet to train, so that what cannot work fails before it does."""
+    with warnings.catch_warnings():  # They would be about weights that are never really pruned.
+        warnings.simplefilter("ignore")
+        return masks_for(model, method.in_one_iteration(), targets, bench, 1, {}, True)
+
+
+def scoring_of(bench: Workbench) -> Scoring:
+    return Scoring(bench.data, bench.task, bench.recipe.settings, bench.seed)
 
 
 def check_can_start(bench: Workbench, method: Method) -> None:

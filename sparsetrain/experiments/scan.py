@@ -10,7 +10,11 @@ from torch import nn
 from sparsetrain import methods
 from sparsetrain.base.seeds import derive_seed
 from sparsetrain.errors import UsageError, check_fraction, refuse_in_new_runs
-from sparsetrain.experiments.method_fit import check_score_sees_change, starts_trained
+from sparsetrain.experiments.method_fit import (
+    check_score_sees_change,
+    rehearsed_masks,
+    starts_trained,
+)
 from sparsetrain.experiments.stage_log import Stage
 from sparsetrain.experiments.stages import StageRunner
 from sparsetrain.experiments.workbench import Workbench
@@ -79,9 +83,11 @@ class Scan:
         check_score_sees_change(method)
         self._bench, self._method, self._settings = bench, method, settings
         selection, example = bench.selection, bench.task.example()
-        self._names = find_targets(
-            bench.drawn_model(), method, selection.include, selection.exclude, example
-        ).names
+        model = bench.drawn_model()
+        targets = find_targets(model, method, selection.include, selection.exclude, example)
+        self._names = targets.names
+        if bench.timeline.total_steps and not settings.by_layer:
+            rehearsed_masks(model, method.with_sparsity(max(settings.sparsities)), targets, bench)
 
     def stage_lengths(self) -> dict[str, int]:
         return {_STAGE: self._bench.timeline.total_steps or 0}

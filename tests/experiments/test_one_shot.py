@@ -137,6 +137,7 @@ def test_a_lottery_scores_supermasks_by_its_rewind_weights():
     ("overrides", "message"),
     [
         (("+exp=curve", "train.epochs=0"), "needs a trained network"),
+        (("+exp=curve", "method.budget=flops", "masks.exclude=[first]"), "Exclude fewer layers"),
         (("+exp=curve", "method=gmp"), "prunes in one shot"),
         (("+exp=curve", "scan.sparsities=[50]"), "write 0.5"),
         (("+exp=lottery", "method=gmp"), "from a one-shot method"),

@@ -44,8 +44,10 @@ class Budget(Protocol):
 class FittedBudget:
     """The base of budgets that look at the network, and not only at the shapes of its weights."""
 
-    #: Whether it runs the model on calibration batches, and so needs trained weights.
-    needs_calibration = False
+    @property
+    def needs_calibration(self) -> bool:
+        """Whether it runs the model on calibration batches, and so needs trained weights."""
+        return False
 
     def quotas_for(self, network: Network, sparsity: float) -> Quotas:
         raise NotImplementedError

@@ -28,6 +28,10 @@ class RoundBudget(FittedBudget):
     also_counted: int | None = None
     """To count as open_lth does: the weights of the dense layers, which join the share's base."""
 
+    @property
+    def needs_calibration(self) -> bool:
+        return isinstance(self.budget, FittedBudget) and self.budget.needs_calibration
+
     def quotas_for(self, network: Network, sparsity: float) -> Quotas:
         kept = {name: int(mask.count_nonzero()) for name, mask in network.masks.items()}
         rates = dict.fromkeys(kept, sparsity) if self.budget == Uniform() else {}
