@@ -255,15 +255,11 @@ def _needed_decay(explores: object) -> float:
 
 def _implied_sparsity(may_import: bool, pattern: object, otherwise: float) -> float | str:
     """The sparsity that an N:M pattern fixes, for `${implied_sparsity:…}` in conf/method."""
-    from sparsetrain.sparsity.parts.patterns import NOfM, as_pattern
+    from sparsetrain.sparsity.parts.patterns import implied_sparsity
 
     if not may_import and "." in str(pattern):
         return f"{otherwise}, unless {pattern} fixes it"
-    try:
-        parsed = as_pattern(str(pattern))
-    except UsageError:  # The method reports it.
-        return otherwise
-    return parsed.sparsity if isinstance(parsed, NOfM) else otherwise
+    return implied_sparsity(pattern, otherwise)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 defaults:
   - override /data: mnist
   - override /schedule: step
+  - override /optim: sgd # Its learning rate below suits no other.
   - override /method: snip
   - _self_
 
