@@ -38,6 +38,11 @@ class Interrupted(BaseException):
         self.exit_status = 128 + number
 
 
+def warn(message: str) -> None:
+    """Report an outcome that the user should know of, and that leaves the result right."""
+    warnings.warn(message, SparsetrainWarning, stacklevel=2)  # noqa: TID251
+
+
 _is_repeat = ContextVar("is_repeat", default=False)
 
 
@@ -57,7 +62,7 @@ def refuse_in_new_runs(message: str) -> None:
     """
     if not _is_repeat.get():
         raise UsageError(message)
-    warnings.warn(message, SparsetrainWarning, stacklevel=2)
+    warn(message)
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:

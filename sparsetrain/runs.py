@@ -4,7 +4,6 @@ import argparse
 import os
 import shlex
 import sys
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +14,7 @@ from sparsetrain.cli.arguments import add_filters, command_parser
 from sparsetrain.cli.messages import make_console
 from sparsetrain.cli.statuses import exit_status
 from sparsetrain.cli.table_formats import Column, Table, as_text, print_table
-from sparsetrain.errors import UsageError
+from sparsetrain.errors import UsageError, warn
 from sparsetrain.records import listing
 from sparsetrain.records.listing import Entry
 from sparsetrain.records.run_folder import DEFAULT_PARENT, find_runs, run_folders
@@ -61,7 +60,7 @@ def _list(entries: Sequence[Entry], console: Console) -> None:
     print_table(listing.entries_table(entries, root), console)
     for entry in entries:
         if entry.fault is not None:
-            warnings.warn(entry.fault, stacklevel=1)
+            warn(entry.fault)
         elif entry.state == "failed":
             name = listing.name_below(root, entry.run.path)
             console.print(as_text(f"{name} failed: {entry.run.failure}"))

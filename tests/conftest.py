@@ -1,7 +1,6 @@
 import gc
 import os
 import sys
-import warnings
 from pathlib import Path
 
 import hypothesis
@@ -12,7 +11,6 @@ from PIL import Image
 
 from sparsetrain.config import group_files
 from sparsetrain.data import download
-from sparsetrain.errors import SparsetrainWarning
 from tests.support import remembered_configs
 from tests.support.own_code import forget_modules
 
@@ -28,18 +26,6 @@ os.environ.pop("WANDB_API_KEY", None)
 os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
 torch.set_num_threads(1)
 SIMULATED = Path(__file__).resolve().parent / "simulated"
-
-
-_warn = warnings.warn
-
-
-def _categorised(message, category=None, stacklevel=1, **more):
-    if category is None and sys._getframe(1).f_globals["__name__"].startswith("sparsetrain"):  # noqa
-        category = SparsetrainWarning
-    _warn(message, category, stacklevel + 1, **more)
-
-
-warnings.warn = _categorised
 
 
 def is_simulating(config):

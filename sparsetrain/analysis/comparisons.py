@@ -1,6 +1,5 @@
 """Differences from a baseline, paired by seed, with their confidence intervals."""
 
-import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
@@ -18,7 +17,7 @@ from sparsetrain.analysis.tables import listed, mean, naming_cells, naming_colum
 from sparsetrain.base.measures import Measure
 from sparsetrain.base.stats import Stat
 from sparsetrain.cli.table_formats import Column, Table
-from sparsetrain.errors import UsageError
+from sparsetrain.errors import UsageError, warn
 from sparsetrain.experiments.kinds import kind_of
 from sparsetrain.records.filters import Filter
 from sparsetrain.records.settings import TARGET, Settings, typed_settings
@@ -137,7 +136,7 @@ def differences_table(
             f"{len(unpaired)} of {len(compared)} results, such as {name_of(unpaired[0])}, have no "
             f"baseline {written} that fits. {reason}"
         )
-        warnings.warn(notes[0], stacklevel=1)
+        warn(notes[0])
     lengths_differ = any(row["steps"] != row["baseline_steps"] for row in rows)
     level, signed = f"{100 * confidence:g}%", "+" + measure.format.lstrip("+")
     columns = [

@@ -1,13 +1,12 @@
 """The tables that look into a network's structure and its classes."""
 
-import warnings
 from collections.abc import Sequence
 
 from sparsetrain.analysis.groups import Group, Stat, name_of
 from sparsetrain.analysis.per_class import class_accuracy_change, dense_references
 from sparsetrain.analysis.tables import mean, naming_cells, naming_columns
 from sparsetrain.cli.table_formats import Column, Table
-from sparsetrain.errors import UsageError
+from sparsetrain.errors import UsageError, warn
 
 
 def structure_table(groups: Sequence[Group]) -> Table:
@@ -70,7 +69,7 @@ def _class_names(group: Group) -> dict[int, str]:
             if run.class_names is not None:
                 return dict(enumerate(run.class_names))
         except UsageError as error:
-            warnings.warn(f"{error} The classes go by their numbers.", stacklevel=1)
+            warn(f"{error} The classes go by their numbers.")
     return {}
 
 

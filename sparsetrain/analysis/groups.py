@@ -2,7 +2,6 @@
 
 import re
 import statistics
-import warnings
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,6 +11,7 @@ from sparsetrain.analysis import lineage
 from sparsetrain.analysis.lineage import Aspect, as_key
 from sparsetrain.base.measures import EARLY_STOP, split_of
 from sparsetrain.base.stats import Stat as Stat
+from sparsetrain.errors import warn
 from sparsetrain.experiments.kinds import SINGLE_RUN, experiment_of, kind_of
 from sparsetrain.experiments.single_run import narrowed_sparsity
 from sparsetrain.records.history import INHERITED_FLOPS
@@ -163,9 +163,7 @@ def all_groups(runs: Iterable[Run]) -> list[Group]:
         own = lineage.settings_of(run.config) | changed[run]
         settings[as_key(own)] = own
         if (first := members.setdefault(as_key(own), {}).setdefault(run.seed, run)) is not run:
-            warnings.warn(
-                f"{run.path} is left out: it repeats {first.path}, seed included.", stacklevel=2
-            )
+            warn(f"{run.path} is left out: it repeats {first.path}, seed included.")
     repeats = [[by_seed[seed] for seed in sorted(by_seed)] for by_seed in members.values()]
     labels = lineage.labels_of(list(settings.values()), [seeds[0].config for seeds in repeats])
     groups = []

@@ -6,11 +6,11 @@ settings by their nature, so they ask for less: the same `ASPECTS`.
 
 import functools
 import json
-import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from sparsetrain.errors import warn
 from sparsetrain.records.identity import Config, Identity
 from sparsetrain.records.saved_run import Run
 from sparsetrain.records.settings import (
@@ -178,10 +178,9 @@ def warn_of_versions(settings: Iterable[Settings]) -> None:
     }
     if keys := sorted({key for own in settings for key in own}):
         changed = dict.fromkeys(names.get(key, key.partition(".")[2]) for key in keys)
-        warnings.warn(
+        warn(
             f"These runs were made with different versions of {', '.join(changed)}, and are not "
-            "averaged, ranked or paired across them.",
-            stacklevel=1,
+            "averaged, ranked or paired across them."
         )
 
 

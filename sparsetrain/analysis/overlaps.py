@@ -1,6 +1,5 @@
 """The table of how far two stages' masks agree, beside what their common origin alone explains."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import chain, combinations, islice, pairwise
@@ -15,7 +14,7 @@ from sparsetrain.analysis.groups import Group, differences, name_of, sparsity_of
 from sparsetrain.analysis.masks import Masks, mask_overlap, overlap_within
 from sparsetrain.base.seeds import derive_seed, seeded_generator
 from sparsetrain.cli.table_formats import Column, Table
-from sparsetrain.errors import UsageError
+from sparsetrain.errors import UsageError, warn
 from sparsetrain.records.saved_run import Run
 from sparsetrain.sparsity.parts.selection import top_count
 
@@ -49,7 +48,7 @@ def overlap_table(groups: Sequence[Group]) -> Table:
         first, second = (f"{name_of(group)}, seed {run.seed}" for group, run in sides)
         rows.append({"between": kind, "first": first, "second": second, **found})
     if unread:
-        warnings.warn(f"{len(unread)} pairs of masks were not compared. {unread[0]}", stacklevel=2)
+        warn(f"{len(unread)} pairs of masks were not compared. {unread[0]}")
     columns = [
         *(Column(key, key) for key in ("between", "first", "second")),
         *(Column("observed", "overlap (%)", ".1%"), Column("chance", "by chance (%)", ".1%")),

@@ -1,12 +1,13 @@
 """File locks, which the operating system releases when their process dies."""
 
 import errno
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock
+
+from sparsetrain.errors import warn
 
 #: What a file system without locks answers. 524 is the Linux kernel's own ENOTSUPP.
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524)
@@ -26,10 +27,9 @@ def locked(path: Path, timeout: float = -1) -> Iterator[bool]:
         if isinstance(error, OSError) and error.errno not in _NO_LOCKS:
             raise
         mount = next(folder for folder in path.resolve().parents if folder.is_mount())
-        warnings.warn(
+        warn(
             f"The file system at {mount} has no locks, so nothing stops a second process "
-            "from writing there at the same time. Start each run only once.",
-            stacklevel=1,
+            "from writing there at the same time. Start each run only once."
         )
     try:
         yield lock.is_locked

@@ -6,7 +6,6 @@ goes only if it is zero throughout its group, and no operation that we do not kn
 
 import inspect
 import operator
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +16,7 @@ from torch.fx.passes.shape_prop import ShapeProp
 from torch.nn import functional
 
 from sparsetrain.deploy.mlp_width import remove_pruned_width, resize_linear
-from sparsetrain.errors import UsageError
+from sparsetrain.errors import UsageError, warn
 from sparsetrain.sparsity.layers.examples import as_arguments, run_example, tensors_in
 from sparsetrain.sparsity.layers.names import find_slots
 from sparsetrain.sparsity.layers.weight_kinds import kind_of_weight
@@ -145,11 +144,10 @@ def _warn_of_what_stays(plain: nn.Module) -> None:
     }
     if left := [f"{name} ({count:,})" for name, count in counts.items() if count]:
         more = f", and {len(left) - 8} more layers" if len(left) > 8 else ""
-        warnings.warn(
+        warn(
             f"These keep pruned channels: {', '.join(left[:8])}{more}. Such a channel feeds a "
             "residual sum, attention's heads, the model's output or an operation that depends on "
-            "the width, or it still has a bias.",
-            stacklevel=4,
+            "the width, or it still has a bias."
         )
 
 

@@ -1,6 +1,5 @@
 """What is recorded of a stage: its rows while it trains, and its result."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 
 from sparsetrain.base import ranks
-from sparsetrain.errors import UsageError
+from sparsetrain.errors import UsageError, warn
 from sparsetrain.experiments.early_stop import EarlyStop
 from sparsetrain.experiments.intervals import Intervals
 from sparsetrain.experiments.stopwatch import Stopwatch
@@ -120,7 +119,7 @@ class StageLog:
         stage, trainer, report = self._stage, self._trainer, self._trainer.sparsifier.report()
         if report.empty_layers:
             emptied = ", ".join(report.empty_layers)
-            warnings.warn(f"{stage.name} has no weights left in {emptied}.", stacklevel=2)
+            warn(f"{stage.name} has no weights left in {emptied}.")
         result = {
             "name": stage.name,
             "round": stage.round,

@@ -2,10 +2,9 @@
 
 import math
 import traceback
-import warnings
 from typing import Any
 
-from sparsetrain.errors import UsageError, advice_for_extra
+from sparsetrain.errors import UsageError, advice_for_extra, warn
 from sparsetrain.integrations.callback import BaseCallback
 from sparsetrain.sparsity.engine.options import Framework
 from sparsetrain.sparsity.sparsifier import engine_of
@@ -80,10 +79,9 @@ class SparsityCallback(BaseCallback, TrainerCallback):
         engine_of(self.sparsifier).mask_set.adopts_loaded_zeros = False
         sparsity = self._sparsities()["sparsity"]
         if args.load_best_model_at_end and sparsity < self._trained_to - 1e-3:
-            warnings.warn(
+            warn(
                 f"The best checkpoint, which is now loaded, is {sparsity:.1%} sparse. Training "
-                f"reached {self._trained_to:.1%}.",
-                stacklevel=2,
+                f"reached {self._trained_to:.1%}."
             )
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from sparsetrain.base import ranks
 from sparsetrain.data.dataset import Dataset
-from sparsetrain.errors import UsageError, refuse_in_new_runs, repeating_saved_run
+from sparsetrain.errors import UsageError, refuse_in_new_runs, repeating_saved_run, warn
 from sparsetrain.experiments.intervals import Intervals
 from sparsetrain.experiments.kinds import ExperimentSettings, Kind
 from sparsetrain.experiments.method_fit import with_targets
@@ -160,10 +160,7 @@ class Job:
         if self.repeat is not None and not self.repeat.has_other_seed:
             earlier = self.repeat.inputs
             if changed := [key for key in earlier if earlier[key] != config["inputs"].get(key)]:
-                warnings.warn(
-                    f"This is no exact repeat, since inputs have changed: {', '.join(changed)}.",
-                    stacklevel=1,
-                )
+                warn(f"This is no exact repeat, since inputs have changed: {', '.join(changed)}.")
         on_change, data = self.config["on_code_change"], bench.data
         contents = data.fingerprint()
         sources = Sources.now(

@@ -1,7 +1,6 @@
 """What pretrained models bring along: their weights, and how they expect their images."""
 
 import inspect
-import warnings
 from collections.abc import Callable, Collection
 from dataclasses import asdict, replace
 from functools import partial
@@ -13,7 +12,7 @@ from torch import nn
 from sparsetrain import models
 from sparsetrain.base.preprocessing import Preprocessing
 from sparsetrain.data.dataset import Dataset
-from sparsetrain.errors import UsageError, import_extra
+from sparsetrain.errors import UsageError, import_extra, warn
 from sparsetrain.experiments.workbench import Workbench
 from sparsetrain.models import hf_models, timm_models
 from sparsetrain.models.weights import classifier_names
@@ -130,5 +129,5 @@ def with_pretrained_weights(bench: Workbench, model: Config) -> Workbench:
         fact = f"{model['name']} has no weights for {', '.join(layers)} that fit this data"
         if bench.timeline.total_steps == 0:
             raise UsageError(f"{fact}, so without training its outputs would be random.")
-        warnings.warn(f"{fact}. Those layers start untrained.", stacklevel=1)
+        warn(f"{fact}. Those layers start untrained.")
     return replace(bench, given_weights={n: each for n, each in state.items() if n not in drawn})

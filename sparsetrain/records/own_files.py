@@ -9,14 +9,13 @@ import io
 import json
 import os
 import shutil
-import warnings
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from sparsetrain.base import files
-from sparsetrain.errors import UsageError
+from sparsetrain.errors import UsageError, warn
 from sparsetrain.records import migrations
 
 FORMAT = 1
@@ -50,7 +49,7 @@ class OwnFiles:
         old = {name: self._checksum(name) for name in contents}
         if foreign := self._foreign(name for name in contents if old[name] != new[name]):
             advice = "Kept, and not brought up to date. Move what you need, and run this again."
-            warnings.warn(f"{self._described(foreign)} {advice}", stacklevel=2)
+            warn(f"{self._described(foreign)} {advice}")
         written = [name for name in contents if name not in foreign]
         # The ledger is saved first, with both checksums, so that a crash disowns no file.
         for name in written:

@@ -1,11 +1,11 @@
 """The run folder that a job will use: checking that the run there is the job's, and holding it."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 
 from sparsetrain.base.measures import Measure
+from sparsetrain.errors import warn
 from sparsetrain.records.history import History
 from sparsetrain.records.identity import Identity
 from sparsetrain.records.run_folder import RunFolder
@@ -30,7 +30,7 @@ class Reservation:
         """Hold the folder. A run that is there gets what its record lacks."""
         with self.folder.claimed(self.identity):
             if note := self.check_sources():
-                warnings.warn(note, stacklevel=1)
+                warn(note)
             if self.is_behind():
                 for result in filter(self.history.is_missing_from, self.folder.results()):
                     self.folder.write_result(self.history.added_to(result))

@@ -7,7 +7,6 @@ import json
 import os
 import re
 import shlex
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from filelock import Timeout
 
 from sparsetrain.base import bounded_yaml, files
 from sparsetrain.base.locks import locked
-from sparsetrain.errors import UsageError
+from sparsetrain.errors import UsageError, warn
 from sparsetrain.records import migrations, schemas
 from sparsetrain.records.identity import Config, Identity
 from sparsetrain.records.migrations import RUN_FORMAT
@@ -174,7 +173,7 @@ class RunFolder:
         path = self.stage(stage) / f"{kind}.safetensors"
         if path.exists() and files.header_of(path) is None:
             moved = files.set_aside(path)
-            warnings.warn(f"{path} was not this run's, and is now {moved.name}.", stacklevel=1)
+            warn(f"{path} was not this run's, and is now {moved.name}.")
         files.save_tensors(path, tensors, {"format": RUN_FORMAT})
 
     def load_tensors(self, stage: str, kind: str) -> dict[str, Tensor]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from sparsetrain.base.files import DamagedFileError
 from sparsetrain.base.measures import Measure
-from sparsetrain.errors import UsageError, suggest
+from sparsetrain.errors import UsageError, suggest, warn
 from sparsetrain.records.metrics_log import Row, read_rows
 from sparsetrain.records.run_folder import Result, RunFolder, find_runs
 
@@ -94,7 +93,7 @@ class Run:
         try:
             return self.rows(stage)
         except (UsageError, OSError) as error:
-            warnings.warn(f"{error} The curves of this run are left out.", stacklevel=1)
+            warn(f"{error} The curves of this run are left out.")
             return []
 
     def rows(self, stage: str | None = None) -> list[Row]:
@@ -176,5 +175,5 @@ def load_sound_runs(folders: Iterable[RunFolder]) -> tuple[list[Run], list[str]]
         raise DamagedFileError("\n".join(faults.values()))
     left_out = [f"The run {path} is left out. {fault}" for path, fault in faults.items()]
     for line in left_out:
-        warnings.warn(line, stacklevel=2)
+        warn(line)
     return runs, left_out

@@ -8,7 +8,6 @@ import re
 import site
 import sys
 import sysconfig
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
 
+from sparsetrain.errors import warn
 from sparsetrain.records.notebook_code import notebook_digests
 
 _IMPORT_PATH = re.compile(r"([^\W\d][\w.]*)[.:][\w.]+")
@@ -131,10 +131,7 @@ def _running_source(spec: ModuleSpec, path: Path, name: str) -> _Source:
         _first_seen[spec.name] = imported, source
         return source
     if source != known:
-        warnings.warn(
-            f"{name} has changed since this process imported it, and the older code still runs.",
-            stacklevel=1,
-        )
+        warn(f"{name} has changed since this process imported it, and the older code still runs.")
     return known
 
 

@@ -8,7 +8,6 @@ import os
 import shutil
 import sys
 import uuid
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ from pydantic import ValidationError
 
 from sparsetrain.base import files
 from sparsetrain.base.secrets import scrubbed
-from sparsetrain.errors import UsageError, check_at_least
+from sparsetrain.errors import UsageError, check_at_least, warn
 from sparsetrain.records.identity import Config
 from sparsetrain.records.metrics_log import Row
 from sparsetrain.records.run_folder import WANDB_ID, Result
@@ -61,10 +60,9 @@ class WandbSettings:
         if _is_logged_in():
             return "online"
         if "online" in (self.mode, os.environ.get("WANDB_MODE")):
-            warnings.warn(
+            warn(
                 "wandb logs offline, since you are not logged in. Run wandb login, and then wandb "
-                "sync to upload this run.",
-                stacklevel=2,
+                "sync to upload this run."
             )
         return "offline"
 
@@ -154,7 +152,7 @@ def _is_logged_in() -> bool:
             host=own_settings().base_url, source="sparsetrain", prompt=False, update_session=False
         )
     except Exception as error:
-        warnings.warn(f"wandb logs offline, since its login cannot be read: {error}", stacklevel=3)
+        warn(f"wandb logs offline, since its login cannot be read: {error}")
         return False
     return found is not None
 
@@ -234,7 +232,7 @@ class WandbMirror:
         except wandb.Error as error:
             if "deleted" not in str(error):
                 raise
-            warnings.warn("This run was deleted in wandb, and is sent as a new one.", stacklevel=2)
+            warn("This run was deleted in wandb, and is sent as a new one.")
             (self._folder / WANDB_ID).unlink()
             self._open(config, "online")
 
@@ -287,7 +285,7 @@ class WandbMirror:
         except Exception as error:
             self._failed = True
             reason = f"{type(error).__name__}: {error}".splitlines()[0]
-            warnings.warn(f"wandb failed ({reason}). {then}.", stacklevel=3)
+            warn(f"wandb failed ({reason}). {then}.")
         finally:
             sys.argv = command
 

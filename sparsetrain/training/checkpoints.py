@@ -2,7 +2,6 @@
 
 import json
 import re
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from sparsetrain.base import files
 from sparsetrain.durations import Duration
-from sparsetrain.errors import UsageError, check_at_least
+from sparsetrain.errors import UsageError, check_at_least, warn
 from sparsetrain.records import migrations
 
 FORMAT = 1
@@ -82,7 +81,7 @@ def _is_checkpoint(path: Path) -> bool:
 
 
 def _set_aside(path: Path, fact: str) -> None:
-    warnings.warn(f"{fact} The file is kept as {files.set_aside(path).name}.", stacklevel=3)
+    warn(f"{fact} The file is kept as {files.set_aside(path).name}.")
 
 
 def as_reloaded(state: Any, owner: str) -> Any:

@@ -2,7 +2,6 @@
 
 import math
 import time
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ from torch import Tensor
 from sparsetrain.base import ranks
 from sparsetrain.base.accelerators import widest_float
 from sparsetrain.data.dataset import Batch, Split
-from sparsetrain.errors import Interrupted, UsageError
+from sparsetrain.errors import Interrupted, UsageError, warn
 from sparsetrain.tasks.protocol import Evaluator, Sums, Task
 from sparsetrain.training.batching import evaluation_data
 from sparsetrain.training.interruptions import received_signal
@@ -64,7 +63,7 @@ def evaluate(task: Task, batch_sums: BatchSums, split: Split, batch_size: int) -
     has_diverged = not all(total.isfinite().all() for total in sums.values())
     if len(finite) < len(numbers) and not has_diverged:
         names = ", ".join(key for key in numbers if key not in finite)
-        warnings.warn(f"{names} is not finite (NaN or inf), and is left out.", stacklevel=1)
+        warn(f"{names} is not finite (NaN or inf), and is left out.")
     return Evaluation(
         finite | {"examples": len(split)},
         {key: without_nan(value) for key, value in values.items() if isinstance(value, list)},

@@ -5,11 +5,10 @@ the schedule. If training decides how the weights are shared between layers, it 
 """
 
 import copy
-import warnings
 from itertools import cycle
 
 from sparsetrain.durations import Timeline
-from sparsetrain.errors import UsageError, refuse_in_new_runs
+from sparsetrain.errors import UsageError, refuse_in_new_runs, warn
 from sparsetrain.sparsity.parts import scores
 from sparsetrain.sparsity.parts.running import new_masks
 from sparsetrain.sparsity.parts.schedulers import Prune
@@ -55,11 +54,10 @@ def check_takes_one_pass(trial: Trainer) -> None:
 
 def warn_if_missed(flops: float, spent: float, steps: int) -> None:
     if abs(spent - flops) > max(_TOLERANCE * flops, spent / steps):
-        warnings.warn(
+        warn(
             f"This run cost {spent / flops:.2f} times train.flops={flops:g}. Its length came from "
             "a forecast, which cannot know how training will share the weights between layers. "
-            "Reports show the FLOPs that were spent.",
-            stacklevel=1,
+            "Reports show the FLOPs that were spent."
         )
 
 

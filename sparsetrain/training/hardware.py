@@ -1,7 +1,6 @@
 """Choosing the device, and setting PyTorch's global switches for a run on it."""
 
 import os
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -14,7 +13,7 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from sparsetrain.base import accelerators
 from sparsetrain.base.seeds import seed_every_library
-from sparsetrain.errors import UsageError, check_at_least
+from sparsetrain.errors import UsageError, check_at_least, warn
 from sparsetrain.training.settings import TrainSettings
 
 _NVIDIA_DRIVER = Path("/proc/driver/nvidia/version")
@@ -65,10 +64,7 @@ def _check_no_gpu_is_wasted() -> None:
     if indices or os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0":
         raise UsageError(f"This Slurm job holds a GPU, but PyTorch cannot use it. {advice}")
     if visible is not None or _NVIDIA_DRIVER.exists():
-        warnings.warn(
-            f"There seems to be a GPU that PyTorch cannot use, so the CPU trains. {advice}",
-            stacklevel=1,
-        )
+        warn(f"There seems to be a GPU that PyTorch cannot use, so the CPU trains. {advice}")
 
 
 def _install_advice() -> str:

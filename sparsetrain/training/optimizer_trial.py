@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from sparsetrain.base.files import checksum
 from sparsetrain.base.seeds import seed_every_library
-from sparsetrain.errors import UsageError, described, refuse_in_new_runs, suggest
+from sparsetrain.errors import UsageError, described, refuse_in_new_runs, suggest, warn
 from sparsetrain.sparsity.masking.preservation import preserved_generators
 from sparsetrain.training.any_optimizer import AnyOptimizer, own_keys_of
 from sparsetrain.training.checkpoints import as_reloaded
@@ -74,10 +74,9 @@ def try_out(recipe: AnyOptimizer, model: nn.Module) -> Handling:
             return candidate
         if isinstance(resumed, UsageError):
             raise resumed
-    warnings.warn(
+    warn(
         f"{recipe.name} keeps state that its state_dict leaves out. If this run is stopped, the "
-        "stage that it is in must start again.",
-        stacklevel=1,
+        "stage that it is in must start again."
     )
     return replace(handling, resumes_exactly=False)
 

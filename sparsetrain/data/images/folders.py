@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import statistics
-import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -21,7 +20,7 @@ from sparsetrain.data.images.label_files import files_by_class, find_label_file
 from sparsetrain.data.images.listing import ClassFiles, Listing, check_class_names, make_listing
 from sparsetrain.data.images.scanning import SplitFiles, find_splits, layout_advice, scan_split
 from sparsetrain.data.images.streaming import Cropping, FileSplit
-from sparsetrain.errors import UsageError, check_at_least, refuse_in_new_runs
+from sparsetrain.errors import UsageError, check_at_least, refuse_in_new_runs, warn
 
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _LARGEST_IN_MEMORY = 96
@@ -232,7 +231,7 @@ def _check_for_black_images(listing: Listing, images: Tensor) -> None:
     if 2 * len(black) > len(images) and images[black].any():
         refuse_in_new_runs(f"{fact} Their values are 0 and 1, so save them with 255 as white.")
     else:
-        warnings.warn(fact, stacklevel=1)
+        warn(fact)
 
 
 def _usual_size(listing: Listing) -> int:
@@ -252,7 +251,7 @@ def _decoded_once(listing: Listing, size: int, cache: Path) -> Tensor:
         try:
             return files.load_tensors(cached)[0]["images"]
         except files.DamagedFileError as error:
-            warnings.warn(f"{error} Decoding the images again.", stacklevel=2)
+            warn(f"{error} Decoding the images again.")
     logger.info("Decoding %s images from %s, once.", f"{len(paths):,}", listing.folder)
     images = torch.empty(len(paths), 3, size, size, dtype=torch.uint8)
     for index, path in enumerate(paths):
@@ -261,7 +260,5 @@ def _decoded_once(listing: Listing, size: int, cache: Path) -> Tensor:
         files.remove_leftovers(cache, cached.name.__eq__)
         files.save_tensors(cached, {"images": images}, {"format": _CACHE_FORMAT})
     except OSError as error:
-        warnings.warn(
-            f"The decoded images were not cached ({error}). Set data.cache.", stacklevel=2
-        )
+        warn(f"The decoded images were not cached ({error}). Set data.cache.")
     return images

@@ -7,14 +7,13 @@ follows from their changes and R. Only the small diagonal blocks of R are ever i
 """
 
 import math
-import warnings
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from sparsetrain.base.accelerators import widest_float
-from sparsetrain.errors import UsageError
+from sparsetrain.errors import UsageError, warn
 
 #: Within a block, this many columns are finished one by one before one product updates the rest.
 _PANEL = 16
@@ -38,11 +37,10 @@ def factor(hessian: Tensor, damping: float, name: str) -> Tensor:
         lower, failed = torch.linalg.cholesky_ex(flipped)
         if not failed and lower.diagonal().isfinite().all():
             if number:
-                warnings.warn(
+                warn(
                     f"The Cholesky factorisation for {name} failed at damping={damping:g}, and "
                     f"succeeded in {str(dtype).removeprefix('torch.')} at damping={share:g}. More "
-                    "calibration data would help.",
-                    stacklevel=2,
+                    "calibration data would help."
                 )
             upper: Tensor = lower.flip(0, 1).to(hessian.dtype)
             return upper

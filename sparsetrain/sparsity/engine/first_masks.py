@@ -1,7 +1,6 @@
 """Working out a method's first masks. Errors here leave the model as it was."""
 
 import copy
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 
 from sparsetrain.base.seeds import seeded_generator
 from sparsetrain.durations import Timeline
-from sparsetrain.errors import UsageError
+from sparsetrain.errors import UsageError, warn
 from sparsetrain.sparsity.calibration.passes import Calibration
 from sparsetrain.sparsity.layers.names import (
     Masks,
@@ -186,10 +185,9 @@ def check_works_on_shards(method: Method) -> None:
 
 def warn_of_empty_layers(names: list[str]) -> None:
     if names:
-        warnings.warn(
+        warn(
             f"No weight is left in {', '.join(names[:5])}{', …' if len(names) > 5 else ''}. Lower "
-            "the sparsity, use a budget for each layer, or exclude them.",
-            stacklevel=2,
+            "the sparsity, use a budget for each layer, or exclude them."
         )
 
 

@@ -1,6 +1,5 @@
 """The one owner of a model's masks, the optimizer state that goes with them, and the clock."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -13,7 +12,7 @@ from torch.optim import AdamW, Optimizer
 
 from sparsetrain.base import ranks
 from sparsetrain.base.torch_internals import fused_gradient_scale
-from sparsetrain.errors import UsageError, refuse_in_new_runs
+from sparsetrain.errors import UsageError, refuse_in_new_runs, warn
 from sparsetrain.records import migrations
 from sparsetrain.sparsity.engine import added_parameters, packed_state
 from sparsetrain.sparsity.engine.first_masks import Setup, check_works_on_shards
@@ -264,10 +263,9 @@ class MaskEngine(StepListener):
                 self.mask_set.reset_pruned_state()
             self._must_check_model = True
         outcome = "drive the schedule from now on" if drives_schedule else "do not count"
-        warnings.warn(
+        warn(
             f"{name} was not given to the Sparsifier. The masks hold, and its steps {outcome}. "
-            f"{_PASS_IT}",
-            stacklevel=2,
+            f"{_PASS_IT}"
         )
         return True
 

@@ -1,14 +1,13 @@
 """The clock, and running the pruning schedulers when it says that they are due."""
 
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 
-from sparsetrain.errors import UsageError
+from sparsetrain.errors import UsageError, warn
 from sparsetrain.sparsity.engine.first_masks import Setup, warn_of_empty_layers
 from sparsetrain.sparsity.engine.mask_set import MaskSet
 from sparsetrain.sparsity.layers import batched
@@ -166,10 +165,7 @@ class Scheduling:
         if (due := self._postponed) is None:
             return None
         if not batched.are_finite(list(gradients.values())).all():
-            warnings.warn(
-                "A mask update waits for the next step, since the dense gradient is not finite.",
-                stacklevel=2,
-            )
+            warn("A mask update waits for the next step, since the dense gradient is not finite.")
             return None
         self._postponed = None
         with self._reads.collecting():
@@ -199,7 +195,7 @@ class Scheduling:
         learns = any(tensor.parameter.requires_grad for tensor in self._masks.targets.values())
         if self.step == 1 or not learns:
             raise UsageError(f"A mask update needs the dense gradient, but {cause}")
-        warnings.warn(f"A mask update waits for the next step, since {cause}", stacklevel=3)
+        warn(f"A mask update waits for the next step, since {cause}")
 
     def _update(self, due: int, gradients: dict[str, Tensor]) -> UpdateCounts:
         """Run the schedulers that are `due`, write their masks, and count the changes.

@@ -1,11 +1,10 @@
 """Choosing the tensors that a method masks."""
 
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 
 from torch import nn
 
-from sparsetrain.errors import UsageError
+from sparsetrain.errors import UsageError, warn
 from sparsetrain.sparsity.layers.names import (
     Slot,
     aliases_of,
@@ -90,11 +89,10 @@ def warn_of_dense_matrices(
     ]
     if (share := sum(sizes[name] for name in left) / sum(sizes.values())) > 0.1:
         largest = ", ".join(sorted(left, key=sizes.__getitem__, reverse=True)[:3])
-        warnings.warn(
+        warn(
             f"{share:.0%} of this model's weights stay dense and are no part of the reported "
             f"sparsity, such as {largest}. Name them in include= to mask them, or in exclude= to "
-            "say that this is meant.",
-            stacklevel=2,
+            "say that this is meant."
         )
 
 

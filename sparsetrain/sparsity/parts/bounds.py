@@ -4,12 +4,11 @@ The bounds are the masks that a method starts under. It never keeps an entry tha
 """
 
 import math
-import warnings
 from collections.abc import Mapping
 
 from torch import Tensor
 
-from sparsetrain.errors import UsageError
+from sparsetrain.errors import UsageError, warn
 from sparsetrain.sparsity.layers.weight_kinds import Layout
 from sparsetrain.sparsity.parts import rows
 from sparsetrain.sparsity.parts.budgets import Quotas
@@ -59,8 +58,7 @@ def check_quotas(quotas: Quotas, pattern: Pattern, network: Network) -> None:
             "method=dense; to leave them behind, start.take=weights."
         )
     if short := [names[0] for names, quota in quotas.items() if counts[names] < quota]:
-        warnings.warn(
+        warn(
             f"{', '.join(short[:5])} start sparser than this budget asks, and stay so. The result "
-            "is then sparser than the method's sparsity. A global budget meets that exactly.",
-            stacklevel=2,
+            "is then sparser than the method's sparsity. A global budget meets that exactly."
         )

@@ -1,7 +1,6 @@
 """Schedulers that prune a trained network once, by the inputs that its layers see."""
 
 import math
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsetrain.base import ranks
-from sparsetrain.errors import UsageError, check_at_least, check_fraction
+from sparsetrain.errors import UsageError, check_at_least, check_fraction, warn
 from sparsetrain.sparsity.calibration import layer_inputs, sparsegpt
 from sparsetrain.sparsity.calibration.layer_inputs import InputStatistics
 from sparsetrain.sparsity.calibration.passes import Passes
@@ -134,10 +133,9 @@ class Calibrated(PruningScheduler):
             raise UsageError(f"{name} has weights that are not finite (NaN or inf).")
         is_quiet = network.calibration is None or network.calibration.is_quiet
         if self.needs_pairs and statistics.rows < weight.shape[2] and not is_quiet:
-            warnings.warn(
+            warn(
                 f"{name} has {weight.shape[2]:,} inputs, and calibration gives it only "
-                f"{statistics.rows:,} rows to fit them on. Give more batches, or exclude it.",
-                stacklevel=2,
+                f"{statistics.rows:,} rows to fit them on. Give more batches, or exclude it."
             )
         forced = ~layer_inputs.as_matrices(network.masks[name], slot)
         values, mask = self.solve(name, weight, statistics.total, forced, count)

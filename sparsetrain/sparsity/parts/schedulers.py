@@ -1,14 +1,13 @@
 """Pruning schedulers join a score, a budget, a pattern and a schedule to produce masks."""
 
 import math
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from sparsetrain.errors import UsageError, check_at_least, check_fraction, refuse_in_new_runs
+from sparsetrain.errors import UsageError, check_at_least, check_fraction, refuse_in_new_runs, warn
 from sparsetrain.sparsity.layers.batched import kept_counts
 from sparsetrain.sparsity.layers.deferred_reads import read_later
 from sparsetrain.sparsity.layers.names import Masks
@@ -355,7 +354,7 @@ def _check_not_all_equal(ranked: Mapping[str, Tensor], count: int, is_final: boo
         if is_final and lowest == 0:
             refuse_in_new_runs(f"{fact} Exclude a layer that starts at zero, or prune later.")
         else:
-            warnings.warn(f"{fact} The first entries are kept.", stacklevel=2)
+            warn(f"{fact} The first entries are kept.")
 
     read_later((lowest == highest)[None], complain)
 

@@ -1,6 +1,5 @@
 """Which of a model's tensors a method masks. Under one pattern, all methods take the same."""
 
-import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from glob import escape
@@ -8,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from sparsetrain.errors import UsageError, refuse_in_new_runs
+from sparsetrain.errors import UsageError, refuse_in_new_runs, warn
 from sparsetrain.sparsity.inspection.ends import language_head, layer_order, without_language_head
 from sparsetrain.sparsity.layers.names import (
     Slot,
@@ -127,10 +126,7 @@ def _taking_pattern(
                 f"Nothing that include={glob!r} names can take this pattern: {_listed(own)}."
             )
     if reasons := _listed(obstacles):
-        warnings.warn(
-            f"These cannot take the pattern and stay dense: {reasons}. Exclude them to say so.",
-            stacklevel=2,
-        )
+        warn(f"These cannot take the pattern and stay dense: {reasons}. Exclude them to say so.")
     return names
 
 
