@@ -17,7 +17,11 @@ def idle_keys(config: Config, method: Method, typed: Collection[str]) -> dict[st
     train, data, distill = config["train"], config["data"], config["distill"]
     lottery, schedule = config.get("lottery", {}), config["schedule"]
     has_no_decay = config["optim"].get("weight_decay") == 0
+    length = next(train[key] for key in ("flops", "steps", "epochs") if train[key] is not None)
     without = {
+        "train.mixup": ("training", length == 0),
+        "train.cutmix": ("training", length == 0),
+        "distill.teacher": ("training", length == 0 and not method.may_use_loss),
         "data.subset": ("data.name", is_ours(data["_target_"]) and not data.get("name")),
         "data.reflect": ("data.crop_padding", data.get("crop_padding") == 0),
         "data.url": ("data.download=true", data.get("download") is False),

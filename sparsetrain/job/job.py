@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from rich.console import Console
-from torch import Tensor
 
 from sparsetrain.base import ranks
 from sparsetrain.data.dataset import Dataset
@@ -21,7 +20,7 @@ from sparsetrain.experiments.method_fit import with_targets
 from sparsetrain.experiments.stages import StageRunner
 from sparsetrain.experiments.workbench import Workbench
 from sparsetrain.job.idle_keys import idle_keys
-from sparsetrain.job.leaks import learnt_examples
+from sparsetrain.job.leaks import Learnt, learnt_examples
 from sparsetrain.job.workbench_builder import WorkbenchBuilder
 from sparsetrain.records import provenance
 from sparsetrain.records.identity import Identity, choice
@@ -98,16 +97,18 @@ class Job:
             reservation = self._reservation(bench, None if self.config["out"] else DEFAULT_PARENT)
             learnt = self._learnt_examples(data, bench, reservation.folder)
             environment = provenance.environment(self.device, self.recipe.settings)
-            for line in (*bench.data.description(), *bench.notes, provenance.describe(environment)):
+            notes = (*bench.data.description(), *learnt.notes, *bench.notes)
+            for line in (*notes, provenance.describe(environment)):
                 console.print(line)
             recorded = {
                 "out": str(reservation.folder.path),
                 "working_directory": str(Path.cwd()),
                 "environment": environment,
+                "leaks": learnt.leaks,
                 "measures": [asdict(measure) for measure in reservation.measures],
             }
             config = {**reservation.identity.config, **recorded}
-            recorder = Recorder(reservation, config, learnt, self.wandb, console)
+            recorder = Recorder(reservation, config, learnt.digests, self.wandb, console)
             with recorder.recording(experiment.stage_lengths(), present):
                 experiment.run(StageRunner(recorder, self.checkpoint))
         return reservation.folder
@@ -137,17 +138,17 @@ class Job:
     def _workbench(self, data: Dataset, device: torch.device) -> Workbench:
         return with_targets(self.builder.workbench(data, device), self.method)
 
-    def _learnt_examples(self, data: Dataset, bench: Workbench, folder: RunFolder) -> Tensor:
-        """The digests of all that this run and its ancestors learn from.
+    def _learnt_examples(self, data: Dataset, bench: Workbench, folder: RunFolder) -> Learnt:
+        """All that this run and its ancestors learn from.
 
         A leak is refused, unless the run was made before, and is only resumed or repeated.
         """
         learns = bench.timeline.total_steps != 0 or self.recipe.settings.bn_batches > 0
         learns = learns or self.method.needs_calibration or self.method.may_use_loss
-        learnt, leaks = learnt_examples(data, learns, self.builder.ancestors, self.config)
+        learnt = learnt_examples(data, learns, self.builder.ancestors, self.config)
         is_exact = self.repeat is not None and self.repeat.inputs == bench.inputs()
         with repeating_saved_run(is_exact or folder.has_records()):
-            for leak in leaks:
+            for leak in learnt.leaks:
                 refuse_in_new_runs(leak)
         return learnt
 

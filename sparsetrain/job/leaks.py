@@ -5,7 +5,7 @@ few shared ones are no leak.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from sparsetrain.base.seeds import seeded_generator
 from sparsetrain.config.consent import needing_consent
+from sparsetrain.data.batches import inputs_and_targets
 from sparsetrain.data.dataset import Dataset, Split
 from sparsetrain.errors import UsageError
 from sparsetrain.job.ancestors import ancestors_of
@@ -33,6 +34,7 @@ _FROM_EARLIER_RUNS = 0.005
 #: Of a larger training split, this many examples or a tenth are read, whichever is more.
 _LARGEST_READ_WHOLE = 100_000
 _DIVIDING_KEYS = ("validation", "hold_out_by")
+_MANY = 50
 _NONE = torch.empty(0, dtype=torch.long)
 
 
@@ -64,13 +66,35 @@ class Examples:
         if "validation" in self.held_out:
             pairs.append(("validation", self.held_out["validation"], "test", 1.0))
         for first, digests, second, read in pairs:
-            if count := _overlap(digests, self.held_out[second], read):
+            if count := _overlap(digests, self.held_out[second], read, self._repeats_by_chance):
                 yield (
                     f"In {self.data.name}, {count:,} of the {len(self.held_out[second]):,} "
                     f"{second} examples are {first} examples too, so the {second} scores would be "
-                    "too good. Give splits that share no examples. If you leave the test split "
-                    "out, one is held out for you, and data.validation=0.1 holds out another."
+                    "too good. Give splits that share no examples, and oversample only after "
+                    "splitting. If you leave the test split out, one is held out for you."
                 )
+
+    def note(self) -> str | None:
+        """A line on the test examples that are training examples too, though too few to refuse."""
+        count = int(torch.isin(self.held_out["test"], self.train).sum())
+        if count <= _FROM_EARLIER_RUNS * len(self.held_out["test"]):
+            return None
+        return f"{count:,} of the {len(self.held_out['test']):,} test inputs occur in training too."
+
+    def _repeats_by_chance(self) -> bool:
+        """Whether two examples may well be equal, as short texts or rows of categories may.
+
+        Among many images or measurements, repeats are copies, as from oversampling.
+        """
+        split = self.data.train
+        if split is None or len(self.train.unique()) < _MANY:
+            return True
+        if split.input_kind != "features":
+            return split.input_kind != "images"
+        batch = next(iter(split.batches([torch.arange(min(len(split), 256))])))
+        inputs = inputs_and_targets(batch)[0]
+        is_measured = isinstance(inputs, Tensor) and inputs.is_floating_point()
+        return not (is_measured and len(inputs.unique()) > 2 * _MANY)
 
     def learnt(self) -> Tensor:
         """What training on this data leaves a run unfit to be scored on."""
@@ -94,12 +118,21 @@ class Examples:
                 )
 
 
+@dataclass(frozen=True)
+class Learnt:
+    digests: Tensor
+    """Those of all that a run and its ancestors learn from."""
+    leaks: list[str]
+    """A sentence for each."""
+    notes: list[str]
+
+
 def learnt_examples(
     data: Dataset, is_learnt_from: bool, ancestors: Mapping[str, RunFolder], config: Config
-) -> tuple[Tensor, list[str]]:
-    """All that a run and its ancestors learn from, and a sentence for each leak."""
+) -> Learnt:
     examples = Examples(data)
     leaks, learnt = list(examples.overlaps(is_learnt_from)), [_NONE]
+    notes = [examples.note()] if is_learnt_from and not leaks else []
     for key, folder in ancestors.items():
         source = f"The run {folder.path}, which {key} names,"
         if (theirs := _learnt_by(folder, config)) is None:
@@ -109,14 +142,25 @@ def learnt_examples(
                 "Restore that data and run its command again, which records them."
             )
         else:
-            divided = {key: folder.config()["data"][key] for key in _DIVIDING_KEYS}
-            other = " ".join(f"data.{k}={v}" for k, v in divided.items() if v != config["data"][k])
-            hint = f" That run has {other}." if other else ""
-            leaks += [leak + hint for leak in examples.leaks_from(theirs, source)]
+            hint = _how_it_was_divided(folder.config()["data"], config["data"])
+            leaks += [f"{leak} {hint}".strip() for leak in examples.leaks_from(theirs, source)]
+            if not len(theirs) and read_learnt_examples(folder) is None:
+                notes.append(f"{source} has no record of its examples. A leak cannot be ruled out.")
             learnt.append(theirs)
     if is_learnt_from:
         learnt.append(examples.learnt())
-    return torch.cat(learnt).unique(), leaks
+    return Learnt(torch.cat(learnt).unique(), leaks, [note for note in notes if note])
+
+
+def _how_it_was_divided(theirs: Config, ours: Config) -> str:
+    if other := [f"data.{key}={theirs[key]}" for key in _DIVIDING_KEYS if theirs[key] != ours[key]]:
+        return f"That run has {' '.join(other)}."
+    if ours["validation"]:
+        return (
+            "data.validation draws by position, so it takes other examples once the data has grown "
+            "or been reordered. Set it to 0, or give the data a validation split of its own."
+        )
+    return ""
 
 
 def _learnt_by(folder: RunFolder, config: Config, visited: tuple[Path, ...] = ()) -> Tensor | None:
@@ -168,7 +212,9 @@ def _sample(split: Split) -> Split:
     return split.subset(order[: max(_LARGEST_READ_WHOLE, len(split) // 10)].sort().values)
 
 
-def _overlap(first: Tensor, second: Tensor, read: float) -> int:
+def _overlap(
+    first: Tensor, second: Tensor, read: float, repeats_by_chance: Callable[[], bool]
+) -> int:
     """How many of `second` are in `first` too, or 0 if chance explains them.
 
     `first` is the share `read` of its split.
@@ -177,11 +223,12 @@ def _overlap(first: Tensor, second: Tensor, read: float) -> int:
     if not count or torch.equal(first.sort().values, second.sort().values):
         return count
     # A new example is in a split about as often as one of its own has a twin there (Good, 1953).
-    expected = _share_with_a_twin(first)
+    twins = _share_with_a_twin if repeats_by_chance() else lambda _: 0.0
+    expected = twins(first)
     is_too_many = count > _most_by_chance(expected, len(second), read)
     # A small first split may lie wholly within the second.
     reverse = int(torch.isin(first, second).sum())
-    is_within = reverse > _most_by_chance(_share_with_a_twin(second), len(first), 1.0)
+    is_within = reverse > _most_by_chance(twins(second), len(first), 1.0)
     return count if is_too_many or (is_within and len(first) < len(second)) else 0
 
 

@@ -16,7 +16,7 @@ Config = Mapping[str, Any]
 #: What a run adds to its saved config, besides `inputs`.
 RECORDED_KEYS = (
     *("format", "environment", "working_directory", "sources", "measures"),
-    *("stages", "skipped_stages", "concluded", "failure"),
+    *("stages", "skipped_stages", "concluded", "failure", "leaks"),
 )
 #: These are recorded but free to change, so that a run can be moved, resumed or extended. Where one
 #: names a file or changes the inputs, a checksum among the run's `inputs` stands in for it.

@@ -154,6 +154,7 @@ def _from_format_1(config: dict[str, Any]) -> None:
     config.setdefault("skipped_stages", [])
     config.setdefault("concluded", True)
     config.setdefault("failure", None)
+    config.setdefault("leaks", [])
     config.setdefault("working_directory", None)
     if config.setdefault("sources", None) is not None:
         config["sources"] = {"own_code": {}, "version": None, **config["sources"]}

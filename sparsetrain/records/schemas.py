@@ -80,6 +80,7 @@ class RunConfig(_Strict):
     stages: list[str]
     skipped_stages: list[str]
     concluded: bool
+    leaks: list[str]
     failure: _Failure | None
     sources: _Sources | None
     measures: list[_Measure] = pydantic.Field(min_length=1)

@@ -9,7 +9,7 @@ from hypothesis import given, strategies
 from torch.utils.data import TensorDataset
 
 from sparsetrain import export
-from sparsetrain.data import Dataset, TensorSplit
+from sparsetrain.data import Dataset, TensorSplit, from_torch
 from sparsetrain.data.dataset import Normalisation
 from sparsetrain.job import leaks
 from sparsetrain.job.leaks import Examples
@@ -44,6 +44,11 @@ def dataset(train, test, validation=None):
 
 def overlaps(*splits):
     return list(Examples(dataset(*splits)).overlaps(is_learnt_from=True))
+
+
+def overlaps_of_rows(*splits):
+    parts = (TensorDataset(inputs, torch.arange(len(inputs)) % 2) for inputs in splits)
+    return list(Examples(from_torch(*parts)).overlaps(is_learnt_from=True))
 
 
 def forget_record(folder):
@@ -113,7 +118,7 @@ def test_held_out_examples_stay_so_as_the_data_grows(capsys):
     run(*ROWS, "data.test=null", out="source")
     grown = (*ROWS, "data.test=null", "data.train=[0,201]", "start.run=source", "train.steps=0")
     run(*grown)
-    assert "test examples" in refusal(capsys, *grown, "data.hold_out_by=position")
+    assert "has data.hold_out_by=content" in refusal(capsys, *grown, "data.hold_out_by=position")
 
 
 def test_a_source_without_a_record_whose_data_has_changed_is_refused(capsys):
@@ -157,7 +162,20 @@ def test_a_validation_split_may_be_neither_of_the_others():
 @given(strategies.integers(2, 5000), strategies.integers(20, 500), strategies.integers(0, 99))
 def test_independent_draws_from_few_inputs_are_no_leak(inputs, tested, seed):
     drawn = torch.randint(inputs, (1000 + tested,), generator=torch.Generator().manual_seed(seed))
-    assert overlaps(drawn[:1000].tolist(), drawn[1000:].tolist()) == []
+    categories = torch.stack([drawn // 5**place % 5 for place in range(6)], 1).float()
+    assert overlaps_of_rows(categories[:1000], categories[1000:]) == []
+
+
+def test_oversampling_before_the_split_is_a_leak():
+    order = torch.randperm(600) % 200
+    assert overlaps(order[:500].tolist(), order[500:].tolist())
+    measured = torch.randn(200, 4)[order]
+    assert overlaps_of_rows(measured[:500], measured[500:])
+
+
+def test_a_small_overlap_is_counted_when_the_run_starts(capsys):
+    run(*ROWS, "data.test=[195,295]")
+    assert "5 of the 100 test inputs occur in training too" in capsys.readouterr().out
 
 
 def test_a_twin_across_the_sources_own_splits_is_no_leak_for_a_later_run():

@@ -40,6 +40,8 @@ def zeros(folder):
         "schedule.gamma=0.5 schedule=step schedule.milestones=[]",
         "start.zeros=keep",
         "train.epochs=0",
+        "train.mixup=0.2 train.steps=0",
+        "distill.teacher=anywhere train.steps=0",
     ],
 )
 def test_a_key_that_would_do_nothing_is_refused(idle, capsys):
