@@ -144,3 +144,23 @@ def test_tiny_shakespeare_is_whole():
     text = "".join(found.class_names[token] for token in tokens)
     assert (len(text), found.classes, len(found.test)) == (1_115_394, 65, 111_540 // 2)
     assert hashlib.sha256(text.encode()).hexdigest().startswith("86c4e6aa9db7c042")
+
+
+@pytest.mark.parametrize("suffix", ["txt", "csv"])
+@pytest.mark.parametrize(("width", "length"), [(30, 31), (22, 256), (45, 16), (70, 128)])
+def test_lines_are_recognised_in_another_order(suffix, width, length):
+    draw = random.Random(0)
+    lines = ["".join(draw.choices("abcdefghijklmnop", k=width)) for _ in range(500)]
+
+    def windows(some):
+        content = "\n".join(["text", *some])
+        return data.text(test=written(f"a.{suffix}", content), length=length).test
+
+    trained = windows(lines[:400])
+    assert share_seen(windows(draw.sample(lines[:400], 200)), trained) > 0.4
+    assert share_seen(windows(lines[400:]), trained) == 0
+
+
+def test_a_plays_recurring_short_lines_are_no_overlap():
+    plays = data.tiny_shakespeare(length=16)
+    assert share_seen(plays.test, plays.train) < 0.002

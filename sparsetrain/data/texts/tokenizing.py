@@ -30,6 +30,10 @@ class Bytes:
     def stream(self, text: str) -> Tensor:
         return torch.from_numpy(np.frombuffer(text.encode(), np.uint8).astype(np.int64))
 
+    def spell(self, token: int) -> str:
+        """A character of several bytes is spelt as one letter, at its first byte."""
+        return chr(token) if token < 0x80 else "x" * (token >= 0xC0)
+
     def sentences(self, columns: Columns, length: int) -> Encoded:
         if len(columns) == 1:
             return Encoded([list(text.encode()[:length]) for text in columns[0]])
@@ -66,6 +70,9 @@ class Pretrained:
 
     def stream(self, text: str) -> Tensor:
         return torch.tensor(self._tokenizer(text, verbose=False)["input_ids"], dtype=torch.long)
+
+    def spell(self, token: int) -> str:
+        return str(self._tokenizer.decode([token]))
 
     def sentences(self, columns: Columns, length: int) -> Encoded:
         is_pair = len(columns) == 2

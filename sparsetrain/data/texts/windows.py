@@ -1,10 +1,9 @@
 """Text for language modelling, cut into disjoint windows of tokens."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,15 +12,12 @@ from sparsetrain.data.dataset import Batch, Dataset, Split
 from sparsetrain.data.digests import row_digests
 from sparsetrain.data.texts import tables
 from sparsetrain.data.texts.hub import hub_tables
+from sparsetrain.data.texts.passages import passage_hashes
 from sparsetrain.data.texts.tokenizing import load_tokenizer
 from sparsetrain.errors import UsageError, check_at_least, refuse_in_new_runs
 
 _SHAKESPEARE = Path(__file__).with_name("tiny_shakespeare.txt.gz")
 _BETWEEN_ROWS = "\n\n"
-#: A passage of this many characters, or tokens of a larger vocabulary, seldom recurs by chance.
-#: Runs store the digests that follow from these numbers, so they must never change.
-_PASSAGE_CHARACTERS, _PASSAGE_TOKENS = 64, 32
-_MULTIPLIER = 0x9E3779B97F4A7C15
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,7 +122,7 @@ def text(
     encoder = load_tokenizer(tokenizer)
     streams = {role: (place, encoder.stream(content)) for role, (place, content) in texts.items()}
     title = name or Path(train or test or "").name
-    data = _dataset(title, encoder.size, streams, length, test_windows)
+    data = _dataset(title, encoder.size, encoder.spell, streams, length, test_windows)
     return replace(data, note="\n".join(notes) or None)
 
 
@@ -152,16 +148,18 @@ def tiny_shakespeare(length: int = 64, tokenizer: str | None = None) -> Dataset:
     if tokenizer is None:
         codes, tokens = load_tokenizer("bytes").stream(plays).unique(return_inverse=True)
         alphabet, size = [chr(code) for code in codes.tolist()], len(codes)
+        spell: Callable[[int], str] = alphabet.__getitem__
     else:
         encoder = load_tokenizer(tokenizer)
-        tokens, size = encoder.stream(plays), encoder.size
-    data = _dataset("tiny_shakespeare", size, {"train": ("The text", tokens)}, length, None)
+        tokens, size, spell = encoder.stream(plays), encoder.size, encoder.spell
+    data = _dataset("tiny_shakespeare", size, spell, {"train": ("The text", tokens)}, length, None)
     return replace(data, class_names=alphabet)
 
 
 def _dataset(
     name: str,
     vocabulary: int,
+    spell: Callable[[int], str],
     streams: dict[str, tuple[str, Tensor]],
     length: int,
     test_windows: int | None,
@@ -175,8 +173,10 @@ def _dataset(
             "train": (place, tokens[:end]),
             "test": (f"The last tenth of {place}, which is held out for testing,", tokens[end:]),
         }
-    passage = _PASSAGE_CHARACTERS if vocabulary <= 256 else _PASSAGE_TOKENS
-    splits = {role: _windows(*stream, length, passage) for role, stream in streams.items()}
+    splits = {
+        role: _windows(place, tokens, length, vocabulary, spell)
+        for role, (place, tokens) in streams.items()
+    }
     test = splits["test"]
     if test_windows is not None:
         if not 1 <= test_windows <= len(test):
@@ -185,29 +185,17 @@ def _dataset(
     return Dataset(name, vocabulary, splits.get("train"), test, task="causal_lm")
 
 
-def _windows(place: str, tokens: Tensor, length: int, passage: int) -> WindowSplit:
+def _windows(
+    place: str, tokens: Tensor, length: int, vocabulary: int, spell: Callable[[int], str]
+) -> WindowSplit:
     if len(tokens) < length:
         raise UsageError(
             f"{place} is too short: it has {len(tokens):,} tokens, and one window has {length:,}. "
             "Give more text, or lower data.length."
         )
     end = len(tokens) // length * length
-    least = _passage_hashes(tokens, passage)[:end].view(-1, length).amin(1, keepdim=True)
+    least = passage_hashes(tokens, vocabulary, spell)[:end].view(-1, length).amin(1, keepdim=True)
     return WindowSplit(tokens[:end].view(-1, length), row_digests(least))
-
-
-def _passage_hashes(tokens: Tensor, passage: int) -> Tensor:
-    """Hash the `passage` tokens that start at each place of a text. `passage` is a power of two.
-
-    A window's digest follows from the least of its hashes, as in MinHash. A hash of the
-    whole window would recognise it only if the text were cut in just the same places again. The
-    least one is often shared by windows that merely overlap, whatever their lengths.
-    """
-    hashes = np.pad(tokens.numpy() + 1, (0, passage - 1)).view(np.uint64)
-    for doubling in range(passage.bit_length() - 1):
-        half = 2**doubling
-        hashes = (hashes[:-half] * np.uint64(pow(_MULTIPLIER, half, 2**64))) + hashes[half:]
-    return torch.from_numpy((hashes * np.uint64(_MULTIPLIER)).view(np.int64))
 
 
 def _read(path: Path, column: str, lines_as_rows: bool) -> str:
