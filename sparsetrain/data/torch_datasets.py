@@ -12,9 +12,9 @@ from torch.utils import data as torch_data
 from sparsetrain.data.batches import inputs_and_targets
 from sparsetrain.data.dataset import Dataset, Split
 from sparsetrain.data.holding_out import hold_out_test, serves_as_test
-from sparsetrain.data.own.class_names import matched_by_name
+from sparsetrain.data.own.class_names import matched_by_name, names_of_labels
 from sparsetrain.data.own.survey import Collate
-from sparsetrain.data.own.torch_split import TorchSplit, can_be_read, tokens_in
+from sparsetrain.data.own.torch_split import ReadStream, TorchSplit, can_be_read, tokens_in
 from sparsetrain.data.value_ranges import first_true
 from sparsetrain.errors import UsageError, check_at_least
 
@@ -80,6 +80,8 @@ def from_torch(
     if classes is None:
         classes, task = _outputs_and_task(task, whole, names)
         names = names and names[:classes]  # The last of a `ClassLabel` may not occur.
+    if names and task == "classification":
+        names = names_of_labels(first, names)
     splits: dict[str, Split] = dict(given)
     note = None
     if is_share:
@@ -87,8 +89,9 @@ def from_torch(
             raise UsageError(f"A share of {test} cannot be held out for testing. Give a test set.")
         splits["training"], splits["test"] = hold_out_test(first, test, count)
         note = f"There is no test split, so about {test:.0%} is held out for it."
+    source = _unwrapped(first.source)
     return Dataset(
-        type(_unwrapped(first.source)).__name__,
+        type(source.stream if isinstance(source, ReadStream) else source).__name__,
         classes,
         splits.get("training"),
         splits["test"],

@@ -194,3 +194,59 @@ def test_whole_numbers_serve_the_task_that_is_named(own):
 def test_a_task_that_masks_missing_targets_may_have_them(own):
     masking = "task._target_=tests.support.own_problem.Masking"
     assert 0 < stages(run(*own, "data.kind=target", masking))["train"]["test_loss"] < 9
+
+
+class Wrapper(torch.utils.data.Dataset):
+    def __init__(self, inner, order=None, relabel=int):
+        self.inner, self.order, self.relabel = inner, order or range(len(inner)), relabel
+
+    def __len__(self):
+        return len(self.order)
+
+    def __getitem__(self, index):
+        image, label = self.inner[self.order[index]]
+        return image, self.relabel(label)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        Wrapper,
+        lambda inner: Wrapper(Wrapper(inner)),
+        lambda inner: Subset(Wrapper(Subset(inner, range(len(inner))[::-1])), [1, 0]),
+        lambda inner: Wrapper(ConcatDataset([inner, inner])),
+    ],
+)
+def test_wrapped_image_folders_are_matched_by_name(wrap):
+    found = data.from_torch(wrap(folder("a", SHADES)), wrap(folder("b", ["bed", "cat"])))
+    assert_labels_name_the_pictures(found)
+
+
+def test_a_wrapper_that_picks_or_relabels_is_checked_and_never_renumbered():
+    training, test = Wrapper(folder("a", SHADES)), folder("b", ["bed", "cat"])
+    assert_labels_name_the_pictures(
+        data.from_torch(training, Wrapper(test, relabel=[1, 3].__getitem__))
+    )
+    with pytest.raises(UsageError, match=r"'cat' has the label 3 .* give it a \.classes"):
+        data.from_torch(training, Wrapper(test, order=[1]))
+
+
+def test_hugging_face_streams_are_matched_by_their_class_labels():
+    datasets = pytest.importorskip("datasets")
+
+    def stream(names):
+        rows = datasets.Dataset.from_dict({"x": [[1.0]] * len(names), "label": range(len(names))})
+        return rows.cast_column("label", datasets.ClassLabel(names=names)).to_iterable_dataset()
+
+    found = data.from_torch(stream(["a", "b", "c"]), stream(["c", "b"]))
+    assert found.class_names == ["a", "b", "c"]
+    assert next(found.test.batches([torch.arange(2)]))["label"].tolist() == [2, 1]
+
+
+def test_class_names_follow_a_target_transform_or_are_dropped():
+    merged = folder("a", SHADES, target_transform=halved)
+    assert data.from_torch(merged, merged).class_names is None
+    turned = ImageFolder("a", target_transform=lambda label: 3 - label)
+    assert_labels_name_the_pictures(data.from_torch(turned, turned))
+    wrapped = Wrapper(ImageFolder("a"), relabel=halved)
+    assert data.from_torch(wrapped, wrapped).class_names is None

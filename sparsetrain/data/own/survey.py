@@ -73,9 +73,10 @@ def survey(source: Any, role: str, collate: Collate | None, workers: int) -> Sur
     return found[torch.cat([part.places for part in parts]).argsort()]
 
 
-def parts_of(source: Any) -> list[Part]:
-    everything = torch.arange(len(source))
-    return list(_parts(source, everything, everything))
+def parts_of(source: Any, positions: Tensor | None = None) -> list[Part]:
+    """The parts of a whole dataset, or of its examples at `positions`."""
+    positions = torch.arange(len(source)) if positions is None else positions
+    return list(_parts(source, positions, torch.arange(len(positions))))
 
 
 def example_at(source: Any, position: int) -> Any:

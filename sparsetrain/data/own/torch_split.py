@@ -30,6 +30,18 @@ _MOST_EXAMPLES_READ, _MOST_BYTES_READ = 50_000, 64_000_000
 _LONGEST_STREAM = 2_000_000
 
 
+class ReadStream(list[Any]):
+    """The examples of an `IterableDataset`, which is kept since it may name their classes."""
+
+    def __init__(self, stream: Any) -> None:
+        super().__init__(islice(iter(stream), _LONGEST_STREAM + 1))
+        self.stream = stream
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker process needs only the examples, and the stream may hold an open file."""
+        return list, (list(self),)
+
+
 @dataclass(frozen=True, eq=False)
 class TorchSplit(Split):
     """The examples of a user's dataset that lie at `positions`.
@@ -56,7 +68,7 @@ class TorchSplit(Split):
             raise UsageError(f"A {type(source).__name__} is no dataset.{advice}")
         if isinstance(source, torch_data.IterableDataset):  # Shuffling and resuming need an index.
             with seeded(0):
-                source = list(islice(iter(source), _LONGEST_STREAM + 1))
+                source = ReadStream(source)
             if len(source) > _LONGEST_STREAM:
                 raise UsageError(
                     f"An IterableDataset is read into memory, and this one goes on past the limit "
