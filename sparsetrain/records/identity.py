@@ -35,7 +35,11 @@ CIRCUMSTANCES = (
 #: More of them, for single targets. Under a user's target the same names may mean anything.
 _CIRCUMSTANCES_OF = {
     "sparsetrain.data.text": ("train", "test", "tokenizer"),
-    "sparsetrain.data.labelled_text": ("train", "test", "tokenizer", "unlabelled", "check_labels"),
+    "sparsetrain.data.labelled_text": (
+        *("train", "test", "tokenizer"),
+        *("unlabelled", "check_labels", "verbatim"),
+    ),
+    "sparsetrain.data.folder": ("fit_to_weights",),
     "sparsetrain.data.tiny_shakespeare": ("tokenizer",),
     "sparsetrain.methods.fixed": ("masks",),
 }

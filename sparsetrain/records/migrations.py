@@ -55,7 +55,12 @@ _BEFORE_IT_EXISTED: dict[str, Any] = {
 _BEFORE_IT_EXISTED_IN: dict[str, dict[str, Any]] = {
     "sparsetrain.data.mnist": {"mean": None, "std": None},
     "sparsetrain.data.fashion_mnist": {"mean": None, "std": None},
-    "sparsetrain.data.labelled_text": {"check_labels": False, "unlabelled": None},
+    "sparsetrain.data.labelled_text": {
+        "check_labels": False,
+        "unlabelled": None,
+        "verbatim": False,
+    },
+    "sparsetrain.data.folder": {"fit_to_weights": False},
     "sparsetrain.methods.static": {"supar": False},
     "sparsetrain.methods.set": {"supar": False},
     "sparsetrain.methods.rigl": {"supar": False},

@@ -118,3 +118,16 @@ def test_a_link_that_goes_in_a_circle_is_named():
     Path("root/train/a/again").symlink_to("..")
     with pytest.raises(UsageError, match="again leads to a folder that holds it"):
         data.folder("root")
+
+
+@pytest.mark.parametrize("size", [8, 100])
+@pytest.mark.parametrize("place", ["train/b", "val/b"])
+@pytest.mark.parametrize(
+    ("dtype", "dark", "bright"), [(np.uint16, 200, 60_000), (np.float32, 1, 200)]
+)
+def test_a_dark_image_is_not_given_a_white_of_its_own(size, place, dtype, dark, bright):
+    Image.fromarray(np.full((8, 8), bright, dtype)).save("root/train/a/bright.tif")
+    Image.fromarray(np.full((8, 8), dark, dtype)).save(f"root/{place}/dark.tif")
+    for _ in range(2):  # The second time, what could be decoded is cached.
+        with pytest.raises(UsageError, match=r"dark\.tif has .* as white, but in .*bright\.tif"):
+            data.folder("root", size)

@@ -15,7 +15,8 @@ from PIL import Image
 from torchvision import transforms
 
 from sparsetrain import UsageError, data
-from sparsetrain.data.images import folders
+from sparsetrain.base.preprocessing import Preprocessing
+from sparsetrain.data.images import streaming
 from tests.support import refusal, run
 from tests.support.run_files import stages
 
@@ -85,7 +86,7 @@ def test_a_root_one_level_off_works(root):
 def test_small_images_are_decoded_once(monkeypatch):
     first = data.folder(str(tree()))
     with monkeypatch.context() as patch:
-        patch.setattr(folders, "read_rgb", None)
+        patch.setattr(streaming, "read_rgb", None)
         assert torch.equal(data.folder("root").train.images, first.train.images)
     save("root/train/ant/ant0.png", shade=9)
     changed = data.folder("root")
@@ -188,7 +189,8 @@ def test_a_flat_validation_folder(name, text):
 
 
 def test_the_imagenet_lottery_takes_real_steps():
-    tree(splits=("train", "val"), classes=WNIDS, size=(40, 30))
+    tree(splits=["train"], classes=WNIDS, size=(40, 30))
+    tree(splits=["val"], classes=WNIDS, size=(30, 40))
     short = ("train.steps=5", "lottery.rounds=1", "train.batch_size=3", "optim.lr=0.001")
     run("+exp=lottery_imagenet", "data.root=root", "data.size=32", "model=resnet18", *short)
     assert stages("out")["round_01"]["steps"] == 4
@@ -208,3 +210,46 @@ def test_pretrained_resnet18_scores_as_under_torchs_own_pruning(real_data, tmp_p
     pruned = stages(run(*evaluate, "method=magnitude", "method.sparsity=0.5"))["train"]
     assert pruned["test_accuracy"] == pytest.approx(0.362, abs=0.005)
     assert pruned["test_top5_accuracy"] > pruned["test_accuracy"]
+
+
+@pytest.mark.parametrize("shape", [(60, 40), (40, 40)])
+@pytest.mark.parametrize(
+    ("size", "resize", "squashes"),
+    [(32, 32, True), (32, 32, False), (32, 40, False), (32, 36, True), (112, 128, False)],
+)
+def test_small_images_are_cut_as_pretrained_weights_expect(shape, size, resize, squashes):
+    root = tree(size=shape)
+    wanted = Preprocessing(size, resize, "bilinear", (0.2, 0.5, 0.7), (0.3, 0.2, 0.4), squashes)
+    reference = transforms.Compose(
+        [
+            transforms.Resize((resize, resize) if squashes else resize),
+            transforms.CenterCrop(size),
+            transforms.ToTensor(),
+            transforms.Normalize(wanted.mean, wanted.std),
+        ]
+    )
+    expected = torch.stack([reference(Image.open(p)) for p in sorted(root.glob("test/*/*"))])
+    some = torch.tensor([4, 1, 2])
+    split = data.folder("root", workers=0).test.subset(some).preprocessed(wanted)
+    torch.testing.assert_close(everything(split), expected[some], atol=0.03, rtol=0)
+    assert split.labels.tolist() == [2, 0, 1]
+    assert everything(split, seed=0).shape == (3, 3, size, size)
+
+
+def test_the_central_square_may_be_scaled_instead():
+    tree(size=(60, 40))
+    held = data.folder("root", fit_to_weights=False).test
+    split = held.preprocessed(Preprocessing(40, 48, "bilinear", (0.0,) * 3, (1.0,) * 3, True))
+    middle = np.array(Image.open("root/test/ant/ant0.png"))[:, 10:50] / np.float32(255)
+    torch.testing.assert_close(everything(split)[0], torch.from_numpy(middle).permute(2, 0, 1))
+    assert split.fingerprint() == held.fingerprint()
+
+
+def test_a_test_folder_without_labels_is_passed_over_for_val():
+    save(tree(splits=("train", "valid")) / "test/1.png")
+    found = data.folder("root")
+    assert (len(found.test), found.validation) == (6, None)
+    assert "root/test is passed over" in found.note
+    shutil.rmtree("root/valid")
+    with pytest.raises(UsageError, match=r"no labels\. .* make a val folder"):
+        data.folder("root")

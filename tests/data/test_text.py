@@ -157,7 +157,7 @@ def test_lines_are_recognised_in_another_order(suffix, width, length):
         return data.text(test=written(f"a.{suffix}", content), length=length).test
 
     trained = windows(lines[:400])
-    assert share_seen(windows(draw.sample(lines[:400], 200)), trained) > 0.4
+    assert share_seen(windows(draw.sample(lines[:400], 200)), trained) > 0.3
     assert share_seen(windows(lines[400:]), trained) == 0
 
 

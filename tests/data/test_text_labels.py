@@ -176,3 +176,10 @@ def test_tables_in_a_folder_are_read_as_strictly_as_by_themselves():
     written("reviews/train-2.csv", table([*rows, ("a", "")]))
     with pytest.raises(UsageError, match=r"train-2\.csv, line 5 has nothing under 'label'"):
         data.labelled_text(name="reviews")
+
+
+def test_matching_declared_classes_by_number_is_noted():
+    declared(["pos", "neg"], [0, 1]).to_parquet("test.parquet")
+    found = data.labelled_text(written("a.csv", table([("a", 0), ("b", 1)])), "test.parquet")
+    assert found.test.labels.tolist() == [0, 1]
+    assert "where 0 is 'pos', 1 is 'neg'" in found.note

@@ -18,7 +18,18 @@ from tests.support.tables import ROWS, json_lines, read, rows_of, table, unquote
 
 HEADINGS = ("text", "label")
 LISTED = json.dumps([{"text": text, "label": label} for text, label in ROWS], indent=1)
+
+
+def from_r(row_names):
+    """What R's write.table makes of the rows."""
+    rows = [HEADINGS, *(((str(n), *row) if row_names else row) for n, row in enumerate(ROWS, 1))]
+    return unquoted([['"' + cell.replace('"', '\\"') + '"' for cell in row] for row in rows], "\t")
+
+
 SAVED = {
+    "r.tsv": from_r(row_names=False),
+    "r with row names.tsv": from_r(row_names=True),
+    "padded.tsv": unquoted([HEADINGS[::-1], *(row[::-1] for row in ROWS)], "\t "),
     "plain.csv": table(lineterminator="\n"),
     "excel.CSV": table().encode("utf-8-sig"),
     "capitals.csv": table(headings=("Text", "LABEL")),
@@ -41,6 +52,10 @@ SAVED = {
     "indented.json": LISTED.strip("[]").replace("},", "}"),
 }
 REFUSED = [
+    ("a.csv", "text,label,note\nhello, world,x\nb,y,\nc,x,\n", "line 2 .* the end of a text"),
+    ("a.csv", "text,label\na,x\nb,y\nLabel,text\nx,c\n", "line 4 repeats the headings in another"),
+    ("a.tsv", '"text"\t"label"\n"Fiat"\t"a"\t"x"\n"Audi"\t"b"\t"y"\n', "row.names=FALSE"),
+    ("a.jsonl", json_lines([(" \n", "no")]), "line 1 has nothing under 'text'"),
     ("a.csv", table(headings=("texts", "label")), "Set data.text_column. Did you mean 'texts'"),
     ("a.csv", "Reviews\n" + table(headings=("text", "y")), "label_column. Choose from: text, y"),
     ("a.csv", "Reviews, 2024\n\n" + table(), "headings in line 3, under other text in line 1"),
@@ -168,3 +183,17 @@ def test_parquet_is_read_by_its_types(monkeypatch):
     assert read("a.csv", table()) == ROWS
     with pytest.raises(UsageError, match=r'pip install "\.\[text\]"'):
         data.text(test="a.parquet")
+
+
+@pytest.mark.parametrize(("name", "write"), [("a.csv", table), ("a.jsonl", json_lines)])
+def test_the_whitespace_around_a_text_is_kept(name, write):
+    rows = [("    return x\n", "0"), ("return y ", "1")]
+    assert read(name, write(rows)) == rows
+    assert read(name, write(rows), verbatim=False) == [("return x", "0"), ("return y", "1")]
+    kept, dropped = (data.labelled_text(test=name, verbatim=flag).test for flag in (True, False))
+    assert kept.example_digests().tolist() == dropped.example_digests().tolist()
+
+
+def test_a_language_model_is_not_given_rs_quotation_marks():
+    with pytest.raises(UsageError, match='qmethod="double"'):
+        data.text(test=written("a.tsv", from_r(row_names=False)), length=2)

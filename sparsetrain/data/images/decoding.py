@@ -4,6 +4,7 @@ import functools
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -11,13 +12,14 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from sparsetrain.base.files import DamagedFileError
-from sparsetrain.errors import UsageError
+from sparsetrain.errors import UsageError, refuse_in_new_runs
 
 MAX_PIXELS = 100_000_000
 #: Pillow recognises these, but needs another program to decode them.
 _UNDECODABLE = ("BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF")
 #: 16-bit values that all lie under this, as 12-bit ones do, would come out almost black.
 _DARKEST_16_BIT = 4096
+_WIDE_MODES = ("I", "F")
 
 
 @functools.cache
@@ -58,7 +60,37 @@ def image_size(path: str) -> tuple[int, int]:
         return image.size
 
 
-def read_rgb(path: str, upright: bool) -> Image.Image:
+@dataclass
+class WhiteLevels:
+    """Which value has been taken for white in a dataset's images of floats or wide integers.
+
+    It is inferred from each image's largest value. A dark image among bright ones would thereby be
+    brightened, so all of a dataset's images must agree.
+    """
+
+    first_paths: dict[str, dict[str, str]] = field(default_factory=dict)
+    """For `floats` and for `integers`, each white with the first image that had it."""
+
+    def record(self, kind: str, white: str, path: str) -> None:
+        known = self.first_paths.setdefault(kind, {})
+        if known and white not in known:
+            other_white, other_path = next(iter(known.items()))
+            refuse_in_new_runs(
+                f"{path} has {kind} that suggest {white} as white, but in {other_path} they "
+                f"suggest {other_white}. A dark image would be read as a bright one. Convert all "
+                "images to 8 bits, or to floats from 0 to 1, by one scale."
+            )
+        known.setdefault(white, path)
+
+    def record_file(self, path: str) -> None:
+        """Decode a file only if its header shows floats or wide integers."""
+        # A damaged file is reported when it is read.
+        with suppress(DamagedFileError), _opened(path) as image:
+            if image.mode.startswith(_WIDE_MODES):
+                _grey_in_8_bits(image, path, self)
+
+
+def read_rgb(path: str, upright: bool, whites: WhiteLevels) -> Image.Image:
     """The image as RGB, whatever its mode and real format. `upright` applies its EXIF rotation."""
     with _opened(path) as image:
         # Of 16-bit colour, Pillow keeps only the upper 8 bits.
@@ -66,27 +98,29 @@ def read_rgb(path: str, upright: bool) -> Image.Image:
         tiles = getattr(image, "tile", ())
         is_narrowed = any(";16" in str(arguments) for _, _, _, arguments in tiles)
         decoded = ImageOps.exif_transpose(image) if upright else image
-        if decoded.mode.startswith(("I", "F")):
-            return _grey_in_8_bits(decoded, path).convert("RGB")
+        if decoded.mode.startswith(_WIDE_MODES):
+            return _grey_in_8_bits(decoded, path, whites).convert("RGB")
         rgb = _on_background(decoded) if decoded.has_transparency_data else decoded.convert("RGB")
         if is_narrowed and np.asarray(rgb).max() < _DARKEST_16_BIT >> 8:
             raise _out_of_range(path, f"16-bit {image.mode}", f"all under {_DARKEST_16_BIT:,}")
         return rgb
 
 
-def _grey_in_8_bits(image: Image.Image, path: str) -> Image.Image:
+def _grey_in_8_bits(image: Image.Image, path: str, whites: WhiteLevels) -> Image.Image:
     """Convert a grey image of floats or wide integers to 8 bits.
 
     Such a file does not say which value is white, so that is inferred from the largest one.
     """
     values = np.asarray(image)
-    low, high = values.min(), values.max()
+    low, high, white = values.min(), values.max(), 255
     if image.mode == "F" and low > -0.01 and high < 1.01:  # Resampling overshoots a little.
-        values = values.clip(0, 1) * 255 + 0.5
+        values, white = values.clip(0, 1) * 255 + 0.5, 1
     elif image.mode != "F" and low >= 0 and _DARKEST_16_BIT <= high < 1 << 16:
-        values = values >> 8
+        values, white = values >> 8, 65_535
     elif not (low >= 0 and high <= 255):
         raise _out_of_range(path, image.mode, f"from {low:g} to {high:g}")
+    if high > 0:  # Black is black on any scale.
+        whites.record("floats" if image.mode == "F" else "integers", f"{white:,}", path)
     return Image.fromarray(values.astype(np.uint8))
 
 

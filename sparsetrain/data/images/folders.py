@@ -1,31 +1,30 @@
 """Datasets that are folders of images: ImageNet, and the user's own."""
 
-import hashlib
-import logging
 import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-from torch import Tensor
-
 from sparsetrain.base import files
 from sparsetrain.data.dataset import Dataset, Normalisation, Split
 from sparsetrain.data.holding_out import serves_as_test
-from sparsetrain.data.images.decoding import as_tensor, centre_crop, image_size, read_rgb
+from sparsetrain.data.images.decoding import WhiteLevels, image_size
+from sparsetrain.data.images.held_files import (
+    LARGEST_HELD,
+    HeldFiles,
+    check_for_black_images,
+    decoded_once,
+    padding_for,
+)
 from sparsetrain.data.images.in_memory import Augmentation, TensorSplit
 from sparsetrain.data.images.label_files import files_by_class, find_label_file
 from sparsetrain.data.images.listing import ClassFiles, Listing, check_class_names, make_listing
 from sparsetrain.data.images.scanning import SplitFiles, find_splits, layout_advice, scan_split
 from sparsetrain.data.images.streaming import Cropping, FileSplit
-from sparsetrain.errors import UsageError, check_at_least, refuse_in_new_runs, warn
+from sparsetrain.errors import UsageError, check_at_least
 
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-_LARGEST_IN_MEMORY = 96
-_CACHE_FORMAT = 2
-logger = logging.getLogger(__name__)
 
 
 def imagenet(
@@ -87,11 +86,12 @@ def imagenet(
         classes = sorted(train or test)
         check_class_names(classes, folders.get("train", held_out))
     numbers = {name: number for number, name in enumerate(classes)}
+    whites = WhiteLevels()
 
     def split(folder: Path, found: ClassFiles) -> Split:
-        listing = make_listing(folder, found, numbers)
+        listing = make_listing(folder, found, numbers, whites)
         cropping = Cropping(size, min_area, max_aspect)
-        return FileSplit(listing, cropping, Normalisation(_MEAN, _STD), workers)
+        return FileSplit(listing, cropping, Normalisation(_MEAN, _STD), workers).checked()
 
     training = None if train is None else split(folders["train"], train)
     return Dataset(
@@ -113,6 +113,7 @@ def folder(
     std: Sequence[float] = _STD,
     workers: int | None = None,
     cache: str | None = None,
+    fit_to_weights: bool = True,
 ) -> Dataset:
     """Load your own images from `train/CLASS/`, and `val/CLASS/` or `test/CLASS/`.
 
@@ -132,6 +133,8 @@ def folder(
         workers: The number of processes that decode streamed images. By default, this rank's share
             of the cores, up to 16.
         cache: The folder for decoded images. By default `~/.cache/sparsetrain/images`.
+        fit_to_weights: Whether small images are scaled and cut from their files as pretrained
+            weights expect. Otherwise the central square of each is scaled to the weights' size.
 
     Examples:
         >>> from pathlib import Path
@@ -148,39 +151,53 @@ def folder(
     if not folders.keys() & {"val", "test"}:
         raise _no_test_split(folders)
     scans = {path: scan_split(path) for path in folders.values()}
+    notes = []
+    if (
+        folders.keys() >= {"val", "test"}
+        and (held := scans[folders["test"]]).loose
+        and not held.by_class
+    ):
+        del scans[unlabelled := folders.pop("test")]
+        notes.append(f"{unlabelled} is passed over, since its images are in no class folders.")
     found = {role: _classes_in(path, scans) for role, path in folders.items()}
     classes = sorted(found.get("train") or {name for names in found.values() for name in names})
     check_class_names(classes, folders.get("train", root))
     if len(classes) < 2:
         raise UsageError(f"{root} has only the class {classes[0]!r}; at least two are needed.")
     numbers = {name: number for number, name in enumerate(classes)}
-    listings = {role: make_listing(folders[role], found[role], numbers) for role in folders}
+    whites = WhiteLevels()
+    listings = {role: make_listing(folders[role], found[role], numbers, whites) for role in folders}
     side = (
         _usual_size(listings.get("train") or next(iter(listings.values())))
         if size is None
         else size
     )
     check_at_least("data.size", side, 1)
-    if crop_padding is not None and side > _LARGEST_IN_MEMORY:
-        raise UsageError(f"data.crop_padding is for sizes up to {_LARGEST_IN_MEMORY}, not {side}.")
+    augmentation = Augmentation(padding_for(side, crop_padding), flip)
     normalisation = Normalisation(mean, std)
     cache_folder = files.cache_folder() / "images" if cache is None else Path(cache).expanduser()
 
     def split(listing: Listing) -> Split:
         listing = replace(listing, cache=cache_folder)
-        if side > _LARGEST_IN_MEMORY:
-            return FileSplit(
-                listing, Cropping(side, flip=flip, upright=True), normalisation, workers
-            )
-        augmentation = Augmentation(side // 8 if crop_padding is None else crop_padding, flip)
-        images = _decoded_once(listing, side, cache_folder)
-        _check_for_black_images(listing, images)
-        return TensorSplit(
-            images, listing.labels, normalisation, augmentation, digests=listing.digests
+        cropping = Cropping(side, flip=flip, upright=True)
+        if side > LARGEST_HELD:
+            return FileSplit(listing, cropping, normalisation, workers).checked()
+        images = decoded_once(listing, replace(cropping, resize=side), cache_folder)
+        check_for_black_images(listing, images)
+        held = (images, listing.labels, normalisation, augmentation)
+        if not fit_to_weights:
+            return TensorSplit(*held, digests=listing.digests)
+        return HeldFiles(
+            *held,
+            digests=listing.digests,
+            listing=listing,
+            cache=cache_folder,
+            workers=workers,
+            crop_padding=crop_padding,
         )
 
     splits = {role: split(listing) for role, listing in listings.items()}
-    notes = _passed_over(scans, classes)
+    notes += _passed_over(scans, classes)
     if splits.keys() == {"train", "val"}:
         notes.append(serves_as_test(str(folders["val"])))
     test = splits.pop("test" if "test" in splits else "val")
@@ -199,6 +216,12 @@ def folder(
 def _classes_in(split: Path, scans: Mapping[Path, SplitFiles]) -> ClassFiles:
     if found := scans[split].by_class:
         return found
+    if scans[split].loose:
+        raise UsageError(
+            f"{split} has no class folders, so its images have no labels. Put each in the folder "
+            f"of its class, as in {split / 'CLASS' / scans[split].loose[0]}. Or move {split} away, "
+            "and make a val folder of labelled images that are not in train."
+        )
     raise UsageError(f"{split} has no class folders with images. {layout_advice(split)}")
 
 
@@ -220,45 +243,6 @@ def _no_test_split(folders: dict[str, Path]) -> UsageError:
     return UsageError(f"{root} has no val or test folder. {layout_advice(root)}")
 
 
-def _check_for_black_images(listing: Listing, images: Tensor) -> None:
-    """A few black images may be real. If most have no pixel above 1, then 1 was meant as white."""
-    if not (black := (images.flatten(1).amax(1) <= 1).nonzero().flatten().tolist()):
-        return
-    fact = (
-        f"{len(black):,} of the {len(images):,} images in {listing.folder} are solid black, such "
-        f"as {listing.path(black[0])}."
-    )
-    if 2 * len(black) > len(images) and images[black].any():
-        refuse_in_new_runs(f"{fact} Their values are 0 and 1, so save them with 255 as white.")
-    else:
-        warn(fact)
-
-
 def _usual_size(listing: Listing) -> int:
-    sample = range(0, len(listing.labels), max(1, len(listing.labels) // 64))
-    usual = statistics.median_low(min(image_size(listing.path(index))) for index in sample)
-    return usual if usual <= _LARGEST_IN_MEMORY else 224
-
-
-def _decoded_once(listing: Listing, size: int, cache: Path) -> Tensor:
-    """Decode the images, or read them from a cache that is keyed by paths, sizes and times."""
-    paths = [listing.path(index) for index in range(len(listing.labels))]
-    stats = (Path(path).stat() for path in paths)
-    stamps = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
-    described = (_CACHE_FORMAT, size, listing.folder.resolve(), listing.fingerprint(), stamps)
-    cached = cache / f"{hashlib.sha256(repr(described).encode()).hexdigest()[:24]}.safetensors"
-    if cached.exists():
-        try:
-            return files.load_tensors(cached)[0]["images"]
-        except files.DamagedFileError as error:
-            warn(f"{error} Decoding the images again.")
-    logger.info("Decoding %s images from %s, once.", f"{len(paths):,}", listing.folder)
-    images = torch.empty(len(paths), 3, size, size, dtype=torch.uint8)
-    for index, path in enumerate(paths):
-        images[index] = as_tensor(centre_crop(read_rgb(path, upright=True), size, size))
-    try:
-        files.remove_leftovers(cache, cached.name.__eq__)
-        files.save_tensors(cached, {"images": images}, {"format": _CACHE_FORMAT})
-    except OSError as error:
-        warn(f"The decoded images were not cached ({error}). Set data.cache.")
-    return images
+    usual = statistics.median_low(min(image_size(path)) for path in listing.sample(64))
+    return usual if usual <= LARGEST_HELD else 224

@@ -93,7 +93,7 @@ class TensorSplit(Split):
         channels, height, width = self.images.shape[1:]
         return channels, height, width
 
-    def preprocessed(self, preprocessing: Preprocessing) -> "TensorSplit":
+    def preprocessed(self, preprocessing: Preprocessing) -> Split:
         if (channels := self.images.shape[1]) not in (1, len(preprocessing.mean)):
             raise UsageError(
                 f"These weights expect images of {len(preprocessing.mean)} channels, not "

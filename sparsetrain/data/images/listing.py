@@ -5,7 +5,7 @@ import os
 import re
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from sparsetrain.base.files import checksum
+from sparsetrain.data.images.decoding import WhiteLevels
 from sparsetrain.data.images.file_digests import file_digests
 from sparsetrain.errors import UsageError, refuse_in_new_runs, suggest
 
@@ -36,9 +37,16 @@ class Listing:
     labels: Tensor
     cache: Path | None = None
     """The folder in which the files' digests are remembered, if not the usual one."""
+    whites: WhiteLevels = field(default_factory=WhiteLevels)
+    """Shared by the splits of a dataset."""
 
     def path(self, index: int) -> str:
         return str(self.folder / os.fsdecode(self.names[index]))
+
+    def sample(self, count: int) -> list[str]:
+        """The paths of about `count` files, evenly spread."""
+        size = len(self.labels)
+        return [self.path(index) for index in range(0, size, max(1, size // count))]
 
     def subset(self, indices: Tensor) -> "Listing":
         return replace(self, names=self.names[indices.numpy()], labels=self.labels[indices])
@@ -81,7 +89,9 @@ def check_class_names(names: Sequence[str], place: object) -> None:
         )
 
 
-def make_listing(folder: Path, files: ClassFiles, labels: Mapping[str, int]) -> Listing:
+def make_listing(
+    folder: Path, files: ClassFiles, labels: Mapping[str, int], whites: WhiteLevels
+) -> Listing:
     """List a split's files. Labels go by class name, so a class that it lacks shifts none."""
     if unknown := [name for name in files if name not in labels]:
         raise UsageError(
@@ -91,6 +101,5 @@ def make_listing(folder: Path, files: ClassFiles, labels: Mapping[str, int]) -> 
     classes = sorted(files)
     names = np.array([os.fsencode(file) for name in classes for file in files[name]])
     counts = torch.tensor([len(files[name]) for name in classes])
-    return Listing(
-        folder, names, torch.tensor([labels[n] for n in classes]).repeat_interleave(counts)
-    )
+    numbers = torch.tensor([labels[name] for name in classes]).repeat_interleave(counts)
+    return Listing(folder, names, numbers, whites=whites)

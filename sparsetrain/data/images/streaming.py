@@ -14,13 +14,14 @@ from sparsetrain.base.files import checksum
 from sparsetrain.base.preprocessing import Preprocessing
 from sparsetrain.base.seeds import derive_seed
 from sparsetrain.data.dataset import Batch, ImageTransform, Normalisation, Split
-from sparsetrain.data.images.decoding import as_tensor, centre_crop, read_rgb
+from sparsetrain.data.images.decoding import WhiteLevels, as_tensor, centre_crop, read_rgb
 from sparsetrain.data.images.listing import Listing
 from sparsetrain.data.images.transforms import transform_each
 from sparsetrain.data.loading import loaded_batches
 from sparsetrain.errors import UsageError
 
 _CPU = torch.device("cpu")
+_FILES_CHECKED_FIRST = 256
 
 
 @dataclass(frozen=True)
@@ -40,14 +41,23 @@ class Cropping:
         if self.size < 1 or not 0 < self.min_area <= 1 or self.max_aspect < 1:
             raise UsageError("data needs size ≥ 1, min_area in (0, 1] and max_aspect ≥ 1.")
 
+    def for_weights(self, wanted: Preprocessing) -> "Cropping":
+        return replace(
+            self,
+            size=wanted.size,
+            resize=wanted.resize,
+            interpolation=wanted.interpolation,
+            squashes=wanted.squashes,
+        )
+
     @property
     def short_side(self) -> int:
         """What an image is scaled to for evaluation, before its middle is cut out."""
         return round(self.size * 256 / 224) if self.resize is None else self.resize
 
-    def read(self, path: str, seed: int | None) -> Tensor:
+    def read(self, path: str, seed: int | None, whites: WhiteLevels) -> Tensor:
         """Decode an image as uint8. With a `seed` its crop is random, and otherwise the centre."""
-        image = read_rgb(path, self.upright)
+        image = read_rgb(path, self.upright, whites)
         resampling = Image.Resampling[self.interpolation.upper()]
         if seed is None:
             if self.squashes:
@@ -92,6 +102,12 @@ class FileSplit(Split):
         if self.workers is not None and self.workers < 0:
             raise UsageError(f"data.workers must be at least 0, not {self.workers}.")
 
+    def checked(self) -> "FileSplit":
+        """Compare the whites of a sample now. Those of the other files show as they are read."""
+        for path in self.listing.sample(_FILES_CHECKED_FIRST):
+            self.listing.whites.record_file(path)
+        return self
+
     @property
     def input_shape(self) -> tuple[int, int, int]:
         return 3, self.cropping.size, self.cropping.size
@@ -118,13 +134,7 @@ class FileSplit(Split):
             yield pixels.float().mul_(scale).add_(shift), labels
 
     def preprocessed(self, preprocessing: Preprocessing) -> "FileSplit":
-        cropping = replace(
-            self.cropping,
-            size=preprocessing.size,
-            resize=preprocessing.resize,
-            interpolation=preprocessing.interpolation,
-            squashes=preprocessing.squashes,
-        )
+        cropping = self.cropping.for_weights(preprocessing)
         normalisation = Normalisation(preprocessing.mean, preprocessing.std)
         wanted, own = ((*stats.mean, *stats.std) for stats in (normalisation, self.normalisation))
         is_usual = cropping == replace(self.cropping, resize=self.cropping.short_side)
@@ -137,7 +147,8 @@ class FileSplit(Split):
 
     def _read(self, seed: int | None, indices: list[int]) -> Batch:
         seeds = [None if seed is None else derive_seed(seed, index) for index in indices]
-        images = list(map(self.cropping.read, map(self.listing.path, indices), seeds))
+        read = partial(self.cropping.read, whites=self.listing.whites)
+        images = list(map(read, map(self.listing.path, indices), seeds))
         if seed is not None and self.transform is not None:
             images = transform_each(self.transform, images, indices, seed)
         return torch.stack(images), self.listing.labels[indices]

@@ -7,10 +7,12 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from sparsetrain.errors import UsageError
+from sparsetrain.errors import UsageError, refuse_in_new_runs
 
 _DELIMITERS = ",;\t|"
 _QUOTED = re.compile(r'"[^"]*(""[^"]*)*"')
+#: As R's write.table quotes a cell: a backslash stands before each quotation mark inside it.
+_ESCAPED = re.compile(r'"(?:[^"]|(?<=\\)")*"')
 _NUMBER = re.compile(r"[-+]?\d+(\.\d*)?")
 #: The headings are looked for in this many lines, since a title may stand above them.
 _FIRST_LINES = 20
@@ -23,24 +25,71 @@ class NumberedRow(NamedTuple):
     cells: list[str]
 
 
-def read_records(text: str, place: str, wanted: Collection[str], is_tsv: bool) -> list[NumberedRow]:
+def read_records(
+    text: str, place: str, wanted: Collection[str], is_tsv: bool, verbatim: bool
+) -> list[NumberedRow]:
     """Read the headings, and then the rows, each with a cell for each heading.
 
-    If no line has all the `wanted` headings, only the likeliest one is returned.
+    If no line has all the `wanted` headings, only the likeliest one is returned. Only with
+    `verbatim` are R's escapes read, and padding after the delimiters removed.
     """
     lines = text.split("\n")
     delimiter, headings = _find_headings(lines, wanted, is_tsv)
     if _count_found(wanted, headings.cells) < len(wanted):
         return [headings]
     _check_is_title(lines[: headings.line - 1], delimiter, headings, place)
-    if delimiter == "\t" and _has_marks_as_text(lines[headings.line - 1 :]):
+    are_quoted = all(map(_QUOTED.fullmatch, lines[headings.line - 1].split(delimiter)))
+    if delimiter == "\t" and _has_marks_as_text(lines[headings.line - 1 :], are_quoted):
         numbered = islice(enumerate(lines, 1), headings.line, None)
         rows = [NumberedRow(number, line.split("\t")) for number, line in numbered]
+        if are_quoted and verbatim:
+            rows = [_unescaped(row, place) for row in rows]
+        elif are_quoted:
+            refuse_in_new_runs(
+                f"{place} quotes its cells, but does not double the quotation marks inside them, "
+                'so they would keep their own. In R, write it with qmethod="double".'
+            )
     else:
         rows = list(_quoted_records(lines, headings.line, delimiter, place))
         _check_no_row_is_swallowed(rows, lines, delimiter, place)
     rows = [row for row in rows if len(row.cells) > 1 or lines[row.line - 1].strip()]
-    return [headings, *_of_equal_width(rows, headings, delimiter, place)]
+    if are_quoted and _have_row_numbers(rows, len(headings.cells)):
+        rows = [NumberedRow(line, cells[1:]) for line, cells in rows]
+    rows = list(_of_equal_width(rows, headings, delimiter, place))
+    _check_no_headings_among(rows, headings, wanted, place)
+    # In `label, text`, the space belongs to the delimiter.
+    if f"{delimiter} " in lines[headings.line - 1] and verbatim:
+        rows = [NumberedRow(line, [cell.strip() for cell in cells]) for line, cells in rows]
+    return [headings, *rows]
+
+
+def _unescaped(row: NumberedRow, place: str) -> NumberedRow:
+    if any(cell.startswith('"') and not _ESCAPED.fullmatch(cell) for cell in row.cells):
+        raise UsageError(
+            f"{place}, line {row.line:,} has a stray quotation mark, and the headings show that "
+            f"the file's cells are quoted. {_HOW_TO_QUOTE}."
+        )
+    cells = [cell[1:-1].replace('\\"', '"') if cell[:1] == '"' else cell for cell in row.cells]
+    return NumberedRow(row.line, cells)
+
+
+def _have_row_numbers(rows: list[NumberedRow], width: int) -> bool:
+    """R's write.table begins each row with its number, and gives that column no heading."""
+    numbers = {cells[0] for _, cells in rows if len(cells) == width + 1 and cells[0].isdecimal()}
+    return len(numbers) == len(rows) and any(cells[-1] for _, cells in rows)
+
+
+def _check_no_headings_among(
+    rows: list[NumberedRow], headings: NumberedRow, wanted: Collection[str], place: str
+) -> None:
+    """Files that were joined may have their columns in different orders."""
+    telling = {name.casefold() for name in (wanted if len(wanted) > 1 else headings.cells)} - {""}
+    for line, cells in rows if len(telling) > 1 else ():
+        if telling <= {cell.strip("\ufeff ").casefold() for cell in cells}:
+            refuse_in_new_runs(
+                f"{place}, line {line:,} repeats the headings in another order or spelling. Delete "
+                "it, and give the rows below it the same columns as those above."
+            )
 
 
 def _find_headings(
@@ -83,12 +132,14 @@ def _check_is_title(above: list[str], delimiter: str, headings: NumberedRow, pla
             )
 
 
-def _has_marks_as_text(lines: list[str]) -> bool:
+def _has_marks_as_text(lines: list[str], are_quoted: bool) -> bool:
     """Spreadsheets quote cells in a TSV file, but in GLUE's files a quotation mark is just text.
 
     Such a file has a whole row in each line, and a cell that no spreadsheet would have written.
     """
-    if len({line.count("\t") for line in lines if line}) > 1:
+    tabs = {line.count("\t") for line in lines[1:] if line}
+    above = lines[0].count("\t")  # R's row names have no heading.
+    if tabs != {above} and not (are_quoted and tabs == {above + 1}):
         return False
     cells = (cell for line in lines if '"' in line for cell in line.split("\t"))
     return any(cell.startswith('"') and not _QUOTED.fullmatch(cell) for cell in cells)
@@ -167,9 +218,11 @@ def _of_equal_width(
     spare = min((len(row.cells) for row in filled), default=width)
     for line, cells in rows:
         if any(cells[width:]) or (len(cells) > max(width, spare) and any(cells)):
+            remedy = f"Put a text that holds {delimiter!r} in quotes."
+            if spare == width + 1 and len(filled) > 1:
+                remedy = "So has every row. Add the missing heading, or in R use row.names=FALSE."
             raise UsageError(
-                f"{place}, line {line:,} has {len(cells)} cells under {width} headings. Put a text "
-                f"that holds {delimiter!r} in quotes."
+                f"{place}, line {line:,} has {len(cells)} cells under {width} headings. {remedy}"
             )
         if width > 1 and [cell.strip("\ufeff ") for cell in cells[:width]] == headings.cells:
             raise UsageError(f"{place}, line {line:,} repeats the headings. Delete it.")

@@ -34,6 +34,7 @@ class Labels:
     """Each label as it is written, or an empty string where there is none."""
     declared: list[str] | None
     """The names that the table gives to the labels 0, 1 and so on, if any."""
+    is_after_space: list[bool]
 
     @classmethod
     def of(cls, table: TextTable, column: str) -> "Labels":
@@ -44,7 +45,8 @@ class Labels:
                     f"{table.where(row)} has {kind_of(cell)} under {column!r}. A label is one word "
                     "or one number."
                 )
-        return cls(table, list(map(spelling_of, cells)), table.declared_classes.get(column))
+        spelt, declared = list(map(spelling_of, cells)), table.declared_classes.get(column)
+        return cls(table, spelt, declared, [str(cell).startswith(" ") for cell in cells])
 
     @property
     def are_hidden(self) -> bool:
@@ -61,14 +63,18 @@ class Labels:
             spellings[name] = name if name in spellings else label
         return sorted(spellings.values(), key=lambda n: (_number(n) or 0, n.casefold(), n))
 
+    def counts_by_number(self, classes: Sequence[str], are_declared: bool) -> bool:
+        """Against another table's bare numbers, declared labels count and not their names."""
+        are_bare = not are_declared and all(name.isdecimal() for name in classes)
+        return are_bare and self.declared not in (None, list(classes))
+
     def numbered(self, classes: Sequence[str], are_declared: bool) -> Tensor:
         """Give each label the number of the class with its name."""
         names = {label: label for label in dict.fromkeys(self.spelt)}
         if self.declared is not None:
             if self.declared == list(classes):
                 classes = [str(number) for number in range(len(classes))]
-            # Against another table's bare numbers, the numbers count and not their names.
-            elif are_declared or not all(name.isdecimal() for name in classes):
+            elif not self.counts_by_number(classes, are_declared):
                 names |= {str(number): name for number, name in enumerate(self.declared)}
         exact = {composed(name): n for n, name in enumerate(classes)}
         in_any_case = {name.casefold(): number for name, number in exact.items()}
@@ -102,11 +108,20 @@ class Labels:
         counts = Counter(self.spelt)
         of_classes = _doubtful_classes(counts) if are_classes else ()
         in_rows = ((self.spelt.index(label), doubt) for label, doubt in of_classes)
-        for row, doubt in chain(self._totals(texts, counts, are_classes), in_rows):
+        cut_off = self._cut_off_texts() if are_classes else ()
+        for row, doubt in chain(self._totals(texts, counts, are_classes), cut_off, in_rows):
             raise UsageError(
                 f"{self.table.where(row)} has the label {self.spelt[row]!r}, {doubt} If the labels "
                 "are right as they are, set data.check_labels=false."
             )
+
+    def _cut_off_texts(self) -> Iterator[tuple[int, str]]:
+        """A comma in an unquoted text makes a label of what follows it, which is a space first."""
+        pairs = list(zip(self.spelt, self.is_after_space, strict=True))
+        plain = {label for label, is_after_space in pairs if not is_after_space}
+        doubt = "and it looks like the end of a text. Put a text that holds a comma in quotes."
+        if 2 * sum(self.is_after_space) < len(pairs):
+            yield from ((row, doubt) for row, label in enumerate(self.spelt) if label not in plain)
 
     def _totals(
         self, texts: Sequence[str], counts: Counter[str], are_classes: bool

@@ -30,7 +30,7 @@ class SentenceSplit(Split):
     lengths: Tensor
     labels: Tensor
     digests: Tensor
-    """Those of the texts as they are written, so the same for any tokenizer and length."""
+    """Those of the stripped texts, so the same for any tokenizer and length."""
     token_types: Tensor | None
     """A batch's `token_type_ids`, for pairs whose tokenizer has them."""
     usual_length: int
@@ -95,6 +95,7 @@ def labelled_text(
     numeric: bool = False,
     unlabelled: str | float | None = None,
     check_labels: bool = True,
+    verbatim: bool = True,
 ) -> Dataset:
     """Load short texts, or pairs of them, that each have a class or a number.
 
@@ -120,6 +121,8 @@ def labelled_text(
         unlabelled: The label of the rows to leave out, such as -1 in SNLI.
         check_labels: Whether to refuse labels that are likelier to be mistakes than to be meant,
             such as -1, `nan`, a list or a total.
+        verbatim: Whether each text is kept as it was written. Otherwise the whitespace around it is
+            dropped, and a quotation mark cannot be escaped by a backslash.
 
     Raises:
         UsageError: If a row cannot be read as it is written. The message names its line.
@@ -141,21 +144,32 @@ def labelled_text(
         )
     if name is not None:
         found, notes = hub_tables(
-            name, subset, train, test, wanted, lambda t: not Labels.of(t, label_column).are_hidden
+            name,
+            subset,
+            train,
+            test,
+            wanted,
+            lambda t: not Labels.of(t, label_column).are_hidden,
+            verbatim,
         )
     elif train or test:
         paths = tables.existing_files(train, test, subset)
-        found, notes = {role: tables.read_table(path, wanted) for role, path in paths.items()}, []
+        found, notes = (
+            {role: tables.read_table(path, wanted, verbatim) for role, path in paths.items()},
+            [],
+        )
     else:
         raise UsageError("data=labelled_text needs data.train and data.test, or a data.name.")
 
     texts: dict[str, Columns] = {}
+    stripped: dict[str, Columns] = {}
     labels: dict[str, Labels] = {}
     for role, table in found.items():
         texts[role], labels[role] = _examples(table, headings, label_column, unlabelled, notes)
+        stripped[role] = [[text.strip() for text in column] for column in texts[role]]
         # The first table gives the classes, and those of the second must be among them.
         if check_labels and (numeric or len(labels) == 1):
-            labels[role].check(texts[role][0], are_classes=not numeric)
+            labels[role].check(stripped[role][0], are_classes=not numeric)
     first = next(iter(labels.values()))
     classes = None if numeric else first.classes()
     if classes is not None and len(classes) < 2 and "train" in found:
@@ -164,8 +178,18 @@ def labelled_text(
         role: own.values() if classes is None else own.numbered(classes, first.declared is not None)
         for role, own in labels.items()
     }
+    for column in labels.values():
+        if classes is not None and column.counts_by_number(classes, first.declared is not None):
+            names = ", ".join(
+                f"{n} is {name!r}" for n, name in enumerate((column.declared or [])[:3])
+            )
+            notes.append(
+                f"{first.table.place} has bare numbers as labels. They are taken to mean what they "
+                f"do in {column.table.place}, where {names}."
+            )
 
     encoder = load_tokenizer(tokenizer)
+    texts = texts if verbatim else stripped
     encoded = {role: encoder.sentences(columns, length) for role, columns in texts.items()}
     for role, own in encoded.items():
         if [] in own.tokens:
@@ -173,7 +197,7 @@ def labelled_text(
             raise UsageError(f"{place} has a text in which the tokenizer finds no token.")
     sizes = [len(tokens) for own in encoded.values() for tokens in own.tokens]
     splits = {
-        role: _split(own, texts[role], targets[role], encoder.padding, sizes)
+        role: _split(own, stripped[role], targets[role], encoder.padding, sizes)
         for role, own in encoded.items()
     }
     if len(headings) == 2 and not encoder.marks_pairs:
@@ -216,11 +240,11 @@ def _examples(
     if not rows:
         raise UsageError(f"{table.place} has no rows with a label.")
     table = table.only(rows)
-    columns = {heading: [text.strip() for text in table.texts(heading)] for heading in headings}
+    columns = {heading: table.texts(heading) for heading in headings}
     labels = Labels.of(table, label_column)
     for heading, column in (*columns.items(), (label_column, labels.spelt)):
-        if "" in column:
-            raise UsageError(f"{table.where(column.index(''))} has nothing under {heading!r}.")
+        if blank := [row for row, cell in enumerate(column) if not cell.strip()]:
+            raise UsageError(f"{table.where(blank[0])} has nothing under {heading!r}.")
     if labels.are_hidden:
         raise UsageError(
             f"{table.place} has only the label -1, which hides the true ones. Use rows that have "

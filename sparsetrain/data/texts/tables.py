@@ -99,7 +99,7 @@ def read_text(path: Path) -> str:
     return text
 
 
-def read_table(path: Path, wanted: Wanted) -> TextTable:
+def read_table(path: Path, wanted: Wanted, verbatim: bool = False) -> TextTable:
     """Read CSV or TSV with a line of headings, JSON Lines, a JSON list, or Parquet."""
     place, suffix = str(path), _format_of(path)
     if suffix in _PARQUET:
@@ -111,7 +111,7 @@ def read_table(path: Path, wanted: Wanted) -> TextTable:
         raise UsageError(f"{path} is empty.")
     if suffix in _JSON:
         return _from_json(place, text, wanted)
-    headings, *records = read_records(text, place, wanted, is_tsv=suffix == ".tsv")
+    headings, *records = read_records(text, place, wanted, suffix == ".tsv", verbatim)
     columns = {
         name: [record.cells[column] for record in records]
         for name, column in _find_columns(place, headings.cells, wanted).items()
