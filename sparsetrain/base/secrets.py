@@ -8,7 +8,6 @@ What is surely a secret is no part of a run's identity, so that a rotated token 
 only may be one could also be a setting, so its reference ends in a digest, which does count.
 """
 
-import enum
 import functools
 import hashlib
 import os
@@ -17,45 +16,16 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from sparsetrain.base import secret_forms as forms
+from sparsetrain.base.secret_forms import MASK as MASK
+from sparsetrain.base.secret_forms import REFERENCE as REFERENCE
+from sparsetrain.base.secret_forms import TYPED_PREFIX, Secrecy
 from sparsetrain.errors import UsageError
 
-MASK = "***"
-#: A secret that was typed, and not read from a variable, gets a variable with this prefix.
-TYPED_PREFIX = "SPARSETRAIN_SECRET_"
-REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}(?:#([0-9a-f]{8}))?")
-
-_PASSWORD_NAME = re.compile(
-    r"(^|_)((pg)?pass(word|wd|phrase)|secret|authorization|bearer|cookie"
-    r"|(api|access|secret|private|auth|account|licen[sc]e)_?key(_id)?)(_?\d+)?$"
-)
-_TOKEN_NAME = re.compile(
-    r"(^|_)(auth|credentials?|secrets|pwd?)$|^pass$"
-    r"|(^|(^|_)(api|access|auth|bearer|refresh|session|secret|hf|hub|github)_?)token$"
-)
-#: These have other meanings too, as in `pool_token`, `second_pass` and `text_key`.
-_AMBIGUOUS_NAME = re.compile(r"(token|(^|_)(pass|pat|key))(_?\d+)?$")
-#: The group of each is the secret.
-_IN_TEXT = (
-    # A URL's password. It may hold an @ or a slash, and a port is none.
-    re.compile(r"://(?:\$\{[^}]*\}|[^/\s:@{])*:(?!\d+(?:[/?#\s]|$))([^/\s]+|[^@\s]+)@"),
-    re.compile(r"https?://((?:\$\{[^}]*\}|[^/\s:@{])+)@"),
-    re.compile(r"://([^/\s:@{]{20,}):[^/\s]*@"),  # GitHub takes a token as the user's name.
-    re.compile(
-        r"[?&;](?:[\w-]*(?:token|secret|password|signature|credential|api_?key)|key|sig|pwd|auth)"
-        r"=([^&;\s'\"]+)",
-        re.IGNORECASE,
-    ),
-    # In a database's connection string, or in a line for a shell that names no other variable.
-    re.compile(
-        r"(?:password|passwd|secret|api_?key|(?:access|auth|hf)_token)="
-        r"(?!\$(?!\{oc\.env:))([^&;\s'\"]+)",
-        re.IGNORECASE,
-    ),
-    # The tokens of Hugging Face, GitHub, GitLab, OpenAI, wandb and AWS.
-    re.compile(
-        r"(?<![\w-])((?:hf|gh[opsu])_[A-Za-z0-9]{20,}|(?:github_pat_|glpat-|sk-|wandb_v1_)[\w-]{20,}"
-        r"|AKIA[A-Z0-9]{16})"
-    ),
+#: A variable, and the text that stands in for it, perhaps after further variables.
+_FALLBACK = re.compile(
+    r"""oc\.env:\s*(\w+)\s*,(?=\s*(?:\$\{oc\.env:\s*\w+\s*,\s*)*"""
+    r"""(?:'([^']+)'|"([^"]+)"|((?:(?!\$\{)[^}])+?))\s*\})"""
 )
 #: `key=value` in a command, or `key:value` in one of Hydra's mappings.
 _ASSIGNMENT = re.compile(
@@ -73,12 +43,6 @@ known: set[str] = set()
 composed: dict[tuple[str, str], str] = {}
 
 
-class _Secrecy(enum.IntEnum):
-    NONE = 0
-    POSSIBLE = 1
-    SURE = 2
-
-
 def concealed(config: Mapping[str, Any], written: Mapping[str, str] | None = None) -> Any:
     """`config` with references for its secrets.
 
@@ -89,31 +53,47 @@ def concealed(config: Mapping[str, Any], written: Mapping[str, str] | None = Non
     ambient = {
         name: value
         for name, value in os.environ.items()
-        if _secrecy_by_name(name, value) is _Secrecy.SURE and _looks_random(value)
+        if forms.secrecy_by_name(name, value) is Secrecy.SURE and forms.looks_random(value)
     }
 
+    # Whoever names a folder after a variable takes it for a setting.
+    settings = [
+        name
+        for name in _variables_in(_written_behind("out", written))
+        if os.environ.get(name, "") in str(config.get("out"))
+    ]
+
     def conceal(key: str, value: Any) -> Any:
-        if type(value) is int and _PASSWORD_NAME.search(_words(key.rpartition(".")[2])):
+        if type(value) is int and forms.names_a_password(key.rpartition(".")[2]):
             return conceal(key, str(value)) if value > 999 else value
         if not isinstance(value, str) or key.endswith("_target_"):
             return value
         if is_stored and (key, value) in composed:
             return composed[key, value]
         clear = value
-        by_key = _Secrecy.NONE if REFERENCE.search(value) else _secrecy_by_key(key, value)
-        section = config.get(key.partition(".")[0])
-        may_take_secret = key == "data.url" or _is_for_other_code(section)
-        for name in _variables_behind(key, written):
+        by_key = Secrecy.NONE if REFERENCE.search(value) else forms.secrecy_by_key(key, value)
+        text, may_take_secret = _written_behind(key, written), _may_take_secret(key, config)
+        for name in _variables_in(text):
             read = os.environ.get(name, "")
-            if secrecy := _secrecy_of_variable(name, read, may_take_secret):
+            is_suspect = may_take_secret and name not in settings
+            if secrecy := forms.secrecy_of_variable(name, read, is_suspect):
                 value = _outside_references(value, read, _reference(name, read, secrecy))
+                is_decoded_part = "oc.decode" in text and value in read
+                if is_decoded_part and is_suspect and not forms.is_harmless(value):
+                    by_key = max(by_key, Secrecy.POSSIBLE)
+        for found in _FALLBACK.finditer(text):
+            fallback = found[found.lastindex or 0]
+            if secrecy := forms.secrecy_by_name(found[1], fallback):
+                _remember(fallback)  # It is in the command, even if the variable is set.
+                if found[1] not in os.environ and fallback in value:
+                    value = _outside_references(value, fallback, _taken_out(key, fallback, secrecy))
         for name, secret in ambient.items():  # The shell has put it there, or an old run has.
             if secret in value:
-                value = _outside_references(value, secret, _reference(name, secret, _Secrecy.SURE))
+                value = _outside_references(value, secret, _reference(name, secret, Secrecy.SURE))
         if by_key:
             value = _taken_out(key, value, by_key)
         else:
-            value = _substituted(value, lambda secret: _taken_out(key, secret, _Secrecy.SURE))
+            value = forms.substituted(value, lambda secret: _taken_out(key, secret, Secrecy.SURE))
         if value != clear:
             composed[key, clear] = value
         return value
@@ -192,10 +172,10 @@ def scrubbed(text: str) -> str:
     for secret in sorted(known, key=len, reverse=True):
         if len(secret) >= _SHORTEST_TO_FIND:
             text = text.replace(secret, MASK)
-    text = _substituted(text, lambda secret: secret if REFERENCE.search(secret) else MASK)
+    text = forms.substituted(text, lambda secret: secret if REFERENCE.search(secret) else MASK)
 
     def assignment(found: re.Match[str]) -> str:
-        is_secret = _secrecy_by_name(found[1], found[2].strip("'\"")) is _Secrecy.SURE
+        is_secret = forms.secrecy_by_name(found[1], found[2].strip("'\"")) is Secrecy.SURE
         if is_secret and not REFERENCE.search(found[2]):
             return found[0].removesuffix(found[2]) + MASK
         return found[0].removesuffix(found[2]) + _ASSIGNMENT.sub(assignment, found[2])
@@ -237,59 +217,28 @@ def map_leaves(value: Any, key: str, change: Callable[[str, Any], Any]) -> Any:
     return change(key, value)
 
 
-def _variables_behind(key: str, written: Mapping[str, str]) -> list[str]:
-    """The variables that a key may have been read from. One that names another key may have any."""
-    text = ""
-    for place, own in written.items():
-        if f"{key}.".startswith(f"{place}."):
-            text += " ".join(written.values()) if re.search(r"\$\{[^:}]*\}", own) else own
+def _written_behind(key: str, written: Mapping[str, str]) -> str:
+    """The interpolations that gave a key its value: its own, and those of keys that they name."""
+    places = [place for place in written if f"{key}.".startswith(f"{place}.")]
+    for place in places:  # The list grows. A name may be relative, so its last part must do.
+        for name in re.findall(r"([\w-]+)[.\d\[\]]*\s*[,}]", written[place]):
+            places += [p for p in written if name in p.split(".") and p not in places]
+    return " ".join(written[place] for place in places)
+
+
+def _variables_in(text: str) -> list[str]:
+    """The one with the longest value comes first, since that value may hold another's."""
     names = re.findall(r"oc\.env:\s*['\"]?(\w+)", text)
     return sorted(set(names), key=lambda name: (-len(os.environ.get(name, "")), name))
 
 
-def _secrecy_by_name(name: str, value: str) -> _Secrecy:
-    """Whether a key or a variable of this name holds a secret."""
-    words = _words(name)
-    if value in ("", MASK, "null", "true", "false") or name in ("PWD", "OLDPWD"):
-        return _Secrecy.NONE
-    if _PASSWORD_NAME.search(words) or name.startswith(TYPED_PREFIX):
-        secrecy = _Secrecy.SURE
-    elif re.fullmatch(r"<.*>|\[\w+\]|\W+", value):  # A tokenizer's, such as <pad>.
-        return _Secrecy.NONE
-    elif _TOKEN_NAME.search(words):  # `token=cls` or `auth=basic` chooses something.
-        is_word = re.fullmatch(r"[a-zA-Z]{1,7}|\d{1,5}|\d*\.\d+", value)
-        secrecy = _Secrecy.POSSIBLE if is_word else _Secrecy.SURE
-    elif not _AMBIGUOUS_NAME.search(words):
-        return _Secrecy.NONE
-    elif "token" in words and len(value) >= 8:
-        secrecy = _Secrecy.SURE if _looks_random(value) else _Secrecy.POSSIBLE
-    else:
-        secrecy = _Secrecy.POSSIBLE if re.search(r"[A-Za-z0-9]{16}", value) else _Secrecy.NONE
-    return _Secrecy.NONE if _is_a_file(value) else secrecy
-
-
-def _secrecy_by_key(key: str, value: str) -> _Secrecy:
-    """All that is under a key such as `credentials` may be secret, whatever its own name."""
-    *above, name = (part for part in key.split(".") if not part.isdigit())
-    secrecy = _secrecy_by_name(name, value)
-    if any(_secrecy_by_name(parent, value) for parent in above):
-        return max(secrecy, _Secrecy.POSSIBLE)
-    return secrecy
-
-
-def _secrecy_of_variable(name: str, value: str, may_take_secret: bool) -> _Secrecy:
-    """Of our own keys, only a URL takes a secret. For other code's, only the value can tell."""
-    if secrecy := _secrecy_by_name(name, value):
-        return secrecy
-    if (rest := _substituted(value, lambda _: MASK)) != value:
-        return _Secrecy.SURE if rest == MASK else _Secrecy.POSSIBLE
-    is_plain = (
-        len(value) < 8
-        or re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?|[\[{].*[\]}]", value)
-        or value.startswith(("/", "~/", "./", "../"))
-        or os.path.lexists(value)
-    )
-    return _Secrecy.POSSIBLE if may_take_secret and not is_plain else _Secrecy.NONE
+def _may_take_secret(key: str, config: Mapping[str, Any]) -> bool:
+    """Of our own keys, only a mirror's address does. Any argument of other code may."""
+    section = key.partition(".")[0]
+    if section == "launcher":  # Its other keys go to Slurm as they are.
+        return key.startswith("launcher.setup")
+    is_ours = key in ("model.weights", "data.hold_out_by")
+    return key == "data.url" or (not is_ours and _is_for_other_code(config.get(section)))
 
 
 def _is_for_other_code(section: object) -> bool:
@@ -301,10 +250,10 @@ def _is_for_other_code(section: object) -> bool:
     return is_foreign or any(map(_is_for_other_code, section.values()))
 
 
-def _taken_out(key: str, secret: str, secrecy: _Secrecy) -> str:
+def _taken_out(key: str, secret: str, secrecy: Secrecy) -> str:
     """The reference for a secret that its place in the config gives away."""
     if REFERENCE.search(secret):
-        is_sure = secrecy is _Secrecy.SURE
+        is_sure = secrecy is Secrecy.SURE
         return REFERENCE.sub(r"${oc.env:\1}", secret) if is_sure else secret
     if secret == MASK:
         return secret
@@ -315,16 +264,15 @@ def _taken_out(key: str, secret: str, secrecy: _Secrecy) -> str:
     return _reference(name, secret, secrecy)
 
 
-def _reference(variable: str, secret: str, secrecy: _Secrecy) -> str:
+def _reference(variable: str, secret: str, secrecy: Secrecy) -> str:
     _remember(secret)
-    digest = "" if secrecy is _Secrecy.SURE else f"#{_digest(secret)}"
+    digest = "" if secrecy is Secrecy.SURE else f"#{_digest(secret)}"
     return f"${{oc.env:{variable}}}{digest}"
 
 
 def _remember(secret: str) -> None:
     """An error may quote only the password of a secret URL."""
-    known.add(secret)
-    known.update(inner for pattern in _IN_TEXT for inner in pattern.findall(secret))
+    known.update([secret, *forms.secrets_in(secret)])
 
 
 def _outside_references(text: str, secret: str, reference: str) -> str:
@@ -332,39 +280,8 @@ def _outside_references(text: str, secret: str, reference: str) -> str:
     return re.sub(either, lambda found: found[0] if found[1] else reference, text)
 
 
-def _substituted(text: str, replacement: Callable[[str], str]) -> str:
-    """`text` with a replacement for each secret that has a telling form or place in a URL."""
-
-    def replace(found: re.Match[str]) -> str:
-        before, after = (
-            found.string[found.start() : found.start(1)],
-            found.string[found.end(1) : found.end()],
-        )
-        return before + replacement(found[1]) + after
-
-    for pattern in _IN_TEXT:
-        text = pattern.sub(replace, text)
-    return text
-
-
 @functools.cache
 def _digest(value: str) -> str:
     """Short and slow, so that it tells two settings apart, and is no help in guessing a secret."""
-    rest = _substituted(value, lambda _: MASK).encode(errors="surrogateescape")
+    rest = forms.substituted(value, lambda _: MASK).encode(errors="surrogateescape")
     return hashlib.pbkdf2_hmac("sha256", rest, b"sparsetrain", 100_000, 4).hex()
-
-
-def _words(name: str) -> str:
-    """`apiKey`, `X-Api-Key` and `API_KEY` all end in `api_key`."""
-    return re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower()
-
-
-def _looks_random(value: str) -> bool:
-    """Whether it is unlikely to be in a config for another reason, as `postgres` could be."""
-    is_mixed = re.search(r"\d", value) and re.search(r"[A-Za-z]", value)
-    return len(value) >= (10 if is_mixed else 16) and not value.startswith("/")
-
-
-def _is_a_file(value: str) -> bool:
-    """A key such as `credentials` often names the file that holds them."""
-    return "/" in value and os.path.lexists(os.path.expanduser(value))  # noqa: PTH111

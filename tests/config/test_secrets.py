@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import wandb
@@ -90,6 +91,16 @@ def identity(*overrides):
         "data.source={{auth:[me,{}]}}",
         "data.source='Server=db;Password={};Port=1'",
         "data.source=hf_{0}{0}",
+        "data.db_pass={}",
+        "data.source={{smtpPass:{}}}",
+        "data.api_tokens=[{}]",
+        "data.source=${{oc.env:UNSET_TOKEN,{}}}",
+        "data.source='${{oc.env:UNSET_TOKEN,${{oc.env:UNSET,{}}}}}'",
+        "data.source='AccountName=a;AccountKey={}==;'",
+        "data.source='Pwd={{a;{}}};Uid=me'",
+        "data.source='jdbc:oracle:thin:bob/{}@127.0.0.1:1521/x'",
+        """data.source='{{"user":"me","password":"a\\"{}"}}'""",
+        """data.source='{{"db":{{"apiKey":"{}"}}}}'""",
         "callbacks=[{{_target_:my.Notify,slack_token:{}}}]",
         "data.token={} data.source=${{data.token}}",
         "data.token=${{oc.env:UNREMARKABLE}} wandb.name=${{data.token}}",
@@ -117,7 +128,18 @@ def test_a_secret_is_in_no_config_and_rotating_it_makes_no_other_run(override, m
         ("seed=${oc.env:VALUE}", "1", "2", True),
         ("method=static method.budget=${oc.env:VALUE}", "uniform_plus", "erk", True),
         ("data.source=${oc.env:VALUE}", "/data/first", "/data/other", True),
-        ("data.source=${oc.env:VALUE}", "small", "large", True),
+        ("data.source=${oc.env:VALUE}", "small", "large", False),
+        ("data.source=${oc.env:VALUE} out=runs/${data.source}", "smallest", "largest", True),
+        ("data.source=${oc.env:VALUE}", "[1, 2.5e-3]", "true", True),
+        ("data.source={pad_token:VALUE}", "endoftext", "extra_id_10", True),
+        ("data.source={max_tokens:VALUE}", "'10000000000000000'", "auto", True),
+        ("data.source={passes:VALUE}", "2", "several", True),
+        ("data.source={second_pass:VALUE}", "greedy", "beam", True),
+        ("data.source={mixing_pass:VALUE}", "greedy", "beam", False),
+        ("data.tokens=[VALUE]", "the", "'<pad>'", True),
+        ("data.tokens=[VALUE]", SECRET, ROTATED, False),
+        ("""data.source='{"token":"VALUE"}'""", "cls", "mean", True),
+        ("data.source='token=${oc.env:VALUE}'", "cls", "mean", False),
         ("data.source=${oc.env:VALUE}", "wikitext-103", "wikitext-2-raw", False),
         ("data.source=${oc.env:VALUE}", "db://me:x@first/a", "db://me:x@other/a", False),
         ("data.source={pad_token:VALUE}", "'<pad>'", "'[PAD]'", True),
@@ -138,6 +160,37 @@ def test_what_may_be_a_setting_tells_runs_apart(override, one, other, is_stored,
         assert secrets.concealed(config) == config
         digests.append(identity(*words))
     assert digests[0] == digests[2] != digests[1]
+
+
+@given(strategies.from_regex(r"Z[a-z0-9@!%]{2,9}", fullmatch=True))
+def test_text_from_a_variable_is_hidden_however_short(value):
+    written = {"data.p": "${oc.env:VALUE}", "data.copy": "${.p}", "data.other": "${seed}"}
+    section = {"_target_": "my.load", "p": value, "copy": value}
+    with mock.patch.dict(os.environ, VALUE=value), mock.patch.object(secrets, "_digest") as digest:
+        digest.return_value = "0" * 8  # The real one is slow on purpose.
+        config = secrets.concealed({"data": section}, written)
+        assert value not in repr(config)
+        assert secrets.revealed("", config) == {"data": section}
+
+
+def test_a_hidden_variable_can_still_be_decoded(monkeypatch):
+    monkeypatch.setenv("VALUE", f"[en, {SECRET}]")
+    run(*OWN, "data.source=${oc.decode:${oc.env:VALUE}}")
+    assert os.environ["MY_SEEN"] == f"None ['en', '{SECRET}']"
+    assert files_with(SECRET) == []
+
+
+def test_our_own_keys_and_harmless_fallbacks_keep_their_values(monkeypatch):
+    monkeypatch.setenv("VALUE", "hf:owner/net")
+    words = ["model._target_=my.net", "model.weights=${oc.env:VALUE}", "data.a=${oc.env:UNSET,big}"]
+    config = compose_config([*OWN, *words])
+    assert (config["model"]["weights"], config["data"]["a"]) == ("hf:owner/net", "big")
+
+
+def test_a_fallback_that_is_not_used_is_still_kept_out_of_the_command(monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", ROTATED)
+    compose_config([*OWN, word := f"data.source=${{oc.env:MY_TOKEN,{SECRET}}}"])
+    assert secrets.scrubbed(word) == "data.source=${oc.env:MY_TOKEN,***}"
 
 
 def test_a_launchers_script_leaves_its_secrets_to_the_shell(monkeypatch):
@@ -262,3 +315,19 @@ def test_a_run_that_was_stored_with_secrets_is_found_and_does_not_spread_them(mo
     assert run_in_python(*line).path == folder
     assert "1 of 1 stages are finished already" in capsys.readouterr().out
     assert files_with(SECRET) == files_with(ROTATED) == []
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["${oc.env:VALUE}", f"{{db_pass:{SECRET}}}", f"{{tokens:[{SECRET}]}}", "'a=b;AccountKey=c'"],
+)
+def test_a_run_that_was_stored_with_a_value_in_clear_is_found(source, monkeypatch, capsys):
+    monkeypatch.setenv("VALUE", "small")
+    with monkeypatch.context() as as_released:
+        as_released.setattr(secrets, "concealed", lambda config, *_: dict(config))
+        folder = run_in_python(*OWN, f"data.source={source}").path
+    stored = folder / "config.yaml"
+    stored.write_text(stored.read_text().replace("format: 2", "format: 1", 1))
+    start_afresh()
+    assert run_in_python(*OWN, f"data.source={source}").path == folder
+    assert "1 of 1 stages are finished already" in capsys.readouterr().out
