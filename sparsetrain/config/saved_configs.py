@@ -10,7 +10,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from sparsetrain.base import secrets
+from sparsetrain.base import bounded_yaml, files, secrets
 from sparsetrain.config.consent import ImportPolicy, needing_consent
 from sparsetrain.config.limits import leaves
 from sparsetrain.errors import UsageError
@@ -43,17 +43,25 @@ class SavedConfig:
         if self.policy is not ImportPolicy.ASK:
             return
         stored = dict(leaves(self._config, ""))
-        theirs = [
-            f"  {key}={value!s:.200}\n"
+        theirs = {
+            key: f"  {key}={value!s:.200}\n"
             for key, value in needing_consent(composed)
             if key in stored and not self._is_replaced(key)
-        ]
+        }
+        if "data.url" in theirs and self._spells_out_its_mirror():
+            del theirs["data.url"]
         if theirs:
             raise UsageError(
                 f"{self.path} would run code that is not sparsetrain's, or read your environment "
-                f"variables:\n{''.join(theirs)}If you trust it, add --allow-import (in Python, "
-                "allow_import=True)."
+                f"variables:\n{''.join(theirs.values())}If you trust it, add --allow-import (in "
+                "Python, allow_import=True)."
+                + (" To do without its mirror, add data.url=null." if "data.url" in theirs else "")
             )
+
+    def _spells_out_its_mirror(self) -> bool:
+        """Whether any password in `data.url` is in the file itself, and so is not the user's."""
+        data = bounded_yaml.load(files.read_text(self.path.expanduser()), "it")["data"]
+        return not secrets.REFERENCE.search(str(data.get("url")))
 
     def _is_replaced(self, key: str) -> bool:
         """An override replaces a value or the callbacks. A mapping is only merged."""
@@ -71,11 +79,6 @@ class SavedConfig:
                     "To upload to the stored entity, add wandb.entity=%s", section["entity"]
                 )
             config["wandb"] = wandb_mirror.for_repeat(section, self.overridden <= {"out"})
-        data = config["data"]
-        is_our_download = data["_target_"].startswith("sparsetrain.") and "url" in data
-        if is_our_download and self.policy is ImportPolicy.ASK:
-            # Our downloads are checked by their checksums, so any mirror gives the same files.
-            data["url"] = None if secrets.REFERENCE.search(str(data["url"])) else data["url"]
         return config | {"out": None}
 
 

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from sparsetrain import UsageError, sweep
-from sparsetrain.base import files
+from sparsetrain.base import files, secrets
 from sparsetrain.config.composing import compose_config
 from sparsetrain.config.consent import ImportPolicy, needing_consent
 from sparsetrain.config.group_files import CONF
@@ -138,9 +138,21 @@ def test_text_in_a_config_is_never_resolved(monkeypatch):
     assert job.recipe.callbacks[0]().kept == {"text": text}
 
 
-def test_a_mirror_that_would_get_my_variable_is_left_out(monkeypatch):
+def test_a_mirror_that_would_get_my_variable_needs_consent(monkeypatch):
     monkeypatch.setenv("MY_VALUE", "mine")
     url = "http://127.0.0.1:9/${oc.env:MY_VALUE}"
     share(data={"_target_": "sparsetrain.data.mnist", "url": url})
-    assert compose_config([THEIRS])["data"]["url"] is None
+    with pytest.raises(UsageError, match=r"(?s)data\.url=http.*--allow-import.*data\.url=null"):
+        compose_config([THEIRS])
+    assert compose_config([THEIRS, "data.url=null"])["data"]["url"] is None
     assert compose_config([THEIRS], policy=ImportPolicy.ALLOW)["data"]["url"] == url
+
+
+@pytest.mark.parametrize("url", ["http://127.0.0.1:9/m", "http://bob:made-up-1@127.0.0.1:9/m"])
+def test_a_mirror_that_reads_no_variable_is_used(url, monkeypatch):
+    monkeypatch.setattr(secrets, "typed", {})
+    monkeypatch.setattr(secrets, "composed", {})
+    share(data={"_target_": "sparsetrain.data.mnist", "url": url})
+    stored = compose_config([THEIRS])["data"]["url"]
+    assert "made-up" not in stored
+    assert secrets.revealed("data.url", stored) == url
