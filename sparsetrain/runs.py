@@ -93,6 +93,15 @@ def _tidy(tidying: Tidying, root: Path, arguments: argparse.Namespace, console: 
         return
     size = listing.size_text(sum(removal.size for removal in removals))
     if not arguments.yes:
+        if unsure := [removal.folder for removal in removals if tidying.may_lack_notes(removal)]:
+            names = ", ".join(listing.name_below(root, folder) for folder in unsure)
+            console.print(
+                as_text(
+                    f"Dependents may have left no note in {names}, and were only searched for "
+                    "nearby. To protect one that lies elsewhere, give its folder too, and choose "
+                    "what to remove with --where."
+                )
+            )
         console.print(f"This would remove {size}. Nothing was removed. To do it, add --yes.")
         return
     for removal in removals:
@@ -108,6 +117,15 @@ def _root_of(entries: Sequence[Entry]) -> Path:
     return Path(os.path.commonpath([entry.run.path.absolute().parent for entry in entries]))
 
 
+def _folder(text: str) -> Path:
+    if not text:  # `Path` would take it for the working directory.
+        raise argparse.ArgumentTypeError(
+            "the path is empty, as from a variable that is not set. For the working directory, "
+            "give a dot."
+        )
+    return Path(text).expanduser()
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = command_parser(
         "runs", "List runs with their state, result, size and the settings that tell them apart."
@@ -115,7 +133,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "folders",
         nargs="*",
-        type=lambda text: Path(text).expanduser(),
+        type=_folder,
         metavar="DIR",
         help=f"a run, or many; by default {DEFAULT_PARENT}",
     )

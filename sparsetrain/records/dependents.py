@@ -12,16 +12,19 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pydantic
 
-from sparsetrain.base import files
+from sparsetrain.base import files, secrets
 from sparsetrain.errors import UsageError
 from sparsetrain.records.identity import Config, Identity, digest_of
 from sparsetrain.records.run_folder import RunFolder, expanded, places_of, run_folders
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _NOTES = ".dependents"
 _NOTE_FORMAT = 1
@@ -35,7 +38,7 @@ _Key = tuple[str, int]
 class Dependent:
     folder: RunFolder
     needs: Collection[str]
-    """The source's files that it reads, such as `stages/train/weights.safetensors`."""
+    """The source's files that it reads, such as `stages/train/weights.safetensors`, or exports."""
     is_missing: bool = False
     """Whether only its note is left. It may have been deleted, or only moved."""
 
@@ -54,8 +57,8 @@ def leave_notes(folder: RunFolder, config: Config) -> None:
     home, digest = _real(folder.path), Identity(config).digest
     needs: dict[Path, list[str]] = {}
     for path in sorted(set(map(_real, _files_read(config)))):
-        if path.match("stages/*/*") and RunFolder(source := path.parents[2]).is_run():
-            needs.setdefault(source, []).append(_name_in_run(path))
+        if source := _run_that_wrote(path):
+            needs.setdefault(source, []).append(path.relative_to(source).as_posix())
     for source, names in needs.items():
         places = [os.path.relpath(home, source), str(home)]
         note = {"format": _NOTE_FORMAT, "run": digest, "places": places, "needs": names}
@@ -98,12 +101,13 @@ class Dependents:
     def of(self, source: RunFolder) -> list[Dependent]:
         """Their folders are real paths, with no link in them."""
         source = RunFolder(_real(source.path))
-        key = _Reader(source, source.config()).key
-        twins = {reader.folder.path for reader in self._readers if reader.key == key}
-        tensors = list(source.path.glob("stages/*/*.safetensors"))
+        itself = _Reader(source, source.config())
+        twins = {reader.folder.path for reader in self._readers if reader.key == itself.key}
+        paths = [*source.path.glob("stages/*/*.safetensors"), *source.path.glob("exports/**/*")]
         recognised = []
         for reader in self._readers:
-            needs = [*reader.stages_of(source.path, key, twins), *reader.files_among(tensors)]
+            needs = list(reader.stages_of(itself, twins))
+            needs += [path.relative_to(source.path).as_posix() for path in reader.read_among(paths)]
             if needs:
                 recognised.append(Dependent(reader.folder, needs))
         found = [*self._noted(source), *recognised]
@@ -137,20 +141,25 @@ class _Reader:
     def key(self) -> _Key:
         return Identity(self.config).experiment, self.config["seed"]
 
-    def stages_of(self, source: Path, key: _Key, twins: Collection[Path]) -> Iterator[str]:
-        """The weights that it needs of a run. `twins` are all the known runs with that `key`."""
-        for origin in (origin for origin in self._origins if origin.key == key):
+    @cached_property
+    def has_secrets(self) -> bool:
+        return any(map(secrets.REFERENCE.search, _texts_in(self.config)))
+
+    def stages_of(self, run: "_Reader", twins: Collection[Path]) -> Iterator[str]:
+        """The weights that it needs of a run. `twins` are all the known runs with that key."""
+        source = run.folder.path
+        for origin in self._origins:
+            # Concealing a value changes a run's key, so its dependents may know it by another.
+            if origin.key != run.key and not (run.has_secrets and origin.was_read_from(source)):
+                continue
             places = self._places(origin.typed_path)
             named = [twin for twin in twins if any(map(twin.is_relative_to, places))]
-            # Unless its path leads to other files of equal weights, these may have been moved away.
-            header = files.header_of(source / origin.weights)
-            if source in named or all(files.header_of(t / origin.weights) != header for t in named):
+            if source in named or origin.may_have_moved_to(source, named, twins):
                 yield origin.weights
 
-    def files_among(self, paths: Sequence[Path]) -> Iterator[str]:
+    def read_among(self, paths: Sequence[Path]) -> Iterator[Path]:
         for named in self._named_files:
-            read = (path for path in paths if path in named.places or named.has_moved_to(path))
-            yield from map(_name_in_run, read)
+            yield from (path for path in paths if path in named.places or named.has_moved_to(path))
 
     def _places(self, typed: str) -> set[Path]:
         *from_its_own_folders, from_here = places_of(typed, self.folder, self.config)
@@ -176,6 +185,27 @@ class _Origin:
     typed_path: str
     key: _Key
     weights: str
+    checksum: str
+    """Of the tensors that were taken from it."""
+
+    def may_have_moved_to(self, run: Path, named: Sequence[Path], twins: Collection[Path]) -> bool:
+        """Whether `run` may be the source, though the path now leads to the runs in `named`."""
+        header = files.header_of(run / self.weights)
+        if any(
+            files.header_of(twin / self.weights) == header or self.was_read_from(twin)
+            for twin in named
+        ):
+            return False
+        # Only proof that another twin is the source clears this one.
+        return not any(map(self.was_read_from, set(twins) - {run})) or self.was_read_from(run)
+
+    def was_read_from(self, run: Path) -> bool:
+        """Try what each value of `start.take`, and a teacher, would have taken."""
+        path = run / self.weights
+        weights = [*_as_taken(path), *_as_taken(run / "stages/round_00/rewind.safetensors"), {}]
+        masks = [*_as_taken(path.with_name("masks.safetensors")), {}]
+        of_weights, of_masks = ([*map(files.tensors_checksum, part)] for part in (weights, masks))
+        return self.checksum in (*of_weights, *map(files.checksum, product(of_weights, of_masks)))
 
 
 @dataclass(frozen=True)
@@ -195,17 +225,30 @@ class _NamedFile:
         return not any(map(self._was_read_from, self.places))
 
     def _was_read_from(self, path: Path) -> bool:
-        with suppress(UsageError, OSError):
-            tensors = files.load_tensors(path)[0]
-            if path.name == "masks.safetensors":  # Only those that prune something count.
-                taken = [{name: mask for name, mask in tensors.items() if not mask.all()}]
-            else:  # Under `model.new_classifier`, the last layer is left out.
-                result = RunFolder(path.parent.parent.parent).result(path.parent.name)
-                last = next(reversed((result or {}).get("layers", ())), "")
-                head = (last, last.removesuffix("weight") + "bias")
-                taken = [tensors, {name: t for name, t in tensors.items() if name not in head}]
-            return not self.checksums.isdisjoint(map(files.tensors_checksum, taken))
-        return False
+        return not self.checksums.isdisjoint(map(files.tensors_checksum, _as_taken(path)))
+
+
+def _as_taken(path: Path) -> list[dict[str, "Tensor"]]:
+    """What a run may have taken from a stage's file. Empty if that cannot be read."""
+    if not path.is_file():
+        return []
+    with suppress(UsageError, OSError):
+        tensors = files.load_tensors(path)[0]
+        result = RunFolder(path.parent.parent.parent).result(path.parent.name)
+        last = next(reversed((result or {}).get("layers", ())), "")
+        head = (last, last.removesuffix("weight") + "bias")
+        if path.name == "masks.safetensors":  # Only those that prune something count.
+            tensors = {name: mask for name, mask in tensors.items() if not mask.all()}
+        # Under `model.new_classifier`, the last layer is left out.
+        return [tensors, {name: tensor for name, tensor in tensors.items() if name not in head}]
+    return []
+
+
+def _run_that_wrote(path: Path) -> Path | None:
+    """The run that has this among the files of its stages, or among its exports."""
+    tops = [folder for folder in path.parents if folder.name == "exports" and path.exists()]
+    tops += [path.parents[1]] if path.match("stages/*/*") else []
+    return next((top.parent for top in tops if RunFolder(top.parent).is_run()), None)
 
 
 def _files_read(config: Config) -> Iterator[Path]:
@@ -224,13 +267,15 @@ def _origins(config: Config) -> Iterator[_Origin]:
             # In a folder of runs, each seed has its own source.
             seed = config["seed"] if origin["seed"] is None else origin["seed"]
             weights = f"stages/{origin['stage']}/weights.safetensors"
-            yield _Origin(str(typed), (origin["experiment"], seed), weights)
+            yield _Origin(str(typed), (origin["experiment"], seed), weights, origin["checksum"])
 
 
 def _paths_of_files(config: Config) -> set[str]:
-    """Our keys that take a file, and any argument of the user's code that looks like a run's."""
+    """Our keys that take a path, and any argument of the user's code that looks like a run's."""
     ours = (
         config["model"].get("weights"),
+        config["model"].get("name"),
+        config["data"].get("tokenizer"),
         config["method"].get("masks"),
         config["distill"]["teacher"],
     )
@@ -258,10 +303,6 @@ def _config_of(folder: RunFolder) -> Config:
     with suppress(UsageError, OSError):
         return folder.config()
     return {}
-
-
-def _name_in_run(path: Path) -> str:
-    return "/".join(path.parts[-3:])
 
 
 def _real(path: Path) -> Path:

@@ -113,6 +113,13 @@ class Tidying:
             afresh = {"skipped_stages": [], "concluded": False, "failure": None}
             entry.run.folder.write_config(entry.run.config | afresh)
 
+    def may_lack_notes(self, removal: Removal) -> bool:
+        """Whether the run is of an unknown release, whose dependents need not have left notes."""
+        if not removal.is_of_a_run:
+            return False
+        sources = self._chosen[removal.folder].run.config["sources"]
+        return sources is None or sources["version"] is None
+
     def _obstacle(self, entry: Entry) -> str | None:
         """Why a run is left alone as a whole."""
         path, real = entry.run.path, entry.run.path.resolve()
@@ -206,7 +213,8 @@ def _has_begun(folder: RunFolder) -> bool:
 
 def _need(users: Sequence[Dependent], stage: str | None = None, remedy: str = "") -> str:
     user = min(users, key=lambda dependent: dependent.is_missing)
-    what = stage or Path(min(user.needs)).parent.name
+    top, name, *_ = min(user.needs).split("/")
+    what = stage or (name if top == "stages" else f"{top}/{name}")
     if user.is_missing:
         return (
             f"{user.folder.path} needs {what}. That run is not there now, and may have been moved. "

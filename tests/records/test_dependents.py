@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from sparsetrain import runs
+from sparsetrain import export, runs
+from sparsetrain.base import files
 from sparsetrain.records import dependents, tidying
+from sparsetrain.records.run_folder import RunFolder
 from tests.support import QUICK, run
 from tests.support.run_files import edit, file_contents
 from tests.support.runs_command import listed, weights_in
@@ -19,6 +21,7 @@ WEIGHTS = "{}/stages/round_01/weights.safetensors"
 WAYS = {
     "start": ("start.run={}", "start.stage=round_01"),
     "start in a folder of runs": ("start.run={}/..", "start.stage=round_01"),
+    "ticket": ("start.run={}", "start.stage=round_01", "start.take=ticket"),
     "teacher": ("distill.teacher={}", "distill.stage=round_01"),
     "teacher's file": (f"distill.teacher={WEIGHTS}",),
     "teacher through a link": ("distill.teacher=linked",),
@@ -108,6 +111,75 @@ def test_a_copy_of_a_whole_project_is_redone_apart_from_the_original(source, mon
     listed(capsys, "results", "pruned", "--redo", "--yes")
     assert weights_in("results/runs/lottery") == weights_in("pruned") == []
     assert len(weights_in(source)) == 4
+
+
+@pytest.mark.parametrize("is_renamed", [False, True])
+@pytest.mark.parametrize("way", ["start", "ticket", "teacher"])
+def test_a_twin_with_other_weights_is_not_taken_for_the_source(
+    way, is_renamed, source, monkeypatch, capsys
+):
+    twin = Path(shutil.copytree(source, source.with_name("twin")))
+    for path in (*twin.glob("stages/*/weights.*"), *twin.glob("stages/*/rewind.*")):
+        tensors = files.load_tensors(path)[0]
+        files.save_tensors(path, {name: 2 * tensors[name] for name in tensors}, {"format": 2})
+    depend(way, source, monkeypatch)
+    shutil.rmtree(source / ".dependents")
+    if is_renamed:
+        source = source.rename(source.with_name("renamed"))
+    assert "needs round_01" in listed(capsys, source, "--redo")[source.name]
+    listed(capsys, twin, "--redo", "--yes")
+    assert weights_in(twin) == []
+
+
+@pytest.mark.parametrize("has_note", [True, False])
+def test_a_run_whose_export_is_read_is_redone_only_with_its_reader(has_note, source, capsys):
+    assert export.main([str(source), "--format", "state_dict"]) == 0
+    weights = source / "exports/round_03/state_dict.safetensors"
+    reader = ".far/reader" if has_note else "reader"
+    run(*QUICK, f"model.weights={weights}", "method=fixed", out=reader)
+    if not has_note:
+        shutil.rmtree(source / ".dependents")
+    source = source.rename(source.with_name("renamed"))
+    assert "reader needs exports/round_03." in listed(capsys, source, "--redo", "--yes")["renamed"]
+    listed(capsys, source, "--free", "--final", "--yes")
+    assert weights_in(source) == []
+    listed(capsys, source, reader, "--redo", "--yes")
+    assert not list(source.glob("stages/*/result.json"))
+
+
+@pytest.mark.parametrize("key", ["model.name", "distill.teacher"])
+def test_an_exported_folder_is_needed_too(key, source, capsys):
+    (folder := source / "exports/round_03").mkdir(parents=True)
+    reader = RunFolder(Path(shutil.copytree(source, ".far/reader")))
+    section, name = key.split(".")
+    edit(reader.path / "config.yaml", lambda config: config[section].update({name: str(folder)}))
+    dependents.leave_notes(reader, reader.config())
+    assert "reader needs exports/round_03." in listed(capsys, source, "--redo")["lottery"]
+
+
+@pytest.mark.parametrize("action", ["--free", "--redo"])
+def test_an_empty_path_is_not_the_working_directory(action, source, capsys):
+    with pytest.raises(SystemExit):
+        runs.main(["", action, "--yes"])
+    assert "the path is empty" in capsys.readouterr().err
+    assert runs.main(["--where", "", action, "--yes", "."]) == 1
+    assert len(weights_in(source)) == 4
+
+
+def test_the_preview_names_a_run_whose_dependents_may_have_left_no_note(source, capsys):
+    assert "Dependents" not in listed(capsys, source, "--free")
+    for change in (lambda c: c["sources"].update(version=None), lambda c: c.update(sources=None)):
+        edit(source / "config.yaml", change)
+        assert "left no note in lottery" in listed(capsys, source, "--free")["Dependents"]
+
+
+def test_a_source_is_recognised_after_a_value_of_its_config_was_concealed(
+    source, monkeypatch, capsys
+):
+    depend("start", source, monkeypatch)
+    shutil.rmtree(source / ".dependents")
+    edit(source / "config.yaml", lambda config: config["data"].update(db_pass="${oc.env:MINE}"))
+    assert_protected(source, "start", capsys)
 
 
 def test_a_source_that_takes_no_note_can_still_be_used(source, monkeypatch, capsys):
