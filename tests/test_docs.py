@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+import sparsetrain
 from sparsetrain.base import files
 from sparsetrain.config.composing import composer
 from sparsetrain.config.group_files import groups
@@ -86,4 +87,4 @@ def test_the_tables_have_every_method_and_paper(page, group):
 
 def test_the_citation_is_of_this_version():
     version = yaml.safe_load((ROOT / "CITATION.cff").read_text())["version"]
-    assert f'\nversion = "{version}"' in (ROOT / "pyproject.toml").read_text()
+    assert version == sparsetrain.__version__

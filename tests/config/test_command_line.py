@@ -112,9 +112,10 @@ def test_the_typed_keys_are_those_of_the_command_line_and_of_the_users_files():
 def test_every_recipe_is_for_a_choice_that_exists():
     names = groups()
     pairs = [f"{data}-{model}" for data in names["data"] for model in names["model"]]
+    by_method = [f"{exp}-{method}" for exp in names["exp"] for method in names["method"]]
     for recipe in names["recipe"]:
         kind, _, name = recipe.partition("/")
-        assert name in (pairs if kind == "pair" else names[kind])
+        assert name in (names | {"pair": pairs, "exp": by_method})[kind]
 
 
 def test_a_pair_brings_a_recipe_that_any_key_overrides():

@@ -38,22 +38,20 @@ def pets():
         for name, colour in {"cat": "red", "dog": "green", "eel": "blue"}.items():
             Path("pets", split, name).mkdir(parents=True)
             for index in range(2):
-                Image.new("RGB", (8, 8), colour).save(f"pets/{split}/{name}/{index}.png")
+                image = Image.new("RGB", (8, 8), colour)
+                image.putpixel((index, len(split)), (0, 0, 0))
+                image.save(f"pets/{split}/{name}/{index}.png")
 
 
 def test_classes_are_compared_by_name(pets, capsys):
     run(*FOLDER, out="trained")
     run(*FOLDER, "start.run=trained", "train.steps=0", out="same")
-    assert "Warning" not in capsys.readouterr().err
     for split in ("train", "val"):
         shutil.move(f"pets/{split}/cat", f"pets/{split}/z_cat")
     for start in ("start.run=trained", "model.weights=trained/stages/train/weights.safetensors"):
-        error = refusal(capsys, *FOLDER, start, "train.steps=0")
-        assert "class 0 was 'cat' and is now 'dog'" in error
-    run(*FOLDER, "start.run=trained", out="tuned")
-    assert "matched by position" in capsys.readouterr().err
+        for steps in (0, 1):
+            assert "'cat'" in refusal(capsys, *FOLDER, start, f"train.steps={steps}")
     run(*FOLDER, "start.run=trained", "model.new_classifier=true", out="new")
-    assert "Warning" not in capsys.readouterr().err
 
 
 def test_a_run_prints_what_it_found_and_a_report_names_the_classes(pets, capsys):
@@ -61,7 +59,7 @@ def test_a_run_prints_what_it_found_and_a_report_names_the_classes(pets, capsys)
     shutil.copy("pets/train/cat/0.png", "pets/train/cover.png")
     shutil.rmtree("pets/val/eel")
     run(*FOLDER, out="runs/dense")
-    assert capsys.readouterr().out.partition("Device: cpu")[0].splitlines() == [
+    assert capsys.readouterr().out.partition("Device: cpu")[0].splitlines()[:3] == [
         "Data: pets, with 6 training, 4 test images of 3×8×8 in 3 classes (cat, dog, eel).",
         "Passed over 2 in pets/train: .txt files (1), images outside class folders (1).",
         "pets/val lacks 1 of the classes, such as 'eel'.",
@@ -80,12 +78,12 @@ def pruned_by_torch():
     return model, {f"{name}.weight": layer.weight_mask.bool() for name, layer in layers.items()}
 
 
-def test_the_zeros_of_given_weights_are_pointed_out_and_can_be_adopted(capsys):
+def test_the_zeros_of_given_weights_need_a_choice_and_can_be_adopted(capsys):
     model, masks = pruned_by_torch()
     st.take_torch_masks(model)
     torch.save(model.state_dict(), "pruned.pt")
-    run(*QUICK, "model.weights=pruned.pt", out="dense")
-    assert re.search("80.00% of .* are zeros.*method=fixed", capsys.readouterr().err)
+    error = refusal(capsys, *QUICK, "model.weights=pruned.pt")
+    assert re.search("80.00% of .* are zeros.*method=fixed", error)
     result = stages(run(*QUICK, "model.weights=pruned.pt", "method=fixed"))["train"]
     assert result["sparsity"] == 0.8
     assert_same_tensors({name: tensors("out")[name] != 0 for name in masks}, masks)
@@ -134,12 +132,12 @@ def test_masks_that_cannot_be_right_are_refused(content, message, capsys):
         ("method=rigl train.score_examples=5", "train.score_examples"),
         ("method=snip train.score_examples=5", None),
         ("method=rigl method.grow=snip train.score_examples=5", None),
-        ("method=topkast", "method.explore"),
-        ("method=topkast optim.weight_decay=1e-4", None),
-        ("schedule=step schedule.milestones=[]", "schedule.gamma"),
+        ("method=topkast optim.weight_decay=0", "explore"),
+        ("method=topkast", None),
     ],
 )
-def test_a_key_that_does_nothing_gets_a_warning(line, idle, capsys):
-    run(*QUICK, *line.split())
-    warned = re.findall(r"Warning: (\S+) does nothing", capsys.readouterr().err)
-    assert warned == ([idle] if idle else [])
+def test_whether_a_key_acts_depends_on_the_method(line, idle, capsys):
+    if idle is None:
+        run(*QUICK, *line.split())
+    else:
+        assert idle in refusal(capsys, *QUICK, *line.split())

@@ -25,8 +25,8 @@ from tests.support.run_files import file_contents, sheet
 RELEASES = ("release_1", "release_2")
 #: These commands now make another run, or are refused. CHANGELOG.md says why.
 CORRECTED = {
-    *("refilled", "idle", "unsplit", "llama"),
-    *("topkast", "variational_dropout", "wanda", "sparsegpt", "obd"),
+    *("refilled", "idle", "unsplit", "llama", "text"),
+    *("rigl", "srigl", "granet", "variational_dropout", "wanda", "sparsegpt", "obd"),
 }
 
 # A repeated run warns where a new one would be refused, and some of these prune a layer away.
@@ -84,6 +84,23 @@ def test_a_command_finds_its_run_unless_a_default_was_corrected(sample, name):
     else:
         assert (status, set(Path("results/runs").iterdir())) == (0, existing)
         assert_results(entry)
+
+
+@pytest.mark.parametrize("release", ["release_2"])
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("refilled", "start.zeros=fill"),
+        ("interrupted unsplit", "data.hold_out_by=position"),
+        ("interrupted llama", "masks.by_method=true"),
+        ("interrupted rigl", "method.interval=null"),
+    ],
+)
+def test_the_changelogs_key_finds_a_run_whose_default_was_corrected(sample, name, key):
+    existing = set(Path("results/runs").iterdir())
+    assert main([*sample["runs"][name]["command"], key]) == 0
+    assert set(Path("results/runs").iterdir()) == existing
+    assert_results(sample["runs"][name])
 
 
 @pytest.mark.parametrize("release", RELEASES)
