@@ -8,3 +8,4 @@ mean: [0.485, 0.456, 0.406]
 std: [0.229, 0.224, 0.225]
 workers: null
 cache: null # By default ~/.cache/sparsetrain/images.
+fit_to_weights: true # Cut small images as pretrained weights expect. false scales the central square.
