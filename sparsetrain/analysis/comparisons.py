@@ -8,11 +8,13 @@ from sparsetrain.analysis.groups import (
     Group,
     describe_gaps,
     differences,
+    level_of,
     name_of,
     seeds_made_from,
     sparsity_of,
     stage_facts,
 )
+from sparsetrain.analysis.method_defaults import brought_keys
 from sparsetrain.analysis.tables import listed, mean, naming_cells, naming_columns
 from sparsetrain.base.measures import Measure
 from sparsetrain.base.stats import Stat
@@ -34,7 +36,7 @@ class Difference:
         mean: The mean of the seeds' differences.
         low: The lower end of its confidence interval, or None if there is only one seed.
         high: The upper end, or None likewise.
-        count: The number of seeds.
+        count: The number of seeds, which is one if they are identical on both sides.
     """
 
     mean: float
@@ -90,7 +92,7 @@ def paired_difference(
         )
     if not (by_seed := _differences_by_seed(group, baseline, key)):
         raise UsageError(f"No seed has a {key} in both {name_of(group)} and {name_of(baseline)}.")
-    stat = Stat.of(by_seed)
+    stat = Stat.of(by_seed[:1] if _is_one_pair(group, baseline) else by_seed)
     if stat.std is None:
         return Difference(stat.mean, None, None, stat.count)
     from scipy import stats  # It is slow to import, and most reports have no baseline.
@@ -147,7 +149,10 @@ def differences_table(
         Column("high", "to", signed),
         Column("paired_seeds", "paired seeds", "d"),
         Column("left_out", "left out"),
+        Column("leak", "leak"),
     ]
+    if any(_has_near_sparsity(*pair) for pair in pairs.items()):
+        columns.append(Column("baseline_sparsity", "baseline's sparsity (%)", ".2%"))
     if lengths_differ:
         columns += [
             Column("steps", "steps", ",.0f"),
@@ -166,11 +171,15 @@ def _row(
     gaps = [describe_gaps(group.gaps(key))]
     if theirs := describe_gaps(baseline.gaps(key)):
         gaps.append(f"of the baseline, {theirs}")
+    if _is_one_pair(group, baseline):
+        gaps.append("identical seeds, so no interval")
     row = {
         **naming_cells(group),
         "baseline": _name_beside(baseline, group),
         "paired_seeds": 0,
         "left_out": "; ".join(filter(None, gaps)) or None,
+        "leak": "yes" if group.leaks else "in the baseline" if baseline.leaks else None,
+        "baseline_sparsity": mean(baseline, "sparsity"),
         "steps": mean(group, "steps"),
         "baseline_steps": mean(baseline, "steps"),
     }
@@ -179,6 +188,22 @@ def _row(
     found = paired_difference(group, baseline, key, confidence, varied=varied)
     numbers = {"difference": found.mean, "low": found.low, "high": found.high}
     return row | numbers | {"paired_seeds": found.count}
+
+
+def _is_one_pair(group: Group, baseline: Group) -> bool:
+    return group.has_identical_seeds and baseline.has_identical_seeds
+
+
+def _has_near_sparsity(group: Group, baseline: Group) -> bool:
+    return level_of(group) == level_of(baseline) and (
+        round(sparsity_of(group), 3) != round(sparsity_of(baseline), 3)
+    )
+
+
+def _brought(group: Group, baseline: Group) -> set[str]:
+    """The keys in which the two differ only because of what either method brings along."""
+    ours, theirs = group.all_settings, baseline.all_settings
+    return brought_keys(ours, theirs) | brought_keys(theirs, ours)
 
 
 def _name_beside(baseline: Group, group: Group) -> str:
@@ -197,6 +222,7 @@ def _partner(group: Group, baselines: Sequence[Group], varied: set[str]) -> Grou
     With none that has its settings, the run that it started or learnt from will do.
     """
     fitting = [other for other in baselines if not _misfits(group, other, varied)]
+    fitting = [other for other in fitting if not _brought(group, other)] or fitting
     # A control is compared with the same control if there is one, and otherwise with the main line.
     for control in (group.control, None):
         if alike := [other for other in fitting if other.control == control]:
@@ -222,7 +248,7 @@ def _partner(group: Group, baselines: Sequence[Group], varied: set[str]) -> Grou
 def _misfits(group: Group, baseline: Group, varied: set[str]) -> list[str]:
     """Name all that keeps `baseline` from being the group's: aspects first, and then settings."""
     varies_sparsity = not varied.isdisjoint(("stage", "round", "sparsity", TARGET))
-    free = varied | ({TARGET} if "sparsity" in varied else set())
+    free = varied | ({TARGET} if "sparsity" in varied else set()) | _brought(group, baseline)
     free |= {"round"} if not varied.isdisjoint(("stage", "sparsity")) else set()
     ours, theirs = _comparable(group), _comparable(baseline)
     misfits = [aspect.name for aspect in _obstacles(group, baseline, varied)]
@@ -235,7 +261,8 @@ def _misfits(group: Group, baseline: Group, varied: set[str]) -> list[str]:
     ]
     if kinds[0] != kinds[1] and group.runs and baseline.runs and not varies_sparsity:
         sparsities = [round(sparsity_of(g), 3) for g in (group, baseline)]
-        if all(sparsities) and sparsities[0] != sparsities[1] and TARGET not in misfits:
+        are_apart = sparsities[0] != sparsities[1] and level_of(group) != level_of(baseline)
+        if all(sparsities) and are_apart and TARGET not in misfits:
             misfits.append("sparsity")
     seeds = [{run.seed for run in (*g.runs, *g.absent)} for g in (group, baseline)]
     return misfits + (["seeds"] if seeds[0].isdisjoint(seeds[1]) else [])

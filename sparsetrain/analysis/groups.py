@@ -1,5 +1,6 @@
 """Stages that differ in their seed alone, and statistics over them."""
 
+import math
 import re
 import statistics
 from collections.abc import Collection, Iterable, Sequence
@@ -8,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from sparsetrain.analysis import lineage
+from sparsetrain.analysis.leaks import leaks_of
 from sparsetrain.analysis.lineage import Aspect, as_key
 from sparsetrain.base.measures import EARLY_STOP, split_of
 from sparsetrain.base.stats import Stat as Stat
@@ -25,9 +27,11 @@ STAGE_KEYS = ("stage", "round", "control", "sparsity")
 #: The name of a line whose every distinction, even the method, has been selected.
 UNNAMED = "selected"
 _TOTALS = ("total_steps", "total_training_flops")
-_UNFINISHED = "unfinished"
+_SCORES = ("test_", "validation_", EARLY_STOP)
 #: A network counts as at its target if it has this share more or fewer weights, or less.
 _TARGET_TOLERANCE = 0.01
+#: Within this share, it still competes with the others that had its target.
+_RIVAL_TOLERANCE = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +59,10 @@ class Group:
     absent: list[Run] = field(default_factory=list, repr=False)
     #: The code, files and other runs that its runs were made from.
     versions: lineage.Versions = field(default_factory=dict, repr=False)
+    #: A sentence for each way in which its runs were scored on examples that had been learnt from.
+    leaks: list[str] = field(default_factory=list, repr=False)
+    #: For a narrowed network, the inference FLOPs at full width, if another run has recorded them.
+    full_width_flops: float | None = field(default=None, repr=False)
 
     @property
     def config(self) -> Config:
@@ -96,9 +104,22 @@ class Group:
         """Whether the experiment has no other stage, so that the name of this one says nothing."""
         return kind_of(self.config) is SINGLE_RUN
 
+    @cached_property
+    def has_identical_seeds(self) -> bool:
+        """Whether its seeds trained nothing and score alike, and so are one result."""
+        if len(self.runs) < 2 or any(result.get("steps") != 0 for result in self.results):
+            return False
+        first, *others = (
+            {key: value for key, value in result.items() if key.startswith((*_SCORES, "scan"))}
+            for result in self.results
+        )
+        return all(scores == first for scores in others)
+
     def stat(self, key: str) -> Stat | None:
         """Summarise a number of the entries, such as `test_accuracy`, over the seeds with it."""
         values = list(self.by_seed(key).values())
+        if self.has_identical_seeds and key.startswith(_SCORES):
+            values = values[:1]
         return Stat.of(values) if values else None
 
     def by_seed(self, key: str) -> dict[int, float]:
@@ -110,12 +131,10 @@ class Group:
         """Say why each seed that should have the measure under `key` does not.
 
         Returns:
-            By seed: `diverged`, `failed`, `unfinished` or `not finite`.
+            By seed: `diverged`, `failed`, `unfinished` or `not finite`. Where a selection found
+            no candidate that could win, a seed that has a score is `barred`.
         """
-        gaps = {
-            run.seed: "diverged" if run.diverged else "failed" if run.failure else _UNFINISHED
-            for run in self.absent
-        }
+        gaps = {run.seed: _why_absent(run, self.stage) for run in self.absent}
         # A score that is not finite is left out of an entry, which still shows that it was taken.
         name = key.removeprefix(EARLY_STOP).partition("_")[2]
         witness = "early_stop_step" if key.startswith(EARLY_STOP) else f"{split_of(key)}_examples"
@@ -126,9 +145,12 @@ class Group:
                 gaps[run.seed] = "not finite"
         return dict(sorted(gaps.items()))
 
-    def has_failures(self, key: str) -> bool:
-        """Whether the mean of a measure is only that of the seeds that survived."""
-        return any(reason != _UNFINISHED for reason in self.gaps(key).values())
+    def why_unranked(self, key: str) -> str:
+        """What keeps the mean of a measure from being ranked, or nothing.
+
+        An unfinished seed counts too, since it may have been stopped for going badly.
+        """
+        return "; ".join(filter(None, [describe_gaps(self.gaps(key)), "leak" * bool(self.leaks)]))
 
 
 def group_runs(runs: Iterable[Run]) -> list[Group]:
@@ -154,7 +176,7 @@ def group_runs(runs: Iterable[Run]) -> list[Group]:
 
 
 def all_groups(runs: Iterable[Run]) -> list[Group]:
-    """As `group_runs`, and with a group of no runs for a stage in which every seed has failed."""
+    """As `group_runs`, and with a group of no runs for a stage that no seed has finished."""
     versions = lineage.versions_of(runs)
     changed = lineage.version_settings(versions)
     lineage.warn_of_versions(changed.values())
@@ -166,12 +188,14 @@ def all_groups(runs: Iterable[Run]) -> list[Group]:
             warn(f"{run.path} is left out: it repeats {first.path}, seed included.")
     repeats = [[by_seed[seed] for seed in sorted(by_seed)] for by_seed in members.values()]
     labels = lineage.labels_of(list(settings.values()), [seeds[0].config for seeds in repeats])
-    groups = []
+    groups, leaks = [], leaks_of(versions)
+    reached = {name for run in versions for name in run.stages}
     experiments = zip(labels, settings.values(), repeats, strict=True)
     for label, whole, seeds in sorted(experiments, key=lambda experiment: sort_key(experiment[0])):
         missing = {run: run.missing(run.config["stages"]) for run in seeds}
         stages = {name for run in seeds for name in run.stages}
-        stages |= {names[0] for run, names in missing.items() if names and run.failure}
+        for names in missing.values():  # Where a run stopped, and what its rivals have beyond that.
+            stages |= {*names[:1], *reached.intersection(names)}
         made_from = {thing: digest for run in seeds for thing, digest in versions[run].items()}
         own_groups = [
             Group(
@@ -181,6 +205,8 @@ def all_groups(runs: Iterable[Run]) -> list[Group]:
                 all_settings=whole,
                 absent=[run for run in seeds if name in missing[run]],
                 versions=made_from,
+                leaks=[leak for run in seeds if name in run.stages for leak in leaks[run]],
+                full_width_flops=_full_width_flops(seeds[0], versions),
             )
             for name in stages
         ]
@@ -241,6 +267,29 @@ def sparsity_of(group: Group) -> float:
     return float(target) if abs(reached - target) <= tolerance else reached
 
 
+def masked_share(group: Group) -> float:
+    """The share of the conv and linear weights that lie in masked tensors, or 1 with no masks."""
+    shares = [r["sparsity"] / r["masked_sparsity"] for r in group.results if r["masked_sparsity"]]
+    return round(statistics.fmean(shares), 4) if shares else 1
+
+
+def level_of(group: Group) -> float:
+    """The sparsity that two methods must share to be selected from or paired.
+
+    It is what the target comes to over all weights, if the method got near that. SRigL, which
+    rounds its fan-in, thus meets its rivals, and a method that masks fewer tensors does not.
+    """
+    target, sparsity = group.config["method"].get("sparsity"), sparsity_of(group)
+    if sparsity == target:
+        return sparsity
+    share = masked_share(group)
+    if target is not None and abs(sparsity / share - target) <= _RIVAL_TOLERANCE * (1 - target):
+        if share == 1:
+            return float(target)
+        sparsity = target * share
+    return round(sparsity, max(3, 1 - math.floor(math.log10(1 - sparsity or 1))))
+
+
 def describe_gaps(gaps: dict[int, str]) -> str:
     """Write `Group.gaps` as, for example, `seeds 0, 2 diverged; seed 1 unfinished`."""
     phrases = []
@@ -283,6 +332,33 @@ def stage_facts(group: Group) -> Settings:
     """What a filter can ask about a stage, beside the settings of its run."""
     where = {"stage": group.stage, "round": group.round, "control": group.control}
     return where | {"sparsity": round(sparsity_of(group), 4)}
+
+
+def _why_absent(run: Run, stage: str) -> str:
+    if stage in run.stages:
+        return "barred"
+    return "diverged" if run.diverged else "failed" if run.failure else "unfinished"
+
+
+def _full_width_flops(run: Run, others: Iterable[Run]) -> float | None:
+    """For a narrowed network, the dense FLOPs of any other run of its model on its inputs."""
+    if narrowed_sparsity(run.config) is None:
+        return None
+
+    def network_of(config: Config) -> list[Settings]:
+        settings = lineage.settings_of(config)
+        aspects = (lineage.MODEL, lineage.DATA, lineage.TASK, lineage.PREPROCESSING)
+        return [aspect.of(settings) for aspect in aspects]
+
+    network = network_of(run.config)
+    counts = {
+        other.main_line[0]["dense_inference_flops"]
+        for other in others
+        if other.main_line
+        and narrowed_sparsity(other.config) is None
+        and network_of(other.config) == network
+    }
+    return counts.pop() if len(counts) == 1 else None
 
 
 def _place_by_name(stage: str) -> tuple[int, str | None]:

@@ -1,6 +1,5 @@
 """The table as papers print it: methods down, sparsity or another key across, the best bold."""
 
-import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -12,6 +11,7 @@ from sparsetrain.analysis.groups import (
     Group,
     describe_gaps,
     line_parts,
+    masked_share,
     name_of,
     series_of,
     sparsity_of,
@@ -24,6 +24,7 @@ from sparsetrain.base.measures import Measure
 from sparsetrain.cli.table_formats import Column, Noted, Table, as_text
 from sparsetrain.errors import UsageError
 from sparsetrain.records.filters import check_key
+from sparsetrain.records.identity import choice
 from sparsetrain.records.settings import TARGET, Settings, describe, sort_key, typed_settings
 
 T = TypeVar("T")
@@ -59,14 +60,14 @@ class PaperTable:
         key: str | None = None,
         names: Mapping[str, str] | None = None,
     ) -> None:
-        self._measure, self._key = measure, key or "sparsity"
+        self._measure, self._key, self._names = measure, key or "sparsity", names or {}
         results = [group for line in series_of(groups).values() for group in line]
         scored = [g for g in results if g.stat(measure.key) or g.gaps(measure.key)]
         cells = _with_sparsities(scored)
         if self._key == "sparsity":
             self._cells, self._titles = _by_sparsity(cells)
         else:
-            self._cells, self._titles = _by_key(cells, self._key, names or {})
+            self._cells, self._titles = _by_key(cells, self._key, self._names)
         self._contests = _gathered(self._cells, self._contest_of)
         # The cells that share a column, a sparsity and every aspect, and so invite a comparison.
         alike = _gathered(self._cells, lambda c: (c.column, c.sparsity, _values_of(c.group)))
@@ -74,8 +75,8 @@ class PaperTable:
         for finished in ([cell for cell in own if cell.group.runs] for own in alike):
             if len({mean(cell.group, "steps") for cell in finished}) > 1:
                 self._with_steps.update(finished)
-            if len({_masked_share(cell.group) for cell in finished}) > 1:
-                self._with_shares.update(c for c in finished if _masked_share(c.group) != 1)
+            if len({masked_share(cell.group) for cell in finished}) > 1:
+                self._with_shares.update(c for c in finished if masked_share(c.group) != 1)
         self._counts = {stat.count for g in scored if (stat := g.stat(measure.key))}
         self._best = {cell for rivals in self._contests for cell in self._winners(rivals)}
         placed = {cell.group for cell in cells}
@@ -94,11 +95,11 @@ class PaperTable:
         in_order = sorted(self._contests, key=lambda rivals: self._titles.index(rivals[0].column))
         for rivals in in_order if len(self.table.rows) > 1 else in_order[-1:]:
             best = [cell for cell in rivals if cell in self._best or len(rivals) == 1]
-            if not best or best[0].group.has_failures(measure.key):
+            if not best or best[0].group.why_unranked(measure.key):
                 continue
             first = best[0]
             value = Column("", "", measure.format).show(first.group.stat(measure.key))
-            lead = listed([str(cell.group.line) for cell in best])
+            lead = listed([self._chosen_method(c.group) or str(c.group.line) for c in best])
             lead += f", the best of {len(rivals)}" if len(rivals) > 1 else ""
             unit = "%" if measure.is_percent else ""
             sentences.append(
@@ -119,8 +120,7 @@ class PaperTable:
         if parting:
             what = listed([aspect.name for aspect in parting], "or")
             notes.append(f"Results that differ in their {what} are not ranked against each other.")
-        if missed := self._missed_targets():
-            notes.append(f"Sparsity counts all conv and linear weights, masked or not: {missed}.")
+        notes += self._missed_targets()
         levels = {cell.sparsity for cell in self._cells if sparsity_of(cell.group)}
         corner = "Setting" if self._key == "method" else "Method"
         if self._key != "sparsity" and len(levels) == 1:
@@ -133,12 +133,12 @@ class PaperTable:
     def _contest_of(self, cell: _Cell) -> object:
         """What rivals share. With the methods across, they stand in one row."""
         place = cell.row if self._key == "method" else cell.column
-        return place, cell.sparsity, _values_of(cell.group), _masked_share(cell.group)
+        return place, cell.sparsity, _values_of(cell.group), masked_share(cell.group)
 
     def _winners(self, rivals: Sequence[_Cell]) -> list[_Cell]:
         """Means that are printed alike are all best. A lone value has beaten nothing."""
         key, column = self._measure.key, Column("", "", self._measure.format)
-        stats = {c: c.group.stat(key) for c in rivals if not c.group.has_failures(key)}
+        stats = {c: c.group.stat(key) for c in rivals if not c.group.why_unranked(key)}
         means = {cell: stat.mean for cell, stat in stats.items() if stat}
         if len(means) < 2:
             return []
@@ -151,7 +151,11 @@ class PaperTable:
 
     def _value(self, cell: _Cell) -> object:
         group, key = cell.group, self._measure.key
-        notes = [seeds_note(group, key)] if group.gaps(key) or len(self._counts) > 1 else []
+        notes = [method] if (method := self._chosen_method(group)) else []
+        if group.gaps(key) or group.has_identical_seeds or len(self._counts) > 1:
+            notes.append(seeds_note(group, key))
+        if group.leaks:
+            notes.append("leak")
         if group.runs:
             # Under a FLOP budget the length is a result, and so is given in every column.
             is_budgeted = group.config["train"]["flops"] is not None
@@ -160,17 +164,32 @@ class PaperTable:
             if cell.tells_sparsity:
                 notes.append(f"{cell.sparsity} sparse")
             if cell in self._with_shares:
-                notes.append(f"masks on {_masked_share(group):.2%} of the weights")
+                notes.append(f"masks on {masked_share(group):.2%} of the weights")
         return Noted(group.stat(key), "; ".join(notes)) if notes else group.stat(key)
 
-    def _missed_targets(self) -> str:
-        targets = ((cell.group.all_settings.get(TARGET), cell) for cell in self._cells)
-        missed = [
-            f"{TARGET}={target:g} gives {cell.sparsity}"
-            for target, cell in targets
-            if target is not None and target != sparsity_of(cell.group)
-        ]
-        return listed(missed)
+    def _chosen_method(self, group: Group) -> str:
+        """A row of selected methods has no method's name, and may have another in each cell."""
+        method = group.chosen.get("method")
+        return "" if method is None else display_name([method], self._names)
+
+    def _missed_targets(self) -> list[str]:
+        """A sentence for each cause that puts a result in another column than its target's."""
+        missed: dict[str, list[str]] = {}
+        for cell in self._cells:
+            target, method = (
+                cell.group.all_settings.get(TARGET),
+                choice(cell.group.config, "method"),
+            )
+            if target is None or target == sparsity_of(cell.group):
+                continue
+            if masked_share(cell.group) != 1:
+                cause = "Sparsity counts all conv and linear weights, masked or not"
+            elif method == "srigl":
+                cause = "SRigL rounds each layer's fan-in to a whole number"
+            else:
+                cause = f"{display_name([method], self._names)} did not end at its target"
+            missed.setdefault(cause, []).append(f"{TARGET}={target:g} gives {cell.sparsity}")
+        return [f"{cause}: {listed(cases)}." for cause, cases in missed.items()]
 
     def _caption(self) -> str:
         if self._counts == {1}:
@@ -182,8 +201,8 @@ class PaperTable:
             best = "highest" if self._measure.higher_is_better else "lowest"
             place = "row" if self._key == "method" else "column"
             caption += f" Bold is the {best} mean among the comparable results of a {place}."
-        if any(cell.group.has_failures(self._measure.key) for cell in self._cells):
-            caption += " A result with a failed seed is not ranked."
+        if any(cell.group.gaps(self._measure.key) for cell in self._cells):
+            caption += " A result with a failed or unfinished seed is not ranked."
         return caption
 
 
@@ -307,12 +326,6 @@ def _one_to_a_place(cells: Sequence[_Cell]) -> list[_Cell]:
 
 def _values_of(group: Group, aspects: Sequence[Aspect] = lineage.ASPECTS) -> str:
     return "".join(as_key(group.aspects[aspect]) for aspect in aspects)
-
-
-def _masked_share(group: Group) -> float:
-    """The share of the conv and linear weights that lie in masked tensors, or 1 with no masks."""
-    shares = [r["sparsity"] / r["masked_sparsity"] for r in group.results if r["masked_sparsity"]]
-    return round(statistics.fmean(shares), 4) if shares else 1
 
 
 def _gathered(items: Sequence[T], key_of: Callable[[T], object]) -> list[list[T]]:

@@ -131,6 +131,7 @@ class RunsReport:
         self._title, self._notes = title, notes
         self._runs, found = filtered_groups(runs, options.filters)
         self.groups = [group for group in found if group.runs]
+        self._leaks = tables.leak_notes(found)
         self._measure = measured = self._recorded(measure or options.measure)
         if options.over or options.baseline:
             scan_views.check_has_one_scan(len(scan_views.scans_in(self.groups)), bool(options.over))
@@ -138,7 +139,7 @@ class RunsReport:
         if options.over and self.groups:
             selecting = self._recorded(options.selecting_key(self._runs[0].measures[0]))
             self._selection = select_groups(found, selecting, options.over_keys)
-        #: Tables also have the groups in which every seed has failed.
+        #: Tables also have the groups that no seed has finished.
         self._shown = self._selection.groups
         if self._shown:
             self._shown = named(self._shown, options.names, options.first_lines)
@@ -150,7 +151,8 @@ class RunsReport:
                 differences_table(self._shown, options.baseline_filters, measured, level)
             )
         self.results = self._as_selected(tables.results_table(self._shown, measured, selecting))
-        paper = PaperTable(self._shown, measured, options.columns, options.names)
+        compared = scan_views.without_scans(self._shown)
+        paper = PaperTable(compared, measured, options.columns, options.names)
         self.by_sparsity, self._leads = self._as_selected(paper.table), paper.leads
         self._has_columns = options.columns is not None
         self.scan = scan_views.scan_table(self.groups, self._measure)
@@ -244,7 +246,8 @@ class RunsReport:
     def _as_selected(self, table: Table) -> Table:
         """Each table may go into a paper alone, so each says how its results were selected."""
         caption = f"{table.caption} {self._selection.caption}".strip()
-        return replace(table, caption=caption, notes=[*table.notes, *self._selection.notes])
+        notes = [*table.notes, *self._selection.notes, *self._leaks]
+        return replace(table, caption=caption, notes=notes)
 
     def _sheets(self) -> dict[str, Callable[[], Table]]:
         """What makes each table. Some read masks, so they are made only when they are wanted."""
@@ -287,8 +290,7 @@ class RunsReport:
 
     def _compares(self) -> bool:
         """Whether there are several experiments or rounds to set against each other."""
-        scans = scan_views.scans_in(self.groups)
-        others = [group for group in self._shown if group not in scans]
+        others = scan_views.without_scans(self._shown)
         return self._has_columns or len({(repr(g.settings), g.round) for g in others}) > 1
 
     def _plots(self) -> list[Plot]:

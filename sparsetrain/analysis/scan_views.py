@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from sparsetrain.analysis import drawing
 from sparsetrain.analysis.drawing import Plot
 from sparsetrain.analysis.groups import Group, Stat, describe_gaps
+from sparsetrain.analysis.tables import leak_notes
 from sparsetrain.base.measures import Measure
 from sparsetrain.cli.table_formats import Column, Table
 from sparsetrain.errors import UsageError
@@ -24,9 +25,14 @@ def scans_in(groups: Sequence[Group]) -> list[Group]:
     return [group for group in groups if "scan" in group.results[0]]
 
 
+def without_scans(groups: Sequence[Group]) -> list[Group]:
+    """A scan's results are its points, which have a table of their own."""
+    return [g for g in groups if "scan" not in (g.results[0] if g.runs else g.config)]
+
+
 def check_has_one_scan(count: int, selects: bool) -> None:
     """A scan's own score is that of its dense network, which says nothing of how it prunes."""
-    if count > 1:
+    if count > (1 if selects else 0):
         option = "--over" if selects else "--baseline"
         raise UsageError(
             f"{option} would compare these scans by their dense networks, and not by their points. "
@@ -52,7 +58,8 @@ def scan_table(groups: Sequence[Group], measure: Measure) -> Table:
         Column(measure.key, measure.title, measure.format),
         *(Column("seeds", "seeds", "d"), Column("left_out", "left out")),
     ]
-    return Table("Scan", columns, rows, "Each point is pruned in one shot from the dense network.")
+    caption = "Each point is pruned in one shot from the dense network."
+    return Table("Scan", columns, rows, caption, notes=leak_notes(scans_in(groups)))
 
 
 def scan_plot(groups: Sequence[Group], measure: Measure) -> Plot | None:
@@ -101,6 +108,8 @@ def _points(group: Group, key: str) -> list[dict[str, Any]]:
         pairs = zip(group.runs, seeds, strict=True)
         gaps = {run.seed: "not finite" for run, point in pairs if key not in point}
         gaps = (gaps if group.stat(key) else {}) | group.gaps(key)
+        if group.has_identical_seeds:
+            values, gaps = values[:1], {run.seed: "identical" for run in group.runs[1:]} | gaps
         counted = {"seeds": len(values), "left_out": describe_gaps(gaps) or None}
         stat = Stat.of(values) if values else None
         points.append(seeds[0] | counted | {"flops_share": share, key: stat})

@@ -5,14 +5,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from sparsetrain.analysis import lineage
-from sparsetrain.analysis.groups import Group, describe_gaps, name_of, sparsity_of
+from sparsetrain.analysis.groups import Group, level_of, masked_share, name_of
 from sparsetrain.analysis.lineage import as_key
+from sparsetrain.analysis.method_defaults import brought_keys
 from sparsetrain.analysis.tables import naming_cells, naming_columns
 from sparsetrain.base.measures import Measure
 from sparsetrain.cli.table_formats import Column, Table
 from sparsetrain.errors import UsageError
 from sparsetrain.records.filters import check_key
-from sparsetrain.records.settings import CHOICES, TARGET, Settings, causes, sort_key
+from sparsetrain.records.settings import (
+    CHOICES,
+    PATTERN,
+    TARGET,
+    UNSTRUCTURED,
+    Settings,
+    causes,
+    sort_key,
+)
 
 _MOST_NAMED = 8
 
@@ -56,16 +65,13 @@ def select(groups: Sequence[Group], measure: Measure, over: Sequence[str]) -> Se
             f"are told apart by {', '.join(varying)}."
         )
     # The winners are named afresh, without what was chosen, so that they share lines and rows.
-    firsts = {as_key(shared[c.candidates[0]]): c.candidates[0] for c in contests}
+    outcomes = [_outcome(contest, shared, over) for contest in contests]
+    firsts = {as_key(group.all_settings): group for group in outcomes}
     labels = lineage.labels_of(
-        [shared[group] for group in firsts.values()], [group.config for group in firsts.values()]
+        [group.all_settings for group in firsts.values()], [g.config for g in firsts.values()]
     )
-    labels_by_key, selected = dict(zip(firsts, labels, strict=True)), []
-    for contest in contests:
-        settings = shared[contest.candidates[0]]
-        winner = _outcome(contest, settings, over)
-        label = labels_by_key[as_key(settings)]
-        selected.append(replace(winner, settings=label, all_settings=settings))
+    labels_by_key = dict(zip(firsts, labels, strict=True))
+    selected = [replace(g, settings=labels_by_key[as_key(g.all_settings)]) for g in outcomes]
     selected.sort(key=lambda group: sort_key(group.settings))
     barred = [f"{name_of(g)} ({why})" for contest in contests for g, why in contest.barred.items()]
     if len(barred) > _MOST_NAMED:
@@ -98,6 +104,8 @@ def _apart_from(over: Sequence[str], group: Group) -> Settings:
     choices = [key for key in over if key in (*CHOICES, "teacher")]
 
     def is_chosen(key: str) -> bool:
+        if key == PATTERN and "method" in over and group.all_settings[key] in (None, UNSTRUCTURED):
+            return True  # It says no more than a method does that has no such key.
         if any(aspect.has(key) for aspect in lineage.ASPECTS):
             return lineage.follows_from(key, over)
         if key in group.settings:  # It was varied on purpose, and counts if it is the choice's own.
@@ -110,16 +118,45 @@ def _apart_from(over: Sequence[str], group: Group) -> Settings:
 def _families(shared: dict[Group, Settings], over: Sequence[str]) -> list[list[Group]]:
     families: dict[object, list[Group]] = {}
     # Two methods can reach different sparsities from one target, and the denser would then win.
-    by_sparsity = "method" in over and {"stage", TARGET}.isdisjoint(over)
-    for group, settings in shared.items():
-        stage = group.control if "stage" in over else group.stage
-        sparsity = round(sparsity_of(group), 3) if by_sparsity else None
-        families.setdefault((as_key(settings), stage, sparsity), []).append(group)
-    return list(families.values())
+    by_level = "method" in over and {"stage", TARGET}.isdisjoint(over)
+    places = {
+        group: {key: value for key, value in settings.items() if key != TARGET or not by_level}
+        | {"stage": group.control if "stage" in over else group.stage}
+        | ({"level": level_of(group), "share": masked_share(group)} if by_level else {})
+        for group, settings in shared.items()
+    }
+    for group, place in places.items():
+        families.setdefault(as_key(place), []).append(group)
+    found = list(families.values())
+    return _joined(found, places) if "method" in over else found
+
+
+def _joined(families: list[list[Group]], places: dict[Group, Settings]) -> list[list[Group]]:
+    """Move a method that has no rival as it is to the one family that it would otherwise be in.
+
+    It may have brought its own optimizer settings, or have no finished seed to give its sparsity.
+    """
+
+    def fits(guest: Group, host: Group) -> bool:
+        free = brought_keys(guest.all_settings, host.all_settings)
+        targets = {group.all_settings.get(TARGET) for group in (guest, host)}
+        if not guest.runs and len(targets) == 1:
+            free |= {"level", "share"}
+        ours, theirs = places[guest], places[host]
+        return all(ours.get(key) == theirs.get(key) for key in (ours | theirs).keys() - free)
+
+    for family in families:
+        methods = {group.all_settings["method"] for group in family if group.runs}
+        others = [other for other in families if other is not family]
+        hosts = [other for other in others if len(methods) < 2 and fits(family[0], other[0])]
+        if len(hosts) == 1:
+            hosts[0].extend(family)
+            return _joined(others, places)
+    return families
 
 
 def _contest(family: list[Group], measure: Measure) -> _Contest:
-    """Find the best of those that have no failed seed, and as many seeds as half of the family.
+    """Find the best of those that may be ranked, and have the family's usual number of seeds.
 
     The mean of a few seeds, and above all of those that survived, is often the best by luck. The
     rest are compared on the seeds that they share.
@@ -133,7 +170,7 @@ def _contest(family: list[Group], measure: Measure) -> _Contest:
                 f"{name_of(group)} has no {key} to select by. Train it with "
                 "data.validation=0.1, or leave it out with --where."
             )
-    barred = {g: describe_gaps(g.gaps(key)) for g in family if g.has_failures(key)}
+    barred = {group: why for group in family if (why := group.why_unranked(key))}
     scores = {group: group.by_seed(key) for group in family if group not in barred}
     if not scores:
         return _Contest(family, None, barred)
@@ -153,19 +190,26 @@ def _contest(family: list[Group], measure: Measure) -> _Contest:
     return _Contest(family, winner, barred, any(len(own) > len(seeds) for own in rivals.values()))
 
 
-def _outcome(contest: _Contest, shared: Settings, over: Sequence[str]) -> Group:
-    """The winner with what it won by or, if every candidate has failed, a group of the failures."""
-    count = len(contest.candidates)
-    if (winner := contest.winner) is None:
-        failed = [run for group in contest.candidates for run in group.absent if run.failure]
-        first = contest.candidates[0]
-        return replace(first, runs=[], absent=failed or first.runs, candidates=count)
+def _outcome(contest: _Contest, shared: dict[Group, Settings], over: Sequence[str]) -> Group:
+    """The winner with what it won by or, if no candidate could win, a group with no runs."""
+    first, winner, count = contest.candidates[0], contest.winner, len(contest.candidates)
+    settings = dict(shared[first])
+    if winner is None:
+        absent = [run for group in contest.candidates for run in group.absent] or first.runs
+        return replace(
+            first, runs=[], absent=absent, leaks=[], candidates=count, all_settings=settings
+        )
+    if TARGET in shared[winner]:
+        settings[TARGET] = shared[winner][TARGET]
+    else:
+        settings.pop(TARGET, None)
+    own = winner.all_settings
     chosen = {
         key: value
         for key, value in winner.settings.items()
-        if key in over or (key in winner.all_settings and key not in shared)
+        if key in over or (key in own and (key not in settings or settings[key] != own[key]))
     }
-    return replace(winner, chosen=chosen, candidates=count)
+    return replace(winner, chosen=chosen, candidates=count, all_settings=settings)
 
 
 def _caption(contests: Sequence[_Contest], measure: Measure, over: Sequence[str]) -> str:

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sparsetrain.analysis.groups import Group, Stat, describe_gaps, has_number, sparsity_of
+from sparsetrain.analysis.groups import Group, Stat, describe_gaps, has_number, name_of, sparsity_of
 from sparsetrain.base.measures import CLASSIFICATION_MEASURES, Measure, by_recorded_key, split_of
 from sparsetrain.cli.table_formats import Column, Noted, Table, as_text
+from sparsetrain.experiments.single_run import narrowed_sparsity
+from sparsetrain.records.run_folder import Result
 from sparsetrain.records.saved_run import Run
 from sparsetrain.records.settings import TARGET, describe, run_labels, typed_settings
 
@@ -50,6 +52,7 @@ def results_table(
         *statistics,
         Column("seeds", "seeds", "d"),
         Column("left_out", "left out"),
+        Column("leak", "leak"),
         Column("candidates", "best of", "d"),
         *([Column("steps", "steps", ",.0f")] if len(lengths) > 1 else []),
         Column("inference_flops_share", "inference FLOPs (× dense)", ".3f"),
@@ -60,6 +63,7 @@ def results_table(
             **naming_cells(group),
             **_measure_cells(group, measure, measures),
             **{column.key: group.stat(column.key) for column in statistics},
+            "leak": "yes" if group.leaks else None,
             "candidates": group.candidates,
             "steps": mean(group, "steps"),
             "inference_flops_share": _inference_share(group),
@@ -78,6 +82,10 @@ def results_table(
     notes = []
     if any(training_flops(group) is None for group in finished):
         notes.append("Training FLOPs are blank where a run did not record those of its start.run.")
+    if any(narrowed_sparsity(g.config) and _inference_share(g) is None for g in finished):
+        notes.append(
+            "A narrowed network's inference FLOPs are blank without a full-width run to go by."
+        )
     return Table("Results", columns, rows, caption, notes=notes)
 
 
@@ -91,14 +99,25 @@ def _measure_cells(group: Group, main: Measure, measures: Sequence[Measure]) -> 
         stat, own = group.stat(measure.key), group.gaps(measure.key)
         is_recorded = stat is not None or "not finite" in own.values()
         differs = is_recorded and group.by_seed(measure.key).keys() != seeds
-        cells[measure.key] = Noted(stat, seeds_note(group, measure.key)) if differs else stat
+        is_noted = differs or (is_recorded and measure == main and group.has_identical_seeds)
+        cells[measure.key] = Noted(stat, seeds_note(group, measure.key)) if is_noted else stat
     return cells
 
 
 def seeds_note(group: Group, key: str) -> str:
     """The true count of a cell, and what became of its other seeds."""
-    count = f"n={len(group.by_seed(key))}"
-    return f"{count}; {describe_gaps(gaps)}" if (gaps := group.gaps(key)) else count
+    stat, identical = group.stat(key), [run.seed for run in group.runs] * group.has_identical_seeds
+    others = describe_gaps(dict.fromkeys(identical, "identical") | group.gaps(key))
+    return "; ".join(filter(None, [f"n={stat.count if stat else 0}", others]))
+
+
+def leak_notes(groups: Sequence[Group]) -> list[str]:
+    """Name the results that have a leak, and say what the first few leaks are."""
+    if not (leaking := [group for group in groups if group.leaks]):
+        return []
+    names = listed([name_of(group) for group in leaking])
+    causes = list(dict.fromkeys(group.leaks[0] for group in leaking))[:_MOST_LISTED]
+    return [f"Not ranked or selected, since a leak may flatter the scores: {names}.", *causes]
 
 
 def training_flops(group: Group) -> float | None:
@@ -115,11 +134,11 @@ def rounds_table(run: Run) -> Table:
         row = rows.setdefault(result["round"], {"round": result["round"]})
         row[result["control"] or leading.key] = result.get(leading.key)
         if result["control"] is None:
-            share = result["inference_flops"] / max(result["dense_inference_flops"], 1)
+            dense = _dense_flops(run, result)
             row |= {
                 "sparsity": result["sparsity"],
                 "density": 1 - result["sparsity"],
-                "flops": share,
+                "flops": result["inference_flops"] / dense if dense else None,
                 **{other.key: result.get(other.key) for other in others},
             }
     controls = sorted({result["control"] for result in run.stages.values()} - {None})
@@ -131,7 +150,7 @@ def rounds_table(run: Run) -> Table:
         *(_with_unit(control, control, leading) for control in controls),
         *(_with_unit(other.key, other.label, other) for other in others),
     ]
-    return Table("Rounds", columns, list(rows.values()))
+    return Table("Rounds", columns, list(rows.values()), notes=run.config["leaks"])
 
 
 def seeds_table(groups: Sequence[Group]) -> Table:
@@ -142,6 +161,7 @@ def seeds_table(groups: Sequence[Group]) -> Table:
             "seed": run.seed,
             **{key: value for key, value in result.items() if has_number(result, key)},
             "run": run.path.absolute().name,
+            "leak": "yes" if group.leaks else None,
         }
         for group in groups
         for run, result in zip(group.runs, group.results, strict=True)
@@ -233,11 +253,17 @@ def _with_unit(key: str, title: str, measure: Measure) -> Column:
     return Column(key, title, measure.format, "%" if measure.is_percent else "")
 
 
+def _dense_flops(run: Run, result: Result) -> float | None:
+    """What inference FLOPs are a share of. A narrowed network's own count would always give 1."""
+    is_narrowed = narrowed_sparsity(run.config) is not None
+    return result.get("full_width_inference_flops" if is_narrowed else "dense_inference_flops")
+
+
 def _inference_share(group: Group) -> float | None:
     shares = [
-        result["inference_flops"] / result["dense_inference_flops"]
-        for result in group.results
-        if result["dense_inference_flops"]
+        result["inference_flops"] / dense
+        for run, result in zip(group.runs, group.results, strict=True)
+        if (dense := _dense_flops(run, result) or group.full_width_flops)
     ]
     return Stat.of(shares).mean if shares else None
 

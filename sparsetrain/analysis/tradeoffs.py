@@ -103,6 +103,7 @@ def _draw_rows(
                     row, middle - scale * stat.std, middle + scale * stat.std, style["color"]
                 )
             note = f" ({seeds_note(group, measure.key)})" if group.gaps(measure.key) else ""
+            note += " (leak)" if group.leaks else ""
             names.append(drawing.wrapped(name + note, 40))
         axes.set_yticks(range(len(own)), names)
         axes.set_ylim(len(own) - 0.4, -0.6)
@@ -227,12 +228,12 @@ def _set_up(axes: "Axes", measure: Measure, limits: tuple[float, float]) -> None
 
 
 def _mark_gaps(axes: "Axes", lines: dict[str, _Points], measure: Measure) -> None:
-    """Cross out each point that is the mean of only the seeds that survived."""
-    points = [p for line in lines.values() for p in line if p.group.has_failures(measure.key)]
+    """Cross out each point that may not be ranked."""
+    points = [p for line in lines.values() for p in line if p.group.why_unranked(measure.key)]
     if points:
         places = [p.x for p in points], [drawing.scale_of(measure) * p.stat.mean for p in points]
         axes.scatter(*places, s=130, marker="x", color="black", linewidths=0.8, zorder=3)
-        axes.set_title("× has a failed seed", loc="right", fontsize=8)
+        axes.set_title("× lacks a seed or has a leak", loc="right", fontsize=8)
 
 
 def _draw_level(axes: "Axes", stat: Stat, measure: Measure, colour: str) -> object:

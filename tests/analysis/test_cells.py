@@ -4,43 +4,15 @@ from pathlib import Path
 
 import pytest
 
-from sparsetrain import UsageError, report
+from sparsetrain import UsageError
 from sparsetrain.analysis import load_report
-from sparsetrain.analysis.drawing import Plot
 from sparsetrain.run import main
+from tests.analysis.invented_sweeps import invent_seeds, is_everywhere, written
 from tests.support import QUICK, run
-from tests.support.invented_runs import invent, invent_unfinished, method
+from tests.support.invented_runs import invent, method
 from tests.support.run_files import sheet
 
-FORMATS = ("by_sparsity.md", "by_sparsity.tex", "by_sparsity.csv", "results.md", "results.tex")
-
-
-@pytest.fixture(autouse=True)
-def undrawn(monkeypatch):
-    """These tests read tables, and ask for a figure where they need one."""
-    monkeypatch.setattr(Plot, "render", lambda _, *formats: [b""] * len(formats))
-
-
-def invent_seeds(name, changes, outcomes, sparsity=0.9, **result):
-    """Each outcome is an accuracy in percent, on both splits, or what became of that seed."""
-    for seed, outcome in enumerate(outcomes):
-        path = f"runs/{len(list(Path().glob('runs/*')))}"
-        own = (method(name, sparsity) if sparsity else {}) | changes
-        if isinstance(outcome, str):
-            invent_unfinished(path, seed, own, None if outcome == "stopped" else outcome)
-        elif outcome is not None:
-            scores = dict.fromkeys(("test_accuracy", "validation_accuracy"), outcome / 100)
-            invent(path, seed, own, **{"sparsity": sparsity} | scores | result)
-
-
-def written(*options):
-    assert report.main(["runs", *options]) == 0
-    return Path("runs/report/by_sparsity.md").read_text()
-
-
-def is_everywhere(text):
-    paths = [*(Path("runs/report", name) for name in FORMATS), Path("runs/report/results.csv")]
-    return all(text in path.read_text() for path in (*paths, Path("runs/report.html")))
+pytestmark = pytest.mark.usefixtures("undrawn")
 
 
 def test_a_measure_that_is_not_finite_is_counted_out_and_named(capsys):
@@ -72,7 +44,7 @@ def test_failed_seeds_count_in_their_cell_and_its_survivors_are_not_ranked():
     invent_seeds("static", {}, [60, 60, 60])
     assert written().splitlines()[2:] == [
         "| RigL | 99.00 (n=1; seeds 0, 2 diverged) |",
-        "| SET | **70.00 ± 0.00 (n=2; seed 2 unfinished)** |",
+        "| SET | 70.00 ± 0.00 (n=2; seed 2 unfinished) |",
         "| SNIP | (n=0; seed 0 failed; seed 1 diverged) |",
         "| Static | 60.00 ± 0.00 (n=3) |",
     ]
@@ -118,7 +90,7 @@ def test_scans_count_each_point_and_are_not_compared_by_their_dense_networks():
         (["diverged", 99, "diverged"], "seeds 0, 2 diverged"),
         ([99, 99, "failed"], "seed 2 failed"),
         (["diverged"] * 3, "seeds 0, 1, 2 diverged"),
-        ([99, "stopped", "stopped"], "only 1 of 3 seeds"),
+        ([99, "stopped", "stopped"], "seeds 1, 2 unfinished"),
         ([99, 99, None], "only 2 of 3 seeds"),
     ],
 )

@@ -80,12 +80,13 @@ def test_an_unfinished_run_of_format_1_is_reported_and_left_as_it_is(capsys):
     before = Path("old/metrics.jsonl").read_bytes()
     assert report.main(["old"]) == 0
     assert "1 of 1 runs are not finished" in capsys.readouterr().out
-    assert [row["stage"] for row in sheet("old/report/results.csv")] == ["round_00"]
+    seeds = {row["stage"]: row["seeds"] for row in sheet("old/report/results.csv")}
+    assert seeds == {"round_00": "1", "round_01": "0"}
     assert Path("old/metrics.jsonl").read_bytes() == before
     shutil.rmtree("old/stages/round_00")
     assert report.main(["old"]) == 0
     assert "stopped, last logged" in Path("old/report.html").read_text()
-    assert not Path("old/report/results.csv").exists()
+    assert [row["seeds"] for row in sheet("old/report/results.csv")] == ["0"]
 
 
 def test_bad_input_is_explained(capsys):
