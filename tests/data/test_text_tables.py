@@ -192,8 +192,3 @@ def test_the_whitespace_around_a_text_is_kept(name, write):
     assert read(name, write(rows), verbatim=False) == [("return x", "0"), ("return y", "1")]
     kept, dropped = (data.labelled_text(test=name, verbatim=flag).test for flag in (True, False))
     assert kept.example_digests().tolist() == dropped.example_digests().tolist()
-
-
-def test_a_language_model_is_not_given_rs_quotation_marks():
-    with pytest.raises(UsageError, match='qmethod="double"'):
-        data.text(test=written("a.tsv", from_r(row_names=False)), length=2)

@@ -25,13 +25,10 @@ class NumberedRow(NamedTuple):
     cells: list[str]
 
 
-def read_records(
-    text: str, place: str, wanted: Collection[str], is_tsv: bool, verbatim: bool
-) -> list[NumberedRow]:
+def read_records(text: str, place: str, wanted: Collection[str], is_tsv: bool) -> list[NumberedRow]:
     """Read the headings, and then the rows, each with a cell for each heading.
 
-    If no line has all the `wanted` headings, only the likeliest one is returned. Only with
-    `verbatim` are R's escapes read, and padding after the delimiters removed.
+    If no line has all the `wanted` headings, only the likeliest one is returned.
     """
     lines = text.split("\n")
     delimiter, headings = _find_headings(lines, wanted, is_tsv)
@@ -42,13 +39,8 @@ def read_records(
     if delimiter == "\t" and _has_marks_as_text(lines[headings.line - 1 :], are_quoted):
         numbered = islice(enumerate(lines, 1), headings.line, None)
         rows = [NumberedRow(number, line.split("\t")) for number, line in numbered]
-        if are_quoted and verbatim:
+        if are_quoted:
             rows = [_unescaped(row, place) for row in rows]
-        elif are_quoted:
-            refuse_in_new_runs(
-                f"{place} quotes its cells, but does not double the quotation marks inside them, "
-                'so they would keep their own. In R, write it with qmethod="double".'
-            )
     else:
         rows = list(_quoted_records(lines, headings.line, delimiter, place))
         _check_no_row_is_swallowed(rows, lines, delimiter, place)
@@ -57,9 +49,6 @@ def read_records(
         rows = [NumberedRow(line, cells[1:]) for line, cells in rows]
     rows = list(_of_equal_width(rows, headings, delimiter, place))
     _check_no_headings_among(rows, headings, wanted, place)
-    # In `label, text`, the space belongs to the delimiter.
-    if f"{delimiter} " in lines[headings.line - 1] and verbatim:
-        rows = [NumberedRow(line, [cell.strip() for cell in cells]) for line, cells in rows]
     return [headings, *rows]
 
 

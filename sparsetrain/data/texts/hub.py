@@ -26,14 +26,13 @@ def hub_tables(
     test: str | None,
     wanted: Wanted,
     can_be_scored: Callable[[TextTable], bool] = lambda _: True,
-    verbatim: bool = False,
 ) -> tuple[dict[str, TextTable], list[str]]:
     """Load a dataset of the hub, or a folder. Returns its tables by role, and notes for the user.
 
     `train` and `test` name splits, which by default are those so called. A dataset with nothing but
     a training split gives no `test`.
     """
-    splits = _hub_splits(name, subset, wanted, verbatim)
+    splits = _hub_splits(name, subset, wanted)
     for key, split in (("train", train), ("test", test)):
         if split is not None and split not in splits:
             raise UsageError(
@@ -62,7 +61,7 @@ def hub_tables(
 
 
 def _hub_splits(
-    name: str, subset: str | None, wanted: Wanted, verbatim: bool
+    name: str, subset: str | None, wanted: Wanted
 ) -> dict[str, Callable[[], TextTable]]:
     """For each split of a dataset, a function that reads it."""
     folder = Path(name).expanduser()
@@ -77,7 +76,7 @@ def _hub_splits(
             builder = datasets.load_dataset_builder(address, subset)
             if folder.is_dir() and _has_plain_tables(builder):
                 return {
-                    str(split): partial(_read_shards, paths, wanted, verbatim)
+                    str(split): partial(_read_shards, paths, wanted)
                     for split, paths in builder.config.data_files.items()
                 }
             loaded = datasets.load_dataset(address, subset)
@@ -99,8 +98,13 @@ def _has_plain_tables(builder: Any) -> bool:
     )
 
 
-def _read_shards(paths: Sequence[str], wanted: Wanted, verbatim: bool) -> TextTable:
-    shards = [read_table(Path(path), wanted, verbatim) for path in paths]
+def _read_shards(paths: Sequence[str], wanted: Wanted) -> TextTable:
+    shards = [read_table(Path(path), wanted) for path in paths]
     origins = [(shard, row) for shard in shards for row in range(len(shard))]
     columns = {name: [cell for shard in shards for cell in shard.columns[name]] for name in wanted}
-    return TextTable(shards[0].place, columns, lambda row: origins[row][0].where(origins[row][1]))
+    return TextTable(
+        shards[0].place,
+        columns,
+        lambda row: origins[row][0].where(origins[row][1]),
+        is_padded=any(shard.is_padded for shard in shards),
+    )

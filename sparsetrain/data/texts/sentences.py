@@ -121,8 +121,7 @@ def labelled_text(
         unlabelled: The label of the rows to leave out, such as -1 in SNLI.
         check_labels: Whether to refuse labels that are likelier to be mistakes than to be meant,
             such as -1, `nan`, a list or a total.
-        verbatim: Whether each text is kept as it was written. Otherwise the whitespace around it is
-            dropped, and a quotation mark cannot be escaped by a backslash.
+        verbatim: Whether each text keeps the whitespace around it.
 
     Raises:
         UsageError: If a row cannot be read as it is written. The message names its line.
@@ -144,18 +143,12 @@ def labelled_text(
         )
     if name is not None:
         found, notes = hub_tables(
-            name,
-            subset,
-            train,
-            test,
-            wanted,
-            lambda t: not Labels.of(t, label_column).are_hidden,
-            verbatim,
+            name, subset, train, test, wanted, lambda t: not Labels.of(t, label_column).are_hidden
         )
     elif train or test:
         paths = tables.existing_files(train, test, subset)
         found, notes = (
-            {role: tables.read_table(path, wanted, verbatim) for role, path in paths.items()},
+            {role: tables.read_table(path, wanted) for role, path in paths.items()},
             [],
         )
     else:
@@ -167,6 +160,8 @@ def labelled_text(
     for role, table in found.items():
         texts[role], labels[role] = _examples(table, headings, label_column, unlabelled, notes)
         stripped[role] = [[text.strip() for text in column] for column in texts[role]]
+        if table.is_padded or not verbatim:
+            texts[role] = stripped[role]
         # The first table gives the classes, and those of the second must be among them.
         if check_labels and (numeric or len(labels) == 1):
             labels[role].check(stripped[role][0], are_classes=not numeric)
@@ -189,7 +184,6 @@ def labelled_text(
             )
 
     encoder = load_tokenizer(tokenizer)
-    texts = texts if verbatim else stripped
     encoded = {role: encoder.sentences(columns, length) for role, columns in texts.items()}
     for role, own in encoded.items():
         if [] in own.tokens:

@@ -37,6 +37,8 @@ class TextTable:
     """Gives the place of a row, from its index, for an error message: `a.csv, line 7`."""
     declared_classes: dict[str, list[str]] = field(default_factory=dict)
     """For a column of numbered labels, the names that the table gives them."""
+    is_padded: bool = False
+    """Whether a space follows the delimiters, as in the headings `label, text`."""
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
@@ -99,7 +101,7 @@ def read_text(path: Path) -> str:
     return text
 
 
-def read_table(path: Path, wanted: Wanted, verbatim: bool = False) -> TextTable:
+def read_table(path: Path, wanted: Wanted) -> TextTable:
     """Read CSV or TSV with a line of headings, JSON Lines, a JSON list, or Parquet."""
     place, suffix = str(path), _format_of(path)
     if suffix in _PARQUET:
@@ -111,7 +113,7 @@ def read_table(path: Path, wanted: Wanted, verbatim: bool = False) -> TextTable:
         raise UsageError(f"{path} is empty.")
     if suffix in _JSON:
         return _from_json(place, text, wanted)
-    headings, *records = read_records(text, place, wanted, suffix == ".tsv", verbatim)
+    headings, *records = read_records(text, place, wanted, is_tsv=suffix == ".tsv")
     columns = {
         name: [record.cells[column] for record in records]
         for name, column in _find_columns(place, headings.cells, wanted).items()
@@ -119,7 +121,9 @@ def read_table(path: Path, wanted: Wanted, verbatim: bool = False) -> TextTable:
     if not records:
         raise UsageError(f"{path} has headings and no rows.")
     lines = [record.line for record in records]
-    return TextTable(place, columns, lambda row: f"{place}, line {lines[row]:,}")
+    heading_line = text.split("\n", headings.line)[headings.line - 1]
+    is_padded = re.search(r"[,;|\t] ", re.sub(r'"[^"]*"', "x", heading_line)) is not None
+    return TextTable(place, columns, lambda row: f"{place}, line {lines[row]:,}", {}, is_padded)
 
 
 def _format_of(path: Path) -> str:
