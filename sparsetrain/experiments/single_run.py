@@ -15,6 +15,7 @@ from sparsetrain.experiments.stages import StageRunner
 from sparsetrain.experiments.workbench import MaskSelection, Workbench
 from sparsetrain.methods import small_dense
 from sparsetrain.records.identity import Config, choice
+from sparsetrain.records.run_folder import Result
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.training.any_optimizer import AnyOptimizer
 from sparsetrain.training.flop_budget import (
@@ -46,11 +47,13 @@ class SingleRunSettings:
 
 class SingleRun:
     def __init__(self, bench: Workbench, method: Method, settings: SingleRunSettings) -> None:
+        self._stage = _STAGE
         if method.narrows_to is not None:
             if bench.given_weights is not None or bench.given_masks:
                 raise UsageError(
                     "method=small_dense changes the model, so given weights or masks cannot fit."
                 )
+            self._stage = replace(_STAGE, measure=partial(_full_width_cost, bench))
             architecture = narrowed(bench.architecture, method, bench.selection)
             bench, method = replace(bench, architecture=architecture), Method()
         check_can_start(bench, method)
@@ -70,9 +73,17 @@ class SingleRun:
         return self._bench.trainer(self._bench.initial_model(), self._method)
 
     def run(self, runner: StageRunner) -> None:
-        result = runner.run(_STAGE, self.first_trainer)
+        result = runner.run(self._stage, self.first_trainer)
         if (flops := self._bench.recipe.settings.flops) is not None:
             warn_if_missed(flops, result["training_flops"], result["steps"])
+
+
+def _full_width_cost(bench: Workbench, _: Trainer) -> Result:
+    """What reports set a narrowed network's FLOPs against."""
+    bench = bench.with_settings(compile=False, backend="masked")
+    bench = replace(bench, recipe=replace(bench.recipe, callbacks=()))
+    report = bench.trainer(bench.initial_model(), Method()).sparsifier.report()
+    return {"full_width_inference_flops": round(report.dense_flops or 0)}
 
 
 def narrowed(

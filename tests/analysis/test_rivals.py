@@ -164,6 +164,14 @@ def test_a_narrowed_network_costs_a_share_of_the_full_width():
     assert float(share()) == 0.098
 
 
+def test_a_narrowed_run_needs_no_other_to_give_its_share():
+    for name in ("small_dense", "dense"):
+        run(*QUICK, f"method={name}", out=name)
+    narrow, full = (load_runs(name)[0].result() for name in ("small_dense", "dense"))
+    share = load_report("small_dense").frame()["inference_flops_share"].item()
+    assert share == narrow["inference_flops"] / full["inference_flops"] < 0.2
+
+
 def test_scans_do_not_stand_in_the_papers_table_as_their_dense_networks():
     point = {"layer": None, "target": 0.9, "sparsity": 0.9, "inference_flops": 1}
     for name in ("magnitude", "random"):
