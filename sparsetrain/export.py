@@ -35,6 +35,11 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--allow-import", action="store_true", help="build a model that is not ours"
     )
+    parser.add_argument(
+        "--on-code-change",
+        choices=("stop", "keep"),
+        help="if the model's code has been edited since; by default the run's own setting",
+    )
     return parser
 
 

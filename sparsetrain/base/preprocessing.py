@@ -27,7 +27,5 @@ class Preprocessing:
 
     def __str__(self) -> str:
         mean, std = (", ".join(f"{v:.3g}" for v in values) for values in (self.mean, self.std))
-        return (
-            f"{self.size} px cut from {self.resize}, {self.interpolation}, mean ({mean}), "
-            f"std ({std})"
-        )
+        cut = "" if self.resize == self.size else f" cut from {self.resize}"
+        return f"{self.size} px{cut}, {self.interpolation}, mean ({mean}), std ({std})"

@@ -67,7 +67,9 @@ class Scan:
         if not method.takes_any_sparsity or isinstance(method.pattern, NOfM):
             raise UsageError(NOT_ONE_SHOT)
         if bench.given_masks:
-            raise UsageError("A scan starts from a dense network. Set start.take=weights.")
+            are_of_run = bench.origin and bench.origin["masked"]
+            remedy = "start.take=weights" if are_of_run else "start.zeros=fill"
+            raise UsageError(f"A scan starts from a dense network. Set {remedy}.")
         if not bench.timeline.total_steps and not starts_trained(bench):
             refuse_in_new_runs(
                 "A scan needs a trained network. Give start.run, model.weights or a pretrained "

@@ -1,25 +1,57 @@
 """Finding the earlier runs that a config takes weights, masks or a teacher from."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from sparsetrain.errors import UsageError
-from sparsetrain.records.identity import Config
+from sparsetrain.job.export_lineage import ExportedRun, exported_run
+from sparsetrain.records.identity import Config, Identity
 from sparsetrain.records.run_folder import RunFolder, run_folders
 
+Ancestor = RunFolder | ExportedRun
 
-def ancestors_of(config: Config) -> dict[str, RunFolder]:
-    """Each of those runs, by the key that leads to it."""
-    found: dict[str, RunFolder | None] = {}
+
+def ancestors_of(config: Config) -> dict[str, Ancestor]:
+    """Each of those runs, or the export that stands in for it, by the key that leads to it."""
+    found: dict[str, Ancestor | None] = {}
     for key in ("model.weights", "model.name", "method.masks", "start.run", "distill.teacher"):
         section, _, name = key.partition(".")
         if not isinstance(value := config[section].get(name), str):
             continue
+        if key == "model.name" and config["model"].get("pretrained") is False:
+            continue  # Only the architecture is taken from there.
         path = Path(value).expanduser()
-        found[key] = enclosing_run(path)
+        run, export = enclosing_run(path), None if key == "start.run" else exported_run(path)
+        # An export knows best whose it is, since the run around it may have been redone.
+        found[key] = export if export and (export.knows_examples or run is None) else run
         names_runs = key == "start.run" or (key == "distill.teacher" and path.is_dir())
         if found[key] is None and names_runs and not is_pretrained_folder(path):
             found[key] = run_with_seed(path, config["seed"], key)
     return {key: folder for key, folder in found.items() if folder is not None}
+
+
+def recorded_stages(config: Config, inputs: Config, typed: Collection[str]) -> dict[str, str]:
+    """By section, the stage that a saved config took by default, as its `inputs` record.
+
+    The default is the source's last stage, which is another one once that run has been extended.
+    """
+    stages = {}
+    for key, origin in (("start.run", "start"), ("distill.teacher", "teacher")):
+        section, _, name = key.partition(".")
+        recorded, source = inputs.get(origin, {}), config[section].get(name)
+        is_default = config[section].get("stage") is None and f"{section}.stage" not in typed
+        if not (is_default and "stage" in recorded and isinstance(source, str)):
+            continue
+        if not Path(source).expanduser().is_dir():
+            continue
+        if key in typed:  # It may name the same run in a new place, or another run.
+            run = ancestors_of(config).get(key)
+            if not isinstance(run, RunFolder):
+                continue
+            if Identity(run.config()).experiment != recorded["experiment"]:
+                continue
+        stages[section] = recorded["stage"]
+    return stages
 
 
 def enclosing_run(path: Path) -> RunFolder | None:

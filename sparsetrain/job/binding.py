@@ -12,6 +12,7 @@ from sparsetrain.errors import UsageError, check_at_least, repeating_saved_run, 
 from sparsetrain.experiments.kinds import KINDS, SINGLE_RUN, Kind, kind_of, kinds_in
 from sparsetrain.experiments.workbench import MaskSelection
 from sparsetrain.job import sections
+from sparsetrain.job.ancestors import recorded_stages
 from sparsetrain.job.config_keys import TopLevel
 from sparsetrain.job.fixed_masks import FixedMasks
 from sparsetrain.job.job import Job, Repeat
@@ -37,10 +38,12 @@ def bind_job(composed: Mapping[str, Any]) -> Job:
     if saved_inputs is not None and changes in ([], ["seed"]):
         repeat = Repeat(saved_inputs, has_other_seed=bool(changes))
     with repeating_saved_run(repeat is not None):
-        return _bound(config, typed, repeat)
+        return _bound(config, typed, repeat, saved_inputs or {})
 
 
-def _bound(config: dict[str, Any], typed: frozenset[str], repeat: Repeat | None) -> Job:
+def _bound(
+    config: dict[str, Any], typed: frozenset[str], repeat: Repeat | None, saved_inputs: Section
+) -> Job:
     untyped = config.get("untyped", [])
     _check_top_level(config)
     _follow_typed_keys(config, typed)
@@ -53,12 +56,17 @@ def _bound(config: dict[str, Any], typed: frozenset[str], repeat: Repeat | None)
             f"train.flops is for +exp=train. The stages of a {kind.name} run differ in cost, so "
             "give their length in train.epochs or train.steps."
         )
+    for section, stage in recorded_stages(config, saved_inputs, typed).items():
+        config[section]["stage"] = stage
     start = bind(StartSettings, "start", config["start"])()
     distill = bind(DistillSettings, "distill", config["distill"])()
     architecture = sections.bind_model(config["model"], untyped)
     _check_starting_point(
         config["model"], start, is_pretrained(architecture.func, config["model"]), typed
     )
+    has_classifier = config["model"]["weights"] or is_pretrained(architecture.func, config["model"])
+    if "model.match_classes" in typed and not (has_classifier or distill.teacher):
+        raise UsageError("model.match_classes does nothing without a pretrained classifier.")
     fixed_masks = None
     if kind.sparsity_from is None and load_target("method", config["method"]) is methods.fixed:
         fixed_masks = bind(FixedMasks, "method", config["method"], own=["_target_"])()

@@ -1,16 +1,31 @@
-"""Giving data the classes of the trained classifier that a run starts from.
+"""Making the data and the trained classifier that a run starts from agree on their classes.
 
-A small test file may lack some of them, and would by itself number the rest in another way.
+With as many classes on both sides, the classifier's outputs are put in the data's order. A small
+test file may lack some classes, and is then renumbered as the classifier has them.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
+from torch import nn
+
+from sparsetrain.base import files
 from sparsetrain.data.dataset import Dataset
 from sparsetrain.data.renumbering import composed, renumbered
 from sparsetrain.errors import UsageError
-from sparsetrain.models import hf_models
+from sparsetrain.models.output_order import (
+    are_numbers,
+    are_placeholders,
+    class_names_in,
+    ordered_outputs,
+)
+from sparsetrain.models.weights import Weights, classifier_names
+from sparsetrain.models.zoo import torchvision_weights
 from sparsetrain.records.identity import Config
+
+#: The names under which timm and transformers save weights beside a config.json.
+_DESCRIBED_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 def in_classes_of_run(data: Dataset, known: Sequence[str] | None, trains: bool) -> Dataset:
@@ -20,20 +35,43 @@ def in_classes_of_run(data: Dataset, known: Sequence[str] | None, trains: bool) 
     return _by_name(data, known) or data
 
 
-def in_classes_of_hf(data: Dataset, model: Config, trains: bool) -> Dataset:
-    """Renumber `data` into the classes of a classifier of transformers, if it lacks some.
+def classes_of_weights(source: str, model: Config) -> list[str] | None:
+    """The classes of torchvision's weights, or of a file that has its config.json beside it."""
+    scheme, _, version = source.partition(":")
+    if scheme == "torchvision":
+        return list(torchvision_weights(model.get("name"), version).meta["categories"])
+    path = Path(source).expanduser()
+    if path.name not in _DESCRIBED_FILES or not path.with_name("config.json").is_file():
+        return None
+    config = files.read_json(path.with_name("config.json"))
+    return class_names_in(config) if isinstance(config, dict) else None
 
-    Training on fewer classes gets a new head instead. With as many, `models.hf` orders the outputs.
-    """
-    if trains or data.task != "classification":
-        return data
-    name, own = model["name"], data.class_names or [str(n) for n in range(data.classes)]
-    known = hf_models.classifier_classes(name, model["options"])
+
+def in_order_of_data(
+    weights: Weights, network: nn.Module, source: str, known: Sequence[str] | None, data: Dataset
+) -> Weights:
+    """`weights`, whose outputs are for the `known` classes, with those in the data's order."""
+    if not (known and data.class_names and len(known) == data.classes):
+        return weights
+    head = {name: weights[name] for name in _head_names(network) & weights.keys()}
+    return weights | ordered_outputs(head, source, known, data.class_names)
+
+
+def _head_names(network: nn.Module) -> set[str]:
+    """timm says which layers give the outputs. A distilled DeiT has two."""
+    if not (layers := getattr(network, "pretrained_cfg", {}).get("classifier")):
+        return classifier_names(network)
+    layers = [layers] if isinstance(layers, str) else layers
+    return {f"{layer}.{part}" for layer in layers for part in ("weight", "bias")}
+
+
+def in_classes_of_pretrained(data: Dataset, name: str, known: Sequence[str] | None) -> Dataset:
+    """Renumber `data`, which is only scored, into a classifier's classes if it lacks some."""
+    own = data.class_names or [str(number) for number in range(data.classes)]
     if known is None or len(known) < data.classes:
         return data
-    is_numbered = all(label.isdecimal() for label in own)
     if len(known) == data.classes:
-        if is_numbered or not hf_models.are_placeholders(known):
+        if are_numbers(own) or not are_placeholders(known):
             return data
         return _noting(
             data, f"{name} does not name its classes. They are taken to be in that order."
@@ -48,7 +86,7 @@ def in_classes_of_hf(data: Dataset, model: Config, trains: bool) -> Dataset:
     raise UsageError(
         f"{name} has {len(known):,} classes ({', '.join(known[:8])}), and those of this data "
         f"({', '.join(own[:8])}) are not all among them. Give the labels the classifier's names, "
-        "or train, which makes a new last layer."
+        "or train with model.new_classifier=true."
     )
 
 

@@ -54,3 +54,4 @@ class ModelKeys:
 
     weights: str | None = None
     new_classifier: bool = False
+    match_classes: bool = True

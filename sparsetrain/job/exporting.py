@@ -21,17 +21,23 @@ from sparsetrain.deploy import measured_formats
 from sparsetrain.deploy.file_header import is_export
 from sparsetrain.deploy.measured_formats import FILE_NAMES, Export, Source
 from sparsetrain.errors import UsageError
+from sparsetrain.job.export_lineage import (
+    LABEL,
+    LABEL_FORMAT,
+    LEARNT_EXAMPLES,
+    lineage_of,
+    read_label,
+)
 from sparsetrain.job.pretrained_folder import save_pretrained
 from sparsetrain.job.saved_stages import SavedStage, load_stage
 from sparsetrain.records.identity import Config
+from sparsetrain.records.learnt_examples import read_learnt_examples
 from sparsetrain.records.own_files import OwnFiles
 from sparsetrain.records.run_folder import RunFolder
 from sparsetrain.sparsity.masking.baking import bake
 
 _LARGEST_BATCH = 100_000
-_LABEL_FORMAT = 1
-#: It says which network the folder's files are of.
-_LABEL = "sparsetrain-export.json"
+_PROCESSOR = "preprocessor_config.json"
 _NETWORKS = (".safetensors", ".onnx")
 _REMEDY = "Move those files, or choose another folder with --out."
 
@@ -41,7 +47,9 @@ def export_and_time(arguments: argparse.Namespace) -> int:
     if arguments.batch_size is not None and not 1 <= arguments.batch_size <= _LARGEST_BATCH:
         raise UsageError(f"--batch-size must be at least 1, and at most {_LARGEST_BATCH:,}.")
     console = make_console()
-    stage = load_stage(arguments.run, arguments.stage, arguments.allow_import)
+    stage = load_stage(
+        arguments.run, arguments.stage, arguments.allow_import, arguments.on_code_change
+    )
     run = RunFolder(arguments.run.expanduser())
     folder = _ExportFolder(arguments.out and arguments.out.expanduser(), run, stage)
     is_hf = hasattr(stage.model, "save_pretrained")
@@ -58,12 +66,14 @@ def export_and_time(arguments: argparse.Namespace) -> int:
         del formats["onnx"]
     timed = [name for name in formats if name != "hf"]
     with folder.writing(console) as drafts:
-        if "hf" in formats:
-            save_pretrained(bake(stage.model), run, drafts)
+        if "hf" in formats and (note := save_pretrained(bake(stage.model), run, drafts)):
+            console.print(note)
         if timed:
             inputs = _random_inputs(stage.config["inputs"], arguments.batch_size)
             source = Source(stage.model, inputs, stage.architecture, drafts, timed)
             exports = _exports(source, console, skips=not arguments.format)
+        if any(drafts.iterdir()):
+            _save_learnt_examples(run, drafts, console)
     if timed:
         seconds = measured_formats.latencies([export for _, export in exports], inputs)
         print_table(_table(exports, seconds), console)
@@ -76,6 +86,17 @@ def export_and_time(arguments: argparse.Namespace) -> int:
     else:
         console.print(f"The files of {stage.name} are in {folder.path}")
     return 0
+
+
+def _save_learnt_examples(run: RunFolder, drafts: Path, console: Console) -> None:
+    if (digests := read_learnt_examples(run)) is None:
+        console.print(
+            f"{run.path} has no record of the examples that it learnt from, so a copy of this "
+            "export cannot be kept from being scored on them. Running its command again records "
+            "them, and trains nothing."
+        )
+    else:
+        files.save_tensors(drafts / LEARNT_EXAMPLES, {"digests": digests}, {"format": LABEL_FORMAT})
 
 
 def _reads_pairs(data: Config) -> bool:
@@ -92,10 +113,11 @@ class _ExportFolder:
         self._is_the_stages_own = self.path.resolve() == run.path.resolve() / "exports" / stage.name
         self._weights = partial(run.load_tensors, stage.name, "weights")
         self._label = {
-            "format": _LABEL_FORMAT,
+            "format": LABEL_FORMAT,
             "run": run.path.resolve().name,
             "stage": stage.name,
             "weights": files.tensors_checksum(self._weights()),
+            "lineage": lineage_of(run),
         }
 
     @contextmanager
@@ -114,12 +136,12 @@ class _ExportFolder:
     def _put(self, drafts: Mapping[str, Path], console: Console) -> None:
         identical = [name for name, draft in drafts.items() if _are_alike(self.path / name, draft)]
         in_the_way, own = self._in_the_way(drafts, identical), OwnFiles(self.path)
-        own.refuse_foreign(sorted({_LABEL, *drafts} - {*in_the_way, *identical}), _REMEDY)
+        own.refuse_foreign(sorted({LABEL, *drafts} - {*in_the_way, *identical}), _REMEDY)
         for name in in_the_way:
             console.print(f"The earlier {name} is kept as {files.set_aside(self.path / name)}")
         names = sorted({*own.unchanged(self._earlier.get("files", ())), *drafts})
         label = json.dumps({**self._label, "files": names}, indent=2) + "\n"
-        own.write({_LABEL: label.encode(), **drafts})
+        own.write({LABEL: label.encode(), **drafts})
         files.remove_leftovers(self.path, lambda name: name in FILE_NAMES.values())
 
     def _in_the_way(self, drafts: Collection[str], identical: Collection[str]) -> list[str]:
@@ -142,7 +164,9 @@ class _ExportFolder:
                 bool(shards) and all(name in identical for name in shards)
             )
         if is_same_network:
-            return [name for name in unlisted if name in drafts and name not in identical]
+            has_lost_processor = "config.json" in drafts and _PROCESSOR not in drafts
+            outdated = own.unchanged([_PROCESSOR]) if has_lost_processor else []
+            return [*outdated, *(n for n in unlisted if n in drafts and n not in identical)]
         if networks and not self._is_the_stages_own:
             whose = "weights that are not known to be these"
             if self._earlier:
@@ -167,12 +191,7 @@ class _ExportFolder:
     @cached_property
     def _earlier(self) -> dict[str, Any]:
         """The label that the folder has now, which is empty if it has none."""
-        if not OwnFiles(self.path).unchanged([_LABEL]):
-            return {}
-        label: dict[str, Any] = files.read_json(self.path / _LABEL)
-        if label["format"] > _LABEL_FORMAT:
-            raise UsageError(f"A newer sparsetrain wrote the export in {self.path}. {_REMEDY}")
-        return label
+        return read_label(self.path) if OwnFiles(self.path).unchanged([LABEL]) else {}
 
 
 def _are_alike(path: Path, draft: Path) -> bool:

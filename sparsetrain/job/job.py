@@ -21,6 +21,7 @@ from sparsetrain.experiments.stages import StageRunner
 from sparsetrain.experiments.workbench import Workbench
 from sparsetrain.job.idle_keys import idle_keys
 from sparsetrain.job.leaks import Learnt, learnt_examples
+from sparsetrain.job.pretrained import saved_preprocessing, scored_images
 from sparsetrain.job.workbench_builder import WorkbenchBuilder
 from sparsetrain.records import provenance
 from sparsetrain.records.identity import Identity, choice
@@ -100,10 +101,12 @@ class Job:
             notes = (*bench.data.description(), *learnt.notes, *bench.notes)
             for line in (*notes, provenance.describe(environment)):
                 console.print(line)
+            preprocessing = saved_preprocessing(reservation.identity.config)
             recorded = {
                 "out": str(reservation.folder.path),
                 "working_directory": str(Path.cwd()),
                 "environment": environment,
+                "scored_images": scored_images(bench.data.test, preprocessing),
                 "leaks": learnt.leaks,
                 "measures": [asdict(measure) for measure in reservation.measures],
             }
@@ -146,6 +149,8 @@ class Job:
         learns = bench.timeline.total_steps != 0 or self.recipe.settings.bn_batches > 0
         learns = learns or self.method.needs_calibration or self.method.may_use_loss
         learnt = learnt_examples(data, learns, self.builder.ancestors, self.config)
+        if not learnt.leaks:
+            return learnt
         is_exact = self.repeat is not None and self.repeat.inputs == bench.inputs()
         with repeating_saved_run(is_exact or folder.has_records()):
             for leak in learnt.leaks:

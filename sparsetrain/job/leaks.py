@@ -19,12 +19,12 @@ from sparsetrain.config.consent import needing_consent
 from sparsetrain.data.batches import inputs_and_targets
 from sparsetrain.data.dataset import Dataset, Split
 from sparsetrain.errors import UsageError
-from sparsetrain.job.ancestors import ancestors_of
+from sparsetrain.job.ancestors import Ancestor, ancestors_of
+from sparsetrain.job.export_lineage import DIVIDING_KEYS, ExportedRun
 from sparsetrain.job.pretrained import saved_preprocessing
 from sparsetrain.job.sections import bind_data, loaded_data
 from sparsetrain.records.identity import Config
 from sparsetrain.records.learnt_examples import read_learnt_examples
-from sparsetrain.records.run_folder import RunFolder
 from sparsetrain.records.saved_run import load_run
 
 #: How much of two splits may be shared, beyond what the repeats within the larger one explain.
@@ -33,7 +33,6 @@ _BETWEEN_SPLITS = 0.1
 _FROM_EARLIER_RUNS = 0.005
 #: Of a larger training split, this many examples or a tenth are read, whichever is more.
 _LARGEST_READ_WHOLE = 100_000
-_DIVIDING_KEYS = ("validation", "hold_out_by")
 _MANY = 50
 _NONE = torch.empty(0, dtype=torch.long)
 
@@ -128,13 +127,14 @@ class Learnt:
 
 
 def learnt_examples(
-    data: Dataset, is_learnt_from: bool, ancestors: Mapping[str, RunFolder], config: Config
+    data: Dataset, is_learnt_from: bool, ancestors: Mapping[str, Ancestor], config: Config
 ) -> Learnt:
     examples = Examples(data)
     leaks, learnt = list(examples.overlaps(is_learnt_from)), [_NONE]
     notes = [examples.note()] if is_learnt_from and not leaks else []
     for key, folder in ancestors.items():
-        source = f"The run {folder.path}, which {key} names,"
+        noun = "The run behind the export" if isinstance(folder, ExportedRun) else "The run"
+        source = f"{noun} {folder.path}, which {key} names,"
         if (theirs := _learnt_by(folder, config)) is None:
             leaks.append(
                 f"{source} has no record of the examples that it learnt from, and its data has "
@@ -144,7 +144,7 @@ def learnt_examples(
         else:
             hint = _how_it_was_divided(folder.config()["data"], config["data"])
             leaks += [f"{leak} {hint}".strip() for leak in examples.leaks_from(theirs, source)]
-            if not len(theirs) and read_learnt_examples(folder) is None:
+            if not len(theirs) and _record_of(folder) is None:
                 notes.append(f"{source} has no record of its examples. A leak cannot be ruled out.")
             learnt.append(theirs)
     if is_learnt_from:
@@ -153,7 +153,7 @@ def learnt_examples(
 
 
 def _how_it_was_divided(theirs: Config, ours: Config) -> str:
-    if other := [f"data.{key}={theirs[key]}" for key in _DIVIDING_KEYS if theirs[key] != ours[key]]:
+    if other := [f"data.{key}={theirs[key]}" for key in DIVIDING_KEYS if theirs[key] != ours[key]]:
         return f"That run has {' '.join(other)}."
     if ours["validation"]:
         return (
@@ -163,10 +163,18 @@ def _how_it_was_divided(theirs: Config, ours: Config) -> str:
     return ""
 
 
-def _learnt_by(folder: RunFolder, config: Config, visited: tuple[Path, ...] = ()) -> Tensor | None:
+def _record_of(folder: Ancestor) -> Tensor | None:
+    if isinstance(folder, ExportedRun):
+        return folder.learnt_examples()
+    return read_learnt_examples(folder)
+
+
+def _learnt_by(folder: Ancestor, config: Config, visited: tuple[Path, ...] = ()) -> Tensor | None:
     """What a run has learnt from. Without a record, that is worked out from its config."""
-    if (recorded := read_learnt_examples(folder)) is not None:
+    if (recorded := _record_of(folder)) is not None:
         return recorded
+    if isinstance(folder, ExportedRun):
+        return _NONE
     run, learnt = load_run(folder), [_NONE]
     with suppress(UsageError, OSError):  # Its own sources may be gone.
         for earlier in ancestors_of(run.config).values():
@@ -177,7 +185,7 @@ def _learnt_by(folder: RunFolder, config: Config, visited: tuple[Path, ...] = ()
     has_learnt = any(stage["steps"] or "calibration" in stage for stage in run.stages.values())
     # Another target is taken for other data. Loading it would run code that nobody asked for.
     if has_learnt and theirs["_target_"] == ours["_target_"]:
-        split_alike = ours | {key: theirs[key] for key in _DIVIDING_KEYS}
+        split_alike = ours | {key: theirs[key] for key in DIVIDING_KEYS}
         is_safe = all(
             pair in needing_consent({"data": ours}) for pair in needing_consent({"data": theirs})
         )

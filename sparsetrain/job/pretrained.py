@@ -11,7 +11,10 @@ from torch import nn
 
 from sparsetrain import models
 from sparsetrain.base.preprocessing import Preprocessing
-from sparsetrain.data.dataset import Dataset
+from sparsetrain.data.dataset import Dataset, Normalisation, Split
+from sparsetrain.data.images.in_memory import TensorSplit
+from sparsetrain.data.images.streaming import FileSplit
+from sparsetrain.data.renumbering import RenumberedSplit
 from sparsetrain.errors import UsageError, import_extra, warn
 from sparsetrain.experiments.workbench import Workbench
 from sparsetrain.models import hf_models, timm_models
@@ -74,8 +77,48 @@ def preprocessed(
     changed = data.each_split(lambda split: split.preprocessed(wanted))
     if changed.test is data.test and not wanted.transform_input:
         return data, {}, f"The weights expect images of {wanted}."
-    recorded = asdict(wanted) | {"mean": list(wanted.mean), "std": list(wanted.std)}
-    return changed, {"preprocessing": recorded}, f"Images are as the weights expect: {wanted}."
+    recorded = {"preprocessing": _as_record(wanted)}
+    is_whole = isinstance(changed.test, TensorSplit) and changed.test.preprocessing is not None
+    shown = replace(wanted, resize=wanted.size) if is_whole else wanted
+    return changed, recorded, f"Images are as the weights expect: {shown}."
+
+
+def scored_images(split: Split, expected: Preprocessing | None) -> dict[str, Any]:
+    """A record of how a photo is prepared for scoring, from which an export makes its processor.
+
+    Its `preprocessing` is None unless that is to scale, cut out a square and normalise in RGB.
+    `expected` is what the split has been adapted to, if anything.
+    """
+    while isinstance(split, RenumberedSplit):
+        split = split.split
+    found = None
+    if isinstance(split, FileSplit):
+        crop, stats = split.cropping, split.normalisation
+        geometry = crop.size, crop.short_side, crop.interpolation
+        found = Preprocessing(*geometry, *_statistics(stats), crop.squashes)
+    elif isinstance(split, TensorSplit):
+        (height, width), stats = split.images.shape[2:], split.normalisation
+        if (wanted := split.preprocessing) is not None:  # What is held is then scaled whole.
+            mode = "bilinear" if wanted.interpolation == "bilinear" else "bicubic"
+            mode = "bilinear" if (height, width) == (wanted.size,) * 2 else mode
+            found = replace(
+                wanted, resize=wanted.size, interpolation=mode, squashes=height != width
+            )
+        elif expected is not None:  # The files were cut in that way as they were read.
+            found = expected
+        elif height == width:
+            found = Preprocessing(height, height, "bilinear", *_statistics(stats))
+    return {"preprocessing": _as_record(found) if found and len(found.mean) == 3 else None}
+
+
+def _statistics(normalisation: Normalisation) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """As plain floats, which a user's own data need not give and a config.yaml needs."""
+    return tuple(map(float, normalisation.mean)), tuple(map(float, normalisation.std))
+
+
+def _as_record(preprocessing: Preprocessing) -> dict[str, Any]:
+    mean, std = list(preprocessing.mean), list(preprocessing.std)
+    return asdict(preprocessing) | {"mean": mean, "std": std}
 
 
 def config_checksum(target: Callable[..., Any], model: Config) -> dict[str, str]:
@@ -112,7 +155,8 @@ def loaded(bench: Workbench) -> tuple[nn.Module, set[str]]:
 def with_pretrained_weights(bench: Workbench, model: Config) -> Workbench:
     """Layers that the weights lack, such as a head for other classes, are drawn from the seed."""
     architecture = bench.architecture
-    if model["new_classifier"] and "class_names" in getattr(architecture, "keywords", ()):
+    is_by_name = model["match_classes"] and not model["new_classifier"]
+    if not is_by_name and "class_names" in getattr(architecture, "keywords", ()):
         architecture = partial(architecture, class_names=None)  # The old head need not match them.
     first, drawn = loaded(replace(bench, architecture=architecture))
     state = first.state_dict()

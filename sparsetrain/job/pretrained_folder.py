@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from sparsetrain.base.preprocessing import Preprocessing
 from sparsetrain.errors import UsageError
 from sparsetrain.models import hf_models, timm_models
 from sparsetrain.records.identity import Config
@@ -46,15 +47,27 @@ def model_section(run: RunFolder, config: Config) -> dict[str, Any]:
     )
 
 
-def save_pretrained(model: Any, run: RunFolder, folder: Path) -> None:
-    """Save the stock model with zeros in place, and its tokenizer or image processor."""
+def save_pretrained(model: Any, run: RunFolder, folder: Path) -> str | None:
+    """Save the stock model with zeros in place, and the run's tokenizer or image processor.
+
+    Returns a line for the user if there is no image processor to save.
+    """
     config = run.config()
-    is_text = config["inputs"].get("input_kind") in ("tokens", "sentences")
-    name = config["model"].get("name")
-    companion = config["data"].get("tokenizer") if is_text else name
-    if companion == name:
-        companion = model_section(run, config).get("name")
-    elif companion not in (None, "bytes"):
-        folders = (str(place) for place in places_of(companion, run, config) if place.is_dir())
-        companion = next(folders, companion)
-    hf_models.save_with_companion(model, str(folder), companion, is_text)
+    kind = config["inputs"].get("input_kind", "images")
+    tokenizer = config["data"].get("tokenizer") if kind in ("tokens", "sentences") else None
+    if tokenizer is not None and tokenizer == config["model"].get("name"):
+        tokenizer = model_section(run, config)["name"]
+    elif tokenizer not in (None, "bytes"):
+        folders = (str(place) for place in places_of(tokenizer, run, config) if place.is_dir())
+        tokenizer = next(folders, tokenizer)
+    hf_models.save_with_tokenizer(model, str(folder), tokenizer)
+    if kind != "images":
+        return None
+    if (scored := config["scored_images"]) is None:
+        reason = "the run has no record of its preprocessing. Running its command again makes one"
+    elif scored["preprocessing"] is None:
+        reason = "none is known to prepare images as this run's data does. Prepare them as it does"
+    else:
+        hf_models.save_image_processor(Preprocessing(**scored["preprocessing"]), str(folder))
+        return None
+    return f"No image processor is written, since {reason}."

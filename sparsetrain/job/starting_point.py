@@ -9,6 +9,7 @@ from sparsetrain.errors import UsageError, refuse_in_new_runs
 from sparsetrain.experiments.kinds import experiment_of, kind_of
 from sparsetrain.experiments.lottery import stage_name
 from sparsetrain.experiments.workbench import Workbench
+from sparsetrain.job.ancestors import Ancestor
 from sparsetrain.job.start_settings import StartSettings
 from sparsetrain.models.weights import fitted, read_weights
 from sparsetrain.records.history import INHERITED_FLOPS, History
@@ -17,10 +18,10 @@ from sparsetrain.records.run_folder import Result, RunFolder
 from sparsetrain.records.saved_run import load_run
 
 
-def from_weights(bench: Workbench, model: Config, source: RunFolder | None) -> Workbench:
+def from_weights(bench: Workbench, model: Config, source: Ancestor | None) -> Workbench:
     """Give the workbench the weights that the config's `model` section names.
 
-    `source` is the run that wrote them, if one did.
+    `source` is the run or the export that they are from, if any.
     """
     weights = read_weights(model["weights"], model.get("name"))
     weights = fitted(weights, bench.drawn_model(), model["new_classifier"])
@@ -67,7 +68,7 @@ def _history(config: Config, stage: Result, settings: StartSettings) -> History:
     return History(steps, flops)
 
 
-def _compare_classes(source: RunFolder, bench: Workbench) -> None:
+def _compare_classes(source: Ancestor, bench: Workbench) -> None:
     """A classifier's outputs go by position, so they are right only for the same list of names."""
     if (ours := bench.data.class_names) is None:
         return

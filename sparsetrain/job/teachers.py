@@ -14,7 +14,8 @@ from sparsetrain.data.dataset import Dataset
 from sparsetrain.errors import UsageError, refuse_in_new_runs
 from sparsetrain.experiments.workbench import Workbench
 from sparsetrain.job import pretrained
-from sparsetrain.job.ancestors import is_pretrained_folder
+from sparsetrain.job.ancestors import Ancestor, is_pretrained_folder
+from sparsetrain.job.class_matching import classes_of_weights, in_order_of_data
 from sparsetrain.job.saved_stages import Consent, rebuilt
 from sparsetrain.models.weights import Weights, fitted, read_weights
 from sparsetrain.records.identity import Config, Identity, choice
@@ -32,8 +33,8 @@ _STAGE_WEIGHTS = "stages/*/weights.safetensors"
 @dataclass(frozen=True)
 class Teacher:
     settings: DistillSettings
-    run: RunFolder | None
-    """The run that it comes from, if it is no file or folder from elsewhere."""
+    run: Ancestor | None
+    """The run or export that it comes from, if it is no file or folder from elsewhere."""
 
     @property
     def path(self) -> Path:
@@ -45,7 +46,7 @@ class Teacher:
         """`bench` with a task that learns from this teacher too."""
         is_of_stage = not self.path.is_dir() and self.path.resolve().match(_STAGE_WEIGHTS)
         is_run = self.path.is_dir() and not is_pretrained_folder(self.path)
-        folder = self.run if is_run or is_of_stage else None
+        folder = self.run if isinstance(self.run, RunFolder) and (is_run or is_of_stage) else None
         if self.settings.stage is not None and not is_run:
             raise UsageError("distill.stage needs a run folder as distill.teacher.")
         if folder is None:
@@ -91,7 +92,11 @@ class Teacher:
                 "that save_pretrained wrote."
             )
         weights = read_weights(source, section.get("name"))
-        weights = fitted(weights, bench.drawn_model(), key="distill.teacher")
+        network = bench.drawn_model()
+        weights = fitted(weights, network, key="distill.teacher")
+        if section["match_classes"]:
+            known = self.run.class_names() if self.run else classes_of_weights(source, section)
+            weights = in_order_of_data(weights, network, source, known, bench.data)
         return bench.model_with(weights), weights
 
     def _from_pretrained(self, bench: Workbench, section: Config) -> tuple[nn.Module, Weights]:

@@ -16,10 +16,16 @@ from sparsetrain.data.images.transforms import stronger_augmentation
 from sparsetrain.errors import UsageError
 from sparsetrain.experiments.workbench import MaskSelection, Workbench, model_inputs
 from sparsetrain.job import pretrained
-from sparsetrain.job.ancestors import ancestors_of
+from sparsetrain.job.ancestors import Ancestor, ancestors_of
 from sparsetrain.job.architectures import fitted_to
-from sparsetrain.job.class_matching import in_classes_of_hf, in_classes_of_run
+from sparsetrain.job.class_matching import (
+    classes_of_weights,
+    in_classes_of_pretrained,
+    in_classes_of_run,
+    in_order_of_data,
+)
 from sparsetrain.job.data_check import check_values, suited_to_task
+from sparsetrain.job.export_lineage import ExportedRun
 from sparsetrain.job.fit_check import check_fit
 from sparsetrain.job.fixed_masks import FixedMasks, share_of_pruned_weights
 from sparsetrain.job.sections import loaded_data
@@ -28,6 +34,7 @@ from sparsetrain.job.starting_point import from_run, from_weights
 from sparsetrain.job.task_choice import TaskChoice
 from sparsetrain.job.teachers import Teacher
 from sparsetrain.job.text_fit import check_texts_fit
+from sparsetrain.models import hf_models, timm_models
 from sparsetrain.records.identity import is_ours
 from sparsetrain.records.run_folder import RunFolder
 from sparsetrain.records.sources import edited_architecture
@@ -53,7 +60,7 @@ class WorkbenchBuilder:
     """The keys that the user has set."""
 
     @cached_property
-    def ancestors(self) -> dict[str, RunFolder]:
+    def ancestors(self) -> dict[str, Ancestor]:
         return ancestors_of(self.config)
 
     def whole_data(self) -> Dataset:
@@ -85,6 +92,8 @@ class WorkbenchBuilder:
         bench = self._with_masks(self._with_weights(bench.noting(note, **inputs)))
         if self.distill.teacher is not None:
             teacher = Teacher(self.distill, self.ancestors.get("distill.teacher"))
+            if isinstance(teacher.run, ExportedRun):  # Its weights run in this run's model.
+                self._check_architecture(teacher.run)
             bench = teacher.teaching(bench, self.config, self.whole_data)
         bench = replace(bench, task=self.task.penalised(bench.task))
         if bench.task is not task:
@@ -128,9 +137,27 @@ class WorkbenchBuilder:
         trains = timeline_of(data.train, self.recipe.settings).total_steps != 0
         if source := self.ancestors.get("start.run") or self.ancestors.get("model.weights"):
             return in_classes_of_run(data, source.class_names(), trains)
-        if self.architecture.func is models.hf and model["pretrained"]:
-            return in_classes_of_hf(data, model, trains)
-        return data
+        if trains or data.task != "classification":
+            return data
+        return in_classes_of_pretrained(data, self._weights_name, self._pretrained_classes)
+
+    @property
+    def _weights_name(self) -> str:
+        return str(self.config["model"]["weights"] or self.config["model"].get("name"))
+
+    @cached_property
+    def _pretrained_classes(self) -> list[str] | None:
+        """What the outputs stand for, if the starting weights are from no run and say so."""
+        target, model = self.architecture.func, self.config["model"]
+        if model["new_classifier"] or not model["match_classes"]:
+            return None
+        if model["weights"] is not None:
+            return classes_of_weights(model["weights"], model)
+        if not pretrained.is_pretrained(target, model):
+            return None
+        library = hf_models if target is models.hf else timm_models
+        known: list[str] | None = library.classifier_classes(model["name"], model["options"])
+        return known
 
     def _augmented(self, data: Dataset) -> Dataset:
         settings = self.recipe.settings
@@ -151,15 +178,25 @@ class WorkbenchBuilder:
         source = self.ancestors.get("start.run") or self.ancestors.get("model.weights")
         if source is not None and self.start.take != "masks":
             self._check_architecture(source)
-        if source is not None and self.start.run is not None:
+        if isinstance(source, RunFolder) and self.start.run is not None:
             return from_run(bench, source, self.start, model["new_classifier"])
         if model["weights"] is not None:
-            return from_weights(bench, model, source)
-        if pretrained.is_pretrained(self.architecture.func, model):
-            return pretrained.with_pretrained_weights(bench, model)
-        return bench
+            bench = from_weights(bench, model, source)
+            return bench if source else self._with_ordered_outputs(bench)
+        if not pretrained.is_pretrained(self.architecture.func, model):
+            return bench
+        bench = pretrained.with_pretrained_weights(bench, model)
+        # `models.hf` orders the outputs as it loads them, since its config names them too.
+        return bench if self.architecture.func is models.hf else self._with_ordered_outputs(bench)
 
-    def _check_architecture(self, source: RunFolder) -> None:
+    def _with_ordered_outputs(self, bench: Workbench) -> Workbench:
+        if (known := self._pretrained_classes) is None:
+            return bench
+        weights, network = dict(bench.given_weights or {}), bench.drawn_model()
+        ordered = in_order_of_data(weights, network, self._weights_name, known, bench.data)
+        return replace(bench, given_weights=ordered)
+
+    def _check_architecture(self, source: Ancestor) -> None:
         edited = edited_architecture(source.config(), self.config["model"])
         if edited and self.config["on_code_change"] == "stop":
             raise UsageError(
@@ -191,7 +228,7 @@ class WorkbenchBuilder:
         if not self.prunes and bench.timeline.total_steps == 0:
             return True  # The scores are the same either way, and the sparsity is then true.
         raise UsageError(
-            f"{share:.2%} of the starting conv and linear weights are zeros, and no masks came "
-            "with them. To keep them pruned, set start.zeros=keep (or use method=fixed). To treat "
-            "them as ordinary weights, which training fills in, set start.zeros=fill."
+            f"{share:.2%} of the starting conv and linear weights are zeros. To keep them "
+            "pruned, set start.zeros=keep (or use method=fixed). To treat them as ordinary "
+            "weights, which training fills in, set start.zeros=fill."
         )

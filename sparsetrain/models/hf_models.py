@@ -1,7 +1,6 @@
 """The models of Hugging Face's transformers, by their name on the hub or from a folder."""
 
 import json
-import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +12,9 @@ from torch import nn
 
 from sparsetrain.base import files
 from sparsetrain.base.preprocessing import Preprocessing
-from sparsetrain.errors import UsageError, described, import_extra, refuse_in_new_runs, suggest
+from sparsetrain.errors import UsageError, described, import_extra, suggest
+from sparsetrain.models.output_order import ordered_outputs
+from sparsetrain.models.weights import classifier_names
 
 _AUTO_CLASSES = {
     "tokens": "AutoModelForCausalLM",
@@ -87,7 +88,12 @@ def hf(
                 f"transformers has no {auto_class} for it."
             ) from None
     if pretrained and classifies and class_names and len(known_names) == classes:
-        _order_outputs(model, name, known_names, class_names)
+        example = ",".join(f"{number}:{label}" for number, label in enumerate(class_names[:8]))
+        remedy = f"Say which output is which, as in 'model.options={{id2label:{{{example}}}}}'"
+        state = model.state_dict()
+        head = {key: state[key] for key in classifier_names(model) & state.keys()}
+        head = ordered_outputs(head, name, known_names, class_names, remedy)
+        model.load_state_dict(head, strict=False)
     return model.train()
 
 
@@ -96,11 +102,6 @@ def classifier_classes(name: str, options: Mapping[str, Any] | None) -> list[str
     config = _config_of(name, options)
     is_classifier = any(kind.endswith("Classification") for kind in config.architectures or ())
     return _class_names(config) if is_classifier else None
-
-
-def are_placeholders(names: Sequence[str]) -> bool:
-    """Whether these are what transformers calls classes that nobody has named."""
-    return all(name.casefold() == f"label_{number}" for number, name in enumerate(names))
 
 
 def preprocessing(name: str) -> Preprocessing | None:
@@ -127,14 +128,27 @@ def preprocessing(name: str) -> Preprocessing | None:
     return Preprocessing(size, resize, interpolation, tuple(mean), tuple(std), squashes)
 
 
-def save_with_companion(model: Any, folder: str, source: str | None, is_text: bool) -> None:
-    """Save a model, and the tokenizer or the image processor of `source` if it has one."""
+def save_with_tokenizer(model: Any, folder: str, source: str | None) -> None:
+    """Save a model, and the tokenizer of `source` if that names one."""
     source = None if source == "bytes" else source
     with _library(source or "the model") as (transformers, address):
         model.save_pretrained(folder)
-        if source is not None and (is_text or preprocessing(source) is not None):
-            loader = transformers.AutoTokenizer if is_text else transformers.AutoImageProcessor
-            loader.from_pretrained(address, trust_remote_code=False).save_pretrained(folder)
+        if source is not None:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(address, trust_remote_code=False)
+            tokenizer.save_pretrained(folder)
+
+
+def save_image_processor(wanted: Preprocessing, folder: str) -> None:
+    """Save a processor that does just this. A model's own class of processor may do more."""
+    whole = {"height": wanted.resize, "width": wanted.resize}
+    with _library("the image processor") as (transformers, _):
+        transformers.BitImageProcessor(
+            size=whole if wanted.squashes else {"shortest_edge": wanted.resize},
+            crop_size={"height": wanted.size, "width": wanted.size},
+            resample=Image.Resampling[wanted.interpolation.upper()],
+            image_mean=list(wanted.mean),
+            image_std=list(wanted.std),
+        ).save_pretrained(folder)
 
 
 def config_checksum(name: str) -> str:
@@ -173,36 +187,6 @@ def _fit_to_classes(
     if getattr(config, "pad_token_id", 0) is None:  # A decoder finds the end of a text by it.
         ends = getattr(config, "eos_token_id", None)
         config.pad_token_id = ends[0] if isinstance(ends, list) else ends
-
-
-@torch.no_grad()
-def _order_outputs(model: nn.Module, name: str, known: list[str], wanted: Sequence[str]) -> None:
-    """Put a trained classifier's outputs in the order of the data's classes, by their names."""
-    theirs, ours = (
-        [unicodedata.normalize("NFC", label).casefold() for label in labels]
-        for labels in (known, wanted)
-    )
-    if theirs == ours:
-        return
-    heads = [module for module in model.modules() if isinstance(module, nn.Linear)][-1:]
-    can_be_ordered = [head.out_features for head in heads] == [len(set(ours))] == [len(ours)]
-    if sorted(theirs) == sorted(ours) and can_be_ordered:
-        for parameter in heads[0].parameters():
-            parameter.copy_(parameter[[theirs.index(label) for label in ours]])
-        return
-    # Placeholders, numbers and WordNet ids say nothing that could contradict a word.
-    are_numbers, were_numbers = (
-        all(label.removeprefix("n").isdigit() for label in labels) for labels in (ours, theirs)
-    )
-    are_places = ours == [str(number) for number in range(len(ours))]
-    if not (are_placeholders(known) or are_places or (are_numbers and not were_numbers)):
-        example = ",".join(f"{number}:{label}" for number, label in enumerate(wanted[:8]))
-        refuse_in_new_runs(
-            f"{name} was trained on other classes ({', '.join(known[:8])}) than this data has "
-            f"({', '.join(wanted[:8])}), so its outputs may stand for the wrong labels. Say which "
-            f"output is which, as in 'model.options={{id2label:{{{example}}}}}', or train with "
-            "model.new_classifier=true."
-        )
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -11,6 +11,7 @@ from sparsetrain.base import files
 from sparsetrain.base.preprocessing import Preprocessing
 from sparsetrain.errors import UsageError, described, import_extra, suggest
 from sparsetrain.models.common import Shape
+from sparsetrain.models.output_order import class_names_in
 
 
 def timm(
@@ -78,6 +79,12 @@ def preprocessing(name: str, options: Mapping[str, Any] | None) -> Preprocessing
         tuple(config["std"]),
         squashes=config["crop_mode"] == "squash",
     )
+
+
+def classifier_classes(name: str, options: Mapping[str, Any] | None) -> list[str] | None:
+    """Name the classes that the model's weights were trained on, or return None if it has none."""
+    config = timm(name=name, pretrained=False, options=options).pretrained_cfg
+    return class_names_in(cast(Mapping[str, Any], config))
 
 
 def config_checksum(name: str) -> str | None:

@@ -12,9 +12,10 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from sparsetrain.base.files import DamagedFileError
+from sparsetrain.base.files import DamagedFileError, header_of, load_tensors
 from sparsetrain.base.torch_internals import COMPILED_CHILD
 from sparsetrain.errors import UsageError
+from sparsetrain.models.pruned_weights import unpacked, with_masks_applied
 from sparsetrain.models.zoo import torchvision_weights
 
 Weights = dict[str, Tensor]
@@ -60,7 +61,7 @@ def fitted(
     With `new_classifier`, the last linear or conv layer is left out, and keeps its fresh values.
     """
     wanted = model.state_dict()
-    weights = without_wrappers(weights, wanted)
+    weights = without_wrappers(with_masks_applied(weights, wanted, key), wanted)
     # A file may hold a tied weight under only one of its names, as transformers saves it.
     ties = {name: id(tensor) for name, tensor in model.state_dict(keep_vars=True).items()}
     tied = {ties[name]: tensor for name, tensor in weights.items() if name in ties}
@@ -129,6 +130,8 @@ def _wrapper_prefix(weights: Weights, wanted: Mapping[str, Tensor]) -> str:
 
 def read_tensors(path: Path) -> Weights:
     """Read a safetensors file or a PyTorch state dict. No code in the file is run."""
+    if (header_of(path) or {}).get("kind") == "packed":
+        return unpacked(path, *load_tensors(path))[0]
     with path.open("rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"  # Its JSON header follows a length of 8 bytes.
     content: Any

@@ -16,14 +16,14 @@ Config = Mapping[str, Any]
 #: What a run adds to its saved config, besides `inputs`.
 RECORDED_KEYS = (
     *("format", "environment", "working_directory", "sources", "measures"),
-    *("stages", "skipped_stages", "concluded", "failure", "leaks"),
+    *("stages", "skipped_stages", "concluded", "failure", "leaks", "scored_images"),
 )
 #: These are recorded but free to change, so that a run can be moved, resumed or extended. Where one
 #: names a file or changes the inputs, a checksum among the run's `inputs` stands in for it.
 CIRCUMSTANCES = (
     *("out", "device", "threads", "rank_timeout", "on_code_change", "preprocessing", "untyped"),
     *("checkpoint", "wandb", "model.weights", "start.run", "start.stage", "start.zeros"),
-    "typed_preprocessing",
+    *("typed_preprocessing", "model.match_classes"),
     *("data.root", "data.download", "data.url", "data.labels", "data.workers", "data.cache"),
     *("data.hold_out_by", "masks.by_method"),
     *("train.accumulate", "train.eval_every", "train.log_every", "train.eval_batch_size"),

@@ -27,6 +27,7 @@ _BEFORE_IT_EXISTED: dict[str, Any] = {
     "callbacks": [],
     "data.hold_out_by": "position",
     "masks.by_method": True,
+    "model.match_classes": False,
     "task._target_": None,
     "task.penalty": None,
     "train.flops": None,
@@ -88,6 +89,7 @@ def config(stored: Mapping[str, Any]) -> dict[str, Any]:
         section, _, name = key.rpartition(".")
         home = config.setdefault(section, {}) if section else config
         home.setdefault(name, copy.deepcopy(value))
+    config.setdefault("scored_images", None)
     if stored["format"] == 1:
         _from_format_1(config)
     return config
@@ -171,6 +173,9 @@ def _from_format_1(config: dict[str, Any]) -> None:
         and "preprocessing" not in config["inputs"]
     ):
         config["preprocessing"] = "data"
+    # Only the models that transformers itself loaded had their outputs matched by name.
+    if config["model"]["_target_"] == "sparsetrain.models.hf" and not config["model"]["weights"]:
+        config["model"]["match_classes"] = True
     if "stages" not in config:
         config["stages"] = list(_planned_stages(config))
     config["environment"] = _numerics(config) | config["environment"]

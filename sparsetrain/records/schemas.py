@@ -77,6 +77,7 @@ class RunConfig(_Strict):
     inputs: _Inputs
     environment: _Environment
     working_directory: str | None
+    scored_images: dict[str, Any] | None
     stages: list[str]
     skipped_stages: list[str]
     concluded: bool

@@ -21,7 +21,7 @@ def packed(sparsity, path="packed"):
     return model, sparsifier
 
 
-@pytest.mark.filterwarnings("default:No weight is left")
+@pytest.mark.filterwarnings("ignore:No weight is left")
 def test_resnet50_is_six_times_smaller_and_round_trips():
     model = torchvision.models.resnet50()
     masks = st.sparsify(model, None, st.methods.magnitude(0.9)).masks
@@ -34,7 +34,7 @@ def test_resnet50_is_six_times_smaller_and_round_trips():
 
 
 @pytest.mark.parametrize("sparsity", [0, 0.5, 0.9, 0.999, 1])
-@pytest.mark.filterwarnings("default:No weight is left")
+@pytest.mark.filterwarnings("ignore:No weight is left")
 def test_size_follows_density_and_the_kernels_give_the_same_outputs(sparsity):
     model, inputs = packed(sparsity)[0], torch.randn(256, 1, 28, 28)
     assert (
@@ -47,7 +47,7 @@ def test_size_follows_density_and_the_kernels_give_the_same_outputs(sparsity):
         assert loaded.fc1.parametrizations.weight[0].kernel.choice() == "sparse"
 
 
-@pytest.mark.filterwarnings("default:No weight is left")
+@pytest.mark.filterwarnings("ignore:No weight is left")
 def test_a_baked_model_packs_by_its_zeros():
     model = convnet()
     st.sparsify(model, None, st.methods.magnitude(0.9))

@@ -31,7 +31,7 @@ TEXT = ("data=text", "data.train=b.txt", "data.test=a.txt", "data.length=8", "mo
 def own_files(isolated):
     Path("a.csv").write_text("text,label\n" + "".join(f'"{t}",{n}\n' for t, n in REVIEWS))
     Path("a.txt").write_text("very good film , not so bad plot so " * 9)
-    Path("b.csv").write_text("text,label\n" + "".join(f'" {t}",{n}\n' for t, n in REVIEWS))
+    Path("b.csv").write_text("text,label\n" + "".join(f'"{t} film",{n}\n' for t, n in REVIEWS))
     Path("b.txt").write_text("so very bad film , not good plot " * 9)
     noise = torch.randint(256, (8, 120, 150, 3), dtype=torch.uint8).numpy()
     for index, pixels in enumerate(noise):

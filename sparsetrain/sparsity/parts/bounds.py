@@ -55,7 +55,8 @@ def check_quotas(quotas: Quotas, pattern: Pattern, network: Network) -> None:
         raise NothingToPruneError(
             f"The starting masks are {now:.2%} sparse already, so this method has nothing to "
             "prune. Its sparsity is the total, and must be higher. To keep the masks, use "
-            "method=dense; to leave them behind, start.take=weights."
+            "method=dense. To leave them behind, set start.zeros=fill if they are the weights' "
+            "zeros, or start.take=weights if start.run brought them."
         )
     if short := [names[0] for names, quota in quotas.items() if counts[names] < quota]:
         warn(
