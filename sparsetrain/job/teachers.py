@@ -148,9 +148,12 @@ class Teacher:
         if theirs["data"] == ours["data"] or self.settings.other_data:
             return
         held_out = saved["data"]["validation"]
-        is_divided_otherwise = held_out != config["data"]["validation"] and (
-            whole_data().holding_out(held_out).fingerprint_by_name() == theirs["data"]
-        )
+        is_divided_otherwise = held_out != config["data"]["validation"]
+        if is_divided_otherwise:
+            data = whole_data().holding_out(held_out)
+            if (preprocessing := pretrained.saved_preprocessing(saved)) is not None:
+                data = data.each_split(lambda split: split.preprocessed(preprocessing))
+            is_divided_otherwise = data.fingerprint_by_name() == theirs["data"]
         if not is_divided_otherwise:
             raise UsageError(
                 f"{other} ({choice(saved, 'data')}). If its outputs mean the same for this data, "
