@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from rich.console import Console
 
-from sparsetrain.base import ranks
+from sparsetrain.base import ranks, secrets
 from sparsetrain.data.dataset import Dataset
 from sparsetrain.errors import UsageError, refuse_in_new_runs, repeating_saved_run, warn
 from sparsetrain.experiments.intervals import Intervals
@@ -162,6 +162,13 @@ class Job:
         config = {**self.config, "inputs": bench.inputs()}
         if self.builder.task.is_usual_for(bench.data):  # Naming it makes no other run.
             config["task"] = config["task"] | {"_target_": None}
+        choices = "-".join(choice(self.config, group) for group in ("data", "model", "method"))
+        stem = f"{self.kind.name}-{choices}-seed{bench.seed}"
+        if (as_stored := self._with_ancestors_in_clear(config)) != config:
+            name = f"{stem}-{Identity(as_stored).digest_in_clear}"
+            saved = RunFolder(parent / name if parent else Path(config["out"]).expanduser())
+            if saved.is_run() and not Identity(as_stored).differences(saved.config()):
+                config = as_stored
         identity = Identity(config)
         if self.repeat is not None and not self.repeat.has_other_seed:
             earlier = self.repeat.inputs
@@ -177,8 +184,6 @@ class Job:
         if parent is None:
             folder = RunFolder(Path(self.config["out"]).expanduser())
         else:
-            choices = "-".join(choice(self.config, group) for group in ("data", "model", "method"))
-            stem = f"{self.kind.name}-{choices}-seed{bench.seed}"
             usual = parent / f"{stem}-{identity.digest}"
             if (in_clear := parent / f"{stem}-{identity.digest_in_clear}").is_dir():
                 usual = in_clear
@@ -192,6 +197,16 @@ class Job:
             data.class_names,
             bench.task.measures,
         )
+
+    def _with_ancestors_in_clear(self, config: dict[str, Any]) -> dict[str, Any]:
+        """`config` as it was stored if the runs that it names then had their secrets in clear."""
+        inputs = dict(config["inputs"])
+        for role, key in (("start", "start.run"), ("teacher", "distill.teacher")):
+            if "experiment" in inputs.get(role, {}):
+                with suppress(UsageError):  # Their variables are not set.
+                    clear = secrets.revealed("", self.builder.ancestors[key].config())
+                    inputs[role] = inputs[role] | {"experiment": Identity(clear).experiment}
+        return config | {"inputs": inputs}
 
 
 @contextmanager

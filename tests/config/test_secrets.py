@@ -331,3 +331,21 @@ def test_a_run_that_was_stored_with_a_value_in_clear_is_found(source, monkeypatc
     start_afresh()
     assert run_in_python(*OWN, f"data.source={source}").path == folder
     assert "1 of 1 stages are finished already" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "way", [["start.run=first"], ["distill.teacher=first", "out=second"]], ids=["start", "teacher"]
+)
+def test_a_run_whose_source_was_stored_in_clear_is_found(way, monkeypatch, capsys):
+    monkeypatch.setenv("VALUE", "small")
+    line = [*OWN, "data.source=${oc.env:VALUE}"]
+    with monkeypatch.context() as as_released:
+        as_released.setattr(secrets, "concealed", lambda config, *_: dict(config))
+        folders = [run_in_python(*line, *words).path for words in (["out=first"], way)]
+    for stored in (folder / "config.yaml" for folder in folders):
+        stored.write_text(stored.read_text().replace("format: 2", "format: 1", 1))
+    for words in (way, ["out=first"], way):  # Each run's config is rewritten on the way.
+        start_afresh()
+        capsys.readouterr()
+        assert run_in_python(*line, *words).path in folders
+        assert "1 of 1 stages are finished already" in capsys.readouterr().out
