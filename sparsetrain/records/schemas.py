@@ -138,6 +138,7 @@ class StageResult(_OfAStage):
     scan: list[_Point] = []
     calibration: _Calibration | None = None
     effective_inference_flops: _Cost | None = None
+    full_width_inference_flops: _Cost | None = None
 
     @pydantic.model_validator(mode="wrap")
     @classmethod
