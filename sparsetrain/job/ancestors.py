@@ -23,7 +23,8 @@ def ancestors_of(config: Config) -> dict[str, Ancestor]:
         path = Path(value).expanduser()
         run, export = enclosing_run(path), None if key == "start.run" else exported_run(path)
         # An export knows best whose it is, since the run around it may have been redone.
-        found[key] = export if export and (export.knows_examples or run is None) else run
+        is_complete = export is not None and export.learnt_examples() is not None
+        found[key] = export if is_complete or run is None else run
         names_runs = key == "start.run" or (key == "distill.teacher" and path.is_dir())
         if found[key] is None and names_runs and not is_pretrained_folder(path):
             found[key] = run_with_seed(path, config["seed"], key)

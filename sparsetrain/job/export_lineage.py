@@ -1,13 +1,16 @@
 """What an export's folder tells a later run about the run that it came from.
 
-People publish these folders, so only digests and the meaning of the model's inputs and outputs
-are in them. The run's config, which has paths and may have secrets, is not.
+People publish these folders, so they have only digests of the code and the meaning of the model's
+inputs and outputs. The run's config has paths and may have secrets, and a private table's rows can
+be guessed from their digests. So the config is left out, and those digests are kept in the cache.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from sparsetrain.base import files
@@ -17,8 +20,6 @@ from sparsetrain.records.run_folder import RunFolder
 LABEL_FORMAT = 1
 #: It says which network the folder's files are of.
 LABEL = "sparsetrain-export.json"
-#: A safetensors file under another ending, since some loaders take every such file for weights.
-LEARNT_EXAMPLES = "sparsetrain-examples.digests"
 #: The keys under `data` that decide which examples are held out.
 DIVIDING_KEYS = ("validation", "hold_out_by")
 
@@ -29,6 +30,8 @@ class ExportedRun:
 
     path: Path
     lineage: dict[str, Any]
+    weights: str
+    """The checksum of the exported weights."""
 
     def config(self) -> dict[str, Any]:
         """Those parts of the run's config that `lineage_of` chose."""
@@ -37,15 +40,27 @@ class ExportedRun:
     def class_names(self) -> list[str] | None:
         return list(self.lineage["class_names"] or ()) or None
 
-    @property
-    def knows_examples(self) -> bool:
-        return (self.path / LEARNT_EXAMPLES).exists()
-
     def learnt_examples(self) -> Tensor | None:
-        """Their digests, or None if the run had no record or the publisher has left it out."""
-        if not self.knows_examples:
-            return None
-        return files.load_tensors(self.path / LEARNT_EXAMPLES)[0]["digests"]
+        """Their digests, or None if the export was made elsewhere or its run had no record."""
+        return _cached_examples(self.weights)
+
+
+def cache_learnt_examples(weights: str, digests: Tensor) -> None:
+    """Keep them under the checksum of the weights, with those of any other run that had these."""
+    if (earlier := _cached_examples(weights)) is not None:
+        digests = torch.cat([earlier, digests]).unique()
+    files.save_tensors(_cache_file(weights), {"digests": digests}, {"format": LABEL_FORMAT})
+
+
+def _cached_examples(weights: str) -> Tensor | None:
+    with suppress(files.DamagedFileError, OSError, KeyError):
+        return files.load_tensors(_cache_file(weights))[0]["digests"]
+    return None
+
+
+def _cache_file(weights: str) -> Path:
+    # A label may be another person's, so its text does not go into a path as it is.
+    return files.cache_folder() / "lineage" / f"{files.checksum([weights])}.safetensors"
 
 
 def lineage_of(run: RunFolder) -> dict[str, Any]:
@@ -75,5 +90,5 @@ def exported_run(path: Path) -> ExportedRun | None:
         if (place.parent / LABEL).is_file():
             label = read_label(place.parent)
             if place.name in label.get("files", ()) and (lineage := label.get("lineage")):
-                return ExportedRun(place.parent, lineage)
+                return ExportedRun(place.parent, lineage, str(label["weights"]))
     return None

@@ -24,7 +24,7 @@ from sparsetrain.errors import UsageError
 from sparsetrain.job.export_lineage import (
     LABEL,
     LABEL_FORMAT,
-    LEARNT_EXAMPLES,
+    cache_learnt_examples,
     lineage_of,
     read_label,
 )
@@ -72,8 +72,7 @@ def export_and_time(arguments: argparse.Namespace) -> int:
             inputs = _random_inputs(stage.config["inputs"], arguments.batch_size)
             source = Source(stage.model, inputs, stage.architecture, drafts, timed)
             exports = _exports(source, console, skips=not arguments.format)
-        if any(drafts.iterdir()):
-            _save_learnt_examples(run, drafts, console)
+    _keep_learnt_examples(run, folder.checksum, console)
     if timed:
         seconds = measured_formats.latencies([export for _, export in exports], inputs)
         print_table(_table(exports, seconds), console)
@@ -88,15 +87,18 @@ def export_and_time(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _save_learnt_examples(run: RunFolder, drafts: Path, console: Console) -> None:
+def _keep_learnt_examples(run: RunFolder, weights: str, console: Console) -> None:
+    risk = "so a copy of this export cannot be kept from being scored on them"
     if (digests := read_learnt_examples(run)) is None:
         console.print(
-            f"{run.path} has no record of the examples that it learnt from, so a copy of this "
-            "export cannot be kept from being scored on them. Running its command again records "
-            "them, and trains nothing."
+            f"{run.path} has no record of the examples that it learnt from, {risk}. Running its "
+            "command again records them, and trains nothing."
         )
-    else:
-        files.save_tensors(drafts / LEARNT_EXAMPLES, {"digests": digests}, {"format": LABEL_FORMAT})
+        return
+    try:
+        cache_learnt_examples(weights, digests)
+    except OSError as error:
+        console.print(f"The examples that were learnt from were not cached ({error}), {risk}.")
 
 
 def _reads_pairs(data: Config) -> bool:
@@ -112,11 +114,12 @@ class _ExportFolder:
         # Only there is it known that other weights are those of this run before it was redone.
         self._is_the_stages_own = self.path.resolve() == run.path.resolve() / "exports" / stage.name
         self._weights = partial(run.load_tensors, stage.name, "weights")
+        self.checksum = files.tensors_checksum(self._weights())
         self._label = {
             "format": LABEL_FORMAT,
             "run": run.path.resolve().name,
             "stage": stage.name,
-            "weights": files.tensors_checksum(self._weights()),
+            "weights": self.checksum,
             "lineage": lineage_of(run),
         }
 

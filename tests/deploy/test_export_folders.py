@@ -57,8 +57,7 @@ def test_the_same_network_gains_formats_even_after_a_move():
     assert exported("a", "--out", "shared", "--format", "state_dict")
     Path("a").rename("moved")
     assert exported("moved", "--out", "shared", "--format", "packed", "state_dict")
-    lineage = ["sparsetrain-examples.digests", "sparsetrain-export.json"]
-    names = ["packed.safetensors", *lineage, "state_dict.safetensors"]
+    names = ["packed.safetensors", "sparsetrain-export.json", "state_dict.safetensors"]
     assert sorted(path.name for path in Path("shared").glob("[!.]*")) == names
 
 

@@ -9,6 +9,7 @@ import transformers
 from PIL import Image
 
 from sparsetrain import export
+from sparsetrain.base import files
 from sparsetrain.config.composing import compose_config
 from sparsetrain.deploy import measured_formats
 from sparsetrain.job.binding import bind_job
@@ -52,10 +53,10 @@ def test_a_moved_export_is_not_scored_on_what_its_run_learnt(key, capsys):
     run(*QUICK, f"{key}={FILE}", "train.steps=1")
 
 
-def test_without_its_digests_an_export_is_accepted_with_a_note(capsys):
+def test_on_another_machine_an_export_is_accepted_with_a_note(capsys, monkeypatch):
     run(*QUICK, out="source")
     ship()
-    Path("moved/sparsetrain-examples.digests").unlink()
+    monkeypatch.setattr(files, "cache_folder", lambda: Path("other cache"))
     run(*QUICK, f"model.weights={FILE}", "data.validation=20")
     assert "A leak cannot be ruled out" in " ".join(capsys.readouterr().out.split())
 
