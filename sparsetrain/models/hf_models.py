@@ -12,7 +12,7 @@ from torch import nn
 
 from sparsetrain.base import files
 from sparsetrain.base.preprocessing import Preprocessing
-from sparsetrain.errors import UsageError, described, import_extra, suggest
+from sparsetrain.errors import UsageError, described, import_extra, refuse_in_new_runs, suggest
 from sparsetrain.models.output_order import ordered_outputs
 from sparsetrain.models.weights import classifier_names
 
@@ -91,7 +91,14 @@ def hf(
         example = ",".join(f"{number}:{label}" for number, label in enumerate(class_names[:8]))
         remedy = f"Say which output is which, as in 'model.options={{id2label:{{{example}}}}}'"
         state = model.state_dict()
-        head = {key: state[key] for key in classifier_names(model) & state.keys()}
+        # A distilled DeiT averages the outputs of two heads.
+        heads = {
+            f"{child}.{part}"
+            for child, layer in model.named_children()
+            if isinstance(layer, nn.Linear) and layer.out_features == classes != layer.in_features
+            for part in ("weight", "bias")
+        }
+        head = {key: state[key] for key in (heads | classifier_names(model)) & state.keys()}
         head = ordered_outputs(head, name, known_names, class_names, remedy)
         model.load_state_dict(head, strict=False)
     return model.train()
@@ -121,9 +128,19 @@ def preprocessing(name: str) -> Preprocessing | None:
     elif getattr(processor, "crop_pct", None):  # ConvNeXt's processor crops only under 384 pixels.
         squashes = size >= 384
         resize = size if squashes else int(size / processor.crop_pct)
-    mean, std = processor.image_mean, processor.image_std
-    if not processor.do_normalize:
-        mean, std = (0.0,) * 3, (1.0,) * 3
+    mean, std = (0.0,) * 3, (1.0,) * 3
+    if getattr(processor, "do_normalize", False):
+        mean, std = processor.image_mean, processor.image_std
+    # Some processors do more than their mean and std say, such as swapping the channels.
+    colour = (200, 120, 30)
+    pixels = processor(Image.new("RGB", (64, 64), colour), return_tensors="pt")["pixel_values"]
+    expected = (torch.tensor(colour) / 255 - torch.tensor(mean)) / torch.tensor(std)
+    if not torch.allclose(pixels.flatten(-2).median(-1).values, expected, atol=0.05):
+        refuse_in_new_runs(
+            f"The image processor of {name} does more than scale, crop and normalise, so the model "
+            "would get other images than it expects. Apply the processor in a dataset of your "
+            "own, and set preprocessing=data."
+        )
     interpolation = Image.Resampling(processor.resample).name.lower()
     return Preprocessing(size, resize, interpolation, tuple(mean), tuple(std), squashes)
 

@@ -63,6 +63,7 @@ def test_a_language_model_has_the_perplexity_that_transformers_gives_it():
     assert_same_tensors(dict(result.model().state_dict()), dict(model.state_dict()))
 
 
+@pytest.mark.slow
 def test_a_lottery_in_gpt2_has_its_channels_along_the_outputs_and_resumes(monkeypatch):
     saved_gpt2()
     lottery = ("+exp=lottery", "lottery.rounds=1", "lottery.controls=[reinit,shuffle]")
@@ -87,6 +88,7 @@ def test_a_trained_classifiers_outputs_follow_the_names_of_the_labels(order):
     assert result.model().config.id2label == {0: "bad", 1: "good"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("save", "name"), [(saved_bert, "bert"), (saved_gpt2, "gpt2")])
 def test_a_bare_model_gets_a_new_head_and_is_pruned_as_it_learns(save, name, capsys):
     save()
@@ -144,6 +146,19 @@ def test_a_vision_model_of_transformers_gets_what_its_processor_gives():
     image, _ = first_test_image("model=hf", "model.name=vit")
     expected = processor(photo(), return_tensors="pt")["pixel_values"][0]
     torch.testing.assert_close(image, expected, atol=2.1 / 255, rtol=0)
+    transformers.MobileViTImageProcessor().save_pretrained("vit")  # It gives BGR.
+    with pytest.raises(UsageError, match="does more than scale, crop and normalise"):
+        first_test_image("model=hf", "model.name=vit")
+
+
+def test_both_heads_of_a_distilled_model_follow_the_names_of_the_classes():
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
+    config = transformers.DeiTConfig(id2label={0: "b", 1: "a"}, intermediate_size=8, **sizes)
+    saved = transformers.DeiTForImageClassificationWithTeacher(config).eval()
+    saved.save_pretrained("deit")
+    model = models.hf(2, "images", ["a", "b"], name="deit").eval()
+    images = torch.randn(3, 3, 32, 32)
+    torch.testing.assert_close(model(images).logits, saved(images).logits.flip(1))
 
 
 def test_a_timm_model_from_a_folder_brings_its_weights_and_its_preprocessing():
@@ -156,6 +171,7 @@ def test_a_timm_model_from_a_folder_brings_its_weights_and_its_preprocessing():
     assert first_test_image("model=timm", "model.name=test_resnet")[1].given_weights is None
 
 
+@pytest.mark.slow
 def test_small_grey_images_are_brought_to_a_pretrained_model_and_stay_so_in_later_runs():
     save_for_hf(timm.create_model("test_resnet"), "tiny", safe_serialization=True)
     write = (
@@ -182,6 +198,7 @@ def few_images():
     return fashion_mini().each_split(lambda split: split.subset(torch.arange(4)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["squeezenet1_1", "mobilenet_v2", "efficientnet_b0", "googlenet"])
 def test_torchvisions_weights_bring_their_own_transforms(name, monkeypatch):
     weights = torchvision.models.get_model_weights(name).DEFAULT
@@ -234,6 +251,7 @@ def test_torchvisions_weights_bring_their_preprocessing_to_small_images_too(monk
     assert inputs["preprocessing"]["mean"] == weights.DEFAULT.transforms().mean
 
 
+@pytest.mark.slow
 def test_a_folder_of_transformers_teaches_as_a_run_of_it_does(capsys):
     saved_gpt2("teacher")
     saved_gpt2()
@@ -261,6 +279,7 @@ def test_torchvisions_vit_files_have_older_names():
     assert_same_tensors(fitted(read_weights("vit.pth", "vit_b_16"), model), dict(state))
 
 
+@pytest.mark.slow
 def test_mnasnet_trains_resumes_and_is_rebuilt(monkeypatch):
     overrides = (
         "data=folder",
@@ -287,6 +306,7 @@ def test_our_gpt_never_looks_ahead():
     assert (model(tokens) == model(changed)).all(-1).tolist() == [[True] * 3 + [False] * 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [

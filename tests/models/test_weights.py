@@ -37,6 +37,7 @@ def test_state_dicts_as_people_save_them(wrap):
     assert_same_tensors(fitted(read_weights("wéights 1.pth"), models.lenet5()), state)
 
 
+@pytest.mark.slow
 def test_a_run_starts_from_a_file_and_is_known_by_its_content(capsys):
     trained = run("+exp=train", "train.steps=20", out="first")
     file = Path("first/stages/train/weights.safetensors")
