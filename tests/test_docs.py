@@ -55,6 +55,7 @@ def check_configs(name, arguments):
         assert distinct_jobs(grid, configs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_runs(page, tmp_path, monkeypatch):
     text, namespace = page.read_text(encoding="utf-8"), {}

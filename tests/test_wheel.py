@@ -3,9 +3,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support import ROOT
 from tests.support.processes import RUN
 from tests.support.run_files import stages
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_wheel_runs_from_an_unrelated_directory(tmp_path):

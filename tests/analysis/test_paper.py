@@ -194,6 +194,7 @@ def test_a_wrong_option_is_named_and_nothing_is_written(line, message, searched,
     assert not Path("runs/report").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "message"),
     [

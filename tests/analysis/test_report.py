@@ -144,6 +144,7 @@ def compared():
     run("+exp=lottery", *TOY, "lottery.rounds=2", "lottery.rate=0.5", out="runs/lottery")
 
 
+@pytest.mark.slow
 def test_a_report_compares_masks_and_reads_no_weights(compared, monkeypatch):
     opened, safe_open = [], safetensors.safe_open
     monkeypatch.setattr(
@@ -217,6 +218,7 @@ def test_a_one_shot_report_claims_no_training_and_draws_no_empty_curves():
     assert rows["difference"].tolist() == pytest.approx([magnitude - dense, wanda - dense])
 
 
+@pytest.mark.slow
 @pytest.mark.figures
 @pytest.mark.skipif(shutil.which("chromium") is None, reason="needs chromium on PATH")
 def test_the_page_and_its_figures_in_chromium():

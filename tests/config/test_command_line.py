@@ -77,6 +77,7 @@ MISTAKES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", MISTAKES)
 def test_a_mistake_gets_a_short_message_and_leaves_nothing(line, capsys):
     error = refusal(capsys, *line.split(), "out=results/out")
@@ -85,6 +86,7 @@ def test_a_mistake_gets_a_short_message_and_leaves_nothing(line, capsys):
     assert not Path("results").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "choice",
     [
@@ -147,6 +149,7 @@ def test_experiment_files_as_editors_save_them(encoding, newline, capsys):
     assert (config["optim"]["lr"], config["method"]["sparsity"]) == (0.001, 0.9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -170,6 +173,7 @@ def test_any_path_survives_hydras_grammar(path):
     assert OverridesParser.create().parse_override(quoted(f"out={path}")).value() == path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "line",
     ["method=gmp method.pattern=2:4", "method=rigl method.pattern=block4x4 method.sparsity=0.5"],

@@ -62,6 +62,7 @@ def share(**changes):
     files.write_text(Path(THEIRS), yaml.safe_dump(config))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", NAMING_CODE)
 def test_a_config_that_names_code_is_refused_and_can_be_shown(key, capsys):
     share(**{key: NAMING_CODE[key]})

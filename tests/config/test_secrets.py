@@ -73,6 +73,7 @@ def identity(*overrides):
     return Identity(config).digest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "override",
     [
@@ -121,6 +122,7 @@ def test_a_secret_is_in_no_config_and_rotating_it_makes_no_other_run(override, m
     assert len(digests) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("override", "one", "other", "is_stored"),
     [
@@ -282,6 +284,7 @@ def test_no_error_quotes_a_secret(capsys):
     assert SECRET not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_sweeps_jobs_get_their_secrets_and_its_files_hold_none(monkeypatch, capsys):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([os.environ["PYTHONPATH"], str(Path.cwd())]))
     Path("talk").touch()
@@ -292,6 +295,7 @@ def test_a_sweeps_jobs_get_their_secrets_and_its_files_hold_none(monkeypatch, ca
     assert files_with(SECRET) == files_with(ROTATED) == []
 
 
+@pytest.mark.slow
 def test_a_run_that_was_stored_with_secrets_is_found_and_does_not_spread_them(monkeypatch, capsys):
     monkeypatch.setenv("UNREMARKABLE", ROTATED)
     line = [*OWN, f"data.token={SECRET}", "data.source=${oc.env:UNREMARKABLE}"]

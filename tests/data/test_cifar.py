@@ -93,6 +93,7 @@ def test_a_truncated_or_missing_file_is_named(layout, file):
         data.cifar10("root")
 
 
+@pytest.mark.slow
 def test_download_and_a_short_lottery(tmp_path, monkeypatch):
     write(Path("files/cifar-10-batches-py"), 10, "python")
     archive = Path(shutil.make_archive("mirror/cifar-10-python", "gztar", "files"))

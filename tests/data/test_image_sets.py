@@ -188,6 +188,7 @@ def test_a_flat_validation_folder(name, text):
         data.imagenet("root")
 
 
+@pytest.mark.slow
 def test_the_imagenet_lottery_takes_real_steps():
     tree(splits=["train"], classes=WNIDS, size=(40, 30))
     tree(splits=["val"], classes=WNIDS, size=(30, 40))
@@ -196,6 +197,7 @@ def test_the_imagenet_lottery_takes_real_steps():
     assert stages("out")["round_01"]["steps"] == 4
 
 
+@pytest.mark.slow
 def test_pretrained_resnet18_scores_as_under_torchs_own_pruning(real_data, tmp_path):
     with tarfile.open(real_data / "imagenet-sample.tar.xz") as archive:
         archive.extractall(tmp_path / "sample", filter="data")

@@ -165,6 +165,7 @@ def own(monkeypatch):
     return ("data._target_=tests.support.own_problem.problem", *quick)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "message"),
     [
@@ -181,6 +182,7 @@ def test_a_faulty_example_is_named_before_training(kind, message, own, capsys):
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 def test_whole_numbers_serve_the_task_that_is_named(own):
     prices = stages(run(*own, "data.kind=prices", "task=regression", "train.clip_norm=1"))["train"]
     with torch.random.fork_rng():

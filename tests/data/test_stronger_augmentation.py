@@ -51,6 +51,7 @@ def test_cutmix_weighs_the_labels_by_the_area_that_was_pasted():
     assert made.window.take()["train_loss"] == pytest.approx(expected.item(), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_vit_with_all_of_them_resumes_exactly(monkeypatch):
     keys = ("train.rand_augment=9", "train.random_erasing=0.3", "train.cutmix=1", "train.mixup=0.2")
     vit = ("model=vit", "model.layers=1", "model.patch=7", "model.features=16", "method=rigl")

@@ -161,6 +161,7 @@ def start_method():
     multiprocessing.set_start_method(before, force=True)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="workers fork only on Linux")
 @pytest.mark.parametrize("method", ["forkserver", "spawn"])
 def test_workers_take_a_lambda_however_python_starts_processes(method, start_method):

@@ -16,6 +16,8 @@ from tests.support.comparisons import assert_same_tensors
 from tests.support.hub_folders import WORDS, saved_gpt2
 from tests.support.run_files import edit, file_contents, tensors
 
+pytestmark = pytest.mark.slow
+
 LANGUAGE = ("data=text", "data.train=words.txt", "data.length=8", "train.steps=1", "model=hf")
 BYTES = ("model.pretrained=false", "model.options={vocab_size:256}")
 

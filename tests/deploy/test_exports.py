@@ -30,6 +30,7 @@ def channel_pruned(model, inputs, **selection):
     return model.eval()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "largest_share"),
     [
@@ -73,6 +74,7 @@ def test_the_two_of_four_pattern_is_validated_on_the_cpu():
         deploy.to_semi_structured(nn.Linear(64, 64))
 
 
+@pytest.mark.slow
 def test_the_command_writes_every_format_that_applies(capsys):
     run("+exp=train", *TOY_CONVNET, *CHANNELS, "method=gmp", "method.sparsity=0.5")
     capsys.readouterr()
@@ -124,6 +126,7 @@ def test_the_command_names_what_is_wrong(capsys):
     )
 
 
+@pytest.mark.slow
 def test_each_ratio_is_within_one_runtime_and_the_onnx_file_is_of_the_shrunk_model(
     monkeypatch, capsys
 ):
@@ -166,6 +169,7 @@ def test_what_a_gpu_would_abort_on_is_not_made_semi_structured(monkeypatch):
         deploy.to_semi_structured(two_of_four())
 
 
+@pytest.mark.slow
 def test_the_shallow_net_exports_with_its_fixed_filters():
     images = ("data=fashion_mini", "model=shallow_net", "model.width=0.1", "train.steps=2")
     run(*images, "train.backend=masked", "method=magnitude", *CHANNELS)

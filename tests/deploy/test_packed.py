@@ -21,6 +21,7 @@ def packed(sparsity, path="packed"):
     return model, sparsifier
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:No weight is left")
 def test_resnet50_is_six_times_smaller_and_round_trips():
     model = torchvision.models.resnet50()

@@ -52,6 +52,7 @@ def hugging_face(model, callbacks, folder="out", optimizer=None, **more):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "name"), RESUMED)
 def test_trainer_resumes_bit_for_bit(kind, name):
     whole, resumed = (
@@ -66,6 +67,7 @@ def test_trainer_resumes_bit_for_bit(kind, name):
     assert_same_tensors(type(first).from_pretrained("out/checkpoint-12").state_dict(), plain(first))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["rigl", "movement"])
 def test_trainer_resumes_a_model_that_was_masked_by_hand(name):
     ends = []
@@ -111,6 +113,7 @@ EARLIEST_IS_BEST = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpoint", [None, "out/checkpoint-4", "out/checkpoint-10"])
 def test_the_best_checkpoint_is_chosen_among_those_at_the_target_sparsity(checkpoint):
     for folder, start in [("out", None), *([("b", checkpoint)] if checkpoint else [])]:
@@ -202,6 +205,7 @@ def every_epoch(**more):
     return ModelCheckpoint("saved", "{epoch}", save_top_k=-1, **more)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "name"), RESUMED)
 def test_lightning_resumes_bit_for_bit(kind, name):
     whole, resumed = (for_lightning.SparsityCallback(METHODS[name]) for _ in "ab")
@@ -240,6 +244,7 @@ class GettingWorse(Language):
         self.log("error", float(self.current_epoch))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kept", [1, 2])
 def test_lightnings_best_checkpoint_and_early_stop_wait_for_the_target_sparsity(kept):
     """An epoch has 4 steps, so epoch 2 is the first to end at the target."""

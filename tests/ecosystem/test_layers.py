@@ -27,6 +27,7 @@ def test_gpt2_is_masked_in_its_blocks_and_not_in_its_tied_head():
     assert "transformer.wpe.weight" in str(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "name", "inputs"),
     [

@@ -163,6 +163,7 @@ print(model(text, labels=text).loss.item())
 """
 
 
+@pytest.mark.slow
 def test_distilgpt2_is_pruned_tuned_merged_and_loaded_without_sparsetrain():
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")

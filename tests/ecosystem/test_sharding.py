@@ -3,10 +3,13 @@
 import re
 import subprocess
 
+import pytest
 import torch
 
 from tests.support import ROOT
 from tests.support.processes import torchrun
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_manuals_recipe_runs(tmp_path):

@@ -17,6 +17,8 @@ from tests.support.processes import RUN, torchrun
 from tests.support.run_files import assert_same_run, stages
 from tests.support.trainers import MLP, RIGL
 
+pytestmark = pytest.mark.slow
+
 FAILING = ("model._target_=tests.support.own_problem.Failing", "wandb.mode=disabled", "out=out")
 #: Only against a hang. Starting Python and PyTorch on a busy machine takes a good part of it.
 SECONDS = 90

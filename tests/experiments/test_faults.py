@@ -17,6 +17,8 @@ from tests.support.processes import RUN, start, wait_for
 from tests.support.run_files import assert_same_run, file_contents, rows, stages
 from tests.support.trainers import interrupt
 
+pytestmark = pytest.mark.slow
+
 LOTTERY = (
     "+exp=lottery",
     *TOY_CONVNET,

@@ -16,6 +16,8 @@ from tests.support import QUICK, TOY, TOY_CONVNET, networks, refusal, run, toy_d
 from tests.support.comparisons import assert_same_tensors
 from tests.support.run_files import assert_same_run, file_contents, rows, stages, tensors
 
+pytestmark = pytest.mark.slow
+
 LOTTERY = ("+exp=lottery", *TOY, "model.width=0.2", "lottery.rounds=2")
 HIDDEN = ("fc1.weight", "fc2.weight")
 

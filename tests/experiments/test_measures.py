@@ -11,6 +11,8 @@ from sparsetrain.job.binding import bind_job
 from tests.support import TOY, TOY_CONVNET, run, toy_data
 from tests.support.run_files import assert_same_run, rows, stages, tensors
 
+pytestmark = pytest.mark.slow
+
 NOISY = (*TOY, "data.validation=40", "optim.lr=0.2", "schedule=constant", "train.epochs=8")
 
 

@@ -20,6 +20,7 @@ from tests.support.run_files import sheet, stages, tensors
 FOLDER = ("data=folder", "data.root=pets", *QUICK_KEYS)
 
 
+@pytest.mark.slow
 def test_total_flops_include_every_run_that_led_here():
     dense = stages(run(*QUICK, out="dense"))["train"]
     lottery = ("+exp=lottery", *QUICK, "lottery.rounds=1")
@@ -90,6 +91,7 @@ def test_the_zeros_of_given_weights_need_a_choice_and_can_be_adopted(capsys):
     assert "Warning" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["bool", "integers under DDP", "torch's pruning", "ours"])
 def test_masks_from_a_file(form, capsys):
     model, masks = pruned_by_torch()

@@ -40,6 +40,7 @@ def test_the_runner_calibrates_on_the_first_training_examples_and_records_that()
     assert "the first 64 training examples of toy" in Path("out/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_distillation_can_follow_under_the_masks():
     run(*LANGUAGE, out="dense")
     once = run(
@@ -62,6 +63,7 @@ def test_distillation_can_follow_under_the_masks():
     assert stages("out")["train"]["test_perplexity"] < stages(once)["train"]["test_perplexity"]
 
 
+@pytest.mark.slow
 def test_a_pruned_model_of_transformers_becomes_a_folder_for_from_pretrained(capsys):
     saved_gpt2()
     Path("a.txt").write_text("very good film , not so bad plot so " * 30)
@@ -80,6 +82,7 @@ def test_a_pruned_model_of_transformers_becomes_a_folder_for_from_pretrained(cap
     assert "Nothing was written" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["magnitude", "sparsegpt"])
 def test_a_curve_has_what_separate_runs_give_and_saves_one_copy_of_the_weights(method, capsys):
     run(*MLP, out="dense")

@@ -31,6 +31,7 @@ def half(made_once):
     return tensors(shutil.copytree(made_once, "half"), kind="masks")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*(start sparser|rows to fit them on|cannot take the pattern)")
 @pytest.mark.parametrize("name", sorted(set(METHODS) - {"dense", "small_dense", "slimming"}))
 def test_every_method_stays_under_the_starting_masks_at_every_step(name, half):

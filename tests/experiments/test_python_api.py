@@ -73,6 +73,7 @@ def test_an_edit_in_a_notebook_is_noticed(monkeypatch):
     assert run(*overrides, "on_code_change=new").path != first.path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [

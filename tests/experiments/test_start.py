@@ -9,6 +9,8 @@ from tests.support import TOY, refusal, run
 from tests.support.comparisons import assert_same_tensors
 from tests.support.run_files import stages, tensors
 
+pytestmark = pytest.mark.slow
+
 SMALL = (*TOY, "model.width=0.2", "train.epochs=1")
 
 

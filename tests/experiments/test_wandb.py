@@ -15,6 +15,8 @@ from tests.support.own_problem import LANGUAGE
 from tests.support.processes import RUN, served
 from tests.support.run_files import file_contents, rows, stages
 
+pytestmark = pytest.mark.slow
+
 LOTTERY = ("+exp=lottery", *TOY, "model.width=0.1")
 
 

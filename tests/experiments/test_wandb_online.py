@@ -97,6 +97,7 @@ def online_run(timeout=20):
     return Path("out", WANDB_ID).read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("file", "mode"), [(".netrc", 0o644), ("_netrc", 0o600)])
 def test_a_login_is_found_wherever_wandb_finds_it(file, mode, server, capsys):
     log_in(server.url, file, mode)
@@ -122,6 +123,7 @@ def test_without_a_login_the_mode_is_offline(server):
     assert WandbSettings("disabled").resolved_mode() == "disabled"
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("default:This run was deleted")
 def test_a_run_that_was_deleted_on_the_server_is_sent_again(server, capsys):
     log_in(server.url)
@@ -164,6 +166,7 @@ def test_the_global_settings_file_holds_and_a_variable_outranks_it(server, monke
     assert WandbSettings().resolved_mode() == "online"
 
 
+@pytest.mark.slow
 def test_a_stored_section_neither_turns_uploads_on_nor_chooses_the_entity(server, monkeypatch):
     log_in(server.url)
     theirs = {"mode": "online", "entity": "strangers"}

@@ -55,6 +55,7 @@ def forget_record(folder):
     (Path(folder) / "learnt_examples.safetensors").unlink()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_recorded", [True, False])
 @pytest.mark.parametrize(
     "link",
@@ -76,6 +77,7 @@ def test_validation_examples_that_a_source_trained_on_are_refused(link, is_recor
     assert not Path("next").exists()
 
 
+@pytest.mark.slow
 def test_a_source_that_held_out_the_same_examples_or_more_is_accepted(capsys):
     run(*QUICK, "data.validation=40", out="source")
     for count in (0, 20, 40):
@@ -107,6 +109,7 @@ def test_the_lineage_follows_an_export_and_a_link(capsys):
     assert "learnt from" in refusal(capsys, *QUICK, "model.weights=mine", "data.validation=20")
 
 
+@pytest.mark.slow
 def test_a_test_split_that_the_source_trained_on_is_refused_even_without_training(capsys):
     run(*ROWS, out="source")
     words = (*ROWS, "start.run=source", "train.steps=0", "data.train=[500,600]")
@@ -114,6 +117,7 @@ def test_a_test_split_that_the_source_trained_on_is_refused_even_without_trainin
     run(*words, "data.test=[200,300]")
 
 
+@pytest.mark.slow
 def test_held_out_examples_stay_so_as_the_data_grows(capsys):
     run(*ROWS, "data.test=null", out="source")
     grown = (*ROWS, "data.test=null", "data.train=[0,201]", "start.run=source", "train.steps=0")
@@ -133,6 +137,7 @@ def test_a_source_without_a_record_whose_data_has_changed_is_refused(capsys):
     assert "has no record of the examples" in refusal(capsys, *words, "start.run=source")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("learning", ["train.steps=1", "train.steps=0 method=snip"])
 def test_one_table_as_both_splits_is_refused_when_something_learns(learning, capsys):
     same = (*ROWS, "data.test=[0,200]")

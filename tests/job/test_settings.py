@@ -74,6 +74,7 @@ def test_a_saved_config_with_an_idle_key_is_repeated(capsys):
     )
 
 
+@pytest.mark.slow
 def test_a_sweep_may_set_a_key_that_only_some_of_its_jobs_use(capsys):
     words = [*QUICK, "train.score_examples=4", "method.sparsity=0.5", "launcher=basic"]
     assert sweep.main([*words, "method=snip,static", "out=some"]) == 0
@@ -86,6 +87,7 @@ def test_a_typed_length_wins_over_one_from_our_files():
     assert (config["train"]["epochs"], config["train"]["steps"]) == (2, None)
 
 
+@pytest.mark.slow
 def test_the_user_chooses_what_becomes_of_the_zeros_of_pruned_weights(capsys):
     run(*QUICK, "method=static", "method.sparsity=0.5", out="pruned")
     for method in ("method=dense", "method=gmp"):

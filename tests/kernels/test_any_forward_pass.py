@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings, strategies
 import sparsetrain as st
 from tests.support.operations import CHANNELS, HEIGHT, LAYERS, OPERATIONS, WIDTH, Layers
 
-pytestmark = pytest.mark.usefixtures("always_sparse")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("always_sparse")]
 
 
 @dataclass

@@ -20,6 +20,8 @@ from tests.support.run_files import assert_same_run, stages, tensors
 from tests.support.small_models import coin_flips, stored
 from tests.support.trainers import interrupt
 
+pytestmark = pytest.mark.slow
+
 MODELS = {
     "tutorial": Tutorial,
     "resnet": lambda: models.resnet(depth=8),

@@ -13,6 +13,8 @@ from sparsetrain.kernels.layout_mode import LayoutMode
 from sparsetrain.kernels.linear import linear
 from tests.support.comparisons import same_bits
 
+pytestmark = pytest.mark.slow
+
 BATCHES = strategies.sampled_from([1, 2, 7, 16, 23, 64, 87, 130])
 DENSITIES = strategies.sampled_from([0.0, 0.05, 0.4, 1.0])
 LAYOUTS = strategies.sampled_from(["contiguous", "channels_last", "batch_last", "sliced"])

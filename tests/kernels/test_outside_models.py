@@ -12,6 +12,8 @@ from torchvision.models.convnext import CNBlockConfig
 
 import sparsetrain as st
 
+pytestmark = pytest.mark.slow
+
 TORCHVISION = {
     "resnet": lambda: models.ResNet(models.resnet.BasicBlock, [1] * 4),
     "resnext": lambda: models.ResNet(models.resnet.Bottleneck, [1] * 4, 10, False, 8, 2),

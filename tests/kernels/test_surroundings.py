@@ -16,7 +16,7 @@ import sparsetrain as st
 from sparsetrain import kernels
 from tests.support.small_models import stored
 
-pytestmark = pytest.mark.usefixtures("always_sparse")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("always_sparse")]
 
 
 def sparsified(backend, optimizer=torch.optim.SGD):

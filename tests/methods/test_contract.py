@@ -19,9 +19,12 @@ from tests.support.own_problem import LANGUAGE, VOCABULARY
 from tests.support.run_files import assert_same_run, stages, tensors
 from tests.support.trainers import MLP, composed, interrupt, start_for
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(rows to fit them on|stay dense|[Nn]o weights? (is )?left)"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings(
+        "ignore:.*(rows to fit them on|stay dense|[Nn]o weights? (is )?left)"
+    ),
+]
 CONVNET = (*TOY, "model._target_=tests.support.toy_convnet", "~model.width", "~model.init")
 WITHOUT_NORMS = [name for name in METHODS if name != "slimming"]
 

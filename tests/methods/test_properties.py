@@ -65,6 +65,7 @@ def test_a_property_follows_the_arguments(method, fact):
     assert getattr(method, fact)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:No weight is left")
 @pytest.mark.parametrize("name", sorted(set(METHODS) - {"small_dense"}))
 def test_the_masks_and_weights_behave_as_the_properties_say(name):
@@ -103,6 +104,7 @@ def test_states_name_methods_and_parts_as_the_released_ones_do():
     assert {name: method.description() for name, method in methods.items()} == stored
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys",
     [
@@ -125,6 +127,7 @@ def test_a_method_for_trained_weights_is_refused_random_ones(keys, capsys):
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 def test_a_ticket_has_trained_weights_only_if_it_was_rewound_to_a_later_step(capsys):
     lottery = ("+exp=lottery", *QUICK, "lottery.rounds=1", "lottery.controls=[]")
     ticket = (*QUICK, "start.take=ticket", "method=wanda", "method.sparsity=0.8")
@@ -133,6 +136,7 @@ def test_a_ticket_has_trained_weights_only_if_it_was_rewound_to_a_later_step(cap
     run(*ticket, f"start.run={late}")
 
 
+@pytest.mark.slow
 def test_weights_that_are_trained_first_or_loaded_by_the_model_itself_will_do():
     assert stages(run(*QUICK, "method=obd", "method.at=50%"))["train"]["sparsity"] > 0.89
     torch.save(networks.flat().state_dict(), "pretrained.pt")
@@ -141,6 +145,7 @@ def test_weights_that_are_trained_first_or_loaded_by_the_model_itself_will_do():
     assert stages(run("+exp=curve", *own, "train.steps=0", out="curve"))["dense"]["scan"]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("default:.*starts from random weights")
 def test_a_run_that_pruned_random_weights_still_resumes(capsys):
     folder = run(*QUICK, "method=magnitude", "method.sparsity=0.5")
@@ -150,6 +155,7 @@ def test_a_run_that_pruned_random_weights_still_resumes(capsys):
     assert stages(again)["train"]["steps"] == 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "optimizer", "lr", "decay"),
     [
@@ -173,6 +179,7 @@ def test_a_method_brings_what_it_needs_unless_that_is_given(keys, optimizer, lr,
     assert (optim["lr"], optim["weight_decay"]) == (lr, decay)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "message"),
     [

@@ -194,12 +194,14 @@ def test_synflow_against_products_of_absolute_weights():
     assert masks_of(model, method, example=torch.zeros(1, 8)) == masks
 
 
+@pytest.mark.slow
 def test_synflow_scores_are_finite_on_resnet50():
     found = scores.synflow(view(torchvision.models.resnet50(), example=torch.zeros(1, 3, 32, 32)))
     assert all(each.isfinite().all() for each in found.values())
     assert max(each.sum() for each in found.values()) > torch.finfo(torch.float32).max
 
 
+@pytest.mark.slow
 def test_iterating_keeps_synflow_from_emptying_a_layer():
     def empty_layers(iterations):
         torch.manual_seed(0)

@@ -29,6 +29,7 @@ def train(model, optimizer, steps):
         optimizer.step()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1), (1, 0)])
 @pytest.mark.parametrize("name", ["gmp", "granet", "rigl", "mest", "dpf", "topkast", "sste"])
 def test_its_states_load_whole_in_any_order_and_train_on_as_it_would_have(name, order):
@@ -63,6 +64,7 @@ def test_a_starting_mask_on_the_head_is_still_only_held():
     assert resumed[2].masks["head.weight"].sum() == 48
 
 
+@pytest.mark.slow
 def test_a_trainers_checkpoint_brings_the_heads_mask():
     method = st.methods.movement(0.8)
     whole, resumed = SparsityCallback(method, include=["*_proj", "last"]), SparsityCallback(method)

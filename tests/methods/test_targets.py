@@ -119,6 +119,7 @@ def test_a_share_for_a_dense_end_does_not_pass_to_its_neighbour(capsys):
     assert "lottery.layer_rates names the last layer" in refusal(capsys, *line)
 
 
+@pytest.mark.slow
 def test_runs_of_two_methods_prune_the_same_tensors():
     run(*UNTIED, out="dense")
     for name in ("magnitude", "wanda"):
@@ -126,6 +127,7 @@ def test_runs_of_two_methods_prune_the_same_tensors():
         assert pruned_in(folder) == BODY
 
 
+@pytest.mark.slow
 def test_a_released_run_keeps_its_head_pruned_and_is_another_run_than_todays(capsys):
     line = (*UNTIED, "method=magnitude", "method.sparsity=0.5")
     old = run(*line, "masks.by_method=true", out="old")
@@ -139,6 +141,7 @@ def test_by_method_leaves_dense_what_cannot_take_the_pattern():
     assert pruned_in(run(*UNTIED, *keys)) == {"up.weight", "head.weight"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "line",
     [
@@ -156,6 +159,7 @@ def test_a_command_that_prunes_what_it_always_did_finds_its_released_run(line, c
     assert "1 of 1 stages are finished" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "prunable"),
     [((), 512), (("masks.exclude=[up]",), 256), (("masks.by_method=true",), 608)],

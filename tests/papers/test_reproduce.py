@@ -82,6 +82,7 @@ def test_the_seeds_that_survived_neither_hold_a_claim_nor_win_a_stage():
     assert claims.judge(claim(of={"stage": "*"}, best="v"), values).chosen == "a"
 
 
+@pytest.mark.slow
 def test_a_reproduction_is_recorded_and_a_shortened_one_never_counts(capsys):
     files.write_text(Path("mine/sweep/papers/toy.yaml"), TOY_PAPER)
     assert reproduce.main([*TOY_COMMAND, "train.steps=1", "out=short"]) == 0
@@ -106,6 +107,7 @@ def test_a_reproduction_is_recorded_and_a_shortened_one_never_counts(capsys):
     assert "0 of 2 claims held" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_stand_in_for_the_data_never_counts(capsys):
     files.write_text(Path("mine/sweep/papers/toy.yaml"), TOY_PAPER.replace("101", "10000"))
     assert reproduce.main(TOY_COMMAND) == 0
@@ -113,6 +115,7 @@ def test_a_stand_in_for_the_data_never_counts(capsys):
     assert not Path("results/toy").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
@@ -132,6 +135,7 @@ def test_a_wrong_claim_is_refused_before_training(old, new, message, capsys):
     assert not Path("results").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["dense", "static", "rigl", "set", "gmp"])
 def test_counted_flops_are_those_of_a_real_run(method):
     overrides = (*TOY_CONVNET, f"method={method}", "train.steps=12", "train.drop_last=true")
@@ -141,6 +145,7 @@ def test_counted_flops_are_those_of_a_real_run(method):
         assert counted[key] == result[key]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PAPERS)
 def test_a_shipped_paper_composes_and_each_claim_names_a_stage(name):
     with composer() as configs:
@@ -187,6 +192,7 @@ def test_a_claim_chooses_its_stage_on_validation_and_reports_test():
     )
 
 
+@pytest.mark.slow
 def test_a_claim_on_a_layer_is_recorded_and_judged(capsys):
     about = (
         "{text: Second, of: {method: static}, layer: fc2.weight, measure: sparsity, published: 0.9}"

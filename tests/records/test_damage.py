@@ -23,6 +23,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", DAMAGE)
 @pytest.mark.filterwarnings("default:.*is damaged")
 def test_every_command_names_the_file_and_a_report_goes_on(kind, capsys):
@@ -105,6 +106,7 @@ def test_a_figure_does_not_decide_whether_a_run_is_finished(capsys):
     assert (folder / "curve.png").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [os.fsdecode(b"r\xe9sultats"), "[old]/run", "{a}", "a*b"])
 def test_any_folder_name_trains_resumes_reports_and_exports(name):
     first = stages(run(*QUICK, out=name))

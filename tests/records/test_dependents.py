@@ -66,6 +66,7 @@ def assert_protected(source, way, capsys):
     assert weights_in(source) == ([] if way == "masks" else ["round_01"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_a_dependent_that_no_search_finds_protects_its_renamed_source(
     way, source, monkeypatch, capsys
@@ -74,6 +75,7 @@ def test_a_dependent_that_no_search_finds_protects_its_renamed_source(
     assert_protected(source.rename(source.with_name("renamed")), way, capsys)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_renamed", [False, True])
 @pytest.mark.parametrize("way", WAYS)
 def test_a_dependent_that_left_no_note_is_recognised(way, is_renamed, source, monkeypatch, capsys):
@@ -209,6 +211,7 @@ def test_a_dependent_that_begins_after_the_plan_is_made_stops_it(source, monkeyp
     assert len(weights_in(source)) == 4
 
 
+@pytest.mark.slow
 def test_redoing_any_runs_of_a_family_leaves_no_result_without_its_source(monkeypatch, capsys):
     parents = {"a": None, "b": "a", "c": "b", "d": "b", "e": "a"}
     for seed, (name, parent) in enumerate(parents.items()):

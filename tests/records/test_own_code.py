@@ -70,6 +70,7 @@ def test_an_upgrade_is_no_edit(monkeypatch):
     assert seeds_of_rows("sweep") == ["2"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edited", ["theirs", "ours"])
 def test_students_of_teachers_that_other_code_made_are_not_averaged(edited, monkeypatch):
     for seed in (0, 1):

@@ -20,6 +20,7 @@ LOTTERY = ("+exp=lottery", *QUICK, "lottery.rounds=3", "lottery.control_rounds=[
 SCORE = "def score(network):\n    return {{n: {}w for n, w in network.weights.items()}}\n"
 
 
+@pytest.mark.slow
 def test_freeing_shows_first_and_keeps_what_other_runs_need(capsys):
     run(*LOTTERY, out="first/lottery")
     run(*QUICK, "start.run=first/lottery", "start.stage=round_01", out="second/started")
@@ -57,6 +58,7 @@ def test_freeing_shows_first_and_keeps_what_other_runs_need(capsys):
     )
 
 
+@pytest.mark.slow
 def test_freeing_leaves_unfinished_runs_and_other_peoples_files(capsys):
     shutil.copytree(SAMPLE, "all/partial")
     folder = run(*LOTTERY, out="all/lottery")
@@ -111,6 +113,7 @@ def test_a_run_is_redone_under_edited_code(own_code, capsys):
     run(*line)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["distill.teacher", "start.run"])
 def test_a_run_and_its_source_are_redone_although_the_source_comes_out_otherwise(
     key, own_code, capsys
@@ -131,6 +134,7 @@ def test_a_run_and_its_source_are_redone_although_the_source_comes_out_otherwise
     assert weights_in("all/source") == []
 
 
+@pytest.mark.slow
 def test_a_redone_student_in_the_usual_folder_leaves_no_empty_run_behind(capsys):
     student = [*QUICK, "distill.teacher=teacher"]
     run(*QUICK, out="teacher")

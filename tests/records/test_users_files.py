@@ -123,6 +123,7 @@ def test_a_sweep_keeps_an_edited_table_and_writes_the_rest(capsys):
     assert sheet("sweep/report/results.csv")[0]["seeds"] == "2"
 
 
+@pytest.mark.slow
 def test_an_export_replaces_only_exports_and_tidies_after_a_killed_one(capsys):
     run(*QUICK)
     theirs = put("here/model.onnx", "here/.model.partial")

@@ -28,6 +28,7 @@ def released_folders(own_code):
     save_module("my_scores.py", SCORE)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("default:.*did not record its code")
 def test_a_sweep_is_extended_and_its_report_renewed_and_later_edits_are_noticed(capsys):
     (folder,) = Path("sweep").glob("train-*")

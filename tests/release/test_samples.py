@@ -30,7 +30,10 @@ CORRECTED = {
 }
 
 # A repeated run warns where a new one would be refused, and some of these prune a layer away.
-pytestmark = pytest.mark.filterwarnings("ignore::sparsetrain.errors.SparsetrainWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::sparsetrain.errors.SparsetrainWarning"),
+]
 
 
 def archive(release):

@@ -55,6 +55,7 @@ def test_torch_masks_are_adopted_with_the_optimizer_intact():
     assert torch.equal(model[0].weight != 0, kept)
 
 
+@pytest.mark.slow
 def test_global_masks_match_torch_on_resnet18():
     ours, theirs = (torchvision.models.resnet18() for _ in range(2))
     theirs.load_state_dict(ours.state_dict())
@@ -147,6 +148,7 @@ def test_copies_are_independent_at_any_point(method):
     assert same_bits(baked[0].weight, before)
 
 
+@pytest.mark.slow
 def test_a_baked_model_loads_where_sparsetrain_is_never_imported():
     model, optimizer, _ = half_pruned(convnet())
     st.freeze(model, optimizer, frozen={"1.weight": coin_flips(model[1].weight)})
@@ -166,6 +168,7 @@ assert torch.equal(stock.eval()(inputs), outputs)
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+@pytest.mark.slow
 def test_using_the_library_loads_no_framework_and_nothing_of_the_runners():
     """`import sparsetrain` alone loads next to nothing, so this uses every public name."""
     script = """

@@ -214,6 +214,7 @@ def test_the_default_interval_is_100_steps_in_a_long_run():
     assert [step for step in range(10_000) if plan(step) is not None] == list(range(100, 7500, 100))
 
 
+@pytest.mark.slow
 def test_the_fitted_budgets_have_their_names_whatever_was_imported():
     """It takes a new process, since in this one another test has imported `st.parts`."""
     program = "import sparsetrain as st; st.methods.wanda(0.5, 'owl'); st.methods.gmp(0.5, 'flops')"

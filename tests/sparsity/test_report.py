@@ -65,6 +65,7 @@ def test_attention_and_recurrent_flops_by_hand():
         assert report.flops == 2 * 5 * weights
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sparsity", "published"), [(0.8, 0.42), (0.9, 0.24), (0.95, 0.12)])
 def test_resnet50_erk_flops_are_those_of_the_rigl_paper(sparsity, published):
     sparsifier = st.sparsify(

@@ -48,6 +48,7 @@ def jobs_of(*overrides, config_dirs=()):
         return [" ".join(job) for job, _ in distinct_jobs(make_grid(overrides, configs), configs)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", MISTAKES)
 def test_a_mistake_in_any_job_is_refused_before_all(line, capsys):
     assert sweep.main(line.split()) == 1
@@ -57,6 +58,7 @@ def test_a_mistake_in_any_job_is_refused_before_all(line, capsys):
     assert not Path("results").exists()
 
 
+@pytest.mark.slow
 def test_a_key_is_dropped_where_it_is_foreign_and_duplicates_run_once():
     assert jobs_of(
         "method=dense,static,rigl", "method.sparsity=0.5,0.50", "method.interval=2,3"
@@ -96,6 +98,7 @@ cases:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\n")])
 def test_cases_replace_params_and_the_command_line_replaces_both(encoding, newline):
     Path("mine/sweep").mkdir(parents=True)
@@ -126,6 +129,7 @@ def test_a_sweep_file_that_could_be_misread_is_refused(text, message, capsys):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [n for n in groups()["sweep"] if not n.startswith("papers/")])
 def test_every_shipped_sweep_composes(name):
     jobs = jobs_of(f"+sweep={name}", "seed=0")
@@ -148,6 +152,7 @@ def test_a_clusters_own_launcher_file_builds_on_ours():
     assert not make_launcher(section).on_this_machine
 
 
+@pytest.mark.slow
 def test_a_dry_run_gives_each_state_and_writes_nothing(capsys):
     grid = ["+exp=lottery", *TOY, "wandb.mode=disabled", "lottery.controls=[]", "out=grid"]
     assert sweep.main([*grid, "--dry-run"]) == 0
@@ -191,6 +196,7 @@ def test_a_run_that_was_made_with_an_idle_key_is_still_found(capsys):
     assert re.search(rf"finished +{folder.name}", capsys.readouterr().out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("home", ["out", "out/stages/more"])
 def test_a_runs_folder_is_no_home_for_a_sweep(home, capsys):
     before = file_contents(run(*QUICK))

@@ -19,6 +19,8 @@ from tests.support.held_jobs import (
 )
 from tests.support.processes import wait_for
 
+pytestmark = pytest.mark.slow
+
 LOCAL = ("launcher=submitit_local",)
 SLURM = ("launcher=submitit_slurm", "launcher.gpus_per_node=null", "launcher.cpus_per_task=1")
 NO_TIMED_CHECKPOINT = "checkpoint.seconds=999"

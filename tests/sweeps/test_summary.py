@@ -25,6 +25,7 @@ def rate(job, warmup=0):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("default:Said by")
 @pytest.mark.parametrize("launcher", ["launcher=basic", "launcher.n_jobs=1"])
 def test_the_summary_and_the_report_show_the_jobs_warnings(launcher, own_code, monkeypatch, capsys):

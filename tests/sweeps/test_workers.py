@@ -29,6 +29,8 @@ from tests.support.held_jobs import (
 from tests.support.processes import wait_for
 from tests.support.run_files import file_contents
 
+pytestmark = pytest.mark.slow
+
 
 def has_checkpoint(seed):
     return any(Path("sweep").glob(f"*-seed{seed}-*/stages/train/checkpoint-*"))

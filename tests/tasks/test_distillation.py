@@ -72,6 +72,7 @@ def test_squarehead_by_hand():
     assert padded.item() == pytest.approx(2 * 5 / (10 + 2**-7))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("problem", [REGRESSION, OWN_TASK], ids=["ours", "own"])
 def test_values_are_distilled_by_their_squared_error(problem):
     teacher = teacher_of(*problem)
@@ -117,6 +118,7 @@ def test_snip_scores_by_the_whole_loss():
     assert not torch.equal(plain["fc1.weight"], taught["fc1.weight"])
 
 
+@pytest.mark.slow
 def test_a_distilled_lottery_counts_its_teacher_and_resumes(monkeypatch, capsys):
     run("+exp=lottery", *TOY, "model.width=0.3", "lottery.rounds=1", out="teacher")
     lottery = ("+exp=lottery", *MLP, "lottery.rounds=1", "lottery.controls=[]")
@@ -133,6 +135,7 @@ def test_a_distilled_lottery_counts_its_teacher_and_resumes(monkeypatch, capsys)
     assert "inputs.teacher.checksum" in refusal(capsys, *lottery, *other)
 
 
+@pytest.mark.slow
 def test_each_seed_takes_its_own_teacher_and_they_are_averaged():
     short = (*MLP, "train.steps=8")
     for seed in (0, 1):
@@ -152,6 +155,7 @@ def test_a_weights_file_teaches_as_its_run_does():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("student", "message"),
     [

@@ -109,6 +109,7 @@ def test_l1_by_hand_and_from_a_config():
     assert sizes[0] < 0.8 * sizes[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("problem", [LANGUAGE, REGRESSION, OWN_TASK], ids=["lm", "values", "own"])
 def test_each_task_resumes_bit_for_bit(problem, monkeypatch):
     overrides = (*problem, *RIGL, "data.validation=0.1", "train.accumulate=2")
@@ -209,6 +210,7 @@ def test_a_measure_that_is_undefined_is_left_out_and_stops_nothing(capsys):
     assert "precision is not finite" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [

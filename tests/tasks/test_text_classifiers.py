@@ -35,6 +35,7 @@ def loss_of(*overrides):
     return run(*overrides).stages["train"]["test_loss"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("labels", "outputs"),
     [(["bad", "good", "bad"], [2, 0, 2]), (["so-so"] * 3, [1] * 3), ([2, 0, 0], [2, 0, 0])],
@@ -55,6 +56,7 @@ def test_a_test_file_may_lack_some_of_a_runs_classes():
     assert later == plain_loss(first.model(), [2, 1, 1])
 
 
+@pytest.mark.slow
 def test_classes_with_other_names_are_not_matched_by_position(capsys):
     model = saved_bert(labels=["POSITIVE", "NEGATIVE"])
     write_labels(["pos", "neg", "pos"])

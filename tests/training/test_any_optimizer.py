@@ -117,6 +117,7 @@ def sam(parameters):
     return pytorch_optimizer.SAM(parameters, torch.optim.SGD, lr=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "create", "uses_closure"),
     [
@@ -145,6 +146,7 @@ def test_it_equals_a_plain_loop_with_the_optimizers_own_defaults(overrides, crea
     torch.testing.assert_close(made.result().state_dict(), plain.state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [

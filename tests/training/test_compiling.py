@@ -9,6 +9,8 @@ from tests.support.run_files import assert_same_run
 from tests.support.small_models import mlp, stored
 from tests.support.trainers import MLP, RIGL, finished, trainer
 
+pytestmark = pytest.mark.slow
+
 EVEN = ("train.drop_last=true", "train.backend=masked", "train.steps=8")
 
 

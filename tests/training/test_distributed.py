@@ -22,7 +22,10 @@ from tests.support.rank_worker import (
 from tests.support.run_files import assert_same_run, rows, stages
 from tests.support.trainers import RIGL
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks through /proc")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks through /proc"),
+]
 
 
 def test_two_ranks_agree_with_each_other_and_with_one_process():

@@ -15,6 +15,7 @@ def test_a_dense_length_in_flops_by_hand():
     assert (result["steps"], result["training_flops"]) == (10, 10 * step)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["static", "rigl", "gmp", "acdc", "granet", "dpf", "topkast"])
 def test_methods_meet_at_equal_cost(method):
     line = (*TOY_CONVNET, "train.backend=masked", f"method={method}", "method.budget=erk")
@@ -22,6 +23,7 @@ def test_methods_meet_at_equal_cost(method):
     assert result["training_flops"] == pytest.approx(1.5e8, rel=1.5 / result["steps"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["rigl", "srigl"])
 def test_dense_gradients_do_not_eat_the_budget(method):
     line = (*MLP, "method.sparsity=0.9", "train.backend=masked", "train.flops=3e7")

@@ -82,6 +82,7 @@ def test_accumulation_makes_the_same_updates_and_masks():
     torch.testing.assert_close(pieces.model.state_dict(), whole.model.state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("fused", ["false", "true"])
 def test_mixed_precision_learns_with_a_dynamic_method(precision, fused):
@@ -135,6 +136,7 @@ def test_batch_norm_is_reestimated_on_a_copy():
     assert not made.model.bn1.running_mean.any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -155,6 +157,7 @@ def test_every_option_resumes_exactly(options, tmp_path):
 SPARSE, DENSE = 2 * 256 * 30 // 4 + 2 * 300 // 4 + 2 * 40 // 4, 2 * (256 * 30 + 300 + 40)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "per_example"),
     [
