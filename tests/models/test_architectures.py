@@ -11,7 +11,9 @@ from sparsetrain.config.composing import compose_config
 def build(name, shape, classes=10):
     section = compose_config([f"model={name}"])["model"]
     supplied = {"input_shape": shape, "classes": classes}
-    return bind_target("model", section, ("weights", "new_classifier"), supplied)(**supplied)
+    return bind_target("model", section, ("weights", "new_classifier", "match_classes"), supplied)(
+        **supplied
+    )
 
 
 @pytest.mark.parametrize(
