@@ -57,6 +57,7 @@ def waits_by_step(name, *overrides):
 
 
 @pytest.mark.parametrize("name", MASKING)
+@pytest.mark.filterwarnings("ignore:These cannot take the pattern")
 def test_only_mask_updates_wait_and_no_longer_for_more_layers(name):
     shallow = waits_by_step(name)
     assert [waits for is_update, waits in shallow if not is_update and waits] == []
