@@ -23,6 +23,9 @@ callbacks: [] # Import paths or _target_s, such as [sparsetrain.callbacks.Gradie
 data:
   hold_out_by: content # If there is no test split. Or position: an exact share, new as data grows.
 
+model:
+  match_classes: true # A pretrained classifier's outputs go by their names. false: by position.
+
 task:
   penalty: null # The import path of a function of the model, which is added to the mean loss.
 

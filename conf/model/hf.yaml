@@ -8,4 +8,3 @@ auto_class: null # Such as AutoModelForMaskedLM. By default, the one that suits 
 options: null # Changes to its config, such as {n_layer: 2}.
 weights: null
 new_classifier: false
-match_classes: true # A pretrained classifier's outputs go by their names. false: by position.

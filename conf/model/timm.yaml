@@ -4,4 +4,3 @@ pretrained: null # By default, if the name says which weights.
 options: null # Arguments of create_model, such as {drop_path_rate: 0.1}.
 weights: null
 new_classifier: false
-match_classes: true # A pretrained classifier's outputs go by their names. false: by position.

@@ -4,4 +4,3 @@ name: ???
 options: null # Arguments for its constructor, such as {zero_init_residual: true}.
 weights: null
 new_classifier: false
-match_classes: true # A pretrained classifier's outputs go by their names. false: by position.
