@@ -124,6 +124,7 @@ def test_if_every_candidate_has_failed_there_is_no_winner():
     assert "| SET | (n=0; seeds 0, 1 diverged) |" in written("--over", "optim.lr")
 
 
+@pytest.mark.slow
 def test_a_real_divergence_reaches_the_table():
     run(*QUICK, "data.validation=0.2", out="runs/sound")
     assert main([*QUICK, "data.validation=0.2", "optim.lr=1e30", "out=runs/wild"]) == 1

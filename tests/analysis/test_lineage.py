@@ -60,6 +60,7 @@ def paper_table(**options):
     return as_markdown(load_report("runs", **options).by_sparsity).replace("\\", "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_two_methods_that_differ_so_are_labelled_and_neither_ranked_nor_paired(way):
     changes, label = WAYS[way]
@@ -186,6 +187,7 @@ def test_labels_give_what_was_in_force_and_not_what_was_typed():
     assert "<td>train.backend</td><td>sparse</td>" in Path("runs/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_real_runs_from_two_starting_points_stand_apart_and_meet_their_own_source():
     for name, lr, sparse in (("a", 0.05, "static"), ("b", 0.01, "set")):
         run(*QUICK, f"optim.lr={lr}", out=name)

@@ -49,6 +49,7 @@ def searched():
             )
 
 
+@pytest.mark.slow
 def test_the_best_on_validation_is_reported_though_another_is_best_on_test(searched, capsys):
     assert report.main([*SELECT, "runs"]) == 0
     rows = sheet("runs/report/results.csv")
@@ -87,6 +88,7 @@ def test_a_loss_selects_its_lowest_and_a_test_measure_is_refused(searched):
             load_report("runs", select=key, over="optim.lr")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("third", "edges"), [(None, 0), (0.1, 1), (0.9, 2)])
 def test_a_winner_at_the_edge_of_the_range_is_pointed_out(third, edges, searched):
     """At 90%, the lowest rate wins for static and the middle one for RigL, unless a third does."""
@@ -106,6 +108,7 @@ def test_the_method_and_its_learning_rate_can_be_chosen_together(searched):
     ]
 
 
+@pytest.mark.slow
 def test_differences_by_hand(searched):
     """At 90% they are 1, 2 and 3 points, and Student's quantile for two degrees is 4.3027."""
     assert report.main(["runs", *SELECT, "--baseline", "static"]) == 0
@@ -118,6 +121,7 @@ def test_differences_by_hand(searched):
     assert second == pytest.approx([0.98, -0.1, -0.1, -0.1, 3])
 
 
+@pytest.mark.slow
 def test_each_result_meets_the_baseline_with_its_own_settings_and_seeds(searched):
     invent("runs/dense", 1, {"optim.lr": 0.1}, test_accuracy=0.95)
     rows = load_report("runs", baseline="method=static", where="method!=dense").frame("differences")
@@ -149,6 +153,7 @@ def test_an_interval_is_that_of_scipys_paired_test(pairs):
         assert (found.low, found.high) == pytest.approx(tuple(expected))
 
 
+@pytest.mark.slow
 def test_a_lotterys_rounds_meet_their_own_controls_or_round_0():
     run("+exp=lottery", *QUICK, "lottery.rounds=2", "data.validation=0.2")
     with pytest.warns(UserWarning, match="round_00"):
@@ -160,6 +165,7 @@ def test_a_lotterys_rounds_meet_their_own_controls_or_round_0():
     assert [g.candidates for g in load_report("out", over="stage").groups] == [3, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -213,6 +219,7 @@ def test_a_sweep_refuses_a_wrong_option_before_training(line, message, capsys):
     assert not Path("results").exists()
 
 
+@pytest.mark.slow
 def test_a_sweep_shows_validation_and_takes_the_options(capsys):
     line = [*QUICK, "data.validation=0.2", "optim.lr=0,0.1", "launcher=basic", "out=runs"]
     assert sweep.main(line) == 0
@@ -224,6 +231,7 @@ def test_a_sweep_shows_validation_and_takes_the_options(capsys):
     assert Path("runs/report/by_sparsity.md").read_text().startswith("| Method | 0 | 0.1 |")
 
 
+@pytest.mark.slow
 def test_figures_are_filtered_renamed_ordered_and_labelled(searched):
     names = {"rigl": HOSTILE, "optim.lr=0.1": ""}
     made = load_report("runs", names=names, order="static", where=["optim.lr<0.3", "sparsity>0.5"])
@@ -251,6 +259,7 @@ def test_twelve_lines_differ_in_colour_and_marker_and_keep_their_looks():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.figures
 def test_a_figure_that_the_user_saves_has_no_type_3_font(searched):
     load_report("runs", names={"rigl": "$a"}).figure().savefig(file := io.BytesIO(), format="pdf")

@@ -164,6 +164,7 @@ def test_a_report_compares_masks_and_reads_no_weights(compared, monkeypatch):
     assert float(methods["observed"]) > 5 * float(seeds["observed"])
 
 
+@pytest.mark.slow
 def test_chance_for_two_methods_is_that_of_shuffling_them_within_their_common_start():
     for name in ("static", "set", "rigl"):
         run(*QUICK, f"method={name}", "model.width=0.3", out=name)
@@ -200,6 +201,7 @@ def test_masks_with_another_lineage_are_not_overlapped_and_given_ones_have_no_ch
     assert "chance" not in analysis.load_report("given").frame("overlap")
 
 
+@pytest.mark.slow
 def test_a_one_shot_report_claims_no_training_and_draws_no_empty_curves():
     run(*QUICK, out="dense")
     for name in ("magnitude", "wanda"):

@@ -84,6 +84,7 @@ def test_other_sparsities_and_typed_settings_still_part_methods():
         load_report("runs", over="method")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["topkast", "variational_dropout"])
 def test_what_a_method_is_known_to_bring_is_what_the_configs_give_it(name):
     folders = [run(*QUICK, f"method={choice}", out=choice) for choice in (name, "static")]

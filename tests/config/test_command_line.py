@@ -103,6 +103,7 @@ def test_every_shipped_file_composes_and_needs_no_default_filled_in(choice):
     assert bind_job(config).config == {key: config[key] for key in config if key != "typed"}
 
 
+@pytest.mark.slow
 def test_the_typed_keys_are_those_of_the_command_line_and_of_the_users_files():
     line = ["method=rigl", "seed=0", "optim.layer_lr={last:0.1}", "++train={epochs:8}"]
     assert compose_config(line)["typed"] == ["optim.layer_lr", "seed", "train.epochs"]
@@ -120,6 +121,7 @@ def test_every_recipe_is_for_a_choice_that_exists():
         assert name in (names | {"pair": pairs, "exp": by_method})[kind]
 
 
+@pytest.mark.slow
 def test_a_pair_brings_a_recipe_that_any_key_overrides():
     pair = ("data=cifar10", "model=wrn_22_2")
     config = compose_config(pair)

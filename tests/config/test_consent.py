@@ -75,6 +75,7 @@ def test_a_config_that_names_code_is_refused_and_can_be_shown(key, capsys):
     assert not Path("results").exists()
 
 
+@pytest.mark.slow
 def test_every_way_to_run_a_config_asks(capsys):
     share(callbacks=[THING])
     with pytest.raises(UsageError, match="allow_import=True"):

@@ -213,6 +213,7 @@ def test_a_slurm_arrays_number_is_a_seed(monkeypatch):
     assert yaml.safe_load(Path("out/config.yaml").read_text())["seed"] == 3
 
 
+@pytest.mark.slow
 @given(strategies.text("ab1@:%!#$&-_.{}\\", min_size=1, max_size=12))
 def test_any_password_comes_back_from_a_url(password):
     url = f"ftp://me:x{password}@example.invalid/a@b"
@@ -222,6 +223,7 @@ def test_any_password_comes_back_from_a_url(password):
     start_afresh()
 
 
+@pytest.mark.slow
 def test_a_run_and_wandb_store_no_secret_and_the_stored_config_resumes(monkeypatch, capsys):
     monkeypatch.setenv("MY_TOKEN", SECRET)
     url = f"https://me:{ROTATED}@example.invalid"
@@ -257,6 +259,7 @@ def test_a_concealed_setting_is_repeated_only_with_its_value(monkeypatch):
         secrets.revealed("", config)
 
 
+@pytest.mark.slow
 def test_a_secret_default_of_the_users_function_is_not_stored(monkeypatch):
     monkeypatch.setenv("MY_TOKEN", SECRET)
     run(*OWN, "data._target_=my_data.logged_in")
@@ -321,6 +324,7 @@ def test_a_run_that_was_stored_with_secrets_is_found_and_does_not_spread_them(mo
     assert files_with(SECRET) == files_with(ROTATED) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "source",
     ["${oc.env:VALUE}", f"{{db_pass:{SECRET}}}", f"{{tokens:[{SECRET}]}}", "'a=b;AccountKey=c'"],
@@ -337,6 +341,7 @@ def test_a_run_that_was_stored_with_a_value_in_clear_is_found(source, monkeypatc
     assert "1 of 1 stages are finished already" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "way", [["start.run=first"], ["distill.teacher=first", "out=second"]], ids=["start", "teacher"]
 )

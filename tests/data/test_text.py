@@ -138,6 +138,7 @@ def test_text_that_is_too_short_or_missing_is_named():
         data.text("a.txt", "b.txt")
 
 
+@pytest.mark.slow
 def test_tiny_shakespeare_is_whole():
     found = data.tiny_shakespeare(length=2)
     tokens = torch.cat([found.train.windows, found.test.windows]).flatten().tolist()

@@ -17,6 +17,7 @@ from tests.support.own_problem import NoisyCurves, blobs, counting
 from tests.support.run_files import stages
 
 
+@pytest.mark.slow
 def test_a_torchvision_dataset_is_a_target_as_it_stands(capsys):
     keys = ("data.size=60", "data.image_size=[3,8,8]", "data.num_classes=3", "data.validation=9")
     result = stages(run("data._target_=torchvision.datasets.FakeData", *keys, "train.steps=2"))[

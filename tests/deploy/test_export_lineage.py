@@ -44,6 +44,7 @@ def save_vit_and_photos(size=(160, 128)):
         Image.fromarray(pixels).resize(size, Image.BICUBIC).save(folder / f"{index}.png")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["model.weights", "distill.teacher"])
 def test_a_moved_export_is_not_scored_on_what_its_run_learnt(key, capsys):
     run(*QUICK, out="source")
@@ -71,6 +72,7 @@ def test_an_export_knows_the_code_that_its_weights_are_for(capsys):
     assert "sparsetrain/models changed since" in refusal(capsys, *QUICK, f"model.weights={FILE}")
 
 
+@pytest.mark.slow
 def test_a_folder_for_transformers_has_the_lineage_and_no_path(capsys):
     save_vit_and_photos()
     run(
@@ -86,6 +88,7 @@ def test_a_folder_for_transformers_has_the_lineage_and_no_path(capsys):
     assert "learnt from at least 4" in refusal(capsys, *words, "train.epochs=0")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -109,6 +112,7 @@ def test_the_exported_processor_prepares_images_as_the_run_did(overrides):
     torch.testing.assert_close(pixels, scored[0], atol=0.02, rtol=0)
 
 
+@pytest.mark.slow
 def test_no_processor_is_left_until_the_run_has_recorded_its_preprocessing(capsys):
     save_vit_and_photos()
     words, processor = (

@@ -109,6 +109,7 @@ def test_a_narrowed_network_exports():
     )
 
 
+@pytest.mark.slow
 def test_the_command_names_what_is_wrong(capsys):
     own_model = ("model._target_=tests.support.toy_convnet", "~model.width", "~model.init")
     run("+exp=lottery", *TOY, *own_model, "lottery.rounds=1")

@@ -79,6 +79,7 @@ def test_trainer_resumes_a_model_that_was_masked_by_hand(name):
     assert_same_tensors(*ends)
 
 
+@pytest.mark.slow
 def test_the_same_trainer_can_go_back_to_a_checkpoint():
     trainer = hugging_face(
         language_model("llama"), [for_transformers.SparsityCallback(METHODS["movement"])]

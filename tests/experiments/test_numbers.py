@@ -44,6 +44,7 @@ def pets():
                 image.save(f"pets/{split}/{name}/{index}.png")
 
 
+@pytest.mark.slow
 def test_classes_are_compared_by_name(pets, capsys):
     run(*FOLDER, out="trained")
     run(*FOLDER, "start.run=trained", "train.steps=0", out="same")
@@ -55,6 +56,7 @@ def test_classes_are_compared_by_name(pets, capsys):
     run(*FOLDER, "start.run=trained", "model.new_classifier=true", out="new")
 
 
+@pytest.mark.slow
 def test_a_run_prints_what_it_found_and_a_report_names_the_classes(pets, capsys):
     files.write_text(Path("pets/train/cat/notes.txt"), "")
     shutil.copy("pets/train/cat/0.png", "pets/train/cover.png")

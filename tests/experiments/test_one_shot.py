@@ -104,6 +104,7 @@ def test_a_curve_has_what_separate_runs_give_and_saves_one_copy_of_the_weights(m
     assert list(figure.axes[0].lines[0].get_xdata()) == [0, 50, 90]
 
 
+@pytest.mark.slow
 def test_a_sensitivity_scan_prunes_one_layer_at_a_time_and_survives_a_signal(monkeypatch):
     scan = ("+exp=sensitivity", *MLP, "scan.sparsities=[0.9]", "masks.exclude=[first]")
     with monkeypatch.context() as patch:

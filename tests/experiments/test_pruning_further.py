@@ -53,6 +53,7 @@ def test_gradual_pruning_ramps_from_the_starting_sparsity(half):
     assert [sparsities[step] for step in (1, 5, 10)] == pytest.approx([0.4, 0.75, 0.8], abs=2e-4)
 
 
+@pytest.mark.slow
 def test_an_excluded_layer_keeps_its_mask_through_a_resume(half, monkeypatch):
     overrides = (*FURTHER, "method=gmp", "masks.exclude=[last]")
     assert interrupt(monkeypatch, overrides, 10) > 0
@@ -61,6 +62,7 @@ def test_an_excluded_layer_keeps_its_mask_through_a_resume(half, monkeypatch):
     assert not tensors("out")["fc3.weight"][~half["fc3.weight"]].any()
 
 
+@pytest.mark.slow
 def test_a_lottery_and_its_controls_go_on_from_a_sparse_stage(half):
     run("+exp=lottery", *FURTHER, "lottery.rounds=1", "lottery.controls=[reinit,shuffle,random]")
     kept = {
@@ -75,6 +77,7 @@ def test_a_lottery_and_its_controls_go_on_from_a_sparse_stage(half):
         assert torch.equal(masks["fc3.weight"], half["fc3.weight"])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*cannot take the pattern")
 def test_channels_are_pruned_further_with_their_norms():
     channels = (*TOY_CONVNET, "method=magnitude", "method.pattern=channel", "train.steps=2")
@@ -97,6 +100,7 @@ def test_what_cannot_be_pruned_further_is_refused(method, message, half, capsys)
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 @given(strategies.integers(0, 99), strategies.sampled_from(["magnitude", "dpf", "gmp"]))
 def test_in_the_library_the_count_is_exact_and_nothing_returns(seed, name):
     model = mlp(seed)

@@ -23,6 +23,7 @@ OWN_MODEL = (
 )
 
 
+@pytest.mark.slow
 def test_a_run_is_returned_with_its_stock_model_and_leaves_no_trace():
     before = torch.get_rng_state()
     first, second = (run("+exp=lottery", *QUICK, "lottery.rounds=1") for _ in "ab")
@@ -46,6 +47,7 @@ def test_a_saved_run_builds_foreign_code_only_when_allowed():
     assert_same_tensors(dict(loaded.model(allow_import=True).state_dict()), result.weights())
 
 
+@pytest.mark.slow
 def test_it_works_inside_someone_elses_hydra_program(tmp_path):
     files.write_text(tmp_path / "theirs/config.yaml", "answer: 42")
     files.write_text(tmp_path / "mine/exp/short.yaml", "# @package _global_\nseed: 7\n")
@@ -54,6 +56,7 @@ def test_it_works_inside_someone_elses_hydra_program(tmp_path):
         assert compose("config").answer == 42
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*(No weight is|no weights) left")
 def test_an_edit_in_a_notebook_is_noticed(monkeypatch):
     notebook = types.ModuleType("__main__")

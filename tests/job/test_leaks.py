@@ -164,6 +164,7 @@ def test_a_validation_split_may_be_neither_of_the_others():
     assert "test examples are validation" in overlaps(range(99), *[range(200, 299)] * 2)[0]
 
 
+@pytest.mark.slow
 @given(strategies.integers(2, 5000), strategies.integers(20, 500), strategies.integers(0, 99))
 def test_independent_draws_from_few_inputs_are_no_leak(inputs, tested, seed):
     drawn = torch.randint(inputs, (1000 + tested,), generator=torch.Generator().manual_seed(seed))

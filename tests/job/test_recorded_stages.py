@@ -18,6 +18,7 @@ def stage_taken(folder):
     return load_run(RunFolder(folder)).config["inputs"]["start"]["stage"]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:This is no exact repeat")
 def test_a_config_finds_its_run_after_its_source_was_extended():
     run(*LOTTERY, "lottery.rounds=1", out="source")

@@ -206,6 +206,7 @@ def test_the_kl_gradient_is_over_the_training_set_and_warms_up(step, share):
     torch.testing.assert_close((stored(layer).grad, log_variance.grad), (weight.grad, own.grad))
 
 
+@pytest.mark.slow
 def test_variational_dropout_finds_the_inputs_that_matter():
     inputs, layer = torch.randn(200, 20), nn.Linear(20, 1)
     targets, optimizer = (

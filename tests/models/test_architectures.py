@@ -16,6 +16,7 @@ def build(name, shape, classes=10):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "shape", "parameters", "weights", "multiply_adds"),
     [

@@ -60,6 +60,7 @@ def test_data_with_some_of_the_classes_is_numbered_as_the_classifier_is():
     assert workbench(*TIMM, classes=("moth", "zebra")).data.test.labels.tolist() == [2, 0]
 
 
+@pytest.mark.slow
 def test_other_names_are_refused_unless_they_are_to_go_by_position():
     state = saved_timm(["cat", "dog", "eel"])
     with pytest.raises(UsageError, match=r"other classes \(cat, dog, eel\).*match_classes=false"):

@@ -54,6 +54,7 @@ def photo():
     return Image.open("photos/val/a/4.png")
 
 
+@pytest.mark.slow
 def test_a_language_model_has_the_perplexity_that_transformers_gives_it():
     model, windows = saved_gpt2(), numbered(Path("a.txt").read_text())[0, :80].view(10, 8)
     result = run(*TEXT, "model.name=gpt2", "train.epochs=0")
@@ -77,6 +78,7 @@ def test_a_lottery_in_gpt2_has_its_channels_along_the_outputs_and_resumes(monkey
     assert export.main(["out", "--format", "state_dict", "packed", "--batch-size", "2"]) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [("BAD", "GOOD"), ("GOOD", "BAD")])
 def test_a_trained_classifiers_outputs_follow_the_names_of_the_labels(order):
     model = saved_bert(labels=order)
@@ -101,6 +103,7 @@ def test_a_bare_model_gets_a_new_head_and_is_pruned_as_it_learns(save, name, cap
     assert (result["test_accuracy"], result["masked_sparsity"]) == (1, 0.5)
 
 
+@pytest.mark.slow
 def test_numbers_are_regressed_on():
     saved_bert()
     Path("a.csv").write_text("text;label\n" + "good;4.5\nbad;1\n" * 4)

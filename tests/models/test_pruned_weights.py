@@ -42,6 +42,7 @@ def save_packed(model):
     return st.plain_state_dict(model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("save", [save_with_torch_prune, save_masked, save_packed])
 def test_the_zeros_are_in_place_and_can_be_kept(save, capsys):
     expected = dict(save(network()))

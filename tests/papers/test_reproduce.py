@@ -244,6 +244,7 @@ def test_a_papers_recipe_is_in_its_experiment_and_not_in_its_sweep(name):
     assert keys - AXES == EXCEPTIONS.get(name, set())
 
 
+@pytest.mark.slow
 def test_an_experiment_alone_brings_the_settings_of_its_method_or_model():
     def composed(name, *overrides):
         return compose_config([f"+exp=papers/{name}", *overrides])

@@ -45,6 +45,7 @@ def test_every_command_names_the_file_and_a_report_goes_on(kind, capsys):
     assert named in Path("runs/report.html").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("default:.*is damaged")
 def test_a_sweep_goes_on_past_a_damaged_run(capsys):
     line = [*QUICK, "launcher=basic", "out=sweep"]
@@ -68,6 +69,7 @@ def test_the_stages_own_results_are_the_record():
     assert analysis.load_runs("out")[0].stages == found.stages
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row", ['{"loss": 1}', "[1]", "null", "{"])
 @pytest.mark.filterwarnings("default:.*is damaged")
 def test_a_foreign_row_is_named(row, capsys):
@@ -94,6 +96,7 @@ def test_another_runs_checkpoint_is_named(monkeypatch, capsys):
     assert "checkpoint in out/stages/train does not fit" in error
 
 
+@pytest.mark.slow
 def test_a_figure_does_not_decide_whether_a_run_is_finished(capsys):
     line = [*QUICK, "launcher=basic", "out=sweep"]
     assert sweep.main(line) == 0

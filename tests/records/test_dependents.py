@@ -91,6 +91,7 @@ def test_a_dependent_that_left_no_note_is_recognised(way, is_renamed, source, mo
     assert_protected(source, way, capsys)
 
 
+@pytest.mark.slow
 def test_a_dependent_that_is_gone_protects_until_the_user_says_otherwise(
     source, monkeypatch, capsys
 ):
@@ -115,6 +116,7 @@ def test_a_copy_of_a_whole_project_is_redone_apart_from_the_original(source, mon
     assert len(weights_in(source)) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_renamed", [False, True])
 @pytest.mark.parametrize("way", ["start", "ticket", "teacher"])
 def test_a_twin_with_other_weights_is_not_taken_for_the_source(
@@ -133,6 +135,7 @@ def test_a_twin_with_other_weights_is_not_taken_for_the_source(
     assert weights_in(twin) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_note", [True, False])
 def test_a_run_whose_export_is_read_is_redone_only_with_its_reader(has_note, source, capsys):
     assert export.main([str(source), "--format", "state_dict"]) == 0

@@ -56,6 +56,7 @@ def test_runs_are_listed_with_state_progress_result_size_and_what_differs(capsys
         assert list(found) == [f"all/{name}" for name in names.split()]
 
 
+@pytest.mark.slow
 def test_a_released_run_differs_from_a_new_one_only_in_what_was_typed(capsys):
     shutil.copytree(ROOT / "tests/samples/release_1/folders/sweep", "all")
     (old,) = Path("all").glob("train-*")
@@ -103,6 +104,7 @@ def test_failed_runs_are_listed_with_their_reasons(capsys):
     assert list(listed(capsys, "all", "--paths", "--where", "diverged=true")) == ["all/diverged"]
 
 
+@pytest.mark.slow
 def test_a_run_on_a_read_only_mount_is_listed_as_it_is_and_not_tidied(monkeypatch, capsys):
     run(*LOTTERY, out="all/lottery")
     open_file = os.open
@@ -121,6 +123,7 @@ def test_a_run_on_a_read_only_mount_is_listed_as_it_is_and_not_tidied(monkeypatc
         assert "Give one in --out" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_runs_inside_a_run_are_listed_and_reported(capsys):
     outer = run(*QUICK, out="all/outer")
     size = listing.size_of(outer)
@@ -166,6 +169,7 @@ def test_a_mistake_is_named(line, message, capsys):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_help_listings_and_misspelt_names_load_no_torch():
     invent("results/runs/a")
     lines = [

@@ -51,6 +51,7 @@ def test_only_an_edit_to_code_that_results_depend_on_changes_a_digest():
     assert digests("d", "methods/gradual.py", lambda text: f"{text}WIDTH = 0\n") != plain
 
 
+@pytest.mark.slow
 def test_seeds_from_before_and_after_an_edit_to_the_checkout_are_not_averaged(monkeypatch, capsys):
     assert sweep.main([*SWEEP, "seed=0"]) == 0
     edit_checkout(monkeypatch)
@@ -62,6 +63,7 @@ def test_seeds_from_before_and_after_an_edit_to_the_checkout_are_not_averaged(mo
     assert seeds_of_rows("sweep") == ["2"]
 
 
+@pytest.mark.slow
 def test_an_upgrade_is_no_edit(monkeypatch):
     assert sweep.main([*SWEEP, "seed=0"]) == 0
     edit_checkout(monkeypatch)
@@ -83,6 +85,7 @@ def test_students_of_teachers_that_other_code_made_are_not_averaged(edited, monk
     assert seeds_of_rows("sweep") == ["1", "1"]
 
 
+@pytest.mark.slow
 def test_a_saved_model_is_not_rebuilt_with_edited_code_unless_asked(capsys):
     save_module("my_net.py", MODEL)
     (saved,) = analysis.load_runs(run(*OWN, out="source"))

@@ -34,6 +34,7 @@ def seeds_of_rows():
     return sorted(row["seeds"] for row in sheet("sweep/report/results.csv"))
 
 
+@pytest.mark.slow
 def test_a_sweep_after_an_edit_stops_before_anything_runs(edited, capsys):
     before = file_contents("sweep")
     assert sweep.main([*SWEEP, "seed=0,1"]) == 1
@@ -42,6 +43,7 @@ def test_a_sweep_after_an_edit_stops_before_anything_runs(edited, capsys):
     assert file_contents("sweep") == before
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("default:.*different versions")
 def test_a_new_run_lies_beside_the_old_one_and_is_never_averaged_with_it(edited, capsys):
     (old,) = Path("sweep").glob("train-*")
@@ -57,6 +59,7 @@ def test_a_new_run_lies_beside_the_old_one_and_is_never_averaged_with_it(edited,
         assert "finished, 0 to run" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("default:.*It is kept")
 def test_a_kept_run_counts_as_the_new_codes_from_then_on(edited, capsys):
     assert sweep.main([*SWEEP, "seed=0,1", "on_code_change=keep"]) == 0
@@ -65,6 +68,7 @@ def test_a_kept_run_counts_as_the_new_codes_from_then_on(edited, capsys):
     assert sweep.main([*SWEEP, "seed=0,1"]) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("default:.*different versions")
 def test_runs_that_start_from_other_code_are_not_averaged_either(edited):
     assert sweep.main([*SWEEP, "seed=1"]) == 0
@@ -72,6 +76,7 @@ def test_runs_that_start_from_other_code_are_not_averaged_either(edited):
     assert [row["seeds"] for row in sheet("next/report/results.csv")] == ["1", "1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "text"),
     [
@@ -136,6 +141,7 @@ def test_a_module_that_was_edited_after_its_import_is_recorded_as_it_runs(capsys
     assert len(analysis.group_runs(analysis.load_runs("out", "second"))) == 1
 
 
+@pytest.mark.slow
 def test_streamed_files_that_change_under_the_same_names_make_another_run(capsys):
     write_every_dataset()
     for number, path in enumerate(sorted(Path("images/val").rglob("*.png"))):

@@ -69,6 +69,7 @@ def test_freeing_leaves_unfinished_runs_and_other_peoples_files(capsys):
     assert weights_in("all/partial") == ["round_00"]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("default:In the way")
 def test_a_run_is_redone_by_its_own_command_and_keeps_the_users_files(capsys):
     folder = run(*LOTTERY, out="all/lottery")
@@ -102,6 +103,7 @@ def test_a_run_that_another_needs_or_that_is_running_is_not_redone(capsys):
     assert weights_in(source) == weights_in("all/started") == []
 
 
+@pytest.mark.slow
 def test_a_run_is_redone_under_edited_code(own_code, capsys):
     files.write_text(Path("my_score.py"), SCORE.format(""))
     line = (*QUICK, "method=magnitude", "method.score=my_score.score")
@@ -150,6 +152,7 @@ def test_a_redone_student_in_the_usual_folder_leaves_no_empty_run_behind(capsys)
     assert (after.path / "notes.txt").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_redoing_removes_the_reports_that_show_the_run_and_no_others(capsys):
     assert sweep.main([*QUICK, "seed=0,1", "launcher=basic", "out=all/sweep"]) == 0
     first, second = sorted(Path("all/sweep").glob("train-*"))

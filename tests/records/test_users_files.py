@@ -63,6 +63,7 @@ def test_a_page_that_the_user_edited_is_kept_when_the_run_goes_on(capsys):
     assert "out/report.html" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("default:.*set-aside")
 def test_a_file_with_the_name_of_a_checkpoint_or_of_weights_is_set_aside(monkeypatch):
     line, stage = (*QUICK, "checkpoint.every=1"), Path("out/stages/train")
@@ -95,6 +96,7 @@ def test_a_last_row_without_its_newline_is_kept():
     assert rows(run(*QUICK)) == before
 
 
+@pytest.mark.slow
 def test_a_report_refuses_to_replace_files_and_removes_only_its_own(capsys):
     run(*QUICK, out="a")
     run(*QUICK, "method=static", out="b")
@@ -112,6 +114,7 @@ def test_a_report_refuses_to_replace_files_and_removes_only_its_own(capsys):
     assert not Path("report/flops.png").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("default:In the way")
 def test_a_sweep_keeps_an_edited_table_and_writes_the_rest(capsys):
     line = [*QUICK, "launcher=basic", "out=sweep"]

@@ -53,6 +53,7 @@ def test_a_users_file_among_a_released_report_is_still_theirs(capsys):
     assert ": sweep/report/results.tex. Move" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_started_run_gets_the_flops_of_its_source_once(capsys):
     (source,) = Path("sweep").glob("train-*")
     own = stages("started")["train"]["training_flops"]

@@ -177,6 +177,7 @@ def test_two_spellings_of_a_value_are_one_job(capsys):
     assert "1 of 1 jobs" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_key_is_dropped_where_it_is_idle_and_refused_if_it_is_so_everywhere(capsys):
     assert jobs_of("method=rigl,snip", "train.score_examples=16,32") == [
         "method=rigl",
@@ -205,6 +206,7 @@ def test_a_runs_folder_is_no_home_for_a_sweep(home, capsys):
     assert file_contents("out") == before
 
 
+@pytest.mark.slow
 def test_a_saved_config_can_be_swept():
     run(*QUICK, "optim.lr=0.02")
     line = ["out/config.yaml", "seed=1,2", "launcher=basic", "out=more", "--allow-import"]

@@ -76,6 +76,7 @@ def test_a_wrong_search_is_refused(line, message):
         jobs(*line.split())
 
 
+@pytest.mark.slow
 def test_raising_the_count_adds_jobs(capsys):
     for samples, summary in ((1, "1 jobs: 0 finished"), (2, "2 jobs: 1 finished, 1 to run")):
         assert sweep.main([*QUICK, LR, f"search.samples={samples}", "launcher=basic"]) == 0

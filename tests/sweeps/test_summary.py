@@ -40,6 +40,7 @@ def test_the_summary_and_the_report_show_the_jobs_warnings(launcher, own_code, m
         assert all(line in Path("grid/report.html").read_text() for line in expected)
 
 
+@pytest.mark.slow
 def test_the_report_counts_a_job_that_diverged(capsys):
     line = [*QUICK, "optim.lr=0.01,1e12", "launcher=basic", "out=grid", "--columns", "optim.lr"]
     assert sweep.main(line) == 1

@@ -37,6 +37,7 @@ def divergence(student, teacher, heat):
     return heat**2 * (wanted * (wanted.log() - (student / heat).log_softmax(-1))).sum(-1)
 
 
+@pytest.mark.slow
 def test_logits_with_a_temperature_from_a_wider_teacher():
     teacher = teacher_of(*TOY, "model.width=0.3")
     weights = ("distill.task_weight=0.3", "distill.output_weight=0.7", "distill.temperature=3")
@@ -50,6 +51,7 @@ def test_logits_with_a_temperature_from_a_wider_teacher():
     torch.testing.assert_close(made.model.fc1.weight.grad, student.fc1.weight.grad)
 
 
+@pytest.mark.slow
 def test_a_language_model_distils_on_real_tokens_alone():
     teacher = teacher_of(*LANGUAGE)
     weights = ("distill.task_weight=0", "distill.output_weight=1", "distill.squarehead_weight=2")
@@ -83,6 +85,7 @@ def test_values_are_distilled_by_their_squared_error(problem):
     )
 
 
+@pytest.mark.slow
 def test_the_teacher_sees_the_mixed_batch_and_never_changes():
     teacher_of(*TOY_CONVNET)
     made = trainer(*TOY_CONVNET, FROM_RUN, "train.mixup=1", "train.steps=2")
@@ -95,6 +98,7 @@ def test_the_teacher_sees_the_mixed_batch_and_never_changes():
     torch.testing.assert_close(teacher.state_dict(), before, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_squarehead_is_the_same_on_the_sparse_kernels():
     teacher_of(*TOY_CONVNET)
     student = (
@@ -110,6 +114,7 @@ def test_squarehead_is_the_same_on_the_sparse_kernels():
     )
 
 
+@pytest.mark.slow
 def test_snip_scores_by_the_whole_loss():
     teacher_of(*MLP)
     plain, taught = (
@@ -148,6 +153,7 @@ def test_each_seed_takes_its_own_teacher_and_they_are_averaged():
     ]
 
 
+@pytest.mark.slow
 def test_a_weights_file_teaches_as_its_run_does():
     torch.save(teacher_of(*MLP).state_dict(), "dense.pt")
     assert_same_run(
@@ -181,6 +187,7 @@ def test_a_teacher_that_does_not_fit_is_refused(student, message, capsys):
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 def test_a_teacher_may_have_held_out_more_examples():
     teacher_of(*MLP, "train.steps=1", "data.validation=40")
     result = stages(run(*MLP, FROM_RUN, "data.validation=20", "train.steps=1"))["train"]

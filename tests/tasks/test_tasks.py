@@ -36,6 +36,7 @@ def plain_language_loss(model, texts):
     return torch.cat(losses)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("accumulate", [1, 3])
 def test_every_token_weighs_the_same_whatever_its_micro_batch(accumulate):
     whole_set = ("train.batch_size=56", "train.steps=1", "model.dropout=0", "train.clip_norm=null")
@@ -52,6 +53,7 @@ def test_every_token_weighs_the_same_whatever_its_micro_batch(accumulate):
     assert (scores["test_tokens"], scores["test_examples"]) == (len(losses), 21)
 
 
+@pytest.mark.slow
 @given(
     strategies.lists(
         strategies.lists(strategies.integers(0, 11), min_size=10, max_size=10),
@@ -117,6 +119,7 @@ def test_each_task_resumes_bit_for_bit(problem, monkeypatch):
     assert_same_run(run(*overrides), run(*overrides, out="whole"))
 
 
+@pytest.mark.slow
 def test_naming_the_usual_task_is_the_same_run(capsys):
     run(*TOY, "train.steps=2")
     run(*TOY, "train.steps=2", "task=classification")
@@ -125,6 +128,7 @@ def test_naming_the_usual_task_is_the_same_run(capsys):
     assert "task.penalty: null there" in refusal(capsys, *TOY, "train.steps=2", *penalised)
 
 
+@pytest.mark.slow
 def test_tables_and_figures_follow_the_tasks_measures(capsys):
     stopping = ("data.validation=20", "train.validate_every=3")
     run("+exp=lottery", *OWN_TASK, "lottery.rounds=1", *stopping)
@@ -145,6 +149,7 @@ def test_tables_and_figures_follow_the_tasks_measures(capsys):
     assert "Did you mean 'test_pinball'" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_report_over_two_tasks_has_the_leading_measure_of_each():
     run(*TOY, "train.steps=2", out="runs/images")
     run(*LANGUAGE, "train.steps=2", out="runs/text")
@@ -159,6 +164,7 @@ def test_instability_is_in_the_leading_measure():
     assert result["interpolation"]["test_error"][-1] == result["test_rmse"]
 
 
+@pytest.mark.slow
 def test_a_claim_knows_that_lower_is_better(capsys):
     params = dict(each.split("=") for each in (*REGRESSION, "+exp=train", "wandb.mode=disabled"))
     claim = {"of": {"stage": "train"}, "bound": "no_worse"}

@@ -297,6 +297,7 @@ def test_a_target_is_not_blamed_for_keys_of_our_recipes(model):
     assert result["parameters"] == 257 * 5 + 6 * 4
 
 
+@pytest.mark.slow
 def test_a_key_in_the_users_own_file_counts_as_typed(capsys):
     files.write_text(Path("mine/optim/own.yaml"), "_target_: torch.optim.Rprop\nlr: 0.05\n")
     config = bind_job(compose_config(["data=imagenet", "optim=own"], ["mine"])).config

@@ -52,6 +52,7 @@ def largest(moment):
     return {"largest": moment.weights["fc1.weight"].max()} if moment.step == 3 else None
 
 
+@pytest.mark.slow
 def test_callbacks_are_logged_checkpointed_and_change_no_result(monkeypatch):
     overrides = (*MLP, *RIGL, f"callbacks=[{OWN}.Tally,{NORMS},{FLIPS},{OWN}.largest]")
     assert interrupt(monkeypatch, overrides, 10) > 0

@@ -25,6 +25,7 @@ def its_batches(made):
     return [step.pieces[0] for step in source]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "make"),
     [
