@@ -151,6 +151,51 @@ class Split(ABC):
         index alone, so it is the same after a resume and on any number of ranks.
         """
 
+    def plans(self, indices: Sequence[Tensor], seed: int | None = None) -> Iterator[Any]:
+        """Do the host's part of `batches`. By default that is all of it, and a plan is a batch."""
+        return self.batches(indices, seed)
+
+    def assembled(self, plan: Any) -> Batch:
+        """Do the device's part of `batches`, which a replayed step includes.
+
+        It must run the same operations for all plans of one shape, and never wait for the device.
+        """
+        return plan
+
+
+class DeviceSplit(Split):
+    """A split that is held on the device, and whose batches are put together there.
+
+    A plan is one int64 tensor with a row for each example: its index, and then its random draws.
+    """
+
+    @abstractmethod
+    def _table(self, indices: Tensor, seed: int | None) -> Tensor:
+        """Return the plan of these examples, on the device."""
+
+    @abstractmethod
+    def _gathered(self, plan: Tensor) -> Batch:
+        """Return the batch that a plan describes."""
+
+    @property
+    def _runs_users_code(self) -> bool:
+        """Whether a user's code has a part in a batch. A replayed step would skip that code."""
+        return type(self).batches is not DeviceSplit.batches
+
+    def batches(self, indices: Sequence[Tensor], seed: int | None = None) -> Iterator[Batch]:
+        return map(self._gathered, self._plans(indices, seed))
+
+    def plans(self, indices: Sequence[Tensor], seed: int | None = None) -> Iterator[Any]:
+        return self.batches(indices, seed) if self._runs_users_code else self._plans(indices, seed)
+
+    def assembled(self, plan: Any) -> Batch:
+        return plan if self._runs_users_code else self._gathered(plan)
+
+    def _plans(self, indices: Sequence[Tensor], seed: int | None) -> Iterator[Tensor]:
+        if indices:  # They go to the device together, so that no step waits for a transfer.
+            table = self._table(torch.cat(list(indices)).long().cpu(), seed)
+            yield from table.split([len(batch) for batch in indices])
+
 
 @dataclass(frozen=True)
 class Dataset:

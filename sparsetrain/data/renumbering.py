@@ -97,8 +97,16 @@ class RenumberedSplit(Split):
         return RenumberedSplit(self.split.to(device), self.table.to(device))
 
     def batches(self, indices: Sequence[Tensor], seed: int | None = None) -> Iterator[Batch]:
-        for batch in self.split.batches(indices, seed):
-            yield with_targets(batch, self._looked_up(inputs_and_targets(batch)[1]))
+        return map(self._renumbered, self.split.batches(indices, seed))
+
+    def plans(self, indices: Sequence[Tensor], seed: int | None = None) -> Iterator[Any]:
+        return self.split.plans(indices, seed)
+
+    def assembled(self, plan: Any) -> Batch:
+        return self._renumbered(self.split.assembled(plan))
+
+    def _renumbered(self, batch: Batch) -> Batch:
+        return with_targets(batch, self._looked_up(inputs_and_targets(batch)[1]))
 
     def _looked_up(self, labels: Tensor) -> Tensor:
         return self.table.to(labels.device)[labels.long()]

@@ -1,7 +1,8 @@
 """One class for each example, by cross-entropy."""
 
+import math
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,14 +30,23 @@ class Softening:
 
 @dataclass(frozen=True)
 class _SoftLabels:
-    """The targets of an augmented batch: labels or probabilities, each with its share of loss."""
+    """The targets of an augmented batch."""
 
-    shares: tuple[tuple[float, Tensor], ...]
+    labels: Tensor
     smoothing: float
+    own_share: Tensor | None
+    """How much of each input is its own. The rest is from the example before it in the batch."""
 
     def __len__(self) -> int:
-        _, targets = self.shares[0]
-        return len(targets)
+        return len(self.labels)
+
+    def mean_loss(self, logits: Tensor) -> Tensor:
+        own = functional.cross_entropy(logits, self.labels, label_smoothing=self.smoothing)
+        if self.own_share is None:
+            return own
+        others = self.labels.roll(1, 0)
+        other = functional.cross_entropy(logits, others, label_smoothing=self.smoothing)
+        return self.own_share.to(own.dtype) * own + (1 - self.own_share).to(own.dtype) * other
 
 
 class Classification(Supervised):
@@ -70,11 +80,7 @@ class Classification(Supervised):
         if isinstance(targets, Tensor):
             mean = functional.cross_entropy(outputs, targets.long())
         else:
-            first, *others = (
-                share * functional.cross_entropy(outputs, each, label_smoothing=targets.smoothing)
-                for share, each in targets.shares
-            )
-            mean = sum(others, first)
+            mean = targets.mean_loss(outputs)
         # In float64 this product and the trainer's division cancel exactly, so the gradient has the
         # same bits as that of PyTorch's mean loss.
         return mean.to(widest_float(mean.device)) * len(targets)
@@ -100,24 +106,45 @@ class Classification(Supervised):
         }
 
     def augmented(self, batch: Batch, seed: int, step: int) -> Batch:
-        """Apply `softening` to a batch. With both mixup and CutMix, a step takes one at random."""
+        """Apply label smoothing, mixup and CutMix to a batch that is trained on."""
+        return self.mixed(batch, self.mixing(seed, step))
+
+    def mixing(self, seed: int, step: int) -> list[float]:
+        """Draw a step's mixup and CutMix. With both, a step takes one of them at random.
+
+        The numbers are the share of an input that mixup keeps, and then CutMix's box. The one that
+        is not taken gets numbers that change nothing.
+        """
+        mixup, cutmix = self.softening.mixup, self.softening.cutmix
+        if not (mixup or cutmix):
+            return []
+        draw = random.Random(derive_seed(seed, "mixup", step))
+        if cutmix and (not mixup or draw.random() < 0.5):
+            return [1.0, *_drawn_box(cutmix, derive_seed(seed, "cutmix", step))]
+        return [draw.betavariate(mixup, mixup), 0.0, 0.0, 0.0]
+
+    def mixed(self, batch: Batch, numbers: Sequence[float] | Tensor) -> Batch:
+        """Apply label smoothing and the `numbers` of `mixing`, as a list or a float64 vector.
+
+        The same operations run whatever their values, and none waits for the device.
+        """
         if (softening := self.softening) == Softening():
             return batch
         inputs, labels = self.unpacked(batch)
-        labels, draw = labels.long(), random.Random(derive_seed(seed, "mixup", step))
-        shares: tuple[tuple[float, Tensor], ...] = ((1.0, labels),)
-        if softening.cutmix and (not softening.mixup or draw.random() < 0.5):
-            from torchvision.transforms import v2  # Slow to import.
-
-            cut_and_mix = v2.CutMix(alpha=float(softening.cutmix), num_classes=self.data.classes)
-            with seeded(derive_seed(seed, "cutmix", step)):
-                inputs, probabilities = cut_and_mix(inputs, labels)
-            shares = ((1.0, probabilities),)
-        elif softening.mixup:
-            own = draw.betavariate(softening.mixup, softening.mixup)
-            inputs = inputs.roll(1, 0).lerp(inputs, own)
-            shares = ((own, labels), (1 - own, labels.roll(1, 0)))
-        return inputs, _SoftLabels(shares, softening.label_smoothing)
+        own_share = None
+        if softening.mixup or softening.cutmix:
+            kept, *box = numbers
+            others, dtype = inputs.roll(1, 0), inputs.dtype
+            # Adding takes a number or a tensor alike, and copies nothing from the host.
+            own_share = inputs.new_zeros((), dtype=widest_float(inputs.device)) + kept
+            if softening.mixup:
+                wide = torch.promote_types(dtype, torch.float32)
+                inputs = others.to(wide).lerp(inputs.to(wide), own_share.to(wide)).to(dtype)
+            if softening.cutmix:
+                is_pasted = _in_box(inputs, *box)
+                inputs = torch.where(is_pasted, others, inputs)
+                own_share = own_share - is_pasted.sum(dtype=own_share.dtype) / is_pasted.numel()
+        return inputs, _SoftLabels(labels.long(), softening.label_smoothing, own_share)
 
     def _check(self, outputs: Any, targets: Any) -> None:
         if isinstance(targets, Tensor) and (targets.is_floating_point() or targets.dim() != 1):
@@ -130,6 +157,32 @@ class Classification(Supervised):
                 f"The model must return one logit for each of the {self.data.classes} classes, "
                 f"but for a batch of {len(targets)} it returns {shape_of(outputs)}."
             )
+
+
+def _drawn_box(alpha: float, seed: int) -> list[float]:
+    """Draw the box of torchvision's CutMix, for images of any size.
+
+    The numbers are half its side as a share of the image's, and 32 random bits for each coordinate
+    of its centre. Modulo the width and the height, those are what `torch.randint` would give.
+    """
+    concentration = torch.tensor([float(alpha)])
+    with seeded(seed):
+        kept = float(torch.distributions.Beta(concentration, concentration).sample())
+        bits = int(torch.empty((), dtype=torch.long).random_(-(2**63), None)) % 2**64
+    return [0.5 * math.sqrt(1 - kept), *map(float, divmod(bits, 2**32))]
+
+
+def _in_box(images: Tensor, half_side: Any, column_bits: Any, row_bits: Any) -> Tensor:
+    """Mark the pixels in a box of `_drawn_box`, whose numbers are floats or scalar tensors."""
+
+    def in_span(size: int, bits: Any) -> Tensor:
+        centre, reach = bits % size, (half_side * size) // 1
+        places = torch.arange(size, device=images.device)
+        inside: Tensor = (places >= centre - reach) & (places < centre + reach)
+        return inside
+
+    height, width = images.shape[-2:]
+    return in_span(height, row_bits)[:, None] & in_span(width, column_bits)
 
 
 def check_softening(softening: Softening, data: Dataset) -> None:

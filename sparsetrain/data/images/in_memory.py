@@ -1,6 +1,5 @@
 """Small images, held on the device and batched there."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,9 +10,9 @@ from torch.nn import functional
 from sparsetrain.base.files import checksum
 from sparsetrain.base.preprocessing import Preprocessing
 from sparsetrain.base.seeds import seeded_generator
-from sparsetrain.data.dataset import Batch, ImageTransform, Normalisation, Split
+from sparsetrain.data.dataset import Batch, DeviceSplit, ImageTransform, Normalisation, Split
 from sparsetrain.data.digests import row_digests
-from sparsetrain.data.images.transforms import transform_each
+from sparsetrain.data.images.transforms import image_seeds, transform_each
 from sparsetrain.errors import UsageError
 
 
@@ -43,7 +42,7 @@ class Augmentation:
 
 
 @dataclass(frozen=True, eq=False)
-class TensorSplit(Split):
+class TensorSplit(DeviceSplit):
     """A split of small images that are held in one uint8 tensor, and batched on its device.
 
     A batch is a pair of normalised float images and their labels. It is augmented only if `batches`
@@ -85,6 +84,7 @@ class TensorSplit(Split):
         if not 0 <= self.augmentation.crop_padding < side:
             raise UsageError(f"data.crop_padding must be from 0 to under the image size, {side}.")
         self.normalisation.on(self.images.shape[1], torch.device("cpu"))  # It raises on a misfit.
+        _ = self._scale_and_shift  # They go to the device now, so that no step waits for them.
 
     @property
     def input_shape(self) -> tuple[int, int, int]:
@@ -122,29 +122,36 @@ class TensorSplit(Split):
     def to(self, device: torch.device) -> "TensorSplit":
         return replace(self, images=self.images.to(device), labels=self.labels.to(device))
 
-    def batches(self, indices: Sequence[Tensor], seed: int | None = None) -> Iterator[Batch]:
-        if not indices:
-            return
-        # Everything goes to the device now, so that no step waits for a transfer.
-        device = self.images.device
-        normalisation = self.normalisation
-        if self.preprocessing is not None:
-            normalisation = Normalisation(self.preprocessing.mean, self.preprocessing.std)
-        scale, shift = normalisation.on(self.input_shape[0], device)
-        draws = None
+    @cached_property
+    def _scale_and_shift(self) -> tuple[Tensor, Tensor]:
+        wanted = self.preprocessing or self.normalisation
+        return Normalisation(wanted.mean, wanted.std).on(self.input_shape[0], self.images.device)
+
+    @property
+    def _runs_users_code(self) -> bool:
+        is_ours = type(self.augmentation) is Augmentation and self.transform is None
+        return not is_ours or super()._runs_users_code
+
+    def _table(self, indices: Tensor, seed: int | None) -> Tensor:
+        columns = [indices[:, None]]
         if seed is not None and self.augmentation != Augmentation():
-            draws = self.augmentation.draw(len(self), seeded_generator(seed)).to(device)
-        on_device = torch.cat(list(indices)).to(device).split([len(batch) for batch in indices])
-        for batch, on_host in zip(on_device, indices, strict=True):
-            images = self.images.index_select(0, batch)
-            if draws is not None:
-                images = self.augmentation.apply(images, draws.index_select(1, batch))
-            if seed is not None and self.transform is not None:
-                images = torch.stack(transform_each(self.transform, images, on_host.tolist(), seed))
-            pixels = images.float()
-            if self.preprocessing is not None:
-                pixels = _scaled(pixels, self.preprocessing)
-            yield pixels.mul_(scale).add_(shift), self.labels.index_select(0, batch)
+            columns.append(self.augmentation.draw(len(self), seeded_generator(seed)).T[indices])
+        if seed is not None and self.transform is not None:
+            columns.append(torch.tensor(image_seeds(indices.tolist(), seed))[:, None])
+        return torch.cat(columns, 1).to(self.images.device)
+
+    def _gathered(self, plan: Tensor) -> Batch:
+        indices, draws = plan[:, 0], plan[:, 1:]
+        images, is_augmented = self.images.index_select(0, indices), draws.shape[1] > 0
+        if is_augmented and self.augmentation != Augmentation():
+            images = self.augmentation.apply(images, draws[:, :3].T)
+        if is_augmented and self.transform is not None:
+            images = torch.stack(transform_each(self.transform, images, draws[:, -1].tolist()))
+        pixels = images.float()
+        if self.preprocessing is not None:
+            pixels = _scaled(pixels, self.preprocessing)
+        scale, shift = self._scale_and_shift
+        return pixels.mul_(scale).add_(shift), self.labels.index_select(0, indices)
 
 
 def _scaled(pixels: Tensor, wanted: Preprocessing) -> Tensor:

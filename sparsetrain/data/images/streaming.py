@@ -16,7 +16,7 @@ from sparsetrain.base.seeds import derive_seed
 from sparsetrain.data.dataset import Batch, ImageTransform, Normalisation, Split
 from sparsetrain.data.images.decoding import WhiteLevels, as_tensor, centre_crop, read_rgb
 from sparsetrain.data.images.listing import Listing
-from sparsetrain.data.images.transforms import transform_each
+from sparsetrain.data.images.transforms import image_seeds, transform_each
 from sparsetrain.data.loading import loaded_batches
 from sparsetrain.errors import UsageError
 
@@ -150,5 +150,5 @@ class FileSplit(Split):
         read = partial(self.cropping.read, whites=self.listing.whites)
         images = list(map(read, map(self.listing.path, indices), seeds))
         if seed is not None and self.transform is not None:
-            images = transform_each(self.transform, images, indices, seed)
+            images = transform_each(self.transform, images, image_seeds(indices, seed))
         return torch.stack(images), self.listing.labels[indices]

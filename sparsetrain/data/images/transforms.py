@@ -29,12 +29,16 @@ def stronger_augmentation(magnitude: int | None, erasing: float, channels: int) 
     return transform
 
 
+def image_seeds(indices: Iterable[int], seed: int) -> list[int]:
+    return [derive_seed(seed, "transform", index) for index in indices]
+
+
 def transform_each(
-    transform: ImageTransform, images: Iterable[Tensor], indices: Sequence[int], seed: int
+    transform: ImageTransform, images: Iterable[Tensor], seeds: Sequence[int]
 ) -> list[Tensor]:
     changed = []
     with torch.random.fork_rng(devices=[]):
-        for image, index in zip(images, indices, strict=True):
-            torch.default_generator.manual_seed(derive_seed(seed, "transform", index))
+        for image, seed in zip(images, seeds, strict=True):
+            torch.default_generator.manual_seed(seed)
             changed.append(transform(image))
     return changed

@@ -1,6 +1,6 @@
 """Text for language modelling, cut into disjoint windows of tokens."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsetrain.base import files
-from sparsetrain.data.dataset import Batch, Dataset, Split
+from sparsetrain.data.dataset import Batch, Dataset, DeviceSplit
 from sparsetrain.data.digests import row_digests
 from sparsetrain.data.texts import tables
 from sparsetrain.data.texts.hub import hub_tables
@@ -21,7 +21,7 @@ _BETWEEN_ROWS = "\n\n"
 
 
 @dataclass(frozen=True, eq=False)
-class WindowSplit(Split):
+class WindowSplit(DeviceSplit):
     """A batch is one tensor of tokens, as (windows, length)."""
 
     windows: Tensor
@@ -50,11 +50,11 @@ class WindowSplit(Split):
     def to(self, device: torch.device) -> "WindowSplit":
         return replace(self, windows=self.windows.to(device))
 
-    def batches(self, indices: Sequence[Tensor], seed: int | None = None) -> Iterator[Batch]:
-        if indices:  # They go to the device together, so that no step waits for a transfer.
-            on_device = torch.cat(list(indices)).to(self.windows.device)
-            for batch in on_device.split(list(map(len, indices))):
-                yield self.windows.index_select(0, batch)
+    def _table(self, indices: Tensor, seed: int | None) -> Tensor:
+        return indices[:, None].to(self.windows.device)
+
+    def _gathered(self, plan: Tensor) -> Batch:
+        return self.windows.index_select(0, plan[:, 0])
 
 
 def text(

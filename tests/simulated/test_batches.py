@@ -1,0 +1,52 @@
+"""The device's part of a batch is one fixed sequence of operations, with no wait."""
+
+import pytest
+import torch
+
+from sparsetrain.data.renumbering import RenumberedSplit
+from sparsetrain.data.texts.windows import WindowSplit
+from sparsetrain.tasks.classification import Classification, Softening
+from tests.support import toy_data
+from tests.support.simulated_device import counted
+
+SPLITS = {
+    "images": lambda: toy_data().train,
+    "windows": lambda: WindowSplit(torch.arange(96).view(24, 4), torch.arange(24)),
+    "renumbered": lambda: RenumberedSplit(toy_data().train, torch.tensor([2, 0, 3, 1])),
+}
+
+
+@pytest.mark.parametrize("name", SPLITS)
+def test_a_batch_is_assembled_by_the_same_operations_and_equals_the_cpus(name):
+    on_host, indices, operations = SPLITS[name](), torch.arange(24).split(8), []
+    split = on_host.to(torch.device("sim"))
+    with counted() as counts:
+        plans = list(split.plans(indices, 1))
+    assert counts.waits.total() == 1
+    for plan, expected in zip(plans, on_host.batches(indices, 1), strict=True):
+        with counted() as counts:
+            batch = split.assembled(plan)
+        assert not counts.waits
+        operations.append(counts.operations)
+        torch.testing.assert_close(batch, expected, rtol=0, atol=0, check_device=False)
+    assert operations[0] == operations[1] == operations[2]
+
+
+def test_mixup_and_cutmix_run_the_same_operations_from_a_vector_and_equal_those_of_a_list():
+    task, operations = Classification(toy_data()), []
+    task.softening = Softening(label_smoothing=0.1, mixup=1.0, cutmix=1.0)
+    batch = torch.rand(4, 3, 6, 9).to("sim"), torch.arange(4).to("sim")
+    logits = torch.randn(4, 4).to("sim")
+    steps = [task.mixing(0, step) for step in range(8)]
+    assert {numbers[0] == 1 for numbers in steps} == {True, False}
+    for numbers in steps:
+        results = []
+        for form in (numbers, torch.tensor(numbers, dtype=torch.float64).to("sim")):
+            with counted() as counts:
+                inputs, targets = task.mixed(batch, form)
+                loss = task.summed_loss(logits, targets)
+            assert not counts.waits
+            results.append((inputs.cpu(), loss.cpu()))
+        operations.append(counts.operations)
+        torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert all(counts == operations[0] for counts in operations)
