@@ -1,14 +1,16 @@
 """Decoding one image file."""
 
 import functools
+import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from sparsetrain.base.files import DamagedFileError
@@ -20,6 +22,16 @@ _UNDECODABLE = ("BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF")
 #: 16-bit values that all lie under this, as 12-bit ones do, would come out almost black.
 _DARKEST_16_BIT = 4096
 _WIDE_MODES = ("I", "F")
+
+
+class PackedFile(Protocol):
+    """A file inside an archive. Its `str` names it in messages, and may be slow."""
+
+    def read_bytes(self) -> bytes: ...
+
+
+ImageFile = str | PackedFile
+"""A path, or a file inside an archive."""
 
 
 @functools.cache
@@ -37,25 +49,27 @@ def holds_image(path: str) -> bool:
 
 
 @contextmanager
-def _opened(path: str) -> Iterator[Image.Image]:
-    too_large = UsageError(f"{path} is over the limit of {MAX_PIXELS:,} pixels. Shrink it.")
+def _opened(path: ImageFile) -> Iterator[Image.Image]:
+    source = path if isinstance(path, str) else io.BytesIO(path.read_bytes())
     try:
         # Pillow warns of odd metadata, which is common and harmless here.
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            with Image.open(path) as image:
+            with Image.open(source) as image:
                 if image.width * image.height > MAX_PIXELS:
-                    raise too_large
+                    raise Image.DecompressionBombError
                 yield image
     except Image.DecompressionBombError:
-        raise too_large from None
+        raise UsageError(f"{path} is over the limit of {MAX_PIXELS:,} pixels. Shrink it.") from None
+    except UnidentifiedImageError:
+        raise DamagedFileError(f"{path} is truncated, corrupt or no image.") from None
     except UsageError:
         raise
     except (OSError, SyntaxError, ValueError, EOFError) as error:
         raise DamagedFileError(f"{path} is truncated, corrupt or no image: {error}.") from None
 
 
-def image_size(path: str) -> tuple[int, int]:
+def image_size(path: ImageFile) -> tuple[int, int]:
     with _opened(path) as image:
         return image.size
 
@@ -71,7 +85,7 @@ class WhiteLevels:
     first_paths: dict[str, dict[str, str]] = field(default_factory=dict)
     """For `floats` and for `integers`, each white with the first image that had it."""
 
-    def record(self, kind: str, white: str, path: str) -> None:
+    def record(self, kind: str, white: str, path: ImageFile) -> None:
         known = self.first_paths.setdefault(kind, {})
         if known and white not in known:
             other_white, other_path = next(iter(known.items()))
@@ -80,9 +94,10 @@ class WhiteLevels:
                 f"suggest {other_white}. A dark image would be read as a bright one. Convert all "
                 "images to 8 bits, or to floats from 0 to 1, by one scale."
             )
-        known.setdefault(white, path)
+        if white not in known:
+            known[white] = str(path)
 
-    def record_file(self, path: str) -> None:
+    def record_file(self, path: ImageFile) -> None:
         """Decode a file only if its header shows floats or wide integers."""
         # A damaged file is reported when it is read.
         with suppress(DamagedFileError), _opened(path) as image:
@@ -90,7 +105,7 @@ class WhiteLevels:
                 _grey_in_8_bits(image, path, self)
 
 
-def read_rgb(path: str, upright: bool, whites: WhiteLevels) -> Image.Image:
+def read_rgb(path: ImageFile, upright: bool, whites: WhiteLevels) -> Image.Image:
     """The image as RGB, whatever its mode and real format. `upright` applies its EXIF rotation."""
     with _opened(path) as image:
         # Of 16-bit colour, Pillow keeps only the upper 8 bits.
@@ -106,7 +121,7 @@ def read_rgb(path: str, upright: bool, whites: WhiteLevels) -> Image.Image:
         return rgb
 
 
-def _grey_in_8_bits(image: Image.Image, path: str, whites: WhiteLevels) -> Image.Image:
+def _grey_in_8_bits(image: Image.Image, path: ImageFile, whites: WhiteLevels) -> Image.Image:
     """Convert a grey image of floats or wide integers to 8 bits.
 
     Such a file does not say which value is white, so that is inferred from the largest one.
@@ -124,7 +139,7 @@ def _grey_in_8_bits(image: Image.Image, path: str, whites: WhiteLevels) -> Image
     return Image.fromarray(values.astype(np.uint8))
 
 
-def _out_of_range(path: str, mode: str, values: str) -> UsageError:
+def _out_of_range(path: ImageFile, mode: str, values: str) -> UsageError:
     return UsageError(
         f"{path} has the mode {mode} and values {values}, so it is not known which value is "
         "white. Save it with 8 bits, with the full range of 16, or as floats from 0 to 1."

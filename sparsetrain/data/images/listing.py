@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import numpy.typing as npt
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 from sparsetrain.base.files import checksum
-from sparsetrain.data.images.decoding import WhiteLevels
+from sparsetrain.data.images.decoding import ImageFile, WhiteLevels
 from sparsetrain.data.images.file_digests import file_digests
 from sparsetrain.errors import UsageError, refuse_in_new_runs, suggest
 
@@ -23,6 +24,30 @@ _MOST_FILES_READ, _MOST_BYTES_READ = 5_000, 500_000_000
 
 ClassFiles = dict[str, list[str]]
 """For each class name, its images' paths relative to the split's folder."""
+
+
+class LabelledImages(Protocol):
+    """Image files with their labels, in a folder or in shards."""
+
+    @property
+    def labels(self) -> Tensor: ...
+
+    @property
+    def whites(self) -> WhiteLevels: ...
+
+    @property
+    def digests(self) -> Tensor: ...
+
+    @property
+    def contents_checksum(self) -> str: ...
+
+    def path(self, index: int) -> ImageFile: ...
+
+    def sample(self, count: int) -> Sequence[ImageFile]: ...
+
+    def subset(self, indices: Tensor) -> "LabelledImages": ...
+
+    def fingerprint(self) -> str: ...
 
 
 @dataclass(frozen=True, eq=False)
