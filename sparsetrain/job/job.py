@@ -118,8 +118,8 @@ class Job:
 
     def rehearse(
         self, data: Dataset, parent: Path, thoroughly: bool
-    ) -> tuple[Reservation, list[str]]:
-        """Set up on the CPU without training. Returns its place in `parent`, and stage names."""
+    ) -> tuple[Reservation, dict[str, int]]:
+        """Set up on the CPU without training. Returns its place in `parent` and stage lengths."""
         with repeating_saved_run(self.repeat is not None), _cheapened(self.method) as method:
             bench = self._workbench(data, torch.device("cpu")).with_settings(**_REHEARSAL)
             bench = replace(bench, recipe=replace(bench.recipe, is_rehearsal=True))
@@ -130,7 +130,7 @@ class Job:
             if thoroughly:
                 timeline = experiment.first_trainer().timeline
                 Intervals(self.recipe.settings, self.checkpoint, timeline)
-            return reservation, list(experiment.stage_lengths())
+            return reservation, experiment.stage_lengths()
 
     def load_data(self) -> Dataset:
         return self.builder.whole_data().holding_out(self.config["data"]["validation"])

@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -48,6 +49,21 @@ _VISIBILITY = {"cuda": "CUDA_VISIBLE_DEVICES", "xpu": "ZE_AFFINITY_MASK"}
 _QUIET = ("hydra/job_logging=none", "hydra/hydra_logging=none", "hydra.output_subdir=null")
 
 
+@dataclass(frozen=True)
+class Capacity:
+    """How many of a sweep's jobs train at once, and on what. The default is this process."""
+
+    workers: int = 1
+    """The jobs that have GPUs or cores of their own at one time."""
+    side_by_side: int = 1
+    """The runs that share each of those workers."""
+    ranks: int = 1
+    threads: int | None = None
+    """Those of each rank, unless the config or PyTorch decides."""
+    is_this_process: bool = True
+    on_this_machine: bool = True
+
+
 class Launcher:
     """Made from a file of conf/launcher. Keys other than ours are those of Hydra's plugin."""
 
@@ -69,6 +85,10 @@ class Launcher:
 
     def run(self, launch: Launch, names: Names, configs: Sequence[Mapping[str, Any]]) -> None:
         """Run the named jobs until each has ended. `configs` are those of all of the sweep's."""
+        raise NotImplementedError
+
+    def capacity(self, configs: Sequence[Mapping[str, Any]]) -> Capacity:
+        """`configs` are those of all of the sweep's jobs."""
         raise NotImplementedError
 
     def _count(self, key: str) -> int | None:
@@ -135,6 +155,13 @@ class Joblib(Launcher):
                         self._launch(worker, left, n_jobs=min(len(slots), len(left)), batch_size=1)
             get_reusable_executor(reuse=True).shutdown()  # Its workers hold our signal handlers.
 
+    def capacity(self, configs: Sequence[Mapping[str, Any]]) -> Capacity:
+        slots, (_, gpus) = self.slots(configs), _gpus(configs)
+        threads = int(slots[0]["OMP_NUM_THREADS"])
+        fitting = max((len(gpus) or joblib.cpu_count() // threads) // self._ranks, 1)
+        workers = min(len(slots), fitting)
+        return Capacity(workers, ranks=self._ranks, threads=threads, is_this_process=False)
+
     def slots(self, configs: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:
         """For each worker, the variables that give it its own GPUs and share of the cores.
 
@@ -184,6 +211,11 @@ class Submitit(Launcher):
         jobs = list(names.items())
         for first in range(0, len(jobs), size):  # Each array starts once the last one has ended.
             self._run_array(worker, dict(jobs[first : first + size]))
+
+    def capacity(self, configs: Sequence[Mapping[str, Any]]) -> Capacity:
+        here = self.on_this_machine  # Then all jobs start at once, and share one device.
+        workers = 1 if here else self._settings.get("array_parallelism") or len(configs)
+        return Capacity(workers, ranks=self._ranks, is_this_process=False, on_this_machine=here)
 
     def _run_array(self, worker: SubmititWorker, names: Names) -> None:
         from submitit.core.utils import UncompletedJobError

@@ -36,7 +36,8 @@ class PlannedJob:
     """The overrides that tell it from the others."""
     config: dict[str, Any]
     reservation: Reservation
-    stages: list[str]
+    stages: dict[str, int]
+    """The steps of each stage, by its name."""
     has_validation: bool = False
     warnings: list[str] = field(default_factory=list)
     """Those that it has given while it ran in this process."""
@@ -102,7 +103,7 @@ def plan(grid: Grid, composer: Composer, parent: Path, on_this_machine: bool) ->
             datasets[section] = job.load_data()
         return datasets[section]
 
-    def rehearse(job: Job, thoroughly: bool) -> tuple[Reservation, list[str]]:
+    def rehearse(job: Job, thoroughly: bool) -> tuple[Reservation, dict[str, int]]:
         home = Path(job.config["out"] or parent).expanduser()
         return job.rehearse(data_of(job), home, thoroughly)
 

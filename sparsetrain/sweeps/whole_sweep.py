@@ -19,7 +19,7 @@ from sparsetrain.records.run_folder import DEFAULT_PARENT
 from sparsetrain.records.saved_run import Run, load_sound_runs
 from sparsetrain.sweeps import execution, launch_folder
 from sparsetrain.sweeps.grid import Grid, make_grid
-from sparsetrain.sweeps.launchers import make_launcher
+from sparsetrain.sweeps.launchers import Capacity, make_launcher
 from sparsetrain.sweeps.planning import PlannedJob, plan
 
 
@@ -60,22 +60,33 @@ class Sweep:
                 group=None if self._plain else self.name,
             )
 
-    def show(self, console: Console) -> None:
-        states = [job.state() for job in self.jobs]
+    def capacity(self) -> Capacity:
+        configs = [job.config for job in self.jobs]
+        return Capacity() if self._launcher is None else self._launcher.capacity(configs)
+
+    def show(self, console: Console, part: Sequence[PlannedJob] | None = None) -> None:
+        jobs = self.jobs if part is None else part
+        states = [job.state() for job in jobs]
         rows = [
             {"job": job.label, "state": state, "folder": job.folder.path.name}
-            for job, state in zip(self.jobs, states, strict=True)
+            for job, state in zip(jobs, states, strict=True)
         ]
         print_table(Table("Jobs", [Column(key, key) for key in rows[0]], rows), console)
         left = len(states) - states.count("finished")
         console.print(f"{left} of {len(states)} jobs would run, in {self.home}")
 
-    def run(self, console: Console, measure: str | None = None) -> int:
-        """Run the jobs that are left, report on all of them, and return the exit status."""
-        failures = self._run_jobs(console)
+    def run(
+        self, console: Console, measure: str | None = None, part: Sequence[PlannedJob] | None = None
+    ) -> int:
+        """Run the jobs that are left, report on all of them, and return the exit status.
+
+        With `part`, only those jobs run. Each gets the threads that it would in the whole sweep.
+        """
+        jobs = self.jobs if part is None else part
+        failures = self._run_jobs(jobs, console)
         if not is_first_process():
             return int(bool(failures))
-        warned = execution.warnings_of(self.jobs, self.home)
+        warned = execution.warnings_of(jobs, self.home)
         notes = [
             *(f"Failed: {line}" for line in failures),
             *(f"Warning: {line}" for line in warned),
@@ -86,7 +97,7 @@ class Sweep:
             if warned:
                 print("The jobs' warnings:", *map(printable, warned), sep="\n  ", file=sys.stderr)
             if failures:
-                heading = f"{len(failures)} of {len(self.jobs)} jobs failed:"
+                heading = f"{len(failures)} of {len(jobs)} jobs failed:"
                 print(heading, *map(printable, failures), sep="\n  ", file=sys.stderr)
         return int(bool(failures))
 
@@ -107,7 +118,7 @@ class Sweep:
         folders = dict.fromkeys(job.folder for job in self.jobs)
         return load_sound_runs(folder for folder in folders if folder.is_run())[0]
 
-    def _run_jobs(self, console: Console) -> list[str]:
+    def _run_jobs(self, jobs: Sequence[PlannedJob], console: Console) -> list[str]:
         earlier = launch_folder.earlier_launches(self.home)
         if self._launcher is not None and (queued := self._launcher.queued(earlier)):
             console.print(f"Waiting for an earlier launch: Slurm job {', '.join(sorted(queued))}.")
@@ -117,16 +128,14 @@ class Sweep:
             launch_folder.remove_ended(earlier, asked_slurm)
         # Ranks need not share a disk, so under torchrun each job finds out for itself.
         left = []
-        for job in self.jobs:
+        for job in jobs:
             # The job may wait long for its turn.
             leave_notes(job.folder, job.reservation.identity.config)
             if self._under_torchrun or not job.is_done():
                 left.append(job)
             else:
                 job.update_record()
-        console.print(
-            f"{len(self.jobs)} jobs: {len(self.jobs) - len(left)} finished, {len(left)} to run."
-        )
+        console.print(f"{len(jobs)} jobs: {len(jobs) - len(left)} finished, {len(left)} to run.")
         if self._launcher is None or not left:
             return execution.run_in_this_process(left, console)
         self._say_where_jobs_upload(left, console)
