@@ -14,8 +14,14 @@ from sparsetrain.base.files import checksum
 from sparsetrain.base.preprocessing import Preprocessing
 from sparsetrain.base.seeds import derive_seed
 from sparsetrain.data.dataset import Batch, ImageTransform, Normalisation, Split
-from sparsetrain.data.images.decoding import WhiteLevels, as_tensor, centre_crop, read_rgb
-from sparsetrain.data.images.listing import Listing
+from sparsetrain.data.images.decoding import (
+    ImageFile,
+    WhiteLevels,
+    as_tensor,
+    centre_crop,
+    read_rgb,
+)
+from sparsetrain.data.images.listing import LabelledImages
 from sparsetrain.data.images.transforms import image_seeds, transform_each
 from sparsetrain.data.loading import loaded_batches
 from sparsetrain.errors import UsageError
@@ -55,7 +61,7 @@ class Cropping:
         """What an image is scaled to for evaluation, before its middle is cut out."""
         return round(self.size * 256 / 224) if self.resize is None else self.resize
 
-    def read(self, path: str, seed: int | None, whites: WhiteLevels) -> Tensor:
+    def read(self, path: ImageFile, seed: int | None, whites: WhiteLevels) -> Tensor:
         """Decode an image as uint8. With a `seed` its crop is random, and otherwise the centre."""
         image = read_rgb(path, self.upright, whites)
         resampling = Image.Resampling[self.interpolation.upper()]
@@ -89,7 +95,7 @@ class Cropping:
 class FileSplit(Split):
     """A split of image files, which worker processes decode each time that they are read."""
 
-    listing: Listing
+    listing: LabelledImages
     cropping: Cropping
     normalisation: Normalisation
     workers: int | None = None
