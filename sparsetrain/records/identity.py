@@ -40,6 +40,7 @@ _CIRCUMSTANCES_OF = {
         *("unlabelled", "check_labels", "verbatim"),
     ),
     "sparsetrain.data.folder": ("fit_to_weights",),
+    "sparsetrain.data.shards": ("train", "test"),
     "sparsetrain.data.tiny_shakespeare": ("tokenizer",),
     "sparsetrain.methods.fixed": ("masks",),
 }
