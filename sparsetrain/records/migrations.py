@@ -92,6 +92,7 @@ def config(stored: Mapping[str, Any]) -> dict[str, Any]:
     config.setdefault("scored_images", None)
     if stored["format"] == 1:
         _from_format_1(config)
+    config["environment"].setdefault("side_by_side", 1)
     return config
 
 
