@@ -3,9 +3,9 @@
 When a new PyTorch breaks one of them, this is the only file to mend.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager
-from functools import lru_cache
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import lru_cache, partial
 from types import CodeType
 from typing import Any, NoReturn
 
@@ -323,6 +323,35 @@ def observing_operators(observe: Callable[[str, Any, Any], None]) -> AbstractCon
             return result
 
     return Observer()  # type: ignore[no-untyped-call]
+
+
+@contextmanager
+def intercepting_operators(replacements: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """Inside the block each named ATen operator calls `replacement(kernel, *arguments)` instead.
+
+    Unlike a mode, this costs other operators nothing, and reaches compiled graphs too. It uses the
+    dispatcher's last stop before a device's kernel, which only factory functions occupy. An
+    operator that is intercepted already stays as it is.
+    """
+    key = torch._C.DispatchKey.BackendSelect
+
+    def intercept(name: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        below = keys & torch._C._dispatch_keyset_full_after(key)
+        kernel = partial(getattr(torch.ops.aten, name).default.redispatch, below)
+        return replacements[name](kernel, *args, **kwargs)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for name in replacements:
+            if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key.name):
+                library.impl(name, partial(intercept, name), key.name, with_keyset=True)
+        yield
+
+
+def compiles_deterministically() -> bool:
+    """Whether Inductor refrains from timing kernels that round differently, as it can from 2.10."""
+    from torch._inductor import config  # Slow to import.
+
+    return bool(getattr(config, "deterministic", False))
 
 
 def function_modes() -> list[Any]:
