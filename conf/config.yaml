@@ -69,7 +69,8 @@ train:
   tf32: true # On CUDA.
   channels_last: null # By default, for convnets wherever it is safe.
   fused: null # Fused optimizer kernels. By default, on CUDA only.
-  compile: false # true, a mode such as reduce-overhead (CUDA graphs), or a backend.
+  compile: false # true, a mode such as max-autotune, or a backend.
+  replay: auto # Replay ordinary steps as one CUDA graph wherever that is safe. Or true, or false.
   deterministic: false # Deterministic kernels, for bit-identical runs on CUDA.
   backend: auto # sparse or masked; auto is sparse for uncompiled fp32 on the CPU.
 

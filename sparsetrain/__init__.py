@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from sparsetrain.sparsity.layers.weight_kinds import register_weight
     from sparsetrain.sparsity.masking.baking import bake, editing
     from sparsetrain.sparsity.masking.saving import plain_state_dict
+    from sparsetrain.sparsity.replaying import replayable, replayed
     from sparsetrain.sparsity.side_passes import side_pass
     from sparsetrain.sparsity.sparsifier import Sparsifier, sparsify
 
@@ -37,6 +38,8 @@ __all__ = [
     "parts",
     "plain_state_dict",
     "register_weight",
+    "replayable",
+    "replayed",
     "side_pass",
     "sparsify",
     "take_torch_masks",
@@ -53,6 +56,8 @@ _MODULES = {
     "nonzero_masks": "adoption",
     "plain_state_dict": "masking.saving",
     "register_weight": "layers.weight_kinds",
+    "replayable": "replaying",
+    "replayed": "replaying",
     "side_pass": "side_passes",
     "sparsify": "sparsifier",
     "take_torch_masks": "adoption",

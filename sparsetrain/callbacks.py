@@ -70,6 +70,10 @@ class Callback:
     logged. A name such as `norm/fc1` shares a panel of the report with the others that begin with
     `norm/`.
 
+    On a GPU, a run with a callback of yours is replayed only if `st.replayable` declares it. If it
+    has `on_step`, it also needs a method `needs_step(step)`, which says in which steps that hook
+    has anything to do. Those steps run eagerly.
+
     Examples:
         >>> from sparsetrain.callbacks import Callback, Moment
         >>> from sparsetrain.data import fashion_mini
@@ -125,8 +129,11 @@ class GradientNorms(Callback):
         check_at_least("every", every, 1)
         self.every = every
 
+    def needs_step(self, step: int) -> bool:
+        return step == 1 or step % self.every == 0
+
     def on_step(self, moment: Moment) -> Logged:
-        if moment.step > 1 and moment.step % self.every:
+        if not self.needs_step(moment.step):
             return None
         norms = {name: gradient.float().norm() for name, gradient in moment.gradients.items()}
         of_weights = [name for name, gradient in moment.gradients.items() if gradient.dim() > 1]

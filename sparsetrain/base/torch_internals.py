@@ -12,10 +12,12 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 from torch._prims_common import suggest_memory_format
+from torch.nn.modules import module as modules
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.utils import _pair
 from torch.nn.utils import prune
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -143,6 +145,27 @@ def forward_hooks(module: nn.Module, before: bool) -> Collection[Any]:
     return (module._forward_pre_hooks if before else module._forward_hooks).values()
 
 
+def hooks_on(owner: nn.Module | Tensor | Optimizer) -> list[Any]:
+    """The hooks that a training step fires on a module, a tensor or an optimizer."""
+    tables: list[Any]
+    if isinstance(owner, nn.Module):
+        tables = [owner._forward_pre_hooks, owner._forward_hooks]
+        tables += [owner._backward_pre_hooks, owner._backward_hooks]
+    elif isinstance(owner, Tensor):
+        tables = [owner._backward_hooks, owner._post_accumulate_grad_hooks]
+    else:
+        tables = [owner._optimizer_step_pre_hooks, owner._optimizer_step_post_hooks]
+    return [hook for table in tables if table for hook in table.values()]
+
+
+def global_hooks() -> list[Any]:
+    """The hooks that a training step fires on every module, or on every optimizer."""
+    tables: list[Any] = [modules._global_forward_pre_hooks, modules._global_forward_hooks]
+    tables += [modules._global_backward_pre_hooks, modules._global_backward_hooks]
+    tables += [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+    return [hook for table in tables for hook in table.values()]
+
+
 def remove_forward_hook(module: nn.Module, hook: object) -> None:
     """Remove a hook of either kind without its handle, which a copy of a model does not have."""
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
@@ -258,6 +281,13 @@ def lerp_each(tensors: list[Tensor], ends: list[Tensor], weight: float) -> None:
     torch._foreach_lerp_(tensors, ends, weight)
 
 
+def copy_each(tensors: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy each source into its tensor, in one batched operation for each dtype."""
+    for dtype in {tensor.dtype for tensor in tensors}:
+        pairs = [pair for pair in zip(tensors, sources, strict=True) if pair[0].dtype == dtype]
+        torch._foreach_copy_(*map(list, zip(*pairs, strict=True)))
+
+
 def multiply_each(tensors: list[Tensor], factors: list[Tensor]) -> None:
     """Multiply each tensor by its factor, in place and in one batched operation."""
     torch._foreach_mul_(tensors, factors)
@@ -286,6 +316,12 @@ def as_pair(size: Any) -> tuple[Any, ...]:
 def leaves_of(nested: Any) -> list[Any]:
     """The leaves of any container that PyTorch knows."""
     return list(_pytree.tree_leaves(nested))
+
+
+def flattened(nested: Any) -> tuple[list[Any], str]:
+    """The leaves of any container that PyTorch knows, and a description of how it holds them."""
+    leaves, structure = _pytree.tree_flatten(nested)
+    return leaves, str(structure)
 
 
 def map_leaves(convert: Callable[[Any], Any], nested: Any) -> Any:
@@ -352,6 +388,33 @@ def compiles_deterministically() -> bool:
     from torch._inductor import config  # Slow to import.
 
     return bool(getattr(config, "deterministic", False))
+
+
+def observing_tensors(observe: Callable[[Tensor, bool], None]) -> AbstractContextManager[Any]:
+    """A block that calls `observe(tensor, is_written)` for each operator's inputs and results."""
+
+    class Observer(TorchDispatchMode):
+        supports_higher_order_operators = True
+
+        @classmethod
+        def ignore_compile_internals(cls) -> bool:
+            return True  # Otherwise compiled code would run uncompiled, and round differently.
+
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            result = func(*args, **(kwargs or {}))
+            formal = func._schema.arguments if hasattr(func, "_schema") else []
+            given = {a.name: value for a, value in zip(formal, args, strict=False)}
+            given |= kwargs or {}
+            written = [given.get(a.name) for a in formal if a.alias_info and a.alias_info.is_write]
+            for values, is_written in (((args, kwargs, result), False), (written, True)):
+                for leaf in _pytree.tree_leaves(values):
+                    if isinstance(leaf, Tensor):
+                        observe(leaf, is_written)
+            return result
+
+    return Observer()  # type: ignore[no-untyped-call]
 
 
 def function_modes() -> list[Any]:

@@ -28,7 +28,7 @@ CIRCUMSTANCES = (
     *("data.hold_out_by", "masks.by_method"),
     *("train.accumulate", "train.eval_every", "train.log_every", "train.eval_batch_size"),
     *("train.tf32", "train.channels_last", "train.fused", "train.compile"),
-    *("train.deterministic", "train.backend"),
+    *("train.deterministic", "train.backend", "train.replay"),
     *("distill.teacher", "distill.stage", "distill.other_data", "distill.allow_import"),
     *("lottery.rounds", "lottery.controls", "lottery.control_rounds"),
 )

@@ -37,6 +37,7 @@ _BEFORE_IT_EXISTED: dict[str, Any] = {
     "train.calibration_examples": 128,
     "train.calibration_order": "random",
     "train.validate_every": None,
+    "train.replay": "auto",  # Steps were eager, but a replay gives the same result.
     "start.run": None,
     "start.stage": None,
     "start.take": "trained",

@@ -88,6 +88,8 @@ class Freezer(StepListener):
         self._model, self._process_group, self._is_saved = model, process_group, is_saved
         self._tensors: dict[str, FrozenTensor] = {}
         self._removed = False
+        #: Counts the calls of `set`, by which a replayed step notices that its graph is stale.
+        self._revision = 0
         optimizers = as_optimizers(optimizer)
         self._reshard()
         stepped = {parameter for inner in optimizers for parameter in groups_by_parameter(inner)}
@@ -129,7 +131,7 @@ class Freezer(StepListener):
                 owner = slots[name].owners[0] if slots else None
                 kept = FrozenTensor(self, name, parameters[name], owner, self._is_saved)
             tensors[name] = kept
-        self._tensors = tensors
+        self._tensors, self._revision = tensors, self._revision + 1
         # Bare tensors may be each rank's own, unless a group says that they are shared.
         is_shared = bool(slots) or self._process_group is not None
         with torch.no_grad(), ranks.using(self._process_group):

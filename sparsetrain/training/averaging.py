@@ -24,16 +24,34 @@ class WeightAverage:
         self._count = 0
         self._values: dict[str, Tensor] = {}
 
+    @property
+    def has_begun(self) -> bool:
+        return self._count > 0
+
+    def share_of_update(self, number: int) -> float:
+        """How far the average moves towards the weights in this update, counted from 1."""
+        return 1 / max(number, 1) if self._decay == "uniform" else 1 - self._decay
+
     @torch.no_grad()
-    def update(self) -> None:
+    def move(self, share: Tensor | None) -> None:
+        """Do the device's part of an update. Given as a tensor, its share is safe from a graph."""
         live = {name: getattr(*owner) for name, owner in self._owners.items()}
         live |= {n: b for n, b in self._model.named_buffers() if b.is_floating_point()}
-        self._count += 1
-        if self._count == 1:
+        if not self.has_begun:
             self._values = {name: tensor.detach().clone() for name, tensor in live.items()}
-            return
-        weight = 1 / self._count if self._decay == "uniform" else 1 - self._decay
-        lerp_each([self._values[name] for name in live], list(live.values()), weight)
+        elif share is not None and self._decay == "uniform":
+            shares = {dtype: share.to(dtype) for dtype in {value.dtype for value in live.values()}}
+            for name, tensor in live.items():
+                self._values[name].lerp_(tensor, shares[tensor.dtype])
+        else:
+            ends = [live[name] for name in self._values]
+            lerp_each(self.tensors(), ends, self.share_of_update(self._count + 1))
+
+    def count(self) -> None:
+        self._count += 1
+
+    def tensors(self) -> list[Tensor]:
+        return list(self._values.values())
 
     @torch.no_grad()
     def write_to(self, plain: nn.Module, masks: Mapping[str, Tensor]) -> None:

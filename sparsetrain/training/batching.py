@@ -21,6 +21,8 @@ class StepData:
     """This rank's micro-batches."""
     examples: int
     """The size of the whole batch, over all ranks."""
+    are_plans: bool = False
+    """Whether the pieces have yet to go through the split's `assembled`."""
 
 
 def batch_sizes(examples: int, settings: TrainSettings) -> list[int]:
@@ -62,7 +64,7 @@ def timeline_of(split: Split | None, settings: TrainSettings) -> Timeline:
 
 
 def training_data(
-    split: Split, settings: TrainSettings, seed: int, start: int, stop: int
+    split: Split, settings: TrainSettings, seed: int, start: int, stop: int, as_plans: bool = False
 ) -> Iterator[StepData]:
     """Yield the data of steps `start` to `stop`, which depends only on the seed and the step."""
     sizes = batch_sizes(len(split), settings)
@@ -72,9 +74,10 @@ def training_data(
         batches = order[: sum(sizes)].split(sizes)[first : first + stop - start]
         pieces = [_own_pieces(batch, settings) for batch in batches]
         flat = [piece for group in pieces for piece in group]
-        loaded = split.batches(flat, derive_seed(seed, "augmentation", epoch))
-        for batch, each in zip(batches, pieces, strict=True):
-            yield StepData(list(islice(loaded, len(each))), len(batch))
+        read = split.plans if as_plans else split.batches
+        loaded = read(flat, derive_seed(seed, "augmentation", epoch))
+        for batch, own in zip(batches, pieces, strict=True):
+            yield StepData(list(islice(loaded, len(own))), len(batch), as_plans)
         start += len(batches)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from sparsetrain.base.declarations import is_declared, is_known
 from sparsetrain.base.seeds import derive_seed, seeded
 from sparsetrain.callbacks import Callback, Moment
 from sparsetrain.data.dataset import Dataset
@@ -36,14 +37,15 @@ class CallbackList:
     def __init__(
         self, makers: Sequence[MakeCallback], model: nn.Module, data: Dataset, engine: MaskEngine
     ) -> None:
-        self._callbacks: list[Any] = [make() for make in makers]
+        self.callbacks: list[Any] = [make() for make in makers]
         self._model, self._data, self._engine = model, data, engine
         self._hooks = {
             hook: [
-                getattr(callback, hook) for callback in self._callbacks if _has_own(callback, hook)
+                getattr(callback, hook) for callback in self.callbacks if _has_own(callback, hook)
             ]
             for hook in HOOKS
         }
+        self.watching_steps = [c for c in self.callbacks if _has_own(c, "on_step")]
         self.pending: dict[str, Any] = {}
         """What the callbacks have returned since the last row of metrics was logged."""
         self.latest: dict[str, Any] = {}
@@ -55,9 +57,13 @@ class CallbackList:
         self._writes = self._engine.mask_set.writes
         self._previous = self._engine.mask_set.copies() if self._hooks["on_mask_update"] else {}
 
+    def need_step(self, step: int) -> bool:
+        """Whether `on_step` has anything to do in this step, which is then not replayed."""
+        return any(_needs_step(callback, step) for callback in self.watching_steps)
+
     def see_gradients(self, step: int, may_overflow: bool) -> None:
         """Call `on_step`, unless the gradients overflowed in fp16 and the step will be retried."""
-        if not self._hooks["on_step"]:
+        if not self.need_step(step):
             return
         gradients = (weight.grad for weight in self._model.parameters() if weight.grad is not None)
         if not may_overflow or all(gradient.isfinite().all() for gradient in gradients):
@@ -78,18 +84,18 @@ class CallbackList:
         return taken
 
     def state_dict(self) -> dict[str, Any]:
-        own = [_state_of(callback) for callback in self._callbacks]
+        own = [_state_of(callback) for callback in self.callbacks]
         return {"latest": self.latest, "pending": self.pending, "own": own}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.latest, self.pending = dict(state["latest"]), dict(state["pending"])
-        for callback, saved in zip(self._callbacks, state["own"], strict=True):
+        for callback, saved in zip(self.callbacks, state["own"], strict=True):
             if _has_own(callback, "load_state_dict"):
                 callback.load_state_dict(saved)
         self.note_masks()
 
     def __len__(self) -> int:
-        return len(self._callbacks)
+        return len(self.callbacks)
 
     def _call(self, hook: str, step: int, model: nn.Module, **more: Any) -> None:
         if not self._hooks[hook]:
@@ -112,6 +118,15 @@ def _has_own(callback: object, name: str) -> bool:
     """Whether the callback has this method, other than the empty one of `Callback`."""
     method = getattr(callback, name, None)
     return method is not None and getattr(method, "__func__", None) is not getattr(Callback, name)
+
+
+def names_its_steps(callback: object) -> bool:
+    """Whether its `needs_step` counts. A subclass may have changed `on_step` without knowing."""
+    return hasattr(callback, "needs_step") and (is_known(callback) or is_declared(callback))
+
+
+def _needs_step(callback: Any, step: int) -> bool:
+    return not names_its_steps(callback) or bool(callback.needs_step(step))
 
 
 def _state_of(callback: Any) -> Any:

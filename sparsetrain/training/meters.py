@@ -24,7 +24,12 @@ class FlopsMeter:
     """
 
     def __init__(
-        self, engine: MaskEngine, uses: Mapping[str, float], sizes: Mapping[str, int], extra: int
+        self,
+        engine: MaskEngine,
+        uses: Mapping[str, float],
+        sizes: Mapping[str, int],
+        extra: int,
+        device: torch.device,
     ) -> None:
         """Start counting from zero.
 
@@ -43,6 +48,8 @@ class FlopsMeter:
         self._cost_valid_for: object = None
         self._examples = 0
         """The examples taken at that cost. A plain int, so a step needs no tensor operation."""
+        self.on_device = torch.zeros((), dtype=torch.long, device=device)
+        """The FLOPs since then of steps that move the masks, and so price themselves."""
         self._prices: dict[tuple[int, ...], Tensor] = {}
 
     def note_next_step(self) -> None:
@@ -55,12 +62,14 @@ class FlopsMeter:
         self._examples += examples
 
     def total(self) -> int:
-        self._settled += int(self._pending + self._cost * self._examples)
+        self._settled += int(self._pending + self._cost * self._examples + self.on_device)
+        self.on_device.zero_()
         self._pending = self._examples = 0
         return self._settled
 
     def restore(self, total: int) -> None:
         self._settled, self._pending, self._examples, self._cost_valid_for = total, 0, 0, None
+        self.on_device.zero_()
 
     def forward_cost(self, masks: Mapping[str, Tensor]) -> int:
         """Return the FLOPs of one example's forward pass under `masks`, with the rest dense."""
@@ -105,8 +114,15 @@ class EverActive:
         """The union of all masks so far. None after resuming from a checkpoint that lacks it."""
 
     def update(self) -> None:
-        if self.masks is not None and self._seen != self._engine.revision:
-            self._seen = self._engine.revision
+        if self._seen != self._engine.revision:
+            self.include_present()
+            self.note_included()
+
+    def note_included(self) -> None:
+        self._seen = self._engine.revision
+
+    def include_present(self) -> None:
+        if self.masks is not None:
             tensors = self._engine.tensors.items()
             batched.include([self.masks[n] for n, _ in tensors], [t.mask for _, t in tensors])
 
@@ -136,8 +152,8 @@ class LossMeter:
         self._updates: list[dict[str, int]] = []
         self._tallies: list[UpdateCounts] = []
 
-    def add(self, summed_loss: Tensor, count: int, engine: MaskEngine) -> None:
-        self.summed_loss += summed_loss
+    def count_step(self, count: int, engine: MaskEngine) -> None:
+        """Do the host's part of a step, whose loss has been added to `summed_loss`."""
         self.count += count
         tally = engine.scheduling.latest
         if tally is not None and tally.step == engine.step:

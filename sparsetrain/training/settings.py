@@ -38,6 +38,7 @@ class TrainSettings:
     channels_last: bool | None = None
     fused: bool | None = None
     compile: bool | str = False
+    replay: Literal["auto"] | bool = "auto"
     deterministic: bool = False
     backend: Literal["auto", "masked", "sparse"] = "auto"
     flops: float | None = None

@@ -4,16 +4,17 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from sparsetrain.base import ranks
+from sparsetrain.base import graphs, ranks
+from sparsetrain.base.planned_numbers import PlannedNumbers
 from sparsetrain.base.seeds import derive_seed
 from sparsetrain.base.torch_internals import batch_norms
 from sparsetrain.data.dataset import Batch, Dataset, Split
-from sparsetrain.errors import UsageError, refuse_in_new_runs
+from sparsetrain.errors import UsageError, refuse_in_new_runs, warn
 from sparsetrain.models.weights import load_weights
 from sparsetrain.sparsity.inspection.flops import weight_uses
 from sparsetrain.sparsity.inspection.layer_report import Report, build_report
@@ -21,7 +22,10 @@ from sparsetrain.sparsity.layers.names import named_tensors
 from sparsetrain.sparsity.layers.targets import Globs
 from sparsetrain.sparsity.masking.baking import bake
 from sparsetrain.sparsity.parts.method import Method
+from sparsetrain.sparsity.replay.replayer import Replayer
+from sparsetrain.sparsity.replay.watching import python_values
 from sparsetrain.sparsity.sparsifier import engine_of, sparsify
+from sparsetrain.tasks.classification import Classification
 from sparsetrain.tasks.protocol import Task
 from sparsetrain.training import batching, compiling, wrapping
 from sparsetrain.training.any_optimizer import AnyOptimizer
@@ -33,6 +37,7 @@ from sparsetrain.training.learning_rates import RateSchedule
 from sparsetrain.training.meters import EverActive, FlopsMeter, LossMeter
 from sparsetrain.training.objective import Objective
 from sparsetrain.training.optimizers import OptimizerRecipe
+from sparsetrain.training.replaying import StepParts, note_of
 from sparsetrain.training.scoring import Scoring
 from sparsetrain.training.settings import TrainSettings
 from sparsetrain.training.updater import Updater
@@ -61,6 +66,21 @@ class Recipe:
     """Whether the model or loss is not ours, and so may draw from NumPy or leave layers unused."""
     is_rehearsal: bool = False
     """Whether the trainer is made only to check the setup, so that calibration is cut short."""
+
+
+class _StepForm(NamedTuple):
+    """What the host has decided of a step. Steps of one form can share a graph."""
+
+    examples: int
+    are_plans: bool
+    counted: int | None
+    """The count that the loss is summed over, if the batches are ready and were counted."""
+    moves_masks: bool
+    averages: bool
+
+
+#: The batches or their plans, and the step's numbers if the device takes them as a tensor.
+_StepInputs = tuple[list[Any], Tensor | None]
 
 
 class Trainer:
@@ -137,9 +157,15 @@ class Trainer:
         if settings.validate_every is not None and data.validation is None:
             raise UsageError("train.validate_every needs a validation split. Set data.validation.")
         self.window = LossMeter(device)
-        self.flops = FlopsMeter(self._engine, self._uses, sizes, getattr(task, "extra_flops", 0))
+        extra_flops = getattr(task, "extra_flops", 0)
+        self.flops = FlopsMeter(self._engine, self._uses, sizes, extra_flops, device)
         self.ever_active = EverActive(self._engine)
         self.callbacks = CallbackList(recipe.callbacks, model, data, self._engine)
+        augmented = getattr(task, "augmented", None)
+        is_mixing = getattr(augmented, "__func__", None) is Classification.augmented
+        #: The task whose mixing is part of the device's work. Any other `augmented` runs before.
+        self._classifier: Classification | None = augmented.__self__ if is_mixing else None
+        self._augments_on_host = augmented is not None and not is_mixing
         self.passes = 0
         """The forward and backward passes of the latest step. SAM and LBFGS take several."""
         self.details: dict[str, list[Any]] = {}
@@ -150,7 +176,49 @@ class Trainer:
             self._parallel = wrapping.data_parallel(
                 self._objective, device, settings, self._is_foreign
             )
+        self.replay_note: str | None = None
+        """Why steps run eagerly, on a device where they could be replayed."""
+        self._replayer: Replayer | None = None
+        self._changeable: list[object] = []
+        if settings.replay and self.end > start and not recipe.is_rehearsal:
+            self._set_up_replay(method)
+        # Eager steps read these tensors too, so that they give the same bits as replayed ones.
+        self._numbers = None
+        if graphs.has_graphs(device) and self._updater.replay_obstacle() is None:
+            self._numbers = PlannedNumbers(self._numbers_of, self.end)
         self.forward = compiling.compiled(model, self._engine.mask_set, settings)
+
+    def _set_up_replay(self, method: Method) -> None:
+        assert self.data.train is not None
+        parts = StepParts(
+            self.model,
+            self.task,
+            self.data.train,
+            method,
+            self._engine,
+            self._updater,
+            self.callbacks,
+        )
+        if (obstacle := parts.obstacle(self.device)) is not None:
+            note = note_of(obstacle, is_required=self.settings.replay is True)
+            self.replay_note = note if graphs.has_graphs(self.device) else None
+            return
+        is_foreign = any(parts.foreign())
+        self._changeable = parts.changeable() if is_foreign else []
+        self._replayer = Replayer(
+            self.model,
+            self._updater.optimizers,
+            [self._engine],
+            self.device,
+            more_state=self._sums,
+            on_obstacle=lambda found: warn(note_of(found, self.settings.replay is True)),
+            is_foreign=is_foreign,
+        )
+
+    @property
+    def replayed_steps(self) -> int:
+        """How many of this trainer's steps a graph has taken."""
+        return 0 if self._replayer is None else self._replayer.replayed_steps
 
     @property
     def step(self) -> int:
@@ -166,7 +234,7 @@ class Trainer:
         if self.data.train is None:
             return
         source = batching.training_data(
-            self.data.train, self.settings, self.data_seed, self.step, self.end
+            self.data.train, self.settings, self.data_seed, self.step, self.end, as_plans=True
         )
         for data in source:
             self.take_step(data)
@@ -180,6 +248,7 @@ class Trainer:
 
     def evaluate(self, only: Collection[str] = ("test", "validation")) -> dict[str, float]:
         """Scores on the test split and, if there is one, the validation split."""
+        self._note_disturbance()
         needs_copy = self._average or self.settings.bn_batches or self._updater.has_own_weights
         model = self.result() if needs_copy else wrapping.with_buffers_of_main(self.model)
         scores: dict[str, float] = {}
@@ -246,6 +315,7 @@ class Trainer:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._note_disturbance()
         load_weights(self.model, state["model"])
         self.flops.restore(state["flops"])
         for name, part in self._stateful().items():
@@ -264,38 +334,117 @@ class Trainer:
         return {name: part for name, part in parts.items() if part is not None}
 
     def take_step(self, data: batching.StepData) -> None:
-        """Apply one step on `data`. In fp16 that can take several tries."""
-        step, batches = self.step, data.pieces
-        count = ranks.total(sum(map(self.task.count, batches)))
-        if (augmented := getattr(self.task, "augmented", None)) is not None:
+        """Apply one step on `data`: plan it, have the device do its work, and count it."""
+        step, count = self.step, None
+        if self._augments_on_host:
+            self._seed_generators("augmentation", step)
+            batches, count = self._counted_batches(data.pieces, data.are_plans)
+            augmented = getattr(self.task, "augmented")  # noqa: B009
             batches = [augmented(batch, self.data_seed, step) for batch in batches]
-        backward = partial(self._backward, batches, max(count, 1), step)
-        self._updater.set_rates(self._factor(step))
-        self.flops.note_next_step()
-        self.passes = 1
-        while self.step == step:
-            summed_loss = backward()
-            self._updater.unscale()
-            self.callbacks.see_gradients(step + 1, may_overflow=self.scaler is not None)
-            try:
-                self.passes += self._updater.apply(
-                    lambda: ranks.summed([backward()])[0] / max(count, 1)
-                )
-            except UsageError:  # A mask update cannot rank the weights of a diverged run.
-                if not all(parameter.isfinite().all() for parameter in self.model.parameters()):
-                    raise DivergedError(self.step) from None
-                raise
-            self._check_step_was_taken(step)
-        self.window.add(summed_loss, count, self._engine)
-        self.flops.add(data.examples * self.passes)
-        self.ever_active.update()
-        self.callbacks.see_masks(self.step)
-        if self._average is not None and self.step > self._average_start:
-            self._average.update()
-
-    def _backward(self, batches: Sequence[Batch], count: int, step: int) -> Tensor:
-        """Compute the gradient of the whole batch's mean loss. Return this rank's summed loss."""
+            data = batching.StepData(batches, data.examples)
+        self._updater.set_rates(self._updater.rates(self._factor(step)))
+        numbers = None if self._numbers is None else self._numbers.at(step, self.device)
+        # Such a step also prices itself and notes its masks, so that a graph can hold all of it.
+        moves_masks = self._replayer is not None and self._engine.scheduling.next_step_moves_masks()
+        if not moves_masks:
+            self.flops.note_next_step()
+        averages = self._average is not None and step >= self._average_start
+        form = _StepForm(data.examples, data.are_plans, count, moves_masks, averages)
         self._seed_generators("step", step)
+        try:
+            count = self._run_step(form, (data.pieces, numbers))
+        except UsageError:  # A mask update cannot rank the weights of a diverged run.
+            if not all(parameter.isfinite().all() for parameter in self.model.parameters()):
+                raise DivergedError(self.step) from None
+            raise
+        self.window.count_step(count, self._engine)
+        if moves_masks:
+            self.ever_active.note_included()
+        else:
+            self.flops.add(data.examples * self.passes)
+            self.ever_active.update()
+        if self._average is not None and averages:
+            self._average.count()
+        self.callbacks.see_masks(self.step)
+
+    def _run_step(self, form: _StepForm, inputs: _StepInputs) -> int:
+        work = partial(self._work, form)
+        if self._replayer is None:
+            return work(inputs)
+        begins_average = form.averages and self._average is not None and not self._average.has_begun
+        is_eager = begins_average or self.callbacks.need_step(self.step + 1)
+        kind = None if is_eager else (form, python_values(self._changeable))
+        # The last step may be a short batch, so the one before it is checked too.
+        count: int = self._replayer.step(work, inputs, kind, wants_check=self.end - self.step <= 2)
+        return count
+
+    def _work(self, form: _StepForm, inputs: _StepInputs) -> int:
+        """Do the device's part of a step, and return the count that its loss is summed over.
+
+        A graph may stand in for this, so what varies must come from `inputs`, and nothing may be
+        left on the host. In fp16 a step can take several tries.
+        """
+        step, (pieces, numbers) = self.step, inputs
+        batches, count = pieces, form.counted
+        if count is None:
+            batches, count = self._counted_batches(pieces, form.are_plans)
+        groups = len(self._updater.rates(1))
+        if (classifier := self._classifier) is not None:
+            draws = (
+                classifier.mixing(self.data_seed, step)
+                if numbers is None
+                else numbers[groups + 1 :]
+            )
+            batches = [classifier.mixed(batch, draws) for batch in batches]
+        cost = self.flops.cost_per_example() if form.moves_masks else 0
+        backward = partial(self._backward, batches, max(count, 1))
+
+        def recompute() -> Tensor:
+            self._seed_generators("step", step)
+            return ranks.summed([backward()])[0] / max(count, 1)
+
+        self.passes = 1
+        with nullcontext() if numbers is None else self._updater.rates_from(numbers[:groups]):
+            while self.step == step:
+                summed_loss = backward()
+                self._updater.unscale()
+                self.callbacks.see_gradients(step + 1, may_overflow=self.scaler is not None)
+                self.passes += self._updater.apply(recompute)
+                self._check_step_was_taken(step)
+                if self.step == step:
+                    self._seed_generators("step", step)
+        self.window.summed_loss += summed_loss
+        if form.moves_masks:
+            self.flops.on_device += cost * form.examples
+            self.ever_active.include_present()
+        if self._average is not None and form.averages:
+            self._average.move(None if numbers is None else numbers[groups])
+        return count
+
+    def _numbers_of(self, step: int) -> list[float]:
+        """List what varies with the step: learning rates, the average's share, and mixing."""
+        updates = step + 1 - max(self._average_start, self.start)
+        share = 0 if self._average is None else self._average.share_of_update(updates)
+        mixing = [] if self._classifier is None else self._classifier.mixing(self.data_seed, step)
+        return [*self._updater.rates(self._factor(step)), share, *mixing]
+
+    def _counted_batches(self, pieces: list[Any], are_plans: bool) -> tuple[list[Batch], int]:
+        assert self.data.train is not None
+        batches = list(map(self.data.train.assembled, pieces)) if are_plans else pieces
+        return batches, ranks.total(sum(map(self.task.count, batches)))
+
+    def _sums(self) -> list[Tensor]:
+        """List the tensors in which a step adds things up."""
+        averaged = [] if self._average is None else self._average.tensors()
+        ever_active = (self.ever_active.masks or {}).values()
+        return [self.window.summed_loss, self.flops.on_device, *ever_active, *averaged]
+
+    def _note_disturbance(self) -> None:
+        if self._replayer is not None:
+            self._replayer.note_disturbance()
+
+    def _backward(self, batches: Sequence[Batch], count: int) -> Tensor:
+        """Compute the gradient of the whole batch's mean loss. Return this rank's summed loss."""
         self._updater.zero_grad()
         compiling.begin_step(self.settings)
         summed_loss_of = self._objective.forward if self._parallel is None else self._parallel

@@ -1,13 +1,16 @@
 """From gradients to new weights: the optimizers, learning rates, loss scaling and clipping."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
+from torch.optim import SGD, Adam, AdamW
 
+from sparsetrain.base.declarations import is_declared, is_known
+from sparsetrain.base.graphs import has_graphs
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.layers.names import named_tensors
 from sparsetrain.sparsity.masking.preservation import preserved_buffers, put_back
@@ -35,7 +38,7 @@ class Updater:
         self._model, self._clip_norm = model, settings.clip_norm
         self._is_ours = isinstance(recipe, OptimizerRecipe)
         self._handling = try_out(recipe, model) if isinstance(recipe, AnyOptimizer) else Handling()
-        fused = device.type == "cuda" if settings.fused is None else settings.fused
+        fused = has_graphs(device) if settings.fused is None else settings.fused
         built = recipe.build(model, fused)
         self.optimizers = built if isinstance(built, list) else [built]
         set_mode(self.optimizers, "train")
@@ -48,11 +51,49 @@ class Updater:
         self.lr = float(self._groups()[0].get("lr") or 0) if recipe.lr is None else recipe.lr
         self.note_parameters()
 
-    def set_rates(self, factor: float) -> None:
-        """Set each group's learning rate to `factor` times the one that it started with."""
-        for group, lr in zip(self._groups(), self._base_lrs, strict=True):
-            if lr is not None:  # Some optimizers work out their own.
-                group["lr"] = lr * factor
+    def replay_obstacle(self) -> str | None:
+        """Say why a graph cannot hold the optimizers' steps, or return None if it can."""
+        if self.scaler is not None:
+            return "train.precision=fp16 checks each step for overflow on the host (bf16 does not)"
+        for optimizer in self.optimizers:
+            name, groups = type(optimizer).__name__, optimizer.param_groups
+            if self._handling.gives_closure:
+                return f"{name} evaluates the loss again within its step"
+            if is_declared(optimizer):
+                continue
+            if not is_known(optimizer):
+                return f"the optimizer {name} is not declared safe to replay, by st.replayable"
+            is_fused = type(optimizer) in (SGD, Adam, AdamW) and all(g["fused"] for g in groups)
+            if is_fused or all(group.get("capturable") for group in groups):
+                continue
+            if self._is_ours:
+                return (
+                    "train.fused=false takes an optimizer that reads its learning rate on the host"
+                )
+            keys = [f"optim.{key}=true" for key in ("capturable", "fused") if key in groups[0]]
+            can_help = keys and ("capturable" in groups[0] or type(optimizer) is SGD)
+            return f"{name} does part of its step on the host" + (
+                f" (with {keys[0]} it does not)" if can_help else ""
+            )
+        return None
+
+    def rates(self, factor: float) -> list[float]:
+        """Return each group's learning rate: `factor` times the one that it started with."""
+        return [float(lr) * factor for lr in self._base_lrs if lr is not None]
+
+    def set_rates(self, rates: Iterable[float | Tensor]) -> None:
+        for group, rate in zip(self._scheduled_groups(), rates, strict=True):
+            group["lr"] = rate
+
+    @contextmanager
+    def rates_from(self, rates: Tensor) -> Iterator[None]:
+        """Inside the block the learning rates are tensors, whose values a graph does not freeze."""
+        numbers = [group["lr"] for group in self._scheduled_groups()]
+        self.set_rates(rates.float())
+        try:
+            yield
+        finally:
+            self.set_rates(numbers)
 
     def note_parameters(self) -> None:
         """Record the parameters and base learning rates. Call it again if a method adds some."""
@@ -140,6 +181,10 @@ class Updater:
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    def _scheduled_groups(self) -> list[dict[str, Any]]:
+        """Leave out the groups of optimizers that work out their own learning rate."""
+        return [g for g, lr in zip(self._groups(), self._base_lrs, strict=True) if lr is not None]
 
     def _clip(self) -> None:
         if self._clip_norm is not None:

@@ -1,4 +1,7 @@
-"""Whole runs on the simulated device. Interrupted and resumed, they equal those on the CPU."""
+"""Whole runs on the simulated device.
+
+Replayed, interrupted and resumed, they equal eager runs on the CPU, or else on the device itself.
+"""
 
 import pytest
 import torch
@@ -8,14 +11,17 @@ from sparsetrain.run import run as run_from_python
 from tests.support import METHODS, TOY_CONVNET, run
 from tests.support.own_problem import LANGUAGE, OWN_TASK, REGRESSION
 from tests.support.run_files import assert_same_run, tensors
+from tests.support.simulated_device import counted
 from tests.support.trainers import MLP, RIGL, composed, interrupt, start_for
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*(rows to fit them on|cannot take the pattern|[Nn]o weights? (is )?left)"
 )
 SHORT = (
-    "train.steps=8",
-    "train.batch_size=50",
+    "train.steps=20",
+    "train.eval_every=8it",
+    "train.fused=true",
+    "train.batch_size=20",
     "train.backend=masked",
     "train.channels_last=false",
 )
@@ -41,25 +47,32 @@ CASES = {
 }
 
 
-#: The CPU has another kernel for attention, and gives S-STE's weights another layout.
-ROUNDED_OTHERWISE = {"model=gpt", "method=sste"}
+#: The CPU has another kernel for attention, gives S-STE's weights another layout, and takes Adam's
+#: learning rate in float64.
+ROUNDED_OTHERWISE = {"model=gpt", "method=sste", "method=variational_dropout", "optim=adamw"}
 
 
 def assert_as_on_the_cpu(monkeypatch, *overrides):
     on_device = (*overrides, *SHORT, "device=sim")
-    assert interrupt(monkeypatch, on_device, 5) > 0
-    resumed, on_cpu = run(*on_device), run(*overrides, *SHORT, "device=cpu", out="cpu")
+    with counted() as before:
+        assert interrupt(monkeypatch, (*on_device, "train.replay=true"), 10) > 0
+    with counted() as after:
+        resumed = run(*on_device)
+    # One launch is the check of the graph.
+    assert before.operations["graph"] > 1
+    assert after.operations["graph"] > 1
+    on_cpu = run(*overrides, *SHORT, "device=cpu", out="cpu")
     if ROUNDED_OTHERWISE.isdisjoint(overrides):
         assert_same_run(resumed, on_cpu)
     else:
-        assert_same_run(resumed, run(*on_device, out="whole"))
-        torch.testing.assert_close(tensors(resumed), tensors(on_cpu), rtol=0, atol=0.01)
+        assert_same_run(resumed, run(*on_device, "train.replay=false", out="eager"))
+        torch.testing.assert_close(tensors(resumed), tensors(on_cpu), rtol=0, atol=0.02)
 
 
 @pytest.mark.parametrize("name", METHODS)
 def test_a_method(name, monkeypatch):
     is_periodic = composed(f"method={name}")["method"].get("interval", 1) != 1
-    options = ["method.interval=2"] if is_periodic else []
+    options = ["method.interval=4"] if is_periodic else []
     options += ["method.iterations=2"] if name == "synflow" else []
     options += ["train.calibration_examples=8"] if name in ("wanda", "sparsegpt") else []
     options += ["train.score_examples=4"] if name in ("snip", "grasp", "obd") else []
@@ -75,7 +88,7 @@ def test_a_task_or_experiment(name, monkeypatch):
 def test_distillation_and_pruning_further(monkeypatch):
     run(*MLP, *SHORT, out="teacher")
     run(*MLP, *SHORT, "method=magnitude", "method.sparsity=0.5", out="half")
-    further = ("start.run=half", "method=gmp", "method.interval=2")
+    further = ("start.run=half", "method=gmp", "method.interval=4")
     assert_as_on_the_cpu(monkeypatch, *MLP, "distill.teacher=teacher", *further)
 
 

@@ -1,8 +1,9 @@
 """An accelerator named `sim`, whose tensors hold real values on the CPU.
 
 Like CUDA, it refuses to mix with CPU tensors and generators, and it has a generator of its own. It
-counts its operations, and the times that the host would have to wait for it. It says nothing of
-real kernels, their speed or NCCL. Registering it changes PyTorch for the rest of the process.
+counts its operations, and the times that the host would have to wait for it. It has CUDA's
+functions for graphs and streams. It says nothing of real kernels, their speed or NCCL. Registering
+it changes PyTorch for the rest of the process.
 """
 
 from collections import Counter
@@ -13,8 +14,12 @@ from functools import partial
 import torch
 from torch import Tensor
 from torch.optim.optimizer import _foreach_supported_types as _batched_by_optimizers
-from torch.utils import _foreach_utils, _pytree, backend_registration
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils import _foreach_utils, backend_registration
 from torch.utils._python_dispatch import return_and_correct_aliasing
+
+from tests.support import simulated_graphs
+from tests.support.simulated_graphs import mapped, tensors_in
 
 aten = torch.ops.aten
 NAME = "sim"
@@ -43,7 +48,6 @@ class Counts:
 
 
 _counting = []
-_generator = torch.Generator()
 _library = []
 
 
@@ -92,6 +96,9 @@ class SimulatedTensor(Tensor):
         Tensor.data.__set__(self, other)
         self.on_host = other.on_host
 
+    def untyped_storage(self):
+        return self.on_host.untyped_storage()
+
     def tolist(self):
         return self.cpu().tolist()
 
@@ -101,7 +108,7 @@ class SimulatedTensor(Tensor):
 
 def _run(func, *args, **kwargs):
     name = func.overloadpacket.__name__
-    tensors = [each for each in _pytree.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+    tensors = tensors_in((args, kwargs))
     from_host = [each for each in tensors if not isinstance(each, SimulatedTensor) and each.dim()]
     if from_host and name != "copy_" and name not in _INDEXING:
         raise RuntimeError(f"{func} expected all tensors on one device, not on {NAME} and cpu.")
@@ -114,21 +121,22 @@ def _run(func, *args, **kwargs):
     if target is not None and not leaves:
         kwargs["device"] = _CPU
     by_mask = name in _INDEXING and any(i is not None and i.dtype == torch.bool for i in args[1])
-    for counts in _counting:
-        counts.operations[name] += not func.is_view and name != "empty"
-        # A copy from ordinary host memory also waits for the work that is queued.
-        if name in _WAITING or by_mask or from_host or (leaves and "copy" in name):
-            counts.waits[name] += 1
+    # A copy from ordinary host memory also waits for the work that is queued.
+    waits = name in _WAITING or by_mask or from_host or (leaves and "copy" in name)
+    waits = waits or (name == "copy_" and not all(isinstance(t, SimulatedTensor) for t in tensors))
+    _count(name, starts=not func.is_view and name != "empty", waits=bool(waits))
+    if waits:
+        simulated_graphs.note_wait(func)
 
     wrappers = {id(t.on_host): t for t in tensors if isinstance(t, SimulatedTensor)}
-    inner, options = _pytree.tree_map_only(SimulatedTensor, lambda t: t.on_host, (args, kwargs))
-    with _own_generator(torch.Tag.nondeterministic_seeded in func.tags):
-        result = func(*inner, **options)
+    inner, options = mapped(SimulatedTensor, lambda t: t.on_host, (args, kwargs))
+    on_host = [tensor for tensor in tensors if not isinstance(tensor, SimulatedTensor)]
+    result = simulated_graphs.run(func, inner, options, on_host)
     if leaves:
         return result
     if not func._schema.is_mutable:
-        return _pytree.tree_map_only(Tensor, SimulatedTensor, result)
-    result = _pytree.tree_map_only(
+        return mapped(Tensor, SimulatedTensor, result)
+    result = mapped(
         Tensor, lambda t: wrappers[id(t)] if id(t) in wrappers else SimulatedTensor(t), result
     )
     if torch.Tag.inplace_view in func.tags:
@@ -136,35 +144,34 @@ def _run(func, *args, **kwargs):
     return result
 
 
-@contextmanager
-def _own_generator(is_needed):
-    if not is_needed:
-        yield
-        return
-    of_host = torch.get_rng_state()
-    torch.set_rng_state(_generator.get_state())
-    try:
-        yield
-    finally:
-        _generator.set_state(torch.get_rng_state())
-        torch.set_rng_state(of_host)
+def _count(name, starts, waits=False):
+    for counts in _counting:
+        counts.operations[name] += starts
+        if waits:
+            counts.waits[name] += 1
 
 
-class _Module(backend_registration._DummyBackendModule):
+class _Module(backend_registration._DummyBackendModule, simulated_graphs.Functions):
     """What `torch.cuda` is to CUDA."""
 
+    class CUDAGraph(simulated_graphs.Graph):
+        def replay(self):
+            _count("graph", starts=True)
+            super().replay()
+
     def manual_seed_all(self, seed):
-        _generator.manual_seed(seed)
+        self.default_generators[0].state.manual_seed(seed)
 
     def get_rng_state(self, device=None):
-        return _generator.get_state()
+        return self.default_generators[0].get_state()
 
     def set_rng_state(self, state, device=None):
-        _generator.set_state(state)
+        self.default_generators[0].set_state(state)
 
 
 def register():
     backend_registration._setup_privateuseone_for_python_backend(NAME, _Module())
+    register_optimizer_step_pre_hook(simulated_graphs.check_is_capturable)
     # oneDNN corrupts memory in a layout that the runner avoids only on the CPU.
     torch.backends.mkldnn.enabled = False
     _library.append(library := torch.library.Library("aten", "IMPL"))

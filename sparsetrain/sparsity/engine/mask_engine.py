@@ -1,6 +1,6 @@
 """The one owner of a model's masks, the optimizer state that goes with them, and the clock."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import AdamW, Optimizer
 
-from sparsetrain.base import ranks
+from sparsetrain.base import graphs, ranks
 from sparsetrain.base.torch_internals import fused_gradient_scale
 from sparsetrain.errors import UsageError, refuse_in_new_runs, warn
 from sparsetrain.records import migrations
@@ -26,12 +26,13 @@ from sparsetrain.sparsity.engine.followed_optimizers import (
 from sparsetrain.sparsity.engine.mask_set import MaskSet
 from sparsetrain.sparsity.engine.options import Framework, Options
 from sparsetrain.sparsity.engine.packed_state import PackedState, StateDictHooks
-from sparsetrain.sparsity.engine.scheduling import MaskUpdate, Scheduling
+from sparsetrain.sparsity.engine.scheduling import MaskUpdate, Scheduling, UncountedStep
 from sparsetrain.sparsity.inspection.layer_report import Report
 from sparsetrain.sparsity.layers.names import find_slots, named_tensors, wrappers
 from sparsetrain.sparsity.layers.sharding import check_parallelism, reshard
 from sparsetrain.sparsity.masking import interop
 from sparsetrain.sparsity.masking.baking import restore_forward
+from sparsetrain.sparsity.masking.capture import GRAPH_ADVICE
 from sparsetrain.sparsity.masking.head_watch import HeadWatch, stop_watching_head
 from sparsetrain.sparsity.masking.masked_tensor import MaskedTensor
 from sparsetrain.sparsity.masking.saving import unwrap_save_pretrained, wrap_save_pretrained
@@ -224,6 +225,28 @@ class MaskEngine(StepListener):
             for capture, total in zip(self.mask_set.captures, totals, strict=True):
                 capture.total = total
 
+    def kind_of_next_step(self) -> Hashable:
+        """Return what the next step's operations depend on, or None if it must run eagerly."""
+        is_half_taken = len(self._waiting) != len(self._followed.clock)
+        if self._must_check_model or self.step == 0 or is_half_taken or self._seeds_moments():
+            return None
+        return self.scheduling.kind_of_next_step()
+
+    @contextmanager
+    def uncounted_step(self, numbers: Tensor | None) -> Iterator[UncountedStep]:
+        """Let a step do its work on the device alone, so that the block can be a graph."""
+        try:
+            with self.scheduling.uncounted_step(numbers) as uncounted:
+                yield uncounted
+        finally:
+            self._start_waiting()
+
+    def count(self, uncounted: UncountedStep) -> None:
+        """Do the host's part of a step that `uncounted_step` or its graph has just taken."""
+        self.mask_set.forget_saves_and_loads()
+        self.scheduling.count(uncounted)
+        self._start_waiting()
+
     def on_new_optimizer(self, optimizer: Optimizer) -> bool:
         """Start following an optimizer that steps masked weights, if we were not given it.
 
@@ -275,8 +298,14 @@ class MaskEngine(StepListener):
         return any(mask.edits_gradient for _, mask in self.mask_set.latent)
 
     def begin(self, step: Step) -> None:
+        if self._is_in_foreign_graph(step) and self._varies_with_step():
+            raise UsageError(
+                "This optimizer step is being captured in a CUDA graph. A replay runs no Python, "
+                f"so the masks' schedule would stand still. {GRAPH_ADVICE}"
+            )
         if self._must_check_model:
             self._follow_placement()
+            self.mask_set.batch_zeroing()
             self.mask_set.check_for_replaced_layers(self._method.updates_masks)
             self._must_check_model = False
         if self._followed.is_overtaking(step.optimizer) and self._may_still_update():
@@ -348,6 +377,14 @@ class MaskEngine(StepListener):
             self._method.rule.learns_masks or self.scheduling.has_updates_left()
         )
 
+    def _is_in_foreign_graph(self, step: Step) -> bool:
+        parameters = step.optimizer.param_groups[0]["params"]
+        is_capturing = bool(parameters) and graphs.is_capturing(parameters[0].device)
+        return is_capturing and self.scheduling.is_counting
+
+    def _varies_with_step(self) -> bool:
+        return self._may_still_update() or self._seeds_moments()
+
     def _start_waiting(self) -> None:
         """Start the next step. It counts once every optimizer of the clock has stepped."""
         self._waiting = set(self._followed.clock)
@@ -362,7 +399,6 @@ class MaskEngine(StepListener):
         if any(tensor.needs_sharding() for tensor in self.tensors.values()):
             check_works_on_shards(self._method)
             self.mask_set.follow_sharding()
-        self.mask_set.follow_device()
 
     def _attach(self, attachment: Attachment, framework: Framework | None) -> None:
         optimizers, groups = attachment.optimizers, attachment.new_groups

@@ -98,7 +98,6 @@ class MaskSet:
         self.derived = [(tensor, mask) for tensor, mask in self.latent if mask.is_derived]
         self.captures = [c for t in self.targets.values() if (c := t.parametrization.capture)]
         self.follow_sharding()
-        self.follow_device()
 
     @property
     def is_sharded(self) -> bool:
@@ -213,9 +212,12 @@ class MaskSet:
             self._loaded[mask] = values
         return values
 
-    def after_step(self) -> None:
+    def forget_saves_and_loads(self) -> None:
         self._was_saved_plain = False
         self._loaded.clear()
+
+    def after_step(self) -> None:
+        self.forget_saves_and_loads()
         for tensor, mask in self.derived:
             mask.refresh(tensor.parameter.detach())
 
@@ -232,7 +234,12 @@ class MaskSet:
             # FSDP2 gathers the shards without reading `weight`, so they are zeroed beforehand.
             self._projecting = self._model.register_forward_pre_hook(self._project, prepend=True)
 
-    def follow_device(self) -> None:
+    def batch_zeroing(self) -> None:
+        """On an accelerator, have each forward pass zero all pruned entries in one operation.
+
+        That takes hooks on the model, which `torch.cuda.make_graphed_callables` would refuse. So
+        it starts only with the first step.
+        """
         if any(is_batchable(stored) for _, stored in self.stored_weights()):
             watch_forward_passes(self._model)
             self._inner_modules = list(self._model.modules())[1:]

@@ -1,25 +1,33 @@
 """The clock, and running the pruning schedulers when it says that they are due."""
 
 import math
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from sparsetrain.base.planned_numbers import PlannedNumbers
+from sparsetrain.base.torch_internals import leaves_of
 from sparsetrain.errors import UsageError, warn
 from sparsetrain.sparsity.engine.first_masks import Setup, warn_of_empty_layers
 from sparsetrain.sparsity.engine.mask_set import MaskSet
 from sparsetrain.sparsity.layers import batched
-from sparsetrain.sparsity.layers.deferred_reads import DeferredReads, read_later
+from sparsetrain.sparsity.layers.deferred_reads import DeferredReads, Reader, read_later
 from sparsetrain.sparsity.layers.names import Masks
+from sparsetrain.sparsity.masking.capture import GRAPH_ADVICE
 from sparsetrain.sparsity.masking.masked_tensor import take_dense_gradients
 from sparsetrain.sparsity.parts.network import Network, gathering
 from sparsetrain.sparsity.parts.running import new_masks, view_for
 from sparsetrain.sparsity.parts.schedules import Cosine
 
-#: Checks that were put off are read once this many wait. An update adds about two, so a diverged
-#: run is noticed within a hundred updates.
+#: Checks that were put off are read once this many wait. An update adds at least one, so a
+#: diverged run is noticed within as many updates.
 _MOST_PENDING_READS = 200
 #: How far ahead to look for an update, in a run whose length we were not told.
 _LONGEST_RUN = 1_000_000
@@ -48,8 +56,7 @@ class UpdateCounts:
         def read(counts: list[int]) -> None:
             size = len(names)
             was_kept, is_kept, stayed = counts[:size], counts[size : 2 * size], counts[2 * size :]
-            self._pruned += sum(was_kept) - sum(stayed)
-            self._grown += sum(is_kept) - sum(stayed)
+            self.add(sum(was_kept) - sum(stayed), sum(is_kept) - sum(stayed))
             layers = zip(names, was_kept, is_kept, strict=True)
             warn_of_empty_layers([name for name, earlier, now in layers if earlier and not now])
 
@@ -58,6 +65,36 @@ class UpdateCounts:
     def result(self) -> MaskUpdate:
         self._reads.flush()
         return MaskUpdate(self.step, self._pruned, self._grown)
+
+    def take(self) -> tuple[int, int]:
+        """Return the counts of pruned and grown weights that were read so far, and start again."""
+        counts, self._pruned, self._grown = (self._pruned, self._grown), 0, 0
+        return counts
+
+    def add(self, pruned: int, grown: int) -> None:
+        self._pruned += pruned
+        self._grown += grown
+
+
+@dataclass
+class UncountedStep:
+    """What the device's work in a step leaves for the host. One serves all replays of a graph."""
+
+    writes: int = 0
+    """How often the masks were written."""
+    update: UpdateCounts | None = None
+    """The counts of its mask update, if it made one. Its readers add to them."""
+    values: Tensor | None = None
+    """All that the update wants to read from the device, joined."""
+    readers: Sequence[tuple[int, Reader]] = ()
+    """For each piece of `values`, its length and the function that wants it."""
+
+    def read_into(self, counts: UpdateCounts, values: list[int]) -> None:
+        remaining = iter(values)
+        for length, read in self.readers:
+            read(list(islice(remaining, length)))
+        assert self.update is not None
+        counts.add(*self.update.take())
 
 
 class Scheduling:
@@ -77,6 +114,13 @@ class Scheduling:
         self._over_after = math.inf
         #: Whether `interval="auto"` keeps updates apart. A resumed run keeps the pace that it had.
         self._spaces_updates = True
+        self.is_counting = True
+        """False inside `uncounted_step`, where nothing may wait for the device."""
+        end = self._base.timeline.total_steps
+        # A gradient's hook holds this, and the garbage collector cannot see into such hooks.
+        weak = weakref.WeakMethod(self._may_arm_eagerly)
+        self._wants_later_gradients = lambda: (ask := weak()) is not None and ask()
+        self._numbers = PlannedNumbers(self._step_numbers, None if end is None else end + 1)
 
     @property
     def last_update(self) -> MaskUpdate | None:
@@ -134,7 +178,7 @@ class Scheduling:
             if step is not None
         )
         for capture in self._masks.captures:
-            capture.armed = self.armed
+            capture.armed, capture.is_wanted_later = self.armed, self._wants_later_gradients
 
     def has_updates_left(self) -> bool:
         if self._postponed is not None:
@@ -145,6 +189,9 @@ class Scheduling:
                 return True
             self._over_after = self.step
         return False
+
+    def _may_arm_eagerly(self) -> bool:
+        return self.is_counting and self.has_updates_left()
 
     def tick(self) -> bool:
         """Count a step. Returns whether `run` has anything to do."""
@@ -173,6 +220,67 @@ class Scheduling:
         self._flush_if_needed()
         return self.latest
 
+    def kind_of_next_step(self) -> Hashable:
+        """Return what the next step's operations depend on, or None if it needs the host."""
+        kinds = tuple(scheduler.kind_of_step(self.step + 1) for scheduler in self.schedulers)
+        # Unless pruned weights keep their values, a check must be read before any mask is written.
+        must_wait = self._is_due(self.step + 1) and not self._masks.latent
+        return None if None in kinds or must_wait or self._postponed is not None else kinds
+
+    def next_step_moves_masks(self) -> bool:
+        return bool(self._masks.derived) or self._is_due(self.step + 1)
+
+    def numbers_of_next_step(self, device: torch.device) -> Tensor | None:
+        has_numbers = bool(self._step_numbers(self.step + 1))
+        return self._numbers.at(self.step + 1, device) if has_numbers else None
+
+    def _step_numbers(self, step: int) -> list[float]:
+        return [number for scheduler in self.schedulers for number in scheduler.step_numbers(step)]
+
+    def tensors(self) -> list[Tensor]:
+        """List the tensors that the schedulers hold, which a step may write to."""
+        held = leaves_of([vars(scheduler) for scheduler in self.schedulers])
+        return [leaf for leaf in held if isinstance(leaf, Tensor)]
+
+    @contextmanager
+    def uncounted_step(self, numbers: Tensor | None) -> Iterator[UncountedStep]:
+        """Let a step do its work on the device, and then put the host's state back.
+
+        The block may be recorded as a graph. After it, and after each replay, call `count`.
+        """
+        step, latest, reads, writes = self.step, self.latest, self._reads, self._masks.writes
+        self._reads, self.is_counting, uncounted = DeferredReads(), False, UncountedStep()
+        if numbers is not None:
+            lengths = [len(scheduler.step_numbers(step + 1)) for scheduler in self.schedulers]
+            for scheduler, own in zip(self.schedulers, numbers.split(lengths), strict=True):
+                scheduler.planned = own
+        try:
+            yield uncounted
+            if self.step != step + 1:
+                raise UsageError(
+                    f"A replayed step must step each optimizer once, not {self.step - step} times."
+                )
+            uncounted.writes = self._masks.writes - writes
+            if self.latest is not latest:
+                pending, uncounted.update = self._reads.pending, self.latest
+                uncounted.values = torch.cat([values for values, _ in pending])
+                uncounted.readers = [(len(values), read) for values, read in pending]
+        finally:
+            self.step, self.latest, self._reads, self._masks.writes = step, latest, reads, writes
+            self._postponed, self.is_counting = None, True
+            for scheduler in self.schedulers:
+                scheduler.planned = None
+
+    def count(self, uncounted: UncountedStep) -> None:
+        self.step += 1
+        self._masks.writes += uncounted.writes
+        if uncounted.values is not None:
+            self.latest = UpdateCounts(self._reads, self.step)
+            # The next replay overwrites the values, and they are read later.
+            read = partial(uncounted.read_into, self.latest)
+            self._reads.pending.append((uncounted.values.clone(), read))
+            self._flush_if_needed()
+
     def _is_due(self, step: int) -> bool:
         return any(scheduler.is_due(step) for scheduler in self.schedulers)
 
@@ -182,7 +290,8 @@ class Scheduling:
         They can wait where pruned weights keep their values, since a bad mask destroys nothing
         there. Such methods may update at every step, and must not stall the accelerator each time.
         """
-        if not self._masks.latent or len(self._reads.pending) >= _MOST_PENDING_READS:
+        is_due = not self._masks.latent or len(self._reads.pending) >= _MOST_PENDING_READS
+        if is_due and self.is_counting:
             self._reads.flush()
 
     def _wait_for_gradients(self) -> None:
@@ -192,6 +301,11 @@ class Scheduling:
         no masked weight needs one, the loop is set up wrongly.
         """
         cause = "no backward() reached the masked weights since the last step."
+        if any(capture.was_skipped for capture in self._masks.captures):
+            raise UsageError(
+                "A mask update needs the dense gradient, but the backward pass is in a CUDA graph, "
+                f"whose replays run no hook. {GRAPH_ADVICE}"
+            )
         learns = any(tensor.parameter.requires_grad for tensor in self._masks.targets.values())
         if self.step == 1 or not learns:
             raise UsageError(f"A mask update needs the dense gradient, but {cause}")

@@ -9,9 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsetrain.base import ranks
+from sparsetrain.base import graphs, ranks
 from sparsetrain.base.torch_internals import hook_token, local_part, reconnect_hooks, version_of
+from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.layers.sharding import is_sharded
+
+GRAPH_ADVICE = (
+    "Use st.replayed(step, model, optimizer), which makes the graph and keeps the schedule."
+)
 
 
 @contextmanager
@@ -35,6 +40,10 @@ class GradientCapture:
 
     def __init__(self) -> None:
         self.armed = False
+        self.is_wanted_later: Callable[[], bool] = bool
+        """Says whether a later step may be armed, which a graph made now would not know of."""
+        self.was_skipped = False
+        """Whether someone's graph has recorded a backward pass, whose replays skip the hooks."""
         self.scale = 1.0
         self.total: Tensor | None = None
         self._arriving: Tensor | None = None
@@ -46,6 +55,9 @@ class GradientCapture:
         total, self.total, self._arriving = self.total, None, None
         return total
 
+    def is_in_foreign_graph(self, tensor: Tensor) -> bool:
+        return not tensor.is_cpu and graphs.is_capturing(tensor.device) and self.is_wanted_later()
+
     def before_accumulation(self, gradient: Tensor, so_far: Tensor | None) -> None:
         if self.armed and self.scale != 0:
             if self.total is not None and self._was_cleared(so_far):
@@ -53,6 +65,11 @@ class GradientCapture:
             self._arriving = gradient.detach().float() * self.scale
 
     def after_accumulation(self, parameter: Tensor) -> None:
+        if self.is_in_foreign_graph(parameter):
+            raise UsageError(
+                "This backward pass is being captured in a CUDA graph. A replay runs no hook, so "
+                f"the method would never get the dense gradient that it needs. {GRAPH_ADVICE}"
+            )
         accumulated = parameter.grad
         # torch.autograd.grad fires the first hook but not this one, and so adds nothing.
         if self._arriving is not None and self.scale != 0 and accumulated is not None:
@@ -135,6 +152,11 @@ class GradientGuard:
         if gradient is None:
             return None
         if self._capture is not None and self._parameter is not None:
+            if self._capture.is_in_foreign_graph(gradient):
+                # make_graphed_callables hands the graph's gradient to autograd again at each
+                # replay, and this hook sees and masks it then. Any other graph is refused.
+                self._capture.was_skipped = True
+                return gradient
             self._capture.before_accumulation(gradient, self._parameter.grad)
         return self._select(gradient)
 

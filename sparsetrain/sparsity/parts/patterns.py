@@ -58,10 +58,11 @@ class Pattern:
         """Say why a tensor cannot take this pattern and stays dense, or return None if it can."""
         return None
 
-    def select(self, scores: Mapping[str, Tensor], count: int) -> Masks:
+    def select(self, scores: Mapping[str, Tensor], count: int | Tensor) -> Masks:
         """Masks that keep the best `count` weights, as nearly as the pattern allows.
 
-        A score of -inf marks an entry that must not be kept.
+        A score of -inf marks an entry that must not be kept. A subclass of your own is always given
+        `count` as an int.
         """
         return dict(zip(scores, top_count(list(scores.values()), count), strict=True))
 
@@ -70,7 +71,7 @@ class Pattern:
 class _Pooled(Pattern):
     """Units of several weights, ranked by their mean score."""
 
-    def select(self, scores: Mapping[str, Tensor], count: int) -> Masks:
+    def select(self, scores: Mapping[str, Tensor], count: int | Tensor) -> Masks:
         units = [self.prioritised(self.to_units(score)) for score in scores.values()]
         ranked = torch.cat(units, dim=1)[0]
         with ranked.device:
@@ -162,11 +163,11 @@ class FanIn(Pattern):
     def to_units(self, values: Tensor) -> Tensor:
         return values.flatten(1)
 
-    def select(self, scores: Mapping[str, Tensor], count: int) -> Masks:
+    def select(self, scores: Mapping[str, Tensor], count: int | Tensor) -> Masks:
         if len(scores) > 1:
             raise UsageError("Constant fan-in cannot be chosen across layers.")
         ((name, score),) = scores.items()
-        if count < len(score):
+        if not isinstance(count, Tensor) and count < len(score):
             raise UsageError(
                 f"{name!r} may keep {count} weights, too few for a constant fan-in of 1 over its "
                 f"{len(score)} outputs. Lower the sparsity, or exclude the layer."
@@ -215,9 +216,12 @@ class NOfM(Pattern):
         """Mark the `n` highest scores of every group."""
         return self.from_units(top_per_row(self.to_units(scores), self.n), scores.shape)
 
-    def select(self, scores: Mapping[str, Tensor], count: int) -> Masks:
+    def select(self, scores: Mapping[str, Tensor], count: int | Tensor) -> Masks:
         safe = dict(zip(scores, self._best_of_each(list(scores.values())), strict=True))
-        if count <= sum(score.numel() for score in scores.values()) // self.m * self.n:
+        fewest = sum(score.numel() for score in scores.values()) // self.m * self.n
+        if isinstance(count, Tensor):
+            count = count.clamp(min=fewest)
+        elif count <= fewest:
             return safe
         raised = {name: score.masked_fill(safe[name], math.inf) for name, score in scores.items()}
         return super().select(raised, count)

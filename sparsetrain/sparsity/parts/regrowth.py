@@ -162,9 +162,9 @@ class Redistribute(PruningScheduler):
 
     def observe(self, network: Network) -> None:
         for name, gradient in network.gradients.items():
-            old = self._averages[name].to(gradient.device)
-            new = old.lerp(gradient, 1 - self.momentum)
-            self._averages[name] = torch.where(gradient.sum().isfinite(), new, old)
+            average = self._averages[name] = self._averages[name].to(gradient.device)
+            moved = average.lerp(gradient, 1 - self.momentum)
+            torch.where(gradient.sum().isfinite(), moved, average, out=average)
 
     def update(self, network: Network, amount: float) -> Masks:
         names = [name for name in network.masks if name in network.gradients]

@@ -11,7 +11,7 @@ from sparsetrain.errors import UsageError, check_at_least, check_fraction
 from sparsetrain.sparsity.masking.mask import LatentMask, Mask, straight_through
 from sparsetrain.sparsity.parts.budgets import kept_count
 from sparsetrain.sparsity.parts.network import Network
-from sparsetrain.sparsity.parts.scores import Scores, without_loss
+from sparsetrain.sparsity.parts.scores import Scores, on_device, without_loss
 from sparsetrain.sparsity.parts.selection import top_count
 from sparsetrain.sparsity.stepping.optimizer_state import Group
 
@@ -207,6 +207,7 @@ class _ScoredMask(LatentMask):
         return weight * straight_through(self.mask.to(weight.dtype), self.ranking())
 
 
+@on_device
 @without_loss
 def learned(network: Network) -> Scores:
     """The score that `Movement` and `Supermask` learn."""

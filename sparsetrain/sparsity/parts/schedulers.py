@@ -1,12 +1,14 @@
 """Pruning schedulers join a score, a budget, a pattern and a schedule to produce masks."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from sparsetrain.base.declarations import is_known
 from sparsetrain.errors import UsageError, check_at_least, check_fraction, refuse_in_new_runs, warn
 from sparsetrain.sparsity.layers.batched import kept_counts
 from sparsetrain.sparsity.layers.deferred_reads import read_later
@@ -75,6 +77,8 @@ class PruningScheduler:
     edits_gradients = False
     #: Whether it has `initial_values`, and so is for training from scratch.
     sets_initial_values = False
+    #: While a step may be recorded for a graph, its `step_numbers` as a vector on the device.
+    planned: Tensor | None = None
 
     @property
     def needs_calibration(self) -> bool:
@@ -118,6 +122,18 @@ class PruningScheduler:
     def wants_gradients(self, step: int) -> bool:
         """Whether the dense gradient of this step must be captured for the scheduler."""
         return self.uses_gradients and self.is_due(step)
+
+    def kind_of_step(self, step: int) -> Hashable:
+        """Return a value that is equal for steps in which the scheduler runs the same operations.
+
+        A CUDA graph that was recorded in one of them is replayed for the others. None means that
+        this step runs eagerly, as by default every update does.
+        """
+        return None if self.is_due(step) else self.wants_gradients(step)
+
+    def step_numbers(self, step: int) -> list[float]:
+        """Return the numbers that differ between steps of one kind. There are always as many."""
+        return []
 
     def observe(self, network: Network) -> None:
         """See each dense gradient that was wanted, finite or not."""
@@ -242,6 +258,22 @@ class Prune(PruningScheduler):
         if self.plan(0) != 1:
             self._rehearse(network)
 
+    def kind_of_step(self, step: int) -> Hashable:
+        if not (self._updates_on_device and (amount := self.plan(step))):
+            return super().kind_of_step(step)
+        return "at the target" if amount == 1 else "on the way"
+
+    def step_numbers(self, step: int) -> list[float]:
+        if not self._updates_on_device:
+            return []
+        return list(self._counts_at(self.plan(step) or 0).values())
+
+    @property
+    def _updates_on_device(self) -> bool:
+        """Whether an update needs nothing from the host but its quotas."""
+        is_stock = type(self) is Prune and is_known(self.pattern) and self.iterations == 1
+        return is_stock and self.revives and scores.stays_on_device(self.score)
+
     def update(self, network: Network, amount: float) -> Masks:
         if amount != 0:
             return self.prune_to(network, self._quotas_at(amount))
@@ -294,7 +326,13 @@ class Prune(PruningScheduler):
                 masks |= self._select(group, masks, count)
         return masks
 
-    def _quotas_at(self, amount: float) -> Quotas:
+    def _quotas_at(self, amount: float) -> dict[tuple[str, ...], Any]:
+        """Return the kept counts, as tensors wherever a graph would freeze the numbers."""
+        if self.planned is None or amount == 1 or not self._updates_on_device:
+            return self._counts_at(amount)
+        return dict(zip(self._starts, self.planned.long(), strict=True))
+
+    def _counts_at(self, amount: float) -> Quotas:
         """Interpolate the kept counts from the starting masks (0) to the target sparsity (1)."""
         return {
             names: start - round(amount * max(start - self._targets[names], 0))

@@ -92,6 +92,18 @@ def by_layer(score: AnyScore) -> AnyScore:
     return score
 
 
+def on_device(score: AnyScore) -> AnyScore:
+    """Mark a score that reads only tensors on the device, so that a graph can replay it."""
+    vars(score)["stays_on_device"] = True
+    return score
+
+
+def stays_on_device(score: Score) -> bool:
+    # `functools.wraps` copies the mark to a user's wrapper, for which it need not hold.
+    is_marked = getattr(score, "stays_on_device", False) and not hasattr(score, "__wrapped__")
+    return bool(is_marked)
+
+
 def works_by_layer(score: Score) -> bool:
     return bool(getattr(score, "works_by_layer", False))
 
@@ -112,6 +124,7 @@ def name_of(score: Score) -> str:
     return str(getattr(score, "__name__", type(score).__name__))
 
 
+@on_device
 @by_layer
 @without_loss
 def magnitude(network: Network) -> Scores:

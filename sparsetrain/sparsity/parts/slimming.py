@@ -1,6 +1,6 @@
 """Network slimming: an L1 penalty on the norms' scales, and pruning the channels by those."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
 import torch
 from torch import Tensor
@@ -66,6 +66,9 @@ class Slim(PruningScheduler):
     def edit_gradient(self, name: str, parameter: Tensor, mask: Mask, step: int) -> None:
         if step < self._last and name in self._scales.values() and parameter.grad is not None:
             parameter.grad.add_(parameter.detach().sign(), alpha=self.penalty)
+
+    def kind_of_step(self, step: int) -> Hashable:
+        return None if self.is_due(step) else step <= self._last
 
     def description(self) -> list[object]:
         return [*super().description(), float(self.sparsity)]

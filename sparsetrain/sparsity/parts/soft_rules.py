@@ -1,6 +1,6 @@
 """Gradient rules whose forward pass does more than mask: S-STE, and variational dropout."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -105,7 +105,7 @@ class _NoisyMask(LatentMask):
         return self._log_ratio(_squares(weight)).clamp(-_LARGEST_LOG_ALPHA, _LARGEST_LOG_ALPHA)
 
     @torch.no_grad()
-    def kl_gradients(self, weight: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    def kl_gradients(self, weight: Tensor, scale: float | Tensor) -> tuple[Tensor, Tensor]:
         """Return the gradients of `scale` × the summed KL term, for the weight and log-variance.
 
         They are written out, since autograd would make three times as many passes over the weight.
@@ -114,7 +114,12 @@ class _NoisyMask(LatentMask):
         ratio = self._log_ratio(squares)
         bump = (ratio * _K3).add_(_K2).sigmoid_()
         bump.addcmul_(bump, bump, value=-1)
-        slope = ratio.neg().sigmoid_().mul_(-0.5 * scale).sub_(bump, alpha=_K1 * _K3 * scale)
+        slope = ratio.neg().sigmoid_().mul_(-0.5 * scale)
+        if isinstance(scale, Tensor) or not weight.is_cpu:
+            # A product rounds alike with a number and with a tensor, and so eagerly and in a graph.
+            slope.sub_(bump.mul_(_K1 * _K3 * scale))
+        else:
+            slope.sub_(bump, alpha=_K1 * _K3 * scale)
         slope.mul_(ratio.abs_().le_(_LARGEST_LOG_ALPHA))
         return (slope * weight).div_(squares).mul_(-2), slope
 
@@ -210,16 +215,22 @@ class KlPenalty(PruningScheduler):
                 f"The KL term would start at step {self._start}, when the run is over."
             )
 
-    def edit_gradient(self, name: str, parameter: Tensor, mask: Mask, step: int) -> None:
-        if not isinstance(mask, _NoisyMask):
-            return
+    def kind_of_step(self, step: int) -> Hashable:
+        return self._share_after(step - 1) > 0
+
+    def step_numbers(self, step: int) -> list[float]:
+        return [self._share_after(step - 1) * self._scale]
+
+    def _share_after(self, step: int) -> float:
         if step >= self._end:
-            share = 1.0
-        elif step > self._start:
-            share = (step - self._start) / (self._end - self._start)
-        else:
+            return 1.0
+        return (step - self._start) / (self._end - self._start) if step > self._start else 0.0
+
+    def edit_gradient(self, name: str, parameter: Tensor, mask: Mask, step: int) -> None:
+        if not isinstance(mask, _NoisyMask) or not (share := self._share_after(step)):
             return
-        extras = mask.kl_gradients(parameter, share * self._scale)
+        scale = share * self._scale if self.planned is None else self.planned[0]
+        extras = mask.kl_gradients(parameter, scale)
         for tensor, extra in zip((parameter, mask.log_variance), extras, strict=True):
             if tensor.grad is not None:
                 tensor.grad.add_(extra)

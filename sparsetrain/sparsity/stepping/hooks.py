@@ -158,6 +158,12 @@ def listeners_of(optimizer: Optimizer) -> list[StepListener]:
     return [] if hooks is None else list(hooks.listeners)
 
 
+def forget_open_steps(optimizer: Optimizer) -> None:
+    """Drop a step that failed while it was being recorded. It never ran, so nothing is undone."""
+    if (hooks := vars(optimizer).get(_ATTRIBUTE)) is not None:
+        hooks.open.clear()
+
+
 _watchers: "weakref.WeakSet[StepListener]" = weakref.WeakSet()
 #: For each optimizer that all watchers have seen, how many parameters it had then.
 _seen: "weakref.WeakKeyDictionary[Optimizer, int]" = weakref.WeakKeyDictionary()
@@ -205,19 +211,19 @@ class _StepHooks:
             optimizer.register_step_post_hook(_uncompiled(self._after)),
         ]
         # One entry for each open call. None marks a call that is skipped, or nested in another.
-        self._open: list[Step | None] = []
+        self.open: list[Step | None] = []
 
     def _before(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        if self._open and not _is_nested_step(optimizer):
+        if self.open and not _is_nested_step(optimizer):
             self._abandon_failed_step()
         # A fused optimizer is called even when GradScaler found an overflow, and skips by itself.
-        if self._open or fused_step_overflowed(optimizer):
-            self._open.append(None)
+        if self.open or fused_step_overflowed(optimizer):
+            self.open.append(None)
             return None
         step = Step(optimizer)
-        self._open.append(step)
+        self.open.append(step)
         for listener in self.listeners:
             listener.begin(step)
         if kwargs.get("closure") is not None:
@@ -239,7 +245,7 @@ class _StepHooks:
         return [before[-1], after[0]] == [handle.id for handle in self.handles]
 
     def _after(self, *_: object) -> None:
-        step = self._open.pop() if self._open else None
+        step = self.open.pop() if self.open else None
         if step is None:
             return
         step.apply_scales()
@@ -276,10 +282,10 @@ class _StepHooks:
 
     def _abandon_failed_step(self) -> None:
         """Clean up after an earlier step that raised, and whose second hook so never ran."""
-        for step in self._open:
+        for step in self.open:
             if step is not None:
                 step.restore_state()
-        self._open.clear()
+        self.open.clear()
 
 
 def _uncompiled(hook: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,0 +1,109 @@
+"""Which code is known to do the same at every step, so that a graph may stand in for it."""
+
+from collections.abc import Iterator
+from functools import partial
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+from sparsetrain.base.torch_internals import hooks_on
+from sparsetrain.errors import UsageError
+
+Code = TypeVar("Code")
+
+_MARK = "_sparsetrain_replayable"
+#: Their layers and functions keep no count of steps, and read no state from outside.
+_KNOWN_PACKAGES = ("sparsetrain", "torch", "torchvision")
+
+
+def replayable(code: Code) -> Code:
+    """Declare that code of your own may be replayed as part of a CUDA graph.
+
+    A replay repeats the operations that the code once ran on the GPU, and runs no Python. So the
+    code must do the same operations with the same Python numbers at every step. Whatever varies
+    must be in a tensor on the device that is written in place. A callback may do anything in its
+    hooks, as long as it changes no Python value that a step reads.
+
+    Args:
+        code: A class, a function or an object: a model, task, penalty, optimizer, gradient rule,
+            scheduler or callback. A model's declaration covers all of its layers and hooks. A
+            subclass does not inherit a declaration.
+
+    Returns:
+        `code` itself, so that this can be used as a decorator.
+
+    Examples:
+        >>> @st.replayable
+        ... class Doubled(nn.Linear):
+        ...     def forward(self, inputs):
+        ...         return 2 * super().forward(inputs)
+        >>> Doubled(4, 2)(torch.ones(4)).shape
+        torch.Size([2])
+    """
+    if isinstance(code, type):
+        setattr(code, _MARK, True)
+    elif hasattr(code, "__dict__") and not isinstance(code, MethodType):
+        vars(code)[_MARK] = True
+    else:
+        raise UsageError(f"st.replayable takes a class, a function or an object, not {code!r:.80}.")
+    return code
+
+
+def is_declared(code: object) -> bool:
+    return _MARK in getattr(code, "__dict__", ()) or _MARK in vars(_class_of(code))
+
+
+def is_known(code: object) -> bool:
+    """Whether this function, or this object's class, is ours or PyTorch's."""
+    is_function = isinstance(code, FunctionType | BuiltinFunctionType)
+    package = (getattr(code if is_function else _class_of(code), "__module__", None) or "").split(
+        "."
+    )
+    return package[0] in _KNOWN_PACKAGES
+
+
+def name_of(code: object) -> str:
+    is_function = isinstance(code, FunctionType | BuiltinFunctionType)
+    return str(getattr(code if is_function else _class_of(code), "__qualname__", code))
+
+
+def foreign_code(code: object, seen: set[int] | None = None) -> Iterator[object]:
+    """Yield other people's code that may run when `code` does: itself, or what it holds.
+
+    Known code is searched for layers, functions and hooks. Foreign code is not looked into, since
+    its declaration, or the lack of one, stands for all of it.
+    """
+    seen = set() if seen is None else seen
+    if id(code) in seen:
+        return
+    seen.add(id(code))
+    if is_declared(code) or not (is_known(code) or isinstance(code, partial | MethodType)):
+        yield code
+        return
+    for part in _parts_of(code):
+        yield from foreign_code(part, seen)
+
+
+def _parts_of(code: Any) -> list[object]:
+    if isinstance(code, MethodType):
+        is_own = getattr(type(code.__self__), code.__name__, None) is code.__func__
+        return [code.__self__] if is_own else [code.__self__, code.__func__]
+    if isinstance(code, partial):
+        return [code.func, *filter(_is_code, [*code.args, *code.keywords.values()])]
+    parts: list[object] = list(filter(_is_code, getattr(code, "__dict__", {}).values()))
+    if isinstance(code, nn.Module):
+        parts += [*code.children(), *hooks_on(code)]
+        parts += [hook for parameter in code.parameters(False) for hook in hooks_on(parameter)]
+    return parts
+
+
+def _is_code(value: object) -> bool:
+    return callable(value) and not isinstance(value, type)
+
+
+def _class_of(code: object) -> type:
+    if isinstance(code, nn.Module):
+        return parametrize.type_before_parametrizations(code)
+    return type(code)

@@ -1,0 +1,1 @@
+"""Replaying a training step as one graph."""
