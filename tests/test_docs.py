@@ -48,7 +48,7 @@ def check_configs(name, arguments):
     if name in ("export", "report"):  # They have no config.
         return
     if name == "reproduce":
-        arguments[0] = f"+sweep=papers/{arguments[0]}"
+        arguments = [f"+sweep=papers/{arguments[0]}", *(word for word in arguments if "=" in word)]
     with composer() as configs:
         grid = make_grid([*arguments, "seed=0"], configs)
         make_launcher(configs.launcher(grid.launcher, "joblib"))

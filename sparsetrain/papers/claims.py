@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import pydantic
-from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from sparsetrain.base.measures import Measure, by_recorded_key, check_selects_fairly
 from sparsetrain.base.stats import Stat
@@ -65,6 +64,14 @@ class Claim(_Strict):
     def key(self) -> str:
         """What the claimed number is called in a record's values."""
         return f"{self.layer}/{self.measure}" if self.layer else str(self.measure)
+
+    @property
+    def selectors(self) -> list[Selector]:
+        return [selector for selector in (self.of, self.minus, self.over) if selector is not None]
+
+    def needs(self, stage: Mapping[str, Any]) -> bool:
+        """Whether the claim reads this stage, which is given as by `describe_stage`."""
+        return any(_matches(stage, selector) for selector in self.selectors)
 
     def holds(self, ours: float) -> bool:
         excess = round(ours - self.published, 10)  # So that a value on the limit is inside it.
@@ -127,10 +134,12 @@ class Verdict:
     """The stage that `claim.best` chose."""
     lacking_seeds: Sequence[int] = ()
     """The seeds that have no such number, as when it was not finite. The rest may be the lucky."""
+    open_seeds: Sequence[int] = ()
+    """The seeds for which a stage that the claim needs has yet to run."""
 
     @property
     def is_judged(self) -> bool:
-        return self.ours is not None and not self.lacking_seeds
+        return self.ours is not None and not self.lacking_seeds and not self.open_seeds
 
     @property
     def held(self) -> bool:
@@ -163,17 +172,14 @@ def load_paper(name: str, composer: Composer) -> Paper:
     return paper
 
 
-def describe_stage(overrides: Sequence[str], stage: str, seed: int) -> dict[str, Any]:
+def describe_stage(job: Mapping[str, Any], stage: str) -> dict[str, Any]:
     """What a selector can match: the job's overrides by key, and the stage's name."""
-    parsed = OverridesParser.create().parse_overrides(list(overrides))
-    return {**{word.key_or_group: word.value() for word in parsed}, "stage": stage, "seed": seed}
+    return {**job, "stage": stage}
 
 
 def check_selectors(paper: Paper, stages: Values) -> None:
     for claim in paper.claims:
-        for selector in (claim.of, claim.minus, claim.over):
-            if selector is None:
-                continue
+        for selector in claim.selectors:
             if not (rows := _matching(selector, stages)):
                 raise UsageError(
                     f"The claim {claim.text!r} names no stage of the sweep: {selector}"
@@ -183,7 +189,11 @@ def check_selectors(paper: Paper, stages: Values) -> None:
             _by_seed(claim, selector, stages)
 
 
-def judge(claim: Claim, values: Values) -> Verdict:
+def judge(claim: Claim, values: Values, remaining: Values = ()) -> Verdict:
+    """Judge by the seeds that need none of the `remaining` stages."""
+    open_seeds = sorted({stage["seed"] for stage in remaining if claim.needs(stage)})
+    values = [row for row in values if row["seed"] not in open_seeds]
+
     def measured(selector: Selector) -> dict[int, float]:
         rows = _by_seed(claim, selector, values)
         return {seed: row[claim.key] for seed, row in rows.items() if claim.key in row}
@@ -194,7 +204,8 @@ def judge(claim: Claim, values: Values) -> Verdict:
         theirs, combine = measured(other), operator.sub if claim.minus else operator.truediv
         ours = {seed: combine(ours[seed], theirs[seed]) for seed in ours if seed in theirs}
     lacking = sorted(_seeds_of(claim.of, values) - ours.keys())
-    return Verdict(claim, Stat.of(list(ours.values())) if ours else None, chosen, lacking)
+    mean = Stat.of(list(ours.values())) if ours else None
+    return Verdict(claim, mean, chosen, lacking, open_seeds)
 
 
 def _seeds_of(selector: Selector, values: Values) -> set[int]:

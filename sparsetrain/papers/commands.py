@@ -1,6 +1,7 @@
 """What the `reproduce` command does and prints."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 
 from rich.console import Console
@@ -8,9 +9,17 @@ from rich.console import Console
 from sparsetrain.cli.messages import is_first_process
 from sparsetrain.cli.table_formats import Column, Table, print_table
 from sparsetrain.config.composing import Composer
-from sparsetrain.errors import UsageError
-from sparsetrain.papers import outcomes, record_files
+from sparsetrain.errors import Interrupted, UsageError
+from sparsetrain.job.job import Job
+from sparsetrain.papers import costs, outcomes, record_files
 from sparsetrain.papers.claims import Paper, load_paper, paper_names
+from sparsetrain.papers.overrides import Command
+from sparsetrain.papers.parts import Part, choose_part
+from sparsetrain.papers.record import Record
+from sparsetrain.papers.reproduction import Reproduction
+from sparsetrain.records.run_folder import DEFAULT_PARENT
+from sparsetrain.sweeps.grid import make_grid
+from sparsetrain.sweeps.planning import distinct_jobs
 
 
 def list_papers(results: Path, configs: Composer, console: Console) -> int:
@@ -27,39 +36,99 @@ def list_papers(results: Path, configs: Composer, console: Console) -> int:
 
 
 def reproduce(arguments: argparse.Namespace, configs: Composer, console: Console) -> int:
-    name, *overrides = arguments.overrides
+    name, *typed = arguments.overrides
     paper, folder = load_paper(name, configs), arguments.results / name
     if arguments.recorded:
-        if overrides or arguments.dry_run:
-            raise UsageError("--recorded runs nothing, so it takes no overrides or --dry-run.")
+        if typed or arguments.claims or arguments.seeds:
+            raise UsageError(
+                "--recorded judges the whole record, so it takes no overrides, --claims or --seeds."
+            )
         if (record := record_files.read_record(name, arguments.results)) is None:
             raise UsageError(f"{name} has no record. Leave out --recorded to make one.")
-        _print_claims(record, paper, console)
+        _print_record(record, paper, console)
         return 0
-    if not arguments.dry_run and not outcomes.changes_in(overrides):
-        record_files.check_is_free(folder)
-    if paper.untrained is not None:
-        outcome = outcomes.from_counting(name, paper, overrides, configs)
-    else:
-        sweep = outcomes.plan_sweep(name, paper, overrides, configs)
-        if arguments.dry_run:
-            sweep.show(console)
+    part, overrides = choose_part(name, paper, typed, arguments.claims, arguments.seeds, configs)
+    command = Command.of(name, overrides, configs)
+    if arguments.list or paper.untrained is not None:
+        jobs = distinct_jobs(make_grid(command.of_sweep, configs), configs)
+        part.check_seeds({job.config["seed"] for _, job in jobs})
+        if arguments.list:
+            record = None if command.changes else record_files.read_record(name, folder.parent)
+            console.print(paper.title)
+            print_table(costs.sizes_table(paper, part, jobs, record), console)
             return 0
-        if status := sweep.run(console, paper.measure):
-            return status
-        outcome = outcomes.from_runs(name, paper, overrides, sweep)
-    _print_claims(outcome.record, paper, console)
-    if not arguments.dry_run and is_first_process():
-        folder = outcome.home / "shortened" if outcome.record.changes else folder
-        record_files.write_record(folder, outcome.record, paper, outcome.table, outcome.plot)
-        console.print(f"The record is in {folder}")
+        if arguments.estimate or part.claims or part.seeds:
+            console.print(f"Nothing trains, and all claims are counted together: {paper.cost}.")
+        if not arguments.estimate:
+            _count(command, paper, jobs, None if arguments.dry_run else folder, console)
+        return 0
+    reproduction = Reproduction(command, paper, folder, configs)
+    part.check_is_in(reproduction.sweep.jobs)
+    if arguments.estimate:
+        _print_all(reproduction.notes(part), console)
+        print_table(costs.times_table(reproduction, part), console)
+    elif arguments.dry_run:
+        _print_all(reproduction.notes(part), console)
+        if jobs_of_part := reproduction.jobs_for(part):
+            reproduction.sweep.show(console, jobs_of_part)
+    else:
+        return _run(reproduction, part, console)
     return 0
 
 
-def _print_claims(record: record_files.Record, paper: Paper, console: Console) -> None:
+def _run(reproduction: Reproduction, part: Part, console: Console) -> int:
+    reproduction.check_can_record(part)
+    _print_all(reproduction.notes(part), console)
+    sweep, jobs = reproduction.sweep, reproduction.jobs_for(part)
+    if left := [job for job in jobs if not job.is_done()]:
+        with reproduction.estimator() as estimator:
+            console.print(estimator.summary(left))
+    try:
+        status = sweep.run(console, reproduction.paper.measure, jobs) if jobs else 0
+    except (Interrupted, KeyboardInterrupt):  # The stages that have finished count.
+        _record(reproduction, console)
+        raise
+    _record(reproduction, console)
+    return status
+
+
+def _record(reproduction: Reproduction, console: Console) -> None:
+    if is_first_process() and (written := reproduction.write_record()) is not None:
+        record, notes = written
+        _print_record(record, reproduction.paper, console)
+        _print_all(notes, console)
+
+
+def _count(
+    command: Command,
+    paper: Paper,
+    jobs: Sequence[tuple[list[str], Job]],
+    folder: Path | None,
+    console: Console,
+) -> None:
+    if folder is not None and command.changes:
+        folder = DEFAULT_PARENT / command.name / "shortened"
+    if folder is not None:
+        record_files.check_is_free(folder)
+    outcome = outcomes.from_counting(command, paper, jobs)
+    _print_record(outcome.record, paper, console)
+    if folder is not None and is_first_process():
+        record_files.write_record(folder, outcome.record, paper, outcome.table, outcome.plot)
+        console.print(f"The record is in {folder}")
+
+
+def _print_record(record: Record, paper: Paper, console: Console) -> None:
     console.print(paper.title)
     if (table := record_files.claims_table(record, paper)).rows:
         print_table(table, console)
-    for text in filter(None, (table.caption, paper.notes, *record_files.findings(record, paper))):
-        console.print(text)
+    found = record_files.findings(record, paper)
+    _print_all([table.caption, paper.notes, *found, *record.caveats()], console)
+    if (remaining := record_files.remaining_table(record)).rows:
+        console.print(f"{remaining.title}:")
+        print_table(remaining, console)
     console.print(f"{record.outcome(paper)}.")
+
+
+def _print_all(texts: Sequence[str | None], console: Console) -> None:
+    for text in filter(None, texts):
+        console.print(text)

@@ -1,22 +1,24 @@
-"""The record of a reproduction: each seed's values, how they were made, and the page about them."""
+"""A record's files: its values, and the page about them."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import pydantic
+
 from sparsetrain.analysis.drawing import Plot
 from sparsetrain.base import files
-from sparsetrain.base.measures import Measure, by_recorded_key
+from sparsetrain.base.measures import by_recorded_key
 from sparsetrain.cli.table_formats import Column, Table, as_markdown, markdown_text
 from sparsetrain.config.group_files import CONF
 from sparsetrain.errors import UsageError
-from sparsetrain.papers.claims import Paper, Verdict, judge
+from sparsetrain.papers.claims import Paper, Verdict
+from sparsetrain.papers.record import Record, listed
 from sparsetrain.records import migrations
 from sparsetrain.records.own_files import OwnFiles
 
-FORMAT = 1
+FORMAT = 2
 _FILES = ("figure.png", "README.md", "values.json")
 _SHIPPED = CONF.with_name("results")
 #: These are fractions of 1, and are shown in percent.
@@ -25,42 +27,39 @@ _INSTABILITIES = ("test_instability", "train_instability")
 _BOUNDS = {"within": "±{}", "at_least": "−{}, no upper limit", "at_most": "+{}, no lower limit"}
 
 
-@dataclass(frozen=True)
-class Record:
-    command: str
-    changes: list[str]
-    """How the run departs from the paper's sweep. With any, it is no reproduction."""
-    environments: list[dict[str, Any]]
-    values: list[dict[str, Any]]
-    measures: list[dict[str, Any]]
-    """The measures of the runs' task."""
-
-    @property
-    def task_measures(self) -> Sequence[Measure]:
-        return tuple(Measure(**measure) for measure in self.measures)
-
-    def verdicts(self, paper: Paper) -> list[Verdict]:
-        return [judge(claim, self.values) for claim in paper.for_task(self.task_measures).claims]
-
-    def outcome(self, paper: Paper) -> str:
-        if self.changes:
-            return f"SHORTENED OR CHANGED, so no reproduction: {', '.join(self.changes)}"
-        held = sum(verdict.held for verdict in self.verdicts(paper))
-        return f"{held} of {len(paper.claims)} claims held" if paper.claims else "run; no claims"
-
-
 def read_record(name: str, results: Path) -> Record | None:
     """Read the paper's record in `results`, or else the one that ships with sparsetrain."""
-    paths = (folder / name / "values.json" for folder in (results, _SHIPPED))
-    if (path := next(filter(Path.exists, paths), None)) is None:
+    return record_in(results / name) or record_in(_SHIPPED / name)
+
+
+def record_in(folder: Path) -> Record | None:
+    if not (path := folder / "values.json").exists():
         return None
     try:
         content = json.loads(files.read_text(path))
         if (version := content.pop("format")) <= FORMAT:
-            return Record(**migrations.paper_record(content))
+            return _checked(migrations.paper_record(content))
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise files.DamagedFileError(f"{path} is damaged: {place}: {first['msg']}.") from None
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise files.DamagedFileError(f"{path} is damaged: {error}") from None
     raise UsageError(f"A newer sparsetrain wrote {path} (format {version}). Upgrade.")
+
+
+def _checked(content: dict[str, Any]) -> Record:
+    """A record may have been through a merge in git, which can part the rows from their runs."""
+    record = pydantic.TypeAdapter(Record).validate_python(content)
+    runs = dict(enumerate(record.runs))
+    for row in record.values if runs else ():
+        run = runs.get(row["run"])
+        if run is None or not run.job.items() <= row.items() or row["stage"] in run.remaining:
+            raise ValueError(f"a row of seed {row['seed']} does not agree with its run.")
+    places = range(len(record.environments))
+    if any(place not in places for run in record.runs for place in run.environments):
+        raise ValueError("a run names an environment that is not there.")
+    return record
 
 
 def check_is_free(folder: Path) -> None:
@@ -70,20 +69,52 @@ def check_is_free(folder: Path) -> None:
 
 def write_record(folder: Path, record: Record, paper: Paper, table: Table, plot: Plot) -> None:
     check_is_free(folder)
-    others = {k: v for k, v in asdict(record).items() if k != "values"}
-    content = {"format": FORMAT, **others, "values": []}
-    rows = ",\n".join(f"    {json.dumps(row)}" for row in record.values)  # One line each.
-    text = json.dumps(content, indent=2).removesuffix("[]\n}")
-    values = f"{text}[\n{rows}\n  ]\n}}\n"
+    content = {"format": FORMAT, **asdict(record)}
+    long = {key: content.pop(key) for key in ("runs", "values")}
+    values = json.dumps(content, indent=2).removesuffix("\n}")
+    for key, items in long.items():  # One line for each item.
+        lines = ",".join(f"\n    {json.dumps(item)}" for item in items)
+        values += f',\n  "{key}": [{lines}\n  ]'
+    values += "\n}\n"
     contents = plot.render("png")[0], _page(record, paper, table, plot).encode(), values.encode()
     OwnFiles(folder).write(dict(zip(_FILES, contents, strict=True)))
+
+
+def remove_record(folder: Path) -> None:
+    """Remove those files of a record that are still as they were written."""
+    if folder.is_dir():
+        OwnFiles(folder).write({}, outdated=_FILES)
+
+
+def verdict_text(verdict: Verdict, record: Record) -> str:
+    words = []
+    if record.changes or not (verdict.is_judged or verdict.open_seeds):
+        words.append("not judged")
+    if verdict.lacking_seeds and (verdict.ours is not None or verdict.open_seeds):
+        words.append(f"no value for seed {', '.join(map(str, verdict.lacking_seeds))}")
+    if verdict.open_seeds:
+        words.append(f"open until {listed('seed', verdict.open_seeds)}")
+    return ": ".join(words) or ("held" if verdict.held else "MISSED")
+
+
+def remaining_table(record: Record) -> Table:
+    """The stages that have yet to run. Seeds that lack the same ones share a row."""
+    seeds: dict[tuple[str, str], list[str]] = {}
+    for run in record.unfinished:
+        key = record.label(run, with_seed=False), ", ".join(run.remaining)
+        seeds.setdefault(key, []).append(str(run.seed))
+    rows = [
+        {"job": job or None, "seeds": ", ".join(own), "stages": stages}
+        for (job, stages), own in seeds.items()
+    ]
+    return Table("What remains", [Column(key, key) for key in ("job", "seeds", "stages")], rows)
 
 
 def claims_table(record: Record, paper: Paper) -> Table:
     sources = list(dict.fromkeys(claim.source for claim in paper.claims))
     rows, known = [], by_recorded_key(record.task_measures)
     for verdict in record.verdicts(paper):
-        claim, word = verdict.claim, "held" if verdict.held else "MISSED"
+        claim = verdict.claim
         measure = known.get(claim.measure or "") if claim.over is None else None
         if claim.measure in _INSTABILITIES and claim.over is None:  # It has the leading one's unit.
             measure = record.task_measures[0]
@@ -94,18 +125,18 @@ def claims_table(record: Record, paper: Paper) -> Table:
         number = Column("", "", style if claim.minus is None else f"+{style}")
         mark = f" [{sources.index(claim.source) + 1}]" if len(sources) > 1 else ""
         text = f"{claim.text}, at {verdict.chosen}" if verdict.chosen else claim.text
-        if record.changes or not verdict.is_judged:
-            word = "not judged"
-        if verdict.ours is not None and verdict.lacking_seeds:
-            word += f": no value for seed {', '.join(map(str, verdict.lacking_seeds))}"
+        seeds: int | str | None = verdict.ours.count if verdict.ours else None
+        if verdict.open_seeds:
+            missing = len(verdict.open_seeds) + len(verdict.lacking_seeds)
+            seeds = f"{seeds or 0} of {int(seeds or 0) + missing}"
         rows.append(
             {
                 "claim": f"{text} (%)" if style.endswith("%") else text,
                 "published": number.show(claim.published) + mark,
                 "ours": number.show(verdict.ours),
-                "seeds": verdict.ours and verdict.ours.count,
+                "seeds": seeds,
                 "tolerance": _BOUNDS[claim.bound].format(number.show(claim.tolerance).lstrip("+")),
-                "verdict": word,
+                "verdict": verdict_text(verdict, record),
             }
         )
     columns = [
@@ -130,20 +161,33 @@ def findings(record: Record, paper: Paper) -> list[str]:
 
 def _page(record: Record, paper: Paper, table: Table, plot: Plot) -> str:
     outcome, claims = record.outcome(paper), claims_table(record, paper)
-    keys = dict.fromkeys(key for own in record.environments for key in own)
-    made_with = Table("", [Column(key, key) for key in keys], record.environments)
     parts = [f"# {markdown_text(paper.title)}"]
-    if paper.claims or record.changes:
+    if paper.claims or record.changes or record.unfinished:
         parts.append(f"**{markdown_text(outcome)}.**")
     if paper.notes:
         parts.append(markdown_text(paper.notes))
     if claims.rows:
         parts += [as_markdown(claims), markdown_text(claims.caption)]
+    parts += map(markdown_text, record.caveats())
+    if record.unfinished:
+        parts += [
+            *("## What remains", as_markdown(remaining_table(record))),
+            "The results below are of the finished stages alone. The command at the end of this "
+            "page runs the rest, or some of it with `--claims` and `--seeds`.",
+        ]
     if found := findings(record, paper):
         parts += ["## The misses", *map(markdown_text, found)]
     parts += [
         *("## Results", f"![{plot.title}](figure.png)", as_markdown(table)),
         f"{markdown_text(table.caption)} [values.json](values.json) has each seed's values.",
-        *("## How it was made", f"```sh\n{record.command}\n```", as_markdown(made_with)),
+        *("## How it was made", f"```sh\n{record.command}\n```", as_markdown(_made_with(record))),
     ]
     return "\n\n".join(part.strip() for part in parts) + "\n"
+
+
+def _made_with(record: Record) -> Table:
+    rows = [dict(environment) for environment in record.environments]
+    for place, row in enumerate(rows if len(rows) > 1 and record.runs else ()):
+        row["runs"] = "; ".join(record.label(r) for r in record.runs if place in r.environments)
+    keys = dict.fromkeys(key for row in rows for key in row)
+    return Table("", [Column(key, key) for key in keys], rows)

@@ -14,6 +14,7 @@ from sparsetrain.job.binding import bind_job
 from sparsetrain.papers import claims, record_files
 from sparsetrain.papers.claims import Claim
 from sparsetrain.papers.flop_counts import count_flops
+from sparsetrain.papers.overrides import describe_job
 from sparsetrain.sweeps.grid import make_grid, read_sweep_file
 from sparsetrain.sweeps.planning import distinct_jobs
 from tests.support import ROOT, TOY_CONVNET, run
@@ -151,7 +152,9 @@ def test_a_shipped_paper_composes_and_each_claim_names_a_stage(name):
     with composer() as configs:
         jobs = distinct_jobs(make_grid([f"+sweep=papers/{name}", "seed=0"], configs), configs)
     planned = [
-        claims.describe_stage(own, s, 0) for own, job in jobs for s in job.settings.stage_names()
+        claims.describe_stage(describe_job(own, 0), stage)
+        for own, job in jobs
+        for stage in job.settings.stage_names()
     ]
     claims.check_selectors(PAPERS[name], planned)
     assert planned

@@ -1,0 +1,117 @@
+"""The record of a reproduction: each seed's values, which runs made them, and what remains."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from sparsetrain.base.measures import Measure
+from sparsetrain.papers.claims import Paper, Verdict, describe_stage, judge
+
+
+@dataclass(frozen=True)
+class RecordedRun:
+    """One job of the paper's sweep, whether it has run or not."""
+
+    job: dict[str, Any]
+    """Its overrides by key, and its seed."""
+    identity: str
+    """A digest of its settings and data."""
+    remaining: list[str]
+    """The stages that have yet to run."""
+    skipped: list[str] = field(default_factory=list)
+    """The rounds that a lottery left out, having nothing more to prune."""
+    code: list[str] = field(default_factory=list)
+    """A digest of each version of the code that has trained it."""
+    environments: list[int] = field(default_factory=list)
+    """Where it was trained, as places in the record's `environments`."""
+    diverged: bool = False
+    replaced: bool = False
+    """Whether an earlier attempt at it was recorded, and came out otherwise."""
+
+    @property
+    def seed(self) -> int:
+        return int(self.job["seed"])
+
+
+@dataclass(frozen=True)
+class Record:
+    command: str
+    changes: list[str]
+    """How the run departs from the paper's sweep. With any, it is no reproduction."""
+    environments: list[dict[str, Any]]
+    measures: list[dict[str, Any]]
+    """The measures of the runs' task."""
+    values: list[dict[str, Any]]
+    """If the record lists its runs, each row's `run` is a place in that list."""
+    runs: list[RecordedRun] = field(default_factory=list)
+
+    @property
+    def task_measures(self) -> Sequence[Measure]:
+        return tuple(Measure(**measure) for measure in self.measures)
+
+    @property
+    def unfinished(self) -> list[RecordedRun]:
+        return [run for run in self.runs if run.remaining]
+
+    def rows_of(self, index: int) -> list[dict[str, Any]]:
+        return [row for row in self.values if row["run"] == index]
+
+    def verdicts(self, paper: Paper) -> list[Verdict]:
+        remaining = [describe_stage(run.job, stage) for run in self.runs for stage in run.remaining]
+        claims = paper.for_task(self.task_measures).claims
+        return [judge(claim, self.values, remaining) for claim in claims]
+
+    def outcome(self, paper: Paper) -> str:
+        """The state of the reproduction, in one line."""
+        if self.changes:
+            return f"SHORTENED OR CHANGED, so no reproduction: {', '.join(self.changes)}"
+        verdicts = self.verdicts(paper)
+        held = sum(verdict.held for verdict in verdicts)
+        if not self.unfinished:
+            return f"{held} of {len(verdicts)} claims held" if verdicts else "run; no claims"
+        facts = []
+        if complete := sum(not verdict.open_seeds for verdict in verdicts):
+            facts.append(f"{held} of {counted(complete, 'complete claim')} held")
+        if numbers := [n for n, verdict in enumerate(verdicts, 1) if verdict.open_seeds]:
+            facts.append(f"{listed('claim', numbers)} open")
+        seeds = listed("seed", {run.seed for run in self.unfinished})
+        facts.append(f"{len(self.unfinished)} of {len(self.runs)} runs unfinished, at {seeds}")
+        return f"IN PART: {'; '.join(facts)}"
+
+    def caveats(self) -> list[str]:
+        """What a reader must know of how the runs came together."""
+        notes = []
+        if len(versions := {digest for run in self.runs for digest in run.code}) > 1:
+            notes.append(f"These runs were made by {len(versions)} versions of the code.")
+        if len(self.environments) > 1:
+            first, *others = self.environments
+            keys = dict.fromkeys(key for own in self.environments for key in own)
+            differing = [key for key in keys if any(o.get(key) != first.get(key) for o in others)]
+            notes.append(f"These runs differ in: {', '.join(differing)}.")
+        for run in self.runs:
+            if run.diverged:
+                notes.append(f"The run {self.label(run)} diverged.")
+            if run.replaced:
+                notes.append(
+                    f"The run {self.label(run)} was made again, in place of a recorded attempt "
+                    "that came out otherwise."
+                )
+        return notes
+
+    def label(self, run: RecordedRun, with_seed: bool = True) -> str:
+        """The overrides that tell a run from the others."""
+        return " ".join(
+            f"{key}={value}"
+            for key, value in run.job.items()
+            if (with_seed if key == "seed" else any(r.job.get(key) != value for r in self.runs))
+        )
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(noun: str, numbers: Iterable[int]) -> str:
+    """Such as `seed 0`, or `seeds 1, 2`."""
+    ordered = sorted(numbers)
+    return f"{noun}{'s' if len(ordered) > 1 else ''} {', '.join(map(str, ordered))}"
