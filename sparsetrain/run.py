@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from sparsetrain.base import secrets
+from sparsetrain.base.out_of_memory import IN_A_RUN, if_memory_runs_out
 from sparsetrain.cli.arguments import add_allow_import, overrides_parser
 from sparsetrain.cli.messages import make_console
 from sparsetrain.cli.statuses import exit_status
@@ -62,7 +63,7 @@ def run(
     folders = [config_dir] if isinstance(config_dir, str | os.PathLike) else config_dir
     words = [os.fspath(override) for override in overrides]
     policy = ImportPolicy.ALLOW if allow_import else ImportPolicy.ASK
-    with preserved_generators(), secrets.scrubbing_errors():
+    with preserved_generators(), secrets.scrubbing_errors(), if_memory_runs_out(IN_A_RUN):
         config = compose_config(words, [os.fspath(folder) for folder in folders], policy)
         try:
             folder = _run_job(config)

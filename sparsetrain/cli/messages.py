@@ -12,7 +12,7 @@ from typing import Any
 
 from rich.console import Console
 
-from sparsetrain.base import secrets
+from sparsetrain.base import out_of_memory, secrets
 from sparsetrain.errors import UsageError
 
 
@@ -35,13 +35,14 @@ def explain(error: BaseException) -> str | None:
     """A message for an error that needs no traceback."""
     if isinstance(error, UsageError):
         return str(error)
-    if _is_out_of_memory(error):
-        return (
-            "There is not enough memory. Lower train.batch_size or the size of the model or the "
-            f"images, or raise train.accumulate. {error}"
-        )
+    if out_of_memory.is_out_of_memory(error):
+        return out_of_memory.explanation(error)
     if isinstance(error, RuntimeError) and "does not have a deterministic" in str(error):
-        return f"This model cannot run with train.deterministic=true here. {error}"
+        operation = str(error).partition(" does not have")[0].rpartition("\n")[2]
+        return (
+            f"{operation} has no deterministic form here, so train.deterministic=true stops the "
+            "run. With train.deterministic=auto it goes on, and is recorded as not repeatable."
+        )
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return (
             f"The disk is full ({error.strerror}). The last good state is kept. Free some space, "
@@ -50,14 +51,6 @@ def explain(error: BaseException) -> str | None:
     if isinstance(error, OSError) and error.filename is not None:
         return f"{error.filename}: {error.strerror}."
     return None
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    torch = sys.modules.get("torch")  # If it is not loaded, the error is none of its own.
-    if torch is not None and isinstance(error, torch.OutOfMemoryError):
-        return True
-    is_on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    return is_on_cpu or isinstance(error, MemoryError)
 
 
 def say(text: str) -> None:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from sparsetrain.base.out_of_memory import is_out_of_memory
 from sparsetrain.data.dataset import Batch, Split
 from sparsetrain.data.loading import moved
 from sparsetrain.errors import UsageError, described
@@ -60,7 +61,7 @@ def _repeated(split: Split, copies: int) -> Batch:
 def _blaming(fault: str) -> Iterator[None]:
     try:
         yield
-    except (UsageError, MemoryError):
-        raise
     except Exception as error:  # A model or a task of the user's can raise anything.
+        if isinstance(error, UsageError) or is_out_of_memory(error):
+            raise
         raise UsageError(f"{fault}: {described(error)}") from None

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sparsetrain.base import ranks
 from sparsetrain.base.accelerators import widest_float
+from sparsetrain.base.out_of_memory import if_memory_runs_out
 from sparsetrain.data.dataset import Batch, Split
 from sparsetrain.errors import Interrupted, UsageError, warn
 from sparsetrain.tasks.protocol import Evaluator, Sums, Task
@@ -35,6 +36,7 @@ class Evaluation:
 
 
 @torch.no_grad()
+@if_memory_runs_out("That was in evaluation. Lower train.eval_batch_size.")
 def evaluate(task: Task, batch_sums: BatchSums, split: Split, batch_size: int) -> Evaluation:
     """Score a whole split, of which each rank takes a share.
 

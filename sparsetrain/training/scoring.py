@@ -20,6 +20,7 @@ from sparsetrain.training.batching import training_data
 from sparsetrain.training.settings import TrainSettings
 
 _EXAMPLES_TO_COUNT = 256
+_SMALLER_CALIBRATION = "Lower train.eval_batch_size or train.calibration_examples"
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,9 @@ class Scoring:
         if method.needs_calibration:
             # The model is called by the task's loss, which alone knows what a batch holds.
             calls = [partial(_called_on, self.task, batch) for batch in self._calibration_batches()]
-            options["calibration"] = Calibration(calls, Undo(), **calibrating)
+            options["calibration"] = Calibration(
+                calls, Undo(), how_to_shrink=_SMALLER_CALIBRATION, **calibrating
+            )
         if method.edits_gradients and self.data.train:
             sample = self._drawn(_EXAMPLES_TO_COUNT, "counting")
             count = sum(map(self.task.count, self._train.batches([sample])))
