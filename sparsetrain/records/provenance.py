@@ -11,6 +11,7 @@ import torch
 
 from sparsetrain import __version__
 from sparsetrain.base import accelerators, ranks
+from sparsetrain.base.determinism import is_repeatable
 from sparsetrain.training.hardware import choose_backend
 from sparsetrain.training.settings import TrainSettings
 
@@ -29,6 +30,8 @@ def environment(device: torch.device, settings: TrainSettings) -> dict[str, Any]
         "backend": choose_backend(device, settings),
         "tf32": settings.tf32 and device.type == "cuda",
         "accumulate": settings.accumulate,
+        "repeatable": is_repeatable(device),
+        "nondeterministic_operations": [],
     }
 
 

@@ -4,14 +4,13 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
-from torch.nn.modules.module import register_module_forward_hook
+from torch import nn
 
 from sparsetrain.base import accelerators
+from sparsetrain.base.determinism import deterministic_kernels
+from sparsetrain.base.precision import allowing_tf32
 from sparsetrain.base.seeds import seed_every_library
 from sparsetrain.errors import UsageError, check_at_least, warn
 from sparsetrain.training.settings import TrainSettings
@@ -79,31 +78,27 @@ def _install_advice() -> str:
 def configured(
     device: torch.device, settings: TrainSettings, threads: int | None
 ) -> Iterator[None]:
-    """Set PyTorch up for one run, and put its switches back afterwards."""
+    """Set PyTorch's switches, which hold for the whole process, and put them back afterwards.
+
+    Runs can share one such block if they agree on `train.deterministic`, `tf32` and `precision`.
+    """
     with ExitStack() as stack:
         if threads is not None:
             check_at_least("threads", threads, 1)
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
-        if settings.deterministic:
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            before = torch.are_deterministic_algorithms_enabled()
-            stack.callback(torch.use_deterministic_algorithms, before)
-            torch.use_deterministic_algorithms(True)
+        is_strict = settings.deterministic is True
+        if is_strict or (settings.deterministic and device.type != "cpu"):
+            stack.enter_context(deterministic_kernels(device, is_strict))
         if device.type != "cpu" and device.index is not None:
             torch.accelerator.set_device_index(device)
         if device.type == "cuda":
             _check_gpu(device, settings)
-            if settings.deterministic:
-                hook: Any = pool_deterministically  # PyTorch's annotation allows no result.
-                stack.enter_context(register_module_forward_hook(hook))
-            for backend, switch, value in (
-                (torch.backends.cuda.matmul, "allow_tf32", settings.tf32),
-                (torch.backends.cudnn, "allow_tf32", settings.tf32),
-                (torch.backends.cudnn, "benchmark", not settings.deterministic),
-            ):
-                stack.callback(setattr, backend, switch, getattr(backend, switch))
-                setattr(backend, switch, value)
+            stack.enter_context(allowing_tf32(settings.tf32))
+            # Timing picks other kernels from one process to the next, which round differently.
+            cudnn = torch.backends.cudnn
+            stack.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+            cudnn.benchmark = not settings.deterministic
         yield
 
 
@@ -118,23 +113,6 @@ def _check_gpu(device: torch.device, settings: TrainSettings) -> None:
     # Emulated bf16, as on a T4, is slower than fp32.
     if settings.precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
         raise UsageError("This GPU has no bf16. Use train.precision=fp16.")
-
-
-def pool_deterministically(
-    module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor
-) -> Tensor | None:
-    """A forward hook that redoes adaptive average pooling as two matrix products.
-
-    CUDA can repeat the gradient of those exactly, but not that of its own pooling kernel.
-    """
-    if type(module) is not nn.AdaptiveAvgPool2d or not inputs or output.shape[-2:] == (1, 1):
-        return None
-    images = inputs[0]
-    rows, columns = (
-        functional.adaptive_avg_pool1d(torch.eye(size, device=images.device), pooled).to(images)
-        for size, pooled in zip(images.shape[-2:], output.shape[-2:], strict=True)
-    )
-    return rows.T @ images @ columns
 
 
 def choose_backend(device: torch.device, settings: TrainSettings) -> str:

@@ -15,7 +15,7 @@ def data_parallel(
     refresh_ddp_exclusions(module)
     # DDP regroups its buckets after the first step, which reorders sums over more than two
     # ranks and would make a resumed run differ. Looking for unused parameters stops that.
-    exact = device.type == "cpu" or settings.deterministic
+    exact = device.type == "cpu" or settings.deterministic is not False
     return DistributedDataParallel(
         module,
         device_ids=None if device.type == "cpu" else [device],

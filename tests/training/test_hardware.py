@@ -4,8 +4,6 @@ from unittest import mock
 
 import pytest
 import torch
-from torch import nn
-from torch.nn.modules.module import register_module_forward_hook
 
 from sparsetrain.errors import UsageError
 from sparsetrain.sweeps import launchers
@@ -69,16 +67,6 @@ def test_a_gpu_that_cannot_do_the_job_is_refused(failure, message, monkeypatch):
         hardware.configured(torch.device("cuda:0"), settings, None),
     ):
         pass
-
-
-@pytest.mark.parametrize(("size", "pooled"), [((7, 7), 7), ((1, 1), 7), ((13, 9), (6, 4))])
-def test_deterministic_pooling_is_pytorchs_without_its_backward_kernel(size, pooled):
-    images, pool = torch.randn(2, 3, *size, requires_grad=True), nn.AdaptiveAvgPool2d(pooled)
-    with register_module_forward_hook(hardware.pool_deterministically):
-        ours = pool(images)
-    assert "Pool" not in type(ours.grad_fn).__name__
-    results = [(y, *torch.autograd.grad(y.square().sum(), images)) for y in (ours, pool(images))]
-    torch.testing.assert_close(*results)
 
 
 @pytest.mark.parametrize(
