@@ -7,7 +7,7 @@ pass ends after the block in question, and finished blocks hand back a saved out
 import inspect
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -16,6 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from sparsetrain.base import ranks
+from sparsetrain.base.out_of_memory import is_out_of_memory
+from sparsetrain.base.precision import without_autocast
 from sparsetrain.base.torch_internals import map_leaves
 from sparsetrain.errors import UsageError, described
 from sparsetrain.sparsity.calibration.layer_inputs import InputStatistics, input_rows
@@ -37,6 +39,8 @@ class Calibration:
     is_quiet: bool = False
     is_rehearsal: bool = False
     """Whether only to check the setup, with one pass and no pruning."""
+    how_to_shrink: str = "Give calibration= smaller batches, or fewer"
+    """What to advise if memory runs out, in the words of whoever chose the batches."""
 
     @classmethod
     def of(cls, given: Any) -> "Calibration":
@@ -189,9 +193,9 @@ class Passes:
                     batch(self._model)
                 else:
                     run_example(self._model, batch)
-        except (UsageError, MemoryError, torch.OutOfMemoryError):
-            raise
         except Exception as error:  # It is the user's model on the user's data.
+            if isinstance(error, UsageError) or is_out_of_memory(error):
+                raise
             raise UsageError(
                 f"The model cannot take calibration batch {index}: {described(error)}. A batch is "
                 "a tensor, a tuple of arguments or a mapping of keywords, without the labels."
@@ -224,12 +228,7 @@ class Passes:
 
         def see_inputs(name: str, layer: nn.Module, args: Any, kwargs: Any) -> None:
             inputs = next(tensors_in([args, kwargs]))
-            kind = inputs.device.type  # Not every accelerator has autocast, even to switch it off.
-            with (
-                torch.autocast(kind, enabled=False)
-                if torch.is_autocast_enabled(kind)
-                else nullcontext()
-            ):
+            with without_autocast(inputs.device):
                 for rows in input_rows(layer, inputs, self._real_tokens(name, inputs)):
                     see(name, rows)
 

@@ -36,6 +36,7 @@ class Undo:
         self._file.write(_bytes_of(weight.detach().cpu().contiguous()))
         self._changed.append(weight)
         weight.detach().copy_(values)
+        torch.clear_autocast_cache()  # Later blocks are fitted to what the new values give.
 
     def _restore(self, file: IO[bytes]) -> None:
         file.seek(0)
@@ -43,6 +44,7 @@ class Undo:
             old = torch.empty(weight.shape, dtype=weight.dtype)
             _bytes_of(old)[:] = file.read(old.nbytes)
             weight.detach().copy_(old)
+        torch.clear_autocast_cache()
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:

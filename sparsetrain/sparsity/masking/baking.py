@@ -89,6 +89,7 @@ def unmask(slot: Slot) -> None:
     if owners and slot.parameter.shape == slot.mask.mask.shape:
         with torch.no_grad():
             slot.parameter.copy_(getattr(*owners[0]))
+        torch.clear_autocast_cache()
     for module, key in owners:
         uninstall(module, key)
 
@@ -121,6 +122,7 @@ def editing(model: nn.Module) -> Iterator[None]:
     ]
     for _, mask in masked:
         mask.editing = True
+    torch.clear_autocast_cache()
     try:
         with torch.no_grad():
             yield
@@ -129,3 +131,4 @@ def editing(model: nn.Module) -> Iterator[None]:
             mask.editing = False
             if not mask.keeps_pruned_values:
                 mask.zero_pruned(parameter)
+        torch.clear_autocast_cache()  # A pass inside the block may have cached unmasked weights.

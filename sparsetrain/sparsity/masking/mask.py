@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sparsetrain.base.torch_internals import (
     after_conversions,
+    after_loads,
     is_under_torch_func,
     local_part,
     own_buffers,
@@ -175,6 +176,7 @@ class Mask(Masking):
         # Through `.data`, so that a graph that awaits its backward pass sees the new mask.
         local_part(self.mask).data.copy_(local_part(placed_like(mask, self.mask)))
         self._writes += 1
+        torch.clear_autocast_cache()  # It would go on handing out the weight under the old mask.
         if self._gate is not None:
             gate, source, _ = self._gate
             if source is self.mask:
@@ -232,6 +234,7 @@ class Mask(Masking):
 
 
 after_conversions(Mask, Mask.note_own_buffer)
+after_loads(Mask, lambda _mask: torch.clear_autocast_cache())
 refuse_data_parallel(Mask, reject_data_parallel)
 
 
