@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from sparsetrain.base.torch_internals import is_fsdp_managed, local_part
@@ -43,6 +44,18 @@ def placed_like(values: Any, like: Any) -> Tensor:
         placements=like.placements
     )
     return part.to(like.device, copy=True)  # Without the copy, it would hold on to the whole.
+
+
+def wait_for_offloaded(gradient: Any) -> None:
+    """Wait, in a hook on a shard, until FSDP2 has copied its gradient to the CPU.
+
+    Some versions of PyTorch, such as 2.11, fire the hook while that copy is still on its way. The
+    hook would read what the memory held before, and the copy would undo what it wrote.
+    """
+    kind = gradient.device_mesh.device_type if is_sharded(gradient) else "cpu"
+    if kind != "cpu" and local_part(gradient).is_cpu:
+        # The hook runs on the stream that makes the copy.
+        torch.get_device_module(kind).current_stream().synchronize()
 
 
 def count_kept(mask: Tensor) -> int:

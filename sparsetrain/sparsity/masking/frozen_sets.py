@@ -19,6 +19,7 @@ from sparsetrain.sparsity.layers.names import stored_parameter
 from sparsetrain.sparsity.layers.sharding import (
     is_sharded,
     placed_like,
+    wait_for_offloaded,
 )
 from sparsetrain.sparsity.masking.capture import accepting_hooks
 from sparsetrain.sparsity.masking.pretrained import is_saving_pretrained
@@ -149,7 +150,7 @@ class FrozenTensor:
         local_part(buffer).copy_(local_part(placed_like(entries, buffer)))
         self.restrict_gradient()
 
-    def restrict_gradient(self, _parameter: Tensor | None = None) -> None:
+    def restrict_gradient(self) -> None:
         gradient = self.parameter.grad
         if gradient is not None and gradient.is_sparse:
             self.parameter.grad = self._without_frozen(gradient)
@@ -167,9 +168,14 @@ class FrozenTensor:
         _frozen_now[parameter] = weakref.ref(self)
         with accepting_hooks(parameter):
             if is_sharded(parameter):  # FSDP2 fires only this kind of hook on a shard.
-                self._hook = parameter.register_post_accumulate_grad_hook(self.restrict_gradient)
+                self._hook = parameter.register_post_accumulate_grad_hook(self._on_shard)
             else:
                 self._hook = parameter.register_hook(self._without_frozen)
+
+    def _on_shard(self, parameter: Tensor) -> None:
+        if parameter.grad is not None:
+            wait_for_offloaded(parameter.grad)
+        self.restrict_gradient()
 
     def _without_frozen(self, gradient: Tensor) -> Tensor:
         if not gradient.is_sparse:
