@@ -125,7 +125,7 @@ def shrunk(source: Source) -> Export:
 
 def semi_structured(source: Source) -> Export:
     try:
-        converted = to_semi_structured(source.model)
+        converted = to_semi_structured(source.model, example=source.inputs)
     except UsageError as error:
         raise NotApplicableError(str(error)) from None
     plain, inputs = bake(source.dense).cuda().half(), source.inputs.cuda()
