@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sparsetrain.cli.arguments import command_parser
+from sparsetrain.cli.imports import lasting_imports
 from sparsetrain.cli.statuses import exit_status
 
 FORMATS = ("state_dict", "packed", "onnx", "shrunk", "semi_structured", "hf")
@@ -13,7 +14,8 @@ FORMATS = ("state_dict", "packed", "onnx", "shrunk", "semi_structured", "hf")
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    from sparsetrain.job.exporting import export_and_time  # Only now, as it loads PyTorch.
+    with lasting_imports():
+        from sparsetrain.job.exporting import export_and_time  # Only now, as it loads PyTorch.
 
     return exit_status(lambda: export_and_time(arguments))
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sparsetrain.cli.arguments import add_report_options, command_parser, report_options
+from sparsetrain.cli.imports import lasting_imports
 from sparsetrain.cli.messages import make_console
 from sparsetrain.cli.statuses import exit_status
 
@@ -23,7 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _report(arguments: argparse.Namespace) -> int:
-    from sparsetrain.analysis.runs_report import load_report  # Only now, as it loads PyTorch.
+    with lasting_imports():
+        from sparsetrain.analysis.runs_report import load_report  # Only now, as it loads PyTorch.
 
     folders, console = [path.expanduser() for path in arguments.folders], make_console()
     out = (arguments.out or (folders[0] if len(folders) == 1 else Path())).expanduser()

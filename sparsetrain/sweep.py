@@ -11,6 +11,7 @@ from sparsetrain.cli.arguments import (
     overrides_parser,
     report_options,
 )
+from sparsetrain.cli.imports import lasting_imports
 from sparsetrain.cli.messages import make_console
 from sparsetrain.cli.statuses import exit_status
 from sparsetrain.config.composing import composer
@@ -40,9 +41,9 @@ def _sweep(arguments: argparse.Namespace) -> int:
         is_local = configs.launcher(grid.launcher, "joblib").get("plugin") == "joblib"
         if is_local and job_server.CAN_FORK and not arguments.dry_run:
             stack.enter_context(job_server.serving())  # Its imports run beside ours.
-        # These load PyTorch, which a misspelt name need not wait for.
-        from sparsetrain.analysis.options import ReportOptions
-        from sparsetrain.sweeps.whole_sweep import Sweep
+        with lasting_imports():  # These load PyTorch, which a misspelt name need not wait for.
+            from sparsetrain.analysis.options import ReportOptions
+            from sparsetrain.sweeps.whole_sweep import Sweep
 
         sweep = Sweep(grid, configs, options=ReportOptions(**report_options(arguments)))
         if arguments.dry_run:

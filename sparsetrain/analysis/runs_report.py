@@ -1,6 +1,7 @@
 """Putting tables and figures together: report.html, and files for a paper."""
 
 import base64
+import functools
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -228,8 +229,7 @@ class RunsReport:
                 written[f"{name}.tex"] = table_formats.as_latex(table).encode()
         leading = [self.by_sparsity] if self._compares() else []
         details = [table for name, table in sheets.items() if name not in (*_TYPESET, "seeds")]
-        page = jinja2.Environment(autoescape=True).from_string(files.read_text(_TEMPLATE))
-        html = page.render(
+        html = _page().render(
             title=self._title,
             runs=self._runs,
             notes=[*filter(None, [self._unfinished()]), *self._notes, *notes],
@@ -334,6 +334,11 @@ class RunsReport:
         if len(self._runs) != 1:
             return None
         return yaml.safe_dump(self._runs[0].config, sort_keys=False, allow_unicode=True)
+
+
+@functools.cache
+def _page() -> jinja2.Template:
+    return jinja2.Environment(autoescape=True).from_string(files.read_text(_TEMPLATE))
 
 
 def conclude_run(folder: RunFolder, console: Console) -> None:

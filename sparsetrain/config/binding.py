@@ -19,6 +19,7 @@ T = TypeVar("T")
 Section = dict[str, Any]
 _HYDRAS_KEYS = ("_target_", "_args_", "_partial_", "_convert_")
 _TYPE_CHECKING = pydantic.ConfigDict(arbitrary_types_allowed=True, strict=True)
+_validators: dict[str, tuple[Any, pydantic.TypeAdapter[Any]]] = {}
 
 
 def load_target(name: str, section: Section) -> Callable[..., Any]:
@@ -128,7 +129,7 @@ def _is_masked_default(key: str, value: object, default: object) -> bool:
 
 def check_type(key: str, value: object, hint: Any) -> None:
     try:
-        pydantic.TypeAdapter(tuple[hint], config=_TYPE_CHECKING).validate_python((value,))
+        _validator(hint).validate_python((value,))
     except (pydantic.PydanticUserError, SchemaError):  # A library's hint, which is left to it.
         return
     except pydantic.ValidationError as error:
@@ -138,6 +139,16 @@ def check_type(key: str, value: object, hint: Any) -> None:
         if "instances are not allowed as a Sequence" in wanted or not wanted:
             wanted = "a list, such as [a,b]" if "Sequence" in str(hint) else "of another type"
         raise UsageError(f"{key} cannot be {value!r}: it should be {wanted}.") from None
+
+
+def _validator(hint: Any) -> pydantic.TypeAdapter[Any]:
+    """Building one takes far longer than using it, and a sweep's jobs ask for the same ones."""
+    # A hint need not be hashable, and equal ones may word their errors differently.
+    known = _validators.get(repr(hint))
+    if known is None or known[0] != hint:
+        known = hint, pydantic.TypeAdapter(tuple[hint], config=_TYPE_CHECKING)
+        _validators[repr(hint)] = known
+    return known[1]
 
 
 def _fits(value: object, hint: Any) -> bool:
