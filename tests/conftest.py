@@ -9,7 +9,7 @@ import torch
 from matplotlib.figure import Figure
 from PIL import Image
 
-from sparsetrain.config import group_files
+from sparsetrain.config import composing, group_files
 from sparsetrain.data import download
 from tests.support import remembered_configs
 from tests.support.own_code import forget_modules
@@ -43,6 +43,16 @@ def pytest_configure(config):
         simulated_device.register()
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports every library, and what those make is no garbage."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
 def pytest_ignore_collect(collection_path, config):
     return True if collection_path == SIMULATED and not is_simulating(config) else None
 
@@ -70,9 +80,13 @@ def quick_garbage_collection():
     gc.freeze()
 
 
-@pytest.fixture(autouse=True)
-def composed_once(monkeypatch):
-    monkeypatch.setattr(group_files, "compose", remembered_configs.compose)
+@pytest.fixture(scope="session", autouse=True)
+def composed_once():
+    with composing.composer() as composer, pytest.MonkeyPatch.context() as patch:
+        shared = remembered_configs.SharedFiles(composer)
+        patch.setattr(composing, "composer", shared.composer)
+        patch.setattr(group_files, "compose", shared.compose)
+        yield
 
 
 @pytest.fixture(autouse=True)

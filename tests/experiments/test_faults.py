@@ -1,4 +1,5 @@
 import errno
+import gc
 import os
 import random
 import shutil
@@ -65,6 +66,7 @@ def test_twenty_sigkills_at_random_moments():
 def kill_twenty_times(overrides):
     """Forks, to spare twenty imports of torch. Each child dies soon after it makes progress."""
     run(*overrides, "train.steps=5", "lottery.rounds=0", out="warm")
+    gc.freeze()  # A collection in a child would otherwise copy every page of the imports.
     draw = random.Random(0)
     for _ in range(20):
         before = set(Path("out").glob("stages/*/*"))

@@ -5,6 +5,7 @@ scripts/make_release_sample.py made the archives. A failure here is never mended
 
 import functools
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -49,10 +50,18 @@ def index(release):
 EVERY_RUN = [(release, name) for release in RELEASES for name in index(release)["runs"]]
 
 
+@pytest.fixture(scope="session")
+def unpacked(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("releases")
+    for release in RELEASES:
+        with archive(release) as opened:
+            opened.extractall(folder / release, filter="data")
+    return folder
+
+
 @pytest.fixture
-def sample(release, own_code):
-    with archive(release) as opened:
-        opened.extractall(filter="data")
+def sample(release, unpacked, own_code):
+    shutil.copytree(unpacked / release, ".", symlinks=True, dirs_exist_ok=True)
     return index(release)
 
 

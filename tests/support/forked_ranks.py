@@ -1,5 +1,6 @@
 """Ranks that are forked from one server, which spares each of them the import of PyTorch."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -31,6 +32,7 @@ def run_ranks(count, function, *arguments):
 
 
 def _as_rank(rank, environment, function, arguments):
+    gc.freeze()  # A collection would otherwise copy every page of the server's imports.
     own = {"RANK": rank, "LOCAL_RANK": rank}
     os.environ.update({key: str(value) for key, value in (environment | own).items()})
     with open(f"rank{rank}.log", "w") as sys.stdout:  # noqa: PTH123

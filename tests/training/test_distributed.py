@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ import torch
 from sparsetrain.run import main
 from tests.support import QUICK, TOY_CONVNET, run
 from tests.support.comparisons import assert_same_tensors
-from tests.support.forked_ranks import run_ranks
+from tests.support.forked_ranks import run_ranks, start_ranks
 from tests.support.own_problem import LANGUAGE
 from tests.support.processes import start, torchrun, wait_for
 from tests.support.rank_worker import (
@@ -71,21 +72,45 @@ def test_a_finished_run_leaves_no_gloo_thread_that_could_abort_the_exit():
     subprocess.run(torchrun("threads.py", "+exp=train", *QUICK), check=True)
 
 
+def kill_under_torchrun(ranks, overrides, is_due):
+    launcher = start(torchrun("-m", "sparsetrain.run", *overrides, ranks=ranks))
+    wait_for(is_due, launcher)
+    workers = Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text().split()
+    os.kill(int(workers[-1]), signal.SIGKILL)
+    launcher.communicate()
+
+
+def kill_forked(ranks, overrides, is_due):
+    """The other ranks then get the SIGTERM that torchrun would send them."""
+    *others, last = start_ranks(ranks, main, overrides)
+    while not is_due():
+        assert last.is_alive()
+        time.sleep(0.005)
+    last.kill()
+    last.join()
+    for process in others:
+        process.terminate()
+    for process in others:
+        process.join(90)
+        assert process.exitcode not in (0, None)
+
+
 @pytest.mark.parametrize(
-    ("ranks", "experiment", "stage"),
-    [(2, ("+exp=lottery", "lottery.rounds=1"), "round_01"), (3, ("+exp=train", *RIGL), "train")],
+    ("ranks", "experiment", "stage", "kill_last_rank"),
+    [
+        (2, ("+exp=lottery", "lottery.rounds=1"), "round_01", kill_under_torchrun),
+        (3, ("+exp=train", *RIGL), "train", kill_forked),
+    ],
 )
-def test_killing_a_rank_and_relaunching_resumes_exactly(ranks, experiment, stage):
+def test_killing_a_rank_and_relaunching_resumes_exactly(ranks, experiment, stage, kill_last_rank):
     def overrides(out):
         short = (*TOY_CONVNET, "train.epochs=3", "checkpoint.every=5", "wandb.mode=disabled")
         return [*experiment, *short, f"out={out}"]
 
     run_ranks(ranks, main, overrides("whole"))
-    launcher = start(torchrun("-m", "sparsetrain.run", *overrides("killed"), ranks=ranks))
-    wait_for(lambda: list(Path("killed/stages", stage).glob("checkpoint-*")), launcher)
-    workers = Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text().split()
-    os.kill(int(workers[-1]), signal.SIGKILL)
-    launcher.communicate()
+    kill_last_rank(
+        ranks, overrides("killed"), lambda: list(Path("killed/stages", stage).glob("checkpoint-*"))
+    )
     assert not Path("killed/stages", stage, "result.json").exists()
     run_ranks(ranks, main, overrides("killed"))
     assert Path("rank0.log").read_text().count(f"{stage}: resuming from step") == 1
