@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, cast
 
@@ -72,6 +73,7 @@ class Composer:
         for override in overrides:
             if (group := key_of(override).partition(".")[0]) in _SWEEP_GROUPS:
                 raise UsageError(f"{group} is for sweeps. Use python -m sparsetrain.sweep, or -m.")
+        refuse_expanded_braces(overrides)
         if saved := list(dict.fromkeys(filter(is_saved_config, overrides))):
             if len(saved) > 1:
                 raise UsageError(f"Give one run's config.yaml, not {' and '.join(saved)}.")
@@ -227,13 +229,24 @@ def _for_the_shell(_key: str, value: object) -> object:
     return secrets.REFERENCE.sub(r"${\1}", value) if isinstance(value, str) else value
 
 
+def refuse_expanded_braces(overrides: Sequence[str]) -> None:
+    """A shell makes ten words of `data.test=val-{0..9}.tar`, and only the last would count."""
+    for first, second in pairwise(word for word in overrides if word.endswith(".tar")):
+        if first != second and (key := key_of(first)) == key_of(second) and key.startswith("data."):
+            raise UsageError(
+                f"{key} is given several times, as when a shell expands braces, and only the last "
+                f"shard would be read. Put the pattern in quotes: '{key}=shard-{{00..63}}.tar'."
+            )
+
+
 def quoted(override: str) -> str:
     """Quote a path, or text that Hydra's grammar rejects, such as `~` and accents."""
     key, equals, value = override.partition("=")
     limits.check_nesting(override)
     if not equals or value in ("", "null") or value[0] in "'\"":
         return override
-    if key.lstrip("+") not in PATH_KEYS and (value[0] in "[{" or _parses(override)):
+    is_container = value[0] in "[{" and not value.endswith(".tar")  # As {0..9}.tar is not.
+    if key.lstrip("+") not in PATH_KEYS and (is_container or _parses(override)):
         return override
     # Hydra reads a backslash as an escape only in front of a quote.
     return key + "='" + re.sub(r"(\\*)('|$)", _escaped, value) + "'"

@@ -12,6 +12,7 @@ from torch import nn
 
 from sparsetrain.base import files
 from sparsetrain.data.dataset import Dataset
+from sparsetrain.data.images.class_names import imagenet_classes
 from sparsetrain.data.renumbering import composed, renumbered
 from sparsetrain.errors import UsageError
 from sparsetrain.models.output_order import (
@@ -78,16 +79,26 @@ def in_classes_of_pretrained(data: Dataset, name: str, known: Sequence[str] | No
         )
     if (found := _by_name(data, known)) is not None:
         return found
+    if _are_imagenets(known) and (found := _by_name(data, imagenet_classes())) is not None:
+        return found
     # The numbers in a table are those of the outputs, unless names such as "1 star" say otherwise.
     if data.test.input_kind == "sentences" and not any(label[:1].isdigit() for label in known):
         numbers = [str(number) for number in range(len(known))]
         if (found := _by_name(replace(data, class_names=own), numbers)) is not None:
             return found
+    has_numbers = data.test.input_kind == "images" and all(label.isdecimal() for label in own)
+    hint = f" If shards have its own numbers as labels, set data.classes={len(known)}."
     raise UsageError(
         f"{name} has {len(known):,} classes ({', '.join(known[:8])}), and those of this data "
         f"({', '.join(own[:8])}) are not all among them. Give the labels the classifier's names, "
-        "or train with model.new_classifier=true."
+        f"or train with model.new_classifier=true.{hint if has_numbers else ''}"
     )
+
+
+def _are_imagenets(known: Sequence[str]) -> bool:
+    """Whether these are ImageNet's 1,000 classes, in words or unnamed, and not as WordNet ids."""
+    is_in_words = known[0].startswith("tench") and known[-1].startswith("toilet")
+    return len(known) == len(imagenet_classes()) and (is_in_words or are_placeholders(known))
 
 
 def _by_name(data: Dataset, known: Sequence[str]) -> Dataset | None:

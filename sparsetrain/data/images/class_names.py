@@ -1,5 +1,8 @@
 """The names of the classes, by label, of the datasets whose label files hold only numbers."""
 
+import functools
+from pathlib import Path
+
 FASHION_MNIST = (
     *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
     *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
@@ -16,3 +19,9 @@ streetcar sunflower sweet_pepper table tank telephone television tiger tractor t
 turtle wardrobe whale willow_tree wolf woman worm
 """
 CIFAR = {10: _CIFAR10.split(), 100: _CIFAR100.split()}
+
+
+@functools.cache
+def imagenet_classes() -> tuple[str, ...]:
+    """The WordNet ids of ImageNet-1k, sorted, as a pretrained model's outputs are."""
+    return tuple(sorted(Path(__file__).with_name("imagenet_wnids.txt").read_text().split()))

@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from sparsetrain.base import files
 from sparsetrain.data.dataset import Dataset, Normalisation, Split
 from sparsetrain.data.holding_out import serves_as_test
+from sparsetrain.data.images.caching import image_cache
+from sparsetrain.data.images.class_names import imagenet_classes
 from sparsetrain.data.images.decoding import WhiteLevels, image_size
 from sparsetrain.data.images.held_files import (
     LARGEST_HELD,
@@ -24,7 +25,7 @@ from sparsetrain.data.images.scanning import SplitFiles, find_splits, layout_adv
 from sparsetrain.data.images.streaming import Cropping, FileSplit
 from sparsetrain.errors import UsageError, check_at_least
 
-_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def imagenet(
@@ -64,9 +65,11 @@ def imagenet(
     held_out = folders.get("val") or folders.get("test")
     if held_out is None:
         raise _no_test_split(folders)
-    scans = {path: scan_split(path) for path in (folders.get("train"), held_out) if path}
+    scans = {
+        path: scan_split(path, image_cache()) for path in (folders.get("train"), held_out) if path
+    }
     train = _classes_in(folders["train"], scans) if "train" in folders else None
-    wnids = Path(__file__).with_name("imagenet_wnids.txt").read_text().split()
+    wnids = imagenet_classes()
     test, flat = scans[held_out].by_class, scans[held_out].loose
     if len(flat) > sum(map(len, test.values())):
         label_file = find_label_file(held_out) if labels is None else Path(labels).expanduser()
@@ -91,7 +94,9 @@ def imagenet(
     def split(folder: Path, found: ClassFiles) -> Split:
         listing = make_listing(folder, found, numbers, whites)
         cropping = Cropping(size, min_area, max_aspect)
-        return FileSplit(listing, cropping, Normalisation(_MEAN, _STD), workers).checked()
+        return FileSplit(
+            listing, cropping, Normalisation(IMAGENET_MEAN, IMAGENET_STD), workers
+        ).checked()
 
     training = None if train is None else split(folders["train"], train)
     return Dataset(
@@ -109,8 +114,8 @@ def folder(
     size: int | None = None,
     crop_padding: int | None = None,
     flip: bool = True,
-    mean: Sequence[float] = _MEAN,
-    std: Sequence[float] = _STD,
+    mean: Sequence[float] = IMAGENET_MEAN,
+    std: Sequence[float] = IMAGENET_STD,
     workers: int | None = None,
     cache: str | None = None,
     fit_to_weights: bool = True,
@@ -150,7 +155,8 @@ def folder(
     folders = find_splits(root)
     if not folders.keys() & {"val", "test"}:
         raise _no_test_split(folders)
-    scans = {path: scan_split(path) for path in folders.values()}
+    cache_folder = image_cache(cache)
+    scans = {path: scan_split(path, cache_folder) for path in folders.values()}
     notes = []
     if (
         folders.keys() >= {"val", "test"}
@@ -175,7 +181,6 @@ def folder(
     check_at_least("data.size", side, 1)
     augmentation = Augmentation(padding_for(side, crop_padding), flip)
     normalisation = Normalisation(mean, std)
-    cache_folder = files.cache_folder() / "images" if cache is None else Path(cache).expanduser()
 
     def split(listing: Listing) -> Split:
         listing = replace(listing, cache=cache_folder)

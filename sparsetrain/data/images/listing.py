@@ -88,7 +88,11 @@ class Listing:
     def contents_checksum(self) -> str:
         """A checksum of every file's size, and of the bytes of an even sample of the files."""
         folder = os.fsencode(self.folder) + b"/"
-        sizes = np.fromiter((os.stat(folder + name).st_size for name in self.names), np.int64)  # noqa: PTH116
+        try:
+            sizes = np.fromiter((os.stat(folder + name).st_size for name in self.names), np.int64)  # noqa: PTH116
+        except OSError as error:
+            place = os.fsdecode(error.filename)
+            raise UsageError(f"{place} cannot be read: {error.strerror}.") from None
         stride = math.ceil(max(len(sizes) / _MOST_FILES_READ, sizes.sum() / _MOST_BYTES_READ, 1))
         value = zlib.crc32(sizes.data)
         for index in range(0, len(sizes), stride):

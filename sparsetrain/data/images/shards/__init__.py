@@ -1,0 +1,1 @@
+"""Images in tar files, in the layout of WebDataset."""
