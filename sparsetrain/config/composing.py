@@ -252,7 +252,9 @@ def quoted(override: str) -> str:
     return key + "='" + re.sub(r"(\\*)('|$)", _escaped, value) + "'"
 
 
+@functools.lru_cache(maxsize=1024)
 def _parses(override: str) -> bool:
+    """It is remembered, since the parser is slow and a sweep's jobs share most of their words."""
     try:
         OverridesParser.create().parse_overrides([override])
     except OverrideParseException:
