@@ -143,8 +143,8 @@ def sparsifier_masks(
 
 
 def paper_record(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """A reproduction's values.json."""
-    return {"measures": copy.deepcopy(_CLASSIFIER_MEASURES), **stored}
+    """A reproduction's values.json. Format 1 was always of a whole sweep, and listed no runs."""
+    return {"measures": copy.deepcopy(_CLASSIFIER_MEASURES), "runs": [], **stored}
 
 
 def _later_keys(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -209,7 +209,7 @@ _SECONDS_TO_WRITE_A_REPORT = 5
 _REPORT_SIGNATURES = {
     "report.html": rb'(?s)<!doctype html>.*<p class="caption">A sparsetrain report over \d+ run',
     "report/seeds.csv": rb"[^\n]*method,[^\n]*masked_sparsity,parameter_sparsity,",
-    "values.json": rb'\{\s*"format": 1,\s*"command": "python -m sparsetrain\.reproduce ',
+    "values.json": rb'\{\s*"format": [12],\s*"command": "python -m sparsetrain\.reproduce ',
     "README.md": rb"(?s)# .*\[values\.json\]\(values\.json\) has each seed's values\..*\|\s*\Z",
 }
 _REPORT_FORMS = {
