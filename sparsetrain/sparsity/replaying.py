@@ -1,15 +1,16 @@
 """Replaying the step of a user's own loop as one CUDA graph."""
 
 from collections.abc import Callable, Hashable
-from typing import Any, NoReturn
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sparsetrain.base import graphs, ranks
 from sparsetrain.base.declarations import replayable as replayable
 from sparsetrain.base.torch_internals import hooks_on, map_leaves
-from sparsetrain.errors import UsageError
+from sparsetrain.errors import UsageError, warn
 from sparsetrain.sparsity.engine.mask_engine import MaskEngine
 from sparsetrain.sparsity.replay.replayer import Replayer
 from sparsetrain.sparsity.replay.watching import frozen_form, obstacle_in, python_values
@@ -22,7 +23,8 @@ def replayed(step: Callable[..., Any], model: nn.Module, optimizer: Optimizers) 
 
     The first few calls run `step`, and then record it. Later calls replay the record and run no
     Python of yours. A mask update, or a batch of another shape, calls `step` again. On a device
-    without graphs, such as the CPU, every call does.
+    without graphs, such as the CPU, every call does. So does every call of a step that a graph
+    would get wrong, after a warning that names the reason.
 
     The first replay is checked against `step`, and so is every 500th. A check calls `step` although
     the device has just done its work, so log and count outside it. Pass whatever changes from step
@@ -39,7 +41,7 @@ def replayed(step: Callable[..., Any], model: nn.Module, optimizer: Optimizers) 
         A function to call in place of `step`. Its `replayed_steps` counts the replays.
 
     Raises:
-        UsageError: From a call, if the step turns out to be one that a graph would get wrong.
+        UsageError: From a call, if a check finds that the graph has frozen a value which changes.
 
     Examples:
         >>> model = nn.Linear(10, 10)
@@ -110,13 +112,6 @@ class ReplayedStep:
         if self._replayer is not None and self._made_for == (devices, listeners):
             return self._replayer
         engines = [listener for listener in listeners if isinstance(listener, MaskEngine)]
-        if len(devices) > 1 or ranks.world_size() > 1:
-            _refuse("it runs on several devices")
-        if (obstacle := obstacle_in(self._model)) is not None:
-            _refuse(obstacle)
-        for optimizer in self._optimizers:
-            if any(_keeps_count_on_host(group) for group in optimizer.param_groups):
-                _refuse(f"{type(optimizer).__name__} has neither fused=True nor capturable=True")
         earlier, self._made_for = self.replayed_steps, (devices, listeners)
         self._replayer = Replayer(
             self._model,
@@ -124,11 +119,21 @@ class ReplayedStep:
             engines,
             parameters[0].device,
             more_state=list,
-            on_obstacle=_refuse,
+            on_obstacle=_say_why,
             is_foreign=True,
         )
         self._replayer.replayed_steps = earlier
+        if (obstacle := self._obstacle(devices)) is not None:
+            self._replayer.give_up(obstacle)
         return self._replayer
+
+    def _obstacle(self, devices: set[torch.device]) -> str | None:
+        if len(devices) > 1 or ranks.world_size() > 1:
+            return "it runs on several devices"
+        for optimizer in self._optimizers:
+            if any(map(_keeps_count_on_host, optimizer.param_groups)):
+                return f"{type(optimizer).__name__} has neither fused=True nor capturable=True"
+        return obstacle_in(self._model)
 
 
 def _keeps_count_on_host(group: dict[str, Any]) -> bool:
@@ -139,7 +144,5 @@ def _own_copy(leaf: object) -> object:
     return leaf.detach().clone() if isinstance(leaf, Tensor) else leaf
 
 
-def _refuse(obstacle: str) -> NoReturn:
-    raise UsageError(
-        f"This step cannot be replayed, since {obstacle}. Call it without st.replayed."
-    )
+def _say_why(obstacle: str) -> None:
+    warn(f"This step runs eagerly and not as a CUDA graph, since {obstacle}.")

@@ -73,14 +73,14 @@ class _StepForm(NamedTuple):
 
     examples: int
     are_plans: bool
-    counted: int | None
-    """The count that the loss is summed over, if the batches are ready and were counted."""
     moves_masks: bool
     averages: bool
 
 
-#: The batches or their plans, and the step's numbers if the device takes them as a tensor.
-_StepInputs = tuple[list[Any], Tensor | None]
+Number = int | Tensor
+#: The batches or their plans; the step's numbers, if the device takes them as a tensor; and the
+#: count that the loss is divided by, if the batches are ready and were counted.
+_StepInputs = tuple[list[Any], Tensor | None, Number | None]
 
 
 class Trainer:
@@ -165,7 +165,7 @@ class Trainer:
         is_mixing = getattr(augmented, "__func__", None) is Classification.augmented
         #: The task whose mixing is part of the device's work. Any other `augmented` runs before.
         self._classifier: Classification | None = augmented.__self__ if is_mixing else None
-        self._augments_on_host = augmented is not None and not is_mixing
+        self._own_augmented = None if is_mixing else augmented
         self.passes = 0
         """The forward and backward passes of the latest step. SAM and LBFGS take several."""
         self.details: dict[str, list[Any]] = {}
@@ -184,7 +184,8 @@ class Trainer:
             self._set_up_replay(method)
         # Eager steps read these tensors too, so that they give the same bits as replayed ones.
         self._numbers = None
-        if graphs.has_graphs(device) and self._updater.replay_obstacle() is None:
+        is_alone = ranks.world_size() == 1
+        if graphs.has_graphs(device) and is_alone and self._updater.replay_obstacle() is None:
             self._numbers = PlannedNumbers(self._numbers_of, self.end)
         self.forward = compiling.compiled(model, self._engine.mask_set, settings)
 
@@ -241,6 +242,7 @@ class Trainer:
             if self.step % _LOSS_CHECK_INTERVAL == 0:
                 self.check_loss()
             yield self.step
+        self._drop_graph()
 
     def check_loss(self) -> None:
         if not self.window.is_finite():
@@ -248,7 +250,8 @@ class Trainer:
 
     def evaluate(self, only: Collection[str] = ("test", "validation")) -> dict[str, float]:
         """Scores on the test split and, if there is one, the validation split."""
-        self._note_disturbance()
+        if self._replayer is not None:
+            self._replayer.note_disturbance()
         needs_copy = self._average or self.settings.bn_batches or self._updater.has_own_weights
         model = self.result() if needs_copy else wrapping.with_buffers_of_main(self.model)
         scores: dict[str, float] = {}
@@ -315,7 +318,7 @@ class Trainer:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._note_disturbance()
+        self._drop_graph()
         load_weights(self.model, state["model"])
         self.flops.restore(state["flops"])
         for name, part in self._stateful().items():
@@ -335,13 +338,13 @@ class Trainer:
 
     def take_step(self, data: batching.StepData) -> None:
         """Apply one step on `data`: plan it, have the device do its work, and count it."""
-        step, count = self.step, None
-        if self._augments_on_host:
+        step, pieces, count = self.step, data.pieces, None
+        # A batch that is ready is counted now, since that waits for the device if it is padded.
+        if self._own_augmented is not None or not isinstance(pieces[0], Tensor):
+            pieces, count = self._counted_batches(pieces, data.are_plans)
+        if self._own_augmented is not None:
             self._seed_generators("augmentation", step)
-            batches, count = self._counted_batches(data.pieces, data.are_plans)
-            augmented = getattr(self.task, "augmented")  # noqa: B009
-            batches = [augmented(batch, self.data_seed, step) for batch in batches]
-            data = batching.StepData(batches, data.examples)
+            pieces = [self._own_augmented(batch, self.data_seed, step) for batch in pieces]
         self._updater.set_rates(self._updater.rates(self._factor(step)))
         numbers = None if self._numbers is None else self._numbers.at(step, self.device)
         # Such a step also prices itself and notes its masks, so that a graph can hold all of it.
@@ -349,15 +352,18 @@ class Trainer:
         if not moves_masks:
             self.flops.note_next_step()
         averages = self._average is not None and step >= self._average_start
-        form = _StepForm(data.examples, data.are_plans, count, moves_masks, averages)
+        form = _StepForm(data.examples, data.are_plans, moves_masks, averages)
+        divisor: Number | None = None if count is None else max(count, 1)
+        if count is not None and numbers is not None:
+            divisor = numbers.new_full((), max(count, 1))
         self._seed_generators("step", step)
         try:
-            count = self._run_step(form, (data.pieces, numbers))
+            counted = self._run_step(form, (pieces, numbers, divisor))
         except UsageError:  # A mask update cannot rank the weights of a diverged run.
             if not all(parameter.isfinite().all() for parameter in self.model.parameters()):
                 raise DivergedError(self.step) from None
             raise
-        self.window.count_step(count, self._engine)
+        self.window.count_step(counted if count is None else count, self._engine)
         if moves_masks:
             self.ever_active.note_included()
         else:
@@ -379,15 +385,15 @@ class Trainer:
         return count
 
     def _work(self, form: _StepForm, inputs: _StepInputs) -> int:
-        """Do the device's part of a step, and return the count that its loss is summed over.
+        """Do the device's part of a step, and return the batches' count if they had none.
 
         A graph may stand in for this, so what varies must come from `inputs`, and nothing may be
         left on the host. In fp16 a step can take several tries.
         """
-        step, (pieces, numbers) = self.step, inputs
-        batches, count = pieces, form.counted
-        if count is None:
-            batches, count = self._counted_batches(pieces, form.are_plans)
+        step, (batches, numbers, divisor), count = self.step, inputs, 0
+        if divisor is None:
+            batches, count = self._counted_batches(batches, form.are_plans)
+            divisor = max(count, 1)
         groups = len(self._updater.rates(1))
         if (classifier := self._classifier) is not None:
             draws = (
@@ -397,11 +403,11 @@ class Trainer:
             )
             batches = [classifier.mixed(batch, draws) for batch in batches]
         cost = self.flops.cost_per_example() if form.moves_masks else 0
-        backward = partial(self._backward, batches, max(count, 1))
+        backward = partial(self._backward, batches, divisor)
 
         def recompute() -> Tensor:
             self._seed_generators("step", step)
-            return ranks.summed([backward()])[0] / max(count, 1)
+            return ranks.summed([backward()])[0] / divisor
 
         self.passes = 1
         with nullcontext() if numbers is None else self._updater.rates_from(numbers[:groups]):
@@ -439,11 +445,11 @@ class Trainer:
         ever_active = (self.ever_active.masks or {}).values()
         return [self.window.summed_loss, self.flops.on_device, *ever_active, *averaged]
 
-    def _note_disturbance(self) -> None:
+    def _drop_graph(self) -> None:
         if self._replayer is not None:
-            self._replayer.note_disturbance()
+            self._replayer.drop_graph()
 
-    def _backward(self, batches: Sequence[Batch], count: int) -> Tensor:
+    def _backward(self, batches: Sequence[Batch], count: Number) -> Tensor:
         """Compute the gradient of the whole batch's mean loss. Return this rank's summed loss."""
         self._updater.zero_grad()
         compiling.begin_step(self.settings)

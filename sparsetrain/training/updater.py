@@ -105,10 +105,12 @@ class Updater:
         for parameter in self._parameters:
             parameter.grad = None
 
-    def backward(self, summed_loss: Tensor, share: float) -> None:
+    def backward(self, summed_loss: Tensor, share: float | Tensor) -> None:
         """Add the gradient of `share` times the loss."""
         if self.scaler is not None:
             self.scaler.scale(summed_loss * share).backward()
+        elif isinstance(share, Tensor):
+            summed_loss.backward(share.to(summed_loss.dtype).expand_as(summed_loss))
         else:  # Passing the share as the starting gradient saves a multiplication in the graph.
             summed_loss.backward(torch.full_like(summed_loss, share))
 

@@ -1,4 +1,4 @@
-"""What a step asks of an accelerator: how many operations, and how many waits for it."""
+"""What an eager step asks of an accelerator: how many operations, and how many waits for it."""
 
 import functools
 
@@ -11,7 +11,13 @@ from tests.support.simulated_device import counted
 from tests.support.step_counts import step_counts
 from tests.support.trainers import composed, trainer
 
-SIMULATED = (*TOY_CONVNET, "device=sim", "train.batch_size=8", "train.steps=16")
+SIMULATED = (
+    *TOY_CONVNET,
+    "device=sim",
+    "train.batch_size=8",
+    "train.steps=16",
+    "train.replay=false",
+)
 MASKING = [name for name in METHODS if name != "small_dense"]
 #: Their pruned weights keep their values, and most of them choose new masks at every step.
 NEVER_WAITING = ("dpf", "edge_popup", "movement", "srste", "sste", "str", "topkast")

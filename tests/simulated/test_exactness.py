@@ -21,6 +21,7 @@ def on_both(method, prepare=lambda model: None):
         model = mlp().to(device)
         optimizer = sgd(model)
         sparsifier = st.sparsify(model, optimizer, method, total_steps=1000)
+        optimizer.step()  # Zeroing is batched from the first step on.
         prepare(model)
         yield model, optimizer, sparsifier
 
@@ -29,7 +30,8 @@ def on_both(method, prepare=lambda model: None):
 @pytest.mark.parametrize("junk", [-1.0, math.inf, math.nan])
 def test_whatever_is_written_to_a_pruned_entry_becomes_a_positive_zero(junk, dtype):
     model = mlp().to("sim", dtype)
-    mask = st.sparsify(model, None, st.methods.magnitude(0.5)).masks["2.weight"]
+    mask = st.sparsify(model, optimizer := sgd(model), st.methods.magnitude(0.5)).masks["2.weight"]
+    optimizer.step()
     before = stored(model[2]).detach().cpu()
     stored(model[2]).data.masked_fill_(~mask, junk)
     assert model(batch(model)[0]).isfinite().all()

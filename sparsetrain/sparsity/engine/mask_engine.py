@@ -230,7 +230,11 @@ class MaskEngine(StepListener):
         is_half_taken = len(self._waiting) != len(self._followed.clock)
         if self._must_check_model or self.step == 0 or is_half_taken or self._seeds_moments():
             return None
-        return self.scheduling.kind_of_next_step()
+        if (kind := self.scheduling.kind_of_next_step()) is None:
+            return None
+        # Our own writes reach the cached forms of a mask in place. Any other, such as a load of the
+        # model's state, raises its version, and new ones are then made that a graph would not read.
+        return kind, sum(tensor.parametrization.revision()[1] for tensor in self.tensors.values())
 
     @contextmanager
     def uncounted_step(self, numbers: Tensor | None) -> Iterator[UncountedStep]:

@@ -51,6 +51,9 @@ def top_per_row(scores: Tensor, counts: int | Tensor) -> Tensor:
         return top_count([scores], int(counts))[0]
     order = scores.argsort(dim=1, descending=True, stable=True)
     limits = counts.to(scores.device).reshape(-1, 1) if isinstance(counts, Tensor) else counts
+    if not scores.is_cpu and torch.are_deterministic_algorithms_enabled():
+        # A deterministic scatter sorts too, and on some versions of PyTorch it also waits.
+        return order.argsort(dim=1) < limits
     in_top = (torch.arange(scores.shape[1], device=scores.device) < limits).expand_as(order)
     return torch.empty_like(scores, dtype=torch.bool).scatter_(1, order, in_top)
 

@@ -32,6 +32,8 @@ _WARMS_UP, _IS_WATCHED, _IS_CAPTURED = 1, 2, 3
 _REPLAYS_BETWEEN_CHECKS = 500
 #: Replay is given up if this many steps in a row could have been replayed, and none was.
 _PATIENCE = 50
+#: It is also given up after this many captures, if they have had fewer replays each than this.
+_CAPTURES_ON_TRIAL = 8
 
 Work = Callable[[Any], Any]
 
@@ -45,7 +47,8 @@ class UnfaithfulReplayError(UsageError):
             "A replayed step differs from the same step run eagerly, so code that was declared "
             f"safe to replay is not.{affected} It probably reads a Python value that changes from "
             "step to step. Keep that value in a tensor on the device and write it in place, or "
-            "remove the declaration."
+            "remove the declaration. If it has a kernel that is not repeatable, turn deterministic "
+            "kernels off, and the check allows for rounding."
         )
         self.doubtful_steps = doubtful_steps
 
@@ -111,14 +114,14 @@ class Replayer:
         #: How often each kind of step has come since the graph was last used.
         self._arrivals: Counter[Hashable] = Counter()
         self._watches: dict[Hashable, TensorWatch] = {}
-        self._eager_steps = 0
+        self._eager_steps = self._captures = 0
         self._obstacle: str | None = None
-        self._is_undisturbed = False
+        self._is_undisturbed = self._wants_check = False
         self.replayed_steps = 0
 
     def note_disturbance(self) -> None:
-        """Say that something other than a step has happened, which may have replaced tensors."""
-        self._is_undisturbed = False
+        """Say that something other than a step has happened, which may have changed anything."""
+        self._is_undisturbed, self._wants_check = False, True
 
     def step(self, work: Work, inputs: Any, kind: Hashable, wants_check: bool = False) -> Any:
         """Take one step as `work(inputs)` would, and return the result.
@@ -150,10 +153,14 @@ class Replayer:
         for engine, uncounted in zip(self._engines, outcome.uncounted, strict=True):
             engine.count(uncounted)
         if self._obstacle is not None:
-            self._captured = None
-            self._watches.clear()
-            self._on_obstacle(self._obstacle)
+            self.give_up(self._obstacle)
         return outcome.result
+
+    def give_up(self, obstacle: str) -> None:
+        """Run every step eagerly from now on."""
+        self._obstacle, self._captured = obstacle, None
+        self._watches.clear()
+        self._on_obstacle(obstacle)
 
     def _form_of(self, leaf: object) -> Hashable:
         if isinstance(leaf, Tensor):
@@ -163,7 +170,7 @@ class Replayer:
                     "gradient"
                 )
             return leaf.shape, leaf.dtype, leaf.layout == torch.strided and leaf.stride()
-        if (form := frozen_form(leaf)) is None and leaf is not None:
+        if (form := frozen_form(leaf, depth=0)) is None and leaf is not None:
             self._obstacle = f"a batch holds a {type(leaf).__name__}, which is no tensor or number"
         return form
 
@@ -174,14 +181,15 @@ class Replayer:
         if self._is_foreign or not self._is_undisturbed:
             is_in_place = _addresses(self._state()) == _addresses(captured.state)
             if not is_in_place or captured.watch.has_lost_any():
-                self._drop_graph()
+                self.drop_graph()
                 return None
         self._arrivals.clear()
         self._watches.clear()
         self._eager_steps = 0
         return captured
 
-    def _drop_graph(self) -> None:
+    def drop_graph(self) -> None:
+        """Free the graph and its memory. Later steps make a new one."""
         if self._captured is not None:
             self._arrivals.pop(self._captured.kind, None)
         self._captured = None
@@ -201,9 +209,12 @@ class Replayer:
         self._arrivals[kind] += 1
         self._eager_steps += 1
         stage = self._arrivals[kind] if self._obstacle is None else None
-        if self._eager_steps > _PATIENCE:
+        is_in_vain = self._captures > max(
+            _CAPTURES_ON_TRIAL, self.replayed_steps / _CAPTURES_ON_TRIAL
+        )
+        if self._eager_steps > _PATIENCE or is_in_vain:
             self._obstacle = (
-                "no two steps are alike: the shapes of a batch, or a Python number such as a "
+                "too few steps are alike: the shapes of a batch, or a Python number such as a "
                 "learning rate or a count of steps, keep changing"
             )
         if stage == _WARMS_UP:
@@ -253,7 +264,8 @@ class Replayer:
         return outcome
 
     def _capture(self, work: Work, inputs: Any, kind: Hashable) -> None:
-        self._drop_graph()  # Its memory is needed for the new one.
+        self.drop_graph()  # Its memory is needed for the new one.
+        self._captures += 1
         fixed = map_leaves(_copied, inputs)
         try:
             graph = graphs.Graph(self._device)
@@ -280,7 +292,7 @@ class Replayer:
         if captured.steps_since_check is None:
             return True
         is_overdue = captured.steps_since_check >= _REPLAYS_BETWEEN_CHECKS
-        return self._is_foreign and (wants_check or is_overdue)
+        return self._is_foreign and (wants_check or self._wants_check or is_overdue)
 
     def _check(
         self, captured: _Captured, work: Work, inputs: Any, tensors: list[Tensor]
@@ -292,7 +304,7 @@ class Replayer:
             outcomes.append(self._run(work, inputs))
             return outcomes[0].tensors()
 
-        self._is_undisturbed = False
+        self._is_undisturbed = self._wants_check = False
         state = self._state()
         state += captured.watch.written_besides(state)
         with graphs.on_capture_stream(self._device):

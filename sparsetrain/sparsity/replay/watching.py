@@ -3,6 +3,8 @@
 import random
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +14,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from sparsetrain.base.torch_internals import hooks_on, observing_tensors, version_of
 
 _CONSTANTS = (bool, int, float, str, type(None))
+#: A module's tables of tensors and hooks, and a mask's count of its writes.
+_BOOKKEEPING = {*vars(nn.Module()), "_writes"} - {"training"}
+#: Of a longer list or mapping, only the length and this many last items are looked at.
+_MOST_ITEMS = 16
 
 
 def obstacle_in(model: nn.Module) -> str | None:
@@ -26,13 +32,14 @@ def python_values(objects: Iterable[object]) -> Hashable:
     """Sum up the attributes of `objects` that a graph would freeze, such as a count of epochs."""
     values: list[object] = []
     for held in objects:
-        values += [frozen_form(value) for value in getattr(held, "__dict__", {}).values()]
+        attributes = getattr(held, "__dict__", {}).items()
+        values += [frozen_form(value) for name, value in attributes if name not in _BOOKKEEPING]
         if isinstance(held, nn.Module):
             values.append(len(hooks_on(held)))
     return tuple(values)
 
 
-def frozen_form(value: object) -> Hashable:
+def frozen_form(value: object, depth: int = 2) -> Hashable:
     """Return what a graph would freeze of a value, or None if it is no number or the like."""
     if isinstance(value, _CONSTANTS):
         return value if value == value else "nan"  # NaN would differ from itself.
@@ -40,8 +47,10 @@ def frozen_form(value: object) -> Hashable:
         return version_of(value) if value.is_cpu and not value.is_inference() else None
     if isinstance(value, np.generic):
         return value.tobytes()
-    if type(value) is tuple:
-        return tuple(map(frozen_form, value))
+    if type(value) in (tuple, list, dict) and depth:
+        items: Any = value.values() if isinstance(value, dict) else value
+        latest = islice(reversed(items), _MOST_ITEMS)
+        return len(items), *(frozen_form(item, depth - 1) for item in latest)
     return None
 
 
