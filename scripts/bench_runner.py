@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
+from functools import partial
 from io import StringIO
 from itertools import pairwise
 from pathlib import Path
@@ -17,10 +18,12 @@ from PIL import Image
 from timing import in_turn, median_ratio, peak_memory, run_chosen, seconds
 from torch.nn import functional
 from torchvision import transforms
+from torchvision.transforms import v2
 
 from sparsetrain import data, models
-from sparsetrain.data.dataset import Normalisation
+from sparsetrain.data.dataset import ImageTransform, Normalisation
 from sparsetrain.data.images.in_memory import Augmentation
+from sparsetrain.data.images.transforms import StrongerAugmentation, transform_each
 from sparsetrain.records.recorder import Recorder
 from sparsetrain.run import main
 from sparsetrain.training.trainer import Trainer
@@ -146,6 +149,23 @@ def augmentation() -> None:
     )
 
 
+def rand_augment() -> None:
+    """Both give the same pixels. torchvision's transforms take one image at a time."""
+    kinds: dict[str, ImageTransform] = {
+        "ours": StrongerAugmentation(9, 0.25),
+        "theirs": v2.Compose([v2.RandAugment(magnitude=9), v2.RandomErasing(0.25, value=114)]),
+    }
+    for side in (32, 96, 224):
+        images = torch.randint(256, (128, 3, side, side), dtype=torch.uint8)
+        actions = {
+            name: partial(transform_each, transform, images, range(len(images)))
+            for name, transform in kinds.items()
+        }
+        times = in_turn(actions, rounds=7, warmup=1)
+        ratio = median_ratio(times["theirs"], times["ours"])
+        print(f"RandAugment and erasing at {side} pixels: {ratio:.1f}× torchvision's throughput")
+
+
 def _peak_of_lottery(rounds: int) -> int:
     run(
         "+exp=lottery",
@@ -183,4 +203,4 @@ def index() -> None:
 
 
 if __name__ == "__main__":
-    run_chosen(__doc__, lenet_epoch, overhead, augmentation, memory, index)
+    run_chosen(__doc__, lenet_epoch, overhead, augmentation, rand_augment, memory, index)

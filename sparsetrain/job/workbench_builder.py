@@ -12,7 +12,7 @@ from torch import nn
 from sparsetrain import models
 from sparsetrain.base.preprocessing import Preprocessing
 from sparsetrain.data.dataset import Dataset
-from sparsetrain.data.images.transforms import stronger_augmentation
+from sparsetrain.data.images.transforms import StrongerAugmentation
 from sparsetrain.errors import UsageError
 from sparsetrain.experiments.workbench import MaskSelection, Workbench, model_inputs
 from sparsetrain.job import pretrained
@@ -163,8 +163,7 @@ class WorkbenchBuilder:
         settings = self.recipe.settings
         if data.train is None or (settings.rand_augment is None and not settings.random_erasing):
             return data
-        channels = data.train.input_shape[0] if data.train.input_kind == "images" else 3
-        transform = stronger_augmentation(settings.rand_augment, settings.random_erasing, channels)
+        transform = StrongerAugmentation(settings.rand_augment, settings.random_erasing)
         return replace(data, train=data.train.transformed(transform))
 
     def _recipe(self) -> Recipe:

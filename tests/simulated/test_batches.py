@@ -1,5 +1,7 @@
 """The device's part of a batch is one fixed sequence of operations, with no wait."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -7,9 +9,12 @@ from sparsetrain.data.renumbering import RenumberedSplit
 from sparsetrain.data.texts.windows import WindowSplit
 from sparsetrain.tasks.classification import Classification, Softening
 from tests.support import toy_data
+from tests.support.images import strongly_augmented
 from tests.support.simulated_device import counted
 
 SPLITS = {
+    "stronger": partial(strongly_augmented, (3, 20, 24), 300),
+    "stronger and grey": partial(strongly_augmented, (1, 28, 19), 300),
     "images": lambda: toy_data().train,
     "windows": lambda: WindowSplit(torch.arange(96).view(24, 4), torch.arange(24)),
     "renumbered": lambda: RenumberedSplit(toy_data().train, torch.tensor([2, 0, 3, 1])),
@@ -18,7 +23,8 @@ SPLITS = {
 
 @pytest.mark.parametrize("name", SPLITS)
 def test_a_batch_is_assembled_by_the_same_operations_and_equals_the_cpus(name):
-    on_host, indices, operations = SPLITS[name](), torch.arange(24).split(8), []
+    on_host, operations = SPLITS[name](), []
+    indices = torch.arange(len(on_host) // 3 * 3).chunk(3)
     split = on_host.to(torch.device("sim"))
     with counted() as counts:
         plans = list(split.plans(indices, 1))
@@ -30,6 +36,7 @@ def test_a_batch_is_assembled_by_the_same_operations_and_equals_the_cpus(name):
         operations.append(counts.operations)
         torch.testing.assert_close(batch, expected, rtol=0, atol=0, check_device=False)
     assert operations[0] == operations[1] == operations[2]
+    assert operations[0].total() < 200
 
 
 def test_mixup_and_cutmix_run_the_same_operations_from_a_vector_and_equal_those_of_a_list():

@@ -12,8 +12,8 @@ from sparsetrain.base.preprocessing import Preprocessing
 from sparsetrain.base.seeds import seeded_generator
 from sparsetrain.data.dataset import Batch, DeviceSplit, ImageTransform, Normalisation, Split
 from sparsetrain.data.digests import row_digests
-from sparsetrain.data.images.transforms import image_seeds, transform_each
-from sparsetrain.errors import UsageError
+from sparsetrain.data.images.transforms import StrongerAugmentation, image_seeds, transform_each
+from sparsetrain.errors import UsageError, refuse_in_new_runs
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,10 @@ class TensorSplit(DeviceSplit):
         if not 0 <= self.augmentation.crop_padding < side:
             raise UsageError(f"data.crop_padding must be from 0 to under the image size, {side}.")
         self.normalisation.on(self.images.shape[1], torch.device("cpu"))  # It raises on a misfit.
-        _ = self._scale_and_shift  # They go to the device now, so that no step waits for them.
+        # The constants go to the device now, so that no step waits for them.
+        _ = self._scale_and_shift
+        if isinstance(self.transform, StrongerAugmentation):
+            self.transform.prepare(self.images.shape[1:], self.images.device)
 
     @property
     def input_shape(self) -> tuple[int, int, int]:
@@ -102,6 +105,11 @@ class TensorSplit(DeviceSplit):
         return replace(self, preprocessing=preprocessing)
 
     def transformed(self, transform: ImageTransform) -> "TensorSplit":
+        if self.transform is not None:
+            refuse_in_new_runs(
+                "train.rand_augment and train.random_erasing would take the place of this "
+                "TensorSplit's own transform. Add torchvision's transforms to that one instead."
+            )
         return replace(self, transform=transform)
 
     def fingerprint(self) -> str:
@@ -129,24 +137,36 @@ class TensorSplit(DeviceSplit):
 
     @property
     def _runs_users_code(self) -> bool:
-        is_ours = type(self.augmentation) is Augmentation and self.transform is None
-        return not is_ours or super()._runs_users_code
+        is_users_transform = not isinstance(self.transform, StrongerAugmentation | None)
+        is_users_crop = type(self.augmentation) is not Augmentation
+        return is_users_transform or is_users_crop or super()._runs_users_code
 
     def _table(self, indices: Tensor, seed: int | None) -> Tensor:
         columns = [indices[:, None]]
         if seed is not None and self.augmentation != Augmentation():
             columns.append(self.augmentation.draw(len(self), seeded_generator(seed)).T[indices])
         if seed is not None and self.transform is not None:
-            columns.append(torch.tensor(image_seeds(indices.tolist(), seed))[:, None])
+            seeds = image_seeds(indices.tolist(), seed)
+            if isinstance(self.transform, StrongerAugmentation):
+                columns.append(self.transform.draw(seeds, *self.images.shape[2:]))
+            else:
+                columns.append(torch.tensor(seeds, dtype=torch.long)[:, None])
         return torch.cat(columns, 1).to(self.images.device)
+
+    def _augmented(self, images: Tensor, draws: Tensor) -> Tensor:
+        if self.augmentation != Augmentation():
+            images, draws = self.augmentation.apply(images, draws[:, :3].T), draws[:, 3:]
+        if isinstance(self.transform, StrongerAugmentation):
+            return self.transform.apply(images, draws)
+        if self.transform is not None:
+            return transform_each(self.transform, images, draws[:, 0].tolist())
+        return images
 
     def _gathered(self, plan: Tensor) -> Batch:
         indices, draws = plan[:, 0], plan[:, 1:]
-        images, is_augmented = self.images.index_select(0, indices), draws.shape[1] > 0
-        if is_augmented and self.augmentation != Augmentation():
-            images = self.augmentation.apply(images, draws[:, :3].T)
-        if is_augmented and self.transform is not None:
-            images = torch.stack(transform_each(self.transform, images, draws[:, -1].tolist()))
+        images = self.images.index_select(0, indices)
+        if draws.shape[1]:
+            images = self._augmented(images, draws)
         pixels = images.float()
         if self.preprocessing is not None:
             pixels = _scaled(pixels, self.preprocessing)

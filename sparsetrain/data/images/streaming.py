@@ -22,7 +22,7 @@ from sparsetrain.data.images.decoding import (
     read_rgb,
 )
 from sparsetrain.data.images.listing import LabelledImages
-from sparsetrain.data.images.transforms import image_seeds, transform_each
+from sparsetrain.data.images.transforms import StrongerAugmentation, image_seeds, transform_each
 from sparsetrain.data.loading import loaded_batches
 from sparsetrain.errors import UsageError
 
@@ -105,6 +105,8 @@ class FileSplit(Split):
     def __post_init__(self) -> None:
         object.__setattr__(self, "labels", self.listing.labels)
         self.normalisation.on(3, _CPU)
+        if isinstance(self.transform, StrongerAugmentation):  # Or each worker would, every epoch.
+            self.transform.prepare(self.input_shape, _CPU)
         if self.workers is not None and self.workers < 0:
             raise UsageError(f"data.workers must be at least 0, not {self.workers}.")
 
@@ -154,7 +156,7 @@ class FileSplit(Split):
     def _read(self, seed: int | None, indices: list[int]) -> Batch:
         seeds = [None if seed is None else derive_seed(seed, index) for index in indices]
         read = partial(self.cropping.read, whites=self.listing.whites)
-        images = list(map(read, map(self.listing.path, indices), seeds))
+        images = torch.stack(list(map(read, map(self.listing.path, indices), seeds)))
         if seed is not None and self.transform is not None:
             images = transform_each(self.transform, images, image_seeds(indices, seed))
-        return torch.stack(images), self.listing.labels[indices]
+        return images, self.listing.labels[indices]
