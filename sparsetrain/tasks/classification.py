@@ -30,23 +30,22 @@ class Softening:
 
 @dataclass(frozen=True)
 class _SoftLabels:
-    """The targets of an augmented batch."""
+    """The targets of an augmented batch: labels or probabilities, each with its share of loss."""
 
-    labels: Tensor
+    shares: tuple[tuple[Tensor | None, Tensor], ...]
+    """A share of None is the whole loss."""
     smoothing: float
-    own_share: Tensor | None
-    """How much of each input is its own. The rest is from the example before it in the batch."""
 
     def __len__(self) -> int:
-        return len(self.labels)
+        _, targets = self.shares[0]
+        return len(targets)
 
     def mean_loss(self, logits: Tensor) -> Tensor:
-        own = functional.cross_entropy(logits, self.labels, label_smoothing=self.smoothing)
-        if self.own_share is None:
-            return own
-        others = self.labels.roll(1, 0)
-        other = functional.cross_entropy(logits, others, label_smoothing=self.smoothing)
-        return self.own_share.to(own.dtype) * own + (1 - self.own_share).to(own.dtype) * other
+        losses = []
+        for share, targets in self.shares:
+            loss = functional.cross_entropy(logits, targets, label_smoothing=self.smoothing)
+            losses.append(loss if share is None else share.to(loss.dtype) * loss)
+        return sum(losses[1:], losses[0])
 
 
 class Classification(Supervised):
@@ -112,16 +111,16 @@ class Classification(Supervised):
     def mixing(self, seed: int, step: int) -> list[float]:
         """Draw a step's mixup and CutMix. With both, a step takes one of them at random.
 
-        The numbers are the share of an input that mixup keeps, and then CutMix's box. The one that
-        is not taken gets numbers that change nothing.
+        The numbers are the share of an input that mixup keeps, 1 if the step takes CutMix, and
+        CutMix's box. The one that is not taken gets numbers that change nothing.
         """
         mixup, cutmix = self.softening.mixup, self.softening.cutmix
         if not (mixup or cutmix):
             return []
         draw = random.Random(derive_seed(seed, "mixup", step))
         if cutmix and (not mixup or draw.random() < 0.5):
-            return [1.0, *_drawn_box(cutmix, derive_seed(seed, "cutmix", step))]
-        return [draw.betavariate(mixup, mixup), 0.0, 0.0, 0.0]
+            return [1.0, 1.0, *_drawn_box(cutmix, derive_seed(seed, "cutmix", step))]
+        return [draw.betavariate(mixup, mixup), 0.0, 0.0, 0.0, 0.0]
 
     def mixed(self, batch: Batch, numbers: Sequence[float] | Tensor) -> Batch:
         """Apply label smoothing and the `numbers` of `mixing`, as a list or a float64 vector.
@@ -131,20 +130,25 @@ class Classification(Supervised):
         if (softening := self.softening) == Softening():
             return batch
         inputs, labels = self.unpacked(batch)
-        own_share = None
-        if softening.mixup or softening.cutmix:
-            kept, *box = numbers
-            others, dtype = inputs.roll(1, 0), inputs.dtype
-            # Adding takes a number or a tensor alike, and copies nothing from the host.
-            own_share = inputs.new_zeros((), dtype=widest_float(inputs.device)) + kept
-            if softening.mixup:
-                wide = torch.promote_types(dtype, torch.float32)
-                inputs = others.to(wide).lerp(inputs.to(wide), own_share.to(wide)).to(dtype)
-            if softening.cutmix:
-                is_pasted = _in_box(inputs, *box)
-                inputs = torch.where(is_pasted, others, inputs)
-                own_share = own_share - is_pasted.sum(dtype=own_share.dtype) / is_pasted.numel()
-        return inputs, _SoftLabels(labels.long(), softening.label_smoothing, own_share)
+        labels = labels.long()
+        if not (softening.mixup or softening.cutmix):
+            return inputs, _SoftLabels(((None, labels),), softening.label_smoothing)
+        kept, takes_cutmix, *box = numbers
+        # Adding takes a number or a tensor alike, and copies nothing from the host.
+        zero = inputs.new_zeros((), dtype=widest_float(inputs.device))
+        kept, takes_cutmix = zero + kept, zero + takes_cutmix
+        others, shares = inputs.roll(1, 0), []
+        if softening.mixup:
+            wide = torch.promote_types(inputs.dtype, torch.float32)
+            inputs = others.to(wide).lerp(inputs.to(wide), kept.to(wide)).to(inputs.dtype)
+            shares += [(kept - takes_cutmix, labels), (1 - kept, labels.roll(1, 0))]
+        if softening.cutmix:
+            is_pasted = _in_box(inputs, *box)
+            inputs = torch.where(is_pasted, others, inputs)
+            own_share = 1 - is_pasted.sum(dtype=zero.dtype) / is_pasted.numel()
+            own = (labels[:, None] == torch.arange(self.data.classes, device=labels.device)).float()
+            shares.append((takes_cutmix, own.roll(1, 0) * (1 - own_share) + own * own_share))
+        return inputs, _SoftLabels(tuple(shares), softening.label_smoothing)
 
     def _check(self, outputs: Any, targets: Any) -> None:
         if isinstance(targets, Tensor) and (targets.is_floating_point() or targets.dim() != 1):

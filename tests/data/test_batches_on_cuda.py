@@ -53,7 +53,7 @@ def test_replayed_mixup_and_cutmix_equal_the_eager_ones_and_the_cpus():
 
     def mixed(numbers, batch=on_device):
         inputs, targets = task.mixed(batch, numbers)
-        return inputs, targets.own_share
+        return inputs, task.summed_loss(inputs[:, 0, 0, :4], targets)
 
     steps = [task.mixing(0, step) for step in range(8)]
     vectors = torch.tensor(steps, dtype=torch.float64).cuda()

@@ -34,8 +34,8 @@ def test_cutmix_pastes_torchvisions_box_and_weighs_the_labels_by_its_area(size, 
         torch.manual_seed(derive_seed(3, "cutmix", step))
         theirs, probabilities = cutmix(images, LABELS)
         assert torch.equal(ours, theirs)
-        loss = functional.cross_entropy(logits, probabilities, label_smoothing=0.1, reduction="sum")
-        assert task.summed_loss(logits, targets).item() == pytest.approx(loss.item(), rel=1e-6)
+        loss = functional.cross_entropy(logits, probabilities, label_smoothing=0.1)
+        assert task.summed_loss(logits, targets).item() == 5 * loss.item()
 
 
 @pytest.mark.parametrize("form", [list, as_vector])
@@ -59,10 +59,14 @@ def test_mixup_has_the_bits_of_the_plain_formula(dtype, form):
 
 def test_with_both_a_step_takes_one_and_a_label_has_the_share_of_its_pixels():
     task, blended = task_with(mixup=2.0, cutmix=2.0), 0
+    logits = torch.zeros(2, 4, requires_grad=True)
     for step in range(100):
         images = torch.tensor([1.0, 0.0]).view(2, 1, 1, 1).expand(2, 3, 5 + step % 7, 9)
         ours, targets = task.augmented((images, torch.tensor([0, 1])), 0, step)
-        assert targets.own_share.item() == pytest.approx(ours[0].mean().item(), abs=1e-6)
+        # The gradient of cross-entropy is the predicted probability less the wanted one.
+        wanted = 0.25 - torch.autograd.grad(task.summed_loss(logits, targets), logits)[0][0]
+        own = ours[0].mean().item()
+        assert wanted.tolist() == pytest.approx([own, 1 - own, 0, 0], abs=1e-6)
         values = set(ours[0].unique().tolist())
         assert len(values) == 1 or values == {0, 1}
         blended += not values <= {0, 1}
