@@ -71,7 +71,8 @@ train:
   fused: null # Fused optimizer kernels. By default, on CUDA only.
   compile: false # true, a mode such as max-autotune, or a backend.
   replay: auto # Replay ordinary steps as one CUDA graph wherever that is safe. Or true, or false.
-  deterministic: false # Deterministic kernels, for bit-identical runs on CUDA.
+  # auto: on a GPU, deterministic kernels wherever they exist, and a warning for each that does not.
+  deterministic: auto # true stops at such an operation. false is faster, and not repeatable.
   backend: auto # sparse or masked; auto is sparse for uncompiled fp32 on the CPU.
 
 start:

@@ -93,7 +93,12 @@ def config(stored: Mapping[str, Any]) -> dict[str, Any]:
     config.setdefault("scored_images", None)
     if stored["format"] == 1:
         _from_format_1(config)
-    config["environment"].setdefault("side_by_side", 1)
+    environment = config["environment"]
+    environment.setdefault("side_by_side", 1)
+    # Deterministic kernels were used only on request, and an operation without one stopped the run.
+    is_on_cpu = environment.get("device") == "cpu"
+    environment.setdefault("repeatable", is_on_cpu or config["train"]["deterministic"] is True)
+    environment.setdefault("nondeterministic_operations", [])
     return config
 
 

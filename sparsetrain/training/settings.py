@@ -39,7 +39,7 @@ class TrainSettings:
     fused: bool | None = None
     compile: bool | str = False
     replay: Literal["auto"] | bool = "auto"
-    deterministic: bool = False
+    deterministic: bool | Literal["auto"] = "auto"
     backend: Literal["auto", "masked", "sparse"] = "auto"
     flops: float | None = None
 

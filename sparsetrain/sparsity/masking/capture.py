@@ -12,7 +12,7 @@ from torch import Tensor
 from sparsetrain.base import graphs, ranks
 from sparsetrain.base.torch_internals import hook_token, local_part, reconnect_hooks, version_of
 from sparsetrain.errors import UsageError
-from sparsetrain.sparsity.layers.sharding import is_sharded
+from sparsetrain.sparsity.layers.sharding import is_sharded, wait_for_offloaded
 
 GRAPH_ADVICE = (
     "Use st.replayed(step, model, optimizer), which makes the graph and keeps the schedule."
@@ -163,6 +163,7 @@ class GradientGuard:
 
 def _on_shard(capture: GradientCapture | None, mask: Tensor, parameter: Tensor) -> None:
     if parameter.grad is not None:
+        wait_for_offloaded(parameter.grad)
         if capture is not None:
             capture.see_shard(parameter.grad, mask)
         local_part(parameter.grad).masked_fill_(~local_part(mask), 0)

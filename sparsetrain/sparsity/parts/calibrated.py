@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from sparsetrain.base import ranks
+from sparsetrain.base.out_of_memory import if_memory_runs_out
+from sparsetrain.base.precision import allowing_tf32, without_autocast
 from sparsetrain.errors import UsageError, check_at_least, check_fraction, warn
 from sparsetrain.sparsity.calibration import layer_inputs, sparsegpt
 from sparsetrain.sparsity.calibration.layer_inputs import InputStatistics
@@ -45,13 +47,16 @@ def passes_over(network: Network, blocks: Blocks, user: str) -> Iterator[Passes]
     with ExitStack() as stack:
         for manager in (torch.no_grad(), preserved_generators(), preserved_buffers(model)):
             stack.enter_context(manager)
+        remedy = f"{network.calibration.how_to_shrink}, or exclude the layers with the most inputs."
+        stack.enter_context(if_memory_runs_out(f"That was in {user}'s calibration. {remedy}"))
+        # Casts that autocast has cached without gradients must not reach a training pass.
+        stack.callback(torch.clear_autocast_cache)
         # TF32 would lose the Hessian's small eigenvalues. Attention's fast path calls none of its
         # layers, so their hooks would not fire.
-        stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        stack.enter_context(allowing_tf32(False))
         stack.callback(
             torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
         )
-        torch.set_float32_matmul_precision("highest")
         torch.backends.mha.set_fastpath_enabled(False)
         yield Passes(model.eval(), slots, network.calibration, blocks)
 
@@ -138,7 +143,8 @@ class Calibrated(PruningScheduler):
                 f"{statistics.rows:,} rows to fit them on. Give more batches, or exclude it."
             )
         forced = ~layer_inputs.as_matrices(network.masks[name], slot)
-        values, mask = self.solve(name, weight, statistics.total, forced, count)
+        with without_autocast(weight.device):
+            values, mask = self.solve(name, weight, statistics.total, forced, count)
         values = ranks.tensors_from_main([values.masked_fill(~mask, 0).to(weight.dtype)])[0]
         if not values.isfinite().all():
             raise UsageError(f"{self.name}'s new weights for {name} overflow {weight.dtype}.")
