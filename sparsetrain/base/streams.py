@@ -25,3 +25,9 @@ class Stream:
         """Return once all its work is done. It raises if the device has failed."""
         if self._stream is not None:
             self._stream.synchronize()
+
+
+def wait_for_current(device: torch.device) -> None:
+    """Do what `Stream.wait` does, for the stream on which operations are now queued."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()

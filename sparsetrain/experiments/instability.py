@@ -127,12 +127,12 @@ class Instability:
         bench = self._bench.with_settings(weight_average=None, average_start=0)
         return bench.trainer(bench.initial_model(), self._method, stop=self._at)
 
-    def run(self, runner: StageRunner) -> None:
-        trunk = runner.run(Stage(TRUNK, control=TRUNK), self.first_trainer)
+    def steps(self, runner: StageRunner) -> Iterator[None]:
+        trunk = yield from runner.run(Stage(TRUNK, control=TRUNK), self.first_trainer)
         first = Stage(_FIRST, parent=trunk)
         second = replace(first, name=_SECOND, control="copy", measure=partial(self._path, runner))
         for stage, data_seed in zip((first, second), self._settings.data_seeds, strict=True):
-            runner.run(stage, partial(self._copy, runner, data_seed))
+            yield from runner.run(stage, partial(self._copy, runner, data_seed))
 
     def _copy(self, runner: StageRunner, data_seed: int) -> Trainer:
         bench = self._bench.with_settings(

@@ -151,20 +151,18 @@ class Lottery:
         bench = replace(self._bench, selection=MaskSelection())
         return bench.trainer(bench.initial_model(), methods.fixed(self._given))
 
-    def run(self, runner: StageRunner) -> None:
-        previous = runner.run(Stage(stage_name(0), rewind_step=self._rewind), self.first_trainer)
+    def steps(self, runner: StageRunner) -> Iterator[None]:
+        dense = Stage(stage_name(0), rewind_step=self._rewind)
+        previous = yield from runner.run(dense, self.first_trainer)
         measure = self._calibration_protocol if self._method.needs_calibration else None
         for round in range(1, self._settings.rounds + 1):
+            results = []
             try:
-                results = [
-                    runner.run(
-                        Stage(
-                            stage_name(round, control), round, control, previous, measure=measure
-                        ),
-                        partial(self._trainer, runner, round, control),
-                    )
-                    for control in (None, *self._settings.controls_in(round))
-                ]
+                for control in (None, *self._settings.controls_in(round)):
+                    name = stage_name(round, control)
+                    stage = Stage(name, round, control, previous, measure=measure)
+                    make_trainer = partial(self._trainer, runner, round, control)
+                    results.append((yield from runner.run(stage, make_trainer)))
             except NothingToPruneError as end:
                 names = list(self._settings.stage_names())
                 runner.skip(names[names.index(stage_name(round)) :], str(end))

@@ -97,8 +97,8 @@ class Scan:
     def first_trainer(self) -> Trainer:
         return self._bench.trainer(self._bench.initial_model(), methods.dense())
 
-    def run(self, runner: StageRunner) -> None:
-        runner.run(
+    def steps(self, runner: StageRunner) -> Iterator[None]:
+        yield from runner.run(
             Stage(_STAGE, measure=lambda trainer: self._points(runner, trainer)), self.first_trainer
         )
 

@@ -72,8 +72,8 @@ class SingleRun:
     def first_trainer(self) -> Trainer:
         return self._bench.trainer(self._bench.initial_model(), self._method)
 
-    def run(self, runner: StageRunner) -> None:
-        result = runner.run(self._stage, self.first_trainer)
+    def steps(self, runner: StageRunner) -> Iterator[None]:
+        result = yield from runner.run(self._stage, self.first_trainer)
         if (flops := self._bench.recipe.settings.flops) is not None:
             warn_if_missed(flops, result["training_flops"], result["steps"])
 

@@ -1,8 +1,11 @@
-"""A stage is one idempotent call over the trainer: it returns, resumes or trains."""
+"""A stage is one idempotent call over the trainer: it returns, resumes or trains.
+
+Stages and experiments are generators that pause after each step, so runs can take turns.
+"""
 
 import gc
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from itertools import chain
 from typing import Protocol
 
@@ -27,20 +30,24 @@ class Experiment(Protocol):
 
     def first_trainer(self) -> Trainer: ...
 
-    def run(self, runner: "StageRunner") -> None: ...
+    def steps(self, runner: "StageRunner") -> Iterator[None]: ...
 
 
 class StageRunner:
-    def __init__(self, recorder: Recorder, checkpoint: CheckpointSettings) -> None:
+    def __init__(
+        self, recorder: Recorder, checkpoint: CheckpointSettings, interruptions: Interruptions
+    ) -> None:
         self._recorder, self._folder = recorder, recorder.folder
         self._checkpoint = checkpoint
-        self._interruptions = Interruptions()
+        self._interruptions = interruptions
 
-    def run(self, stage: Stage, make_trainer: Callable[[], Trainer]) -> Result:
+    def run(
+        self, stage: Stage, make_trainer: Callable[[], Trainer]
+    ) -> Generator[None, None, Result]:
         """Return a stage's result. Only if there is none yet, make its trainer and train."""
         result = ranks.on_main(lambda: self._folder.result(stage.name))
         if result is None:
-            result = self._train(stage, make_trainer())
+            result = yield from self._train(stage, make_trainer())
             gc.collect()  # Hooks tie a model to its optimizer in cycles, which hold its memory.
         return result
 
@@ -57,7 +64,7 @@ class StageRunner:
         """A finished stage's `weights`, `masks` or `rewind` tensors."""
         return ranks.on_main(lambda: self._folder.load_tensors(stage, kind))
 
-    def _train(self, stage: Stage, trainer: Trainer) -> Result:
+    def _train(self, stage: Stage, trainer: Trainer) -> Generator[None, None, Result]:
         intervals = Intervals(trainer.settings, self._checkpoint, trainer.timeline)
         checkpoints = Checkpoints(self._folder.stage(stage.name))
         if (state := ranks.on_main(checkpoints.load)) is not None:
@@ -89,12 +96,14 @@ class StageRunner:
                 except Interrupted:  # In an evaluation, which is repeated on resuming.
                     self._save(checkpoints, trainer, stopwatch, owes_row=True)
                     raise
+                yield
                 overdue = time.monotonic() - saved_at >= self._checkpoint.seconds
                 signal, overdue = self._interruptions.agree(overdue)
                 if signal or overdue or intervals.saves(step):
                     self._save(checkpoints, trainer, stopwatch)
                     saved_at = time.monotonic()
                 if signal:
+                    yield  # The runs beside this one save too, before any waits for wandb.
                     raise Interrupted(signal)
             has_trained = trainer.end > trainer.start
             if stage.measure is not None and has_trained:

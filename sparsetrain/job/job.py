@@ -1,17 +1,18 @@
 """One run, with every section of its config checked and bound."""
 
 import warnings
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Generator, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from rich.console import Console
 
 from sparsetrain.base import ranks, secrets
+from sparsetrain.base.streams import Stream
 from sparsetrain.data.dataset import Dataset
 from sparsetrain.errors import UsageError, refuse_in_new_runs, repeating_saved_run, warn
 from sparsetrain.experiments.intervals import Intervals
@@ -19,9 +20,11 @@ from sparsetrain.experiments.kinds import ExperimentSettings, Kind
 from sparsetrain.experiments.method_fit import with_targets
 from sparsetrain.experiments.stages import StageRunner
 from sparsetrain.experiments.workbench import Workbench
+from sparsetrain.job.footprint import Footprint, footprint_of
 from sparsetrain.job.idle_keys import idle_keys
 from sparsetrain.job.leaks import Learnt, learnt_examples
 from sparsetrain.job.pretrained import saved_preprocessing, scored_images
+from sparsetrain.job.process import Process, is_own_fault
 from sparsetrain.job.workbench_builder import WorkbenchBuilder
 from sparsetrain.records import provenance
 from sparsetrain.records.identity import Identity, choice
@@ -83,24 +86,44 @@ class Job:
         """A message for each key that the user has set and that has no effect."""
         return idle_keys(self.config, self.method, self.typed)
 
+    @property
+    def data_key(self) -> str:
+        """Jobs that agree in this load the same data, with the same warnings."""
+        return repr((self.config["data"], self.repeat is None))
+
     def run(self, console: Console, present: Presenter | None = None) -> RunFolder:
         """Run or resume, in `out`, or in a folder that is named for the config."""
         if reasons := self.idle_keys:
             raise UsageError(" ".join(reasons.values()))
-        with (
-            repeating_saved_run(self.repeat is not None),
-            hardware.configured(self.device, self.recipe.settings, self.config["threads"]),
-        ):
-            data = self.load_data()  # Listing ImageNet takes minutes, longer on some nodes.
+        with hardware.configured(self.device, self.recipe.settings, self.config["threads"]):
+            stream = Stream(self.device)
+            with stream.current():
+                folder = _run_to_end(self.steps(console, present, Process()))
+            stream.wait()
+        return folder
+
+    def steps(
+        self, console: Console, present: Presenter | None, process: Process, side_by_side: int = 1
+    ) -> Generator[None, None, RunFolder]:
+        """Like `run`, but it pauses after each step, and the caller sets PyTorch up for it.
+
+        `side_by_side` is the number of runs that take turns in the process, with this one.
+        """
+        with repeating_saved_run(self.repeat is not None):
+            # Listing ImageNet takes minutes, longer on some nodes, so the ranks meet afterwards.
+            loaded = process.data(self.data_key, self.load_data, self.device)
             join_ranks(self.device, self.config["rank_timeout"])
-            bench = self._workbench(data.to(self.device), self.device)
+            data, bench = loaded.on_host, self._workbench(loaded.on_device(), self.device)
             experiment = self.kind.experiment(bench, self.method, self.settings)
             reservation = self._reservation(bench, None if self.config["out"] else DEFAULT_PARENT)
             learnt = self._learnt_examples(data, bench, reservation.folder)
             environment = provenance.environment(self.device, self.recipe.settings)
+            environment["side_by_side"] = side_by_side
             notes = (*bench.data.description(), *learnt.notes, *bench.notes)
             for line in (*notes, provenance.describe(environment)):
                 console.print(line)
+            if side_by_side > 1:
+                console.print(f"Up to {side_by_side} runs train side by side in this process.")
             preprocessing = saved_preprocessing(reservation.identity.config)
             recorded = {
                 "out": str(reservation.folder.path),
@@ -112,8 +135,10 @@ class Job:
             }
             config = {**reservation.identity.config, **recorded}
             recorder = Recorder(reservation, config, learnt.digests, self.wandb, console)
-            with recorder.recording(experiment.stage_lengths(), present):
-                experiment.run(StageRunner(recorder, self.checkpoint))
+            runner = StageRunner(recorder, self.checkpoint, process.interruptions)
+            is_own = partial(is_own_fault, side_by_side=side_by_side, device=self.device)
+            with recorder.recording(experiment.stage_lengths(), present, is_own):
+                yield from experiment.steps(runner)
         return reservation.folder
 
     def rehearse(
@@ -131,6 +156,10 @@ class Job:
                 timeline = experiment.first_trainer().timeline
                 Intervals(self.recipe.settings, self.checkpoint, timeline)
             return reservation, experiment.stage_lengths()
+
+    def footprint(self, data: Dataset) -> Footprint:
+        with repeating_saved_run(self.repeat is not None):
+            return footprint_of(self.builder.workbench(data, torch.device("cpu")))
 
     def load_data(self) -> Dataset:
         return self.builder.whole_data().holding_out(self.config["data"]["validation"])
@@ -207,6 +236,15 @@ class Job:
                     clear = secrets.revealed("", self.builder.ancestors[key].config())
                     inputs[role] = inputs[role] | {"experiment": Identity(clear).experiment}
         return config | {"inputs": inputs}
+
+
+def _run_to_end(steps: Generator[None, None, RunFolder]) -> RunFolder:
+    with closing(steps):
+        while True:
+            try:
+                next(steps)
+            except StopIteration as end:
+                return cast(RunFolder, end.value)
 
 
 @contextmanager

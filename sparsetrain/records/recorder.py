@@ -24,7 +24,8 @@ from sparsetrain.training.trainer import DivergedError
 
 Presenter = Callable[[RunFolder, Console], None]
 """Shows the results of a run whose stages are all finished, and writes its figures."""
-_NUMERICS = ("backend", "tf32", "accumulate")
+#: A run that is resumed with another value for one of these has been trained with both.
+_ACCUMULATED = ("backend", "tf32", "accumulate", "side_by_side")
 
 
 class Recorder:
@@ -52,7 +53,10 @@ class Recorder:
 
     @contextmanager
     def recording(
-        self, stage_lengths: Mapping[str, int], present: Presenter | None
+        self,
+        stage_lengths: Mapping[str, int],
+        present: Presenter | None,
+        is_own_fault: Callable[[Exception], bool],
     ) -> Iterator[None]:
         """Hold the folder, and present the results if the block ends well."""
         succeeded = False
@@ -63,7 +67,8 @@ class Recorder:
                 ranks.on_main(lambda: self._conclude(present))
                 succeeded = True
             except Exception as error:
-                self._record_failure(error)
+                if is_own_fault(error):
+                    self._record_failure(error)
                 raise
             finally:
                 if self._display is not None:
@@ -165,7 +170,7 @@ def _as_trained(saved: Config, now: Config, will_train: bool) -> dict[str, Any]:
     if not will_train:
         return {key: saved[key] for key in ("environment", "train", "device", "threads")}
     environment = dict(now["environment"])
-    for key in _NUMERICS:  # A run that is resumed with another value has been trained with both.
+    for key in _ACCUMULATED:
         before = saved["environment"][key]
         values = list(
             dict.fromkeys([*(before if isinstance(before, list) else [before]), environment[key]])

@@ -190,9 +190,7 @@ class WandbMirror:
         if not is_online:
             with self._guarded():
                 if self._failed:
-                    import wandb
-
-                    wandb.teardown()  # The failed attempt still holds the run's id.
+                    _release(id_file.read_text())
                 self._open(config, "offline")
         for number, row in enumerate(earlier_rows):
             self.log(number, row)
@@ -288,6 +286,13 @@ class WandbMirror:
             warn(f"wandb failed ({reason}). {then}.")
         finally:
             sys.argv = command
+
+
+def _release(run_id: str) -> None:
+    """Free the id that a failed attempt holds. `wandb.teardown` would end all other runs too."""
+    from wandb.sdk import wandb_setup
+
+    wandb_setup.singleton().ensure_service().inform_finish(run_id)
 
 
 def _repository_without_token(own: Any, root: Path) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Running the planned jobs, each whatever becomes of the others."""
 
+import io
 import json
 import signal
 import threading
@@ -7,36 +8,123 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 
 from sparsetrain.analysis.runs_report import conclude_run
 from sparsetrain.base import files, secrets
-from sparsetrain.cli.messages import explain, noting_warnings
-from sparsetrain.errors import Interrupted
+from sparsetrain.cli.messages import explain, noting_warnings, say
+from sparsetrain.errors import Interrupted, UsageError
 from sparsetrain.job.binding import bind_job
-from sparsetrain.sweeps.launch_folder import Launch, new_launch, warnings_file
+from sparsetrain.sweeps.grouping import Group
+from sparsetrain.sweeps.launch_folder import Entry, Launch, new_launch, warnings_file
 from sparsetrain.sweeps.launchers import Launcher
 from sparsetrain.sweeps.planning import PlannedJob
+from sparsetrain.sweeps.side_by_side import QueuedJob, run_side_by_side
+
+_LACK_OF_MEMORY = (
+    ", perhaps for lack of memory. If so, lower launcher.n_jobs or data.workers, or give a Slurm "
+    "job more with launcher.mem_gb."
+)
+_SHARED_FAULT = (
+    "It shared a process that could not go on, perhaps through another job. The same command "
+    "resumes it, and with launcher=joblib only a job that is at fault fails."
+)
 
 
-def run_in_this_process(jobs: Sequence[PlannedJob], console: Console) -> list[str]:
-    """Run the jobs one after another, and return a line for each failure."""
-    failures = []
-    for number, job in enumerate(jobs, 1):
-        console.print(f"Job {number} of {len(jobs)}: {job.label}")
+def run_in_this_process(
+    jobs: Sequence[PlannedJob], groups: Sequence[Group], console: Console
+) -> list[str]:
+    """Run the groups one after another, and return a line for each failure."""
+    shown = [_ShownJob(job, number, len(jobs), console) for number, job in enumerate(jobs, 1)]
+    for group in groups:
+        members = [shown[number] for number in group.jobs]
         try:
-            with noting_warnings(job.warnings.append), secrets.scrubbing_errors():
-                bind_job(job.config).run(console, conclude_run)
+            if len(members) == 1:
+                members[0].run_alone()
+            else:
+                run_side_by_side(members)
         except Exception as error:
-            if explain(error) is None:
-                traceback.print_exc()
-            failures.append(f"{job.label}: {explain(error) or repr(error)}")
-    return failures
+            secrets.scrub_error(error)
+            reason = _reason_for(error)
+            if not isinstance(error, UsageError):  # Such as a device that is not there.
+                reason = f"{_SHARED_FAULT} {reason}"
+            for job in members:
+                job.failure = job.failure if job.has_ended else reason
+    return [
+        f"{job.label}: {ran.failure}" for job, ran in zip(jobs, shown, strict=True) if ran.failure
+    ]
+
+
+class _ShownJob(QueuedJob):
+    """A job in the sweep's own process. Beside others, its lines begin with its number."""
+
+    def __init__(self, job: PlannedJob, number: int, count: int, console: Console) -> None:
+        super().__init__(job.sharing.most, job.sharing.memory)
+        self._job, self._console = job, console
+        self._heading, self._prefix = f"Job {number} of {count}: {job.label}", f"[{number}] "
+        self.has_ended = False
+        self.failure: str | None = None
+
+    def run_alone(self) -> None:
+        self.take()
+        try:
+            with noting_warnings(self._job.warnings.append), secrets.scrubbing_errors():
+                bind_job(self.config()).run(self._console, conclude_run)
+        except Exception as error:
+            self.end(error)
+
+    def config(self) -> dict[str, Any]:
+        return self._job.config
+
+    def take(self) -> bool:
+        self._console.print(self._heading)
+        return True
+
+    def console(self) -> Console:
+        """It is no terminal, so it shows lines in place of bars, which only one run could have."""
+        lines: Any = _PrefixedLines(self._console, self._prefix)
+        width = self._console.width - len(self._prefix)
+        return Console(
+            file=lines,
+            width=width,
+            force_terminal=False,
+            force_jupyter=False,
+            markup=False,
+            highlight=False,
+            soft_wrap=True,
+        )
+
+    def note(self, warning: str) -> None:
+        self._job.warnings.append(warning)
+        say(f"{self._prefix}Warning: {warning}")
+
+    def end(self, error: BaseException | None) -> None:
+        self.has_ended = True
+        if error is not None and not isinstance(error, Interrupted):
+            self.failure = _reason_for(error)
+
+
+class _PrefixedLines(io.TextIOBase):
+    def __init__(self, console: Console, prefix: str) -> None:
+        self._console, self._prefix = console, prefix
+
+    def write(self, text: str) -> int:
+        for line in text.splitlines():
+            self._console.print(self._prefix + line)
+        return len(text)
+
+
+def _reason_for(error: BaseException) -> str:
+    if explain(error) is None:
+        traceback.print_exception(error)
+    return explain(error) or repr(error)
 
 
 def run_in_workers(
     jobs: Sequence[PlannedJob],
+    groups: Sequence[Group],
     sweep: Sequence[PlannedJob],
     launcher: Launcher,
     home: Path,
@@ -49,10 +137,13 @@ def run_in_workers(
             files.write_text(launch.config(number), json.dumps(job.config))
             if not job.folder.has_records():  # What an earlier attempt said is of no result.
                 warnings_file(launch.logs, names[number]).unlink(missing_ok=True)
+        for number in {number for group in groups for number in group.common}:
+            launch.offer(number)
+        entries = {group.own[0]: _entries(group, jobs) for group in groups}
         console.print(f"Each job's output goes to {home / 'logs'}")
         with _announcing(launch, jobs, console):
             try:
-                launcher.run(launch, names, [job.config for job in sweep])
+                launcher.run(launch, entries, [job.config for job in sweep])
             except KeyboardInterrupt:  # Only a queue's launcher lets it through.
                 console.print(
                     "The submitted jobs go on. To cancel them: scancel --name=sparsetrain"
@@ -70,6 +161,14 @@ def run_in_workers(
             reason = _reason(status, log, home / launch.path.name)
             failures.append(f"{job.label}: {reason}\n    Log: {log}")
     return failures
+
+
+def _entries(group: Group, jobs: Sequence[PlannedJob]) -> list[Entry]:
+    return [
+        Entry(n, jobs[n].folder.path.name, jobs[n].sharing.most, jobs[n].sharing.memory, is_common)
+        for numbers, is_common in ((group.own, False), (group.common, True))
+        for n in numbers
+    ]
 
 
 def warnings_of(jobs: Sequence[PlannedJob], home: Path) -> list[str]:
@@ -118,8 +217,8 @@ def _reason(status: int | None, log: Path, launch: Path) -> str:
     if status is None:
         return f"Its worker was killed, cancelled or out of time. The launcher's files: {launch}"
     if status < 0:
-        hint = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
-        return f"Killed by {signal.Signals(-status).name}{hint}."
+        hint = _LACK_OF_MEMORY if status == -signal.SIGKILL else "."
+        return f"Killed by {signal.Signals(-status).name}{hint}"
     lines = log.read_text(encoding="utf-8", errors="replace").strip().splitlines() or [""]
     if "torch.distributed.elastic" in "".join(lines[-60:]):  # torchrun's own trace comes last.
         lines = [line for line in lines if line.startswith("Error: ")] or [""]

@@ -21,7 +21,7 @@ import socket
 import struct
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -68,13 +68,13 @@ def serving() -> Iterator[bytes]:
 
 def run_job(
     address: bytes,
-    arguments: Sequence[Path],
+    file: Path,
     log: Path,
     environment: Mapping[str, str],
     must_stop: Callable[[], bool],
 ) -> int:
-    """Have `sweeps.child` run with these arguments, and return its status as `subprocess` would."""
-    request = {"arguments": list(map(str, arguments)), "log": str(log), "environment": environment}
+    """Have `sweeps.child` run with this file, and return its status as `subprocess` would."""
+    request = {"file": str(file), "log": str(log), "environment": environment}
     try:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.connect(address)
@@ -167,7 +167,7 @@ def _main() -> None:
         _redirect(stream.fileno(), request["log"], "ab")
     child.adopt(request["environment"])
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
-    ending.status = child.run(*map(Path, request["arguments"]))
+    ending.status = child.run(Path(request["file"]))
 
 
 if __name__ == "__main__":

@@ -16,7 +16,24 @@ from sparsetrain.base.locks import locked
 _PREFIX = ".launch-"
 #: The sweep holds this lock, so the folder of one that was killed can be told from one in use.
 _LOCK = "lock"
-_OWN_NAME = re.compile(rf"\d+\.(json|status)|\.\d+\.json\..*|stop-\d+|hydra|submitit|{_LOCK}")
+_OWN_NAME = re.compile(
+    r"\d+\.(json|status|waiting|(taken|live)-\d+|process|log)|\.\d+\.(json|process)\..*"
+    rf"|stop-\d+|hydra|submitit|{_LOCK}"
+)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A job, as a worker and its processes know it."""
+
+    number: int
+    name: str
+    """That of its folder."""
+    most: int = 1
+    memory: int | None = None
+    """These two are those of its `Sharing`."""
+    is_common: bool = False
+    """Whether other groups may take it."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +54,38 @@ class Launch:
     def record(self, job: int, status: int) -> None:
         with suppress(FileNotFoundError):  # The job has outlived its sweep.
             (self.path / f"{job}.status").write_text(str(status))
+
+    def offer(self, job: int) -> None:
+        """Let whichever group comes first take a job."""
+        (self.path / f"{job}.waiting").touch()
+
+    def take(self, job: int, group: int) -> bool:
+        """Whether an offered job is this group's. A rename succeeds for only one of them."""
+        taken = self.path / f"{job}.taken-{group}"
+        with suppress(FileNotFoundError):
+            (self.path / f"{job}.waiting").rename(taken)
+        return taken.exists()
+
+    def is_open_to(self, job: int, group: int) -> bool:
+        return any((self.path / f"{job}.{name}").exists() for name in ("waiting", f"taken-{group}"))
+
+    def live_mark(self, job: int, group: int) -> Path:
+        """A shared process makes this file as it starts the job, so that a crash can be traced."""
+        return self.path / f"{job}.live-{group}"
+
+    def process_file(self, group: int) -> Path:
+        """It tells a group's next process what to run."""
+        return self.path / f"{group}.process"
+
+    def process_log(self, group: int) -> Path:
+        """What a shared process prints outside its jobs' turns."""
+        return self.path / f"{group}.log"
+
+    def log(self, name: str) -> Path:
+        return self.logs / f"{name}.log"
+
+    def lock(self, name: str) -> Path:
+        return self.logs / f".{name}.lock"
 
     def stop(self, number: int, _frame: object = None) -> None:
         """Have the running jobs save a checkpoint, and no others start. It handles signals."""
@@ -78,6 +127,11 @@ def remove_ended(launches: Sequence[Path], asked_slurm: bool) -> None:
                     pass
                 if is_held:
                     shutil.rmtree(path)
+
+
+def with_company(most: int) -> str:
+    """How a job's log says that it resumes."""
+    return "alone" if most == 1 else f"with at most {most} runs at a time"
 
 
 def warnings_file(logs: Path, job: str) -> Path:

@@ -31,12 +31,11 @@ from sparsetrain.config.binding import check_type
 from sparsetrain.config.composing import quoted
 from sparsetrain.errors import UsageError, check_at_least, suggest
 from sparsetrain.sweeps import job_server
+from sparsetrain.sweeps.grouping import SIDE_BY_SIDE, Group, Sharing, asked_count, grouped
 from sparsetrain.sweeps.launch_folder import Launch
-from sparsetrain.sweeps.worker import LocalWorker, SubmititWorker
+from sparsetrain.sweeps.worker import Groups, LocalWorker, SubmititWorker
 from sparsetrain.training.hardware import choose_device
 
-Names = Mapping[int, str]
-"""The folder names of the jobs to run, by their numbers."""
 _MOST_POOLS = 4
 _MOST_PROCESSES = 10_000
 _QUEUE_SECONDS = 15
@@ -74,6 +73,27 @@ class Launcher:
         self._plugin = self._settings.pop("plugin")
         self._ranks = self._count("ranks") or self._settings.get("gpus_per_node") or 1
         del self._settings["ranks"]
+        self._asked = asked_count(self._settings)
+        self._settings.pop(SIDE_BY_SIDE, None)
+        if self._ranks > 1 and (self._asked or 1) > 1:
+            raise UsageError(
+                f"launcher.side_by_side={self._asked} needs jobs of one process, and these have "
+                f"{self._ranks} ranks. Leave the key out, or set launcher.ranks=1."
+            )
+
+    def side_by_side(self, configs: Sequence[Mapping[str, Any]]) -> int | None:
+        """How many runs share a process. None stands for as many as suit a CUDA device."""
+        if self._asked is None and self._ranks == 1 and self._has_cuda_to_share(configs):
+            return None
+        return self._asked or 1
+
+    def groups(self, terms: Sequence[Sharing], configs: Sequence[Mapping[str, Any]]) -> list[Group]:
+        """Deal out the jobs with these terms. `configs` are those of all of the sweep's."""
+        raise NotImplementedError
+
+    def _has_cuda_to_share(self, configs: Sequence[Mapping[str, Any]]) -> bool:
+        """Whether each process has a CUDA device to itself, and jobs would have to wait for one."""
+        raise NotImplementedError
 
     def queued(self, launches: Sequence[Path]) -> set[str]:
         """The job arrays of those launches that a cluster still holds."""
@@ -83,8 +103,8 @@ class Launcher:
         while self.queued(launches):
             time.sleep(_QUEUE_SECONDS)
 
-    def run(self, launch: Launch, names: Names, configs: Sequence[Mapping[str, Any]]) -> None:
-        """Run the named jobs until each has ended. `configs` are those of all of the sweep's."""
+    def run(self, launch: Launch, groups: Groups, configs: Sequence[Mapping[str, Any]]) -> None:
+        """Run these jobs until each has ended. `configs` are those of all of the sweep's."""
         raise NotImplementedError
 
     def capacity(self, configs: Sequence[Mapping[str, Any]]) -> Capacity:
@@ -107,7 +127,7 @@ class Launcher:
             known = [key for key in config.hydra.launcher if key != "_target_"]
             for key, value in settings.items():
                 if key not in known:
-                    advice = suggest(key, [*known, "ranks"])
+                    advice = suggest(key, [*known, "ranks", SIDE_BY_SIDE])
                     raise UsageError(f"There is no key 'launcher.{key}' here. {advice}")
                 try:
                     OmegaConf.update(config.hydra.launcher, key, value, force_add=True)
@@ -120,13 +140,15 @@ class Launcher:
         with self._configured(Path("unused"), settings):
             pass
 
-    def _launch(self, worker: LocalWorker | SubmititWorker, names: Names, **settings: Any) -> None:
+    def _launch(
+        self, worker: LocalWorker | SubmititWorker, groups: Sequence[int], **settings: Any
+    ) -> None:
         with self._configured(worker.launch.path / "hydra", self._settings | settings) as config:
             context = HydraContext(GlobalHydra.instance().config_loader(), Callbacks(config))
             plugin = Plugins.instance().instantiate_launcher(
                 hydra_context=context, task_function=worker, config=config
             )
-            jobs = [[f"+number={n}", quoted(f"+name={name}")] for n, name in names.items()]
+            jobs = [[f"+number={number}"] for number in groups]
             for outcome in plugin.launch(jobs, initial_job_idx=0):
                 outcome.return_value  # noqa: B018 It raises what the worker raised.
 
@@ -139,21 +161,32 @@ class Joblib(Launcher):
         self._workers = self._count("n_jobs")
         self._check(self._settings | {"n_jobs": 1})
 
-    def run(self, launch: Launch, names: Names, configs: Sequence[Mapping[str, Any]]) -> None:
+    def run(self, launch: Launch, groups: Groups, configs: Sequence[Mapping[str, Any]]) -> None:
         slots = [slot | secrets.typed for slot in self.slots(configs)]
         with ExitStack() as stack:
             locks = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sparsetrain-")))
             is_forked = job_server.CAN_FORK and self._ranks == 1  # Several ranks need torchrun.
             server = stack.enter_context(job_server.serving()) if is_forked else None
-            worker = LocalWorker(launch, self._ranks, Path.cwd(), slots, locks, os.getpid(), server)
+            worker = LocalWorker(
+                launch, groups, self._ranks, Path.cwd(), slots, locks, os.getpid(), server
+            )
             for number in (signal.SIGINT, signal.SIGTERM):
                 stack.callback(signal.signal, number, signal.signal(number, launch.stop))
             for _ in range(_MOST_POOLS):  # A dead worker takes its pool along. The jobs resume.
-                left = {n: name for n, name in names.items() if launch.status(n) is None}
+                left = [group for group in groups if worker.left(group)]
                 if left and launch.stop_signal() is None:
                     with suppress(BrokenProcessPool):
                         self._launch(worker, left, n_jobs=min(len(slots), len(left)), batch_size=1)
             get_reusable_executor(reuse=True).shutdown()  # Its workers hold our signal handlers.
+
+    def groups(self, terms: Sequence[Sharing], configs: Sequence[Mapping[str, Any]]) -> list[Group]:
+        workers = len(self.slots(configs))
+        # Without GPUs to spread over, only `n_jobs` asks for more processes than the jobs fill.
+        return grouped(terms, workers if self._workers or _gpus(configs)[1] else 1, workers)
+
+    def _has_cuda_to_share(self, configs: Sequence[Mapping[str, Any]]) -> bool:
+        workers = len(self.slots(configs))
+        return is_on_cuda(configs) and len(configs) > workers <= max(len(_gpus(configs)[1]), 1)
 
     def capacity(self, configs: Sequence[Mapping[str, Any]]) -> Capacity:
         slots, (_, gpus) = self.slots(configs), _gpus(configs)
@@ -202,29 +235,40 @@ class Submitit(Launcher):
         ours = {job for launch in launches for job in _submitted(launch)}
         return ours & _slurm_queue() if ours and not self.on_this_machine else set()
 
-    def run(self, launch: Launch, names: Names, configs: Sequence[Mapping[str, Any]]) -> None:
+    def run(self, launch: Launch, groups: Groups, configs: Sequence[Mapping[str, Any]]) -> None:
         if not self.on_this_machine and shutil.which("sbatch") is None:
             raise UsageError("There is no sbatch here. Launch from a node of the Slurm cluster.")
         threads = max((self._settings.get("cpus_per_task") or 1) // self._ranks, 1)
-        worker = SubmititWorker(launch, self._ranks, Path.cwd(), {"OMP_NUM_THREADS": str(threads)})
-        size = len(names) if self.on_this_machine else _largest_slurm_array()
-        jobs = list(names.items())
-        for first in range(0, len(jobs), size):  # Each array starts once the last one has ended.
-            self._run_array(worker, dict(jobs[first : first + size]))
+        environment = {"OMP_NUM_THREADS": str(threads)}
+        size = len(groups) if self.on_this_machine else _largest_slurm_array()
+        items = list(groups.items())
+        for first in range(0, len(items), size):  # Each array starts once the last one has ended.
+            array = dict(items[first : first + size])
+            self._run_array(SubmititWorker(launch, array, self._ranks, Path.cwd(), environment))
+
+    def groups(self, terms: Sequence[Sharing], configs: Sequence[Mapping[str, Any]]) -> list[Group]:
+        return grouped(terms, 1 if self._asked else self.capacity(configs).workers, None)
+
+    def _has_cuda_to_share(self, configs: Sequence[Mapping[str, Any]]) -> bool:
+        # The nodes' GPUs cannot be seen from here, and each process checks for itself.
+        has_gpu = not self.on_this_machine and bool(self._settings.get("gpus_per_node"))
+        return has_gpu and len(configs) > self.capacity(configs).workers
 
     def capacity(self, configs: Sequence[Mapping[str, Any]]) -> Capacity:
         here = self.on_this_machine  # Then all jobs start at once, and share one device.
         workers = 1 if here else self._settings.get("array_parallelism") or len(configs)
         return Capacity(workers, ranks=self._ranks, is_this_process=False, on_this_machine=here)
 
-    def _run_array(self, worker: SubmititWorker, names: Names) -> None:
+    def _run_array(self, worker: SubmititWorker) -> None:
         from submitit.core.utils import UncompletedJobError
 
         launch, earlier = worker.launch, _submitted(worker.launch.path)
         try:
             # The worker is pickled into a file, so secrets go by the environment that jobs inherit.
             with mock.patch.dict(os.environ, secrets.typed):
-                self._launch(worker, names, submitit_folder=str(launch.path / "submitit"))
+                self._launch(
+                    worker, list(worker.groups), submitit_folder=str(launch.path / "submitit")
+                )
         except UncompletedJobError as error:  # Raised at the first such job, while others run.
             if _submitted(launch.path) == earlier:
                 raise UsageError(f"Slurm refused the jobs: {error}") from None
@@ -239,12 +283,20 @@ def make_launcher(section: Mapping[str, Any]) -> Launcher | None:
     kinds = {"joblib": Joblib, "submitit_local": Submitit, "submitit_slurm": Submitit}
     plugin = section.get("plugin")
     if plugin == "basic":
-        if others := sorted(section.keys() - {"plugin"}):
+        asked_count(section)
+        if others := sorted(section.keys() - {"plugin", SIDE_BY_SIDE}):
             raise UsageError(f"launcher=basic has no key {others[0]!r}. Choose launcher=joblib.")
         return None
     if plugin not in kinds:
         raise UsageError(f"launcher.plugin cannot be {plugin!r}. Choose basic, {', '.join(kinds)}.")
     return kinds[plugin](section)
+
+
+def is_on_cuda(configs: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether the jobs would all train on CUDA devices of this machine."""
+    default = accelerators.registered() or torch.device("cpu")
+    names = {default.type if config["device"] == "auto" else config["device"] for config in configs}
+    return all(name.startswith("cuda") for name in names)
 
 
 def _threads_in_environment() -> int:

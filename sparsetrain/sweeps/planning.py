@@ -5,7 +5,8 @@ import logging
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +19,19 @@ from sparsetrain.config.limits import leaves
 from sparsetrain.data.dataset import Dataset
 from sparsetrain.errors import UsageError
 from sparsetrain.job.binding import bind_job
+from sparsetrain.job.footprint import Footprint
 from sparsetrain.job.job import Job
 from sparsetrain.records.reservation import Reservation
 from sparsetrain.records.run_folder import RunFolder
 from sparsetrain.records.saved_run import load_run
 from sparsetrain.sweeps.grid import Grid
+from sparsetrain.sweeps.grouping import Sharing, sharing_of
 
 logger = logging.getLogger(__name__)
 #: Two configs of one run may differ in these without asking for anything different.
 _SPELLINGS = ("typed", "untyped", "task._target_")
+#: The sections of a config that decide how much memory its run needs.
+_SIZED_BY = ("model", "data", "task", "train")
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,7 @@ class PlannedJob:
     stages: dict[str, int]
     """The steps of each stage, by its name."""
     has_validation: bool = False
+    sharing: Sharing = field(default_factory=Sharing)
     warnings: list[str] = field(default_factory=list)
     """Those that it has given while it ran in this process."""
 
@@ -94,8 +100,18 @@ def distinct_jobs(
     return list(jobs.values())
 
 
-def plan(grid: Grid, composer: Composer, parent: Path, on_this_machine: bool) -> list[PlannedJob]:
-    """Check every job with its data. Folders go in `parent`, unless a config has its own `out`."""
+def plan(
+    grid: Grid,
+    composer: Composer,
+    parent: Path,
+    on_this_machine: bool,
+    side_by_side: Callable[[Sequence[dict[str, Any]]], int | None] = lambda _: 1,
+) -> list[PlannedJob]:
+    """Check every job with its data. Folders go in `parent`, unless a config has its own `out`.
+
+    `side_by_side` tells from all configs how many share a process. None leaves it to their sizes.
+    """
+    footprints: dict[str, Footprint] = {}
     datasets: dict[str, Dataset] = {}
 
     def data_of(job: Job) -> Dataset:
@@ -107,6 +123,11 @@ def plan(grid: Grid, composer: Composer, parent: Path, on_this_machine: bool) ->
         home = Path(job.config["out"] or parent).expanduser()
         return job.rehearse(data_of(job), home, thoroughly)
 
+    def footprint(job: Job) -> Footprint:
+        if (key := repr([job.config[name] for name in _SIZED_BY])) not in footprints:
+            footprints[key] = job.footprint(data_of(job))
+        return footprints[key]
+
     def is_started(job: Job) -> bool:
         with suppress(UsageError, OSError):  # The check below names the job.
             return rehearse(job, False)[0].folder.is_run()
@@ -114,7 +135,8 @@ def plan(grid: Grid, composer: Composer, parent: Path, on_this_machine: bool) ->
 
     jobs = distinct_jobs(grid, composer, is_started)
     shared = set.intersection(*(set(overrides) for overrides, _ in jobs)) if len(jobs) > 1 else ()
-    rehearsed, planned = set(), []
+    checked: list[tuple[Job, PlannedJob]] = []
+    rehearsed = set()
     for overrides, job in jobs:
         apart_from_seed = repr({**job.config, "seed": None})
         try:
@@ -130,11 +152,34 @@ def plan(grid: Grid, composer: Composer, parent: Path, on_this_machine: bool) ->
         label = label or reservation.folder.path.name
         has_validation = data_of(job).validation is not None
         config = _config_to_run(job, reservation.folder)
-        planned.append(PlannedJob(overrides, label, config, reservation, stages, has_validation))
+        checked.append(
+            (job, PlannedJob(overrides, label, config, reservation, stages, has_validation))
+        )
+    asked, linked = side_by_side([job.config for job, _ in checked]), _linked_folders(checked)
+    planned = []
+    for job, entry in checked:
+        if asked == 1:
+            sharing = Sharing()
+        elif entry.folder in linked:
+            sharing = Sharing(obstacle="one job starts from another's run" if asked else None)
+        else:
+            sharing = sharing_of(job, data_of(job), asked, partial(footprint, job))
+        planned.append(replace(entry, sharing=sharing))
     for line in dict.fromkeys(line for data in datasets.values() for line in data.description()):
         logger.info("%s", line)
     _refuse_a_run_as_home(planned)
     return _one_for_each_folder(planned)
+
+
+def _linked_folders(jobs: Sequence[tuple[Job, PlannedJob]]) -> set[RunFolder]:
+    """Those of jobs that read another job's run, or whose run is read. They keep their order."""
+    folders = {entry.folder.path.resolve(): entry.folder for _, entry in jobs}
+    linked = set()
+    for job, entry in jobs:
+        for ancestor in job.builder.ancestors.values():
+            if (source := folders.get(ancestor.path.resolve())) is not None:
+                linked |= {source, entry.folder}
+    return linked
 
 
 def _bound(overrides: list[str], composer: Composer) -> Job:

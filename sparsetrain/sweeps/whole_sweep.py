@@ -2,8 +2,11 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 
@@ -19,7 +22,8 @@ from sparsetrain.records.run_folder import DEFAULT_PARENT
 from sparsetrain.records.saved_run import Run, load_sound_runs
 from sparsetrain.sweeps import execution, launch_folder
 from sparsetrain.sweeps.grid import Grid, make_grid
-from sparsetrain.sweeps.launchers import Capacity, make_launcher
+from sparsetrain.sweeps.grouping import Group, asked_count, grouped
+from sparsetrain.sweeps.launchers import Capacity, is_on_cuda, make_launcher
 from sparsetrain.sweeps.planning import PlannedJob, plan
 
 
@@ -36,15 +40,18 @@ class Sweep:
         """`multirun` gives the defaults of `run -m`: this process, and the usual run folders."""
         grid = overrides if isinstance(overrides, Grid) else make_grid(overrides, composer)
         default = "basic" if multirun else "joblib"
-        self._launcher = make_launcher(composer.launcher(grid.launcher, default))
+        section = composer.launcher(grid.launcher, default)
+        self._launcher, self._asked = make_launcher(section), asked_count(section)
         self._under_torchrun = is_under_torchrun()
         if self._under_torchrun and self._launcher is not None:
             raise UsageError("Leave out torchrun, and give each job its GPUs with launcher.ranks.")
+        if self._under_torchrun and (self._asked or 1) > 1:
+            raise UsageError("launcher.side_by_side needs jobs of one process. Leave out torchrun.")
         #: The folder of a plain `run -m` holds run folders and nothing else.
         self._plain = multirun and grid.name is None and self._launcher is None
         parent = DEFAULT_PARENT / ("" if self._plain else Path(grid.name or "sweep").name)
         here = self._launcher is None or self._launcher.on_this_machine
-        self.jobs = plan(grid, composer, parent, here)
+        self.jobs = plan(grid, composer, parent, here, self._side_by_side)
         self._options = options or ReportOptions()
         self._options.check_before_training(
             [job.reservation.identity.config for job in self.jobs],
@@ -62,7 +69,29 @@ class Sweep:
 
     def capacity(self) -> Capacity:
         configs = [job.config for job in self.jobs]
-        return Capacity() if self._launcher is None else self._launcher.capacity(configs)
+        capacity = Capacity() if self._launcher is None else self._launcher.capacity(configs)
+        return replace(capacity, side_by_side=max(len(g.own) for g in self._groups(self.jobs)))
+
+    def _side_by_side(self, configs: Sequence[Mapping[str, Any]]) -> int | None:
+        if self._launcher is not None:
+            return self._launcher.side_by_side(configs)
+        may_share = len(configs) > 1 and not self._under_torchrun and is_on_cuda(configs)
+        return self._asked or (None if may_share else 1)
+
+    def _groups(self, jobs: Sequence[PlannedJob]) -> list[Group]:
+        terms = [job.sharing for job in jobs]
+        if self._launcher is None:
+            return grouped(terms, devices=1, most_processes=1)
+        return self._launcher.groups(terms, [job.config for job in self.jobs])
+
+    def _say_what_shares(self, jobs: Sequence[PlannedJob], console: Console) -> None:
+        if shared := [group for group in self._groups(jobs) if len(group.jobs) > 1]:
+            count = len({number for group in shared for number in group.jobs})
+            most = max(len(group.own) for group in shared)
+            console.print(f"{count} jobs train side by side, up to {most} in a process.")
+        for obstacle, count in Counter(job.sharing.obstacle for job in jobs).items():
+            if obstacle is not None:
+                console.print(f"{count} of the jobs must train alone, since {obstacle}.")
 
     def show(self, console: Console, part: Sequence[PlannedJob] | None = None) -> None:
         jobs = self.jobs if part is None else part
@@ -74,6 +103,8 @@ class Sweep:
         print_table(Table("Jobs", [Column(key, key) for key in rows[0]], rows), console)
         left = len(states) - states.count("finished")
         console.print(f"{left} of {len(states)} jobs would run, in {self.home}")
+        pairs = zip(jobs, states, strict=True)
+        self._say_what_shares([job for job, state in pairs if state != "finished"], console)
 
     def run(
         self, console: Console, measure: str | None = None, part: Sequence[PlannedJob] | None = None
@@ -136,10 +167,12 @@ class Sweep:
             else:
                 job.update_record()
         console.print(f"{len(jobs)} jobs: {len(jobs) - len(left)} finished, {len(left)} to run.")
+        self._say_what_shares(left, console)
+        groups = self._groups(left)
         if self._launcher is None or not left:
-            return execution.run_in_this_process(left, console)
+            return execution.run_in_this_process(left, groups, console)
         self._say_where_jobs_upload(left, console)
-        return execution.run_in_workers(left, self.jobs, self._launcher, self.home, console)
+        return execution.run_in_workers(left, groups, self.jobs, self._launcher, self.home, console)
 
     def _say_where_jobs_upload(self, jobs: Sequence[PlannedJob], console: Console) -> None:
         """Each job says so too, but only in its log."""

@@ -1,6 +1,8 @@
-"""Putting a model under torch.compile, so that the stages of a run share one compilation."""
+"""Putting a model under torch.compile, with one compilation for stages and runs side by side."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any, cast
 
 import torch
@@ -16,6 +18,31 @@ _MODES_WITH_CUDA_GRAPHS = ("reduce-overhead", "max-autotune")
 _MODES = ("default", *_MODES_WITH_CUDA_GRAPHS, "max-autotune-no-cudagraphs")
 #: The model and settings whose graphs PyTorch's cache now holds. Another stage may reuse them.
 _latest: list[object] = []
+_is_shared = ContextVar("is_shared", default=False)
+
+
+@contextmanager
+def shared() -> Iterator[None]:
+    """A block for models that are in use at the same time, and that `is_shareable`.
+
+    Only the first of them clears PyTorch's cache. A later one would take away the kernels that the
+    others' captured steps refer to.
+    """
+    _latest.clear()
+    token = _is_shared.set(True)
+    try:
+        yield
+    finally:
+        _is_shared.reset(token)
+
+
+def is_shareable(settings: TrainSettings, keeps_pruned_values: bool) -> bool:
+    """Whether runs of one model with these settings can use one compilation at the same time.
+
+    Latent masks are compiled for each stage, and torch.compile's own CUDA graphs share one pool of
+    memory, in which runs would overwrite each other.
+    """
+    return not keeps_pruned_values and settings.compile not in _MODES_WITH_CUDA_GRAPHS
 
 
 def compiled(model: nn.Module, masks: MaskSet, settings: TrainSettings) -> nn.Module:
@@ -27,11 +54,12 @@ def compiled(model: nn.Module, masks: MaskSet, settings: TrainSettings) -> nn.Mo
     shows_stock = not masks.latent
     shapes = sorted(parameter.shape for parameter in model.parameters())
     # The stages of a run share one object of settings. Holding it keeps its id from being reused.
-    signature = [type(model), shapes, id(settings), settings]
-    if not shows_stock or signature != _latest:
+    signature = [type(model), shapes, id(settings), settings, shows_stock]
+    is_in_use = _is_shared.get() and _latest
+    if not is_in_use and (not shows_stock or signature != _latest):
         # Other models' graphs would use up the recompile limit and leave this one uncompiled.
         torch.compiler.reset()
-    _latest[:] = signature if shows_stock else []
+    _latest[:] = signature
     wrapper = cast(nn.Module, torch.compile(model, dynamic=False, **options))
     if shows_stock:
         _hide_masks(wrapper, model, masks)

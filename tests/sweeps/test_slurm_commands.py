@@ -7,7 +7,7 @@ import pytest
 
 from sparsetrain.errors import UsageError
 from sparsetrain.sweeps import launchers
-from sparsetrain.sweeps.launch_folder import Launch
+from sparsetrain.sweeps.launch_folder import Entry, Launch
 
 
 @pytest.fixture
@@ -41,5 +41,5 @@ def test_a_large_sweep_becomes_several_arrays(command, monkeypatch):
         launchers.Submitit, "_launch", lambda _, task, names, **__: arrays.append(list(names))
     )
     slurm = launchers.make_launcher({"plugin": "submitit_slurm"})
-    slurm.run(Launch(Path(), Path()), dict.fromkeys(range(5), "job"), [])
+    slurm.run(Launch(Path(), Path()), {n: [Entry(n, "job")] for n in range(5)}, [])
     assert arrays == [[0, 1], [2, 3], [4]]
