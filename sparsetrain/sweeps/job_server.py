@@ -26,6 +26,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from sparsetrain.cli.imports import lasting_imports
+
 #: Elsewhere the system's libraries do not survive a fork, so each job starts a new interpreter.
 CAN_FORK = sys.platform == "linux"
 POLL_SECONDS = 0.02
@@ -157,10 +159,10 @@ def _main() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     ending = _Ending()
     atexit.register(ending.leave)  # It is registered first, so it runs after all other handlers.
-    from sparsetrain.sweeps import child
+    with lasting_imports():  # A collection in a job would otherwise copy every page of them.
+        from sparsetrain.sweeps import child
 
-    child.preload()
-    gc.freeze()  # A collection in a job would otherwise copy every page of these imports.
+        child.preload()
     request = _serve(socket.socket(fileno=int(sys.argv[1])))
     _redirect(sys.stdin.fileno(), os.devnull, "rb")
     for stream in (sys.stdout, sys.stderr):
