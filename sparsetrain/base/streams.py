@@ -14,7 +14,7 @@ class Stream:
     def __init__(self, device: torch.device) -> None:
         self._stream = None
         if device.type == "cuda":
-            self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+            self._stream = torch.cuda.Stream(device)
             self._stream.wait_stream(torch.cuda.current_stream(device))
 
     def current(self) -> AbstractContextManager[object]:
