@@ -4,6 +4,7 @@ Modules that load PyTorch are imported late, so that help and misspelt names nee
 """
 
 import argparse
+import importlib
 import os
 import signal
 import sys
@@ -16,6 +17,7 @@ import yaml
 from sparsetrain.base import secrets
 from sparsetrain.base.out_of_memory import IN_A_RUN, if_memory_runs_out
 from sparsetrain.cli.arguments import add_allow_import, overrides_parser
+from sparsetrain.cli.imports import lasting_imports
 from sparsetrain.cli.messages import make_console
 from sparsetrain.cli.statuses import exit_status
 from sparsetrain.config.composing import compose_config, composer
@@ -94,7 +96,10 @@ def _run(arguments: argparse.Namespace) -> int:
 
             sweep = Sweep(grid, configs, multirun=True)
         return sweep.run(make_console())
-    _run_job(compose_config(arguments.overrides, arguments.config_dir, policy))
+    with lasting_imports():
+        config = compose_config(arguments.overrides, arguments.config_dir, policy)
+        importlib.import_module("sparsetrain.job.binding")
+    _run_job(config)
     return 0
 
 
