@@ -187,11 +187,12 @@ class OwnLoops:
         def backward(inputs, labels):
             functional.cross_entropy(graphed.model(inputs), labels).backward()
 
-        if name in ("rigl", "snfs"):
-            with pytest.raises(st.UsageError, match="dense gradient"):
-                captured(graphed, self.device, backward)
-            return
         graph, inputs = captured(graphed, self.device, backward)
+        if name in ("rigl", "snfs"):
+            graph.replay()
+            with pytest.raises(st.UsageError, match="dense gradient"):
+                graphed.optimizer.step()
+            return
         train(eager.model, eager.optimizer, 3)
         eager.optimizer.zero_grad()
         for _ in range(10):

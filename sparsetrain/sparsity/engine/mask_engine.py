@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import AdamW, Optimizer
 
-from sparsetrain.base import graphs, ranks
+from sparsetrain.base import ranks
 from sparsetrain.base.torch_internals import fused_gradient_scale
 from sparsetrain.errors import UsageError, refuse_in_new_runs, warn
 from sparsetrain.records import migrations
@@ -32,7 +32,6 @@ from sparsetrain.sparsity.layers.names import find_slots, named_tensors, wrapper
 from sparsetrain.sparsity.layers.sharding import check_parallelism, reshard
 from sparsetrain.sparsity.masking import interop
 from sparsetrain.sparsity.masking.baking import restore_forward
-from sparsetrain.sparsity.masking.capture import GRAPH_ADVICE
 from sparsetrain.sparsity.masking.head_watch import HeadWatch, stop_watching_head
 from sparsetrain.sparsity.masking.masked_tensor import MaskedTensor
 from sparsetrain.sparsity.masking.saving import unwrap_save_pretrained, wrap_save_pretrained
@@ -302,11 +301,9 @@ class MaskEngine(StepListener):
         return any(mask.edits_gradient for _, mask in self.mask_set.latent)
 
     def begin(self, step: Step) -> None:
-        if self._is_in_foreign_graph(step) and self._varies_with_step():
-            raise UsageError(
-                "This optimizer step is being captured in a CUDA graph. A replay runs no Python, "
-                f"so the masks' schedule would stand still. {GRAPH_ADVICE}"
-            )
+        stepped = step.optimizer.param_groups[0]["params"]
+        if stepped and not stepped[0].is_cpu:
+            self.scheduling.check_for_foreign_graph(stepped[0].device, self._varies_with_step)
         if self._must_check_model:
             self._follow_placement()
             self.mask_set.batch_zeroing()
@@ -380,11 +377,6 @@ class MaskEngine(StepListener):
         return self._method.updates_masks and (
             self._method.rule.learns_masks or self.scheduling.has_updates_left()
         )
-
-    def _is_in_foreign_graph(self, step: Step) -> bool:
-        parameters = step.optimizer.param_groups[0]["params"]
-        is_capturing = bool(parameters) and graphs.is_capturing(parameters[0].device)
-        return is_capturing and self.scheduling.is_counting
 
     def _varies_with_step(self) -> bool:
         return self._may_still_update() or self._seeds_moments()

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsetrain.base import graphs
 from sparsetrain.base.planned_numbers import PlannedNumbers
 from sparsetrain.base.torch_internals import leaves_of
 from sparsetrain.errors import UsageError, warn
@@ -20,7 +21,6 @@ from sparsetrain.sparsity.engine.mask_set import MaskSet
 from sparsetrain.sparsity.layers import batched
 from sparsetrain.sparsity.layers.deferred_reads import DeferredReads, Reader, read_later
 from sparsetrain.sparsity.layers.names import Masks
-from sparsetrain.sparsity.masking.capture import GRAPH_ADVICE
 from sparsetrain.sparsity.masking.masked_tensor import take_dense_gradients
 from sparsetrain.sparsity.parts.network import Network, gathering
 from sparsetrain.sparsity.parts.running import new_masks, view_for
@@ -31,6 +31,13 @@ from sparsetrain.sparsity.parts.schedules import Cosine
 _MOST_PENDING_READS = 200
 #: How far ahead to look for an update, in a run whose length we were not told.
 _LONGEST_RUN = 1_000_000
+_GRAPH_ADVICE = (
+    "Use st.replayed(step, model, optimizer), which makes the graph and keeps the schedule."
+)
+_NO_HOOK_RUNS = (
+    "This method needs the dense gradient, but the backward pass is in a CUDA graph, whose replays "
+    f"run no hook. {_GRAPH_ADVICE}"
+)
 
 
 @dataclass(frozen=True)
@@ -190,6 +197,21 @@ class Scheduling:
             self._over_after = self.step
         return False
 
+    def check_for_foreign_graph(self, device: torch.device, varies: Callable[[], bool]) -> None:
+        """Refuse a step that someone else's CUDA graph would get wrong.
+
+        `varies()` says whether later steps will differ from this one.
+        """
+        if self.is_counting and graphs.is_capturing(device) and varies():
+            raise UsageError(
+                "This optimizer step is being captured in a CUDA graph. A replay runs no Python, "
+                f"so the masks' schedule would stand still. {_GRAPH_ADVICE}"
+            )
+        if any(capture.is_stuck_in_graph for capture in self._masks.captures):
+            for capture in self._masks.captures:
+                capture.is_stuck_in_graph = False  # The loop may go on without that graph.
+            raise UsageError(_NO_HOOK_RUNS)
+
     def _may_arm_eagerly(self) -> bool:
         return self.is_counting and self.has_updates_left()
 
@@ -302,10 +324,7 @@ class Scheduling:
         """
         cause = "no backward() reached the masked weights since the last step."
         if any(capture.was_skipped for capture in self._masks.captures):
-            raise UsageError(
-                "A mask update needs the dense gradient, but the backward pass is in a CUDA graph, "
-                f"whose replays run no hook. {GRAPH_ADVICE}"
-            )
+            raise UsageError(_NO_HOOK_RUNS)
         learns = any(tensor.parameter.requires_grad for tensor in self._masks.targets.values())
         if self.step == 1 or not learns:
             raise UsageError(f"A mask update needs the dense gradient, but {cause}")

@@ -11,12 +11,7 @@ from torch import Tensor
 
 from sparsetrain.base import graphs, ranks
 from sparsetrain.base.torch_internals import hook_token, local_part, reconnect_hooks, version_of
-from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.layers.sharding import is_sharded, wait_for_offloaded
-
-GRAPH_ADVICE = (
-    "Use st.replayed(step, model, optimizer), which makes the graph and keeps the schedule."
-)
 
 
 @contextmanager
@@ -44,6 +39,8 @@ class GradientCapture:
         """Says whether a later step may be armed, which a graph made now would not know of."""
         self.was_skipped = False
         """Whether someone's graph has recorded a backward pass, whose replays skip the hooks."""
+        self.is_stuck_in_graph = False
+        """Whether that graph also adds the gradient to `.grad`, so that no hook will see it."""
         self.scale = 1.0
         self.total: Tensor | None = None
         self._arriving: Tensor | None = None
@@ -65,11 +62,7 @@ class GradientCapture:
             self._arriving = gradient.detach().float() * self.scale
 
     def after_accumulation(self, parameter: Tensor) -> None:
-        if self.is_in_foreign_graph(parameter):
-            raise UsageError(
-                "This backward pass is being captured in a CUDA graph. A replay runs no hook, so "
-                f"the method would never get the dense gradient that it needs. {GRAPH_ADVICE}"
-            )
+        self.is_stuck_in_graph |= self.is_in_foreign_graph(parameter)
         accumulated = parameter.grad
         # torch.autograd.grad fires the first hook but not this one, and so adds nothing.
         if self._arriving is not None and self.scale != 0 and accumulated is not None:
