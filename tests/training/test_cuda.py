@@ -7,9 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image
+from torch import nn
 
 import sparsetrain as st
 from sparsetrain import deploy
+from sparsetrain.base.determinism import deterministic_kernels
+from sparsetrain.training.hardware import seed_global_generators
 from tests.support import METHODS, TOY, TOY_CONVNET, run
 from tests.support.networks import two_of_four
 from tests.support.processes import torchrun
@@ -56,9 +59,43 @@ def test_an_ordinary_step_does_not_synchronise(method, precision):
         torch.cuda.set_sync_debug_mode("default")
 
 
-def test_the_deterministic_switch_repeats_a_run():
-    overrides = ("+exp=train", *TOY_CONVNET, *RIGL, "device=cuda", "train.deterministic=true")
-    assert_same_run(run(*overrides, out="a"), run(*overrides, out="b"))
+@pytest.mark.parametrize("choice", ["auto", "true"])
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize(
+    "problem",
+    [
+        (*TOY_CONVNET, *RIGL),
+        (*TOY_CONVNET, *RIGL, "train.compile=true"),
+        ("model=gpt", "data=tiny_shakespeare", "optim=adamw", "method=srste", "train.steps=12"),
+    ],
+    ids=["convolutions", "compiled", "attention"],
+)
+@pytest.mark.filterwarnings("ignore:These cannot take the pattern")
+def test_the_same_seed_repeats_a_run(problem, precision, choice):
+    keys = ("device=cuda", f"train.precision={precision}", f"train.deterministic={choice}")
+    assert_same_run(*(run("+exp=train", *problem, *keys, out=out) for out in "ab"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_long_attention_has_a_repeatable_gradient(dtype):
+    tokens = torch.randn(1, 2, 2048, 64, device="cuda", dtype=dtype, requires_grad=True)
+
+    def gradient():
+        attended = nn.functional.scaled_dot_product_attention(tokens, tokens, tokens)
+        return torch.autograd.grad(attended, tokens, tokens.detach())[0]
+
+    with deterministic_kernels(tokens.device, is_strict=False):
+        first = gradient()
+        assert all(torch.equal(first, gradient()) for _ in range(5))
+
+
+def test_cudnns_recurrent_dropout_follows_the_seed_of_the_step():
+    layer, inputs = nn.LSTM(8, 8, 2, dropout=0.5).cuda(), torch.ones(5, 3, 8, device="cuda")
+    outputs = []
+    for seed in (1, 2, 1):
+        seed_global_generators(seed, inputs.device, every_library=False)
+        outputs.append(layer(inputs)[0])
+    assert [torch.equal(outputs[0], output) for output in outputs] == [True, False, True]
 
 
 def test_adaptive_pooling_trains_deterministically():
