@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import Console
 from torch import Tensor
 
-from sparsetrain.base import ranks, secrets
+from sparsetrain.base import determinism, ranks, secrets
 from sparsetrain.cli.progress import ProgressDisplay
 from sparsetrain.errors import described
 from sparsetrain.records.dependents import leave_notes
@@ -62,6 +62,7 @@ class Recorder:
         succeeded = False
         with self._stack:
             ranks.on_main(lambda: self._begin(stage_lengths))
+            self._stack.enter_context(determinism.watching(self._record_unrepeatable))
             try:
                 yield
                 ranks.on_main(lambda: self._conclude(present))
@@ -132,6 +133,14 @@ class Recorder:
         if done := len(finished & stage_lengths.keys()):
             self._console.print(f"{done} of {len(stage_lengths)} stages are finished already.")
 
+    def _record_unrepeatable(self, operation: str) -> None:
+        environment = self._config["environment"]
+        names = sorted({*environment["nondeterministic_operations"], operation})
+        facts = {"repeatable": False, "nondeterministic_operations": names}
+        self._config["environment"] = environment | facts
+        if ranks.is_main() and self._log is not None:  # At once, since the run may be killed.
+            self.folder.write_config(self._config)
+
     def _record_failure(self, error: Exception) -> None:
         """So that a report counts the run as failed. One that never began stays no run."""
         if ranks.is_main() and self._log is not None:
@@ -176,4 +185,6 @@ def _as_trained(saved: Config, now: Config, will_train: bool) -> dict[str, Any]:
             dict.fromkeys([*(before if isinstance(before, list) else [before]), environment[key]])
         )
         environment[key] = values if len(values) > 1 else values[0]
+    environment["repeatable"] &= saved["environment"]["repeatable"]
+    environment["nondeterministic_operations"] = saved["environment"]["nondeterministic_operations"]
     return {"environment": environment}
