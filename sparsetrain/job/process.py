@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from sparsetrain.base import streams
+from sparsetrain.base.out_of_memory import is_out_of_memory
 from sparsetrain.cli.messages import noting_warnings
 from sparsetrain.data.dataset import Dataset, DeviceSplit, Split
 from sparsetrain.data.images.streaming import FileSplit
@@ -16,11 +17,10 @@ from sparsetrain.errors import warn
 from sparsetrain.records.identity import is_ours
 from sparsetrain.training.interruptions import Interruptions
 
-#: Errors that reach whichever run has the turn: memory has run out, a GPU reports an earlier
+#: Errors that reach whichever run has the turn, as a lack of memory does: a GPU reports an earlier
 #: kernel's fault, or a signal says that some loader's worker has died.
 _OF_THE_PROCESS = re.compile(
-    r"DefaultCPUAllocator|CUDA (driver )?error|HIP error|cuDNN error|CUBLAS_STATUS|CUDNN_STATUS"
-    r"|DataLoader worker \(pid"
+    r"CUDA (driver )?error|HIP error|CUBLAS_STATUS|CUDNN_STATUS|DataLoader worker \(pid"
 )
 
 
@@ -78,7 +78,7 @@ def has_failed(device: torch.device) -> bool:
 
 
 def _is_of_the_process(error: BaseException) -> bool:
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+    if is_out_of_memory(error):
         return True
     return isinstance(error, RuntimeError) and _OF_THE_PROCESS.search(str(error)) is not None
 

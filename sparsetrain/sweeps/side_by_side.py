@@ -109,10 +109,15 @@ class _Loop:
                 else:
                     self._settle(self._live.popleft())
                     del run
-                    gc.collect()  # A failed run's traceback has held its memory until now.
+                    self._free_memory()
         finally:
             for run in self._live:
                 run.abandon()
+
+    def _free_memory(self) -> None:
+        gc.collect()  # A failed run's traceback has held its tensors until now.
+        if self._device.type == "cuda":  # Later stages judge by the peak whether a graph fits.
+            torch.cuda.reset_peak_memory_stats(self._device)
 
     def _admit(self) -> bool:
         """Give the next job the next turn, if there is a place for it."""

@@ -45,7 +45,7 @@ class Worker:
             if not job.is_common or self.launch.is_open_to(job.number, group)
         ]
 
-    def _work(self, group: int, start: _Start, must_stop: Callable[[], bool]) -> None:
+    def work(self, group: int, start: _Start, must_stop: Callable[[], bool]) -> None:
         """Run the group's jobs until each has ended.
 
         Nothing tells which job made a shared process crash. So those that it was running resume
@@ -128,7 +128,7 @@ class LocalWorker(Worker):
         if self._must_stop():
             return
         with self._free_slot() as environment:
-            self._work(job.number, partial(self._start, environment), self._must_stop)
+            self.work(job.number, partial(self._start, environment), self._must_stop)
 
     def _start(self, environment: Mapping[str, str], file: Path, log: Path) -> int:
         if self.server is not None:
@@ -178,7 +178,7 @@ class SubmititWorker(Worker):
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
             stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
             start = partial(self._run, environment=self.environment, ends=is_signalled)
-            self._work(job.number, start, is_signalled)
+            self.work(job.number, start, is_signalled)
             if is_done := not self.left(job.number):
                 signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # Discards a pending one.
         if not is_done and signal.SIGUSR2 in received:

@@ -156,7 +156,19 @@ def test_a_wandb_failure_never_loses_a_run(owner, broken, monkeypatch, capsys):
     assert len(rows("out")) == 3
 
 
+def test_runs_side_by_side_each_have_their_own_run():
+    line = ["-m", *QUICK, "wandb.mode=offline", "train.log_every=1it", "seed=0,1"]
+    assert main([*line, "launcher.side_by_side=2", "out=sweep"]) == 0
+    folders = sorted(Path("sweep").iterdir())
+    assert [started(folder).display_name for folder in folders] == ["seed=0", "seed=1"]
+    for folder in folders:
+        losses = [row["train_loss"] for row in rows(folder)]
+        assert [row["train_loss"] for row in history(folder)] == losses
+
+
 def test_a_server_that_is_down_costs_only_the_timeout(monkeypatch):
+    """The second run's failure comes while the first is logging offline in the same process."""
+
     class Down(BaseHTTPRequestHandler):
         def do_POST(self):
             self.send_error(503)
@@ -165,14 +177,15 @@ def test_a_server_that_is_down_costs_only_the_timeout(monkeypatch):
     monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
     with served(Down) as url:
         monkeypatch.setenv("WANDB_BASE_URL", url)
-        command = [*RUN, "+exp=train", *TOY, "wandb.timeout=2", "out=out"]
+        command = [*RUN, "-m", *TOY, "wandb.timeout=2", "seed=0,1", "launcher.side_by_side=2"]
+        command += ["out=out"]
         done = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=120
         )
     assert done.returncode == 0
     assert "logs offline instead" in done.stderr
-    assert done.stderr.count("wandb failed") == 1, done.stderr
-    assert len(history("out")) == 3
+    assert done.stderr.count("Warning: wandb failed") == 2, done.stderr
+    assert [len(history(folder)) for folder in Path("out").iterdir()] == [3, 3]
 
 
 def test_another_projects_offline_run_in_the_same_folder_is_untouched():
