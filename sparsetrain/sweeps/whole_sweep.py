@@ -70,7 +70,7 @@ class Sweep:
     def capacity(self) -> Capacity:
         configs = [job.config for job in self.jobs]
         capacity = Capacity() if self._launcher is None else self._launcher.capacity(configs)
-        return replace(capacity, side_by_side=max(len(g.own) for g in self._groups(self.jobs)))
+        return replace(capacity, side_by_side=max(len(g.own) for g in self.groups(self.jobs)))
 
     def _side_by_side(self, configs: Sequence[Mapping[str, Any]]) -> int | None:
         if self._launcher is not None:
@@ -78,14 +78,15 @@ class Sweep:
         may_share = len(configs) > 1 and not self._under_torchrun and is_on_cuda(configs)
         return self._asked or (None if may_share else 1)
 
-    def _groups(self, jobs: Sequence[PlannedJob]) -> list[Group]:
+    def groups(self, jobs: Sequence[PlannedJob]) -> list[Group]:
+        """Which of these jobs would share a process, by their places in `jobs`."""
         terms = [job.sharing for job in jobs]
         if self._launcher is None:
             return grouped(terms, devices=1, most_processes=1)
         return self._launcher.groups(terms, [job.config for job in self.jobs])
 
     def _say_what_shares(self, jobs: Sequence[PlannedJob], console: Console) -> None:
-        if shared := [group for group in self._groups(jobs) if len(group.jobs) > 1]:
+        if shared := [group for group in self.groups(jobs) if len(group.jobs) > 1]:
             count = len({number for group in shared for number in group.jobs})
             most = max(len(group.own) for group in shared)
             console.print(f"{count} jobs train side by side, up to {most} in a process.")
@@ -168,7 +169,7 @@ class Sweep:
                 job.update_record()
         console.print(f"{len(jobs)} jobs: {len(jobs) - len(left)} finished, {len(left)} to run.")
         self._say_what_shares(left, console)
-        groups = self._groups(left)
+        groups = self.groups(left)
         if self._launcher is None or not left:
             return execution.run_in_this_process(left, groups, console)
         self._say_where_jobs_upload(left, console)
