@@ -19,6 +19,7 @@ from sparsetrain.experiments.stopwatch import Stopwatch
 from sparsetrain.records.recorder import Recorder
 from sparsetrain.records.run_folder import Result
 from sparsetrain.sparsity.masking.baking import bake
+from sparsetrain.sparsity.replay.replayer import UnfaithfulReplayError
 from sparsetrain.training.checkpoints import Checkpoints, CheckpointSettings
 from sparsetrain.training.interruptions import Interruptions
 from sparsetrain.training.trainer import Trainer
@@ -82,11 +83,12 @@ class StageRunner:
         del state
         position = (stage.name, trainer.start, trainer.step - owes_row, trainer.end)
         ranks.on_main(lambda: self._recorder.begin_stage(*position))
+        ranks.on_main(lambda: self._recorder.say_once(trainer.replay_note))
         log = StageLog(stage, trainer, self._recorder, intervals, stopwatch)
         with self._interruptions.deferred():
             saved_at = time.monotonic()
             self._keep_rewind_point(stage, trainer)
-            for step in chain([trainer.step] if owes_row else [], trainer.steps()):
+            for step in chain([trainer.step] if owes_row else [], _steps(trainer, checkpoints)):
                 self._recorder.advance(step)
                 self._keep_rewind_point(stage, trainer)
                 if step == trainer.end:
@@ -134,3 +136,11 @@ class StageRunner:
         state = trainer.state_dict() | {"stopwatch": stopwatch.state_dict(), "owes_row": owes_row}
         ranks.on_main(self._recorder.flush)
         ranks.on_main(lambda: checkpoints.save(trainer.step, state))
+
+
+def _steps(trainer: Trainer, checkpoints: Checkpoints) -> Iterator[int]:
+    try:
+        yield from trainer.steps()
+    except UnfaithfulReplayError as error:  # A resume must not build on steps that may be wrong.
+        checkpoints.clear(after=trainer.step - error.doubtful_steps)
+        raise

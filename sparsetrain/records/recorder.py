@@ -50,6 +50,7 @@ class Recorder:
         self._log: MetricsLog | None = None
         self._display: ProgressDisplay | None = None
         self._steps_to_do = 0
+        self._said: set[str] = set()
 
     @contextmanager
     def recording(
@@ -86,6 +87,11 @@ class Recorder:
             self._console, self._steps_to_do, self._tested[0]
         )
         self._display.begin_stage(name, start, step, end)
+
+    def say_once(self, line: str | None) -> None:
+        if line is not None and line not in self._said:
+            self._said.add(line)
+            self._console.print(line)
 
     def advance(self, step: int) -> None:
         if self._display is not None:

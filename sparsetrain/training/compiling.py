@@ -14,7 +14,11 @@ from sparsetrain.sparsity.layers.names import masked_attributes
 from sparsetrain.sparsity.masking.install import posing_as_stock
 from sparsetrain.training.settings import TrainSettings
 
-_MODES_WITH_CUDA_GRAPHS = ("reduce-overhead", "max-autotune")
+#: Each with the mode that makes the same kernels, and no graphs.
+_MODES_WITH_CUDA_GRAPHS = {
+    "reduce-overhead": "default",
+    "max-autotune": "max-autotune-no-cudagraphs",
+}
 _MODES = ("default", *_MODES_WITH_CUDA_GRAPHS, "max-autotune-no-cudagraphs")
 #: The model and settings whose graphs PyTorch's cache now holds. Another stage may reuse them.
 _latest: list[object] = []
@@ -40,16 +44,19 @@ def is_shareable(settings: TrainSettings, keeps_pruned_values: bool) -> bool:
     """Whether runs of one model with these settings can use one compilation at the same time.
 
     Latent masks are compiled for each stage, and torch.compile's own CUDA graphs share one pool of
-    memory, in which runs would overwrite each other.
+    memory, in which runs would overwrite each other. Only a run that is replayed has none.
     """
-    return not keeps_pruned_values and settings.compile not in _MODES_WITH_CUDA_GRAPHS
+    may_have_graphs = settings.compile in _MODES_WITH_CUDA_GRAPHS and settings.replay is not True
+    return not (keeps_pruned_values or may_have_graphs)
 
 
-def compiled(model: nn.Module, masks: MaskSet, settings: TrainSettings) -> nn.Module:
+def compiled(
+    model: nn.Module, masks: MaskSet, settings: TrainSettings, is_replayed: bool = False
+) -> nn.Module:
     """Return the module to call in training: `model`, compiled if the settings ask for that."""
     if not settings.compile:
         return model
-    options = _options(settings)
+    options = _options(settings, is_replayed)
     # A rule that keeps pruned values computes its weights, and that belongs in the graph.
     shows_stock = not masks.latent
     shapes = sorted(parameter.shape for parameter in model.parameters())
@@ -72,8 +79,10 @@ def begin_step(settings: TrainSettings) -> None:
         torch.compiler.cudagraph_mark_step_begin()
 
 
-def _options(settings: TrainSettings) -> dict[str, Any]:
+def _options(settings: TrainSettings, is_replayed: bool) -> dict[str, Any]:
     name = "default" if settings.compile is True else str(settings.compile)
+    if is_replayed:  # One graph cannot be replayed while another is captured.
+        name = _MODES_WITH_CUDA_GRAPHS.get(name, name)
     if name in _MODES_WITH_CUDA_GRAPHS and settings.accumulate > 1:
         raise UsageError(
             f"train.compile={name} uses CUDA graphs, in which each micro-batch overwrites the "
