@@ -3,9 +3,8 @@
 import functools
 import gc
 import heapq
-import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, cast
@@ -23,6 +22,7 @@ from sparsetrain.papers.timing import Pace, time_job
 from sparsetrain.records import provenance
 from sparsetrain.records.identity import Identity
 from sparsetrain.records.saved_run import Run
+from sparsetrain.sweeps.grouping import Group
 from sparsetrain.sweeps.launchers import Capacity
 from sparsetrain.sweeps.planning import PlannedJob
 from sparsetrain.training.hardware import choose_device
@@ -49,8 +49,14 @@ class _Basis:
 class Estimator(ExitStack):
     """It measures an experiment once for all of its seeds. Close it before any job starts."""
 
-    def __init__(self, runs: Sequence[Run], capacity: Capacity) -> None:
+    def __init__(
+        self,
+        runs: Sequence[Run],
+        capacity: Capacity,
+        groups: Callable[[Sequence[PlannedJob]], list[Group]],
+    ) -> None:
         super().__init__()
+        self._groups = groups
         self._runs, self._capacity = {run.folder: run for run in runs}, capacity
         self._logged = {run.folder: _logged(run) for run in runs}
         self._bases: dict[tuple[str, int, bool], _Basis] = {}
@@ -64,8 +70,13 @@ class Estimator(ExitStack):
 
     def seconds(self, jobs: Sequence[PlannedJob]) -> float:
         """The time until the last of these unfinished jobs has ended."""
-        together = self._together(jobs)
-        return makespan([self._seconds_of(job, together) for job in jobs], self._capacity.workers)
+        groups = self._groups(jobs)
+        own = [self._seconds_of(job, n) for job, n in zip(jobs, _company(groups), strict=True)]
+        totals = [sum(own[number] for number in group.own) for group in groups]
+        for number in dict.fromkeys(number for group in groups for number in group.common):
+            takers = [place for place, group in enumerate(groups) if number in group.common]
+            totals[min(takers, key=totals.__getitem__)] += own[number]
+        return makespan(totals, self._capacity.workers)
 
     def summary(self, jobs: Sequence[PlannedJob]) -> str:
         """The estimate for these unfinished jobs, and what it rests on."""
@@ -76,15 +87,13 @@ class Estimator(ExitStack):
             time = as_duration(self.seconds(jobs))
         except NoEstimateError as reason:
             return f"To run: {work}. There is no estimate of the time, since {reason}"
-        together, workers = (
-            self._together(jobs),
-            counted(min(capacity.workers, len(jobs)), "worker"),
-        )
+        company = _company(groups := self._groups(jobs))
+        workers = counted(min(capacity.workers, len(groups)), "worker")
         if capacity.ranks > 1:
             workers += f" of {capacity.ranks} ranks"
-        if together > 1:
-            workers += f", with {together} runs side by side on each"
-        sources = dict.fromkeys(self._basis(job, together).source for job in jobs)
+        if max(company) > 1:
+            workers += f", with up to {max(company)} runs side by side on each"
+        sources = dict.fromkeys(basis.source for basis in map(self._basis, jobs, company))
         queue = "" if capacity.on_this_machine else "the wait in the queue, "
         return (
             f"Estimate: about {time} for {work}, on {workers}. It rests on "
@@ -92,10 +101,6 @@ class Estimator(ExitStack):
             f"one that has. Not counted: {queue}starting the jobs, compiling, pruning before "
             "training, callbacks, interpolations and reports."
         )
-
-    def _together(self, jobs: Sequence[PlannedJob]) -> int:
-        """How many of these jobs will share a worker at one time."""
-        return min(self._capacity.side_by_side, math.ceil(len(jobs) / self._capacity.workers))
 
     def _seconds_of(self, job: PlannedJob, together: int) -> float:
         """The job's share of its worker's time."""
@@ -122,7 +127,7 @@ class Estimator(ExitStack):
         times: dict[str, list[float]] = {}
         lengths, begun = {}, []
         for run in runs:  # A stage's time includes the turns of the runs beside it.
-            sharing = _side_by_side(run)
+            sharing = run.config["environment"]["side_by_side"]
             for stage, result in run.stages.items():
                 if result.get("wall_seconds"):
                     lengths[stage] = result["steps"]
@@ -147,7 +152,7 @@ class Estimator(ExitStack):
             Identity(run.config).experiment != job.reservation.identity.experiment
             or run.config["train"] != job.config["train"]
             or environment["ranks"] != capacity.ranks
-            or isinstance(_side_by_side(run), list)  # It has been resumed in other company.
+            or isinstance(environment["side_by_side"], list)  # Its company has changed.
             or is_under_torchrun()
         ):
             return False
@@ -156,7 +161,7 @@ class Estimator(ExitStack):
         if environment["hardware"] != _hardware(device):
             return False
         if device.type != "cpu":
-            return bool(_side_by_side(run) == together)
+            return bool(environment["side_by_side"] == together)
         threads = job.config["threads"] or capacity.threads or torch.get_num_threads()
         return bool(environment["threads"] == threads)
 
@@ -196,6 +201,12 @@ class Estimator(ExitStack):
         return self.enter_context(ProcessPoolExecutor(1, env=secrets.typed))
 
 
+def _company(groups: Sequence[Group]) -> list[int]:
+    """For each job, how many runs will train side by side in its process."""
+    sizes = {number: len(group.own) for group in groups for number in group.jobs}
+    return [sizes[number] for number in sorted(sizes)]
+
+
 def makespan(seconds: Sequence[float], workers: int) -> float:
     """When the last job ends, if each in its turn goes to the first worker that is free."""
     ends = [0.0] * min(workers, len(seconds))
@@ -219,10 +230,6 @@ def _device_here(job: PlannedJob, capacity: Capacity) -> torch.device | None:
 @functools.cache
 def _hardware(device: torch.device) -> str:
     return str(provenance.environment(device, TrainSettings())["hardware"])
-
-
-def _side_by_side(run: Run) -> Any:
-    return run.config["environment"].get("side_by_side", 1)
 
 
 def _logged(run: Run) -> dict[str, tuple[int, float | None]]:

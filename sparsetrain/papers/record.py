@@ -1,7 +1,7 @@
 """The record of a reproduction: each seed's values, which runs made them, and what remains."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from sparsetrain.base.measures import Measure
@@ -18,14 +18,14 @@ class RecordedRun:
     """A digest of its settings and data."""
     remaining: list[str]
     """The stages that have yet to run."""
-    skipped: list[str] = field(default_factory=list)
+    skipped: list[str]
     """The rounds that a lottery left out, having nothing more to prune."""
-    code: list[str] = field(default_factory=list)
+    code: list[str]
     """A digest of each version of the code that has trained it."""
-    environments: list[int] = field(default_factory=list)
+    environments: list[int]
     """Where it was trained, as places in the record's `environments`."""
-    diverged: bool = False
-    replaced: bool = False
+    diverged: bool
+    replaced: bool
     """Whether an earlier attempt at it was recorded, and came out otherwise."""
 
     @property
@@ -43,7 +43,7 @@ class Record:
     """The measures of the runs' task."""
     values: list[dict[str, Any]]
     """If the record lists its runs, each row's `run` is a place in that list."""
-    runs: list[RecordedRun] = field(default_factory=list)
+    runs: list[RecordedRun]
 
     @property
     def task_measures(self) -> Sequence[Measure]:

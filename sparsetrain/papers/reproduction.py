@@ -40,7 +40,8 @@ class Reproduction:
         return [job for progress in self._jobs if (job := progress.job_for(part)) is not None]
 
     def estimator(self) -> Estimator:
-        return Estimator([job.run for job in self._jobs if job.run], self.sweep.capacity())
+        runs = [job.run for job in self._jobs if job.run]
+        return Estimator(runs, self.sweep.capacity(), self.sweep.groups)
 
     def notes(self, part: Part) -> list[str]:
         """What becomes of the record that is there."""

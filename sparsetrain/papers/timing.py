@@ -4,6 +4,7 @@ import math
 import time
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,7 +17,7 @@ from sparsetrain.durations import Duration
 from sparsetrain.experiments.workbench import Workbench
 from sparsetrain.job.binding import bind_job
 from sparsetrain.job.job import Job
-from sparsetrain.training import hardware
+from sparsetrain.training import compiling, hardware
 from sparsetrain.training.trainer import Trainer
 
 #: The first steps compile, choose kernels and capture the graph that later ones replay.
@@ -49,6 +50,7 @@ def time_job(
     job = bind_job(config)
     with (
         warnings.catch_warnings(),
+        compiling.shared() if together > 1 else nullcontext(),
         hardware.configured(job.device, job.recipe.settings, config["threads"] or threads),
     ):
         warnings.simplefilter("ignore")  # The job itself gives them.

@@ -16,6 +16,7 @@ from sparsetrain.papers.estimates import Estimator, as_duration, makespan
 from sparsetrain.papers.timing import Pace
 from sparsetrain.records.saved_run import load_run
 from sparsetrain.run import main
+from sparsetrain.sweeps.grouping import Sharing, grouped
 from sparsetrain.sweeps.launchers import Capacity
 from sparsetrain.sweeps.whole_sweep import Sweep
 from sparsetrain.training.trainer import Trainer
@@ -28,6 +29,14 @@ LOTTERY = (*QUICK, "+exp=lottery", "lottery.controls=[]", "out=runs")
 def planned(*overrides):
     with composer() as configs:
         return Sweep([*overrides, "launcher=basic"], configs).jobs
+
+
+def estimator(runs, most=1, **capacity):
+    """With up to `most` runs side by side in a process."""
+    workers = capacity.get("workers", 1)
+    return Estimator(
+        runs, Capacity(**capacity), lambda jobs: grouped([Sharing(most)] * len(jobs), 1, workers)
+    )
 
 
 def test_jobs_go_to_the_first_free_worker():
@@ -73,7 +82,7 @@ def test_finished_stages_are_the_basis_only_where_they_ran_alike(monkeypatch):
     monkeypatch.setattr(estimates, "time_job", lambda *_: Pace(1, 2))
 
     def seconds(run, **capacity):
-        return Estimator([run], Capacity(**capacity)).seconds(jobs)
+        return estimator([run], **capacity).seconds(jobs)
 
     def having(**environment):
         environment = run.config["environment"] | environment
@@ -81,11 +90,12 @@ def test_finished_stages_are_the_basis_only_where_they_ran_alike(monkeypatch):
 
     assert seconds(run) == 40 + 2 * 180
     assert seconds(run, workers=2) == 40 + 180
-    assert seconds(run, side_by_side=3) == 400  # On a CPU they only take turns.
+    assert seconds(run, most=3, workers=2) == 400  # On a CPU they only take turns.
+    assert seconds(run, most=2) == 400
     assert seconds(having(side_by_side=2)) == 200  # Its times were those of two runs.
     assert seconds(having(hardware="Another")) == seconds(run, threads=7) == 7 * (8 + 2)
-    summary = Estimator([run], Capacity(2, side_by_side=4)).summary(jobs)
-    assert "56 steps in 7 stages of 3 runs, on 2 workers, with 2 runs side by side" in summary
+    summary = estimator([run], most=2, workers=2).summary(jobs)
+    assert "56 steps in 7 stages of 3 runs, on 2 workers, with up to 2 runs side by side" in summary
     assert "rests on the times of earlier runs on" in summary
 
     # Half of the last round is logged.
@@ -93,9 +103,9 @@ def test_finished_stages_are_the_basis_only_where_they_ran_alike(monkeypatch):
     with (run.path / "metrics.jsonl").open("a") as log:
         print(json.dumps(row), file=log)
     run = replace(run, config=run.config | {"stages": list(first.stages)})
-    assert Estimator([run], Capacity()).seconds([first]) == 20
+    assert estimator([run]).seconds([first]) == 20
 
-    on_a_cluster = Estimator([], Capacity(on_this_machine=False)).summary(others)
+    on_a_cluster = estimator([], on_this_machine=False).summary(others)
     assert "no estimate of the time, since nothing can be timed from here" in on_a_cluster
 
 
@@ -104,7 +114,7 @@ def test_a_timing_that_fails_is_reported_and_raises_nothing(monkeypatch):
         raise MemoryError
 
     monkeypatch.setattr(estimates, "time_job", failing)
-    summary = Estimator([], Capacity()).summary(planned(*QUICK))
+    summary = estimator([]).summary(planned(*QUICK))
     assert re.search("To run: 8 steps .* failed: There is not enough memory", summary)
 
 

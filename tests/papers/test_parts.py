@@ -80,8 +80,10 @@ def page(folder=RECORD):
 
 
 def move_to_another_machine(monkeypatch):
-    """Only the record travels."""
+    """Only the record's text travels."""
     shutil.rmtree("results/runs")
+    for name in (".sparsetrain-files.json", "figure.png"):  # A blank figure would not pass as ours.
+        (RECORD / name).unlink()
     monkeypatch.setattr(provenance, "_processor", lambda: "Another processor")
 
 
@@ -104,8 +106,12 @@ def test_parts_train_only_what_they_need_and_add_up_to_the_whole(command, capsys
     assert len(command("seed=0")[1]) == 4
     assert command()[1] == ["round_02", "round_02_reinit"]
     assert command("--claims", "1", "--seeds", "0")[1] == []
-    command("--results", "whole", "out=whole/runs")
-    assert (record(), page()) == (record(Path("whole/toy")), page(Path("whole/toy")))
+    together = " launcher.side_by_side=2"
+    output, _ = command("--results", "whole", "out=whole/runs", together.strip())
+    assert "with up to 2 runs side by side" in output
+    for name in ("values.json", "README.md"):
+        whole = Path("whole/toy", name).read_text().replace(together, "")
+        assert (RECORD / name).read_text() == whole
     assert "**1 of 2 claims held.**" in page()
 
 
