@@ -212,3 +212,23 @@ def test_imagenet_in_the_devkits_order_is_put_in_that_of_pretrained_weights():
         data.shards("root")
     Path("root/synsets.txt").write_text("\n".join(reversed(WNIDS)))
     assert data.shards("root").test.labels.tolist() == list(reversed(range(1000)))
+
+
+@pytest.mark.parametrize(
+    ("stem", "labels"), [("imagenet1k-", [0, 1, 2, 4, 5]), ("terrain-1k-", [0, 217, 701])]
+)
+def test_labels_are_not_taken_for_imagenets_on_weak_evidence(stem, labels):
+    assert data.shards(write_labelled([], labels, stem=stem)).classes == labels[-1] + 1
+
+
+def test_keys_show_that_two_splits_are_numbered_in_two_ways():
+    write_with_wordnet_keys("train", {5: 0, 6: 1})
+    write_with_wordnet_keys("val", {5: 1, 6: 0}, first=9)
+    with pytest.raises(UsageError, match="label 0 in the train shards and 1 in the val shards"):
+        data.shards("root")
+
+
+def test_labels_that_span_several_wordnet_ids_are_named_for_none():
+    write_with_wordnet_keys("train", {5: 0, 6: 1, 7: 0, 8: 1})
+    write_with_wordnet_keys("val", {5: 0, 6: 1}, first=9)
+    assert data.shards("root").class_names == ["0", "1"]

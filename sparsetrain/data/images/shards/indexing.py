@@ -30,7 +30,7 @@ from sparsetrain.errors import UsageError, warn
 
 #: The columns of an index. A key is kept as its digest, and a label as its place in `labels`.
 OFFSET, SIZE, DIGEST, KEY, LABEL = range(5)
-_FORMAT = 1
+_FORMAT = 2
 _BYTES_WORTH_WORKERS = 100_000_000
 _WORDNET_ID = re.compile(r"(?<![a-zA-Z0-9])n[0-9]{8}(?![a-zA-Z0-9])")
 _DOCUMENTS = re.compile(r"readme|licen[cs]e|class(es|_?names)|labels|_?info|metadata", re.I)
@@ -50,8 +50,8 @@ class ShardIndex:
     shard: Path
     rows: npt.NDArray[np.int64]
     """One for each sample, in the order of the images."""
-    labels: dict[str, str | None]
-    """Each label as it is written, with the WordNet id that all its keys hold, if they do."""
+    labels: dict[str, list[str]]
+    """Each label as it is written, with the first two WordNet ids that its samples' keys hold."""
     label_source: str | None
 
 
@@ -139,7 +139,7 @@ def _index_of(file: BinaryIO, shard: Path, keys: Keys) -> ShardIndex:
     with_images = [sample for key, sample in samples.items() if images[key]]
     reader = label_reader(with_images, read, str(shard), keys.label)
     rows, places = [], dict[str, int]()
-    wordnet_ids: dict[str, str | None] = {}
+    wordnet_ids: dict[str, list[str]] = {}
     for key, sample in samples.items():
         if (image := images[key]) is None:
             is_document = _DOCUMENTS.fullmatch(key.rpartition("/")[2])
@@ -151,8 +151,8 @@ def _index_of(file: BinaryIO, shard: Path, keys: Keys) -> ShardIndex:
         image_size(_ReadImage(f"{image.name} in {shard}", content))
         place = places.setdefault(label, len(places))
         rows.append((image.offset, image.size, digest(content), digest(key), place))
-        named = match[0] if (match := _WORDNET_ID.search(key)) else None
-        wordnet_ids[label] = named if wordnet_ids.get(label, named) == named else None
+        named = [*wordnet_ids.get(label, ()), *_WORDNET_ID.findall(key)]
+        wordnet_ids[label] = list(dict.fromkeys(named))[:2]
     table = np.array(rows, np.int64).reshape(-1, 5)
     table = table[table[:, OFFSET].argsort(kind="stable")]
     return ShardIndex(shard, table, wordnet_ids, None if reader is None else str(reader))

@@ -9,7 +9,7 @@ from sparsetrain.data.images.shards.class_files import ClassFile
 from sparsetrain.data.images.shards.labels import as_number
 from sparsetrain.errors import UsageError, suggest
 
-_IMAGENET_1K = re.compile(r"(imagenet|in)[-_]?1k|ilsvrc[-_]?(20)?12", re.IGNORECASE)
+_IMAGENET_1K = re.compile(r"(imagenet|(?<![a-z])in)[-_]?1k|ilsvrc[-_]?(20)?12", re.IGNORECASE)
 _MOST_HEADINGS = 3
 _FEWEST_CAPTIONS = 10
 
@@ -22,7 +22,7 @@ class Labels:
     """Each label, with a shard that has it."""
     trained: frozenset[str]
     """Those of the training split."""
-    wordnet_ids: Mapping[str, str | None]
+    wordnet_ids: Mapping[str, str]
     """The id that a label's keys hold, as `n01440764_10026` does."""
     samples: int
     title: str
@@ -150,8 +150,9 @@ def _by_number(labels: Labels, numbers: dict[str, int], count: int | None) -> Nu
     is_dense = len(used) == highest + 1 - is_from_one
     if (by_keys := _named_by_keys(labels, numbers, is_dense, count)) is not None:
         return by_keys
-    # A range without gaps may be a subset that was numbered anew, unless it is all of them.
-    has_usual_numbers = count == 1000 or (count is None and (len(used) == 1000 or not is_dense))
+    # A short range with few gaps may be a subset that was numbered anew.
+    is_spread = len(used) == 1000 or (not is_dense and (highest >= 900 or 2 * len(used) < highest))
+    has_usual_numbers = count == 1000 or (count is None and is_spread)
     if highest < 1000 and has_usual_numbers and _IMAGENET_1K.search(labels.title):
         return Numbering(list(imagenet_classes()), numbers)
     place = next(labels.places[label] for label in numbers if numbers[label] == highest)
@@ -186,7 +187,7 @@ def _named_by_keys(
     labels: Labels, numbers: dict[str, int], is_dense: bool, count: int | None
 ) -> Numbering | None:
     """Name the classes by the WordNet ids in the keys, as those of ImageNet's training set have."""
-    known = {numbers[label]: named for label, named in labels.wordnet_ids.items() if named}
+    known = {numbers[label]: named for label, named in labels.wordnet_ids.items()}
     if not known or len(set(known.values())) < len(known):
         return None
     all_of_them = imagenet_classes()

@@ -273,7 +273,8 @@ def _unlabelled(index: ShardIndex, row: list[int], noun: str, count: int, total:
     if count == total:
         remedy = (
             "A label is a .cls, .json or .txt with the name of its image; data.label_key names "
-            "another ending or field. If the classes are folders, unpack them and use data=folder."
+            "another ending or field, and data.train and data.test other shards. If the classes "
+            "are folders, unpack them and use data=folder."
         )
     return UsageError(
         f"{_image_at(index.shard, row)} {fact}{where}. That is so for {count:,} of the {total:,} "
@@ -283,7 +284,6 @@ def _unlabelled(index: ShardIndex, row: list[int], noun: str, count: int, total:
 
 def _labels_of(indexes: _Indexes, found: ShardFiles) -> Labels:
     places, trained, samples = dict[str, str](), set[str](), 0
-    wordnet_ids: dict[str, set[str | None]] = {}
     for role, split in indexes.items():
         for index in split:
             written, shard = list(index.labels), str(index.shard)
@@ -291,12 +291,35 @@ def _labels_of(indexes: _Indexes, found: ShardFiles) -> Labels:
             samples += len(index.rows)
             for label in used:
                 places.setdefault(label, shard)
-                if named := index.labels[label]:
-                    wordnet_ids.setdefault(label, set()).add(named)
             trained.update(used if role == "train" else ())
-    agreed = {label: named.pop() for label, named in wordnet_ids.items() if len(named) == 1}
+    agreed = {label: named for label, named in _wordnet_ids(indexes).items() if label in places}
     title = " ".join([_name_of(found), *(paths[0].name for paths in found.by_role.values())])
     return Labels(places, frozenset(trained), agreed, samples, title)
+
+
+def _wordnet_ids(indexes: _Indexes) -> dict[str, str]:
+    """The one id that each label's keys hold. There are none unless they match one to one."""
+    ids: dict[str, dict[str, set[str]]] = {role: {} for role in indexes}
+    for role, split in indexes.items():
+        for label, named in (pair for index in split for pair in index.labels.items()):
+            if named and label != NO_LABEL and as_number(label) != -1:
+                ids[role].setdefault(label, set()).update(named)
+    if any(len(named) > 1 for by_label in ids.values() for named in by_label.values()):
+        return {}
+    label_of: dict[str, tuple[str, str]] = {}
+    for role, by_label in ids.items():
+        for label, (named,) in by_label.items():
+            other_role, other = label_of.setdefault(named, (role, label))
+            if other_role == role and other != label:
+                return {}  # The labels are of something else than the class.
+            if other != label:
+                raise UsageError(
+                    f"By their keys, the images of {named} have the label {other} in the "
+                    f"{other_role} shards and {label} in the {role} shards. Write the splits "
+                    "again, with one numbering."
+                )
+    agreed = {label: named for named, (_, label) in label_of.items()}
+    return agreed if len(agreed) == len(label_of) else {}
 
 
 def _origin(indexes: _Indexes) -> str:
