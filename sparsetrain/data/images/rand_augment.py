@@ -146,7 +146,7 @@ def _as_pixels(values: Tensor) -> Tensor:
 def _grey(images: Tensor) -> Tensor:
     if images.shape[1] == 1:
         return images
-    red, green, blue = images.split(1, 1)
+    red, green, blue = images.chunk(3, 1)
     return red.mul(0.2989).add_(green, alpha=0.587).add_(blue, alpha=0.114).to(torch.uint8)
 
 
