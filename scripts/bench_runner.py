@@ -196,7 +196,8 @@ def index() -> None:
                 (folder / "empty").touch()
                 for image in range(first, last):
                     os.link(f"{folder}/empty", f"{folder}/n{number:08d}_{image:05d}.JPEG")
-            taken = min(seconds(lambda: data.imagenet(root)) for _ in range(3))
+            with mock.patch.dict(os.environ, XDG_CACHE_HOME=f"{root}/.cache"):
+                taken = seconds(lambda: data.imagenet(root))  # A second time, it is remembered.
             costs.append(taken / last)
             growth = costs[-1] / costs[0]
             print(f"Index of {1000 * last:,} images: {growth:.2f}× the first's time per image")
