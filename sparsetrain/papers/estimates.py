@@ -44,6 +44,7 @@ class _Basis:
     pace: Pace
     """For a stage that no seed has finished."""
     stage_seconds: dict[str, float]
+    is_lower_bound: bool = False
 
 
 class Estimator(ExitStack):
@@ -93,10 +94,12 @@ class Estimator(ExitStack):
             workers += f" of {capacity.ranks} ranks"
         if max(company) > 1:
             workers += f", with up to {max(company)} runs side by side on each"
-        sources = dict.fromkeys(basis.source for basis in map(self._basis, jobs, company))
+        bases = list(map(self._basis, jobs, company))
+        sources = dict.fromkeys(basis.source for basis in bases)
+        qualifier = "at least" if any(basis.is_lower_bound for basis in bases) else "about"
         queue = "" if capacity.on_this_machine else "the wait in the queue, "
         return (
-            f"Estimate: about {time} for {work}, on {workers}. It rests on "
+            f"Estimate: {qualifier} {time} for {work}, on {workers}. It rests on "
             f"{' and on '.join(sources)}. A stage that has not been measured counts at the pace of "
             f"one that has. Not counted: {queue}starting the jobs, compiling, pruning before "
             "training, callbacks, interpolations and reports."
@@ -188,6 +191,8 @@ class Estimator(ExitStack):
         shared = f", shared evenly by {capacity.ranks} ranks" if capacity.ranks > 1 else ""
         source = f"a short timing of real steps on {_hardware(device)}{shared}"
         pace, lottery = timed(None), experiment_of(job.config)
+        if not any(job.stages.values()):  # Its time goes into pruning, which is not timed.
+            return _Basis(f"a timing of evaluation alone on {_hardware(device)}", pace, {}, True)
         if not (isinstance(lottery, LotterySettings) and any([*job.stages.values()][1:])):
             return _Basis(source, pace, {})
         # Masks change the time of a step, so the middle round stands for the pruned ones.

@@ -7,6 +7,7 @@ that is complete, or is of other code or data, lends none: it is replaced whole,
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from itertools import dropwhile
 from typing import Any
 
 from sparsetrain.analysis.groups import has_number
@@ -129,7 +130,9 @@ class JobProgress:
             for stage in self.job.stages
             if (result := run.stages.get(stage)) is not None
         }
-        skipped = [stage for stage in self.job.stages if stage in run.config["skipped_stages"]]
+        # A lottery that has ended early also skips the rounds that no part has asked for yet.
+        ended = run.config["skipped_stages"]
+        skipped = list(dropwhile(lambda stage: stage not in ended, self.job.stages))
         if not (rows or run.diverged):
             return Attempt()
         code = _code_digest(Sources.of(run.config))

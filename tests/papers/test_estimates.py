@@ -20,7 +20,7 @@ from sparsetrain.sweeps.grouping import Sharing, grouped
 from sparsetrain.sweeps.launchers import Capacity
 from sparsetrain.sweeps.whole_sweep import Sweep
 from sparsetrain.training.trainer import Trainer
-from tests.support import QUICK
+from tests.support import QUICK, TOY
 from tests.support.run_files import stages
 
 LOTTERY = (*QUICK, "+exp=lottery", "lottery.controls=[]", "out=runs")
@@ -116,6 +116,11 @@ def test_a_timing_that_fails_is_reported_and_raises_nothing(monkeypatch):
     monkeypatch.setattr(estimates, "time_job", failing)
     summary = estimator([]).summary(planned(*QUICK))
     assert re.search("To run: 8 steps .* failed: There is not enough memory", summary)
+
+
+def test_a_job_that_only_prunes_and_scores_gets_a_lower_bound():
+    jobs = planned(*TOY[:1], "model.width=0.05", "train.epochs=0", "method=random")
+    assert re.match("Estimate: at least .* evaluation alone", estimator([]).summary(jobs))
 
 
 def test_the_estimate_alone_trains_and_writes_nothing(capsys, monkeypatch):

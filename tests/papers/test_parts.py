@@ -193,6 +193,15 @@ def test_an_interrupted_part_records_its_finished_stages(command, monkeypatch):
     assert "is damaged: a row of seed 0 does not agree" in command(status=1)[0]
 
 
+@pytest.mark.filterwarnings("ignore:.*[Nn]o weights? (is )?left")
+def test_nothing_remains_of_a_lottery_that_has_run_out_of_weights(command):
+    keys = "lottery.rounds: 6\n  lottery.rate: 0.99\n  lottery.control_rounds: '[1]'"
+    text = PAPER.replace("lottery.rounds: 2", keys).replace("round_00", "round_04")
+    files.write_text(Path("mine/sweep/papers/toy.yaml"), text)
+    command("--claims", "1", "--seeds", "0")
+    assert record()["runs"][0]["remaining"] == ["round_01_reinit"]
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
