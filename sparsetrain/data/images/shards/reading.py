@@ -301,9 +301,9 @@ def _wordnet_ids(indexes: _Indexes) -> dict[str, str]:
     """The one id that each label's keys hold. There are none unless they match one to one."""
     ids: dict[str, dict[str, set[str]]] = {role: {} for role in indexes}
     for role, split in indexes.items():
-        for label, named in (pair for index in split for pair in index.labels.items()):
-            if named and label != NO_LABEL and as_number(label) != -1:
-                ids[role].setdefault(label, set()).update(named)
+        for label, in_keys in (pair for index in split for pair in index.labels.items()):
+            if in_keys and label != NO_LABEL and as_number(label) != -1:
+                ids[role].setdefault(label, set()).update(in_keys)
     if any(len(named) > 1 for by_label in ids.values() for named in by_label.values()):
         return {}
     label_of: dict[str, tuple[str, str]] = {}
