@@ -20,6 +20,7 @@ from sparsetrain.analysis.runs_report import conclude_run
 from sparsetrain.base import accelerators, secrets
 from sparsetrain.base.streams import Stream
 from sparsetrain.cli.messages import printable
+from sparsetrain.config.consent import needing_consent
 from sparsetrain.errors import Interrupted, described
 from sparsetrain.job.binding import bind_job
 from sparsetrain.job.process import Process, has_failed, is_own_fault
@@ -165,7 +166,9 @@ class _Run:
     ) -> None:
         self.job, self.stream = job, stream
         self.error: BaseException | None = None
-        self._process, self._device, self._generators = process, device, generators
+        self._process, self._device = process, device
+        # Our code seeds the global generators at each step. A user's may draw at any time.
+        self._generators = generators if needing_consent(job.config()) else None
         self._context = context.copy()
         self._context.run(_warning_shown_by.set, self._show_warning)
         self._steps = self._train()
@@ -206,12 +209,14 @@ class _Run:
     @contextmanager
     def _turn(self) -> Iterator[None]:
         self.job.redirect()
-        _set_generators(self._generators, self._device)
+        if self._generators is not None:
+            _set_generators(self._generators, self._device)
         with warnings.catch_warnings():  # It makes Python forget which ones other runs have shown.
             pass
         with self.stream.current():
             yield
-        self._generators = _generator_states(self._device)
+        if self._generators is not None:
+            self._generators = _generator_states(self._device)
 
     def _show_warning(self, message: Warning | str) -> None:
         if (line := printable(" ".join(str(message).split()))) not in self._warned:
@@ -238,7 +243,6 @@ _States = tuple[Any, ...]
 
 
 def _generator_states(device: torch.device) -> _States:
-    """Our own code seeds these at each step, but a user's may draw from them at any time."""
     own = None if device.type == "cpu" else accelerators.module_of(device).get_rng_state(device)
     return random.getstate(), np.random.get_state(), torch.get_rng_state(), own
 
