@@ -84,12 +84,15 @@ class _LoggedJob(QueuedJob):
         self._log: IO[bytes] | None = None
 
     def run_alone(self) -> int:
+        mark = self._launch.live_mark(self._entry.number, self._group)
+        mark.touch()
         with noting_warnings(self._record_warning):
             job = bind_job(self.config())
             # A killed worker's job may still be running. Once it ends, this one has nothing to do.
             lock = self._launch.lock(self._entry.name)
             with locked(lock) if is_first_process() else nullcontext():
                 job.run(make_console(), conclude_run)
+        mark.unlink(missing_ok=True)
         return 0
 
     def config(self) -> dict[str, Any]:
@@ -97,7 +100,7 @@ class _LoggedJob(QueuedJob):
 
     def take(self) -> bool:
         number, launch = self._entry.number, self._launch
-        if launch.status(number) is not None:
+        if not launch.path.exists() or launch.status(number) is not None:
             return False
         if self._entry.is_common and not launch.take(number, self._group):
             return False

@@ -70,7 +70,7 @@ class Launch:
         return any((self.path / f"{job}.{name}").exists() for name in ("waiting", f"taken-{group}"))
 
     def live_mark(self, job: int, group: int) -> Path:
-        """A shared process makes this file as it starts the job, so that a crash can be traced."""
+        """A process makes this file as it starts the job, so that a crash can be traced."""
         return self.path / f"{job}.live-{group}"
 
     def process_file(self, group: int) -> Path:

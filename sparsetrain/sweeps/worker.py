@@ -38,6 +38,8 @@ class Worker:
 
     def left(self, group: int) -> list[Entry]:
         """The jobs that have not ended, and that no other group has taken."""
+        if not self.launch.path.exists():  # The worker has outlived its sweep.
+            return []
         return [
             job
             for job in self.groups[group]
@@ -59,9 +61,17 @@ class Worker:
                 if not must_stop():
                     most |= self._after_crash(group, together, status)
             elif not (job := left[0]).is_common or self.launch.take(job.number, group):
-                status = start(self._described(group, [job]), self.launch.log(job.name))
+                status = self._run_alone(group, job, start)
                 if status == 0 or not must_stop():
                     self.launch.record(job.number, status)
+
+    def _run_alone(self, group: int, job: Entry, start: _Start) -> int:
+        status = start(self._described(group, [job]), log := self.launch.log(job.name))
+        if status != 0 or not self.launch.live_mark(job.number, group).exists():
+            return status
+        with log.open("a", encoding="utf-8") as output:
+            output.write("\nError: Its process exited with status 0 before the run had finished.\n")
+        return 1
 
     def _run_together(self, group: int, jobs: Sequence[Entry], start: _Start) -> int:
         """The process records each job's status itself."""
@@ -75,7 +85,7 @@ class Worker:
         numbers = {job.number for job in self.left(group)}
         left = [job for job in jobs if job.number in numbers]
         live = [job for job in left if self.launch.live_mark(job.number, group).exists()]
-        output = self.launch.process_log(group).read_text("utf-8", "replace")
+        output = self.launch.process_log(group).read_text("utf-8", "replace") if live else ""
         how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
         most = {job.number: max(min(job.most, len(live)) // 2, 1) for job in live}
         for job in live:

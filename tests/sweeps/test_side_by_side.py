@@ -1,6 +1,5 @@
 """Runs that share a process write what they would write alone."""
 
-import os
 import signal
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,8 +8,9 @@ import pytest
 import torch
 import yaml
 
+from sparsetrain import reproduce, sweep
 from sparsetrain import run as run_command
-from sparsetrain import sweep
+from sparsetrain.base import files
 from sparsetrain.job import process
 from sparsetrain.sweeps import side_by_side
 from tests.support import QUICK, TOY_CONVNET, neighbours, run, torch_probes
@@ -210,7 +210,7 @@ def test_runs_share_one_compilation(monkeypatch):
 def test_after_a_crash_the_innocent_resume_and_only_the_culprit_fails(capsys):
     """The process is killed once. Job 2 then ends every process that it gets into."""
     fault(0, "sigkill", times=1)
-    Path("fault-2").write_text("die " + "sigkill " * 9)
+    fault(2, "die")
     fault(3, "warn")
     fault(4, "print")
     fault(5, "raise")
@@ -218,7 +218,7 @@ def test_after_a_crash_the_innocent_resume_and_only_the_culprit_fails(capsys):
     launcher = ("launcher.n_jobs=1", "launcher.side_by_side=4")
     assert sweep.main([*line, "seed=range(6)", *launcher, "out=sweep"]) == 1
     error = capsys.readouterr().err
-    assert "2 of 6 jobs failed:\n  seed=2: Killed by SIGKILL" in error
+    assert "2 of 6 jobs failed:\n  seed=2: Its process exited with status 0 before" in error
     assert "seed=5: ArithmeticError: It broke." in error
     assert "Every job: Two files were passed over." in error
     assert "  seed=3: This rate is odd." in error
@@ -232,11 +232,16 @@ def test_after_a_crash_the_innocent_resume_and_only_the_culprit_fails(capsys):
     assert_as_alone(line, 0, 1, 3, 4)
 
 
-def test_a_job_of_submitit_holds_several_runs():
-    launcher = ("launcher=submitit_local", "launcher.side_by_side=2")
-    assert sweep.main([*RIGL, "seed=0,1", *launcher, "out=sweep"]) == 0
-    assert processes(0)[0] == processes(1)[0] != str(os.getpid())
-    assert_as_alone(RIGL, 1)
+def test_reproduce_takes_the_key_for_no_change_of_the_paper(capsys):
+    params = dict(override.split("=") for override in (*QUICK, "method=static", "seed=0,1"))
+    claim = {"text": "", "measure": "sparsity", "of": {"method": "static"}, "published": 0.9}
+    paper = {"title": "A toy", "source": "", "cost": "", "tolerance": 0.01, "claims": [claim]}
+    content = yaml.safe_dump({"params": params, "paper": paper})
+    files.write_text(Path("mine/sweep/papers/toy.yaml"), content)
+    launcher = ("launcher=basic", "launcher.side_by_side=2")
+    assert reproduce.main(["-cd", "mine", "toy", *launcher, "out=sweep"]) == 0
+    assert config_of(1)["environment"]["side_by_side"] == 2
+    assert "The record is in results/toy" in capsys.readouterr().out
 
 
 @pytest.mark.cuda

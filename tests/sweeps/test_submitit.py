@@ -40,12 +40,13 @@ def slurm_job(seed):
     ],
 )
 def test_a_requeued_job_resumes_from_its_checkpoint(how):
+    """Without Slurm, the two runs are side by side in one job, so both are requeued."""
     hold(0)
-    with sweeping(
-        "seed=0,1", NO_TIMED_CHECKPOINT, *(LOCAL if how == "local" else SLURM)
-    ) as process:
-        wait_for(lambda: pids(0), process)
+    launcher = (*LOCAL, "launcher.side_by_side=2") if how == "local" else SLURM
+    with sweeping("seed=0,1", NO_TIMED_CHECKPOINT, *launcher) as process:
+        wait_for(lambda: pids(0) and (how != "local" or pids(1)), process)
         if how == "local":
+            assert pids(0) == pids(1)
             os.kill(pids(0)[1], signal.SIGUSR2)
         else:
             job = slurm_job(0)
@@ -59,7 +60,7 @@ def test_a_requeued_job_resumes_from_its_checkpoint(how):
         error = process.communicate()[1]
     assert process.returncode == 0, error
     assert "resuming from step" in log_of(0)
-    assert "resuming" not in log_of(1)
+    assert ("resuming" in log_of(1)) == (how == "local")
     assert_as_if_undisturbed(0)
 
 
