@@ -177,7 +177,9 @@ class Job:
         """
         learns = bench.timeline.total_steps != 0 or self.recipe.settings.bn_batches > 0
         learns = learns or self.method.needs_calibration or self.method.may_use_loss
-        learnt = learnt_examples(data, learns, self.builder.ancestors, self.config)
+        learnt = ranks.on_main(
+            lambda: learnt_examples(data, learns, self.builder.ancestors, self.config)
+        )
         if not learnt.leaks:
             return learnt
         is_exact = self.repeat is not None and self.repeat.inputs == bench.inputs()
@@ -204,7 +206,7 @@ class Job:
             if changed := [key for key in earlier if earlier[key] != config["inputs"].get(key)]:
                 warn(f"This is no exact repeat, since inputs have changed: {', '.join(changed)}.")
         on_change, data = self.config["on_code_change"], bench.data
-        contents = data.fingerprint()
+        contents = ranks.on_main(data.fingerprint)  # It may look at each of a million files.
         sources = Sources.now(
             identity,
             None if contents == config["inputs"]["data"] else contents,

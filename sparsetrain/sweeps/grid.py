@@ -11,7 +11,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep, Glob, Override
 from hydra.errors import HydraException, OverrideParseException
 
-from sparsetrain.config.composing import Composer, quoted
+from sparsetrain.config.composing import Composer, quoted, refuse_expanded_braces
 from sparsetrain.config.group_files import groups, key_of
 from sparsetrain.config.hydra_errors import explained_grammar
 from sparsetrain.config.saved_configs import is_saved_config
@@ -60,6 +60,7 @@ class _Case:
 
 
 def make_grid(overrides: Sequence[str], composer: Composer) -> Grid:
+    refuse_expanded_braces(overrides)
     overrides = [_in_our_names(override) for override in overrides]
     names = [word.partition("=")[2] for word in overrides if key_of(word) == "sweep"]
     if len(names) > 1:
