@@ -53,9 +53,7 @@ class Capacity:
     """How many of a sweep's jobs train at once, and on what. The default is this process."""
 
     workers: int = 1
-    """The jobs that have GPUs or cores of their own at one time."""
-    side_by_side: int = 1
-    """The runs that share each of those workers."""
+    """The processes that have GPUs or cores of their own at one time."""
     ranks: int = 1
     threads: int | None = None
     """Those of each rank, unless the config or PyTorch decides."""

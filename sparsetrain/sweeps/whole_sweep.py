@@ -4,7 +4,6 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -69,8 +68,7 @@ class Sweep:
 
     def capacity(self) -> Capacity:
         configs = [job.config for job in self.jobs]
-        capacity = Capacity() if self._launcher is None else self._launcher.capacity(configs)
-        return replace(capacity, side_by_side=max(len(g.own) for g in self.groups(self.jobs)))
+        return Capacity() if self._launcher is None else self._launcher.capacity(configs)
 
     def _side_by_side(self, configs: Sequence[Mapping[str, Any]]) -> int | None:
         if self._launcher is not None:
