@@ -50,12 +50,14 @@ def top_per_row(scores: Tensor, counts: int | Tensor) -> Tensor:
     if len(scores) == 1 and scores.is_cpu:
         return top_count([scores], int(counts))[0]
     order = scores.argsort(dim=1, descending=True, stable=True)
-    limits = counts.to(scores.device).reshape(-1, 1) if isinstance(counts, Tensor) else counts
-    if not scores.is_cpu and torch.are_deterministic_algorithms_enabled():
-        # A deterministic scatter sorts too, and on some versions of PyTorch it also waits.
-        return order.argsort(dim=1) < limits
-    in_top = (torch.arange(scores.shape[1], device=scores.device) < limits).expand_as(order)
-    return torch.empty_like(scores, dtype=torch.bool).scatter_(1, order, in_top)
+    # Only the constant True is scattered. To scatter a tensor deterministically, CUDA sorts again,
+    # and in older versions of PyTorch it also waits for the host.
+    kept = torch.zeros_like(scores, dtype=torch.bool)
+    if not isinstance(counts, Tensor):
+        return kept.scatter_(1, order[:, : max(counts, 0)], True)
+    in_top = torch.arange(scores.shape[1], device=scores.device) < counts.to(order).reshape(-1, 1)
+    # The other places stand in for the best one, which is kept unless its row keeps nothing.
+    return kept.scatter_(1, order.where(in_top, order[:, :1]), True) & in_top[:, :1]
 
 
 def apportion(shares: Sequence[float], total: int) -> list[int]:

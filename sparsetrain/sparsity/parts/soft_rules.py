@@ -65,7 +65,8 @@ class _SoftMask(LatentMask):
         pattern, shrunk = self._pattern, []
         for rows in self._layout.to_rows(weight):
             groups = pattern.to_units(rows)
-            threshold = groups.abs().kthvalue(pattern.m - pattern.n, dim=1, keepdim=True).values
+            # Not `kthvalue`, for which older versions of PyTorch have no deterministic kernel.
+            threshold = groups.abs().sort(dim=1).values[:, -pattern.n - 1, None]
             shrunk.append(
                 pattern.from_units(groups - groups.clamp(-threshold, threshold), rows.shape)
             )
