@@ -63,9 +63,11 @@ class Checkpoints:
             return migrations.checkpoint(_put_tensors_back(header["state"], tensors))
         return None
 
-    def clear(self) -> None:
+    def clear(self, after: int = -1) -> None:
+        """Delete the checkpoints, or those of later steps than `after`."""
         for path in filter(_is_checkpoint, self._newest_first()):
-            path.unlink()
+            if int(path.stem.removeprefix("checkpoint-")) > after:
+                path.unlink()
 
     def _newest_first(self) -> list[Path]:
         """List the files with names like `save`'s. A user's checkpoint-best is not one."""

@@ -177,7 +177,7 @@ class Trainer:
                 self._objective, device, settings, self._is_foreign
             )
         self.replay_note: str | None = None
-        """Why steps run eagerly, on a device where they could be replayed."""
+        """On a device with graphs, a line that says whether steps are replayed, or why not."""
         self._replayer: Replayer | None = None
         self._changeable: list[object] = []
         if settings.replay and self.end > start and not recipe.is_rehearsal:
@@ -187,7 +187,9 @@ class Trainer:
         is_alone = ranks.world_size() == 1
         if graphs.has_graphs(device) and is_alone and self._updater.replay_obstacle() is None:
             self._numbers = PlannedNumbers(self._numbers_of, self.end)
-        self.forward = compiling.compiled(model, self._engine.mask_set, settings)
+        self.forward = compiling.compiled(
+            model, self._engine.mask_set, settings, is_replayed=self._replayer is not None
+        )
 
     def _set_up_replay(self, method: Method) -> None:
         assert self.data.train is not None
@@ -204,6 +206,7 @@ class Trainer:
             note = note_of(obstacle, is_required=self.settings.replay is True)
             self.replay_note = note if graphs.has_graphs(self.device) else None
             return
+        self.replay_note = "Ordinary steps are replayed as one CUDA graph."
         is_foreign = any(parts.foreign())
         self._changeable = parts.changeable() if is_foreign else []
         self._replayer = Replayer(
@@ -452,7 +455,8 @@ class Trainer:
     def _backward(self, batches: Sequence[Batch], count: Number) -> Tensor:
         """Compute the gradient of the whole batch's mean loss. Return this rank's summed loss."""
         self._updater.zero_grad()
-        compiling.begin_step(self.settings)
+        if self._replayer is None:
+            compiling.begin_step(self.settings)
         summed_loss_of = self._objective.forward if self._parallel is None else self._parallel
         sums = []
         for index, batch in enumerate(batches, 1):

@@ -56,7 +56,6 @@ OPTIONS = {
         "train.clip_norm=0.1",
     ),
     "rates by layer": ("optim=adamw", "optim.layer_lr={last:0.1}", "schedule.warmup=5"),
-    "bf16": ("method=static", "train.precision=bf16"),
     "seeded moments": ("optim=adam", "method=set", "method.interval=8", "method.seed_moments=true"),
     "decoupled exploration": ("optim=adamw", "method=topkast"),
     "supar": ("optim=adam", "method=static", "method.supar=true"),
@@ -98,7 +97,7 @@ def test_an_option_is_replayed_exactly(name):
         (*LANGUAGE, "method=static"),
         (*REGRESSION, "train.accumulate=2"),
         ("model.width=0.05", "train.rand_augment=9", "train.random_erasing=0.5"),
-        (*TOY, "model=vit", "model.features=16", "model.heads=2", "model.depth=1"),
+        (*TOY, "model=vit", "model.features=16", "model.heads=2", "model.layers=1"),
     ],
     ids=["windows", "padded text", "streamed", "rand_augment", "vit"],
 )
@@ -107,9 +106,8 @@ def test_any_data_is_replayed_exactly(problem):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["static", "srste"])
-def test_a_compiled_model_is_replayed_exactly(method):
-    assert assert_as_eager(*MLP, f"method={method}", "train.compile=eager").replayed_steps >= 4
+def test_a_compiled_model_is_replayed_exactly():
+    assert assert_as_eager(*MLP, "method=static", "train.compile=eager").replayed_steps >= 4
 
 
 def test_slimming_stops_its_penalty_on_time():

@@ -14,13 +14,13 @@ hidden = {"calls": 0, "factor": 1.0}
 
 
 class Annealed(tasks.Classification):
-    """Its loss shrinks with each call in training."""
+    """Its loss grows with each call in training."""
 
     calls = 0
 
     def summed_loss(self, outputs, targets):
         self.calls += outputs.requires_grad
-        return super().summed_loss(outputs, targets) / max(self.calls, 1)
+        return super().summed_loss(outputs, targets) * (1 + self.calls / 10)
 
 
 @st.replayable
@@ -36,7 +36,7 @@ class HeirOfDeclared(WronglyDeclared):
 class CountingInSecret(tasks.Classification):
     def summed_loss(self, outputs, targets):
         hidden["calls"] += 1
-        return super().summed_loss(outputs, targets) / hidden["calls"]
+        return super().summed_loss(outputs, targets) * (1 + hidden["calls"] / 4)
 
 
 @st.replayable
@@ -50,10 +50,10 @@ class CountingOnTheDevice(tasks.Classification):
     calls = None
 
     def summed_loss(self, outputs, targets):
-        if self.calls is None:
+        if self.calls is None or self.calls.device != outputs.device:
             self.calls = outputs.new_zeros(())
         self.calls += 1
-        return super().summed_loss(outputs, targets) / self.calls
+        return super().summed_loss(outputs, targets) * (1 + self.calls / 10)
 
 
 @st.replayable
@@ -61,8 +61,10 @@ class ReplacingItsCount(tasks.Classification):
     calls = None
 
     def summed_loss(self, outputs, targets):
-        self.calls = outputs.new_ones(()) if self.calls is None else self.calls + 1
-        return super().summed_loss(outputs, targets) / self.calls
+        if self.calls is None or self.calls.device != outputs.device:
+            self.calls = outputs.new_zeros(())
+        self.calls = self.calls + 1
+        return super().summed_loss(outputs, targets) * (1 + self.calls / 10)
 
 
 @st.replayable
@@ -83,7 +85,7 @@ class Waiting(tasks.Classification):
 @st.replayable
 class DrawingOnTheHost(tasks.Classification):
     def summed_loss(self, outputs, targets):
-        return super().summed_loss(outputs, targets) * (1 if random.random() < 0.9 else 2)
+        return super().summed_loss(outputs, targets) * (1 + random.random() / 10)
 
 
 class Net(nn.Sequential):

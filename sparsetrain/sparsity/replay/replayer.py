@@ -117,6 +117,8 @@ class Replayer:
         self._eager_steps = self._captures = 0
         self._obstacle: str | None = None
         self._is_undisturbed = self._wants_check = False
+        #: The steps since the first replay that no later check has vouched for.
+        self._doubtful_steps = 0
         self.replayed_steps = 0
 
     def note_disturbance(self) -> None:
@@ -133,6 +135,7 @@ class Replayer:
         kinds = [engine.kind_of_next_step() for engine in self._engines]
         if self._obstacle is not None or kind is None or None in kinds:
             self._is_undisturbed = False
+            self._doubtful_steps += bool(self._doubtful_steps)
             return work(inputs)
         inputs = (
             inputs,
@@ -144,6 +147,7 @@ class Replayer:
         captured = self._graph_for(kind)
         if captured is None:
             self._is_undisturbed = False
+            self._doubtful_steps += bool(self._doubtful_steps)
             with graphs.on_capture_stream(self._device):
                 outcome = self._prepare(work, inputs, kind, tensors)
         elif self._is_due_for_check(captured, wants_check):
@@ -202,6 +206,7 @@ class Replayer:
         self._is_undisturbed = True
         captured.steps_since_check = (captured.steps_since_check or 0) + 1
         self.replayed_steps += 1
+        self._doubtful_steps += 1
         return outcome
 
     def _prepare(self, work: Work, inputs: Any, kind: Hashable, tensors: list[Tensor]) -> _Outcome:
@@ -314,9 +319,9 @@ class Replayer:
         if not agrees or _constants(outcomes[0].result) != _constants(captured.outcome.result):
             self._captured = None
             if self._is_foreign:  # It has now been called too often, which may have changed it.
-                raise UnfaithfulReplayError(captured.steps_since_check or 0)
+                raise UnfaithfulReplayError(self._doubtful_steps)
             self._obstacle = "the first replay differed from an eager step, and was undone"
-        captured.steps_since_check = 0
+        captured.steps_since_check = self._doubtful_steps = 0
         return outcomes[0]
 
     def parameters(self) -> list[Tensor]:

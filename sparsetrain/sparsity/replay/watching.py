@@ -14,8 +14,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from sparsetrain.base.torch_internals import hooks_on, observing_tensors, version_of
 
 _CONSTANTS = (bool, int, float, str, type(None))
-#: A module's tables of tensors and hooks, and a mask's count of its writes.
-_BOOKKEEPING = {*vars(nn.Module()), "_writes"} - {"training"}
+#: A module's tables of tensors and hooks, a mask's count of its writes, and an optimizer's groups,
+#: whose learning rates the trainer gives as tensors.
+_BOOKKEEPING = {*vars(nn.Module()), "_writes", "param_groups"} - {"training"}
 #: Of a longer list or mapping, only the length and this many last items are looked at.
 _MOST_ITEMS = 16
 
