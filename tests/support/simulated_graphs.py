@@ -26,6 +26,9 @@ class Stream:
     def wait_stream(self, other):
         pass
 
+    def synchronize(self):
+        pass
+
 
 class Generator:
     """A handle on a state, which several generators may share."""
