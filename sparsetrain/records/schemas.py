@@ -59,6 +59,8 @@ class _Environment(_Strict):
     backend: str | list[str]
     tf32: bool | list[bool]
     accumulate: int | list[int]
+    repeatable: bool
+    nondeterministic_operations: list[str]
 
 
 class _Failure(_Strict):

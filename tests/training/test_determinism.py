@@ -211,3 +211,17 @@ def test_tf32_is_set_and_put_back_however_the_user_had_set_it(on_cuda, older, ne
                 assert tf32_switches() == off
             assert tf32_switches() == on
         assert tf32_switches() == before
+
+
+@pytest.mark.parametrize(
+    ("has_the_mode", "expected"), [(True, []), (False, ["torch.compile's autotuning"])]
+)
+@pytest.mark.filterwarnings("ignore:torch.compile's autotuning")
+def test_a_compiler_that_times_its_kernels_is_named(on_cuda, has_the_mode, expected, monkeypatch):
+    monkeypatch.setattr(determinism, "compiles_deterministically", lambda: has_the_mode)
+    recorded = []
+    with on_cuda(deterministic="auto"), determinism.watching(recorded.append):
+        determinism.note_compilation(torch.device("cpu"))
+        assert not recorded
+        determinism.note_compilation(CUDA)
+    assert recorded == expected
