@@ -5,11 +5,17 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support import simulated_device
-from tests.support.step_counts import METHODS, step_counts
+from tests.support.step_counts import METHODS, step_counts, trainer_step_counts
+
+
+def show(label: str, counts: simulated_device.Counts) -> None:
+    print(f"{label}: {counts.operations.total()} operations, {counts.waits.total()} waits")
+
 
 simulated_device.register()
-cases = {name: (name, 2) for name in METHODS}
-cases |= {f"a {name} update": (name, 3) for name in ("gmp", "rigl")}
-for label, case in cases.items():
-    counts = step_counts(*case)
-    print(f"{label}: {counts.operations.total()} operations, {counts.waits.total()} waits")
+for name in METHODS:
+    show(f"{name}, in your own loop", step_counts(name, 2))
+    show(f"{name}, in the trainer, eager", trainer_step_counts(name, is_replayed=False))
+    show(f"{name}, in the trainer, replayed", trainer_step_counts(name, is_replayed=True))
+for name in ("gmp", "rigl"):
+    show(f"a {name} update, in your own loop", step_counts(name, 3))

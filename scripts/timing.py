@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,13 +23,18 @@ def seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def in_turn(actions: Mapping[str, Callable[[], object]], rounds: int, warmup: int = 2) -> Times:
+def in_turn(
+    actions: Mapping[str, Any],
+    rounds: int,
+    warmup: int = 2,
+    timer: Callable[[Any], float] = seconds,
+) -> Times:
     """Time each action once a round, in rotating order, so that drift hits all alike."""
     names = list(actions)
     times: Times = {name: [] for name in names}
     for index in range(-warmup, rounds):
         for name in names[index % len(names) :] + names[: index % len(names)]:
-            taken = seconds(actions[name])
+            taken = timer(actions[name])
             if index >= 0:
                 times[name].append(taken)
     return times
@@ -43,7 +49,10 @@ def sgd(model: nn.Module) -> torch.optim.SGD:
 
 
 def stepper(
-    model: nn.Module, optimizer: torch.optim.Optimizer, inputs: Tensor, steps: int = 1
+    model: Callable[[Tensor], Tensor],
+    optimizer: torch.optim.Optimizer,
+    inputs: Tensor,
+    steps: int = 1,
 ) -> Callable[[], None]:
     """Whole training steps. The labels are fresh each time, so that gradients never vanish."""
 

@@ -1,11 +1,13 @@
-"""What a ResNet-20 step in a user's own loop asks of the simulated accelerator."""
+"""What a ResNet-20 step asks of the simulated accelerator."""
 
 import torch
 from torch.nn import functional
 
 import sparsetrain as st
 from sparsetrain import models
+from tests.support import TOY_CONVNET
 from tests.support.simulated_device import counted
+from tests.support.trainers import trainer
 
 METHODS = {
     "dense": st.methods.dense(),
@@ -28,4 +30,23 @@ def step_counts(name, step):
             optimizer.zero_grad()
             functional.cross_entropy(model(images), labels).backward()
             optimizer.step()
+    return counts
+
+
+def trainer_step_counts(name, is_replayed):
+    """An ordinary step of the runner, with gathering and augmenting its batch."""
+    keys = (
+        "model.depth=20",
+        "train.batch_size=8",
+        "train.steps=1000",
+        f"train.replay={is_replayed}",
+    )
+    exclude = ["masks.exclude=[first]"] if name == "srste" else []
+    made = trainer(*TOY_CONVNET, "device=sim", f"method={name}", *keys, *exclude)
+    steps = made.steps()
+    for _ in range(8):  # The first ones capture the graph and check it.
+        replays = made.replayed_steps
+        with counted() as counts:
+            next(steps)
+    assert made.replayed_steps - replays == is_replayed
     return counts
