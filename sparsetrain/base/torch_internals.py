@@ -284,8 +284,8 @@ def lerp_each(tensors: list[Tensor], ends: list[Tensor], weight: float) -> None:
 def copy_each(tensors: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Copy each source into its tensor, in one batched operation for each dtype."""
     for dtype in {tensor.dtype for tensor in tensors}:
-        pairs = [pair for pair in zip(tensors, sources, strict=True) if pair[0].dtype == dtype]
-        torch._foreach_copy_(*map(list, zip(*pairs, strict=True)))
+        places = [place for place, tensor in enumerate(tensors) if tensor.dtype == dtype]
+        torch._foreach_copy_([tensors[p] for p in places], [sources[p] for p in places])
 
 
 def multiply_each(tensors: list[Tensor], factors: list[Tensor]) -> None:

@@ -27,7 +27,7 @@ class StepParts:
 
     model: nn.Module
     task: Task
-    split: Split
+    split: Split | None
     method: Method
     engine: MaskEngine
     updater: Updater
@@ -62,7 +62,7 @@ class StepParts:
         parts: dict[str, list[object]] = {
             "the model": [self.model],
             "the task": list(_with_inner(self.task)),
-            "the data": [type(self.split).assembled],
+            "the data": [] if self.split is None else [type(self.split).assembled],
             "the method": [rule, *filter(_acts_between_updates, self.engine.scheduling.schedulers)],
             "the optimizer": [
                 *optimizers,

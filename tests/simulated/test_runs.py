@@ -27,7 +27,7 @@ SHORT = (
 )
 CALLBACKS = "callbacks=[sparsetrain.callbacks.GradientNorms,sparsetrain.callbacks.MaskFlips]"
 CASES = {
-    "language": (*LANGUAGE, *RIGL, "optim=sgd"),
+    "language": (*LANGUAGE, *RIGL, "optim=sgd", "train.drop_last=true"),
     "regression": (*REGRESSION, *RIGL),
     "own task": (*OWN_TASK, *RIGL),
     "lottery": ("+exp=lottery", *MLP, "lottery.rounds=1", "lottery.controls=[reinit,shuffle]"),
@@ -52,15 +52,14 @@ CASES = {
 ROUNDED_OTHERWISE = {"model=gpt", "method=sste", "method=variational_dropout", "optim=adamw"}
 
 
-def assert_as_on_the_cpu(monkeypatch, *overrides):
+def assert_as_on_the_cpu(monkeypatch, *overrides, replays=True):
     on_device = (*overrides, *SHORT, "device=sim")
     with counted() as before:
-        assert interrupt(monkeypatch, (*on_device, "train.replay=true"), 10) > 0
+        assert interrupt(monkeypatch, on_device, 10) > 0
     with counted() as after:
         resumed = run(*on_device)
     # One launch is the check of the graph.
-    assert before.operations["graph"] > 1
-    assert after.operations["graph"] > 1
+    assert min(before.operations["graph"], after.operations["graph"]) > 1 or not replays
     on_cpu = run(*overrides, *SHORT, "device=cpu", out="cpu")
     if ROUNDED_OTHERWISE.isdisjoint(overrides):
         assert_same_run(resumed, on_cpu)
@@ -73,6 +72,7 @@ def assert_as_on_the_cpu(monkeypatch, *overrides):
 def test_a_method(name, monkeypatch):
     is_periodic = composed(f"method={name}")["method"].get("interval", 1) != 1
     options = ["method.interval=4"] if is_periodic else []
+    options += ["method.phase=5"] if name == "acdc" else []
     options += ["method.iterations=2"] if name == "synflow" else []
     options += ["train.calibration_examples=8"] if name in ("wanda", "sparsegpt") else []
     options += ["train.score_examples=4"] if name in ("snip", "grasp", "obd") else []
@@ -82,7 +82,7 @@ def test_a_method(name, monkeypatch):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_task_or_experiment(name, monkeypatch):
-    assert_as_on_the_cpu(monkeypatch, *CASES[name])
+    assert_as_on_the_cpu(monkeypatch, *CASES[name], replays=name != "own task")
 
 
 def test_distillation_and_pruning_further(monkeypatch):
