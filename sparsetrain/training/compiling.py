@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
+from sparsetrain.base.determinism import note_compilation
 from sparsetrain.errors import UsageError, suggest
 from sparsetrain.sparsity.engine.mask_set import MaskSet
 from sparsetrain.sparsity.layers.names import masked_attributes
@@ -67,6 +68,7 @@ def compiled(
         # Other models' graphs would use up the recompile limit and leave this one uncompiled.
         torch.compiler.reset()
     _latest[:] = signature
+    note_compilation(next(model.parameters()).device)
     wrapper = cast(nn.Module, torch.compile(model, dynamic=False, **options))
     if shows_stock:
         _hide_masks(wrapper, model, masks)
