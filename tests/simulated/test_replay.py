@@ -152,6 +152,7 @@ UNDECLARED = {
     "optimizer Descent": (*MLP, f"optim._target_={OWN}.Descent"),
     "LeakyRule in the method": (*MLP, f"method._target_={OWN}.leaky"),
     "Quiet in the callbacks": (*MLP, f"callbacks=[{OWN}.Quiet]"),
+    "squares in the callbacks": (*MLP, f"callbacks=[{OWN}.squares]"),
     "EveryStep.on_step": (*OWN_NET, f"callbacks=[{OWN}.EveryStep]"),
     "train.fused=false": (*MLP, "train.fused=false"),
     "fp16": (*MLP, "train.precision=fp16"),
