@@ -50,7 +50,7 @@ nav:
       - docs/tasks.md
       - docs/own.md
       - docs/gpus.md
-      - replay.md
+      - docs/replay.md
   - Many runs:
       - docs/sweeps.md
       - docs/runs.md
