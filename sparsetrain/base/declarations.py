@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.nn.utils import parametrize
 
-from sparsetrain.base.torch_internals import hooks_on
+from sparsetrain.base.torch_internals.modules import hooks_on
 from sparsetrain.errors import UsageError
 
 Code = TypeVar("Code")

@@ -19,11 +19,11 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils import deterministic
 
-from sparsetrain.base.torch_internals import (
+from sparsetrain.base.torch_internals.dispatch import (
     compiles_deterministically,
     intercepting_operators,
-    looks_channels_last,
 )
+from sparsetrain.base.torch_internals.tensors import looks_channels_last
 from sparsetrain.errors import warn
 
 #: The devices whose usual kernels add numbers up in an order that varies.

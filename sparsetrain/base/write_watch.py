@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor, UntypedStorage
 
-from sparsetrain.base.torch_internals import is_copy_on_write, make_copy_on_write
+from sparsetrain.base.torch_internals.tensors import is_copy_on_write, make_copy_on_write
 
 Value = TypeVar("Value")
 

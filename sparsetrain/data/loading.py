@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils import data as torch_data
 
-from sparsetrain.base.torch_internals import map_leaves, stop_loader_workers
+from sparsetrain.base.torch_internals.loaders import stop_loader_workers
+from sparsetrain.base.torch_internals.tensors import map_leaves
 from sparsetrain.data.dataset import Batch
 from sparsetrain.errors import UsageError
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsetrain.base.torch_internals import leaves_of
+from sparsetrain.base.torch_internals.tensors import leaves_of
 
 
 @dataclass(frozen=True, eq=False)

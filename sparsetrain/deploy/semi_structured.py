@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsetrain.base.out_of_memory import is_out_of_memory
-from sparsetrain.base.torch_internals import map_leaves
+from sparsetrain.base.torch_internals.tensors import map_leaves
 from sparsetrain.errors import UsageError, described
 from sparsetrain.sparsity.layers.examples import run_example, tensors_in
 from sparsetrain.sparsity.masking.baking import bake

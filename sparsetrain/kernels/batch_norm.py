@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sparsetrain.base.torch_internals import is_latest_node
+from sparsetrain.base.torch_internals.tensors import is_latest_node
 from sparsetrain.kernels.compiler import loops, prange, thread_count, threaded
 from sparsetrain.kernels.layout import as_array, empty_in_kernel_layout, to_kernel_layout
 from sparsetrain.kernels.simd import share

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import TensorWeakRef
 
-from sparsetrain.base.torch_internals import version_of
+from sparsetrain.base.torch_internals.tensors import version_of
 from sparsetrain.base.write_watch import Memo
 from sparsetrain.kernels import kept_values
 from sparsetrain.kernels.geometry import Geometry

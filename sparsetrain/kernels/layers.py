@@ -6,7 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from sparsetrain.base.torch_internals import conv_padding, looks_channels_last
+from sparsetrain.base.torch_internals.modules import conv_padding
+from sparsetrain.base.torch_internals.tensors import looks_channels_last
 from sparsetrain.errors import UsageError
 from sparsetrain.kernels import costs
 from sparsetrain.kernels.geometry import Geometry

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsetrain.base.torch_internals import has_own_memory
+from sparsetrain.base.torch_internals.tensors import has_own_memory
 from sparsetrain.kernels.memory import allocate
 from sparsetrain.kernels.simd import FLOAT_BYTES
 from sparsetrain.kernels.stock_gradients import is_ordinary

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from sparsetrain.base.torch_internals import (
+from sparsetrain.base.torch_internals.dispatch import (
     is_jit_tracing,
     is_under_dispatch_mode,
     is_under_forward_ad,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sparsetrain.base.torch_internals import as_pair, looks_channels_last
+from sparsetrain.base.torch_internals.tensors import as_pair, looks_channels_last
 from sparsetrain.kernels.batch_norm import BatchNorm, fold_relu
 from sparsetrain.kernels.elementwise import Relu, Sum
 from sparsetrain.kernels.geometry import Geometry

@@ -14,7 +14,7 @@ from torch import Tensor, UntypedStorage
 from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import TensorWeakRef
 
-from sparsetrain.base.torch_internals import has_storage, untracked_alias
+from sparsetrain.base.torch_internals.tensors import has_storage, untracked_alias
 from sparsetrain.kernels.layout import (
     entered,
     gradient_for_kernels,

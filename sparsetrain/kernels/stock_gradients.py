@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from sparsetrain.base.torch_internals import has_own_memory
+from sparsetrain.base.torch_internals.tensors import has_own_memory
 from sparsetrain.kernels.compiler import can_run_kernels
 
 

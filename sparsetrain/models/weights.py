@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsetrain.base.files import DamagedFileError, header_of, load_tensors
-from sparsetrain.base.torch_internals import COMPILED_CHILD
+from sparsetrain.base.torch_internals.modules import COMPILED_CHILD
 from sparsetrain.errors import UsageError
 from sparsetrain.models.pruned_weights import unpacked, with_masks_applied
 from sparsetrain.models.zoo import torchvision_weights

@@ -3,9 +3,7 @@
 from torch import nn
 from torch.nn.utils import prune
 
-from sparsetrain.base.torch_internals import (
-    torch_pruned_names,
-)
+from sparsetrain.base.torch_internals.modules import torch_pruned_names
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.inspection.ends import chosen_targets
 from sparsetrain.sparsity.layers.names import Masks, find_slots, plain_modules

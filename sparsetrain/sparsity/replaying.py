@@ -9,7 +9,8 @@ from torch.optim import Optimizer
 
 from sparsetrain.base import graphs, ranks
 from sparsetrain.base.declarations import replayable as replayable
-from sparsetrain.base.torch_internals import hooks_on, map_leaves
+from sparsetrain.base.torch_internals.modules import hooks_on
+from sparsetrain.base.torch_internals.tensors import map_leaves
 from sparsetrain.errors import UsageError, warn
 from sparsetrain.sparsity.engine.mask_engine import MaskEngine
 from sparsetrain.sparsity.replay.replayer import Replayer

@@ -9,16 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsetrain.base.torch_internals import (
+from sparsetrain.base.torch_internals.dispatch import (
     function_modes,
     is_compiled_module,
-    leaves_of,
+    without_function_modes,
+)
+from sparsetrain.base.torch_internals.modules import (
     overrides_forward,
     own_buffers,
     own_modules,
     own_parameters,
-    without_function_modes,
 )
+from sparsetrain.base.torch_internals.tensors import leaves_of
 from sparsetrain.kernels import costs, updates
 from sparsetrain.kernels.compiler import can_run_kernels
 from sparsetrain.kernels.geometry import Geometry

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from sparsetrain.base.torch_internals import lerp_each
+from sparsetrain.base.torch_internals.tensors import lerp_each
 from sparsetrain.sparsity.layers.names import find_slots, named_tensors
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsetrain.base.torch_internals import map_leaves
+from sparsetrain.base.torch_internals.tensors import map_leaves
 from sparsetrain.data.dataset import Batch
 from sparsetrain.tasks.protocol import Evaluator, Task
 

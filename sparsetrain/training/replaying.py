@@ -8,7 +8,7 @@ from torch import nn
 
 from sparsetrain.base import graphs, ranks
 from sparsetrain.base.declarations import foreign_code, is_declared, is_known, name_of
-from sparsetrain.base.torch_internals import global_hooks, hooks_on
+from sparsetrain.base.torch_internals.modules import global_hooks, hooks_on
 from sparsetrain.data.dataset import Split
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.engine.mask_engine import MaskEngine

@@ -10,7 +10,7 @@ from torch import nn
 
 from sparsetrain.base import ranks
 from sparsetrain.base.seeds import derive_seed
-from sparsetrain.base.torch_internals import batch_norms
+from sparsetrain.base.torch_internals.modules import batch_norms
 from sparsetrain.data.dataset import Dataset, Split
 from sparsetrain.errors import UsageError, refuse_in_new_runs
 from sparsetrain.models.weights import load_weights

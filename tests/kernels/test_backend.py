@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import sparsetrain as st
 from sparsetrain import models
-from sparsetrain.base.torch_internals import function_modes
+from sparsetrain.base.torch_internals.dispatch import function_modes
 from sparsetrain.kernels import index, updates
 from tests.support import TOY_CONVNET, run
 from tests.support.comparisons import same_bits

@@ -9,7 +9,7 @@ from hypothesis import given, strategies
 from torch import nn
 
 import sparsetrain as st
-from sparsetrain.base.torch_internals import forward_hooks
+from sparsetrain.base.torch_internals.modules import forward_hooks
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.layers import batched
 from tests.support.comparisons import assert_same_tensors, same_bits

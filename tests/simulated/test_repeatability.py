@@ -7,7 +7,7 @@ from torch import nn
 
 from sparsetrain import models
 from sparsetrain.base.determinism import deterministic_kernels
-from sparsetrain.base.torch_internals import observing_operators
+from sparsetrain.base.torch_internals.dispatch import observing_operators
 from tests.support import METHODS, QUICK, TOY, TOY_CONVNET, refusal, run
 from tests.support.trainers import composed, interrupt, trainer
 

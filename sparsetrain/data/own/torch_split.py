@@ -15,7 +15,7 @@ from torch.utils import data as torch_data
 
 from sparsetrain.base.files import checksum
 from sparsetrain.base.seeds import derive_seed, seed_every_library, seeded
-from sparsetrain.base.torch_internals import leaves_of, map_leaves
+from sparsetrain.base.torch_internals.tensors import leaves_of, map_leaves
 from sparsetrain.data.batches import inputs_and_targets, with_targets
 from sparsetrain.data.dataset import Batch, InputKind, Split
 from sparsetrain.data.digests import is_list_of_numbers

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from sparsetrain.base import ranks
 from sparsetrain.base.out_of_memory import is_out_of_memory
 from sparsetrain.base.precision import without_autocast
-from sparsetrain.base.torch_internals import map_leaves
+from sparsetrain.base.torch_internals.tensors import map_leaves
 from sparsetrain.errors import UsageError, described
 from sparsetrain.sparsity.calibration.layer_inputs import InputStatistics, input_rows
 from sparsetrain.sparsity.calibration.undoing import Undo

@@ -7,9 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from sparsetrain.base.torch_internals import (
-    lr_scheduler_lists,
-)
+from sparsetrain.base.torch_internals.optimizers import lr_scheduler_lists
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.engine import packed_state
 from sparsetrain.sparsity.stepping.optimizer_state import Group, groups_by_parameter

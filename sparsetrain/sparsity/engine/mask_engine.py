@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import AdamW, Optimizer
 
 from sparsetrain.base import ranks
-from sparsetrain.base.torch_internals import fused_gradient_scale
+from sparsetrain.base.torch_internals.optimizers import fused_gradient_scale
 from sparsetrain.errors import UsageError, refuse_in_new_runs, warn
 from sparsetrain.records import migrations
 from sparsetrain.sparsity.engine import added_parameters, packed_state

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from sparsetrain.base import graphs
 from sparsetrain.base.planned_numbers import PlannedNumbers
-from sparsetrain.base.torch_internals import leaves_of
+from sparsetrain.base.torch_internals.tensors import leaves_of
 from sparsetrain.errors import UsageError, warn
 from sparsetrain.sparsity.engine.first_masks import Setup, warn_of_empty_layers
 from sparsetrain.sparsity.engine.mask_set import MaskSet

@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sparsetrain.base.torch_internals import leaves_of, map_leaves
+from sparsetrain.base.torch_internals.tensors import leaves_of, map_leaves
 from sparsetrain.sparsity.layers.examples import as_arguments, output_sum
 from sparsetrain.sparsity.layers.names import Masks, find_slots
 from sparsetrain.sparsity.masking.baking import bake

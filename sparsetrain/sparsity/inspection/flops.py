@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsetrain.base.torch_internals import observing_operators
+from sparsetrain.base.torch_internals.dispatch import observing_operators
 from sparsetrain.sparsity.layers.examples import as_arguments, tensors_in
 from sparsetrain.sparsity.layers.names import find_slots
 from sparsetrain.sparsity.layers.weight_kinds import kind_of_weight

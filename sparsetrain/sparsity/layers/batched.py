@@ -12,7 +12,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from sparsetrain.base.torch_internals import maximum_each, norms_of, products_of
+from sparsetrain.base.torch_internals.tensors import maximum_each, norms_of, products_of
 from sparsetrain.sparsity.layers.sharding import count_kept, is_sharded
 
 Part = TypeVar("Part")

@@ -10,11 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from sparsetrain.base.torch_internals import (
-    COMPILED_CHILD,
-    own_modules,
-    own_parameters,
-)
+from sparsetrain.base.torch_internals.modules import COMPILED_CHILD, own_modules, own_parameters
 from sparsetrain.errors import UsageError, suggest
 from sparsetrain.sparsity.layers.weight_kinds import EMBEDDING, WeightKind, kind_of_weight
 

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsetrain.base.torch_internals import is_fsdp_managed, local_part
+from sparsetrain.base.torch_internals.modules import is_fsdp_managed
+from sparsetrain.base.torch_internals.tensors import local_part
 from sparsetrain.errors import UsageError
 
 USE_FSDP2 = "Use FSDP2 (torch.distributed.fsdp.fully_shard) or DistributedDataParallel."

@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsetrain.base.torch_internals import (
-    is_jit_tracing,
-    is_under_torch_func,
+from sparsetrain.base.torch_internals.dispatch import is_jit_tracing, is_under_torch_func
+from sparsetrain.base.torch_internals.modules import (
     own_modules,
     own_parameters,
     refresh_recurrent_caches,

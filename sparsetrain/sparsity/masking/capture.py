@@ -10,7 +10,12 @@ import torch
 from torch import Tensor
 
 from sparsetrain.base import graphs, ranks
-from sparsetrain.base.torch_internals import hook_token, local_part, reconnect_hooks, version_of
+from sparsetrain.base.torch_internals.tensors import (
+    hook_token,
+    local_part,
+    reconnect_hooks,
+    version_of,
+)
 from sparsetrain.sparsity.layers.sharding import is_sharded, wait_for_offloaded
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from sparsetrain.base.torch_internals import version_of
+from sparsetrain.base.torch_internals.tensors import version_of
 from sparsetrain.errors import UsageError, refuse_in_new_runs
 from sparsetrain.sparsity.layers.examples import run_example
 from sparsetrain.sparsity.layers.names import find_slots

@@ -8,12 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sparsetrain.base.torch_internals import (
-    load_hooks,
-    local_part,
-    remove_load_hook,
-    remove_save_hook,
-)
+from sparsetrain.base.torch_internals.modules import load_hooks, remove_load_hook, remove_save_hook
+from sparsetrain.base.torch_internals.tensors import local_part
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.layers.names import stored_parameter
 from sparsetrain.sparsity.layers.sharding import (

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from sparsetrain.base.torch_internals import load_hooks, remove_load_hook
+from sparsetrain.base.torch_internals.modules import load_hooks, remove_load_hook
 
 
 @dataclass

@@ -13,7 +13,7 @@ from torch import nn
 from torch.ao.quantization.observer import PlaceholderObserver
 from torch.nn.utils import parametrize
 
-from sparsetrain.base.torch_internals import (
+from sparsetrain.base.torch_internals.modules import (
     after_conversions,
     after_loads,
     is_fsdp_managed,

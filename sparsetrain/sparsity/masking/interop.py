@@ -10,7 +10,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel
 
-from sparsetrain.base.torch_internals import (
+from sparsetrain.base.torch_internals.modules import (
     COMPILED_CHILD,
     ddp_exclusions,
     own_buffers,

@@ -6,15 +6,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from sparsetrain.base.torch_internals import (
+from sparsetrain.base.torch_internals.dispatch import is_under_torch_func
+from sparsetrain.base.torch_internals.modules import (
     after_conversions,
     after_loads,
-    is_under_torch_func,
-    local_part,
     own_buffers,
     refuse_data_parallel,
-    version_of,
 )
+from sparsetrain.base.torch_internals.tensors import local_part, version_of
 from sparsetrain.base.write_watch import Memo
 from sparsetrain.sparsity.layers.batched import is_batchable
 from sparsetrain.sparsity.layers.names import Masking, Slot, reject_data_parallel

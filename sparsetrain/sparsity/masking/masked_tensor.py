@@ -8,10 +8,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sparsetrain.base import ranks
-from sparsetrain.base.torch_internals import (
-    local_part,
-    own_parameters,
-)
+from sparsetrain.base.torch_internals.modules import own_parameters
+from sparsetrain.base.torch_internals.tensors import local_part
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.layers.batched import in_batches
 from sparsetrain.sparsity.layers.names import Slot, masked_attributes

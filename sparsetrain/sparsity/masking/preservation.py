@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsetrain.base import accelerators
-from sparsetrain.base.torch_internals import own_buffers
+from sparsetrain.base.torch_internals.modules import own_buffers
 from sparsetrain.sparsity.masking.mask import Mask
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsetrain.base.torch_internals import state_loader
+from sparsetrain.base.torch_internals.modules import state_loader
 from sparsetrain.sparsity.layers.names import masked_attributes, unwrap
 from sparsetrain.sparsity.layers.sharding import is_sharded
 from sparsetrain.sparsity.masking import frozen_sets

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsetrain.base.torch_internals import pose_as_parameter, without_subclass_overrides
+from sparsetrain.base.torch_internals.dispatch import without_subclass_overrides
+from sparsetrain.base.torch_internals.tensors import pose_as_parameter
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.masking.mask import Mask
 

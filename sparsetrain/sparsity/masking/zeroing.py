@@ -12,13 +12,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from sparsetrain.base.torch_internals import (
-    forward_hooks,
-    is_under_dispatch_mode,
-    multiply_each,
-    remove_forward_hook,
-    version_of,
-)
+from sparsetrain.base.torch_internals.dispatch import is_under_dispatch_mode
+from sparsetrain.base.torch_internals.modules import forward_hooks, remove_forward_hook
+from sparsetrain.base.torch_internals.tensors import multiply_each, version_of
 from sparsetrain.sparsity.layers.weight_kinds import stock_class_of
 from sparsetrain.sparsity.masking.mask import Mask
 

@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sparsetrain.base import accelerators, ranks
 from sparsetrain.base.seeds import derive_seed
-from sparsetrain.base.torch_internals import batch_norms
+from sparsetrain.base.torch_internals.modules import batch_norms
 from sparsetrain.errors import UsageError, resolved, suggest
 from sparsetrain.sparsity.layers.batched import are_finite
 from sparsetrain.sparsity.layers.deferred_reads import read_later

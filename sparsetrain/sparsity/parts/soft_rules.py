@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sparsetrain.base.torch_internals import convolve
+from sparsetrain.base.torch_internals.modules import convolve
 from sparsetrain.durations import Duration, Timeline
 from sparsetrain.errors import UsageError, check_at_least, refuse_in_new_runs
 from sparsetrain.sparsity.calibration import layer_inputs

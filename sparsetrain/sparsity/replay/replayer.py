@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sparsetrain.base import graphs
-from sparsetrain.base.torch_internals import copy_each, flattened, leaves_of, map_leaves
+from sparsetrain.base.torch_internals.tensors import copy_each, flattened, leaves_of, map_leaves
 from sparsetrain.errors import UsageError, described
 from sparsetrain.sparsity.engine.mask_engine import MaskEngine
 from sparsetrain.sparsity.engine.scheduling import UncountedStep

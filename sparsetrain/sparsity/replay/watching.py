@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from sparsetrain.base.torch_internals import hooks_on, observing_tensors, version_of
+from sparsetrain.base.torch_internals.dispatch import observing_tensors
+from sparsetrain.base.torch_internals.modules import hooks_on
+from sparsetrain.base.torch_internals.tensors import version_of
 
 _CONSTANTS = (bool, int, float, str, type(None))
 #: A module's tables of tensors and hooks, a mask's count of its writes, and an optimizer's groups,

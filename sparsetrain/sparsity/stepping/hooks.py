@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from sparsetrain.base.torch_internals import (
+from sparsetrain.base.torch_internals.optimizers import (
     clear_fused_gradient_scale,
     fused_gradient_scale,
     fused_step_overflowed,
-    local_part,
     step_hooks,
     step_wrapper_code,
 )
+from sparsetrain.base.torch_internals.tensors import local_part
 from sparsetrain.sparsity.stepping.optimizer_state import (
     Group,
     entry_state,

@@ -6,9 +6,7 @@ import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from sparsetrain.base.torch_internals import (
-    local_part,
-)
+from sparsetrain.base.torch_internals.tensors import local_part
 from sparsetrain.sparsity.stepping.wrappers import state_holders
 
 Group = dict[str, Any]

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from sparsetrain.base.torch_internals import takes_state_hooks, takes_step_hooks
+from sparsetrain.base.torch_internals.optimizers import takes_state_hooks, takes_step_hooks
 from sparsetrain.errors import UsageError
 
 Optimizers = Optimizer | Iterable[Optimizer] | None
