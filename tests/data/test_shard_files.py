@@ -130,6 +130,8 @@ def test_hugging_faces_cache_is_read_through_its_links():
         ("train-0.tar train-1.tar.part", "download that has not finished"),
         ("train-0.tar train-0.tar.aria2", "download that has not finished"),
         ("train-0.tar extra-0.tar", r"extra-0\.tar does not say its split"),
+        ("train_val-0.tar", r"train_val-0\.tar does not say its split"),
+        ("train-and-val/0.tar", r"0\.tar does not say its split"),
         ("a10-train-0.tar a100-train-0.tar", "two datasets"),
         ("train/0.tar train/val-0.tar", "say other splits"),
     ],

@@ -193,7 +193,7 @@ def test_wordnet_ids_in_the_keys_name_a_subset_that_was_numbered_anew():
     for known in (placeholders(1000), ["tench", *["crane"] * 998, "toilet tissue"]):
         assert in_classes_of_pretrained(found, "net", known).test.labels.tolist() == [701, 217]
     Path("root/classes.txt").write_text(f"{WNIDS[217]} springer\n{WNIDS[701]} parachute\n")
-    with pytest.raises(UsageError, match="the keys of its samples say"):
+    with pytest.raises(UsageError, match=f"but by their keys it is '{WNIDS[217]}'"):
         data.shards("root")
 
 

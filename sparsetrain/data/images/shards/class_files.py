@@ -1,14 +1,17 @@
-"""The names of the classes, from a file beside the shards."""
+"""The names of the classes, from the files beside the shards."""
 
 import csv
+import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from sparsetrain.base.files import read_json, read_text
-from sparsetrain.data.images.shards.finding import ShardFiles
-from sparsetrain.data.images.shards.manifest import Manifest
+from sparsetrain.data.images.scanning import SPLIT_ROLES
+from sparsetrain.data.images.shards.finding import ShardFiles, home_of
+from sparsetrain.data.images.shards.manifest import Manifest, manifest_in
 from sparsetrain.data.renumbering import composed
 from sparsetrain.errors import UsageError
 
@@ -19,27 +22,93 @@ _KNOWN_NAMES = (
 _NUMBER_FIRST = re.compile(r"\{?\"?(?P<number>[0-9]+)\"?\s*[,;:|\s]\s*(?P<name>.+)")
 _NUMBER_LAST = re.compile(r"(?P<name>.+?)\s*[,;:|\s]\s*\"?(?P<number>[0-9]+)\"?")
 _WITH_WORDNET_ID = re.compile(r"(n[0-9]{8})[\s,;:].*")
+_IMAGE_NAME = re.compile(r"\.(jpe?g|png|webp|bmp|tiff?)\b", re.IGNORECASE)
 _PADDING = " \t,;"
 _MOST_HEADINGS = 3
 
 
 @dataclass(frozen=True)
 class ClassFile:
-    path: Path
+    """Two are equal if they number the same classes in the same way."""
+
+    path: Path = field(compare=False)
     names: list[str]
     first_number: int | None = None
     """The label of the first class, if the file numbers them."""
 
 
-def class_file(found: ShardFiles, chosen: str | None) -> ClassFile | None:
-    if chosen is not None:
-        if not (path := Path(chosen).expanduser()).is_file():
-            raise UsageError(f"The file of class names {path} does not exist.")
-        return _read(path)
-    if found.manifest and isinstance(stated := found.manifest.classes, list | dict):
-        return _from_json(stated, found.manifest.path)
-    paths = (found.folder / name for name in _KNOWN_NAMES)
-    return next((_read(path) for path in paths if path.is_file()), None)
+@dataclass(frozen=True)
+class ClassFiles:
+    main: ClassFile | None
+    """The one whose classes are the dataset's."""
+    others: Mapping[Path, ClassFile] = field(default_factory=dict)
+    """For each shard that is numbered in another way, the file that says how."""
+    are_by_split: bool = False
+    """Whether each split has a file of its own."""
+
+
+def class_files(found: ShardFiles, chosen: str | None) -> ClassFiles:
+    """Find the file that is nearest to each shard. `chosen` replaces one that they all share."""
+    given = None if chosen is None else Path(chosen).expanduser()
+    if given is not None and not given.is_file():
+        raise UsageError(f"The file of class names {given} does not exist.")
+    nearest, read = cache(_nearest), cache(_read)
+    roles = {shard: role for role, shards in found.by_role.items() for shard in shards}
+    paths = {shard: nearest(shard.parent, found.folder, role) for shard, role in roles.items()}
+    if given is not None and len(set(paths.values())) == 1:
+        return ClassFiles(read(given))
+    files = {shard: read(path) for shard, path in paths.items() if path}
+    if not files:
+        return ClassFiles(None)
+    training = [file for shard, file in files.items() if roles[shard] == "train"]
+    main = max(training or files.values(), key=lambda file: len(file.names))
+    others = {shard: file for shard, file in files.items() if file != main}
+    bare = [shard for shard in paths if shard not in files]
+    uses = {(path, roles[shard]) for shard, path in paths.items()}
+    are_by_split = not bare and len(uses) == len(set(paths.values()))
+    if given is not None:
+        is_shared = not others and (training or not bare)
+        return ClassFiles(read(given), {} if is_shared else files, are_by_split)
+    if others and bare:
+        raise UsageError(
+            f"{main.path} and {next(iter(others.values())).path} number the classes in two ways, "
+            f"and nothing says which holds for {bare[0]}. Put a file of its classes beside it."
+        )
+    return ClassFiles(main, others, are_by_split)
+
+
+def _nearest(folder: Path, dataset: Path, role: str) -> Path | None:
+    """Look from a shard's folder up to that of its dataset."""
+    top = dataset
+    if os.path.relpath(folder, dataset).startswith(os.pardir):  # It is of another dataset.
+        splits = (up for up in (folder, *folder.parents[:1]) if up.name.lower() in SPLIT_ROLES)
+        top = home_of(next(splits, folder))
+    steps = Path(os.path.relpath(folder, top))
+    folders = [*(top / step for step in (steps, *steps.parents)), dataset]
+    return next(filter(None, (_file_in(place, role) for place in folders)), None)
+
+
+def _file_in(folder: Path, role: str) -> Path | None:
+    """A split's own file, such as `val_classes.txt`, comes before one for all splits."""
+    own = [
+        folder / name
+        for word in SPLIT_ROLES
+        if SPLIT_ROLES[word] == role
+        for stem, ending in (known.split(".") for known in _KNOWN_NAMES if "class" in known)
+        for joint in "_-."
+        for name in (f"{word}{joint}{stem}.{ending}", f"{stem}{joint}{word}.{ending}")
+    ]
+    manifest = manifest_in(folder)
+    stating = [manifest.path] if manifest and isinstance(manifest.classes, list | dict) else []
+    paths = [*own, *stating, *(folder / name for name in _KNOWN_NAMES)]
+    return next((path for path in paths if path.is_file() and not _lists_samples(path)), None)
+
+
+def _lists_samples(path: Path) -> bool:
+    """A `labels.txt` may have a line for each image, and not for each class."""
+    if path.name != "labels.txt" or not (lines := read_text(path).strip().splitlines()):
+        return False
+    return bool(_IMAGE_NAME.search(lines[-1])) or 2 * len(set(lines)) <= len(lines)
 
 
 def _read(path: Path) -> ClassFile:

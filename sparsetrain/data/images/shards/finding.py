@@ -49,12 +49,12 @@ def find_shards(root: str | None, train: Paths | None, test: Paths | None) -> Sh
     by_role = {role: _selected(patterns) for role, patterns in named.items()}
     if both := set(by_role.get("train", ())) & set(by_role.get("test", ())):
         raise UsageError(f"{min(both)} is in both data.train and data.test.")
-    folder = _home(min(by_role.values())[0].parent) if root is None else base
+    folder = home_of(min(by_role.values())[0].parent) if root is None else base
     if root is not None and len(named) < 2:
         folder, asked = _under_root(root, by_role)
         named = asked | named
     elif not folder.is_dir():
-        folder = _home(by_role["train"][0].parent)
+        folder = home_of(by_role["train"][0].parent)
     manifest = manifest_in(folder)
     by_role = {role: sorted(shards, key=_in_order) for role, shards in by_role.items()}
     _check_complete(by_role, named, manifest)
@@ -70,7 +70,7 @@ def _under_root(root: str, by_role: dict[str, list[Path]]) -> tuple[Path, dict[s
     else:
         patterns = _patterns(root, Path())
         shards = _selected(patterns)
-        folder = _home(Path(os.path.commonpath([shard.absolute().parent for shard in shards])))
+        folder = home_of(Path(os.path.commonpath([shard.absolute().parent for shard in shards])))
         if not shards[0].is_absolute():
             folder = Path(os.path.relpath(folder))
     taken = {shard.absolute() for chosen in by_role.values() for shard in chosen}
@@ -118,7 +118,7 @@ def _selected(patterns: Sequence[Pattern]) -> list[Path]:
     return _usable(list(dict.fromkeys(shards)))
 
 
-def _home(folder: Path) -> Path:
+def home_of(folder: Path) -> Path:
     """The dataset's folder, if this is the folder of one of its splits."""
     if folder.absolute().name.lower() not in SPLIT_ROLES:
         return folder
@@ -130,7 +130,7 @@ def _dataset_folder(given: Path) -> Path:
     # A dataset that is itself called `test` holds other splits than that.
     roles = {_role_in(path.name) for path in given.iterdir()}
     is_split = roles <= {None, _role_in(given.absolute().name)}
-    level = [_home(given) if is_split else given]
+    level = [home_of(given) if is_split else given]
     for _ in range(_DEEPEST_SEARCH + 1):
         if len(found := [folder for folder in level if _shards_of(folder)]) == 1:
             return found[0]
@@ -202,6 +202,13 @@ def _role_in(name: str) -> str | None:
     return next((SPLIT_ROLES[w] for w in reversed(_words(name)) if w in SPLIT_ROLES), None)
 
 
+def _sole_role_in(name: str) -> str | None:
+    """None for `train_val-0.tar`, which may be both splits together, or a part of the first."""
+    roles = [SPLIT_ROLES.get(word) for word in _words(name) if word not in ("and", "plus")]
+    last = max((place for place, role in enumerate(roles) if role), default=0)
+    return None if last and roles[last - 1] == "train" != roles[last] else _role_in(name)
+
+
 def _by_role(shards: Sequence[Path], folder: Path) -> dict[str | None, list[Path]]:
     listed = {}
     if manifest := manifest_in(folder):
@@ -214,11 +221,11 @@ def _by_role(shards: Sequence[Path], folder: Path) -> dict[str | None, list[Path
 
 def _role_of(shard: Path, folder: Path) -> str | None:
     *folders, name = Path(os.path.relpath(shard, folder)).parts
-    role = _role_in(name)
+    role = _sole_role_in(name)
     for part in folders:
         if role and SPLIT_ROLES.get(part.lower(), role) != role:
             raise UsageError(f"The name and the folder of {shard} say other splits. {_NAME_THEM}")
-        role = role or _role_in(part)
+        role = role or _sole_role_in(part)
     return role
 
 

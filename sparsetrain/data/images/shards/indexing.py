@@ -16,7 +16,7 @@ import torch
 from sparsetrain.data.digests import digest
 from sparsetrain.data.images.caching import cache_file, one_at_a_time, recalled, remember, stamp
 from sparsetrain.data.images.decoding import image_size
-from sparsetrain.data.images.shards.labels import NO_LABEL, label_reader
+from sparsetrain.data.images.shards.labels import NO_LABEL, clues_to_class, label_reader
 from sparsetrain.data.images.shards.members import (
     Member,
     Sample,
@@ -30,9 +30,8 @@ from sparsetrain.errors import UsageError, warn
 
 #: The columns of an index. A key is kept as its digest, and a label as its place in `labels`.
 OFFSET, SIZE, DIGEST, KEY, LABEL = range(5)
-_FORMAT = 2
+_FORMAT = 3
 _BYTES_WORTH_WORKERS = 100_000_000
-_WORDNET_ID = re.compile(r"(?<![a-zA-Z0-9])n[0-9]{8}(?![a-zA-Z0-9])")
 _DOCUMENTS = re.compile(r"readme|licen[cs]e|class(es|_?names)|labels|_?info|metadata", re.I)
 logger = logging.getLogger(__name__)
 
@@ -50,9 +49,14 @@ class ShardIndex:
     shard: Path
     rows: npt.NDArray[np.int64]
     """One for each sample, in the order of the images."""
-    labels: dict[str, list[str]]
-    """Each label as it is written, with the first two WordNet ids that its samples' keys hold."""
+    labels: dict[str, dict[str, list[str]]]
+    """Each label as it is written, with its samples' first two clues of each kind to the class."""
     label_source: str | None
+
+    @property
+    def used_labels(self) -> list[str]:
+        written = list(self.labels)
+        return [written[place] for place in np.unique(self.rows[:, LABEL]).tolist()]
 
 
 @dataclass(frozen=True)
@@ -139,7 +143,7 @@ def _index_of(file: BinaryIO, shard: Path, keys: Keys) -> ShardIndex:
     with_images = [sample for key, sample in samples.items() if images[key]]
     reader = label_reader(with_images, read, str(shard), keys.label)
     rows, places = [], dict[str, int]()
-    wordnet_ids: dict[str, list[str]] = {}
+    clues: dict[str, dict[str, list[str]]] = {}
     for key, sample in samples.items():
         if (image := images[key]) is None:
             is_document = _DOCUMENTS.fullmatch(key.rpartition("/")[2])
@@ -151,11 +155,12 @@ def _index_of(file: BinaryIO, shard: Path, keys: Keys) -> ShardIndex:
         image_size(_ReadImage(f"{image.name} in {shard}", content))
         place = places.setdefault(label, len(places))
         rows.append((image.offset, image.size, digest(content), digest(key), place))
-        named = [*wordnet_ids.get(label, ()), *_WORDNET_ID.findall(key)]
-        wordnet_ids[label] = list(dict.fromkeys(named))[:2]
+        by_kind = clues.setdefault(label, {})
+        for kind, clue in clues_to_class(key, sample, read):
+            by_kind[kind] = list(dict.fromkeys([*by_kind.get(kind, ()), clue]))[:2]
     table = np.array(rows, np.int64).reshape(-1, 5)
     table = table[table[:, OFFSET].argsort(kind="stable")]
-    return ShardIndex(shard, table, wordnet_ids, None if reader is None else str(reader))
+    return ShardIndex(shard, table, clues, None if reader is None else str(reader))
 
 
 def _image_of(sample: Sample, shard: Path, image_key: str | None) -> Member | None:

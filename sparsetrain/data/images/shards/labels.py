@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 from sparsetrain.base.files import decoded
@@ -14,6 +15,11 @@ NO_LABEL = ""
 _USUAL_FIELD = re.compile(
     r"(label|cls|class|target|category|wnid|synset)([ _-]?(id|idx|index|name))?", re.IGNORECASE
 )
+_NAME_FIELD = re.compile(rf"{_USUAL_FIELD.pattern}([ _-]?(text|str))?|name", re.IGNORECASE)
+_WORDNET_ID = re.compile(r"(?<![a-zA-Z0-9])n[0-9]{8}(?![a-zA-Z0-9])")
+_LONGEST_CLUE = 200
+#: The kinds of clue to a sample's class. Any other kind is a field of its JSON, after `FIELD`.
+WORDNET_ID, FOLDER, OUTER_FOLDER, KEY_STEM, TEXT, FIELD = "id", "dir", "outer", "stem", "txt", "."
 #: WebDataset writes `str(label)`, so a label that was a tensor is stored as `tensor(3)`.
 _WHOLE_NUMBER = re.compile(r"(?:tensor\()?([+-]?[0-9]+)(?:\.0*)?\)?")
 _OTHER_NUMBERS = re.compile(r"(tensor\()?[\[(]*[+-]?\.?[0-9][-+0-9.,; \t\])]*(e[+-][0-9]+\)?)?")
@@ -79,6 +85,29 @@ def label_reader(
     if key is not None and _first_member(samples, "json"):
         return LabelReader(read, shard, "json", key.removeprefix("json."))
     return None
+
+
+def clues_to_class(
+    key: str, sample: Sample, read: Callable[[Member], bytes]
+) -> list[tuple[str, str]]:
+    """What may name a sample's class besides its label, as pairs of a kind and a name."""
+    *folders, name = key.split("/")
+    clues = [(WORDNET_ID, found) for found in _WORDNET_ID.findall(key)]
+    clues += zip((FOLDER, OUTER_FOLDER), reversed(folders), strict=False)
+    clues.append((KEY_STEM, name.rstrip("0123456789_- ")))
+    for ending in sample.keys() & {"json", "txt"}:
+        with suppress(UsageError):  # It need not be readable unless it is the label.
+            content = LabelReader(read, "", ending).content(sample[ending])
+            if isinstance(content, str):
+                clues.append((TEXT, content))
+            elif isinstance(content, Mapping):
+                clues += [
+                    (FIELD + field, value)
+                    for field, value in content.items()
+                    if isinstance(value, str) and _NAME_FIELD.fullmatch(field)
+                    if as_number(value) is None
+                ]
+    return [(kind, composed(text.strip()[:_LONGEST_CLUE])) for kind, text in clues if text.strip()]
 
 
 def as_number(label: str) -> int | None:

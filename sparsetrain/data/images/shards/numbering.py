@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from sparsetrain.data.images.class_names import imagenet_classes
 from sparsetrain.data.images.shards.class_files import ClassFile
@@ -35,6 +36,8 @@ class Numbering:
     numbers: dict[str, int]
     """By label."""
     note: str | None = None
+    starts_at_one: bool = False
+    """Whether label 1 is the first class of the file."""
 
     @property
     def is_imagenet(self) -> bool:
@@ -64,12 +67,33 @@ def numbering(labels: Labels, file: ClassFile | None, count: int | None) -> Numb
     return found
 
 
+def renumbered_by_name(
+    labels: Labels, file: ClassFile, main: Numbering, main_path: Path
+) -> dict[str, int]:
+    """The output for each label of shards that have a file of classes of their own."""
+    numbers = {label: n for label in labels.places if (n := as_number(label)) is not None}
+    # If the shards lack the file's first or last class, they count as the other shards do.
+    if file.first_number is None and main.starts_at_one and 0 not in numbers.values():
+        file = replace(file, first_number=1)
+    own = _by_file(labels, numbers, file, len(file.names))
+    outputs = {}
+    for label, number in own.numbers.items():
+        if main.names.count(name := own.names[number]) != 1:
+            fault = "has twice." if name in main.names else f"lacks. {suggest(name, main.names)}"
+            raise UsageError(
+                f"By {file.path}, {labels.places[label]} has the class {name!r}, which "
+                f"{main_path} {fault.strip()} Classes are matched by their names in these files."
+            )
+        outputs[label] = main.names.index(name)
+    return outputs
+
+
 def _by_file(
     labels: Labels, numbers: Mapping[str, int], file: ClassFile, count: int | None
 ) -> Numbering:
     names, used = file.names, set(numbers.values())
     first, note = file.first_number, None
-    if len(numbers) == len(labels.places):
+    if numbers and len(numbers) == len(labels.places):
         if first is None:
             first = int(min(used) >= 1 and max(used) == len(names))
         if first:
@@ -78,9 +102,7 @@ def _by_file(
         if is_within and not _are_own_names(numbers, names, first):
             if file.first_number is None and count is None:
                 _check_for_headings(used, file)
-            found = Numbering(names, {k: n - first for k, n in numbers.items()}, note)
-            _check_against_keys(found, labels, file)
-            return found
+            return Numbering(names, {k: n - first for k, n in numbers.items()}, note, bool(first))
     for label, place in labels.places.items():
         if label in numbers and label not in names:
             if first is not None and first <= numbers[label] < first + len(names):
@@ -111,15 +133,6 @@ def _check_for_headings(used: set[int], file: ClassFile) -> None:
             f"{file.names[-1]!r}, but the labels are 0 to {max(used):,}. Remove any line that is "
             f"no class. If the last classes have no samples, set data.classes={len(file.names)}."
         )
-
-
-def _check_against_keys(found: Numbering, labels: Labels, file: ClassFile) -> None:
-    for label, named in labels.wordnet_ids.items():
-        if named in found.names and named != (name := found.names[found.numbers[label]]):
-            raise UsageError(
-                f"By {file.path}, the label {label} is {name}, but the keys of its samples say "
-                f"{named}. List the classes in the order of the labels."
-            )
 
 
 def _by_name(labels: Labels) -> Numbering:

@@ -14,7 +14,8 @@ from sparsetrain.data.holding_out import hold_out_test, serves_as_test
 from sparsetrain.data.images.caching import image_cache
 from sparsetrain.data.images.decoding import WhiteLevels
 from sparsetrain.data.images.folders import IMAGENET_MEAN, IMAGENET_STD
-from sparsetrain.data.images.shards.class_files import ClassFile, class_file
+from sparsetrain.data.images.shards.class_files import ClassFile, ClassFiles, class_files
+from sparsetrain.data.images.shards.clues import Outputs, check_one_numbering, wordnet_ids
 from sparsetrain.data.images.shards.finding import ShardFiles, find_shards
 from sparsetrain.data.images.shards.indexing import (
     DIGEST,
@@ -28,7 +29,12 @@ from sparsetrain.data.images.shards.indexing import (
 )
 from sparsetrain.data.images.shards.labels import NO_LABEL, as_number
 from sparsetrain.data.images.shards.members import PackedImage
-from sparsetrain.data.images.shards.numbering import Labels, Numbering, numbering
+from sparsetrain.data.images.shards.numbering import (
+    Labels,
+    Numbering,
+    numbering,
+    renumbered_by_name,
+)
 from sparsetrain.data.images.streaming import Cropping, FileSplit
 from sparsetrain.errors import UsageError, check_at_least
 
@@ -89,7 +95,7 @@ def shards(
         check_at_least("data.classes", classes, 2)
     check_at_least("data.workers", workers or 0, 0)
     found = find_shards(root, train, test)
-    named_classes = class_file(found, labels)
+    named_classes = class_files(found, labels)
     indexes = {
         role: indexed(
             paths,
@@ -102,15 +108,18 @@ def shards(
     for role, split_indexes in indexes.items():
         _check_counts(found, role, split_indexes)
         _check_for_copies(split_indexes)
-    indexes, notes = _labelled(indexes, skip_unlabelled, named_classes)
+    indexes, notes = _labelled(indexes, skip_unlabelled, named_classes.main)
     stated = found.manifest and found.manifest.classes
     count = stated if classes is None and isinstance(stated, int) else classes
-    numbers = numbering(_labels_of(indexes, found), named_classes, count)
+    numbers, outputs = _numbered(indexes, found, named_classes, count)
+    check_one_numbering(indexes, outputs, numbers.names, named_classes)
     # ImageNet is always taken as its pixels are stored, and other photos as they are shown.
     cropping = replace(cropping, upright=not numbers.is_imagenet)
     normalisation, whites = Normalisation(IMAGENET_MEAN, IMAGENET_STD), WhiteLevels()
     splits: dict[str, Split] = {
-        role: FileSplit(_joined(own, numbers, whites), cropping, normalisation, workers).checked()
+        role: FileSplit(
+            _joined(own, outputs, numbers.names, whites), cropping, normalisation, workers
+        ).checked()
         for role, own in indexes.items()
     }
     notes = [_origin(indexes), *notes, *filter(None, [numbers.note])]
@@ -168,9 +177,11 @@ class ShardImages:
         return checksum([self.digests])
 
 
-def _joined(indexes: Sequence[ShardIndex], numbers: Numbering, whites: WhiteLevels) -> ShardImages:
+def _joined(
+    indexes: Sequence[ShardIndex], outputs: Outputs, names: Sequence[str], whites: WhiteLevels
+) -> ShardImages:
     rows, shard_numbers = _rows_of(indexes)
-    tables = ([numbers.numbers.get(label, -1) for label in index.labels] for index in indexes)
+    tables = ([outputs[i.shard].get(label, -1) for label in i.labels] for i in indexes)
     labels = [
         np.array(table, np.int64)[index.rows[:, LABEL]]
         for table, index in zip(tables, indexes, strict=True)
@@ -180,7 +191,7 @@ def _joined(indexes: Sequence[ShardIndex], numbers: Numbering, whites: WhiteLeve
         torch.stack([shard_numbers, rows[:, OFFSET], rows[:, SIZE]], 1),
         rows[:, DIGEST].clone(),
         torch.from_numpy(np.concatenate(labels)),
-        numbers.names,
+        names,
         whites,
     )
 
@@ -282,44 +293,37 @@ def _unlabelled(index: ShardIndex, row: list[int], noun: str, count: int, total:
     )
 
 
+def _numbered(
+    indexes: _Indexes, found: ShardFiles, files: ClassFiles, count: int | None
+) -> tuple[Numbering, Outputs]:
+    def labels_under(file: ClassFile | None) -> Labels:
+        chosen = {
+            role: [index for index in split if files.others.get(index.shard) == file]
+            for role, split in indexes.items()
+        }
+        return _labels_of(chosen, found)
+
+    main = numbering(labels_under(None), files.main, count)
+    by_file = {
+        path: renumbered_by_name(labels_under(file), file, main, files.main.path)
+        for path, file in {file.path: file for file in files.others.values()}.items()
+        if files.main
+    }
+    outputs = {index.shard: main.numbers for split in indexes.values() for index in split}
+    return main, outputs | {shard: by_file[file.path] for shard, file in files.others.items()}
+
+
 def _labels_of(indexes: _Indexes, found: ShardFiles) -> Labels:
     places, trained, samples = dict[str, str](), set[str](), 0
     for role, split in indexes.items():
         for index in split:
-            written, shard = list(index.labels), str(index.shard)
-            used = [written[place] for place in np.unique(index.rows[:, LABEL]).tolist()]
+            used, shard = index.used_labels, str(index.shard)
             samples += len(index.rows)
             for label in used:
                 places.setdefault(label, shard)
             trained.update(used if role == "train" else ())
-    agreed = {label: named for label, named in _wordnet_ids(indexes).items() if label in places}
     title = " ".join([_name_of(found), *(paths[0].name for paths in found.by_role.values())])
-    return Labels(places, frozenset(trained), agreed, samples, title)
-
-
-def _wordnet_ids(indexes: _Indexes) -> dict[str, str]:
-    """The one id that each label's keys hold. There are none unless they match one to one."""
-    ids: dict[str, dict[str, set[str]]] = {role: {} for role in indexes}
-    for role, split in indexes.items():
-        for label, in_keys in (pair for index in split for pair in index.labels.items()):
-            if in_keys and label != NO_LABEL and as_number(label) != -1:
-                ids[role].setdefault(label, set()).update(in_keys)
-    if any(len(named) > 1 for by_label in ids.values() for named in by_label.values()):
-        return {}
-    label_of: dict[str, tuple[str, str]] = {}
-    for role, by_label in ids.items():
-        for label, (named,) in by_label.items():
-            other_role, other = label_of.setdefault(named, (role, label))
-            if other_role == role and other != label:
-                return {}  # The labels are of something else than the class.
-            if other != label:
-                raise UsageError(
-                    f"By their keys, the images of {named} have the label {other} in the "
-                    f"{other_role} shards and {label} in the {role} shards. Write the splits "
-                    "again, with one numbering."
-                )
-    agreed = {label: named for named, (_, label) in label_of.items()}
-    return agreed if len(agreed) == len(label_of) else {}
+    return Labels(places, frozenset(trained), wordnet_ids(indexes), samples, title)
 
 
 def _origin(indexes: _Indexes) -> str:
