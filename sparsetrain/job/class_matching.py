@@ -20,8 +20,9 @@ from sparsetrain.models.output_order import (
     are_placeholders,
     class_names_in,
     ordered_outputs,
+    placeholders,
 )
-from sparsetrain.models.weights import Weights, classifier_names
+from sparsetrain.models.weights import Weights, classifier_names, read_weights
 from sparsetrain.models.zoo import torchvision_weights
 from sparsetrain.records.identity import Config
 
@@ -46,6 +47,19 @@ def classes_of_weights(source: str, model: Config) -> list[str] | None:
         return None
     config = files.read_json(path.with_name("config.json"))
     return class_names_in(config) if isinstance(config, dict) else None
+
+
+def imagenet_classes_of_file(source: str | None, data: Dataset) -> list[str] | None:
+    """ImageNet's unnamed classes, if the data has some of them and the weights 1,000 outputs."""
+    everything = imagenet_classes()
+    if source is None or not data.class_names or not set(data.class_names) < set(everything):
+        return None
+    shapes = [tensor.shape for tensor in read_weights(source).values() if tensor.dim() > 1]
+    # With outputs for just these classes, the 1,000 are a hidden layer or a head that is not used.
+    is_for_data = any(len(shape) == 2 and shape[0] == data.classes for shape in shapes)
+    if is_for_data or all(shape[0] != len(everything) for shape in shapes):
+        return None
+    return placeholders(len(everything))
 
 
 def in_order_of_data(

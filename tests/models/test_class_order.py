@@ -11,6 +11,7 @@ from timm.models import save_for_hf
 
 from sparsetrain import UsageError, models
 from sparsetrain.config.composing import compose_config
+from sparsetrain.data.images.class_names import imagenet_classes
 from sparsetrain.job.binding import bind_job
 from sparsetrain.records import migrations
 from tests.support.hub_folders import saved_bert
@@ -96,3 +97,15 @@ def test_a_run_that_was_saved_with_outputs_by_position_keeps_them_so():
     del config["model"]["match_classes"]
     config["model"] = migrations.config(config | {"format": migrations.RUN_FORMAT})["model"]
     assert torch.equal(bind_job(config).workbench().given_weights["fc.weight"], state["fc.weight"])
+
+
+@pytest.mark.parametrize("has_train", [False, True])
+@pytest.mark.parametrize(("outputs", "labels"), [(1000, [5, 300, 999]), (3, [0, 1, 2])])
+def test_wordnet_ids_are_matched_to_a_plain_file_of_weights(has_train, outputs, labels):
+    ids = [imagenet_classes()[number] for number in (5, 300, 999)]
+    for shade, name in enumerate(ids if has_train else ()):
+        (folder := Path("photos", "train", name)).mkdir(parents=True)
+        Image.new("RGB", (8, 8), (40 + shade,) * 3).save(folder / "1.png")
+    torch.save(timm.create_model("test_resnet", num_classes=outputs).state_dict(), "w.pt")
+    bench = workbench("model=timm", "model.name=test_resnet", "model.weights=w.pt", classes=ids)
+    assert (bench.data.classes, bench.data.test.labels.tolist()) == (outputs, labels)
