@@ -1,8 +1,12 @@
 """Which code is known to do the same at every step, so that a graph may stand in for it."""
 
+import inspect
+import sys
+import sysconfig
 from collections.abc import Iterator
 from functools import partial
-from types import BuiltinFunctionType, FunctionType, MethodType
+from pathlib import Path
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, TypeVar
 
 from torch import nn
@@ -14,6 +18,7 @@ from sparsetrain.errors import UsageError
 Code = TypeVar("Code")
 
 _MARK = "_sparsetrain_replayable"
+_OUR_FOLDER = Path(__file__).parents[1]
 #: Their layers and functions keep no count of steps, and read no state from outside.
 _KNOWN_PACKAGES = ("sparsetrain", "torch", "torchvision")
 
@@ -56,12 +61,43 @@ def is_declared(code: object) -> bool:
 
 
 def is_known(code: object) -> bool:
-    """Whether this function, or this object's class, is ours or PyTorch's."""
-    is_function = isinstance(code, FunctionType | BuiltinFunctionType)
-    package = (getattr(code if is_function else _class_of(code), "__module__", None) or "").split(
-        "."
-    )
-    return package[0] in _KNOWN_PACKAGES
+    """Whether this function, or this object's class, is ours, PyTorch's or torchvision's."""
+    if isinstance(code, FunctionType):  # Its file tells the truth, also under `functools.wraps`.
+        file = _file_of(code)
+        return file is not None and any(map(file.is_relative_to, _known_folders()))
+    # A layer's `forward` may have been generated from the user's code, or been replaced by it.
+    if isinstance(code, nn.Module):
+        forward = inspect.getattr_static(_class_of(code), "forward")
+        if not (isinstance(forward, FunctionType) and is_known(forward)):
+            return False
+    owner = code if isinstance(code, BuiltinFunctionType) else _class_of(code)
+    return (owner.__module__ or "").partition(".")[0] in _KNOWN_PACKAGES
+
+
+def is_ours(code: type) -> bool:
+    return code.__module__.partition(".")[0] == "sparsetrain"
+
+
+def is_installed(code: FunctionType | ModuleType | type) -> bool:
+    """Whether it is part of Python, of sparsetrain or of a library, and not in the user's files."""
+    if (file := _file_of(code)) is None:  # It is built in, or was typed into a notebook.
+        return (code.__name__ if isinstance(code, ModuleType) else code.__module__) != "__main__"
+    is_library = not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
+    return is_library or any(map(file.is_relative_to, (_OUR_FOLDER, sysconfig.get_path("stdlib"))))
+
+
+def _file_of(code: FunctionType | ModuleType | type) -> Path | None:
+    if isinstance(code, FunctionType):
+        name = code.__code__.co_filename
+        return None if name.startswith("<frozen") else Path(name)
+    module = code if isinstance(code, ModuleType) else sys.modules.get(code.__module__)
+    file = None if module is None else vars(module).get("__file__")
+    return None if file is None else Path(file)
+
+
+def _known_folders() -> list[Path]:
+    loaded = (sys.modules.get(package) for package in _KNOWN_PACKAGES)
+    return [Path(folder) for module in loaded if module is not None for folder in module.__path__]
 
 
 def name_of(code: object) -> str:
@@ -79,7 +115,9 @@ def foreign_code(code: object, seen: set[int] | None = None) -> Iterator[object]
     if id(code) in seen:
         return
     seen.add(id(code))
-    if is_declared(code) or not (is_known(code) or isinstance(code, partial | MethodType)):
+    if is_declared(code) or not (
+        is_known(code) or isinstance(code, partial | MethodType | SimpleNamespace)
+    ):
         yield code
         return
     for part in _parts_of(code):
@@ -104,6 +142,8 @@ def _is_code(value: object) -> bool:
 
 
 def _class_of(code: object) -> type:
+    if isinstance(code, type):
+        return code
     if isinstance(code, nn.Module):
         return parametrize.type_before_parametrizations(code)
     return type(code)

@@ -123,7 +123,8 @@ def note_compilation(device: torch.device) -> None:
 
 
 def _show_or_report(show: Callable[..., None], message: Warning | str, *where: Any) -> None:
-    if (alert := _ALERT.match(str(message))) is None:
+    # A thread of the backward pass may not know whose run it works for.
+    if (alert := _ALERT.match(str(message))) is None or _watch.get() is None:
         show(message, *where)
     else:
         _report(next(filter(None, alert.groups())))

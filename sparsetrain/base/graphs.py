@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from sparsetrain.base.accelerators import module_of
+from sparsetrain.base.torch_internals.dispatch import end_failed_capture
 
 _WAIT_WARNING = "called a synchronizing CUDA operation"
 
@@ -25,6 +26,10 @@ def has_graphs(device: torch.device) -> bool:
 def is_capturing(device: torch.device) -> bool:
     """Whether the device's operations are being recorded now, by us or by anyone else."""
     return has_graphs(device) and bool(module_of(device).is_current_stream_capturing())
+
+
+def is_on_default_stream(device: torch.device) -> bool:
+    return bool(module_of(device).current_stream() == module_of(device).default_stream())
 
 
 def generator_of(device: torch.device) -> Any:
@@ -44,9 +49,12 @@ class Graph:
 
     @contextmanager
     def capturing(self) -> Iterator[None]:
-        """Record the block's operations, and run none of them. Call it `on_capture_stream`."""
+        """Record the block's operations, and run none of them. It needs a `CaptureStream`."""
         module, default = module_of(self._device), self._default_generator
         with ExitStack() as stack:
+            # A graph must make its own casts, and they hold no values until it is replayed.
+            torch.clear_autocast_cache()
+            stack.callback(torch.clear_autocast_cache)
             # Collecting an earlier stage's graph in the middle of a capture would spoil it.
             if gc.isenabled():
                 stack.callback(gc.enable)
@@ -54,9 +62,13 @@ class Graph:
             stack.callback(default.graphsafe_set_state, default.graphsafe_get_state())
             default.graphsafe_set_state(self._generator)
             # Other threads, such as a data loader's, may go on using the device meanwhile.
-            stream = module.current_stream()
-            with module.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
-                yield
+            stream, pool = module.current_stream(), module.graph_pool_handle()
+            try:
+                with module.graph(self._graph, pool, stream, capture_error_mode="thread_local"):
+                    yield
+            except RuntimeError:
+                end_failed_capture(self._device, pool)
+                raise
 
     def replay(self) -> None:
         """Run the operations, with the random draws that they would make if called now."""
@@ -65,26 +77,27 @@ class Graph:
         self._default_generator.set_state(self._generator.get_state())
 
 
-@contextmanager
-def on_capture_stream(device: torch.device) -> Iterator[None]:
-    """Run a block on a stream that can be captured, which is any but the default one."""
-    module = module_of(device)
-    if (current := module.current_stream()) != module.default_stream():
-        yield
-        return
-    side = _side_stream(device)
-    side.wait_stream(current)
-    try:
-        with module.stream(side):
-            yield
-    finally:
-        current.wait_stream(side)
+class CaptureStream:
+    """A stream of one's own for capturing, which the default stream does not allow.
 
+    Owners must not share one, since freeing a graph frees its stream's workspace for cuBLAS, which
+    any other graph from that stream would go on using.
+    """
 
-@functools.cache
-def _side_stream(device: torch.device) -> Any:
-    """One for the process, since each stream keeps cached memory and a workspace of its own."""
-    return module_of(device).Stream(device)
+    def __init__(self, device: torch.device) -> None:
+        self._stream = module_of(device).Stream(device)
+        self._module = module_of(device)
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """A block that runs on this stream, after the work before it and before the work after."""
+        outer = self._module.current_stream()
+        self._stream.wait_stream(outer)
+        try:
+            with self._module.stream(self._stream):
+                yield
+        finally:
+            outer.wait_stream(self._stream)
 
 
 @contextmanager

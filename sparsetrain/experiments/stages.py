@@ -101,6 +101,8 @@ class StageRunner:
                 yield
                 overdue = time.monotonic() - saved_at >= self._checkpoint.seconds
                 signal, overdue = self._interruptions.agree(overdue)
+                if (signal or overdue) and not trainer.is_vouched_for():
+                    signal, overdue = 0, False  # Both still hold after the next step.
                 if signal or overdue or intervals.saves(step):
                     self._save(checkpoints, trainer, stopwatch)
                     saved_at = time.monotonic()

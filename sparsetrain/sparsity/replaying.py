@@ -1,6 +1,7 @@
 """Replaying the step of a user's own loop as one CUDA graph."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,12 +10,12 @@ from torch.optim import Optimizer
 
 from sparsetrain.base import graphs, ranks
 from sparsetrain.base.declarations import replayable as replayable
-from sparsetrain.base.torch_internals.modules import hooks_on
 from sparsetrain.base.torch_internals.tensors import map_leaves
 from sparsetrain.errors import UsageError, warn
 from sparsetrain.sparsity.engine.mask_engine import MaskEngine
+from sparsetrain.sparsity.replay.python_state import PythonState
 from sparsetrain.sparsity.replay.replayer import Replayer
-from sparsetrain.sparsity.replay.watching import frozen_form, obstacle_in, python_values
+from sparsetrain.sparsity.replay.watching import obstacle_in
 from sparsetrain.sparsity.stepping.hooks import StepListener, listeners_of
 from sparsetrain.sparsity.stepping.wrappers import Optimizers, as_optimizers
 
@@ -27,8 +28,8 @@ def replayed(step: Callable[..., Any], model: nn.Module, optimizer: Optimizers) 
     without graphs, such as the CPU, every call does. So does every call of a step that a graph
     would get wrong, after a warning that names the reason.
 
-    The first replay is checked against `step`, and so is every 500th. A check calls `step` although
-    the device has just done its work, so log and count outside it. Pass whatever changes from step
+    The first replay is checked against `step`, and so is every 500th. Log and count outside
+    `step`, which is not replayed if it changes a Python value. Pass whatever changes from step
     to step as a tensor argument, and give a learning rate that changes as a tensor too.
 
     Args:
@@ -85,7 +86,7 @@ class ReplayedStep:
             replayer = self._replayer_for(parameters, list(dict.fromkeys(listeners)))
             # Gradients from outside are added to, which a graph would not do.
             has_gradients = any(parameter.grad is not None for parameter in parameters)
-            kind = None if has_gradients else self._kind(parameters, listeners)
+            kind = None if has_gradients else _modes(stepped[0].device.type)
             result = replayer.step(self._work, (args, kwargs), kind)
         else:
             result = self._work((args, kwargs))
@@ -95,17 +96,9 @@ class ReplayedStep:
 
     def _work(self, inputs: tuple[Any, Any]) -> Any:
         args, kwargs = inputs
+        # Inside one long autocast block, a step would use the casts of the last step's weights.
+        torch.clear_autocast_cache()
         return self._step(*args, **kwargs)
-
-    def _kind(self, parameters: list[Tensor], listeners: list[StepListener]) -> Hashable:
-        """Sum up the Python values that the user may change between two steps."""
-        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
-        others = [listener for listener in listeners if not isinstance(listener, MaskEngine)]
-        return (
-            python_values([*self._model.modules(), *others]),
-            tuple(frozen_form(value) for group in groups for value in group.values()),
-            tuple((parameter.requires_grad, len(hooks_on(parameter))) for parameter in parameters),
-        )
 
     def _replayer_for(self, parameters: list[Tensor], listeners: list[StepListener]) -> Replayer:
         """Return the replayer, which is made anew if the model was moved, masked or frozen."""
@@ -113,6 +106,9 @@ class ReplayedStep:
         if self._replayer is not None and self._made_for == (devices, listeners):
             return self._replayer
         engines = [listener for listener in listeners if isinstance(listener, MaskEngine)]
+        others = [listener for listener in listeners if listener not in engines]
+        acting = [part for engine in engines for part in engine.scheduling.code_in_steps()]
+        roots = [self._step, self._model, *self._optimizers, *others, *acting]
         earlier, self._made_for = self.replayed_steps, (devices, listeners)
         self._replayer = Replayer(
             self._model,
@@ -121,7 +117,8 @@ class ReplayedStep:
             parameters[0].device,
             more_state=list,
             on_obstacle=_say_why,
-            is_foreign=True,
+            python_state=partial(PythonState, roots),
+            has_own_stream=False,
         )
         self._replayer.replayed_steps = earlier
         if (obstacle := self._obstacle(devices)) is not None:
@@ -147,3 +144,9 @@ def _own_copy(leaf: object) -> object:
 
 def _say_why(obstacle: str) -> None:
     warn(f"This step runs eagerly and not as a CUDA graph, since {obstacle}.")
+
+
+def _modes(device_type: str) -> Hashable:
+    """What PyTorch's switches are now, as far as a user may change them between two steps."""
+    autocast = torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type)
+    return autocast, torch.is_grad_enabled()

@@ -31,6 +31,8 @@ from sparsetrain.training.settings import TrainSettings
 
 #: The variable by which data loaders know their share of the cores.
 _JOBS_AT_ONCE = "SPARSETRAIN_JOBS"
+#: PyTorch has no more streams than this, and two graphs must not be captured on one.
+_CUDA_STREAMS = 32
 _warning_shown_by: ContextVar[Callable[[Warning | str], None]] = ContextVar("warning_shown_by")
 
 
@@ -78,11 +80,12 @@ def run_side_by_side(jobs: Sequence[QueuedJob]) -> None:
         stack.enter_context(_warnings_going_to_their_runs())
         stack.enter_context(hardware.configured(device, settings, config["threads"]))
         stack.enter_context(compiling.shared())
-        free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
+        is_cuda = device.type == "cuda"
+        free = torch.cuda.mem_get_info(device)[0] if is_cuda else 0
         for job in jobs:
             if job.memory is not None:
                 job.most = count_that_fits(job.most, job.memory, free)
-            job.most = min(job.most, len(jobs))
+            job.most = min(job.most, len(jobs), _CUDA_STREAMS if is_cuda else len(jobs))
         at_once = int(os.environ.get(_JOBS_AT_ONCE, 1)) * max(job.most for job in jobs)
         stack.enter_context(mock.patch.dict(os.environ, {_JOBS_AT_ONCE: str(at_once)}))
         loop = _Loop(jobs, process, device)  # Its runs begin outside the next block's context.

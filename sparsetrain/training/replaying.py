@@ -13,7 +13,7 @@ from sparsetrain.data.dataset import Split
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.engine.mask_engine import MaskEngine
 from sparsetrain.sparsity.parts.method import Method
-from sparsetrain.sparsity.parts.schedulers import PruningScheduler
+from sparsetrain.sparsity.replay.python_state import PythonState
 from sparsetrain.sparsity.replay.watching import obstacle_in
 from sparsetrain.sparsity.stepping.hooks import listeners_of
 from sparsetrain.tasks.protocol import Task, TaskWrapper
@@ -50,6 +50,8 @@ class StepParts:
         for callback in self.callbacks.watching_steps:
             if not names_its_steps(callback):
                 return f"{name_of(callback)}.on_step runs in every step, as it has no needs_step"
+        if self.engine.scheduling.eager_share() == 1:
+            return "every step has a mask update that needs the host"
         return None
 
     def foreign(self) -> Iterator[tuple[str, object]]:
@@ -63,7 +65,7 @@ class StepParts:
             "the model": [self.model],
             "the task": list(_with_inner(self.task)),
             "the data": [] if self.split is None else [type(self.split).assembled],
-            "the method": [rule, *filter(_acts_between_updates, self.engine.scheduling.schedulers)],
+            "the method": [rule, *self.engine.scheduling.code_in_steps()],
             "the optimizer": [
                 *optimizers,
                 *(hook for optimizer in optimizers for hook in hooks_on(optimizer)),
@@ -77,28 +79,18 @@ class StepParts:
                 for code in foreign_code(part, seen):
                     yield role, code
 
-    def changeable(self) -> list[object]:
-        """List the objects whose Python attributes a step reads, and foreign code may change."""
-        return [*self.model.modules(), *_with_inner(self.task), *self._own_functions()]
-
-    def _own_functions(self) -> Iterator[object]:
-        # A callback's attributes are its own business, and change as it counts and logs.
-        for role, code in self.foreign():
-            if role != "the callbacks":
-                yield from code.modules() if isinstance(code, nn.Module) else [code]
+    def python_state(self) -> PythonState:
+        """Read the Python values that a step uses, and that foreign code may change."""
+        # A callback's own values change as it counts and logs, and no step reads them.
+        foreign = [code for role, code in self.foreign() if role != "the callbacks"]
+        roots = [self.model, *_with_inner(self.task), *self.updater.optimizers, *foreign]
+        return PythonState(roots, varying=["lr"])
 
 
 def _with_inner(task: Task) -> Iterator[object]:
     yield task
     if isinstance(task, TaskWrapper):
         yield from _with_inner(task.inner)
-
-
-def _acts_between_updates(scheduler: PruningScheduler) -> bool:
-    """Whether a graph would hold any of its work. Its updates alone never are in one."""
-    kind = type(scheduler)
-    observes = kind.observe is not PruningScheduler.observe
-    return not is_known(scheduler) and (scheduler.edits_gradients or observes)
 
 
 def note_of(obstacle: str, is_required: bool) -> str:

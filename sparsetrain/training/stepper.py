@@ -14,7 +14,6 @@ from sparsetrain.base.planned_numbers import PlannedNumbers
 from sparsetrain.data.dataset import Batch
 from sparsetrain.errors import UsageError, warn
 from sparsetrain.sparsity.replay.replayer import Replayer
-from sparsetrain.sparsity.replay.watching import python_values
 from sparsetrain.tasks.classification import Classification
 from sparsetrain.training import compiling, wrapping
 from sparsetrain.training.averaging import WeightAverage
@@ -25,6 +24,8 @@ from sparsetrain.training.replaying import StepParts, note_of
 from sparsetrain.training.settings import TrainSettings
 
 _SMALLEST_LOSS_SCALE = 1e-4
+#: From this share on, eager steps take about as much of a small network's time as all the others.
+_NOTABLE_SHARE = 0.1
 
 
 class DivergedError(UsageError):
@@ -113,7 +114,6 @@ class Stepper:
         self.replay_note: str | None = None
         """On a device with graphs, a line that says whether steps are replayed, or why not."""
         self.replayer: Replayer | None = None
-        self._changeable: list[object] = []
         if may_replay and settings.replay and course.end > course.start:
             self._set_up_replay()
         # Eager steps read these tensors too, so that they give the same bits as replayed ones.
@@ -132,8 +132,10 @@ class Stepper:
             self.replay_note = note if graphs.has_graphs(self._device) else None
             return
         self.replay_note = "Ordinary steps are replayed as one CUDA graph."
-        is_foreign = any(parts.foreign())
-        self._changeable = parts.changeable() if is_foreign else []
+        if (share := self._engine.scheduling.eager_share()) >= _NOTABLE_SHARE:
+            self.replay_note += (
+                f" About {share:.0%} of the steps update the masks, and run eagerly."
+            )
         self.replayer = Replayer(
             parts.model,
             self._updater.optimizers,
@@ -141,7 +143,8 @@ class Stepper:
             self._device,
             more_state=self._meters.tensors,
             on_obstacle=lambda found: warn(note_of(found, is_required)),
-            is_foreign=is_foreign,
+            python_state=parts.python_state if any(parts.foreign()) else None,
+            has_own_stream=True,
         )
 
     @property
@@ -196,7 +199,7 @@ class Stepper:
             return work(inputs)
         begins_average = form.averages and average is not None and not average.has_begun
         is_eager = begins_average or self._parts.callbacks.need_step(self.step + 1)
-        kind = None if is_eager else (form, python_values(self._changeable))
+        kind = None if is_eager else form
         # The last step may be a short batch, so the one before it is checked too.
         is_ending = self._course.end - self.step <= 2
         count: int = self.replayer.step(work, inputs, kind, wants_check=is_ending)

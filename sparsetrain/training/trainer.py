@@ -180,12 +180,18 @@ class Trainer:
         source = batching.training_data(
             self.data.train, self.settings, self.data_seed, self.step, self.end, as_plans=True
         )
-        for data in source:
-            self.take_step(data)
-            if self.step % _LOSS_CHECK_INTERVAL == 0:
-                self.check_loss()
-            yield self.step
-        self._stepper.drop_graph()
+        try:
+            for data in source:
+                self.take_step(data)
+                if self.step % _LOSS_CHECK_INTERVAL == 0:
+                    self.check_loss()
+                yield self.step
+        finally:  # Freed at some later time, it would spoil the next graph on this stream.
+            self._stepper.drop_graph()
+
+    def is_vouched_for(self) -> bool:
+        """Whether all steps so far are known to be right. If not, the next one finds out."""
+        return self._stepper.replayer is None or self._stepper.replayer.is_vouched_for()
 
     def check_loss(self) -> None:
         if not self.window.is_finite():

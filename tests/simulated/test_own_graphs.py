@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from sparsetrain.base import graphs
 from tests.support.graphed_loops import OwnLoops
 from tests.support.simulated_device import SimulatedTensor
 
@@ -47,3 +48,18 @@ def test_a_capture_refuses_to_wait():
     values = torch.ones(2, device="sim")
     with pytest.raises(RuntimeError, match="capturing"), torch.sim.graph(torch.sim.CUDAGraph()):
         values.sum().item()
+
+
+def test_autocast_keeps_no_cast_from_before_a_capture_or_from_inside_it():
+    layer, inputs = torch.nn.Linear(2, 1, bias=False), torch.ones(2)
+    device = torch.device("sim", 0)
+
+    def output_with(weight):
+        layer.weight.data.fill_(weight)
+        return layer(inputs).item()
+
+    with torch.autocast("cpu"), graphs.CaptureStream(device).current():
+        assert output_with(1) == output_with(2) == 2
+        with graphs.Graph(device).capturing():
+            assert output_with(3) == 6
+        assert output_with(4) == 8

@@ -1,17 +1,19 @@
 """The trainer's replayed steps give the bits of eager ones, or are not replayed."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
 from sparsetrain.base import determinism, graphs
 from sparsetrain.errors import SparsetrainWarning, UsageError
-from sparsetrain.sparsity.replay import replayer
-from sparsetrain.training.trainer import DivergedError
+from sparsetrain.training.trainer import DivergedError, Trainer
 from tests.support import TOY, TOY_CONVNET, refusal, run, varying_code
 from tests.support.comparisons import assert_same_tensors
 from tests.support.own_problem import LANGUAGE, REGRESSION
+from tests.support.run_files import assert_same_run
 from tests.support.simulated_device import counted
-from tests.support.trainers import MLP, finished, trainer
+from tests.support.trainers import MLP, finished, interrupt, trainer
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*(cannot take the pattern|[Nn]o weights? (is )?left)"
@@ -24,7 +26,7 @@ TEXT = ("data=tiny_shakespeare", "data.length=8", "model=gpt", "model.features=1
 
 @pytest.fixture(autouse=True)
 def fresh_secrets(monkeypatch):
-    monkeypatch.setattr(varying_code, "hidden", {"calls": 0, "factor": 1.0})
+    monkeypatch.setenv(varying_code.SECRET, "1")
 
 
 def outcome(made):
@@ -129,11 +131,9 @@ def test_one_graph_serves_through_updates_short_batches_and_evaluations(monkeypa
 def test_a_replayed_resnet20_step_starts_five_operations_at_most(method):
     overrides = ("model.depth=20", "train.steps=1000", "train.batch_size=4", "train.mixup=0.2")
     made = trainer(*TOY_CONVNET, "device=sim", f"method={method}", *overrides)
-    for step in made.steps():
-        if step == 6:
-            break
     steps = made.steps()
-    next(steps)
+    while next(steps) < 6:
+        pass
     with counted() as counts:
         next(steps)
     assert counts.operations["graph"] == 1
@@ -149,6 +149,9 @@ UNDECLARED = {
     "hooked_layers.* in the model": (*TOY, f"model._target_={OWN}.hooked_layers"),
     "hooked_gradient.* in the model": (*TOY, f"model._target_={OWN}.hooked_gradient"),
     "patched_layers.* in the model": (*TOY, f"model._target_={OWN}.patched_layers"),
+    "Noisy in the model": (*TOY, f"model._target_={OWN}.traced"),
+    "Script.* in the model": (*TOY, f"model._target_={OWN}.scripted"),
+    "every step has a mask update": (*MLP, f"method._target_={OWN}.by_squares"),
     "optimizer Descent": (*MLP, f"optim._target_={OWN}.Descent"),
     "LeakyRule in the method": (*MLP, f"method._target_={OWN}.leaky"),
     "Quiet in the callbacks": (*MLP, f"callbacks=[{OWN}.Quiet]"),
@@ -194,7 +197,7 @@ def test_the_cpu_is_eager_without_a_word_unless_replay_is_required(capsys):
         (*MLP, f"task.penalty={OWN}.declared_squares", "method=rigl", "method.interval=8"),
         (*MLP, f"optim._target_={OWN}.DeclaredDescent", "method=static"),
         (*MLP, f"method._target_={OWN}.leaky", "+method.declared=true"),
-        (*OWN_NET, f"callbacks=[{OWN}.MoreDropout]"),
+        (*MLP, f"method._target_={OWN}.by_squares", "+method.declared=true"),
     ],
     ids=lambda overrides: next(word for word in overrides if OWN in word).split(".")[-1],
 )
@@ -202,17 +205,46 @@ def test_declared_code_is_replayed_exactly(overrides):
     assert assert_as_eager(*overrides).replayed_steps >= 4
 
 
+@pytest.mark.parametrize("callback", ["MoreDropout", "FreezingABias"])
+def test_what_a_callback_changes_makes_a_new_graph(callback):
+    overrides = (*OWN_NET, f"callbacks=[{OWN}.{callback}]", *SIMULATED, "train.eval_every=8it")
+    with counted() as counts:
+        replayed = run(*overrides)
+    assert counts.operations["graph"] >= 6
+    assert_same_run(replayed, run(*overrides, "train.replay=false", out="eager"))
+
+
+def test_a_patched_stock_layer_is_foreign(monkeypatch):
+    monkeypatch.setattr(torch.nn.ReLU, "forward", lambda layer, features: features.tanh())
+    assert "ReLU in the model" in trainer(*MLP, *SIMULATED).replay_note
+
+
+def test_a_signal_waits_for_a_check(monkeypatch, capsys):
+    take_step = Trainer.take_step
+
+    def changing(made, data):
+        monkeypatch.setenv(varying_code.SECRET, "1" if made.step < 8 else "2")
+        take_step(made, data)
+
+    monkeypatch.setattr(Trainer, "take_step", changing)
+    assert (
+        interrupt(monkeypatch, (*MLP, *SIMULATED, f"task._target_={OWN}.ReadingASecret"), 10) == 1
+    )
+    assert "may be wrong" in " ".join(capsys.readouterr().err.split())
+    assert list(Path("out").glob("**/checkpoint-*")) == []
+
+
 @pytest.mark.parametrize(
     ("task", "reason"),
     [
-        ("WronglyDeclared", "too few steps are alike"),
+        ("WronglyDeclared", "changes a Python value .*WronglyDeclared"),
+        ("SwitchingLater", "changes a Python value .*options.calls"),
         ("ReplacingItsCount", "replaces a tensor"),
         ("Waiting", "wait for the device"),
         ("DrawingOnTheHost", "random numbers on the host"),
     ],
 )
-def test_a_wrong_declaration_is_noticed_before_it_does_harm(task, reason, monkeypatch):
-    monkeypatch.setattr(replayer, "_PATIENCE", 8)
+def test_a_wrong_declaration_is_noticed_before_it_does_harm(task, reason):
     overrides = (*MLP, f"task._target_={OWN}.{task}")
     with pytest.warns(SparsetrainWarning, match=reason):
         assert assert_as_eager(*overrides).replayed_steps == 0

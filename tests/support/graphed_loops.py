@@ -1,12 +1,15 @@
 """Loops of one's own with CUDA graphs. The same cases run on the simulated device and on CUDA."""
 
 import copy
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.nn import functional
 
 import sparsetrain as st
+from sparsetrain.sparsity.replay import replayer
 from tests.support.comparisons import assert_same_tensors
 from tests.support.small_models import batch, coin_flips, convnet, mlp, sgd, train
 
@@ -28,9 +31,13 @@ class Loop:
         self.model = make_model().to(device)
         self.optimizer = make_optimizer(self.model)
         self.sparsifier = st.sparsify(self.model, self.optimizer, method, total_steps=STEPS)
+        self.criterion, self.options = (
+            torch.nn.CrossEntropyLoss(),
+            SimpleNamespace(weight=1, epoch=0),
+        )
 
     def step(self, inputs, labels):
-        loss = functional.cross_entropy(self.model(inputs), labels)
+        loss = self.options.weight * self.criterion(self.model(inputs), labels)
         loss.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -41,6 +48,7 @@ class Loop:
         for number in range(STEPS):
             torch.manual_seed(number)
             losses.append(step(*batch(self.model, number)))
+            self.options.epoch += 1  # No step reads it.
             between(self, number)
         return [loss.item() for loss in losses]
 
@@ -101,7 +109,16 @@ def clear_momentum(loop):
     loop.optimizer.state.clear()
 
 
+def smooth_labels(loop):
+    loop.criterion.label_smoothing = 0.3
+
+
+def weigh_the_loss(loop):
+    loop.options.weight = 0.5
+
+
 CHANGES = [
+    *(smooth_labels, weigh_the_loss),
     *(lower_rate, load_other_masks, reload_optimizer, invert_masks, freeze_some),
     *(halve_gradients, stop_a_bias, add_a_hook, add_a_gradient, clear_momentum),
 ]
@@ -139,7 +156,7 @@ class OwnLoops:
             if number == 9:
                 change(loop)
 
-        assert replayed_as_eager(lambda: Loop(self.device, st.methods.static(0.5)), between) >= 10
+        assert replayed_as_eager(lambda: Loop(self.device, st.methods.static(0.5)), between) >= 8
 
     def test_a_check_counts_nothing_twice(self):
         loop, total = Loop(self.device, st.methods.static(0.5)), torch.zeros(2, device=self.device)
@@ -150,6 +167,44 @@ class OwnLoops:
 
         loop.run(st.replayed(step, loop.model, loop.optimizer))
         assert total.tolist() == [0, STEPS]
+
+    def test_a_step_that_writes_to_an_argument_is_not_replayed(self):
+        loop, total = Loop(self.device, st.methods.static(0.5)), torch.zeros((), device=self.device)
+        step = st.replayed(lambda t, *a: t.add_(1) * loop.step(*a), loop.model, loop.optimizer)
+        with pytest.warns(st.SparsetrainWarning, match="writes to a tensor that it is given"):
+            loop.run(lambda *arguments: step(total, *arguments))
+        assert total.item() == STEPS
+
+    def test_a_step_that_steps_a_scheduler_is_not_replayed(self):
+        loop = Loop(self.device, st.methods.static(0.5))
+        scheduler = torch.optim.lr_scheduler.MultiStepLR(loop.optimizer, [20])
+
+        def step(*arguments):
+            loss = loop.step(*arguments)
+            scheduler.step()
+            return loss
+
+        with pytest.warns(st.SparsetrainWarning, match="changes a Python value"):
+            loop.run(st.replayed(step, loop.model, loop.optimizer))
+        assert scheduler.last_epoch == STEPS
+
+    @pytest.mark.parametrize("is_tensor", [True, False])
+    def test_a_rate_that_always_changes_is_replayed_as_a_tensor(self, is_tensor, monkeypatch):
+        monkeypatch.setattr(replayer, "_PATIENCE", 10)
+
+        def make_loop():
+            rate = torch.tensor(0.1, device=self.device) if is_tensor else 0.1
+            loop = Loop(self.device, SCHEDULED["gmp"](), mlp, lambda m: sgd(m, lr=rate, fused=True))
+            loop.scheduler = torch.optim.lr_scheduler.ExponentialLR(loop.optimizer, 0.9)
+            return loop
+
+        with (
+            nullcontext()
+            if is_tensor
+            else pytest.warns(st.SparsetrainWarning, match="the lr of SGD")
+        ):
+            replays = replayed_as_eager(make_loop, lambda loop, number: loop.scheduler.step())
+        assert (replays > 8) == is_tensor
 
     def test_a_function_that_takes_two_steps_is_refused(self):
         loop = Loop(self.device, st.methods.static(0.5))
@@ -175,10 +230,14 @@ class OwnLoops:
         graph, inputs = captured(graphed, self.device, graphed.step)
         train(eager.model, eager.optimizer, 3)
         eager.optimizer.zero_grad()
-        for _ in range(3):
+        for change in (load_other_masks, invert_masks, load_other_masks):
+            for loop in (eager, graphed):
+                change(loop)
             graph.replay()
             eager.step(*inputs)
-        assert_same_tensors(on_host(graphed.model), on_host(eager.model))
+            assert_same_tensors(on_host(graphed.model), on_host(eager.model))
+        with pytest.warns(st.SparsetrainWarning, match="Capture it again"):
+            freeze_some(graphed)
 
     @pytest.mark.parametrize("name", SCHEDULED)
     def test_a_graph_of_the_backward_pass_is_right_or_refused(self, name):

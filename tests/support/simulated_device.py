@@ -14,7 +14,6 @@ from functools import partial
 import torch
 from torch import Tensor
 from torch.optim.optimizer import _foreach_supported_types as _batched_by_optimizers
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils import _foreach_utils, backend_registration
 from torch.utils._python_dispatch import return_and_correct_aliasing
 
@@ -171,7 +170,9 @@ class _Module(backend_registration._DummyBackendModule, simulated_graphs.Functio
 
 def register():
     backend_registration._setup_privateuseone_for_python_backend(NAME, _Module())
-    register_optimizer_step_pre_hook(simulated_graphs.check_is_capturable)
+    for name in dir(torch.optim.Optimizer):
+        if name.endswith("graph_capture_health_check"):
+            setattr(torch.optim.Optimizer, name, simulated_graphs.check_is_capturable)
     # oneDNN corrupts memory in a layout that the runner avoids only on the CPU.
     torch.backends.mkldnn.enabled = False
     _library.append(library := torch.library.Library("aten", "IMPL"))

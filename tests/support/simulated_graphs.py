@@ -142,15 +142,12 @@ def note_wait(func):
         warnings.warn("called a synchronizing CUDA operation", stacklevel=4)  # noqa: TID251
 
 
-def check_is_capturable(optimizer, *_):
+def check_is_capturable(optimizer):
     """PyTorch makes this check of Adam and its kin, but only on CUDA."""
     if _now.graph is not None and not all(
         g.get("capturable", True) for g in optimizer.param_groups
     ):
         raise RuntimeError("Attempting CUDA graph capture of step(), but capturable is False.")
-
-
-check_is_capturable.__module__ = "torch.optim"  # It stands for PyTorch's code, and not a user's.
 
 
 class Functions:
@@ -161,7 +158,7 @@ class Functions:
     free_memory = 1 << 34
 
     @contextmanager
-    def graph(self, graph, stream=None, capture_error_mode="global"):
+    def graph(self, graph, pool=None, stream=None, capture_error_mode="global"):
         if stream is _DEFAULT_STREAM:
             raise RuntimeError("CUDA graphs must be captured on a non-default stream.")
         with self.stream(stream or Stream()):
@@ -180,6 +177,9 @@ class Functions:
             yield
         finally:
             _now.stream = before
+
+    def graph_pool_handle(self):
+        return None
 
     def current_stream(self, device=None):
         return _now.stream

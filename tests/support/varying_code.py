@@ -1,6 +1,8 @@
 """A researcher's code that changes with the step, in ways that a graph can and cannot follow."""
 
+import os
 import random
+from types import SimpleNamespace
 
 import torch
 from torch import nn
@@ -9,8 +11,8 @@ import sparsetrain as st
 from sparsetrain import tasks
 from sparsetrain.callbacks import Callback
 
-#: State that no attribute shows.
-hidden = {"calls": 0, "factor": 1.0}
+#: The environment variable of a factor. No walk through Python's objects finds its value.
+SECRET = "SPARSETRAIN_TEST_FACTOR"
 
 
 class Annealed(tasks.Classification):
@@ -34,15 +36,31 @@ class HeirOfDeclared(WronglyDeclared):
 
 @st.replayable
 class CountingInSecret(tasks.Classification):
+    def __init__(self, data):
+        super().__init__(data)
+        self.factors = (1 + calls / 4 for calls in range(1000))
+
     def summed_loss(self, outputs, targets):
-        hidden["calls"] += 1
-        return super().summed_loss(outputs, targets) * (1 + hidden["calls"] / 4)
+        return super().summed_loss(outputs, targets) * next(self.factors)
+
+
+@st.replayable
+class SwitchingLater(tasks.Classification):
+    """Its count is in an object of its own, and matters only long after the first check."""
+
+    def __init__(self, data):
+        super().__init__(data)
+        self.options = SimpleNamespace(calls=0)
+
+    def summed_loss(self, outputs, targets):
+        self.options.calls += 1
+        return super().summed_loss(outputs, targets) * (1 if self.options.calls < 15 else 3)
 
 
 @st.replayable
 class ReadingASecret(tasks.Classification):
     def summed_loss(self, outputs, targets):
-        return super().summed_loss(outputs, targets) * hidden["factor"]
+        return super().summed_loss(outputs, targets) * float(os.environ[SECRET])
 
 
 @st.replayable
@@ -188,4 +206,44 @@ class MoreDropout(Callback):
 @st.replayable
 class ChangingTheSecret(Callback):
     def on_evaluation(self, moment):
-        hidden["factor"] = 1 / moment.step
+        os.environ[SECRET] = str(1 / moment.step)
+
+
+@st.replayable
+class FreezingABias(Callback):
+    def on_evaluation(self, moment):
+        moment.model[1].bias.requires_grad_(False)
+
+
+def noisy(features):
+    return features * random.Random(len(features)).random()
+
+
+torch.fx.wrap("noisy")
+
+
+def traced(input_shape, classes):
+    class Noisy(Net):
+        def forward(self, inputs):
+            return noisy(super().forward(inputs))
+
+    return torch.fx.symbolic_trace(Noisy(input_shape, classes))
+
+
+def scripted(input_shape, classes):
+    return stock_layers(input_shape, classes).append(torch.jit.script(nn.Identity()))
+
+
+def squared(network):
+    return {name: weight.square() for name, weight in network.weights.items()}
+
+
+@st.replayable
+def declared_squared(network):
+    return squared(network)
+
+
+def by_squares(sparsity: float = 0.5, declared: bool = False):
+    score, always = declared_squared if declared else squared, st.parts.Cubic(0, 0, 1, 0, True)
+    prune = st.parts.Prune(sparsity, score, schedule=always, revives=True)
+    return st.parts.Method(prune, rule=st.parts.StraightThrough())

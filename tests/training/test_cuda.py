@@ -50,7 +50,8 @@ def test_masks_equal_those_on_the_cpu(method):
 )
 def test_an_ordinary_step_does_not_synchronise(method, precision):
     skip_without(precision)
-    steps = trainer(*TOY_CONVNET, *method, "device=cuda", f"train.precision={precision}").steps()
+    eager = ("device=cuda", f"train.precision={precision}", "train.replay=false")
+    steps = trainer(*TOY_CONVNET, *method, *eager).steps()
     next(steps)
     torch.cuda.set_sync_debug_mode("error")
     try:

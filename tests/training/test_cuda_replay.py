@@ -1,17 +1,19 @@
 """Replay with real graphs. These are skipped without a CUDA device."""
 
+import gc
 import warnings
 
 import pytest
 import torch
 
+import sparsetrain as st
 from sparsetrain.base import graphs
 from sparsetrain.base.streams import Stream
 from tests.support import METHODS, TOY, TOY_CONVNET, run
-from tests.support.graphed_loops import OwnLoops
+from tests.support.graphed_loops import Loop, OwnLoops, replayed_as_eager
 from tests.support.own_problem import LANGUAGE, REGRESSION
 from tests.support.run_files import assert_same_run
-from tests.support.trainers import RIGL, composed, start_for
+from tests.support.trainers import RIGL, composed, start_for, trainer
 
 pytestmark = [
     pytest.mark.cuda,
@@ -97,3 +99,50 @@ def test_waits_are_noted_and_not_shown():
 def test_the_free_memory_is_read():
     assert graphs.has_room_for_graph(DEVICE, 0)
     assert not graphs.has_room_for_graph(DEVICE, 1 << 50)
+
+
+@pytest.mark.parametrize("method", ["static", "srste", "snfs"])
+def test_a_replayed_step_does_not_synchronise(method):
+    made = trainer(
+        *TOY_CONVNET, "device=cuda", "train.batch_size=8", "train.steps=1000", f"method={method}"
+    )
+    steps = made.steps()
+    while next(steps) < 6:
+        pass
+    with graphs.noting_waits(DEVICE) as places:
+        assert [next(steps), next(steps)] == [7, 8]
+    assert (places, made.replayed_steps) == ([], 3)
+
+
+def test_a_capture_works_after_one_that_failed():
+    values = torch.ones(3, device=DEVICE)
+    with graphs.CaptureStream(DEVICE).current():
+        with pytest.raises(RuntimeError), graphs.Graph(DEVICE).capturing():
+            values.sum().item()
+        with (graph := graphs.Graph(DEVICE)).capturing():
+            values.add_(1)
+        graph.replay()
+    assert values.tolist() == [2, 2, 2]
+
+
+def test_a_step_inside_autocast_is_replayed_exactly():
+    def between(loop, number):
+        torch.clear_autocast_cache()
+
+    with torch.autocast("cuda", torch.float16):
+        assert replayed_as_eager(lambda: Loop("cuda", st.methods.static(0.5)), between) >= 10
+
+
+def test_one_replayed_step_outlives_another():
+    eager, kept, dropped = (Loop("cuda", st.methods.static(0.5)) for _ in range(3))
+    others = [st.replayed(dropped.step, dropped.model, dropped.optimizer)]
+    dropped.run(others[0])
+
+    def between(loop, number):
+        if number == 12:
+            others.clear()
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    step = st.replayed(kept.step, kept.model, kept.optimizer)
+    assert kept.run(step, between) == eager.run(eager.step)

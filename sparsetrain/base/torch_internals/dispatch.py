@@ -1,7 +1,7 @@
-"""Private parts of PyTorch's dispatcher, modes and compiler."""
+"""Private parts of PyTorch's dispatcher, modes, compiler and graphs."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -122,3 +122,11 @@ def is_jit_tracing() -> bool:
 
 def is_under_torch_func() -> bool:
     return torch._C._are_functorch_transforms_active()
+
+
+def end_failed_capture(device: torch.device, pool: object) -> None:
+    """Tell CUDA's allocator that a capture is over, which older versions forget if it failed."""
+    for name in ("_cuda_endAllocateToPool", "_cuda_endAllocateCurrentStreamToPool"):
+        if device.type == "cuda" and hasattr(torch._C, name):
+            with suppress(RuntimeError):  # It knows already.
+                getattr(torch._C, name)(device.index, pool)

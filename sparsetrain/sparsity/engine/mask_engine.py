@@ -231,8 +231,8 @@ class MaskEngine(StepListener):
             return None
         if (kind := self.scheduling.kind_of_next_step()) is None:
             return None
-        # Our own writes reach the cached forms of a mask in place. Any other, such as a load of the
-        # model's state, raises its version, and new ones are then made that a graph would not read.
+        # Our own writes reach the cached forms of a mask in place. Any other write
+        # raises its version, and only an eager step may bring those up to date.
         return kind, sum(tensor.parametrization.revision()[1] for tensor in self.tensors.values())
 
     @contextmanager

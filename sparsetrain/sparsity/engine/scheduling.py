@@ -1,6 +1,7 @@
 """The clock, and running the pruning schedulers when it says that they are due."""
 
 import math
+import random
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -31,6 +32,7 @@ from sparsetrain.sparsity.parts.schedules import Cosine
 _MOST_PENDING_READS = 200
 #: How far ahead to look for an update, in a run whose length we were not told.
 _LONGEST_RUN = 1_000_000
+_STEPS_SAMPLED = 500
 _GRAPH_ADVICE = (
     "Use st.replayed(step, model, optimizer), which makes the graph and keeps the schedule."
 )
@@ -244,10 +246,22 @@ class Scheduling:
 
     def kind_of_next_step(self) -> Hashable:
         """Return what the next step's operations depend on, or None if it needs the host."""
-        kinds = tuple(scheduler.kind_of_step(self.step + 1) for scheduler in self.schedulers)
+        return self._kind_of(self.step + 1) if self._postponed is None else None
+
+    def _kind_of(self, step: int) -> Hashable:
+        kinds = tuple(scheduler.kind_of_step(step) for scheduler in self.schedulers)
         # Unless pruned weights keep their values, a check must be read before any mask is written.
-        must_wait = self._is_due(self.step + 1) and not self._masks.latent
-        return None if None in kinds or must_wait or self._postponed is not None else kinds
+        return None if None in kinds or (self._is_due(step) and not self._masks.latent) else kinds
+
+    def eager_share(self) -> float:
+        """Estimate the share of the run's steps that a graph cannot take, from a sample of them."""
+        total = self._base.timeline.total_steps or 1
+        steps = random.Random(0).sample(range(1, total + 1), min(total, _STEPS_SAMPLED))
+        return sum(self._kind_of(step) is None for step in steps) / len(steps)
+
+    def code_in_steps(self) -> list[object]:
+        """List the schedulers and scores of the user's whose work a graph would hold."""
+        return [code for scheduler in self.schedulers for code in scheduler.code_in_steps()]
 
     def next_step_moves_masks(self) -> bool:
         return bool(self._masks.derived) or self._is_due(self.step + 1)

@@ -86,7 +86,8 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 def masked_attributes(module: nn.Module) -> dict[str, Any]:
     """The module's own masked attributes, each with its ParametrizationList."""
-    chains: Any = own_modules(module).get("parametrizations")
+    children = own_modules(module)  # A scripted module's are in a mapping that has no `get`.
+    chains: Any = children["parametrizations"] if "parametrizations" in children else None  # noqa: SIM401
     if not isinstance(chains, nn.ModuleDict):
         return {}
     return {

@@ -181,6 +181,12 @@ class Mask(Masking):
             if source is self.mask:
                 gate.data.copy_(self.mask)
 
+    def note_load(self) -> None:
+        """Bring what was cached of the mask up to date at once. A graph would not ask for that."""
+        torch.clear_autocast_cache()
+        if self._gate is not None:
+            self._gate_of(self._gate[0].dtype)
+
     def shard_like(self, parameter: Tensor) -> None:
         """Follow a weight that FSDP2 has sharded since it was masked."""
         self.register_buffer("mask", placed_like(self.mask, parameter))
@@ -204,6 +210,10 @@ class Mask(Masking):
         if self._gate is not None:
             gate, source, version = self._gate
             if source is mask and version == version_of(mask) and gate.dtype == dtype:
+                return gate
+            if source is mask and gate.dtype == dtype:  # In place, since a graph may be reading it.
+                gate.data.copy_(mask)
+                self._gate = (gate, mask, version_of(mask))
                 return gate
         if mask.is_inference():
             return None
@@ -233,7 +243,7 @@ class Mask(Masking):
 
 
 after_conversions(Mask, Mask.note_own_buffer)
-after_loads(Mask, lambda _mask: torch.clear_autocast_cache())
+after_loads(Mask, Mask.note_load)
 refuse_data_parallel(Mask, reject_data_parallel)
 
 

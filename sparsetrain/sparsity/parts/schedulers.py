@@ -135,6 +135,16 @@ class PruningScheduler:
         """Return the numbers that differ between steps of one kind. There are always as many."""
         return []
 
+    def code_in_steps(self) -> list[object]:
+        """List the user's code here whose work a graph would hold. Eager updates do not count."""
+        observes = type(self).observe is not PruningScheduler.observe
+        names_kinds = type(self).kind_of_step not in (
+            PruningScheduler.kind_of_step,
+            Prune.kind_of_step,
+        )
+        acts = self.edits_gradients or observes or names_kinds
+        return [self] if acts and not is_known(self) else []
+
     def observe(self, network: Network) -> None:
         """See each dense gradient that was wanted, finite or not."""
 
@@ -267,6 +277,10 @@ class Prune(PruningScheduler):
         if not self._updates_on_device:
             return []
         return list(self._counts_at(self.plan(step) or 0).values())
+
+    def code_in_steps(self) -> list[object]:
+        is_replayed = self._updates_on_device and not is_known(self.score)
+        return [*super().code_in_steps(), *([self.score] if is_replayed else [])]
 
     @property
     def _updates_on_device(self) -> bool:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sparsetrain.base import accelerators, ranks
+from sparsetrain.base.declarations import is_declared, is_known
 from sparsetrain.base.seeds import derive_seed
 from sparsetrain.base.torch_internals.modules import batch_norms
 from sparsetrain.errors import UsageError, resolved, suggest
@@ -99,9 +100,10 @@ def on_device(score: AnyScore) -> AnyScore:
 
 
 def stays_on_device(score: Score) -> bool:
-    # `functools.wraps` copies the mark to a user's wrapper, for which it need not hold.
-    is_marked = getattr(score, "stays_on_device", False) and not hasattr(score, "__wrapped__")
-    return bool(is_marked)
+    """Whether a graph can replay the score: ours if it is marked, and the user's if declared."""
+    if is_declared(score):
+        return not needs_gradients(score)
+    return bool(getattr(score, "stays_on_device", False)) and is_known(score)
 
 
 def works_by_layer(score: Score) -> bool:

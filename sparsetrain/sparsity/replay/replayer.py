@@ -7,7 +7,7 @@ one kind, and the graph is made for the kind that keeps coming back.
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,19 +21,23 @@ from sparsetrain.errors import UsageError, described
 from sparsetrain.sparsity.engine.mask_engine import MaskEngine
 from sparsetrain.sparsity.engine.scheduling import UncountedStep
 from sparsetrain.sparsity.replay import comparison
-from sparsetrain.sparsity.replay.watching import TensorWatch, frozen_form, host_draws
-from sparsetrain.sparsity.stepping.hooks import forget_open_steps
+from sparsetrain.sparsity.replay.python_state import CONSTANTS, PythonState
+from sparsetrain.sparsity.replay.watching import TensorWatch, host_draws
+from sparsetrain.sparsity.stepping.hooks import forget_capture
 
-#: What happens at each step of a kind in a row. The first makes caches, plans and compiled code.
-#: The second is watched. The third is captured and then run eagerly, and the fourth checks the
-#: graph. Since that is a later step, the check also sees any number that the graph has frozen.
-_WARMS_UP, _IS_WATCHED, _IS_CAPTURED = 1, 2, 3
+#: Steps of one kind go through stages. First they warm up: they make caches, plans and compiled
+#: code, and it takes two to see which tensors foreign code keeps. The next step is watched for
+#: waits. The one after is captured and then run eagerly, and the one after that checks the graph.
+#: Since that is a later step, the check also sees any number that the graph has frozen.
+_WARM_UPS, _FOREIGN_WARM_UPS = 1, 2
 #: Foreign code is checked again after this many replays, since it may change its ways later.
 _REPLAYS_BETWEEN_CHECKS = 500
 #: Replay is given up if this many steps in a row could have been replayed, and none was.
 _PATIENCE = 50
 #: It is also given up after this many captures, if they have had fewer replays each than this.
 _CAPTURES_ON_TRIAL = 8
+#: A checkpoint waits for a check for this many steps at most, since they may all be eager ones.
+_MOST_REQUESTS = 4
 
 Work = Callable[[Any], Any]
 
@@ -93,7 +97,9 @@ class Replayer:
         more_state: Lists any other tensors that a step writes to.
         on_obstacle: Is told why steps cannot be replayed after all. If it returns, they go on
             eagerly.
-        is_foreign: Whether a step runs code that is not ours. That is watched more closely.
+        python_state: If a step runs code that is not ours, this reads the values that it uses. Such
+            steps are watched more closely.
+        has_own_stream: Whether no other model's graph is captured on the current stream.
     """
 
     def __init__(
@@ -105,11 +111,18 @@ class Replayer:
         *,
         more_state: Callable[[], list[Tensor]],
         on_obstacle: Callable[[str], None],
-        is_foreign: bool,
+        python_state: Callable[[], PythonState] | None,
+        has_own_stream: bool,
     ) -> None:
         self._model, self._optimizers, self._engines = model, optimizers, engines
         self._device, self._more_state = device, more_state
-        self._on_obstacle, self._is_foreign = on_obstacle, is_foreign
+        self._on_obstacle, self._is_foreign = on_obstacle, python_state is not None
+        self._read_python = python_state
+        #: As it was when a step was last watched, and where it has last changed since.
+        self._python: PythonState | None = None
+        self._latest_change = "the shape of the batch, or a number in it,"
+        is_usable = has_own_stream and not graphs.is_on_default_stream(device)
+        self._on_capture_stream = nullcontext if is_usable else graphs.CaptureStream(device).current
         self._captured: _Captured | None = None
         #: How often each kind of step has come since the graph was last used.
         self._arrivals: Counter[Hashable] = Counter()
@@ -118,7 +131,7 @@ class Replayer:
         self._obstacle: str | None = None
         self._is_undisturbed = self._wants_check = False
         #: The steps since the first replay that no later check has vouched for.
-        self._doubtful_steps = 0
+        self._doubtful_steps = self._requests = 0
         self.replayed_steps = 0
 
     def note_disturbance(self) -> None:
@@ -148,7 +161,7 @@ class Replayer:
         if captured is None:
             self._is_undisturbed = False
             self._doubtful_steps += bool(self._doubtful_steps)
-            with graphs.on_capture_stream(self._device):
+            with self._on_capture_stream():
                 outcome = self._prepare(work, inputs, kind, tensors)
         elif self._is_due_for_check(captured, wants_check):
             outcome = self._check(captured, work, inputs, tensors)
@@ -159,6 +172,16 @@ class Replayer:
         if self._obstacle is not None:
             self.give_up(self._obstacle)
         return outcome.result
+
+    def is_vouched_for(self) -> bool:
+        """Whether a check has followed all replays of foreign code. If not, the next one is checked.
+
+        It is also true once it has been asked a few times in vain, so that nothing waits for long.
+        """
+        if not (self._is_foreign and self._captured is not None and self._doubtful_steps):
+            return True
+        self._wants_check, self._requests = True, self._requests + 1
+        return self._requests > _MOST_REQUESTS
 
     def give_up(self, obstacle: str) -> None:
         """Run every step eagerly from now on."""
@@ -174,9 +197,10 @@ class Replayer:
                     "gradient"
                 )
             return leaf.shape, leaf.dtype, leaf.layout == torch.strided and leaf.stride()
-        if (form := frozen_form(leaf, depth=0)) is None and leaf is not None:
-            self._obstacle = f"a batch holds a {type(leaf).__name__}, which is no tensor or number"
-        return form
+        if isinstance(leaf, CONSTANTS):
+            return repr(leaf)
+        self._obstacle = f"a batch holds a {type(leaf).__name__}, which is no tensor or number"
+        return None
 
     def _graph_for(self, kind: Hashable) -> _Captured | None:
         captured = self._captured
@@ -196,6 +220,7 @@ class Replayer:
         """Free the graph and its memory. Later steps make a new one."""
         if self._captured is not None:
             self._arrivals.pop(self._captured.kind, None)
+            self._watches.pop(self._captured.kind, None)
         self._captured = None
 
     def _replay(self, captured: _Captured, tensors: list[Tensor]) -> _Outcome:
@@ -213,24 +238,21 @@ class Replayer:
         """Run a step eagerly, and get one stage further towards a graph of its kind."""
         self._arrivals[kind] += 1
         self._eager_steps += 1
-        stage = self._arrivals[kind] if self._obstacle is None else None
         is_in_vain = self._captures > max(
             _CAPTURES_ON_TRIAL, self.replayed_steps / _CAPTURES_ON_TRIAL
         )
         if self._eager_steps > _PATIENCE or is_in_vain:
-            self._obstacle = (
-                "too few steps are alike: the shapes of a batch, or a Python number such as a "
-                "learning rate or a count of steps, keep changing"
-            )
-        if stage == _WARMS_UP:
-            self._watches[kind] = TensorWatch()
-        if stage == _IS_WATCHED:
-            return self._run_watched(work, inputs, kind, tensors)
-        if stage == _IS_CAPTURED:
+            self._obstacle = f"too few steps are alike, as {self._latest_change} keeps changing"
+        if self._obstacle is not None:
+            return self._run(work, inputs)
+        watch = self._watches.setdefault(kind, TensorWatch())
+        stage = self._arrivals[kind] - (_FOREIGN_WARM_UPS if self._is_foreign else _WARM_UPS)
+        if stage == 1:
+            return self._run_watched(work, inputs, watch)
+        if stage == 2:
             self._capture(work, inputs, kind)
-        with ExitStack() as stack:
-            if stage == _WARMS_UP and self._is_foreign:
-                stack.enter_context(self._watches[kind].step(tensors))
+        # Some operations avoid their waits while tensors are watched, so the two are kept apart.
+        with watch.step(tensors) if stage <= 0 and self._is_foreign else nullcontext():
             return self._run(work, inputs)
 
     def _run(self, work: Work, inputs: Any) -> _Outcome:
@@ -244,26 +266,28 @@ class Replayer:
             result = map_leaves(_detached, work(own))
         return _Outcome(result, uncounted)
 
-    def _run_watched(
-        self, work: Work, inputs: Any, kind: Hashable, tensors: list[Tensor]
-    ) -> _Outcome:
+    def _run_watched(self, work: Work, inputs: Any, watch: TensorWatch) -> _Outcome:
         """Run a step eagerly, and look for whatever would spoil a capture."""
-        watch, draws = self._watches[kind], host_draws()
+        draws = host_draws()
+        python = self._python = None if self._read_python is None else self._read_python()
         before = [tensor.detach() for tensor in self._state()]
-        with ExitStack() as stack:
-            waits = stack.enter_context(graphs.noting_waits(self._device))
-            if self._is_foreign:
-                stack.enter_context(watch.step(tensors))
+        with graphs.noting_waits(self._device) as waits:
             outcome = self._run(work, inputs)
         state = self._state()
         if waits:
             self._obstacle = f"a step makes the host wait for the device, as at {waits[0]}"
         elif host_draws() != draws:
             self._obstacle = "a step draws random numbers on the host"
+        elif watch.has_written_inputs:
+            self._obstacle = (
+                "a step writes to a tensor that it is given, of which a graph has a copy"
+            )
         elif _addresses(state) != _addresses(before) or watch.has_lost_any():
             self._obstacle = (
                 "a step replaces a tensor that it keeps, instead of writing it in place"
             )
+        elif python is not None and (change := python.first_change()) is not None:
+            self._obstacle = f"a step changes a Python value ({change}), and a replay would not"
         elif not graphs.has_room_for_graph(self._device, sum(tensor.nbytes for tensor in state)):
             self._obstacle = "a graph would need a step's memory a second time, which is not free"
         return outcome
@@ -278,8 +302,6 @@ class Replayer:
                 outcome = self._run(work, fixed)
         except RuntimeError as error:
             self._obstacle = f"the capture failed ({described(error)})"
-            for optimizer in self._optimizers:
-                forget_open_steps(optimizer)
         else:
             self._captured = _Captured(
                 kind,
@@ -290,6 +312,8 @@ class Replayer:
                 [tensor.detach() for tensor in self._state()],
                 self._watches[kind],
             )
+        for optimizer in self._optimizers:
+            forget_capture(optimizer)
         for parameter in self.parameters():
             parameter.grad = None  # Nothing ran, so these hold no values.
 
@@ -312,7 +336,7 @@ class Replayer:
         self._is_undisturbed = self._wants_check = False
         state = self._state()
         state += captured.watch.written_besides(state)
-        with graphs.on_capture_stream(self._device):
+        with self._on_capture_stream():
             agrees = comparison.agree(
                 lambda: captured.replay(tensors).tensors(), run_eagerly, state, self._device
             )
@@ -321,7 +345,7 @@ class Replayer:
             if self._is_foreign:  # It has now been called too often, which may have changed it.
                 raise UnfaithfulReplayError(self._doubtful_steps)
             self._obstacle = "the first replay differed from an eager step, and was undone"
-        captured.steps_since_check = self._doubtful_steps = 0
+        captured.steps_since_check = self._doubtful_steps = self._requests = 0
         return outcomes[0]
 
     def parameters(self) -> list[Tensor]:
@@ -365,7 +389,7 @@ def _addresses(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
 
 
 def _constants(result: Any) -> list[Hashable]:
-    return [frozen_form(leaf) for leaf in leaves_of(result) if not isinstance(leaf, Tensor)]
+    return [repr(leaf) for leaf in leaves_of(result) if isinstance(leaf, CONSTANTS)]
 
 
 def _detached(leaf: object) -> object:

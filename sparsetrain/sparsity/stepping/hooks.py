@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from sparsetrain.base import graphs
 from sparsetrain.base.torch_internals.optimizers import (
     clear_fused_gradient_scale,
     fused_gradient_scale,
@@ -20,6 +21,7 @@ from sparsetrain.base.torch_internals.optimizers import (
     step_wrapper_code,
 )
 from sparsetrain.base.torch_internals.tensors import local_part
+from sparsetrain.errors import warn
 from sparsetrain.sparsity.stepping.optimizer_state import (
     Group,
     entry_state,
@@ -139,6 +141,7 @@ class StepListener:
 def listen(optimizer: Optimizer, listener: StepListener) -> None:
     if _ATTRIBUTE not in vars(optimizer):
         setattr(optimizer, _ATTRIBUTE, _StepHooks(optimizer))
+    _warn_of_stale_graph(vars(optimizer)[_ATTRIBUTE])
     listeners = vars(optimizer)[_ATTRIBUTE].listeners
     listeners.append(listener)
     listeners.sort(key=lambda other: other.priority)
@@ -146,6 +149,7 @@ def listen(optimizer: Optimizer, listener: StepListener) -> None:
 
 def stop_listening(optimizer: Optimizer, listener: StepListener) -> None:
     hooks = vars(optimizer)[_ATTRIBUTE]
+    _warn_of_stale_graph(hooks)
     hooks.listeners.remove(listener)
     if not hooks.listeners:
         for handle in hooks.handles:
@@ -158,10 +162,23 @@ def listeners_of(optimizer: Optimizer) -> list[StepListener]:
     return [] if hooks is None else list(hooks.listeners)
 
 
-def forget_open_steps(optimizer: Optimizer) -> None:
-    """Drop a step that failed while it was being recorded. It never ran, so nothing is undone."""
+def forget_capture(optimizer: Optimizer) -> None:
+    """Note that the step just captured is in a graph of ours, which follows every change.
+
+    If the capture failed, the step is dropped. It never ran, so there is nothing to undo.
+    """
     if (hooks := vars(optimizer).get(_ATTRIBUTE)) is not None:
         hooks.open.clear()
+        hooks.is_in_graph = False
+
+
+def _warn_of_stale_graph(hooks: "_StepHooks") -> None:
+    if hooks.is_in_graph:
+        hooks.is_in_graph = False
+        warn(
+            "A CUDA graph holds this optimizer's step, with the masks, frozen sets and edits that "
+            "it had then. Capture it again before its next replay, or use st.replayed."
+        )
 
 
 _watchers: "weakref.WeakSet[StepListener]" = weakref.WeakSet()
@@ -212,6 +229,7 @@ class _StepHooks:
         ]
         # One entry for each open call. None marks a call that is skipped, or nested in another.
         self.open: list[Step | None] = []
+        self.is_in_graph = False
 
     def _before(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -226,6 +244,9 @@ class _StepHooks:
         self.open.append(step)
         for listener in self.listeners:
             listener.begin(step)
+        stepped = optimizer.param_groups[0]["params"]
+        if stepped and not stepped[0].is_cpu and graphs.is_capturing(stepped[0].device):
+            self.is_in_graph = True
         if kwargs.get("closure") is not None:
             return args, {**kwargs, "closure": self._around(kwargs["closure"], step)}
         if len(args) > 1 and callable(args[1]):
