@@ -48,7 +48,7 @@ train:
   drop_last: false # Whether to drop an epoch's short last batch.
   data_seed: null # If given, every round sees the same order and augmentation.
   label_smoothing: 0.0
-  mixup: 0.0 # The Beta distribution's parameter; 0 is off.
+  mixup: 0.0 # The Beta distribution's parameter; 0 is off. It mixes within a micro-batch.
   cutmix: 0.0 # The same for CutMix.
   rand_augment: null # RandAugment's magnitude, from 0 to 30. 9 is usual.
   random_erasing: 0.0 # The probability for each image. 0.25 is usual.

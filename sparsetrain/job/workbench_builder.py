@@ -20,6 +20,7 @@ from sparsetrain.job.ancestors import Ancestor, ancestors_of
 from sparsetrain.job.architectures import fitted_to
 from sparsetrain.job.class_matching import (
     classes_of_weights,
+    imagenet_classes_of_file,
     in_classes_of_pretrained,
     in_classes_of_run,
     in_order_of_data,
@@ -139,7 +140,10 @@ class WorkbenchBuilder:
             return in_classes_of_run(data, source.class_names(), trains)
         if trains or data.task != "classification":
             return data
-        return in_classes_of_pretrained(data, self._weights_name, self._pretrained_classes)
+        known = self._pretrained_classes
+        if known is None and model["match_classes"]:
+            known = imagenet_classes_of_file(model["weights"], data)
+        return in_classes_of_pretrained(data, self._weights_name, known)
 
     @property
     def _weights_name(self) -> str:
