@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparsetrain import models
 from sparsetrain.data.batches import inputs_and_targets
 from sparsetrain.data.dataset import Dataset
 from sparsetrain.errors import UsageError, refuse_in_new_runs
@@ -17,6 +18,16 @@ from sparsetrain.tasks.supervised import logits_of
 Inputs = Tensor | Mapping[str, Any]
 """Tokens as (texts, length), or a mapping that has them under `input_ids`."""
 _BATCH_SIZE = 256
+
+
+def check_takes_labels(target: object, data: Dataset) -> None:
+    """Refuse our language model for labelled texts, whose classes would become its vocabulary."""
+    has_labels = data.task in ("classification", "regression")
+    if target is models.gpt and data.test.input_kind == "sentences" and has_labels:
+        raise UsageError(
+            "model=gpt predicts the next token, and this data has a label for each text. Use "
+            "model=hf to learn the labels, or data=text to train a language model."
+        )
 
 
 def check_texts_fit(model: object, data: Dataset) -> None:

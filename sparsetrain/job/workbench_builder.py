@@ -34,7 +34,7 @@ from sparsetrain.job.start_settings import StartSettings
 from sparsetrain.job.starting_point import from_run, from_weights
 from sparsetrain.job.task_choice import TaskChoice
 from sparsetrain.job.teachers import Teacher
-from sparsetrain.job.text_fit import check_texts_fit
+from sparsetrain.job.text_fit import check_takes_labels, check_texts_fit
 from sparsetrain.models import hf_models, timm_models
 from sparsetrain.records.identity import is_ours
 from sparsetrain.records.run_folder import RunFolder
@@ -72,6 +72,8 @@ class WorkbenchBuilder:
         target, model = self.architecture.func, self.config["model"]
         sets_outputs = "classes" in inspect.signature(self.architecture).parameters
         data = suited_to_task(data, self.task, sets_outputs)
+        if not self.task.is_own:
+            check_takes_labels(target, data)
         inputs, note = pretrained.config_checksum(target, model), None
         if (preprocessing := self._preprocessing(data)) is not None:
             typed = self.config.get("typed_preprocessing", ())

@@ -156,3 +156,11 @@ def test_the_example_of_a_long_text_keeps_its_last_token():
     split = data.labelled_text(test=write_labels("aba", texts=["abcdefg.", "a.", "b."])).test
     assert bytes(split.example()["input_ids"][0].tolist()) == b"abc."
     assert bytes(split.tokens[0].tolist()) == b"abcdefg."
+
+
+def test_our_language_model_is_refused_on_labelled_texts(capsys):
+    write_labels("aba")
+    message = refusal(
+        capsys, "data=labelled_text", "data.test=test.csv", "model=gpt", "train.epochs=0"
+    )
+    assert "model=gpt predicts the next token, and this data has a label for each text" in message
