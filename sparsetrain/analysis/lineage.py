@@ -9,6 +9,7 @@ import json
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from sparsetrain.errors import warn
 from sparsetrain.records.identity import Config, Identity
@@ -139,7 +140,22 @@ def labels_of(experiments: Sequence[Settings], configs: Sequence[Config]) -> lis
             ]
             add_where_it_differs(key, labels, facts, [as_key(family) for family in families])
     tell_apart(labels, experiments)
-    return labels
+    return [
+        {key: _as_written(key, value, config) for key, value in label.items()}
+        for label, config in zip(labels, configs, strict=True)
+    ]
+
+
+def _as_written(key: str, value: Any, config: Config) -> Any:
+    """A label's value, with the mappings that the identity holds as lists of pairs."""
+    if not isinstance(value, list) or not any(isinstance(item, list) for item in value):
+        return value
+    written: Any = config
+    for name in key.split("."):
+        if not isinstance(written, Mapping) or name not in written:
+            return value
+        written = written[name]
+    return written
 
 
 def versions_of(runs: Iterable[Run]) -> dict[Run, Versions]:

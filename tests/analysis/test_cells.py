@@ -270,3 +270,15 @@ def test_a_single_sparsity_gets_a_row_for_each_line_and_no_pile_of_points():
     assert [label.get_text() for label in axes.get_yticklabels()] == ["Dense", "SET", "Static"]
     points = [number for line in axes.lines for number in line.get_xydata()[0]]
     assert points == pytest.approx([90, 0, 75, 1, 61, 2])
+
+
+def test_mappings_in_labels_are_shown_as_they_were_written():
+    for every, layer in ((5, "fc1"), (9, "fc2")):
+        changes = {
+            "callbacks": [{"_target_": "sparsetrain.callbacks.GradientNorms", "every": every}]
+        }
+        invent_seeds("static", changes | {"optim.layer_lr": {layer: 0.5}}, [50])
+    written()
+    table = Path("runs/report/results.csv").read_text().replace('"', "")
+    assert "[{_target_: sparsetrain.callbacks.GradientNorms, every: 5}]" in table
+    assert "{fc1: 0.5}" in table
