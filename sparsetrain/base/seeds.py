@@ -3,10 +3,12 @@
 import hashlib
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
+
+from sparsetrain.base import accelerators
 
 
 def derive_seed(seed: int, *stream: object) -> int:
@@ -28,13 +30,17 @@ def seed_every_library(seed: int) -> None:
 
 
 @contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Run a block under `seed_every_library`, and put those generators back afterwards."""
-    python, numpy, own = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    seed_every_library(seed)
-    try:
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Run a block under `seed_every_library`, and put those generators back afterwards.
+
+    The same is done for the generator of `device`, if one is given.
+    """
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        seed_every_library(seed)
+        if device is not None and device.type != "cpu":
+            accelerators.restore_generators_on_leaving(stack)
+            accelerators.seed(device, seed)
         yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(own)

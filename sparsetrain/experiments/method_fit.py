@@ -82,7 +82,8 @@ def masks_for(
     context = Network(
         model, {}, {}, seed=bench.seed, step=round, initial_weights=initial_weights, **options
     )
-    with context.calibration.undo.on_error() if context.calibration else nullcontext():
+    undoing = context.calibration.undo.on_error() if context.calibration else nullcontext()
+    with bench.seeded("pruning", round), undoing:
         return {name: m.cpu() for name, m in first_masks(context, method, targets).masks.items()}
 
 

@@ -121,14 +121,15 @@ class Scan:
         self, trainer: Trainer, model: nn.Module, layer: str | None, sparsity: float
     ) -> Result:
         method = self._method.with_sparsity(sparsity)
-        sparsifier = sparsify(
-            model,
-            None,
-            method,
-            include=[*map(escape, self._names if layer is None else [layer])],
-            seed=derive_seed(self._bench.seed, "round", 0),
-            **trainer.scoring.options_for(method, is_quiet=True),
-        )
+        with self._bench.seeded("scan"):
+            sparsifier = sparsify(
+                model,
+                None,
+                method,
+                include=[*map(escape, self._names if layer is None else [layer])],
+                seed=derive_seed(self._bench.seed, "round", 0),
+                **trainer.scoring.options_for(method, is_quiet=True),
+            )
         report = sparsifier.report()
         sparsifier.remove()
         trainer.settle_batch_norm(model)

@@ -1,6 +1,7 @@
 """The data, architecture and recipe that all stages of a run share."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from sparsetrain import methods
 from sparsetrain.base import files
-from sparsetrain.base.seeds import derive_seed, seed_every_library
+from sparsetrain.base.seeds import derive_seed, seed_every_library, seeded
 from sparsetrain.data.dataset import Dataset
 from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError
@@ -101,6 +102,10 @@ class Workbench:
             methods.fixed(self.given_masks) if method.is_dense else method.under(self.given_masks)
         )
 
+    def seeded(self, *stream: object) -> AbstractContextManager[None]:
+        """A block in which a user's code draws by the seed and `stream` alone, on every rank."""
+        return seeded(derive_seed(self.seed, *stream), self.device)
+
     def drawn_model(self, *stream: object) -> nn.Module:
         """A model whose initial weights depend on the seed and `stream` alone."""
         with preserved_generators():
@@ -131,16 +136,17 @@ class Workbench:
         `masks.include` and `masks.exclude` apply in round 0 only, since later rounds bring masks.
         """
         selection = MaskSelection() if round else self.selection
-        return Trainer(
-            model,
-            method,
-            self.data,
-            self.recipe if rates is None else replace(self.recipe, rates=rates),
-            self.device,
-            task=self.task,
-            seed=derive_seed(self.seed, "round", round),
-            start=start,
-            stop=stop,
-            include=selection.include,
-            exclude=selection.exclude,
-        )
+        with self.seeded("setup", round):
+            return Trainer(
+                model,
+                method,
+                self.data,
+                self.recipe if rates is None else replace(self.recipe, rates=rates),
+                self.device,
+                task=self.task,
+                seed=derive_seed(self.seed, "round", round),
+                start=start,
+                stop=stop,
+                include=selection.include,
+                exclude=selection.exclude,
+            )

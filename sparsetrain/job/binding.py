@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, get_type_hints
 
 from sparsetrain import methods
+from sparsetrain.base.seeds import derive_seed, seeded
 from sparsetrain.config.binding import Section, bind, bind_target, check_type, load_target
 from sparsetrain.config.limits import check_numbers
 from sparsetrain.errors import UsageError, check_at_least, repeating_saved_run, suggest
@@ -37,7 +38,9 @@ def bind_job(composed: Mapping[str, Any]) -> Job:
     repeat = None
     if saved_inputs is not None and changes in ([], ["seed"]):
         repeat = Repeat(saved_inputs, has_other_seed=bool(changes))
-    with repeating_saved_run(repeat is not None):
+    _check_top_level(config)
+    # Binding calls a user's factories and builds their parts, which may draw random numbers.
+    with repeating_saved_run(repeat is not None), seeded(derive_seed(config["seed"], "binding")):
         return _bound(config, typed, repeat, saved_inputs or {})
 
 
@@ -45,7 +48,6 @@ def _bound(
     config: dict[str, Any], typed: frozenset[str], repeat: Repeat | None, saved_inputs: Section
 ) -> Job:
     untyped = config.get("untyped", [])
-    _check_top_level(config)
     _follow_typed_keys(config, typed)
     check_numbers(config)
     check_at_least("rank_timeout", config["rank_timeout"], 0.1)

@@ -51,7 +51,8 @@ def bind_data(config: Section) -> "partial[object]":
             section.get("numeric") or load_target("task", config["task"]) is tasks.Regression
         )
     own = _own_keys(DataKeys, "data", section)
-    return bind_target("data", section, own, untyped=config.get("untyped", ()))
+    with seeded(0):  # The data, with any part that is built for it, is the same for every seed.
+        return bind_target("data", section, own, untyped=config.get("untyped", ()))
 
 
 def loaded_data(source: Callable[[], object], hold_out_by: HoldOutBy) -> data.Dataset:

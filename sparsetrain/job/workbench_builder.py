@@ -11,6 +11,8 @@ from torch import nn
 
 from sparsetrain import models
 from sparsetrain.base.preprocessing import Preprocessing
+from sparsetrain.base.seeds import derive_seed, seeded
+from sparsetrain.config.consent import needing_consent
 from sparsetrain.data.dataset import Dataset
 from sparsetrain.data.images.transforms import StrongerAugmentation
 from sparsetrain.errors import UsageError
@@ -83,15 +85,18 @@ class WorkbenchBuilder:
             inputs |= recorded
         data = self._in_classifiers_classes(self._augmented(data))
         architecture = fitted_to(self.architecture, model_inputs(data) | inputs, data.class_names)
-        task = self.task.made_for(data, self.recipe.settings)
         seed = self.config["seed"]
-        bench = Workbench(data, task, architecture, self._recipe(), self.selection, device, seed)
-        self._refuse_idle_keys(bench)
-        untrained = bench.drawn_model()
-        check_texts_fit(untrained, data)
-        check_fit(task, untrained, data.test, self.task.is_own)
-        del untrained  # It may be large, and the weights are loaded next.
-        check_values(data, task, bench.drawn_model)
+        with seeded(derive_seed(seed, "task"), device):
+            task = self.task.made_for(data, self.recipe.settings)
+            bench = Workbench(
+                data, task, architecture, self._recipe(), self.selection, device, seed
+            )
+            self._refuse_idle_keys(bench)
+            untrained = bench.drawn_model()
+            check_texts_fit(untrained, data)
+            check_fit(task, untrained, data.test, self.task.is_own)
+            del untrained  # It may be large, and the weights are loaded next.
+            check_values(data, task, bench.drawn_model)
         bench = self._with_masks(self._with_weights(bench.noting(note, **inputs)))
         if self.distill.teacher is not None:
             teacher = Teacher(self.distill, self.ancestors.get("distill.teacher"))
@@ -176,7 +181,9 @@ class WorkbenchBuilder:
         is_from_hub = self.architecture.func in models.FROM_ELSEWHERE
         has_own_loss = self.task.is_own or self.task.penalty is not None
         is_foreign = has_own_loss or is_from_hub or not is_ours(self.config["model"]["_target_"])
-        return replace(self.recipe, runs_foreign_code=is_foreign)
+        # A user's score or optimizer may draw from NumPy in any step, as a model may.
+        in_steps = {name: self.config[name] for name in ("method", "optim")}
+        return replace(self.recipe, runs_foreign_code=is_foreign or bool(needing_consent(in_steps)))
 
     def _with_weights(self, bench: Workbench) -> Workbench:
         model = self.config["model"]

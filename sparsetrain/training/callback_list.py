@@ -37,7 +37,9 @@ class CallbackList:
     def __init__(
         self, makers: Sequence[MakeCallback], model: nn.Module, data: Dataset, engine: MaskEngine
     ) -> None:
-        self.callbacks: list[Any] = [make() for make in makers]
+        self._seed = engine.scheduling.record()["seed"]
+        with seeded(derive_seed(self._seed, "callbacks")):
+            self.callbacks: list[Any] = [make() for make in makers]
         self._model, self._data, self._engine = model, data, engine
         self._hooks = {
             hook: [
@@ -104,7 +106,7 @@ class CallbackList:
         moment = Moment(step, model, self._data, masks, **more)
         returned: dict[str, Any] = {}
         # A callback's random draws repeat after a resume, and leave those of training alone.
-        with seeded(derive_seed(step, hook)):
+        with seeded(derive_seed(self._seed, hook, step)):
             for method in self._hooks[hook]:
                 values = _loggable(method(moment), method)
                 if twice := values.keys() & returned.keys():
