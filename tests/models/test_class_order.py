@@ -95,7 +95,8 @@ def test_a_run_that_was_saved_with_outputs_by_position_keeps_them_so():
     workbench(*TIMM)
     config = compose_config(["data=folder", "data.root=photos", "train.epochs=0", *TIMM])
     del config["model"]["match_classes"]
-    config["model"] = migrations.config(config | {"format": migrations.RUN_FORMAT})["model"]
+    stored = config | {"format": migrations.RUN_FORMAT, "environment": {}}
+    config["model"] = migrations.config(stored)["model"]
     assert torch.equal(bind_job(config).workbench().given_weights["fc.weight"], state["fc.weight"])
 
 
