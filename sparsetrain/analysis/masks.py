@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from sparsetrain.errors import UsageError
-from sparsetrain.sparsity.inspection.connectivity import connected_masks
+from sparsetrain.sparsity.inspection.connectivity import trace_paths
 from sparsetrain.sparsity.inspection.layer_report import Report, build_report
+from sparsetrain.sparsity.inspection.path_rules import UnknownPaths
 from sparsetrain.sparsity.layers.names import aliases_of, checked_masks, find_slots, named_tensors
 
 Masks = Mapping[str, Tensor]
@@ -35,6 +36,9 @@ def effective_sparsity(model: nn.Module, masks: Masks, example: Any) -> float:
         masks: Bool tensors by name, True where kept. A weight without one is dense.
         example: An input batch, on which the paths are traced.
 
+    Raises:
+        UsageError: With the reason, if the paths are unknown. A report has None there.
+
     Examples:
         >>> from sparsetrain import analysis
         >>> model = nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 1))
@@ -52,6 +56,9 @@ def dead_units(model: nn.Module, masks: Masks, example: Any) -> dict[str, int]:
         model: A network without recurrence, attention or embeddings. It is not changed.
         masks: Bool tensors by name, True where kept. A weight without one is dense.
         example: An input batch, on which the paths are traced.
+
+    Raises:
+        UsageError: With the reason, if the paths are unknown. A report has None there.
 
     Examples:
         >>> from sparsetrain import analysis
@@ -157,11 +164,10 @@ def ever_active(history: Iterable[Masks]) -> float:
 
 def _traced(model: nn.Module, masks: Masks, example: Any) -> Report:
     masks = checked_masks(masks, named_tensors(model), aliases_of(find_slots(model)))
-    if not (connected := connected_masks(model, masks, example)):
-        raise UsageError(
-            "Paths are traced through conv and linear layers, in models without recurrence, "
-            "attention or embeddings."
-        )
+    try:
+        connected = trace_paths(model, masks, example)
+    except UnknownPaths as error:
+        raise UsageError(f"The paths through this model are unknown: {error}.") from error
     return build_report(model, masks, masks, None, connected)
 
 

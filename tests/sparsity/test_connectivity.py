@@ -3,11 +3,16 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
 from torchvision.ops import FrozenBatchNorm2d
 
 import sparsetrain as st
-from sparsetrain import models
+from sparsetrain import analysis, models
+from sparsetrain.sparsity.inspection import path_rules
 from sparsetrain.sparsity.inspection.connectivity import connected_masks
+from tests.support import run
+from tests.support.run_files import stages
+from tests.support.trainers import RIGL
 
 SHIPPED = {
     "shallow_net": lambda shape: models.shallow_net(shape, width=0.1),
@@ -105,3 +110,170 @@ def test_a_gate_that_nothing_reaches_still_lets_the_signal_through():
     masks = {"gate.weight": torch.zeros(2, 2, dtype=torch.bool)}
     sparsifier = st.sparsify(Gated(), None, st.methods.fixed(masks), example=torch.ones(1, 2))
     assert sparsifier.report().effective_sparsity == pytest.approx(4 / 10)
+
+
+class Joined(nn.Module):
+    """`last(join(a(x), b(x)))` on five positions, after a first layer that can lose its input."""
+
+    def __init__(self, join, bias=True):
+        super().__init__()
+        self.first, self.a, self.b, self.last = (nn.Linear(4, 4, bias=bias) for _ in range(4))
+        self.join = join
+
+    def forward(self, inputs):
+        hidden = self.first(inputs)
+        return self.last(self.join(self.a(hidden), self.b(hidden)))
+
+
+def written_into_slices(a, b):
+    joined = torch.ones(a.shape, dtype=a.dtype)
+    joined[..., :2] = a[..., 2:]
+    joined[..., 1:3] += b[..., :2]
+    return joined * b
+
+
+JOINS = {
+    "std": lambda a, b: a.std(1) + b.mean(1),
+    "maxout": lambda a, b: torch.cat([a, b], 2).view(-1, 5, 4, 2).max(3).values,
+    "amax": lambda a, b: (a + b).amax(1),
+    "total": lambda a, b: a + b.sum(),
+    "maximum": torch.maximum,
+    "quotient": lambda a, b: a / (1 + b.abs()),
+    "negative_part": lambda a, b: a * (a < 0) - b,
+    "where": lambda a, b: torch.where(a > b, a, b),
+    "fixed_choice": lambda a, b: torch.where(torch.arange(4) < 2, a, b),
+    "swiglu": lambda a, b: functional.silu(a) * b,
+    "glu": lambda a, b: functional.glu(torch.cat([a, b], 2)),
+    "excitation": lambda a, b: a * b.mean(1, keepdim=True).sigmoid(),
+    "cosine": lambda a, b: a.cos() * b,
+    "layer_norm": lambda a, b: functional.layer_norm(a, [4]) + b,
+    "rms_norm": lambda a, b: functional.rms_norm(a, [4], eps=0.1) * b,
+    "group_norm": lambda a, b: functional.group_norm((a + b).mT, 2).mT,
+    "instance_norm": lambda a, b: functional.instance_norm((a + b).mT).mT,
+    "softmax": lambda a, b: a.softmax(2) * b,
+    "max_pool": lambda a, b: functional.max_pool1d(torch.cat([a, b], 2), 2),
+    "shuffled": lambda a, b: a[..., [1, 1, 0, 3]] + b.flip(2).cumsum(2),
+    "slices": written_into_slices,
+    "dropout": lambda a, b: functional.dropout(a, 0.5) + b,
+}
+
+
+def connected_by_gradients(model, masks):
+    """The kept weights whose input varies and whose output gets a gradient, at random values."""
+    found = {name: torch.zeros_like(mask) for name, mask in masks.items()}
+    seen = {}
+    for name in masks:
+        layer = model.get_submodule(name.removesuffix(".weight"))
+        layer.register_forward_hook(lambda _, x, y, name=name: seen.update({name: (x[0], y)}))
+    for _ in range(12):
+        for name, parameter in model.named_parameters():
+            parameter.data = torch.randn_like(parameter) * masks.get(name, 1)
+        inputs = torch.randn(16, 5, 4, dtype=torch.float64, requires_grad=True)
+        outputs = model(inputs)
+        loss = (outputs * torch.randn_like(outputs)).sum()
+        for name, (read, written) in seen.items():
+            (heard,) = torch.autograd.grad(loss, written, retain_graph=True)
+            sums = (read * torch.randn_like(read)).flatten(0, -2).sum(0)
+            slopes = [torch.autograd.grad(unit, inputs, retain_graph=True)[0] for unit in sums]
+            varies = torch.stack(slopes).flatten(1).norm(dim=1)
+            is_heard = heard.flatten(0, -2).norm(dim=0) > 1e-9
+            found[name] |= masks[name] & is_heard[:, None] & (varies > 1e-9)
+    return found
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("name", JOINS)
+def test_connected_weights_are_those_that_gradients_show(name, bias):
+    torch.manual_seed(0)
+    for density in (1, 0.35, 0.25):
+        model = Joined(JOINS[name], bias).double()
+        names = [key for key, _ in model.named_parameters() if key.endswith("weight")]
+        masks = {key: torch.rand(4, 4) < density for key in names}
+        found = connected_masks(model, masks, torch.zeros(1, 5, 4))
+        torch.testing.assert_close(found, connected_by_gradients(model, masks))
+
+
+@pytest.mark.parametrize("emptied", ["a.weight", "b.weight"])
+@pytest.mark.parametrize(("bias", "expected"), [(True, 1 / 4), (False, 1)])
+def test_a_factor_lets_the_other_through_if_it_has_a_bias(emptied, bias, expected):
+    model, masks = Joined(JOINS["swiglu"], bias), {emptied: torch.zeros(4, 4, dtype=torch.bool)}
+    assert analysis.effective_sparsity(model, masks, torch.ones(1, 4)) == expected
+
+
+@pytest.mark.parametrize(("norm", "expected"), [(nn.LayerNorm, 3 / 20), (nn.BatchNorm1d, 15 / 20)])
+def test_a_norm_links_the_units_that_share_its_statistics(norm, expected):
+    model = nn.Sequential(nn.Linear(4, 4), norm(4), nn.Linear(4, 1))
+    nn.init.zeros_(model[1].weight)
+    masks = {"2.weight": torch.tensor([[True, False, False, False]])}
+    assert analysis.effective_sparsity(model, masks, torch.ones(1, 4)) == pytest.approx(expected)
+
+
+def fails_with_gradients(a, b):
+    return torch.add(a, b, out=torch.empty_like(a))
+
+
+UNKNOWN = {
+    "topk": lambda a, b: a.topk(4).values + b,
+    "fft": lambda a, b: torch.fft.fft(a + b).real,
+    "dist": lambda a, b: torch.cdist(a + b, torch.eye(4)),
+    "indices": lambda a, b: a[:, b.argmax(1)].expand(1, 4),
+    "Python value": lambda a, b: a if b.sum() > 0 else -a,
+    "numpy": lambda a, b: a + torch.from_numpy(b.detach().numpy()),
+    "masked softmax": lambda a, b: (a + b + torch.tensor([0, 0, 0, -1e9])).softmax(1),
+    "failed with": fails_with_gradients,
+}
+
+
+@pytest.mark.parametrize("reason", UNKNOWN)
+def test_unknown_paths_give_no_number(reason):
+    model, example = Joined(UNKNOWN[reason]), torch.ones(1, 4)
+    with pytest.raises(st.UsageError, match=reason):
+        analysis.effective_sparsity(model, {}, example)
+    report = st.sparsify(model, None, st.methods.random(0.25)).report(example)
+    assert (report.effective_sparsity, report.effective_flops) == (None, None)
+    assert report.flops == 2 * 48
+
+
+def test_a_table_that_a_layer_reads_is_an_input():
+    class Positions(nn.Linear):
+        def forward(self, inputs):
+            return inputs + super().forward(torch.tensor([[1.0, -1.0, 2.0, 0.0]]))
+
+    assert analysis.effective_sparsity(Positions(4, 4), {}, torch.ones(1, 4)) == 1 / 4
+
+
+def test_a_weight_that_is_no_factor_gives_no_number():
+    class Prototypes(nn.Linear):
+        def forward(self, inputs):
+            return (inputs[:, None] - self.weight).square().sum(2)
+
+    assert connected_masks(Prototypes(4, 4), {}, torch.ones(1, 4)) == {}
+
+
+def test_a_rule_that_true_gradients_contradict_gives_no_number(monkeypatch):
+    monkeypatch.setattr(path_rules, "levels_after", lambda call: [0 * call["self"] @ call["mat2"]])
+    with pytest.raises(st.UsageError, match="gets a gradient where no path"):
+        analysis.effective_sparsity(nn.Linear(4, 4, bias=False), {}, torch.ones(1, 4))
+
+
+def test_paths_are_traced_in_inference_mode():
+    model = Joined(torch.add)
+    with torch.inference_mode():
+        assert analysis.effective_sparsity(model, {}, torch.ones(1, 4)) == 0
+
+
+class NearestCorner(nn.Module):
+    def __init__(self, input_shape, classes):
+        super().__init__()
+        self.layer = nn.Linear(torch.Size(input_shape).numel(), classes)
+
+    def forward(self, inputs):
+        return -torch.cdist(self.layer(inputs.flatten(1)), torch.eye(self.layer.out_features))
+
+
+def test_a_run_with_unknown_paths_is_saved_and_reported():
+    folder = run(f"model._target_={__name__}.NearestCorner", "~model.width", "~model.init", *RIGL)
+    stage = stages(folder)["train"]
+    assert (stage["effective_sparsity"], stage["effective_inference_flops"]) == (None, None)
+    assert stage["sparsity"] > 0
+    assert (folder / "report.html").exists()
