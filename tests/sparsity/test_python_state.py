@@ -89,7 +89,7 @@ def counting_steps():
     yield lambda: optimizer.state[None].update(step=1)
 
 
-@pytest.mark.parametrize("step", counting_steps())
+@pytest.mark.parametrize("step", list(counting_steps()))
 def test_a_step_that_keeps_count_anywhere_is_noticed(step):
     state = PythonState([step])
     assert state.first_change() is None

@@ -79,6 +79,8 @@ class _Captured:
     state: list[Tensor]
     """Aliases of the state at the capture. They also keep its memory from being freed."""
     watch: TensorWatch
+    python: PythonState | None
+    """The values that foreign code had at the capture."""
     steps_since_check: int | None = None
 
     def replay(self, inputs: list[Tensor]) -> _Outcome:
@@ -118,8 +120,6 @@ class Replayer:
         self._device, self._more_state = device, more_state
         self._on_obstacle, self._is_foreign = on_obstacle, python_state is not None
         self._read_python = python_state
-        #: As it was when a step was last watched, and where it has last changed since.
-        self._python: PythonState | None = None
         self._latest_change = "the shape of the batch, or a number in it,"
         is_usable = has_own_stream and not graphs.is_on_default_stream(device)
         self._on_capture_stream = nullcontext if is_usable else graphs.CaptureStream(device).current
@@ -174,7 +174,7 @@ class Replayer:
         return outcome.result
 
     def is_vouched_for(self) -> bool:
-        """Whether a check has followed all replays of foreign code. If not, the next one is checked.
+        """Whether a check has followed all replays of foreign code. If not, the next is checked.
 
         It is also true once it has been asked a few times in vain, so that nothing waits for long.
         """
@@ -205,6 +205,10 @@ class Replayer:
     def _graph_for(self, kind: Hashable) -> _Captured | None:
         captured = self._captured
         if captured is None or captured.kind != kind or self._obstacle is not None:
+            return None
+        if captured.python is not None and (change := captured.python.first_change()) is not None:
+            self._latest_change = change
+            self.drop_graph()
             return None
         if self._is_foreign or not self._is_undisturbed:
             is_in_place = _addresses(self._state()) == _addresses(captured.state)
@@ -269,7 +273,7 @@ class Replayer:
     def _run_watched(self, work: Work, inputs: Any, watch: TensorWatch) -> _Outcome:
         """Run a step eagerly, and look for whatever would spoil a capture."""
         draws = host_draws()
-        python = self._python = None if self._read_python is None else self._read_python()
+        python = None if self._read_python is None else self._read_python()
         before = [tensor.detach() for tensor in self._state()]
         with graphs.noting_waits(self._device) as waits:
             outcome = self._run(work, inputs)
@@ -311,6 +315,7 @@ class Replayer:
                 [(parameter, parameter.grad) for parameter in self.parameters()],
                 [tensor.detach() for tensor in self._state()],
                 self._watches[kind],
+                None if self._read_python is None else self._read_python(),
             )
         for optimizer in self._optimizers:
             forget_capture(optimizer)
