@@ -158,17 +158,29 @@ def test_state_goes_by_name_although_masking_reorders_parameters():
         assert same_bits(saved["momentum_buffer"], loaded["momentum_buffer"])
 
 
-def test_a_subclass_that_calls_super_counts_one_step():
-    class Logged(optim.SGD):
+def test_a_subclass_that_calls_super_counts_one_step_also_after_one_that_raised():
+    class Base(optim.SGD):
         def step(self, closure=None):
             return super().step(closure)
 
+    class Twice(Base):
+        def step(self, closure=None):
+            super().step(closure)
+            return super().step()
+
     model = mlp()
-    sgd(model)  # PyTorch hooks a class's step when the first instance is made.
-    optimizer = Logged(model.parameters(), lr=0.1)
+    optimizer = Twice(model.parameters(), lr=0.1)
+    optim.lr_scheduler.StepLR(optimizer, 1)  # It keeps the `step` that it finds.
     sparsifier = st.sparsify(model, optimizer, st.methods.magnitude(0.5))
-    train(model, optimizer, 3)
-    assert sparsifier.step == 3
+    train(model, optimizer, 1)
+    sgd(model)  # PyTorch hooks a class's step when the first instance is made.
+    base = Base(model.parameters(), lr=0.1)
+    for count, stepped in ((3, optimizer), (5, base)):
+        sparsifier.attach(stepped)
+        with pytest.raises(ZeroDivisionError):
+            stepped.step(lambda: 1 / 0)
+        train(model, stepped, 2)
+        assert sparsifier.step == count
 
 
 def test_a_step_that_raised_does_not_stop_the_clock():

@@ -1,17 +1,20 @@
 """Private parts of `torch.optim`."""
 
 from collections.abc import Iterator
-from types import CodeType
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 
+def fires_step_hooks(kind: type[Optimizer]) -> bool:
+    """Whether PyTorch has wrapped this class's `step` in the function that fires the hooks."""
+    return bool(getattr(kind.step, "hooked", False))
+
+
 def takes_step_hooks(optimizer: Optimizer) -> bool:
     """Whether step hooks fire. They do not on a wrapper that skipped Optimizer's constructor."""
-    is_wrapped = getattr(type(optimizer).step, "hooked", False)
-    return bool(is_wrapped) and "_optimizer_step_pre_hooks" in vars(optimizer)
+    return fires_step_hooks(type(optimizer)) and "_optimizer_step_pre_hooks" in vars(optimizer)
 
 
 def step_hooks(optimizer: Optimizer, before: bool) -> list[int]:
@@ -49,8 +52,3 @@ def fused_gradient_scale(optimizer: Optimizer) -> Tensor | None:
 
 def clear_fused_gradient_scale(optimizer: Optimizer) -> None:
     vars(optimizer)["grad_scale"] = None
-
-
-def step_wrapper_code() -> CodeType:
-    """The code of the wrapper around every `step`, which fires the step hooks."""
-    return Optimizer.profile_hook_step(step_wrapper_code).__code__

@@ -1,10 +1,10 @@
 """One pair of hooks on an optimizer's step, which runs all listeners in a fixed order."""
 
-import traceback
+import inspect
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache, cached_property
+from functools import cache, cached_property, wraps
 from typing import Any
 
 import torch
@@ -15,10 +15,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from sparsetrain.base import graphs
 from sparsetrain.base.torch_internals.optimizers import (
     clear_fused_gradient_scale,
+    fires_step_hooks,
     fused_gradient_scale,
     fused_step_overflowed,
     step_hooks,
-    step_wrapper_code,
 )
 from sparsetrain.base.torch_internals.tensors import local_part
 from sparsetrain.errors import warn
@@ -168,7 +168,7 @@ def forget_capture(optimizer: Optimizer) -> None:
     If the capture failed, the step is dropped. It never ran, so there is nothing to undo.
     """
     if (hooks := vars(optimizer).get(_ATTRIBUTE)) is not None:
-        hooks.open.clear()
+        hooks.open = None
         hooks.is_in_graph = False
 
 
@@ -227,21 +227,29 @@ class _StepHooks:
             optimizer.register_step_pre_hook(_uncompiled(self._before)),
             optimizer.register_step_post_hook(_uncompiled(self._after)),
         ]
-        # One entry for each open call. None marks a call that is skipped, or nested in another.
-        self.open: list[Step | None] = []
+        self.open: Step | None = None
+        """The step that has begun and not ended. One that raised stays here until the next."""
+        self.is_inherited_call = False
+        """True inside a subclass's call of `super().step()`, which fires the hooks again."""
+        self._overridden = _overridden_steps(type(optimizer))
         self.is_in_graph = False
 
     def _before(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        if self.open and not _is_nested_step(optimizer):
-            self._abandon_failed_step()
-        # A fused optimizer is called even when GradScaler found an overflow, and skips by itself.
-        if self.open or fused_step_overflowed(optimizer):
-            self.open.append(None)
+        if self.is_inherited_call:
             return None
-        step = Step(optimizer)
-        self.open.append(step)
+        for base in self._overridden:
+            # PyTorch hooks a class's step when its first instance is made, which may be any time.
+            if "step" in vars(base) and fires_step_hooks(base):
+                _mark_inherited_calls(base)
+        if self.open is not None:  # That step raised, so its second hook never ran.
+            self.open.restore_state()
+            self.open = None
+        # A fused optimizer is called even when GradScaler found an overflow, and skips by itself.
+        if fused_step_overflowed(optimizer):
+            return None
+        step = self.open = Step(optimizer)
         for listener in self.listeners:
             listener.begin(step)
         stepped = optimizer.param_groups[0]["params"]
@@ -266,9 +274,9 @@ class _StepHooks:
         return [before[-1], after[0]] == [handle.id for handle in self.handles]
 
     def _after(self, *_: object) -> None:
-        step = self.open.pop() if self.open else None
-        if step is None:
+        if (step := self.open) is None or self.is_inherited_call:
             return
+        self.open = None
         step.apply_scales()
         step.restore_state()
         self._settle_values(step)
@@ -301,13 +309,6 @@ class _StepHooks:
             for listener in self.listeners:
                 listener.restrict_gradients(step)
 
-    def _abandon_failed_step(self) -> None:
-        """Clean up after an earlier step that raised, and whose second hook so never ran."""
-        for step in self.open:
-            if step is not None:
-                step.restore_state()
-        self.open.clear()
-
 
 def _uncompiled(hook: Callable[..., Any]) -> Callable[..., Any]:
     """Keep a hook out of a compiled `optimizer.step`, at no cost to an eager one."""
@@ -326,8 +327,34 @@ def _unscale_for_fused(step: Step) -> None:
     clear_fused_gradient_scale(step.optimizer)
 
 
-def _is_nested_step(optimizer: Optimizer) -> bool:
-    """Whether a subclass called `super().step()`, which fires the hooks a second time."""
-    hooked = step_wrapper_code()
-    frames = [frame for frame, _ in traceback.walk_stack(None) if frame.f_code is hooked]
-    return sum(frame.f_locals.get("self") is optimizer for frame in frames) > 1
+def _overridden_steps(kind: type[Optimizer]) -> list[type[Optimizer]]:
+    """List the base classes whose `step` this class has replaced, and so may call."""
+    return [
+        base
+        for base in kind.__mro__
+        if issubclass(base, Optimizer)
+        and base is not Optimizer
+        and inspect.unwrap(base.step) is not inspect.unwrap(kind.step)
+    ]
+
+
+@cache
+def _mark_inherited_calls(base: Any) -> None:
+    """Wrap a base class's `step`, so that our hooks know when a subclass is calling it.
+
+    The hooks alone cannot tell such a call from a new step after one that raised.
+    """
+    inherited = base.step
+
+    @wraps(inherited)
+    def step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        hooks = vars(optimizer).get(_ATTRIBUTE)
+        if hooks is None or hooks.open is None or type(optimizer).step is step:
+            return inherited(optimizer, *args, **kwargs)
+        before, hooks.is_inherited_call = hooks.is_inherited_call, True
+        try:
+            return inherited(optimizer, *args, **kwargs)
+        finally:
+            hooks.is_inherited_call = before
+
+    base.step = step
