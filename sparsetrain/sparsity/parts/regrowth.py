@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 from torch import Tensor
 
+from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError, check_fraction
 from sparsetrain.sparsity.layers.batched import kept_counts
 from sparsetrain.sparsity.layers.names import Masks
@@ -90,9 +91,11 @@ class Regrow(PruningScheduler):
         self.may_use_loss = any(map(scores.may_use_loss, both))
         self._round = math.ceil if round_up else math.floor
 
+    def fit_to(self, timeline: Timeline) -> None:
+        self.plan = checked_plan(self.schedule, self.schedule.plan(timeline), timeline)
+
     def prepare(self, network: Network) -> None:
         super().prepare(network)
-        self.plan = checked_plan(self.schedule, self.plan, network.timeline)
         for score in (self.grow, self.drop):
             if not (scores.needs_gradients(score) or scores.works_by_layer(score)):
                 scores.evaluate(score, network)  # A faulty score should fail now, not mid-run.

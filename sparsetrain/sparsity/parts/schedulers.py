@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sparsetrain.base.declarations import is_known
+from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError, check_at_least, check_fraction, refuse_in_new_runs, warn
 from sparsetrain.sparsity.layers.batched import kept_counts
 from sparsetrain.sparsity.layers.deferred_reads import read_later
@@ -107,7 +108,14 @@ class PruningScheduler:
 
         A subclass must call `super().prepare(network)`, which fits the schedule to the run.
         """
-        self.plan = self.schedule.plan(network.timeline)
+        self.fit_to(network.timeline)
+
+    def fit_to(self, timeline: Timeline) -> None:
+        """Work out all that depends on the run's length.
+
+        It is called again if that length changes, as it can under a framework's callback.
+        """
+        self.plan = self.schedule.plan(timeline)
 
     def initial_values(self) -> Mapping[str, Tensor]:
         """New values for masked tensors, by name. Called after `prepare`."""
@@ -250,9 +258,11 @@ class Prune(PruningScheduler):
         # OBD expands the loss around a minimum, where the gradient's own term is zero.
         return self.needs_calibration or (self.score is scores.obd and not self.updates_masks)
 
+    def fit_to(self, timeline: Timeline) -> None:
+        self.plan = checked_plan(self.schedule, self.schedule.plan(timeline), timeline)
+
     def prepare(self, network: Network) -> None:
         super().prepare(network)
-        self.plan = checked_plan(self.schedule, self.plan, network.timeline)
         self._targets = quotas_of(self.budget, network, self.sparsity)
         bounds.check_quotas(self._targets, self.pattern, network)
         self._starts = {names: bounds.allowed_count(names, network) for names in self._targets}
@@ -265,7 +275,7 @@ class Prune(PruningScheduler):
                 "This score needs a gradient, and there is none before the first step. Prune "
                 "later, or use the snip score."
             )
-        if self.plan(0) != 1:
+        if self.plan(0) != 1 and network.step == 0:  # A resumed run has been through this.
             self._rehearse(network)
 
     def kind_of_step(self, step: int) -> Hashable:

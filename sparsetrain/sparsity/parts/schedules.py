@@ -114,9 +114,10 @@ class Cubic:
 
     def plan(self, timeline: Timeline) -> Plan:
         start, end, interval = self.steps(timeline)
+        beats = timeline.counter(self.interval, interval, start)
 
         def amount(step: int) -> float | None:
-            on_beat = step >= start and (step - start) % interval == 0
+            on_beat = step >= start and beats(step) != beats(step - 1)
             if step == end or (step > end and on_beat and self.continues):
                 return 1.0
             if step < end and on_beat:
@@ -160,8 +161,10 @@ class Alternating:
                 f"{final}."
             )
 
+        phases = timeline.counter(self.phase, phase, start)
+
         def sparse(step: int) -> bool:
-            return step >= final or (start <= step < end and (step - start) // phase % 2 == 0)
+            return step >= final or (start <= step < end and phases(step) % 2 == 0)
 
         return lambda step: float(sparse(step)) if sparse(step) != sparse(step - 1) else None
 
@@ -212,9 +215,10 @@ class Cosine:
                 f"{reached}, where updates stop. Shorten the interval or train for longer."
             )
         floor = min(self.floor, self.fraction)
+        beats = timeline.counter((self.paced_by or self).interval, interval, 0)
 
         def amount(step: int) -> float | None:
-            if step % interval or not 0 < step < end:
+            if not 0 < step < end or beats(step) == beats(step - 1):
                 return None
             return floor + (self.fraction - floor) / 2 * (1 + math.cos(math.pi * step / end))
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sparsetrain.base import accelerators
-from sparsetrain.durations import Duration
+from sparsetrain.durations import Duration, Timeline
 from sparsetrain.errors import UsageError, check_at_least, check_fraction
 from sparsetrain.sparsity.layers.names import Masks, named_tensors
 from sparsetrain.sparsity.masking.channels import channel_followers, summed_layers
@@ -47,10 +47,13 @@ class Slim(PruningScheduler):
         reason = "no norm with a scale for each channel follows it"
         return {name: None if name in scales else reason for name in network.weights}
 
+    def fit_to(self, timeline: Timeline) -> None:
+        super().fit_to(timeline)
+        self._last = timeline.steps(self._at, "at")
+
     def prepare(self, network: Network) -> None:
         super().prepare(network)
         self._scales = _scales(network.followers)
-        self._last = network.timeline.steps(self._at, "at")
         tensors = named_tensors(network.model)
         self._tensors = {name: tensors[scale] for name, scale in self._scales.items()}
         self._groups = summed_layers(network.model, list(network.weights), network.example)

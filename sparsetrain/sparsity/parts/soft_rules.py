@@ -206,12 +206,15 @@ class KlPenalty(PruningScheduler):
                 "training_examples=, the number of its examples or tokens."
             )
         self._scale = self._strength / network.training_examples
+        super().prepare(network)
+
+    def fit_to(self, timeline: Timeline) -> None:
         start, end = self._ramp
-        self._start = network.timeline.steps(start, "start")
-        self._end = network.timeline.steps(end, "end")
+        self._start = timeline.steps(start, "start")
+        self._end = timeline.steps(end, "end")
         if self._start > self._end:
             raise UsageError(f"The KL term would start at step {self._start}, after its end.")
-        if 0 < (network.timeline.total_steps or 0) <= self._start:
+        if 0 < (timeline.total_steps or 0) <= self._start:
             refuse_in_new_runs(
                 f"The KL term would start at step {self._start}, when the run is over."
             )
