@@ -7,7 +7,7 @@ import json
 import os
 import sys
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -65,7 +65,21 @@ def run(file: Path) -> int:
     content = json.loads(file.read_text(encoding="utf-8"))
     launch = Launch(file.parent, Path(content["logs"]))
     jobs = [_LoggedJob(Entry(**job), content["group"], launch) for job in content["jobs"]]
-    return exit_status(jobs[0].run_alone if len(jobs) == 1 else lambda: _run_together(jobs))
+    return _status_of(jobs[0].run_alone if len(jobs) == 1 else lambda: _run_together(jobs), launch)
+
+
+def _status_of(action: Callable[[], int], launch: Launch) -> int:
+    """A worker passes any stop on as SIGTERM, so the log names the signal that the sweep got."""
+
+    def with_sweeps_signal() -> int:
+        try:
+            return action()
+        except Interrupted:
+            if (number := launch.stop_signal()) is None:
+                raise
+            raise Interrupted(number) from None
+
+    return exit_status(with_sweeps_signal)
 
 
 def _run_together(jobs: Sequence["_LoggedJob"]) -> int:
@@ -134,7 +148,7 @@ class _LoggedJob(QueuedJob):
             return 0
 
         try:
-            status = exit_status(outcome)
+            status = _status_of(outcome, self._launch)
         except (Exception, SystemExit):
             traceback.print_exc()
             status = 1

@@ -75,6 +75,7 @@ def test_an_interrupted_sweep_saves_its_jobs_and_resumes_them(capsys):
     assert "Run the same command again" in error
     assert "Traceback" not in error
     assert [has_checkpoint(seed) for seed in range(3)] == [True, True, False]
+    assert "Stopped by SIGINT" in log_of(0)
     assert sweep.main([*HELD, "seed=0,1,2", "out=sweep", "launcher=basic"]) == 0
     assert capsys.readouterr().out.count("resuming from step") == 2
     assert_as_if_undisturbed(1)
