@@ -20,7 +20,7 @@ FOLDER = "papers/"
 Values = Sequence[Mapping[str, Any]]
 """A row for each stage and seed: the job's overrides by key, and the stage's numbers."""
 Selector = dict[str, str]
-_CLAIMABLE = (
+CLAIMABLE = (
     *("early_stop_step", "sparsity", "effective_sparsity", "ever_active"),
     *("test_instability", "train_instability", "inference_flops", "training_flops"),
     *("total_training_flops", "inference_flops_share", "training_flops_share"),
@@ -105,7 +105,7 @@ class Paper(_Strict):
         named = [
             (self.measure, list(known)),
             *((c.best, list(known)) for c in self.claims),
-            *((c.measure, [*known, *_CLAIMABLE]) for c in self.claims if not c.layer),
+            *((c.measure, [*known, *CLAIMABLE]) for c in self.claims if not c.layer),
             *((c.measure or leading, list(LAYER_MEASURES)) for c in self.claims if c.layer),
         ]
         for key, choices in named:

@@ -15,6 +15,7 @@ from sparsetrain.papers import costs, outcomes, record_files
 from sparsetrain.papers.claims import Paper, load_paper, paper_names
 from sparsetrain.papers.overrides import Command
 from sparsetrain.papers.parts import Part, choose_part
+from sparsetrain.papers.recipes import recipe_digest, record_to_judge
 from sparsetrain.papers.record import Record
 from sparsetrain.papers.reproduction import Reproduction
 from sparsetrain.records.run_folder import DEFAULT_PARENT
@@ -25,7 +26,7 @@ from sparsetrain.sweeps.planning import distinct_jobs
 def list_papers(results: Path, configs: Composer, console: Console) -> int:
     rows = []
     for name in paper_names(configs):
-        paper, record = load_paper(name, configs), record_files.read_record(name, results)
+        paper, record = load_paper(name, configs), record_to_judge(name, results, configs)
         state = "not run in full" if record is None else record.outcome(paper)
         rows.append({"name": name, "paper": paper.title, "cost": paper.cost, "state": state})
     print_table(Table("Papers", [Column(key, key) for key in rows[0]], rows), console)
@@ -43,24 +44,27 @@ def reproduce(arguments: argparse.Namespace, configs: Composer, console: Console
             raise UsageError(
                 "--recorded judges the whole record, so it takes no overrides, --claims or --seeds."
             )
-        if (record := record_files.read_record(name, arguments.results)) is None:
+        if (record := record_to_judge(name, arguments.results, configs)) is None:
             raise UsageError(f"{name} has no record. Leave out --recorded to make one.")
         _print_record(record, paper, console)
         return 0
     part, overrides = choose_part(name, paper, typed, arguments.claims, arguments.seeds, configs)
-    command = Command.of(name, overrides, configs)
+    command = Command.of(name, overrides, configs, arguments.config_dir)
     if arguments.list or paper.untrained is not None:
         jobs = distinct_jobs(make_grid(command.of_sweep, configs), configs)
         part.check_seeds({job.config["seed"] for _, job in jobs})
         if arguments.list:
-            record = None if command.changes else record_files.read_record(name, folder.parent)
+            record = None if command.changes else record_to_judge(name, folder.parent, configs)
             console.print(paper.title)
             print_table(costs.sizes_table(paper, part, jobs, record), console)
+            if record is not None and record.changes:
+                console.print(f"{record.outcome(paper)}.")
             return 0
         if arguments.estimate or part.claims or part.seeds:
             console.print(f"Nothing trains, and all claims are counted together: {paper.cost}.")
         if not arguments.estimate:
-            _count(command, paper, jobs, None if arguments.dry_run else folder, console)
+            recipe = recipe_digest(name, configs)
+            _count(command, paper, jobs, recipe, None if arguments.dry_run else folder, console)
         return 0
     reproduction = Reproduction(command, paper, folder, configs)
     part.check_is_in(reproduction.sweep.jobs)
@@ -103,6 +107,7 @@ def _count(
     command: Command,
     paper: Paper,
     jobs: Sequence[tuple[list[str], Job]],
+    recipe: str | None,
     folder: Path | None,
     console: Console,
 ) -> None:
@@ -110,7 +115,7 @@ def _count(
         folder = DEFAULT_PARENT / command.name / "shortened"
     if folder is not None:
         record_files.check_is_free(folder)
-    outcome = outcomes.from_counting(command, paper, jobs)
+    outcome = outcomes.from_counting(command, paper, jobs, recipe)
     _print_record(outcome.record, paper, console)
     if folder is not None and is_first_process():
         record_files.write_record(folder, outcome.record, paper, outcome.table, outcome.plot)

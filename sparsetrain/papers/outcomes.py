@@ -36,15 +36,19 @@ class Outcome:
     plot: Plot
 
 
-def from_runs(command: Command, paper: Paper, jobs: Sequence[JobProgress]) -> Outcome:
-    record = gather_record(command, paper, jobs)
+def from_runs(
+    command: Command, paper: Paper, jobs: Sequence[JobProgress], recipe: str | None
+) -> Outcome:
+    record = gather_record(command, paper, jobs, recipe)
     if not record.values or any(job.is_from_record for job in jobs):
         return _from_values(record, by_recorded_key(record.task_measures)[str(paper.measure)])
     report = RunsReport([job.run for job in jobs if job.run], command.name, paper.measure)
     return Outcome(record, report.results, report.main_plot)
 
 
-def from_counting(command: Command, paper: Paper, jobs: Sequence[tuple[list[str], Job]]) -> Outcome:
+def from_counting(
+    command: Command, paper: Paper, jobs: Sequence[tuple[list[str], Job]], recipe: str | None
+) -> Outcome:
     assert paper.untrained is not None
     values, rows = [], []
     for own, job in jobs:
@@ -61,14 +65,7 @@ def from_counting(command: Command, paper: Paper, jobs: Sequence[tuple[list[str]
     ]
     environment = provenance.environment(torch.device("cpu"), jobs[0][1].recipe.settings)
     measures = [asdict(measure) for measure in CLASSIFICATION_MEASURES]
-    record = Record(
-        command.line,
-        command.changes,
-        [environment],
-        measures,
-        values,
-        [],
-    )
+    record = Record(command.line, command.changes, [environment], measures, values, [], recipe)
     table = Table("FLOPs", columns, rows, "Counted from the masks and schedules, with no training.")
     plot = Plot("flops", "FLOPs relative to dense", "", partial(_draw_shares, rows))
     return Outcome(record, table, plot)

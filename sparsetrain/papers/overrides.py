@@ -1,8 +1,10 @@
 """Which overrides change a paper's sweep, and how a record writes them down."""
 
+import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -39,15 +41,22 @@ class Command:
     overrides: Sequence[str]
     changes: list[str]
     """The overrides that change what is run, and so make it no reproduction."""
+    config_dirs: Sequence[str]
 
     @classmethod
-    def of(cls, name: str, overrides: Sequence[str], composer: Composer) -> "Command":
+    def of(
+        cls,
+        name: str,
+        overrides: Sequence[str],
+        composer: Composer,
+        config_dirs: Sequence[str] = (),
+    ) -> "Command":
         changes = _changes_in(overrides)
         if _SHARDS in changes:
             jobs = make_grid([f"+sweep={FOLDER}{name}"], composer).jobs
             if all(choice(composer.compose(job), "data") == "imagenet" for job in jobs):
                 changes.remove(_SHARDS)
-        return cls(name, overrides, changes)
+        return cls(name, overrides, changes, config_dirs)
 
     @property
     def of_sweep(self) -> list[str]:
@@ -57,7 +66,8 @@ class Command:
     def line(self) -> str:
         """The command as a record has it."""
         words = [_without_path(word) for word in self.overrides if key_of(word) != "out"]
-        return shlex.join(["python", "-m", "sparsetrain.reproduce", self.name, *words])
+        options = [w for folder in self.config_dirs for w in ("--config-dir", _portable(folder))]
+        return shlex.join(["python", "-m", "sparsetrain.reproduce", *options, self.name, *words])
 
 
 def describe_job(overrides: Sequence[str], seed: int) -> dict[str, Any]:
@@ -80,3 +90,12 @@ def _without_path(override: str) -> str:
     key, _, value = override.partition("=")
     is_path = key_of(key) in PATH_KEYS or (key_of(key) in _OTHER_PATH_KEYS and "/" in value)
     return f"{key}=PATH" if is_path else scrubbed(override)
+
+
+def _portable(folder: str) -> str:
+    """A folder below the working directory travels with the record, and any other does not."""
+    path = Path(folder).expanduser()
+    for whole in (Path(os.path.normpath(Path.cwd() / path)), path.resolve()):
+        if whole.is_relative_to(Path.cwd()):
+            return whole.relative_to(Path.cwd()).as_posix()
+    return "PATH"

@@ -11,9 +11,10 @@ from itertools import dropwhile
 from typing import Any
 
 from sparsetrain.analysis.groups import has_number
+from sparsetrain.base.measures import Measure, by_recorded_key
 from sparsetrain.cli.messages import is_under_torchrun
 from sparsetrain.errors import UsageError, suggest
-from sparsetrain.papers.claims import LAYER_MEASURES, Paper, describe_stage
+from sparsetrain.papers.claims import CLAIMABLE, LAYER_MEASURES, Paper, describe_stage
 from sparsetrain.papers.overrides import Command, describe_job
 from sparsetrain.papers.parts import Part, narrowed
 from sparsetrain.papers.record import Record, RecordedRun
@@ -22,8 +23,6 @@ from sparsetrain.records.run_folder import Result
 from sparsetrain.records.saved_run import Run, load_run
 from sparsetrain.records.sources import Sources
 from sparsetrain.sweeps.planning import PlannedJob
-
-_COSTS = ("inference_flops", "total_training_flops")
 
 
 @dataclass(frozen=True)
@@ -55,26 +54,43 @@ class Attempt:
             for stage, row in earlier.rows.items()
         )
 
+    def contradicts(self, earlier: "Attempt") -> bool:
+        """Whether it came out otherwise. To have come less far, or further, is no other outcome."""
+        for stopped, other in ((self, earlier), (earlier, self)):
+            if stopped.diverged and other.rows.keys() > stopped.rows.keys():
+                return True
+        return any(
+            self.rows.get(stage, {}).get(key, value) != value
+            for stage, row in earlier.rows.items()
+            for key, value in row.items()
+        )
+
+    def replacing(self, earlier: "Attempt") -> "Attempt":
+        return replace(self, replaced=earlier.replaced or self.contradicts(earlier))
+
     def succeeding(self, earlier: "Attempt") -> "Attempt":
         """This attempt, with what must not be forgotten of the recorded one that it replaces.
 
         A folder knows only the code and the environment that it was last run with.
         """
         if not self.agrees_with(earlier):
-            return replace(self, replaced=True)
+            return self.replacing(earlier)
         code, environments = self.code, self.environments
         if self.rows.keys() != earlier.rows.keys():
             code = _distinct([*earlier.code, *code])
             environments = _distinct([*earlier.environments, *environments])
         elif environments[0] in earlier.environments:
             code, environments = earlier.code, earlier.environments
-        return replace(self, code=code, environments=environments, replaced=earlier.replaced)
+        return replace(self.replacing(earlier), code=code, environments=environments)
 
 
 class JobProgress:
     """One job of the whole sweep, with its folder's run and its entry in the earlier record."""
 
-    def __init__(self, job: PlannedJob, paper: Paper, earlier: Record | None) -> None:
+    def __init__(
+        self, job: PlannedJob, paper: Paper, earlier: Record | None, lends: bool = True
+    ) -> None:
+        """Unless the earlier record `lends` its runs, it only shows whether they are replaced."""
         self.job, reservation = job, job.reservation
         self.description = describe_job(job.overrides, job.config["seed"])
         self.identity = digest_of(
@@ -84,7 +100,8 @@ class JobProgress:
         with suppress(UsageError, OSError):  # It is new, or its own job will name the damage.
             self.run = load_run(job.folder)
         self.here = Attempt() if self.run is None else self._in_folder(self.run, paper)
-        self.recorded, has_same_inputs = self._in_record(earlier)
+        self._earlier, has_same_inputs = self._in_record(earlier)
+        self.recorded = self._earlier if lends else Attempt()
         #: Why the recorded run may not be set beside the runs of this command.
         self.mismatch: str | None = None
         if not self.here.agrees_with(self.recorded):
@@ -93,6 +110,8 @@ class JobProgress:
                 self.mismatch = "other data or settings"
             elif not has_same_code and reservation.on_code_change != "keep":
                 self.mismatch = "other code"
+            elif _lacks_a_layer(self.recorded, paper):
+                self.mismatch = "claims on other layers"
 
     @property
     def is_from_record(self) -> bool:
@@ -108,7 +127,11 @@ class JobProgress:
         """What the new record has of this job."""
         if self.is_from_record:
             return self.recorded
-        return self.here.succeeding(self.recorded) if self.here.has_outcome else self.here
+        if not self.here.has_outcome:
+            return self.here
+        if self.recorded.has_outcome:
+            return self.here.succeeding(self.recorded)
+        return self.here.replacing(self._earlier)
 
     def job_for(self, part: Part) -> PlannedJob | None:
         """The job as far as the part needs it, or None if it needs nothing of the job's folder."""
@@ -124,9 +147,9 @@ class JobProgress:
         return narrowed(self.job, {*wanted, *recorded, *self.here.stages})
 
     def _in_folder(self, run: Run, paper: Paper) -> Attempt:
-        leading = self.job.reservation.measures[0].on("test").key
+        measures = self.job.reservation.measures
         rows = {
-            stage: describe_stage(self.description, stage) | _numbers(paper, leading, result)
+            stage: describe_stage(self.description, stage) | _numbers(paper, measures, result)
             for stage in self.job.stages
             if (result := run.stages.get(stage)) is not None
         }
@@ -143,18 +166,28 @@ class JobProgress:
         """The recorded attempt, and whether it had this job's settings and data."""
         if record is None:
             return Attempt(), True
+        if not record.runs:  # It is from before records listed their runs.
+            own = [row for row in record.values if self.description.items() <= row.items()]
+            rows = {row["stage"]: row for row in own}
+            return Attempt(rows if len(rows) == len(own) else {}), False
         same = [n for n, run in enumerate(record.runs) if run.identity == self.identity]
         namesakes = [n for n, run in enumerate(record.runs) if run.job == self.description]
         if not (places := same or namesakes):
             return Attempt(), True
         run = record.runs[places[0]]
-        rows = {row["stage"]: _without(row, "run") for row in record.rows_of(places[0])}
+        rows = {  # The sweep's file may have come to name the same run by other overrides.
+            row["stage"]: describe_stage(self.description, row["stage"])
+            | _without(row, "run", *run.job)
+            for row in record.rows_of(places[0])
+        }
         environments = [record.environments[place] for place in run.environments]
         attempt = Attempt(rows, run.skipped, run.code, environments, run.diverged, run.replaced)
         return attempt, bool(same)
 
 
-def gather_record(command: Command, paper: Paper, jobs: Sequence[JobProgress]) -> Record:
+def gather_record(
+    command: Command, paper: Paper, jobs: Sequence[JobProgress], recipe: str | None
+) -> Record:
     """The record of all that has run so far, whichever part was asked for last."""
     attempts = [job.attempt for job in jobs]
     environments = _distinct([own for attempt in attempts for own in attempt.environments])
@@ -183,7 +216,7 @@ def gather_record(command: Command, paper: Paper, jobs: Sequence[JobProgress]) -
         if paper.test_examples not in (None, result["test_examples"])
     ]
     measures = [asdict(measure) for measure in jobs[0].job.reservation.measures]
-    return Record(command.line, _distinct(changes), environments, measures, values, runs)
+    return Record(command.line, _distinct(changes), environments, measures, values, runs, recipe)
 
 
 def loses_nothing(record: Record, earlier: Record | None) -> bool:
@@ -202,15 +235,20 @@ def _outcomes(record: Record) -> list[dict[str, Any]]:
     return [describe_stage(run.job, stage) for run, stage in (*finished, *diverged)]
 
 
-def _numbers(paper: Paper, leading: str, result: Result) -> dict[str, float]:
-    """What a record keeps of a stage's entry."""
-    whole = [claim for claim in paper.claims if not claim.layer]
-    claimed = [str(paper.measure), *(c.key for c in whole), *(c.best for c in whole if c.best)]
-    keys = ("sparsity", leading, *_COSTS, *claimed)
-    numbers, layers = (
-        {key: result[key] for key in keys if has_number(result, key)},
-        result["layers"],
+def _lacks_a_layer(attempt: Attempt, paper: Paper) -> bool:
+    """A record has values only of those layers that were claimed when it was written."""
+    return any(
+        claim.layer and claim.needs(row) and claim.key not in row
+        for claim in paper.claims
+        for row in attempt.rows.values()
     )
+
+
+def _numbers(paper: Paper, measures: Sequence[Measure], result: Result) -> dict[str, float]:
+    """What a record keeps of a stage's entry: all that a claim may yet name, except of layers."""
+    keys = (*by_recorded_key(measures), *CLAIMABLE)
+    numbers = {key: result[key] for key in keys if has_number(result, key)}
+    layers = result["layers"]
     for claim in paper.claims:
         if claim.layer is None:
             continue
@@ -225,8 +263,8 @@ def _code_digest(sources: Sources | None) -> str:
     return "unknown" if sources is None else digest_of(_without(asdict(sources), "data"))
 
 
-def _without(mapping: dict[str, Any], key: str) -> dict[str, Any]:
-    return {name: value for name, value in mapping.items() if name != key}
+def _without(mapping: dict[str, Any], *keys: str) -> dict[str, Any]:
+    return {name: value for name, value in mapping.items() if name not in keys}
 
 
 def _distinct(items: Sequence[Any]) -> list[Any]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sparsetrain.base.measures import Measure
-from sparsetrain.papers.claims import Paper, Verdict, describe_stage, judge
+from sparsetrain.papers.claims import Claim, Paper, Verdict, describe_stage, judge
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,8 @@ class Record:
     values: list[dict[str, Any]]
     """If the record lists its runs, each row's `run` is a place in that list."""
     runs: list[RecordedRun]
+    recipe: str | None = None
+    """The `recipe_digest` of the paper's sweep as it was run, if that is known."""
 
     @property
     def task_measures(self) -> Sequence[Measure]:
@@ -52,6 +54,18 @@ class Record:
     @property
     def unfinished(self) -> list[RecordedRun]:
         return [run for run in self.runs if run.remaining]
+
+    @property
+    def still_to_run(self) -> list[RecordedRun]:
+        return [run for run in self.unfinished if not run.diverged]
+
+    def diverged_seeds(self, claim: Claim) -> set[int]:
+        """The seeds whose run diverged before it had a stage that the claim needs."""
+        return {
+            run.seed
+            for run in self.runs
+            if run.diverged and any(claim.needs(describe_stage(run.job, s)) for s in run.remaining)
+        }
 
     def rows_of(self, index: int) -> list[dict[str, Any]]:
         return [row for row in self.values if row["run"] == index]
@@ -72,10 +86,16 @@ class Record:
         facts = []
         if complete := sum(not verdict.open_seeds for verdict in verdicts):
             facts.append(f"{held} of {counted(complete, 'complete claim')} held")
-        if numbers := [n for n, verdict in enumerate(verdicts, 1) if verdict.open_seeds]:
+        barred = {n for n, verdict in enumerate(verdicts, 1) if self.diverged_seeds(verdict.claim)}
+        if numbers := {n for n, verdict in enumerate(verdicts, 1) if verdict.open_seeds} - barred:
             facts.append(f"{listed('claim', numbers)} open")
-        seeds = listed("seed", {run.seed for run in self.unfinished})
-        facts.append(f"{len(self.unfinished)} of {len(self.runs)} runs unfinished, at {seeds}")
+        if barred:
+            facts.append(f"{listed('claim', barred)} not judged")
+        diverged = [run for run in self.unfinished if run.diverged]
+        for state, runs in (("diverged", diverged), ("unfinished", self.still_to_run)):
+            if runs:
+                seeds = listed("seed", {run.seed for run in runs})
+                facts.append(f"{len(runs)} of {len(self.runs)} runs {state}, at {seeds}")
         return f"IN PART: {'; '.join(facts)}"
 
     def caveats(self) -> list[str]:
@@ -88,14 +108,23 @@ class Record:
             keys = dict.fromkeys(key for own in self.environments for key in own)
             differing = [key for key in keys if any(o.get(key) != first.get(key) for o in others)]
             notes.append(f"These runs differ in: {', '.join(differing)}.")
-        for run in self.runs:
+        for run in self.unfinished:
             if run.diverged:
-                notes.append(f"The run {self.label(run)} diverged.")
-            if run.replaced:
                 notes.append(
-                    f"The run {self.label(run)} was made again, in place of a recorded attempt "
-                    "that came out otherwise."
+                    f"The run {self.label(run)} diverged in {run.remaining[0]}, so it has no "
+                    "result from there on."
                 )
+        again = [self.label(run) for run in self.runs if run.replaced]
+        if len(again) == 1:
+            notes.append(
+                f"The run {again[0]} was made again, in place of a recorded attempt that came out "
+                "otherwise."
+            )
+        elif again:
+            notes.append(
+                "These runs were made again, in place of recorded attempts that came out "
+                f"otherwise: {'; '.join(again)}."
+            )
         return notes
 
     def label(self, run: RecordedRun, with_seed: bool = True) -> str:

@@ -87,6 +87,8 @@ def remove_record(folder: Path) -> None:
 
 
 def verdict_text(verdict: Verdict, record: Record) -> str:
+    if diverged := record.diverged_seeds(verdict.claim):
+        return f"not judged: {listed('seed', diverged)} diverged"
     words = []
     if record.changes or not (verdict.is_judged or verdict.open_seeds):
         words.append("not judged")
@@ -100,7 +102,7 @@ def verdict_text(verdict: Verdict, record: Record) -> str:
 def remaining_table(record: Record) -> Table:
     """The stages that have yet to run. Seeds that lack the same ones share a row."""
     seeds: dict[tuple[str, str], list[str]] = {}
-    for run in record.unfinished:
+    for run in record.still_to_run:
         key = record.label(run, with_seed=False), ", ".join(run.remaining)
         seeds.setdefault(key, []).append(str(run.seed))
     rows = [
@@ -169,7 +171,7 @@ def _page(record: Record, paper: Paper, table: Table, plot: Plot) -> str:
     if claims.rows:
         parts += [as_markdown(claims), markdown_text(claims.caption)]
     parts += map(markdown_text, record.caveats())
-    if record.unfinished:
+    if record.still_to_run:
         parts += [
             *("## What remains", as_markdown(remaining_table(record))),
             "The results below are of the finished stages alone. The command at the end of this "

@@ -12,6 +12,7 @@ from sparsetrain.papers.estimates import Estimator
 from sparsetrain.papers.overrides import Command, describe_job
 from sparsetrain.papers.parts import Part
 from sparsetrain.papers.progress import JobProgress, loses_nothing
+from sparsetrain.papers.recipes import recipe_digest
 from sparsetrain.papers.record import Record, counted
 from sparsetrain.sweeps.planning import PlannedJob
 from sparsetrain.sweeps.whole_sweep import Sweep
@@ -24,7 +25,7 @@ class Reproduction:
     """The constructor checks the whole sweep, so that no later part can turn out to be wrong."""
 
     def __init__(self, command: Command, paper: Paper, folder: Path, composer: Composer) -> None:
-        self._command, self._folder = command, folder
+        self._command, self._folder, self._composer = command, folder, composer
         self.sweep = Sweep(command.of_sweep, composer)
         self.paper = paper.for_task(self.sweep.jobs[0].reservation.measures)
         self._is_changed = bool(command.changes)
@@ -88,10 +89,11 @@ class Reproduction:
         home = self.sweep.home
         if not any(job.attempt.has_outcome for job in self._read_progress()[1]):
             return None
+        recipe = None if self._is_changed else recipe_digest(self._command.name, self._composer)
         home.mkdir(parents=True, exist_ok=True)
         with locked(home / ".record.lock"):  # Another part may end at the same time.
             earlier, jobs = self._read_progress()
-            outcome = outcomes.from_runs(self._command, self.paper, jobs)
+            outcome = outcomes.from_runs(self._command, self.paper, jobs, recipe)
             record, folder, notes = outcome.record, self._folder, []
             if record.changes:
                 folder = home / "shortened"
@@ -113,7 +115,9 @@ class Reproduction:
             jobs = [JobProgress(job, self.paper, earlier) for job in self.sweep.jobs]
             if earlier.unfinished or not any(job.mismatch for job in jobs):
                 return earlier, jobs
-        return earlier, [JobProgress(job, self.paper, None) for job in self.sweep.jobs]
+        return earlier, [
+            JobProgress(job, self.paper, earlier, lends=False) for job in self.sweep.jobs
+        ]
 
     def _is_continued(self, earlier: Record) -> bool:
         """A complete record is there to be repeated, unless it was written from this folder."""

@@ -14,7 +14,7 @@ from sparsetrain import reproduce
 from sparsetrain.base import files
 from sparsetrain.config.composing import composer
 from sparsetrain.experiments.stage_log import StageLog
-from sparsetrain.papers import claims
+from sparsetrain.papers import claims, commands
 from sparsetrain.papers.overrides import Command
 from sparsetrain.papers.parts import smallest_lottery
 from sparsetrain.records import provenance, sources
@@ -140,6 +140,7 @@ def test_a_record_is_continued_without_its_runs_and_names_both_machines(command,
     assert len(command()[1]) == 5
     assert [own["hardware"] for own in record()["environments"]] == ["Another processor"]
     assert not Path("results/runs/toy/partial/values.json").exists()
+    assert "made again" not in page()
 
 
 @pytest.mark.slow
@@ -170,10 +171,80 @@ def test_a_seed_that_diverged_or_was_tried_again_stays_in_the_record(command, mo
         command("--claims", "1", "--seeds", "0", status=1)
     shutil.rmtree("results/runs")
     command("--claims", "1", "--seeds", "1")
-    assert "The run seed=0 diverged." in page()
+    assert "The run seed=0 diverged in round_00" in page()
+    assert re.search(r"Dense .* not judged: seed 0 diverged \|", page())
+    assert (
+        "claims 1, 2 not judged; 1 of 2 runs diverged, at seed 0; 1 of 2 runs unfinished" in page()
+    )
+    assert "until seed 0" not in page()
     command("--claims", "1")
     assert "The run seed=0 was made again" in page()
     assert "seed=1 was made again" not in page()
+
+
+def write_paper(*replacements):
+    text = PAPER.replace("lottery.rounds: 2", "lottery.rounds: 1")
+    for old, new in replacements:
+        text = text.replace(old, new)
+    files.write_text(Path("mine/sweep/papers/toy.yaml"), text)
+
+
+@pytest.mark.slow
+def test_a_complete_record_is_judged_only_for_its_sweep_and_replaced_openly(
+    command, capsys, monkeypatch
+):
+    monkeypatch.setattr(commands, "paper_names", lambda _: ["toy"])  # The others take seconds.
+
+    def states():
+        words = ([], ["toy", "--recorded"], ["toy", "--list"])
+        assert not any(reproduce.main(["-cd", "mine", *own]) for own in words)
+        output = capsys.readouterr().out
+        return "\n".join(re.findall(r"(?m)^.*(?:A toy|Dense|record was made).*$", output))
+
+    one_seed = ("seed: 0,1", "seed: 0")
+    write_paper(one_seed)
+    command()
+    assert "python -m sparsetrain.reproduce --config-dir mine toy launcher=basic" in page()
+    write_paper(one_seed, ("tolerance: 1", "tolerance: 2"))
+    assert states().count("held") == 3
+    for change in (("seed: 0", "seed: 0,1"), ("steps: 3", "steps: 4"), ("rounds: 1", "rounds: 2")):
+        write_paper(one_seed, change)
+        assert "held" not in (output := states())
+        assert output.count("changed since this record was made") == 3
+
+    write_paper(one_seed)
+    shutil.rmtree("results/runs")
+    values = RECORD / "values.json"
+    values.write_text(
+        re.sub(r'"test_accuracy": [\d.]+', '"test_accuracy": 1.0', values.read_text())
+    )
+    (RECORD / ".sparsetrain-files.json").unlink()
+    (RECORD / "figure.png").unlink()
+    command()
+    assert "The run seed=0 was made again" in page()
+
+
+@pytest.mark.slow
+def test_fewer_stages_with_the_same_values_are_no_other_outcome(command, monkeypatch):
+    command("--claims", "2", "--seeds", "0")
+    shutil.rmtree("results/runs")
+    monkeypatch.setattr(sources, "own_digests", lambda: {"sparsetrain/training": "edited"})
+    assert "made again" not in command("--claims", "1", "--seeds", "0")[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("measure", "stages"), [("measure: test_loss", 3), ("layer: fc1.weight, measure: sparsity", 6)]
+)
+def test_a_claim_that_is_added_between_parts_gets_a_value_from_each_seed(
+    measure, stages, command, monkeypatch
+):
+    write_paper()
+    command("--seeds", "0")
+    move_to_another_machine(monkeypatch)
+    write_paper(("text: Dense,", f"text: Dense, {measure},"))
+    assert len(command()[1]) == stages
+    assert re.search(r"Dense.*\| 2 \|.*\| (held|MISSED) \|", page())
 
 
 @pytest.mark.slow

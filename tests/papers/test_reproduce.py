@@ -176,6 +176,15 @@ def test_a_committed_page_follows_from_its_values_and_explains_every_miss(name):
         assert verdict.held or record_files.markdown_text(verdict.claim.finding) in page
 
 
+def test_a_shipped_record_is_not_judged_for_other_seeds(capsys):
+    text = (ROOT / "conf/sweep/papers/zhou2019.yaml").read_text(encoding="utf-8")
+    assert reproduce.main(["zhou2019", "--recorded"]) == 0
+    assert "1 of 1 claims held" in capsys.readouterr().out
+    files.write_text(Path("mine/sweep/papers/zhou2019.yaml"), text.replace("0,1,2", "0,1,2,3"))
+    assert reproduce.main(["-cd", "mine", "zhou2019", "--recorded"]) == 0
+    assert "no reproduction: the paper's seeds have changed" in capsys.readouterr().out
+
+
 def test_a_record_replaces_no_file_of_the_users(capsys):
     files.write_text(Path("mine/sweep/papers/toy.yaml"), TOY_PAPER)
     files.write_text(Path("results/toy/README.md"), "# My notes\n")
