@@ -88,7 +88,6 @@ class BaseCallback:
         """Mask a new model, or attach the masks from an earlier call to the new optimizers."""
         if self.sparsifier is not None and unwrap(model) is self._model:
             engine_of(self.sparsifier).attach(optimizers, framework)
-            engine_of(self.sparsifier).mask_set.adopts_loaded_zeros = True
         elif self._method is not None:
             unset = {key: v for key, v in found.items() if getattr(self._options, key) is None}
             options = replace(self._options, **unset)

@@ -76,7 +76,8 @@ class SparsityCallback(BaseCallback, TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self.sparsifier is None:
             return
-        engine_of(self.sparsifier).mask_set.adopts_loaded_zeros = False
+        if args.load_best_model_at_end and state.best_model_checkpoint is not None:
+            engine_of(self.sparsifier).mask_set.take_loaded()
         sparsity = self._sparsities()["sparsity"]
         if args.load_best_model_at_end and sparsity < self._trained_to - 1e-3:
             warn(

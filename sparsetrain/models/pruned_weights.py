@@ -37,7 +37,11 @@ def with_masks_applied(
             continue
         if _is_wanted(name, wanted):
             continue
-        if set(parts) - set(spare) != {name, stored} or mask.shape != state[stored].shape:
+        if found and stock in state:  # That is already the weight of the forward pass.
+            stored = stock
+        elif set(parts) - set(spare) != {name, stored}:
+            stored = ""
+        if stored not in state or mask.shape != state[stored].shape:
             raise UsageError(
                 f"{key} is of a masked model in which {stock!r} takes more than a mask to compute. "
                 "Save st.plain_state_dict(model) instead."

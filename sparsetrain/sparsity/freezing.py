@@ -23,9 +23,9 @@ from sparsetrain.sparsity.layers.sharding import (
     is_sharded,
     reshard,
 )
-from sparsetrain.sparsity.masking.frozen_sets import FrozenTensor
-from sparsetrain.sparsity.masking.interop import refresh_ddp_exclusions, support_averaged_models
-from sparsetrain.sparsity.masking.saving import unwrap_save_pretrained, wrap_save_pretrained
+from sparsetrain.sparsity.masking.frozen_sets import FrozenTensor, frozen_tensors
+from sparsetrain.sparsity.masking.interop import refresh_ddp_exclusions, support_later_wrappers
+from sparsetrain.sparsity.masking.stand_ins import refresh_stand_ins
 from sparsetrain.sparsity.stepping.hooks import (
     Step,
     StepListener,
@@ -98,13 +98,14 @@ class Freezer(StepListener):
         # Weak references suffice: an optimizer that has been collected can take no more steps.
         self._optimizers = weakref.WeakSet(optimizers)
         self.set(frozen=frozen)
-        support_averaged_models()
+        support_later_wrappers()
         for inner in optimizers:
             listen(inner, self)
 
     @property
     def frozen(self) -> Masks:
         """Copies of the frozen sets by plain name, True where frozen."""
+        self._adopt_copies()
         return {name: tensor.entries.clone() for name, tensor in self._active().items()}
 
     def set(self, frozen: Mapping[str, Tensor]) -> None:
@@ -112,6 +113,7 @@ class Freezer(StepListener):
         if self._removed:
             raise UsageError("This freeze was removed. Call st.freeze again.")
         self._reshard()
+        self._adopt_copies()
         slots = find_slots(self._model) if isinstance(self._model, nn.Module) else {}
         parameters = named_tensors(self._model)
         frozen = checked_masks(frozen, parameters, aliases_of(slots), "frozen set")
@@ -129,7 +131,7 @@ class Freezer(StepListener):
         for name, kept in staying.items():
             if kept is None:
                 owner = slots[name].owners[0] if slots else None
-                kept = FrozenTensor(self, name, parameters[name], owner, self._is_saved)
+                kept = FrozenTensor.install(self, name, parameters[name], owner, self._is_saved)
             tensors[name] = kept
         self._tensors, self._revision = tensors, self._revision + 1
         # Bare tensors may be each rank's own, unless a group says that they are shared.
@@ -145,10 +147,7 @@ class Freezer(StepListener):
                     align_weight_copies(optimizer, tensor.parameter, tensor.entries)
         if isinstance(self._model, nn.Module):
             refresh_ddp_exclusions(self._model)
-            if frozen:
-                wrap_save_pretrained(self._model)
-            else:
-                unwrap_save_pretrained(self._model)
+            refresh_stand_ins(self._model)
         watch_all_optimizers(self)
 
     def invert(self) -> None:
@@ -190,6 +189,18 @@ class Freezer(StepListener):
     def restrict_gradients(self, step: Step) -> None:
         for tensor in self._active().values():
             tensor.restrict_gradient()
+
+    def _adopt_copies(self) -> None:
+        """Take on the copies of our layers that have been put into the model, as PEFT does."""
+        held = frozen_tensors(self._model) if isinstance(self._model, nn.Module) else []
+        if copies := [t for t in held if t.freezer is None and t.origin() is self]:
+            for tensor in copies:
+                tensor.stop_listening()
+                tensor.freezer = self
+                self._tensors[f"copy {len(self._tensors)}"] = tensor
+            names = {parameter: name for name, parameter in named_tensors(self._model).items()}
+            self._tensors = {names.get(t.parameter, t.name): t for t in self._followed()}
+            watch_all_optimizers(self)
 
     def _reshard(self) -> None:
         if isinstance(self._model, nn.Module):

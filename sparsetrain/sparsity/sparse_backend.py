@@ -126,7 +126,7 @@ class MaskedKernel:
         return shape, torch.is_grad_enabled(), self.mask.revision()
 
     def _stored(self) -> Any:
-        return own_parameters(_chain_of(self._module)).get("original")
+        return own_parameters(self._module)["weight"]
 
 
 def _chain_of(module: nn.Module) -> Any:

@@ -96,6 +96,24 @@ class Sparsifier:
         """
         self._engine.set_masks(masks)
 
+    def load_with_masks(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """Load a state of the model as exactly the network that was saved, whatever the masks are.
+
+        It takes the masks that were saved with the state. If there are none, it prunes the zeros.
+
+        Args:
+            state: A state dict of the masked model, or of a stock one.
+            strict: As for `model.load_state_dict`.
+
+        Examples:
+            >>> model = nn.Linear(4, 1, bias=False)
+            >>> sparsifier = st.sparsify(model, None, st.methods.magnitude(0.5))
+            >>> sparsifier.load_with_masks({"weight": torch.tensor([[1.0, 2.0, 0.0, 3.0]])})
+            >>> sparsifier.masks
+            {'weight': tensor([[ True,  True, False,  True]])}
+        """
+        self._engine.load_with_masks(state, strict)
+
     def attach(self, optimizer: Optimizers) -> None:
         """Stop following the present optimizers, and follow these instead.
 

@@ -15,7 +15,16 @@ from tests.support.small_models import adamw, mlp, sgd, train
 def test_a_sparsifier_has_the_attributes_of_the_manual_and_no_others():
     sparsifier = st.sparsify(mlp(), None, st.methods.magnitude(0.5))
     assert {name for name in dir(sparsifier) if not name.startswith("_")} == {
-        *("masks", "set_masks", "step", "last_update", "attach", "remove", "report"),
+        *(
+            "masks",
+            "set_masks",
+            "step",
+            "last_update",
+            "attach",
+            "load_with_masks",
+            "remove",
+            "report",
+        ),
         *("state_dict", "load_state_dict"),
     }
     for name in ("tensors", "targets", "revision"):

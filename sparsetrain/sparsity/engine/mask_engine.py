@@ -26,15 +26,16 @@ from sparsetrain.sparsity.engine.followed_optimizers import (
 from sparsetrain.sparsity.engine.mask_set import MaskSet
 from sparsetrain.sparsity.engine.options import Framework, Options
 from sparsetrain.sparsity.engine.packed_state import PackedState, StateDictHooks
+from sparsetrain.sparsity.engine.saved_targets import SavedTargets
 from sparsetrain.sparsity.engine.scheduling import MaskUpdate, Scheduling, UncountedStep
 from sparsetrain.sparsity.inspection.layer_report import Report
-from sparsetrain.sparsity.layers.names import find_slots, named_tensors, wrappers
+from sparsetrain.sparsity.layers.names import wrappers
 from sparsetrain.sparsity.layers.sharding import check_parallelism, reshard
 from sparsetrain.sparsity.masking import interop
 from sparsetrain.sparsity.masking.baking import restore_forward
-from sparsetrain.sparsity.masking.head_watch import HeadWatch, stop_watching_head
+from sparsetrain.sparsity.masking.head_watch import stop_watching_head
 from sparsetrain.sparsity.masking.masked_tensor import MaskedTensor
-from sparsetrain.sparsity.masking.saving import unwrap_save_pretrained, wrap_save_pretrained
+from sparsetrain.sparsity.masking.stand_ins import refresh_stand_ins
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.stepping import optimizer_state
 from sparsetrain.sparsity.stepping.hooks import (
@@ -44,6 +45,7 @@ from sparsetrain.sparsity.stepping.hooks import (
     watch_all_optimizers,
 )
 from sparsetrain.sparsity.stepping.optimizer_state import groups_by_parameter
+from sparsetrain.sparsity.stepping.state_names import in_released_order
 from sparsetrain.sparsity.stepping.wrappers import Optimizers, as_optimizers, scaler_around
 
 _PASS_IT = "Pass it to st.sparsify or sparsifier.attach, or use a SparsityCallback."
@@ -65,7 +67,7 @@ class MaskEngine(StepListener):
     ) -> None:
         self._model, self._method, self._options = model, method, options
         self._root = setup.network.model
-        self._followed = FollowedOptimizers(self, lambda: named_tensors(model))
+        self._followed = FollowedOptimizers(self, partial(in_released_order, model))
         self._checked_attachment = partial(
             checked_attachment, self._root, method, setup.network.timeline, self._followed
         )
@@ -102,7 +104,7 @@ class MaskEngine(StepListener):
             setup, self, self._followed.optimizer_groups, saves_plain=framework is not None
         )
         self.scheduling = Scheduling(self.mask_set, setup)
-        self.mask_set.remembers_loads = method.updates_masks or bool(attachment.optimizers)
+        self.mask_set.loads.remembers_weights = method.updates_masks or bool(attachment.optimizers)
         # If the optimizer has loaded a checkpoint's masks, the first masks are skipped. They would
         # zero weights that the checkpoint keeps.
         saved = attachment.loaded_state
@@ -110,14 +112,13 @@ class MaskEngine(StepListener):
             for name, values in setup.redrawn.items():
                 setup.slots[name].parameter.copy_(values)
             self.mask_set.write(setup.masks, agreed=setup.network.is_sharded)
+        self.mask_set.loads.is_under_way = False
         interop.refresh_ddp_exclusions(model)
-        interop.support_averaged_models()
-        if self.tensors:
-            wrap_save_pretrained(self._root)
-        self._dense_head = setup.dense_head
-        if self._dense_head is not None:
-            head = find_slots(self._root)[self._dense_head].module
-            head.register_load_state_dict_pre_hook(HeadWatch(self._mask_head))
+        interop.support_later_wrappers()
+        refresh_stand_ins(self._root)
+        self._saved_targets = SavedTargets(
+            setup, method, self.mask_set, self.scheduling, self._follow_targets
+        )
         self._attach(attachment, framework)
 
     @property
@@ -163,6 +164,17 @@ class MaskEngine(StepListener):
                 )
             self.mask_set.write(self.mask_set.checked(masks))
 
+    def load_with_masks(self, state: Mapping[str, Any], strict: bool) -> None:
+        loads = self.mask_set.loads
+        with self.in_use():
+            loads.forget()
+            remembers, loads.remembers_weights = loads.remembers_weights, True
+            try:
+                self._root.load_state_dict(state, strict)
+                loads.take_all()
+            finally:
+                loads.remembers_weights = remembers
+
     def attach(self, optimizer: Optimizers, framework: Framework | None = None) -> None:
         with self.in_use():
             masked, added = self._masked(), self.mask_set.added()
@@ -185,7 +197,7 @@ class MaskEngine(StepListener):
         restore_forward(self._root)
         stop_watching_head(self._root)
         interop.refresh_ddp_exclusions(self._model)
-        unwrap_save_pretrained(self._root)
+        refresh_stand_ins(self._root)
         self._removed = True
 
     def report(self, example: Any = None) -> Report:
@@ -204,11 +216,11 @@ class MaskEngine(StepListener):
             masks = migrations.sparsifier_masks(state, self.mask_set.unpruned_followers)
             state = migrations.sparsifier_state(state)
             packed_state.check_method(state, self._method)
-            if self._dense_head in masks:
-                self._mask_head()
+            self._saved_targets.match(masks)
             masks = self.mask_set.checked_and_complete(masks)
             self.scheduling.load(state, state["schedulers"])
             self.mask_set.restore(masks)
+            self.mask_set.loads.note_resume(True, self.step)
             self._start_waiting()
 
     @contextmanager
@@ -410,7 +422,7 @@ class MaskEngine(StepListener):
             attachment.label, self._packed, self._fits, self._load_packed, self._hidden_groups
         )
         self._followed.start(optimizers, attachment.clock, hooks)
-        self.mask_set.remembers_loads |= bool(optimizers)
+        self.mask_set.loads.remembers_weights |= bool(optimizers)
         if attachment.loaded_state is not None:
             hooks.restore(attachment.clock[0], attachment.loaded_state)
         if attachment.clock:
@@ -431,19 +443,14 @@ class MaskEngine(StepListener):
         record = self._record() | {"updates_masks": self._method.updates_masks}
         return packed_state.pack(record, self.scheduling, self.mask_set)
 
-    @torch.no_grad()
-    def _mask_head(self) -> None:
-        """Take the head in among the targets, since the run that is being resumed pruned it."""
-        name = self._dense_head
-        if name is not None and self.mask_set.add_target(name, self._method):
-            self.scheduling.include_target(name)
-            interop.refresh_ddp_exclusions(self._model)
-            self._start_waiting()
+    def _follow_targets(self) -> None:
+        interop.refresh_ddp_exclusions(self._model)
+        self._start_waiting()
 
     def _fits(self, packed: PackedState) -> bool:
-        is_ours = packed_state.record_of(packed)["method"] == self._method.description()
-        if is_ours and self._dense_head in packed_state.section_of(packed, "masks"):
-            self._mask_head()
+        record = packed_state.record_of(packed)
+        if record["has_masks"] and record["method"] == self._method.description():
+            self._saved_targets.match(packed_state.section_of(packed, "masks"))
         return packed_state.is_to_be_loaded(packed, self._method, self._masked())
 
     def _load_packed(self, packed: PackedState) -> None:

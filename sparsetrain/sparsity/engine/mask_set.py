@@ -11,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from sparsetrain.base import ranks
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.engine.first_masks import Setup, follower_masks
+from sparsetrain.sparsity.engine.loaded_weights import LoadedWeights
 from sparsetrain.sparsity.inspection.connectivity import connected_masks
 from sparsetrain.sparsity.inspection.flops import weight_uses
 from sparsetrain.sparsity.inspection.layer_report import Report, build_report
@@ -22,7 +23,7 @@ from sparsetrain.sparsity.layers.names import (
     find_slots,
     present_names,
 )
-from sparsetrain.sparsity.layers.sharding import count_kept, is_sharded
+from sparsetrain.sparsity.layers.sharding import is_sharded
 from sparsetrain.sparsity.masking.mask import Mask, mask_of
 from sparsetrain.sparsity.masking.masked_tensor import MaskedTensor, OptimizerGroups
 from sparsetrain.sparsity.masking.zeroing import has_hooks, watch_forward_passes, zero_together
@@ -53,11 +54,7 @@ class MaskSet:
         self._aliases = aliases_of(setup.slots)
         self._first_modules = weakref.WeakSet(self._model.modules())
         self.saves_plain = saves_plain
-        self.adopts_loaded_zeros = saves_plain
-        """Whether loading stock keys takes the masks from their zeros, as a framework needs."""
-        self.remembers_loads = False
-        """Whether such loaded values are kept until the next step, in case saved masks follow."""
-        self._loaded: dict[Mask, Tensor] = {}
+        self.loads = LoadedWeights(self._note_write)
         self._was_saved_plain = False
         self._projecting: RemovableHandle | None = None
         self._inner_modules: list[nn.Module] = []
@@ -106,6 +103,10 @@ class MaskSet:
     @property
     def is_saved_without_masks(self) -> bool:
         return self.saves_plain or self._was_saved_plain
+
+    @property
+    def has_learning_weights(self) -> bool:
+        return bool(self.latent) or any(t.parameter.requires_grad for t in self.targets.values())
 
     def added(self) -> dict[Tensor, Sequence[Tensor]]:
         """Map each weight to the parameters that the method adds beside it, if there are any."""
@@ -160,6 +161,7 @@ class MaskSet:
         """
         masks = follower_masks(masks, self._followers, self._layouts) | masks
         self.writes += 1
+        self.loads.forget()
         optimizer_groups = self._optimizer_groups()
         for batch in in_batches({name: masks[name]} for name in sorted(masks)):
             if not agreed:
@@ -172,11 +174,7 @@ class MaskSet:
         """Take saved masks, and leave the optimizer's state alone, which is saved beside them."""
         self.writes += 1
         for name, tensor in self.tensors.items():
-            mask, stored = tensor.parametrization, tensor.parameter
-            if (loaded := self._loaded.pop(mask, None)) is not None and not mask.is_sharded:
-                # The weights were loaded before these masks. Put back what that load zeroed.
-                stored.copy_(torch.where(mask.mask, stored, loaded.to(stored)))
-            mask.write(masks[name])
+            self.loads.restore(tensor.parametrization, masks[name])
         self.project()
         if latent is not None:
             for name, values in self._latent_tensors().items():
@@ -200,21 +198,16 @@ class MaskSet:
     def note_plain_save(self) -> None:
         self._was_saved_plain = True
 
-    def note_plain_load(self, mask: Mask, values: Tensor) -> Tensor:
-        """See a weight that is loaded under its stock key, and return the values to store."""
-        if self.adopts_loaded_zeros:
-            kept = (values != 0).to(mask.mask.device)
-            if mask.keeps_pruned_values or count_kept(kept & ~mask.mask):
-                mask.write(kept)
-                self.writes += 1
-            return mask.stored_for(values.to(mask.mask.device))
-        if self.remembers_loads and not mask.keeps_pruned_values:
-            self._loaded[mask] = values
-        return values
+    def take_loaded(self) -> None:
+        """Make the model exactly what was loaded into it since the last step, with its masks."""
+        self.loads.take_all()
+
+    def _note_write(self) -> None:
+        self.writes += 1
 
     def forget_saves_and_loads(self) -> None:
         self._was_saved_plain = False
-        self._loaded.clear()
+        self.loads.forget()
 
     def after_step(self) -> None:
         self.forget_saves_and_loads()
@@ -253,12 +246,21 @@ class MaskSet:
         It does if a dense layer has come in its place, or if later updates would still share the
         budget with it. Under masks that stay as they are, a layer may simply be deleted.
         """
+        new = {
+            name: slot
+            for name, slot in find_slots(self._model).items()
+            if slot.is_layer_weight and slot.module not in self._first_modules
+        }
+        for name, slot in new.items():
+            is_copy = (mask := mask_of(slot)) is not None and mask.owner is None
+            if is_copy and updates_masks and self._is_stepped(slot.parameter):
+                raise UsageError(
+                    f"{name} is a copy of a masked layer, whose mask the schedule would miss. "
+                    "Call st.sparsify after the layer is copied, as by PEFT's modules_to_save."
+                )
         if not (gone := self.tensors.keys() - self.present_names().keys()):
             return
-        has_new_dense_layer = any(
-            slot.is_layer_weight and slot.mask is None and slot.module not in self._first_modules
-            for slot in find_slots(self._model).values()
-        )
+        has_new_dense_layer = any(slot.mask is None for slot in new.values())
         if has_new_dense_layer or updates_masks:
             raise UsageError(
                 f"{', '.join(sorted(gone))} left the model after st.sparsify, so the model would "
@@ -271,6 +273,10 @@ class MaskSet:
             self._projecting.remove()
         for tensor in self.tensors.values():
             tensor.remove()
+
+    def _is_stepped(self, parameter: Tensor) -> bool:
+        held = any(parameter in groups for _, groups in self._optimizer_groups())
+        return held and parameter.grad is not None
 
     def _project(self, *_: object) -> None:
         self.project()

@@ -35,7 +35,9 @@ _SEPARATOR = "|"
 
 def pack(record: Mapping[str, Any], scheduling: Scheduling, masks: MaskSet) -> PackedState:
     """Pack the state, with the masks if the model is saved without them, as by a callback."""
-    has_masks = masks.is_saved_without_masks
+    # Where only adapters learn, the model may be saved without its masked weights.
+    is_left_out = record["updates_masks"] and not masks.has_learning_weights
+    has_masks = masks.is_saved_without_masks or is_left_out
     sections = {f"scheduler {n}": state for n, state in enumerate(scheduling.scheduler_states())}
     if has_masks:
         sections |= masks.hidden_from_plain_state()
@@ -52,6 +54,7 @@ def unpack(packed: PackedState, scheduling: Scheduling, masks: MaskSet) -> None:
     scheduling.load(record, [section_of(packed, f"scheduler {n}") for n in range(count)])
     if record["has_masks"]:
         masks.restore(section_of(packed, "masks"), section_of(packed, "latent"))
+    masks.loads.note_resume(record["updates_masks"], record["step"])
 
 
 def record_of(packed: PackedState) -> dict[str, Any]:

@@ -122,8 +122,7 @@ def find_slots(model: nn.Module) -> dict[str, Slot]:
         our_chains.update(chains.values())
         own = {key: (parameter, None) for key, parameter in own_parameters(module).items()}
         held = own | {key: (chain.original, chain[0]) for key, chain in chains.items()}
-        for key in dict.fromkeys([*getattr(type(module), "stock_order", ()), *held]):
-            parameter, mask = held.get(key, (None, None))
+        for key, (parameter, mask) in held.items():
             if parameter is None:
                 continue
             slot = slots.setdefault(id(parameter), Slot(parameter, mask))

@@ -7,12 +7,13 @@ from torch import Tensor, nn
 
 from sparsetrain.base.torch_internals.dispatch import is_jit_tracing, is_under_torch_func
 from sparsetrain.base.torch_internals.modules import (
+    is_fsdp_managed,
     own_modules,
     own_parameters,
     refresh_recurrent_caches,
 )
 from sparsetrain.errors import UsageError
-from sparsetrain.sparsity.layers.sharding import TENSOR_PARALLELISM, is_sharded
+from sparsetrain.sparsity.layers.sharding import is_sharded
 from sparsetrain.sparsity.masking.capture import GradientGuard
 from sparsetrain.sparsity.masking.write_through import WriteThrough, resize_refusal
 from sparsetrain.sparsity.masking.zeroing import zero_for_reading
@@ -27,12 +28,13 @@ def read(module: nn.Module, key: str) -> Tensor:
     """
     # The modules' dictionaries are read directly. Ordinary calls and attribute lookups would cost
     # a small network several percent a step.
-    chain = own_modules(own_modules(module)["parametrizations"])[key]
-    links = own_modules(chain)
-    mask, stored = links["0"], own_parameters(chain).get("original")
+    links = own_modules(own_modules(own_modules(module)["parametrizations"])[key])
+    mask, stored = links["0"], own_parameters(module)[key]
     weight: Tensor
-    if len(links) > 1 or stored is None:
-        weight = chain()
+    if len(links) > 1:
+        weight = stored
+        for link in links.values():
+            weight = link(weight)
     elif torch.compiler.is_compiling() or is_jit_tracing():
         weight = mask.forward(stored)
     elif mask.can_hand_out(stored):
@@ -48,10 +50,17 @@ def read(module: nn.Module, key: str) -> Tensor:
     elif mask.is_sharded:
         weight = stored
         mask.zero_pruned(weight)
-    elif stored.is_meta or not isinstance(stored, nn.Parameter):
-        weight = chain()  # The call lets Accelerate fetch a weight that it has offloaded.
+    elif stored.is_meta or mask.mask.is_meta or not isinstance(stored, nn.Parameter):
+        if mask.keeps_pruned_values and "_hf_hook" in vars(module):
+            raise UsageError(
+                "Accelerate offloads the weights of the forward pass, in place of those that this "
+                "method stores. Offload st.bake(model)."
+            )
+        weight = mask(stored)  # The call lets Accelerate fetch a mask that it has offloaded.
     else:
         weight = WriteThrough.of(mask.forward(stored), stored, mask)
+    if mask.warning is not None and not torch.compiler.is_compiling():
+        mask.warning()
     return weight
 
 
@@ -61,8 +70,7 @@ def assign(module: nn.Module, key: str, value: Any) -> None:
     A parameter takes the place of the stored one, as on a stock module. Any other tensor is copied
     in.
     """
-    chain = own_modules(own_modules(module)["parametrizations"])[key]
-    mask, stored = chain[0], chain.original
+    mask, stored = own_modules(module)["parametrizations"][key][0], own_parameters(module)[key]
     if value is stored or (
         isinstance(value, WriteThrough) and value.source.stored is stored and not value.is_view
     ):
@@ -73,18 +81,18 @@ def assign(module: nn.Module, key: str, value: Any) -> None:
         raise UsageError(
             f"{key!r} has shape {tuple(stored.shape)}. {resize_refusal(stored.shape, value.shape)}"
         )
-    if mask.is_sharded and isinstance(value, nn.Parameter):  # FSDP2 swaps in what it has gathered.
-        own_parameters(chain)["original"] = value
-    elif is_sharded(value) and not mask.is_sharded:
-        raise UsageError(TENSOR_PARALLELISM)
+    if isinstance(value, nn.Parameter) and (is_sharded(value) or is_fsdp_managed(module)):
+        own_parameters(module)[key] = value  # FSDP2 swaps in a shard, or what it has gathered.
     elif isinstance(value, nn.Parameter) and not isinstance(value, WriteThrough):
         if GradientGuard.is_on(value) and not mask.guards(value):
             raise UsageError(
                 f"{key!r} cannot be tied to a weight that has a mask of its own. Tie them before "
                 "st.sparsify, which then gives them one mask."
             )
-        value.data = mask.stored_for(value.data)
-        chain.original = value
+        own_parameters(module)[key] = value
+        mask.guard(value)
+        if mask.keeps_pruned_values and not (mask.editing or value.is_meta):
+            value.data = mask.storing(value.data, value.data)
         refresh_recurrent_caches(module)
     else:
         stored.detach().copy_(value.detach())

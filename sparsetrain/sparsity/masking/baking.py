@@ -18,7 +18,7 @@ from sparsetrain.sparsity.masking.head_watch import stop_watching_head
 from sparsetrain.sparsity.masking.install import uninstall
 from sparsetrain.sparsity.masking.interop import refresh_ddp_exclusions
 from sparsetrain.sparsity.masking.mask import mask_of
-from sparsetrain.sparsity.masking.saving import unwrap_save_pretrained
+from sparsetrain.sparsity.masking.stand_ins import refresh_stand_ins
 from sparsetrain.sparsity.masking.zeroing import stop_watching_forward_passes
 
 
@@ -56,7 +56,7 @@ def bake(model: nn.Module) -> nn.Module:
     for module in plain.modules():
         restore_forward(module)
     refresh_ddp_exclusions(plain)
-    unwrap_save_pretrained(plain)
+    refresh_stand_ins(plain)
     return plain
 
 

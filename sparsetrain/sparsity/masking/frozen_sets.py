@@ -1,11 +1,16 @@
 """A parameter's frozen set. It is a module buffer, so that it follows `.to()` and is saved."""
 
+import copy
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from sparsetrain.base.torch_internals.modules import load_hooks, remove_load_hook, remove_save_hook
@@ -19,6 +24,16 @@ from sparsetrain.sparsity.layers.sharding import (
 )
 from sparsetrain.sparsity.masking.capture import accepting_hooks
 from sparsetrain.sparsity.masking.pretrained import is_saving_pretrained
+from sparsetrain.sparsity.stepping.hooks import (
+    Step,
+    StepListener,
+    listen,
+    stop_listening,
+    stop_watching_optimizers,
+    watch_all_optimizers,
+)
+from sparsetrain.sparsity.stepping.optimizer_state import align_weight_copies, groups_by_parameter
+from sparsetrain.sparsity.stepping.wrappers import as_optimizers, state_holders
 
 # Parameter -> weak reference to its FrozenTensor, so that a later freeze can take it over.
 _frozen_now = WeakIdKeyDictionary()
@@ -43,30 +58,16 @@ class _LeaveOutIfPlain:
     always: bool
 
     def __call__(self, module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-        if self.always or is_saving_pretrained():
+        if self.always or is_saving_pretrained.get():
             state.pop(prefix + self.buffer, None)
 
 
-class _Anchor:
-    """Lets a module keep its freeze alive. A copy or a pickle of the module gets an empty tuple."""
-
-    def __init__(self, held: object) -> None:
-        self.held = held
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return tuple, ()
-
-
-def _add_frozen_set(
-    module: nn.Module, name: str, parameter: Tensor, is_saved: bool, holder: object
-) -> None:
-    """Add the buffer `name`, and make the module refer to `holder` until that is dropped."""
+def _add_frozen_set(module: nn.Module, name: str, parameter: Tensor, is_saved: bool) -> None:
     if name not in names_in(module):
         save_hook = _LeaveOutIfPlain(name, always=not is_saved)
         module.register_buffer(name, torch.zeros_like(parameter, dtype=torch.bool))
         module.register_load_state_dict_pre_hook(_KeepIfAbsent(name, save_hook))
         module.register_state_dict_post_hook(save_hook)
-    vars(module)[f"_anchor_{name}"] = _Anchor(holder)
 
 
 def _drop_frozen_set(module: nn.Module, name: str) -> None:
@@ -78,10 +79,14 @@ def _drop_frozen_set(module: nn.Module, name: str) -> None:
     delattr(module, name)
 
 
+def frozen_tensors(model: nn.Module) -> list["FrozenTensor"]:
+    held = (value for module in model.modules() for value in vars(module).values())
+    return [value for value in held if isinstance(value, FrozenTensor)]
+
+
 def strip_frozen_sets(model: nn.Module) -> None:
-    for module in model.modules():
-        for name in names_in(module):
-            _drop_frozen_set(module, name)
+    for tensor in frozen_tensors(model):
+        tensor.release()
 
 
 def leave_out(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
@@ -94,36 +99,85 @@ def names_in(module: nn.Module) -> list[str]:
     return [hook.buffer for hook in load_hooks(module).values() if isinstance(hook, _KeepIfAbsent)]
 
 
-class FrozenTensor:
-    """One parameter's frozen set: a buffer of its module or, for a bare tensor, kept here."""
+class FrozenTensor(StepListener):
+    """One parameter's frozen set: a buffer of its module or, for a bare tensor, kept here.
+
+    Its Freezer holds it through optimizer steps. In a copy of the module it has none, and listens
+    to the optimizers itself.
+    """
 
     def __init__(
-        self,
+        self, freezer: object, name: str, parameter: Tensor, owner: tuple[nn.Module, str] | None
+    ) -> None:
+        self.freezer, self.name, self._owner = freezer, name, owner
+        self.origin: Callable[[], object] = lambda: None
+        """For a copy, gives the Freezer of the tensor that it was copied from."""
+        self.released = False
+        self._module, key = owner or (nn.Module(), "tensor")
+        self._buffer = f"{key}_frozen"
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._take(parameter)
+
+    @classmethod
+    def install(
+        cls,
         freezer: object,
         name: str,
         parameter: Tensor,
         owner: tuple[nn.Module, str] | None,
         is_saved: bool,
-    ) -> None:
+    ) -> "FrozenTensor":
         reference = _frozen_now.get(parameter)
         if reference is not None and (earlier := reference()) is not None:
             earlier.release()
-        self._freezer = freezer
-        self._name, self._owner = name, owner
-        self.released = False
-        self._module, key = owner or (nn.Module(), "tensor")
-        self._buffer = f"{key}_frozen"
+        tensor = cls(freezer, name, parameter, owner)
+        _add_frozen_set(tensor._module, tensor._buffer, parameter, is_saved)
         # The user may drop the handle, and sharding or loading may replace the parameter and its
         # hook. Only the module is sure to stay, so it keeps this object and its freezer alive.
-        _add_frozen_set(self._module, self._buffer, parameter, is_saved, holder=self)
-        self._take(parameter)
+        vars(tensor._module)[f"_anchor_{tensor._buffer}"] = tensor
+        return tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle of the module is frozen too. It brings the buffer along by itself."""
+        parameter = self.parameter if self._owner is None else stored_parameter(*self._owner)
+        return _frozen_copy, (self.name, parameter, self._owner)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "FrozenTensor":
+        replica = _frozen_copy(*copy.deepcopy(self.__reduce__()[1], memo))
+        replica.origin = self.origin if self.freezer is None else weakref.ref(self.freezer)
+        return replica
+
+    def on_new_optimizer(self, optimizer: Optimizer) -> bool:
+        self.follow()
+        if self.parameter not in groups_by_parameter(optimizer):
+            return True
+        if not self.parameter.requires_grad:
+            return False
+        for inner in as_optimizers(optimizer):
+            if not any(inner in state_holders(known) for known in self._optimizers):
+                self._optimizers.add(inner)
+                listen(inner, self)
+                align_weight_copies(inner, self.parameter, self.entries)
+        return True
+
+    def begin(self, step: Step) -> None:
+        self.follow()
+        step.hold(self.parameter, self.entries)
+
+    def restrict_gradients(self, step: Step) -> None:
+        self.restrict_gradient()
+
+    def stop_listening(self) -> None:
+        stop_watching_optimizers(self)
+        while self._optimizers:
+            stop_listening(self._optimizers.pop(), self)
 
     @property
     def entries(self) -> Tensor:
         entries = self._module.get_buffer(self._buffer)
         if entries.shape != self.parameter.shape:
             raise UsageError(
-                f"{self._name!r} was frozen with the shape {tuple(entries.shape)}, and now has "
+                f"{self.name!r} was frozen with the shape {tuple(entries.shape)}, and now has "
                 f"{tuple(self.parameter.shape)}. Resize it before st.freeze, or after "
                 "freezer.remove(). To shard it, use FSDP2, not FSDP1."
             )
@@ -156,6 +210,7 @@ class FrozenTensor:
     def release(self) -> None:
         if not self.released:
             self.released = True
+            self.stop_listening()
             self._hook.remove()
             _drop_frozen_set(self._module, self._buffer)
 
@@ -166,7 +221,9 @@ class FrozenTensor:
             if is_sharded(parameter):  # FSDP2 fires only this kind of hook on a shard.
                 self._hook = parameter.register_post_accumulate_grad_hook(self._on_shard)
             else:
-                self._hook = parameter.register_hook(self._without_frozen)
+                self._hook = parameter.register_hook(
+                    unserializable_hook(partial(self._without_frozen))
+                )
 
     def _on_shard(self, parameter: Tensor) -> None:
         if parameter.grad is not None:
@@ -179,3 +236,10 @@ class FrozenTensor:
         gradient = gradient.coalesce().clone()
         gradient.values().masked_fill_(self.entries[tuple(gradient.indices())], 0)
         return gradient
+
+
+def _frozen_copy(name: str, parameter: Tensor, owner: tuple[nn.Module, str] | None) -> FrozenTensor:
+    """Make the FrozenTensor of a module that is being copied, and has no attributes yet."""
+    tensor = FrozenTensor(None, name, parameter, owner)
+    watch_all_optimizers(tensor)
+    return tensor

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from torch import nn
+from torch import Tensor, nn
 from torch.ao.quantization.observer import PlaceholderObserver
 from torch.nn.utils import parametrize
 
@@ -26,29 +26,29 @@ from sparsetrain.base.torch_internals.modules import (
 )
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.layers.names import masked_attributes
-from sparsetrain.sparsity.layers.sharding import (
-    TENSOR_PARALLELISM,
-)
-from sparsetrain.sparsity.masking import attribute, saving
+from sparsetrain.sparsity.layers.sharding import TENSOR_PARALLELISM, is_sharded
+from sparsetrain.sparsity.masking import attribute, loading, saving
 from sparsetrain.sparsity.masking.mask import Mask
+from sparsetrain.sparsity.masking.write_through import WriteThrough
 
 
 class _Chain(parametrize.ParametrizationList):
-    """Tells its mask when the stored parameter is replaced, as by a load with `assign=True`."""
+    """A chain of parametrizations whose parameter stays in its module, under the stock name."""
 
-    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        super().register_parameter(name, param)
-        self.renew_guard()
+    #: The dict of the module's parameters, and the parameter's name in it.
+    home: tuple[dict[str, Any], str]
 
-    def renew_guard(self) -> None:
-        mask, stored = own_modules(self)["0"], own_parameters(self).get("original")
-        if stored is not None:
-            mask.guard(stored)
+    @property
+    def original(self) -> Any:
+        parameters, key = self.home
+        return parameters.get(key)
 
-
-# A conversion such as `.to()`, or a load, may swap the parameter's contents and lose its hooks.
-after_conversions(_Chain, _Chain.renew_guard)
-after_loads(_Chain, _Chain.renew_guard)
+    @original.setter
+    def original(self, _value: Tensor) -> None:
+        raise UsageError(
+            "A masked weight is held by its module, under its stock name. Assign it there. For "
+            "functional_call, take the tensors from named_parameters() and named_buffers()."
+        )
 
 
 class _NotPicklableError(UsageError, RuntimeError):
@@ -57,46 +57,56 @@ class _NotPicklableError(UsageError, RuntimeError):
 
 def install(module: nn.Module, key: str, mask: Mask) -> None:
     """Put `mask` on the parameter `key` of `module`, which stays the same object."""
-    order = getattr(type(module), "stock_order", tuple(own_parameters(module)))
+    parameters = own_parameters(module)
+    stock = dict(parameters)
     # Registering resets the parameter's gradient accumulator, on which an existing DDP waits. So
-    # a stand-in is registered, and the real parameter is put in its place afterwards.
-    parameter = module.get_parameter(key)
-    own_parameters(module)[key] = nn.Parameter(parameter.detach(), requires_grad=False)
+    # a stand-in is registered, and the real parameter goes back to its old place afterwards.
+    parameters[key] = nn.Parameter(stock[key].detach(), requires_grad=False)
     parametrize.register_parametrization(module, key, mask, unsafe=True)
+    parameters.clear()
+    parameters.update(stock)
     chain = masked_attributes(module)[key]
-    chain.__class__ = _Chain
-    chain.original = parameter
+    del chain.original
+    chain.__class__, chain.home = _Chain, (parameters, key)
+    mask.guard(stock[key])
     generated: Any = type(module)
-    generated.stock_class, generated.stock_order = generated.__bases__[0], order
-    generated.__deepcopy__, generated.__getstate__ = _independent_copy, _refuse_pickling
-    generated.__setattr__, generated.__delattr__ = _set_attribute, _delete_attribute
-    generated.register_parameter = _register_parameter
-    generated.state_dict = saving.state_dict_of_masked
-    set_state_loader(generated, saving.load_plain_or_masked)
+    if "stock_class" not in vars(generated):
+        _extend_class(generated)
+    # The property comes before the parameter of that name, when the attribute is looked up.
     setattr(generated, key, property(lambda owner: attribute.read(owner, key)))
     if (after_layer := getattr(mask, "after_layer", None)) is not None:
         module.register_forward_hook(after_layer, with_kwargs=True)
 
 
-def uninstall(module: nn.Module, key: str) -> None:
-    """Hand the stored parameter back to the module, at its old place in `parameters()`.
+def _extend_class(generated: Any) -> None:
+    generated.stock_class = generated.__bases__[0]
+    generated.__deepcopy__, generated.__getstate__ = _independent_copy, _refuse_pickling
+    generated.__setattr__, generated.__delattr__ = _set_attribute, _delete_attribute
+    generated.register_parameter = _register_parameter
+    generated.state_dict = saving.state_dict_of_masked
+    set_state_loader(generated, loading.load_into_masked)
+    # A conversion such as `.to()`, or a load, may swap a parameter's contents and lose its hooks.
+    after_conversions(generated, _renew_guards)
+    after_loads(generated, _renew_guards)
 
-    The module's class is exchanged and not edited, since a copy of the module may share it.
-    """
+
+def _renew_guards(module: nn.Module) -> None:
+    for chain in masked_attributes(module).values():
+        chain[0].guard(chain.original)
+
+
+def uninstall(module: nn.Module, key: str) -> None:
+    """Take the mask off. The class is exchanged and not edited, since a copy may share it."""
     generated, chains = type(module), own_modules(module)["parametrizations"]
     remove_forward_hook(module, getattr(chains[key][0], "after_layer", None))
-    order, stored = getattr(generated, "stock_order", ()), chains.pop(key).original
+    # Quantisation-aware training moves a mask to a chain of PyTorch's, which holds the parameter.
+    own_parameters(module)[key] = chains.pop(key).original
     if len(chains):
         members = {name: member for name, member in vars(generated).items() if name != key}
         module.__class__ = type(generated.__name__, generated.__bases__, members)
     else:
         del own_modules(module)["parametrizations"]
         module.__class__ = generated.__bases__[0]
-    parameters = own_parameters(module)
-    parameters[key] = stored
-    for name in order:
-        if name in parameters:
-            parameters[name] = parameters.pop(name)
     refresh_recurrent_caches(module)
 
 
@@ -109,16 +119,14 @@ def posing_as_stock(modules: Iterable[nn.Module]) -> Iterator[None]:
             generated, chains = type(module), own_modules(module)["parametrizations"]
             # Where the user has a parametrization of their own, the module stays as it is.
             links = [link for chain in chains.values() for link in own_modules(chain).values()]
-            if all(isinstance(link, Mask) for link in links):
-                changed.append((module, generated, list(chains)))
-                own_parameters(module).update({k: chain.original for k, chain in chains.items()})
+            is_ours = all(isinstance(chain, _Chain) for chain in chains.values())
+            if is_ours and all(isinstance(link, Mask) for link in links):
+                changed.append((module, generated))
                 object.__setattr__(module, "__class__", generated.__bases__[0])
         yield
     finally:
-        for module, generated, keys in changed:
+        for module, generated in changed:
             object.__setattr__(module, "__class__", generated)
-            for key in keys:
-                del own_parameters(module)[key]
 
 
 def check_removable(module: nn.Module, key: str) -> None:
@@ -132,6 +140,10 @@ def check_removable(module: nn.Module, key: str) -> None:
 def _is_masked(module: nn.Module, name: str) -> bool:
     is_computed = isinstance(getattr(type(module), name, None), property)
     return is_computed and name in masked_attributes(module)
+
+
+def _has_lost(module: nn.Module, name: str) -> bool:
+    return name not in own_parameters(module)
 
 
 def _set_attribute(module: Any, name: str, value: Any) -> None:
@@ -155,17 +167,32 @@ def _delete_attribute(module: Any, name: str) -> None:
 
 
 def _register_parameter(module: Any, name: str, parameter: nn.Parameter | None) -> None:
-    if name.startswith("parametrizations."):  # As parallelize_module does.
-        raise UsageError(TENSOR_PARALLELISM)
+    stem = name[:-2]
+    if name[-2:] in ("_g", "_v") and _is_masked(module, stem) and _has_lost(module, stem):
+        _refuse_weight_norm(module, name, parameter)
+        return
     if name.endswith("_orig") and _is_masked(module, name.removesuffix("_orig")):
         raise UsageError(
             "torch.nn.utils.prune cannot take a masked weight. Use sparsifier.set_masks, or call "
             "sparsifier.remove() first."
         )
-    if _is_masked(module, name):
-        attribute.assign(module, name, parameter)
-    else:
+    if not _is_masked(module, name):
         module.stock_class.register_parameter(module, name, parameter)
+    elif parameter is not None and is_sharded(parameter):  # As parallelize_module does.
+        raise UsageError(TENSOR_PARALLELISM)
+    else:
+        attribute.assign(module, name, parameter)
+
+
+def _refuse_weight_norm(module: nn.Module, name: str, parameter: Any) -> None:
+    """The hook-based weight norm has deleted the weight, and gives its values back as `_v`."""
+    if name.endswith("_v"):
+        is_computed = isinstance(parameter, WriteThrough)
+        own_parameters(module)[name[:-2]] = parameter.source.stored if is_computed else parameter
+        raise UsageError(
+            "Weight norm cannot take a masked weight. Call sparsifier.remove() first. It has "
+            "replaced the parameter, so build the optimizer again."
+        )
 
 
 def _refuse_pickling(module: nn.Module) -> NoReturn:

@@ -19,6 +19,7 @@ from sparsetrain.base.torch_internals.modules import (
 from sparsetrain.sparsity.layers.names import unwrap, wrappers
 from sparsetrain.sparsity.masking import frozen_sets
 from sparsetrain.sparsity.masking.mask import Mask
+from sparsetrain.sparsity.masking.stand_ins import add_stand_ins, needs_stand_ins
 
 _OURS = re.compile(r"parametrizations\.\w+\.0\.\w*mask$|_frozen$")
 
@@ -47,22 +48,24 @@ def _our_buffers(model: nn.Module) -> list[str]:
 
 
 @functools.cache
-def support_averaged_models() -> None:
-    """Make a later AveragedModel of a masked or frozen model copy its masks, not average them."""
+def support_later_wrappers() -> None:
+    """Adapt the wrappers that are put around a masked or frozen model from now on."""
     register_module_module_registration_hook(_on_submodule)
 
 
 def _on_submodule(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if (
-        isinstance(parent, AveragedModel)
-        and name == "module"
-        and child is not None
-        and _our_buffers(child)
-    ):
+    is_average = isinstance(parent, AveragedModel) and name == "module"
+    if child is None or not (is_average or needs_stand_ins(parent)) or not _our_buffers(child):
+        return
+    add_stand_ins(parent)
+    if is_average:  # It must copy the masks, and not average them.
         vars(parent)["update_parameters"] = functools.partial(_update_average, parent)
+        for module in child.modules():
+            if isinstance(module, Mask):
+                module.holds_average = True
 
 
-def _update_average(average: AveragedModel, model: nn.Module) -> None:
+def _update_average(average: Any, model: nn.Module) -> None:
     """Update an AveragedModel with its bool buffers hidden, and then copy those across."""
     kept, live = _bool_buffers(average.module), _bool_buffers(model)
     for module, key, _ in (*kept, *live):

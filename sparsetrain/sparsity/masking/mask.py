@@ -1,7 +1,7 @@
 """The parametrization that turns a stored weight into the weight that the forward pass uses."""
 
-from collections.abc import Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -48,19 +48,33 @@ class Kernel(Protocol):
         """Do the optimizer's work on the weight if it can do so faster, and say whether it did."""
 
 
+class Loads(Protocol):
+    """What decides whether a load changes the masks."""
+
+    def takes(self, load: object, mask: "Mask", loaded: "Loaded") -> bool: ...
+
+
+class Loaded(NamedTuple):
+    """What a state dict holds for one masked weight."""
+
+    stored: Tensor
+    """The parameter that it is loaded into."""
+    values: Tensor
+    mask: Tensor | None
+
+
 class Owner(Protocol):
     """What a mask needs of the `MaskSet` that it belongs to."""
 
-    #: Whether `state_dict()` gives the keys of a stock model, as it does under a callback.
+    #: Whether `state_dict()` has only the keys of a stock model, as it does under a callback.
     saves_plain: bool
+    loads: "Loads"
 
     def stored_weights(self) -> Iterator[tuple["Mask", Tensor]]: ...
 
     def has_inner_hooks(self) -> bool: ...
 
     def note_plain_save(self) -> None: ...
-
-    def note_plain_load(self, mask: "Mask", values: Tensor) -> Tensor: ...
 
 
 class Mask(Masking):
@@ -76,7 +90,10 @@ class Mask(Masking):
         super().__init__()
         self.register_buffer("mask", torch.ones_like(weight, dtype=torch.bool))
         self.is_sharded = is_sharded(weight)
-        self.is_tied = False
+        self.holds_average = False
+        """Whether the stored weight is an average over steps, whose pruned entries may return."""
+        self.warning: Callable[[], None] | None = None
+        """Gives a warning about the latest load, which is due once the weight is used."""
         self.editing = False
         self.owner: Owner | None = None
         self.capture: GradientCapture | None = None
@@ -142,8 +159,16 @@ class Mask(Masking):
         return self.guards(stored) and stored.shape == mask.shape
 
     def stored_for(self, values: Tensor) -> Tensor:
-        """Invert `effective`: return the values to store so that kept entries read as `values`."""
+        """Invert `effective`: return what to store so that kept entries read as `values`.
+
+        At pruned entries, `values` has what will be stored there, and the result is ignored.
+        """
         return values
+
+    def storing(self, values: Tensor, pruned: Tensor) -> Tensor:
+        """Return a stored weight that reads as `values` where kept, and is `pruned` elsewhere."""
+        wanted = torch.where(self.mask, values, pruned)
+        return torch.where(self.mask, self.stored_for(wanted), wanted)
 
     def select(self, values: Tensor) -> Tensor:
         """Return `values` where the mask keeps them, and exactly 0 elsewhere."""
@@ -238,7 +263,7 @@ class Mask(Masking):
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the links to the Sparsifier and the caches out of a copy, which belongs to none."""
-        links = dict.fromkeys(("owner", "capture", "kernel", "_guard", "_gate", "_zero"))
+        links = dict.fromkeys(("owner", "capture", "kernel", "warning", "_guard", "_gate", "_zero"))
         return {**vars(self), **links, "editing": False, "zeroed_at_rest": Memo()}
 
 

@@ -1,7 +1,6 @@
 """One masked parameter: every write to its mask, and its dense gradient."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +11,7 @@ from sparsetrain.base.torch_internals.modules import own_parameters
 from sparsetrain.base.torch_internals.tensors import local_part
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.layers.batched import in_batches
-from sparsetrain.sparsity.layers.names import Slot, masked_attributes
+from sparsetrain.sparsity.layers.names import Slot
 from sparsetrain.sparsity.layers.sharding import (
     check_placement,
     is_sharded,
@@ -40,12 +39,12 @@ class MaskedTensor:
         self.parametrization = parametrization
         self.latent = parametrization if isinstance(parametrization, LatentMask) else None
         self._owners = slot.owners
-        parametrization.owner, parametrization.is_tied = owner, len(slot.owners) > 1
+        parametrization.owner = owner
         parametrization.capture = GradientCapture() if captures_gradient else None
         for module, key in slot.owners:
             install(module, key, parametrization)
         module, key = slot.owners[0]
-        self._chain: Any = masked_attributes(module)[key]
+        self._module, self._key = module, key
         self._shard = slot.parameter if is_sharded(slot.parameter) else None
 
     @property
@@ -54,7 +53,7 @@ class MaskedTensor:
 
         It is looked up each time, since it may be replaced. FSDP2 does so whenever it gathers it.
         """
-        stored: Tensor = own_parameters(self._chain).get("original", _GONE)
+        stored: Tensor = own_parameters(self._module).get(self._key, _GONE)
         if self._shard is None or is_sharded(stored):
             return stored
         return self._shard
@@ -72,7 +71,7 @@ class MaskedTensor:
         if self.parameter.shape != self.mask.shape:
             raise UsageError(f"{name!r}: {resize_refusal(self.mask.shape, self.parameter.shape)}")
         if self.needs_sharding():
-            check_placement(name, self._chain, self.parameter)
+            check_placement(name, self._module, self.parameter)
 
     def check_removable(self) -> None:
         for module, key in self._owners:

@@ -47,7 +47,9 @@ class _Source:
     def store(self, values: Tensor, before: Tensor) -> None:
         """Write the kept entries of `values` that differ from `before` to the stored parameter."""
         changed = (values != before) & self.mask.mask
-        self.stored.data.copy_(torch.where(changed, self.mask.stored_for(values), self.stored))
+        self.stored.data.copy_(
+            torch.where(changed, self.mask.storing(values, self.stored), self.stored)
+        )
 
 
 class WriteThrough(Tensor):
@@ -61,8 +63,7 @@ class WriteThrough(Tensor):
         if type(computed) is not Tensor:  # PyTorch cannot give another subclass's tensor our class.
             return computed
         weight = cls._wrapping(computed, _Source(computed, stored, mask), is_view=False)
-        if mask.is_tied:  # transformers ties only what passes for a parameter.
-            pose_as_parameter(weight)
+        pose_as_parameter(weight)  # `get_parameter` and the tying of weights take nothing else.
         return weight
 
     @classmethod

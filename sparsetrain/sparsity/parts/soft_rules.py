@@ -59,18 +59,23 @@ class _SoftMask(LatentMask):
         return straight_through(self.scale * self.select(self._shrunk(weight.detach())), weight)
 
     def stored_for(self, values: Tensor) -> Tensor:
-        return values / self.scale
+        thresholds = self._thresholds(torch.where(self.mask, torch.inf, values))
+        # A group that keeps more than N, as only `set_masks` allows, has no such threshold.
+        return values / self.scale + thresholds.nan_to_num(posinf=0).copysign(values)
 
     def _shrunk(self, weight: Tensor) -> Tensor:
-        pattern, shrunk = self._pattern, []
+        thresholds = self._thresholds(weight)
+        return weight - weight.clamp(-thresholds, thresholds)
+
+    def _thresholds(self, weight: Tensor) -> Tensor:
+        """Give each entry the largest magnitude in its group that is not among the top N."""
+        pattern, found = self._pattern, []
         for rows in self._layout.to_rows(weight):
             groups = pattern.to_units(rows)
             # Not `kthvalue`, for which older versions of PyTorch have no deterministic kernel.
             threshold = groups.abs().sort(dim=1).values[:, -pattern.n - 1, None]
-            shrunk.append(
-                pattern.from_units(groups - groups.clamp(-threshold, threshold), rows.shape)
-            )
-        return self._layout.from_rows(shrunk)
+            found.append(pattern.from_units(threshold.expand_as(groups), rows.shape))
+        return self._layout.from_rows(found)
 
 
 @dataclass(frozen=True)

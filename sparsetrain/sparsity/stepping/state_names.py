@@ -1,14 +1,18 @@
 """Saving an optimizer's state by its parameters' names, and not by their positions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from sparsetrain.base.torch_internals.modules import own_parameters
+from sparsetrain.base.torch_internals.tensors import leaves_of
 from sparsetrain.errors import UsageError
+from sparsetrain.sparsity.layers.names import Masking, masked_attributes, named_tensors
 from sparsetrain.sparsity.stepping.optimizer_state import Group, entry_state, groups_by_parameter
 
 _NAMES_KEY = "plain_names"
@@ -35,78 +39,65 @@ def lay_out_like_parameters(optimizer: Optimizer) -> None:
             value.data = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
+def in_released_order(model: nn.Module) -> dict[str, Tensor]:
+    """The parameters by plain name, in the order that masking gave them in version 0.1."""
+    names = {parameter: name for name, parameter in named_tensors(model).items()}
+
+    def walk(module: nn.Module) -> Iterator[Tensor]:
+        masked = masked_attributes(module)
+        yield from (p for key, p in own_parameters(module).items() if key not in masked)
+        for child in module.children():
+            if isinstance(child, ParametrizationList) and isinstance(child[0], Masking):
+                yield child.original
+            yield from walk(child)
+
+    return {names[parameter]: parameter for parameter in walk(model) if parameter in names}
+
+
 def key_state_by_name(
     optimizer: Optimizer, tensors: Callable[[], Mapping[str, Tensor]]
 ) -> list[RemovableHandle]:
-    """Make saved state find its parameter by name.
+    """Make state from version 0.1 find its parameters, which `tensors` lists in that order.
 
-    Masking moves `weight` behind `bias` in `parameters()`, and PyTorch matches state by position.
+    Masking then moved `weight` behind `bias`, and PyTorch matches state by position. So a followed
+    optimizer saved the names. Any other state shows the old order only by its shapes.
     """
-
-    def current_names() -> list[list[str | None]]:
-        names = {parameter: name for name, parameter in tensors().items()}
-        return [[names.get(p) for p in group["params"]] for group in optimizer.param_groups]
-
-    def add_names(_: Optimizer, state: dict[str, Any]) -> None:
-        state[_NAMES_KEY] = current_names()
 
     def reorder(_: Optimizer, state: dict[str, Any]) -> dict[str, Any] | None:
-        saved_names, wanted_names = state.get(_NAMES_KEY), current_names()
-        if saved_names is None:
-            saved_names = _names_by_shape(state, wanted_names, tensors())
-        if saved_names is None or len(saved_names) != len(wanted_names):
+        saved_names = state.get(_NAMES_KEY)
+        if saved_names is None or len(saved_names) != len(optimizer.param_groups):
             return None
+        names = {parameter: name for name, parameter in tensors().items()}
         groups = [
-            _reordered(group, saved, wanted)
-            for group, saved, wanted in zip(
-                state["param_groups"], saved_names, wanted_names, strict=True
+            _reordered(group, saved, [names.get(parameter) for parameter in own["params"]])
+            for group, saved, own in zip(
+                state["param_groups"], saved_names, optimizer.param_groups, strict=True
             )
         ]
-        return {**state, "param_groups": groups, _NAMES_KEY: wanted_names}
+        return {key: value for key, value in state.items() if key != _NAMES_KEY} | {
+            "param_groups": groups
+        }
 
+    def reorder_by_shapes(_: Optimizer) -> None:
+        for group in optimizer.param_groups:
+            states = [optimizer.state.get(parameter, {}) for parameter in group["params"]]
+            if all(map(_fits, states, group["params"])):
+                continue
+            places = {parameter: place for place, parameter in enumerate(tensors().values())}
+            released = sorted(group["params"], key=lambda p: places.get(p, len(places)))
+            if all(map(_fits, states, released)):
+                optimizer.state.update(zip(released, states, strict=True))
+
+    reorder_by_shapes(optimizer)  # It may have loaded its state before it was followed.
     return [
-        optimizer.register_state_dict_post_hook(add_names),
         optimizer.register_load_state_dict_pre_hook(reorder),
+        optimizer.register_load_state_dict_post_hook(reorder_by_shapes),
     ]
 
 
-def _names_by_shape(
-    state: Mapping[str, Any], wanted: list[list[str | None]], tensors: Mapping[str, Tensor]
-) -> list[list[str | None]] | None:
-    """Work out from its shapes which parameters a saved state without names is for.
-
-    Returns their names if it was saved in a stock model's order, or None to load it by position.
-    """
-    if any(isinstance(key, str) for key in state["state"]):
-        return None  # torch.distributed.checkpoint has matched it by name, and put it in order.
-    saved = [
-        [state["state"].get(index, {}) for index in g["params"]] for g in state["param_groups"]
-    ]
-    if list(map(len, saved)) != list(map(len, wanted)):
-        return None  # PyTorch refuses it.
-
-    def fits(order: list[list[str | None]]) -> bool:
-        for names, group in zip(order, saved, strict=True):
-            for name, own in zip(names, group, strict=True):
-                shapes = [v.shape for v in own.values() if isinstance(v, Tensor) and v.numel() > 1]
-                if name is not None and shapes and tensors[name].shape not in shapes:
-                    return False
-        return True
-
-    places: dict[str | None, int] = {name: place for place, name in enumerate(tensors)}
-    stock = [sorted(names, key=lambda name: places.get(name, len(places))) for names in wanted]
-    if stock == wanted or (fits(wanted) and not fits(stock)):
-        return None
-    if fits(stock) and not fits(wanted):
-        return stock
-    if any(isinstance(value, Tensor) for own in state["state"].values() for value in own.values()):
-        raise UsageError(
-            "This optimizer state has no names, and its shapes do not show which parameter each "
-            "part is for, since masking reorders parameters(). If it is from a stock model, load "
-            "it before st.sparsify. If it is from a masked one, call st.sparsify with None for the "
-            "optimizer, then build and load the optimizer, and then call sparsifier.attach."
-        )
-    return None
+def _fits(state: Any, parameter: Tensor) -> bool:
+    shapes = [v.shape for v in leaves_of(state) if isinstance(v, Tensor) and v.numel() > 1]
+    return not shapes or parameter.shape in shapes
 
 
 def _reordered(group: Group, saved: list[str | None], wanted: list[str | None]) -> Group:
