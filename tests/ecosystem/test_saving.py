@@ -37,6 +37,8 @@ def test_from_pretrained_gives_the_masked_model(kind, method, include, how):
     given = {"state_dict": model.state_dict()} if how == "a given state" else {}
     (copy.deepcopy(model) if how == "a copy" else model).save_pretrained("saved", **given)
     loaded, faults = type(model).from_pretrained("saved", output_loading_info=True)
+    if how == "a part":  # The model around it is not known, so it saves the masks too.
+        assert all("parametrizations" in k or "frozen" in k for k in faults.pop("unexpected_keys"))
     assert not any(faults.values())
     assert torch.equal(loaded(tokens()).logits, model(tokens()).logits)
     assert any("parametrizations" in key for key in model.state_dict())
@@ -114,32 +116,18 @@ def with_masked_norm():
     return model, st.sparsify(model, None, method)
 
 
-def test_optimizer_state_that_fits_two_orders_is_refused_and_both_remedies_work():
-    def assert_same_state(model, optimizer, saved_model, saved):
-        for key in ("weight", "bias"):
-            ours, theirs = getattr(model[0], key), getattr(saved_model[0], key)
-            momenta = optimizer.state[ours], saved.state[theirs]
-            assert torch.equal(*(state["momentum_buffer"][2:] for state in momenta))
-
-    train(dense := nn.Sequential(nn.LayerNorm(8)), from_dense := sgd(dense), 2)
-    model, sparsifier = with_masked_norm()
-    sparsifier.attach(optimizer := sgd(model))
-    with pytest.raises(st.UsageError, match="has no names"):
-        optimizer.load_state_dict(from_dense.state_dict())
-    assert not optimizer.state
-
-    early = sgd(model := nn.Sequential(nn.LayerNorm(8)))
-    early.load_state_dict(copy.deepcopy(from_dense.state_dict()))
-    st.sparsify(model, early, st.methods.fixed(sparsifier.masks))
-    assert_same_state(model, early, dense, from_dense)
-
-    masked, _ = with_masked_norm()
-    with pytest.warns(UserWarning, match="was not given"):
-        train(masked, from_masked := sgd(masked), 2)
-    model, sparsifier = with_masked_norm()
-    (late := sgd(model)).load_state_dict(copy.deepcopy(from_masked.state_dict()))
-    sparsifier.attach(late)
-    assert_same_state(model, late, masked, from_masked)
+@pytest.mark.parametrize("is_followed", [True, False])
+def test_nameless_optimizer_state_in_the_released_order_finds_its_parameters(is_followed):
+    model = mlp()
+    released = [p for layer in (model[0], model[2]) for p in (layer.bias, layer.weight)]
+    train(model, saved := torch.optim.Adam(released), 2)
+    sparsifier = st.sparsify(model, None, st.methods.magnitude(0.0))
+    optimizer = torch.optim.Adam(model.parameters())
+    sparsifier.attach(optimizer if is_followed else None)
+    optimizer.load_state_dict(copy.deepcopy(saved.state_dict()))
+    sparsifier.attach(optimizer)
+    for parameter in released:
+        assert torch.equal(optimizer.state[parameter]["exp_avg"], saved.state[parameter]["exp_avg"])
 
 
 def test_a_distributed_checkpoint_loads_though_its_shapes_fit_two_orders():

@@ -91,9 +91,7 @@ def test_the_schedule_runs_and_frozen_entries_hold_and_thaw_where_they_were(name
     freezer = st.freeze(model, optimizer, frozen={"2.weight": frozen})
     take_steps(model, optimizer, 12)
     assert (sparsifier.step, sparsifier.report().masked_sparsity) == (12, 0.75)
-    assert not model.state_dict()["0.parametrizations.weight.original"][
-        ~sparsifier.masks["0.weight"]
-    ].any()
+    assert not next(model.parameters())[~sparsifier.masks["0.weight"]].any()
     assert same_bits(model[2].weight[frozen], before[frozen])
     assert (model[2].weight != before)[~frozen].any()
     freezer.remove()

@@ -117,7 +117,7 @@ def test_fusing_batch_norm_keeps_the_function(name):
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
 @pytest.mark.parametrize(
     ("options", "safe_merge"),
-    [({}, False), ({}, True), ({"use_dora": True}, False), ({"init_lora_weights": "pissa"}, False)],
+    [({}, False), ({}, True), ({"use_dora": True}, False)],
 )
 def test_merging_an_adapter_gives_the_stock_merge_under_the_masks(kind, options, safe_merge):
     model = language_model(kind)
@@ -134,6 +134,23 @@ def test_merging_an_adapter_gives_the_stock_merge_under_the_masks(kind, options,
     for name, mask in masks.items():
         ours, theirs = (version.get_parameter(name) for version in merged)
         torch.testing.assert_close(ours, theirs * mask)
+
+
+@pytest.mark.parametrize("init", ["pissa", "olora"])
+@pytest.mark.parametrize("is_second", [False, True])
+def test_an_adapter_that_rewrites_a_pruned_weight_is_refused_and_changes_nothing(init, is_second):
+    def config(init):
+        return peft.LoraConfig(r=4, target_modules=["up_proj"], init_lora_weights=init)
+
+    model = language_model("llama")
+    adapted = peft.get_peft_model(model, config(True)) if is_second else None
+    st.sparsify(model, None, st.methods.magnitude(0.5, "uniform"))
+    before = language_loss(model)
+    with pytest.raises(st.UsageError, match="rewrites the weight"):
+        adapted.add_adapter("b", config(init)) if is_second else peft.get_peft_model(
+            model, config(init)
+        )
+    assert torch.equal(language_loss(model), before)
 
 
 @pytest.mark.parametrize("name", ["magnitude", "dpf"])
@@ -251,6 +268,8 @@ def test_an_offloaded_model_computes_the_same():
     expected = model(inputs)
     accelerate.disk_offload(model, "offload", execution_device=torch.device("cpu"))
     assert torch.equal(model(inputs), expected)
+    with pytest.raises(st.UsageError, match=r"st\.bake"):
+        accelerate.cpu_offload(sparsified("dpf")[0], execution_device=torch.device("cpu"))(inputs)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -62,6 +62,7 @@ def test_a_weight_that_is_more_than_a_product_with_its_mask_is_refused():
     model = network()
     st.sparsify(model, None, st.methods.magnitude(0.7))
     state = {**model.state_dict(), "fc1.parametrizations.weight.0.logit": torch.zeros(1, 1)}
+    state["fc1.parametrizations.weight.original"] = state.pop("fc1.weight")  # As 0.1 saved it.
     with pytest.raises(UsageError, match=r"'fc1\.weight' takes more than a mask.*plain_state_dict"):
         fitted(state, network())
 

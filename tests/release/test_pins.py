@@ -9,10 +9,13 @@ from tests.support.small_models import train
 
 
 @pytest.mark.parametrize("method", pinned("state_dict_keys"))
-def test_a_masked_model_keeps_the_keys_of_its_state_dict(method):
+def test_a_masked_model_keeps_the_keys_of_its_masks(method):
     model, optimizer, _ = sparsified(method)
     st.freeze(model, optimizer, frozen={"0.bias": torch.ones(12, dtype=torch.bool)})
-    assert list(model.state_dict()) == pinned("state_dict_keys")[method]
+    released, stock = pinned("state_dict_keys")[method], st.bake(model).state_dict()
+    beside = model.state_dict().keys() - stock.keys()
+    assert beside <= set(released)
+    assert all(key in stock or key.endswith(".original") for key in set(released) - beside)
 
 
 @pytest.mark.parametrize("method", pinned("states"))

@@ -88,6 +88,11 @@ def is_fsdp_managed(module: nn.Module) -> bool:
     return bool(getattr(module, "_is_fsdp_managed_module", False))
 
 
+def is_offloaded(module: nn.Module) -> bool:
+    """Whether Accelerate fetches the module's weights for each call."""
+    return bool(getattr(vars(module).get("_hf_hook"), "offload", False))
+
+
 def torch_pruned_names(module: nn.Module) -> list[str]:
     """The module's own tensors that `torch.nn.utils.prune` masks."""
     hooks = module._forward_pre_hooks.values()

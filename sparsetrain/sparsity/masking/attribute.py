@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from sparsetrain.base.torch_internals.dispatch import is_jit_tracing, is_under_torch_func
 from sparsetrain.base.torch_internals.modules import (
     is_fsdp_managed,
+    is_offloaded,
     own_modules,
     own_parameters,
     refresh_recurrent_caches,
@@ -50,12 +51,14 @@ def read(module: nn.Module, key: str) -> Tensor:
     elif mask.is_sharded:
         weight = stored
         mask.zero_pruned(weight)
-    elif stored.is_meta or mask.mask.is_meta or not isinstance(stored, nn.Parameter):
-        if mask.keeps_pruned_values and "_hf_hook" in vars(module):
+    elif stored.is_meta:
+        if mask.keeps_pruned_values and is_offloaded(module):
             raise UsageError(
                 "Accelerate offloads the weights of the forward pass, in place of those that this "
                 "method stores. Offload st.bake(model)."
             )
+        weight = stored
+    elif mask.mask.is_meta or not isinstance(stored, nn.Parameter):
         weight = mask(stored)  # The call lets Accelerate fetch a mask that it has offloaded.
     else:
         weight = WriteThrough.of(mask.forward(stored), stored, mask)
@@ -101,4 +104,7 @@ def assign(module: nn.Module, key: str, value: Any) -> None:
 
 
 def removal_refusal(key: str) -> str:
-    return f"{key!r} is masked. To remove it, first call sparsifier.remove() or st.bake."
+    return (
+        f"{key!r} is masked. To remove it, first call sparsifier.remove() or st.bake. To shard it, "
+        "use FSDP2, not FSDP1."
+    )

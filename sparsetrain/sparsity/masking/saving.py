@@ -60,6 +60,9 @@ def state_dict_of_masked(module: Any, *args: Any, **kwargs: Any) -> dict[str, An
             continue
         if is_computed(chain):
             state[chain_prefix + STORED] = state[prefix + key]
+            if isinstance(module, nn.Embedding) and mask.owner is not None:
+                # transformers would take it for an unmasked head that is tied to it, and drop that.
+                state[chain_prefix + STORED] = stored.detach().clone()
             with torch.no_grad():
                 state[prefix + key] = shown(chain, stored)
         elif is_sharded(stored) == mask.is_sharded and not stored.is_inference():
