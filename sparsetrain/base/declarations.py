@@ -83,7 +83,8 @@ def is_installed(code: FunctionType | ModuleType | type) -> bool:
     if (file := _file_of(code)) is None:  # It is built in, or was typed into a notebook.
         return (code.__name__ if isinstance(code, ModuleType) else code.__module__) != "__main__"
     is_library = not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
-    return is_library or any(map(file.is_relative_to, (_OUR_FOLDER, sysconfig.get_path("stdlib"))))
+    homes = _OUR_FOLDER, Path(sysconfig.get_path("stdlib"))
+    return is_library or any(map(file.is_relative_to, homes))
 
 
 def _file_of(code: FunctionType | ModuleType | type) -> Path | None:

@@ -183,7 +183,8 @@ class WorkbenchBuilder:
         is_foreign = has_own_loss or is_from_hub or not is_ours(self.config["model"]["_target_"])
         # A user's score or optimizer may draw from NumPy in any step, as a model may.
         in_steps = {name: self.config[name] for name in ("method", "optim")}
-        return replace(self.recipe, runs_foreign_code=is_foreign or bool(needing_consent(in_steps)))
+        may_draw = is_foreign or bool(needing_consent(in_steps))
+        return replace(self.recipe, runs_foreign_code=may_draw, may_skip_layers=is_foreign)
 
     def _with_weights(self, bench: Workbench) -> Workbench:
         model = self.config["model"]

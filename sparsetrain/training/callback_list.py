@@ -35,9 +35,14 @@ class CallbackList:
     """A stage's callbacks. The trainer calls its `see_` methods, which call their hooks."""
 
     def __init__(
-        self, makers: Sequence[MakeCallback], model: nn.Module, data: Dataset, engine: MaskEngine
+        self,
+        makers: Sequence[MakeCallback],
+        model: nn.Module,
+        data: Dataset,
+        engine: MaskEngine,
+        seed: int,
     ) -> None:
-        self._seed = engine.scheduling.record()["seed"]
+        self._seed = seed
         with seeded(derive_seed(self._seed, "callbacks")):
             self.callbacks: list[Any] = [make() for make in makers]
         self._model, self._data, self._engine = model, data, engine

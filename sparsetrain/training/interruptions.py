@@ -59,6 +59,6 @@ class Interruptions:
         # torchrun passes a Ctrl-C on, so there each rank gets two.
         if number == self.received == signal.SIGINT and ranks.world_size() == 1:
             raise KeyboardInterrupt
-        is_first, self.received = not self.received, number
+        is_first, self.received = not self.received, self.received or number
         if is_first and _DEFERRING.get() is None:
             raise Interrupted(number)

@@ -51,7 +51,9 @@ class Recipe:
     rates: RateSchedule
     callbacks: Sequence[MakeCallback] = ()
     runs_foreign_code: bool = False
-    """Whether the model or loss is not ours, and so may draw from NumPy or leave layers unused."""
+    """Whether a step runs code that is not ours, which may draw from NumPy."""
+    may_skip_layers: bool = False
+    """Whether the model or loss is not ours, and so may leave layers unused."""
     is_rehearsal: bool = False
     """Whether the trainer is made only to check the setup, so that calibration is cut short."""
 
@@ -133,7 +135,7 @@ class Trainer:
         extra_flops = getattr(task, "extra_flops", 0)
         self.flops = FlopsMeter(self._engine, self._uses, sizes, extra_flops, device)
         self.ever_active = EverActive(self._engine)
-        self.callbacks = CallbackList(recipe.callbacks, model, data, self._engine)
+        self.callbacks = CallbackList(recipe.callbacks, model, data, self._engine, seed)
         self.details: dict[str, list[Any]] = {}
         """The latest test scores that are lists, such as the accuracy of each class."""
         self._objective = Objective(model, task, device, settings.precision, channels_last)
@@ -149,7 +151,7 @@ class Trainer:
             self._objective,
             settings,
             device,
-            may_skip_layers=self._is_foreign,
+            may_skip_layers=recipe.may_skip_layers,
             may_replay=not recipe.is_rehearsal,
         )
         self.forward, self.replay_note = self._stepper.forward, self._stepper.replay_note

@@ -186,11 +186,10 @@ def refuses_what_cannot_work():
         (network(), lambda m: st.sparsify(m, None, method)),
         (masked, lambda m: sparsifier.attach(adamw(m))),
     ):
-        flattened = FullyShardedDataParallel(
-            model, device_id=torch.device("cpu"), use_orig_params=True
-        )
         with pytest.raises(st.UsageError, match="FSDP1"):
-            call(flattened)
+            call(
+                FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+            )
 
 
 def zero_redundancy_trains_as_its_inner_optimizer():

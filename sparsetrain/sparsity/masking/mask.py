@@ -68,7 +68,9 @@ class Owner(Protocol):
 
     #: Whether `state_dict()` has only the keys of a stock model, as it does under a callback.
     saves_plain: bool
-    loads: "Loads"
+
+    @property
+    def loads(self) -> Loads: ...
 
     def stored_weights(self) -> Iterator[tuple["Mask", Tensor]]: ...
 

@@ -154,7 +154,7 @@ class PythonState:
 
     def _watch_key(self, held: Mapping[str, Any], key: str, label: str) -> None:
         self._watch(label, _Reading(lambda: [held.get(key, _MISSING)]))
-        value = held.get(key)
+        value: Any = held.get(key)
         inner = value.fget if isinstance(value, property) else value
         is_wrapped = isinstance(value, staticmethod | classmethod)
         self._follow(label, [inspect.unwrap(value) if is_wrapped else inner], True)
