@@ -30,9 +30,10 @@ task:
   penalty: null # The import path of a function of the model, which is added to the mean loss.
 
 masks:
-  include: null # Globs of the tensors to mask. By default, conv and linear weights but a language head.
+  include: null # Globs of the tensors to mask. By default, the layers' weights but a language head and routers.
   exclude: [] # Globs of tensors to leave dense; also first and last.
   by_method: false # true: each method chooses, so magnitude prunes a language head and wanda does not.
+  all_matrices: true # false: the layers are only the conv and linear ones, routers among them.
 
 optim:
   lr: 0.05

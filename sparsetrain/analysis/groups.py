@@ -249,7 +249,7 @@ def seeds_made_from(group: Group, source: Group) -> set[int]:
 
 
 def sparsity_of(group: Group) -> float:
-    """The sparsity that tables, figures and filters go by: that of all conv and linear weights.
+    """The sparsity that tables, figures and filters go by: that of all weight matrices.
 
     It is the target itself if only rounding parts the two, so that methods share a column. A
     narrowed dense network has the sparsity that it stands for.
@@ -268,7 +268,7 @@ def sparsity_of(group: Group) -> float:
 
 
 def masked_share(group: Group) -> float:
-    """The share of the conv and linear weights that lie in masked tensors, or 1 with no masks."""
+    """The share of the weight matrices' entries that lie in masked tensors, or 1 with no masks."""
     shares = [r["sparsity"] / r["masked_sparsity"] for r in group.results if r["masked_sparsity"]]
     return round(statistics.fmean(shares), 4) if shares else 1
 

@@ -183,7 +183,7 @@ class PaperTable:
             if target is None or target == sparsity_of(cell.group):
                 continue
             if masked_share(cell.group) != 1:
-                cause = "Sparsity counts all conv and linear weights, masked or not"
+                cause = "Sparsity counts all weight matrices, masked or not"
             elif method == "srigl":
                 cause = "SRigL rounds each layer's fan-in to a whole number"
             else:

@@ -140,7 +140,7 @@ def _warn_of_what_stays(plain: nn.Module) -> None:
             for rows in slot.kind.layout.to_rows(slot.parameter)
         )
         for name, slot in find_slots(plain).items()
-        if slot.is_layer_weight and slot.kind.rowless is None
+        if slot.is_layer_weight and not (slot.kind.rowless or slot.kind.channelless)
     }
     if left := [f"{name} ({count:,})" for name, count in counts.items() if count]:
         more = f", and {len(left) - 8} more layers" if len(left) > 8 else ""

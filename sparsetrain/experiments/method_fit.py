@@ -2,60 +2,109 @@
 
 import warnings
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from glob import escape
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sparsetrain.errors import refuse_in_new_runs
+from sparsetrain.errors import UsageError, refuse_in_new_runs
 from sparsetrain.experiments.workbench import MaskSelection, Workbench
 from sparsetrain.sparsity.engine.first_masks import first_masks
-from sparsetrain.sparsity.inspection.ends import chosen_targets, language_head, targets_to_prune
+from sparsetrain.sparsity.inspection.ends import (
+    chosen_targets,
+    language_head,
+    layer_order,
+    targets_to_prune,
+)
 from sparsetrain.sparsity.layers.names import Masks, find_slots
+from sparsetrain.sparsity.layers.roles import steering_tensors
+from sparsetrain.sparsity.layers.targets import names_an_end
 from sparsetrain.sparsity.parts.calibrated import Calibrated
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.network import Network
-from sparsetrain.sparsity.parts.targeting import Targets
+from sparsetrain.sparsity.parts.targeting import Targets, fitting_pattern
 from sparsetrain.training.scoring import Scoring
 
 
 def with_targets(bench: Workbench, method: Method) -> Workbench:
-    """Settle `masks.by_method`.
+    """Settle `masks.by_method` and `masks.all_matrices`.
 
-    That key is no part of a run's identity. Where it would make a difference, the tensors that
-    stay dense without it are among the run's inputs.
+    Those keys are no part of a run's identity. Where one would make a difference, the tensors that
+    it makes it to are among the run's inputs.
     """
-    if method.narrows_to is None and (method.is_dense or bench.selection.include is not None):
+    bench = _with_ends(bench)
+    if method.narrows_to is None and method.is_dense:
         return bench
-    model, selection, example = bench.drawn_model(), bench.selection, bench.task.example()
-    slots = find_slots(model)
-    if method.narrows_to is not None:
-        own = _layer_weights(model)
-        shared = targets_to_prune(model, selection.include, selection.exclude)
-    elif (head := language_head(model, example)) is None or _spares(method, model, head):
-        return bench
-    else:
-        chosen = chosen_targets(model, None, selection.exclude, example)
-        own = [name for name in chosen if not method.pattern.obstacle(slots[name], name == head)]
-        shared = [name for name in own if name != head]
-    if set(own) == set(shared):
-        return bench
-    if selection.by_method:
-        return replace(bench, selection=MaskSelection([*map(escape, own)], by_method=True))
-    return bench.noting(unpruned=[name for name in slots if name in own and name not in shared])
+    model, chosen, example = bench.drawn_model(), bench.selection, bench.task.example()
+
+    used = _targets(model, method, chosen, example)
+
+    def targets(**changes: Any) -> list[str]:
+        if (other := replace(chosen, **changes)) == chosen:
+            return used
+        with suppress(UsageError):  # Other keys than the run's may leave nothing to mask.
+            return _targets(model, method, other, example)
+        return []
+
+    if unpruned := [name for name in targets(by_method=True) if name not in used]:
+        bench = bench.noting(unpruned=unpruned)
+    if differing := sorted(set(targets(all_matrices=False)) ^ set(used)):
+        bench = bench.noting(other_matrices=differing)
+    if method.narrows_to is None and used and used != targets(by_method=False, all_matrices=True):
+        return replace(bench, selection=MaskSelection([*map(escape, used)]))
+    return bench
 
 
 def narrowing_selection(model: nn.Module, selection: MaskSelection) -> MaskSelection:
     """The tensors that `small_dense` takes the sparse model to prune."""
-    return (
-        MaskSelection([*map(escape, _layer_weights(model))]) if selection.by_method else selection
-    )
+    if selection.all_matrices and not selection.by_method:
+        return selection
+    return MaskSelection([*map(escape, _narrowed_for(model, selection))])
 
 
-def _layer_weights(model: nn.Module) -> list[str]:
-    return [name for name, slot in find_slots(model).items() if slot.is_layer_weight]
+def _narrowed_for(model: nn.Module, chosen: MaskSelection) -> list[str]:
+    if chosen.by_method:
+        return layer_order(model, find_slots(model), None, False, chosen.all_matrices)
+    return targets_to_prune(model, chosen.include, chosen.exclude, None, chosen.all_matrices)
+
+
+def _targets(model: nn.Module, method: Method, chosen: MaskSelection, example: Any) -> list[str]:
+    if method.narrows_to is not None:
+        counted = _narrowed_for(model, chosen)
+        return [name for name in find_slots(model) if name in counted]
+    selection = model, chosen.include, chosen.exclude, example, chosen.all_matrices
+    head = language_head(model, example, chosen.all_matrices) if chosen.by_method else None
+    if head is None or _spares(method, model, head) or chosen.include is not None:
+        names = targets_to_prune(*selection)
+    else:
+        routers = steering_tensors(model, find_slots(model)) if chosen.all_matrices else set()
+        names = [name for name in chosen_targets(*selection) if name not in routers]
+    return fitting_pattern(model, names, method.pattern, example, chosen.all_matrices)
+
+
+def _with_ends(bench: Workbench) -> Workbench:
+    """Settle which layers `first` and `last` are in `optim.layer_lr`."""
+    optimizer: Any = bench.recipe.optimizer
+    rates = getattr(optimizer, "layer_lr", None) or {}
+    if not names_an_end(list(rates)):
+        return bench
+    slots = find_slots(model := bench.drawn_model())
+    narrow = layer_order(model, slots, all_matrices=False)
+    wide = layer_order(model, slots) if narrow else []
+    ends = {
+        end: escape(narrow[place].rpartition(".")[0])
+        for end, place in (("first", 0), ("last", -1))
+        if end in rates and narrow and narrow[place] != wide[place]
+    }
+    if not ends:
+        return bench
+    if bench.selection.all_matrices:
+        return bench.noting(other_ends=list(ends))
+    optimizer = replace(optimizer, layer_lr={ends.get(g, g): rate for g, rate in rates.items()})
+    return replace(bench, recipe=replace(bench.recipe, optimizer=optimizer))
 
 
 def _spares(method: Method, model: nn.Module, head: str) -> bool:

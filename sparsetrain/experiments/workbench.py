@@ -41,6 +41,7 @@ class MaskSelection:
     include: str | Sequence[str] | None = None
     exclude: str | Sequence[str] = ()
     by_method: bool = False
+    all_matrices: bool = True
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,9 @@ class FixedMasks:
         """Read the masks, or find the zeros of `model`. Tensors with nothing pruned get none."""
         if self.masks is None:
             slots = find_slots(model)
-            names = chosen_targets(model, selection.include, selection.exclude)
+            names = chosen_targets(
+                model, selection.include, selection.exclude, None, selection.all_matrices
+            )
             # A tensor of nothing but zeros is an initialisation, such as that of a new head.
             masks = {n: slots[n].parameter != 0 for n in names if slots[n].parameter.any()}
         else:
@@ -51,7 +53,7 @@ class FixedMasks:
 
 
 def share_of_pruned_weights(model: nn.Module) -> float:
-    """The share of the conv and linear weights that are zeros, or 0 if rounding explains them."""
+    """The share of the layers' weights that are zeros, or 0 if rounding explains them."""
     weights = [slot.parameter for slot in find_slots(model).values() if slot.is_layer_weight]
     zeros = sum(int((weight == 0).count_nonzero()) for weight in weights if weight.any())
     share = zeros / max(sum(map(Tensor.numel, weights)), 1)

@@ -241,7 +241,7 @@ class WorkbenchBuilder:
         if not self.prunes and bench.timeline.total_steps == 0:
             return True  # The scores are the same either way, and the sparsity is then true.
         raise UsageError(
-            f"{share:.2%} of the starting conv and linear weights are zeros. To keep them "
+            f"{share:.2%} of the starting weights are zeros. To keep them "
             "pruned, set start.zeros=keep (or use method=fixed). To treat them as ordinary "
             "weights, which training fills in, set start.zeros=fill."
         )

@@ -38,7 +38,7 @@ def small_dense(sparsity: float) -> Method:
     changes the architecture and makes no masks, so `st.sparsify` does not take it.
 
     Args:
-        sparsity: The fraction of conv and linear weights that the sparse network would lose.
+        sparsity: The fraction of the masked weights that the sparse network would lose.
 
     Returns:
         A method whose `width(build)` finds the width factor, where `build(factor)` makes the

@@ -25,7 +25,7 @@ CIRCUMSTANCES = (
     *("checkpoint", "wandb", "model.weights", "start.run", "start.stage", "start.zeros"),
     *("typed_preprocessing", "model.match_classes"),
     *("data.root", "data.download", "data.url", "data.labels", "data.workers", "data.cache"),
-    *("data.hold_out_by", "masks.by_method"),
+    *("data.hold_out_by", "masks.by_method", "masks.all_matrices"),
     *("train.accumulate", "train.eval_every", "train.log_every", "train.eval_batch_size"),
     *("train.tf32", "train.channels_last", "train.fused", "train.compile"),
     *("train.deterministic", "train.backend", "train.replay"),

@@ -27,6 +27,7 @@ _BEFORE_IT_EXISTED: dict[str, Any] = {
     "callbacks": [],
     "data.hold_out_by": "position",
     "masks.by_method": True,
+    "masks.all_matrices": False,
     "model.match_classes": False,
     "task._target_": None,
     "task.penalty": None,

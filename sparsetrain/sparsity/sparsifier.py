@@ -243,8 +243,8 @@ def sparsify(
         method: A named method such as `st.methods.rigl(0.9)`, or one made from `st.parts`.
         total_steps: The run's length, for schedules given as shares of it.
         steps_per_epoch: The length of an epoch, for schedules given in epochs.
-        include: Globs of the tensors or modules to mask. By default, all conv and linear weights
-            but a language model's head.
+        include: Globs of the tensors or modules to mask. By default, all layers' weights but
+            a language model's head, routers and adapters.
         exclude: Globs of those to leave dense. `"first"` and `"last"` name those layers.
         seed: The seed of random masks. By default, rank 0's `torch.initial_seed()`.
         scaler: Your GradScaler, so that captured gradients are unscaled.

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from sparsetrain.data.dataset import Batch
 from sparsetrain.errors import UsageError, check_at_least
 from sparsetrain.sparsity.layers.names import find_slots
+from sparsetrain.sparsity.layers.roles import is_conv_or_linear
 from sparsetrain.tasks.protocol import Task, TaskWrapper
 
 Penalty = Callable[[nn.Module], Tensor]
@@ -56,7 +57,7 @@ def l1(strength: float) -> Penalty:
     check_at_least("The strength of l1", strength, 0)
 
     def penalty(model: nn.Module) -> Tensor:
-        layers = (slot.owners[0] for slot in find_slots(model).values() if slot.is_layer_weight)
+        layers = (slot.owners[0] for slot in find_slots(model).values() if is_conv_or_linear(slot))
         return strength * torch.stack([getattr(*layer).abs().sum() for layer in layers]).sum()
 
     return penalty

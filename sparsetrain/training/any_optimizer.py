@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from sparsetrain.errors import UsageError, check_at_least, described, refuse_in_new_runs, suggest
 from sparsetrain.sparsity.layers.names import find_slots
+from sparsetrain.sparsity.layers.roles import is_conv_or_linear
 from sparsetrain.training.optimizers import LayerRates, parameter_groups
 
 _NAMES_FOR_A_MODEL = ("model", "module", "net", "network", "model_or_params")
@@ -139,7 +140,7 @@ def _muon_and_adamw(
 ) -> list[Optimizer]:
     """Muon takes the linear layers' matrices. Embeddings, kernels and vectors go to AdamW."""
     slots = find_slots(model).values()
-    layers = {slot.parameter for slot in slots if slot.is_layer_weight and not slot.is_embedding}
+    layers = {slot.parameter for slot in slots if is_conv_or_linear(slot) and not slot.is_embedding}
     matrices = {slot.parameter for slot in slots if slot.parameter.dim() == 2} & layers
     if not matrices:
         raise UsageError("This model has no linear layer for Muon to train.")

@@ -134,7 +134,7 @@ class EverActive:
             own.copy_(masks[name])
 
     def share(self, report: Report) -> float | None:
-        """Return the share of all conv and linear weights that was ever kept, if it is known."""
+        """Return the share of all weight matrices that was ever kept, if it is known."""
         if (masks := self.masks) is None:
             return None
         sizes = {layer.name: layer.total for layer in report.layers if layer.is_layer_weight}

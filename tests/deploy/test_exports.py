@@ -162,7 +162,7 @@ def test_each_ratio_is_within_one_runtime_and_the_onnx_file_is_of_the_shrunk_mod
 
 def test_what_a_gpu_would_abort_on_is_not_made_semi_structured(monkeypatch):
     block = nn.TransformerEncoderLayer(64, 2, 64)
-    st.sparsify(block, None, st.methods.magnitude(0.5, pattern="2:4"), exclude=["*in_proj_weight"])
+    st.sparsify(block, None, st.methods.magnitude(0.5, pattern="2:4"))
     assert all("fused kernel" in why for why in deploy.semi_structured_layers(block).values())
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 5))

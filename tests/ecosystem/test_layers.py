@@ -91,9 +91,9 @@ class KnownBank(Bank):
 
 
 def test_an_unknown_matrix_is_listed_with_a_warning_until_it_is_registered():
-    with pytest.warns(UserWarning, match="92% of this model's weights stay dense.*matrices"):
+    with pytest.warns(UserWarning, match="92% of this model's weights .* such as matrices"):
         report = st.sparsify(Bank(), None, st.methods.magnitude(0.5)).report()
-    assert "not masked or counted" in str(report).splitlines()[1]
+    assert str(report).splitlines()[1].endswith("not masked")
     st.register_weight(KnownBank, "matrices", transposed=True, stacked=True)
     sparsifier = st.sparsify(
         KnownBank(), None, st.methods.static(0.75, "uniform", pattern="fan_in")
@@ -111,16 +111,6 @@ def test_a_misspelt_registration_is_refused_until_it_is_corrected():
         st.sparsify(Misnamed(), None, st.methods.magnitude(0.5))
     st.register_weight(Misnamed, "matrices", stacked=True)
     assert "matrices" in st.sparsify(Misnamed(), None, st.methods.magnitude(0.5, "uniform")).masks
-
-
-def test_packed_attention_stays_dense_with_a_warning_unless_it_is_named():
-    def layer():
-        return nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
-
-    with pytest.warns(UserWarning, match="self_attn.in_proj_weight"):
-        st.sparsify(layer(), None, st.methods.magnitude(0.5))
-    st.sparsify(layer(), None, st.methods.magnitude(0.5), exclude="*in_proj_weight")
-    st.sparsify(layer(), None, st.methods.magnitude(0.5), include="*")
 
 
 def test_weights_that_a_parent_uses_cost_what_pytorch_counts():

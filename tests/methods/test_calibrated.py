@@ -188,7 +188,11 @@ def test_two_of_four_runs_along_the_inputs_of_every_kind_of_layer(method):
     "build",
     [
         lambda: models.resnet((3, 16, 16), depth=8, width=0.5),
-        lambda: torchvision.models.VisionTransformer(16, 4, 2, 2, 16, 32, num_classes=5),
+        lambda: nn.Sequential(
+            nn.Conv2d(3, 16, 4, 4),
+            nn.Flatten(2),
+            torchvision.models.VisionTransformer(16, 4, 2, 2, 16, 32).encoder.layers,
+        ),
         lambda: nn.Sequential(
             nn.Conv2d(3, 6, 3, groups=3), nn.ReLU(inplace=True), nn.Conv2d(6, 4, 1)
         ),

@@ -27,7 +27,7 @@ def as_released(folder):
     """The path of the run's config, as it would be had no key said which tensors methods take."""
 
     def forget(config):
-        del config["masks"]["by_method"]
+        del config["masks"]["by_method"], config["masks"]["all_matrices"]
         config["inputs"].pop("unpruned", None)
 
     edit(folder / "config.yaml", forget)
@@ -134,6 +134,21 @@ def test_a_released_run_keeps_its_head_pruned_and_is_another_run_than_todays(cap
     again = run(as_released(old), "--allow-import", out="again")
     assert pruned_in(old) == pruned_in(again) == {*BODY, "head.weight"}
     assert "inputs.unpruned" in refusal(capsys, *line, "out=old")
+
+
+@pytest.mark.slow
+def test_a_released_run_keeps_its_recurrent_weights_dense_and_is_another_run_than_todays(capsys):
+    model = "model._target_=tests.support.language_models.Recurrent"
+    line = (*UNTIED[:-1], model, "method=static", "optim.layer_lr={first:0}")
+    old = run(*line, "masks.all_matrices=false", "masks.by_method=true", out="old")
+    again, new = run(as_released(old), "--allow-import", out="again"), run(*line, out="new")
+    assert pruned_in(old) == pruned_in(again) == {*BODY, "head.weight"}
+    assert pruned_in(new) == {*BODY, "memory.weight_ih_l0", "memory.weight_hh_l0"}
+    # Each run's first layer has not learnt.
+    before = tensors(run(*line, "method=dense", "train.steps=0", out="start"))
+    for folder, name in ((again, "up.bias"), (new, "memory.bias_ih_l0")):
+        assert torch.equal(tensors(folder)[name], before[name])
+    assert "inputs.other_matrices" in refusal(capsys, *line, "out=old")
 
 
 def test_by_method_leaves_dense_what_cannot_take_the_pattern():

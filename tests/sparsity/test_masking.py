@@ -322,7 +322,7 @@ def test_names_are_plain_under_torch_compile():
         (lambda: nn.DataParallel(mlp()), "DistributedDataParallel"),
         (lambda: nn.Sequential(nn.LazyLinear(3)), "lazy"),
         (lambda: parametrizations.weight_norm(nn.Linear(3, 3)), "computed from other tensors"),
-        (lambda: nn.LSTM(3, 3), "No tensor is left"),
+        (lambda: nn.Embedding(3, 3), "No tensor is left"),
     ],
 )
 def test_what_cannot_be_masked_is_refused(make, message):

@@ -15,7 +15,7 @@ def test_three_denominators_and_flops_by_hand():
     assert (report.masked_sparsity, report.sparsity) == (72 / 96, 72 / 144)
     assert report.parameter_sparsity == 72 / 160
     assert (report.flops, report.dense_flops) == (144, 288)
-    assert "75.00% of masked tensors, 50.00% of conv and linear weights, 45.00%" in str(report)
+    assert "75.00% of masked tensors, 50.00% of weight matrices, 45.00%" in str(report)
     assert "example=" in str(sparsifier.report())
 
 

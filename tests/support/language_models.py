@@ -54,3 +54,13 @@ class Untied(nn.Module):
     def forward(self, input_ids, attention_mask=None):
         features = self.tokens(input_ids) + self.positions.weight[: input_ids.shape[1]]
         return self.head(features + self.down(self.up(features).relu()))
+
+
+class Recurrent(Untied):
+    def __init__(self, classes: int = 12):
+        super().__init__(classes)
+        self.memory = nn.GRU(8, 8, batch_first=True)
+
+    def forward(self, input_ids, attention_mask=None):
+        features, _ = self.memory(self.tokens(input_ids))
+        return self.head(features + self.down(self.up(features).relu()))

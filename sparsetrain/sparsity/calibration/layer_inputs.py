@@ -1,15 +1,18 @@
 """A layer as a matrix product: its weight as a matrix, and its inputs as rows for that matrix.
 
 A convolution's columns go by kernel position and then by channel, so that neighbouring columns are
-neighbouring input channels, as N:M groups need. Everything has a first axis for the layer's groups.
+neighbouring input channels, as N:M groups need. Everything has a first axis for the layer's groups,
+which in attention's packed projection are those of the queries, the keys and the values.
 """
 
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 
 from sparsetrain.sparsity.layers.names import Slot
 
@@ -20,7 +23,9 @@ _MOST_ENTRIES = 1 << 23
 
 
 def obstacle(slot: Slot) -> str | None:
-    """Say why a tensor cannot be seen as one matrix product, or return None if it can."""
+    """Say why a tensor's layer is not one product with its input, or return None if it is."""
+    if slot.kind.is_fused:
+        return "its layer is more than one product with its input"
     if not slot.is_layer_weight:
         return "it is no conv or linear weight"
     if slot.kind.layout.is_stacked:
@@ -30,10 +35,16 @@ def obstacle(slot: Slot) -> str | None:
     return slot.kind.rowless
 
 
+def calibration_obstacle(slot: Slot) -> str | None:
+    """Say why we cannot see what a tensor is multiplied by, or return None if we can."""
+    return None if slot.kind.is_fused else obstacle(slot)
+
+
 def as_matrices(values: Tensor, slot: Slot) -> Tensor:
     """Reshape a tensor with the weight's shape to (groups, outputs, columns)."""
     (rows,) = slot.kind.layout.to_rows(values)
-    groups = getattr(slot.module, "groups", 1)
+    module, key = slot.owners[0]
+    groups = 3 if key == "in_proj_weight" else getattr(module, "groups", 1)
     return rows.movedim(1, -1).reshape(groups, len(rows) // groups, -1)
 
 
@@ -49,13 +60,17 @@ def input_rows(layer: Any, inputs: Tensor, real: Tensor | None) -> Iterator[Tens
     `real` marks the tokens that are not padding, and the others are left out.
     """
     if not isinstance(layer, CONVOLUTIONS):
-        rows = inputs.reshape(-1, inputs.shape[-1])
-        yield (rows if real is None else rows[real.flatten()])[None]
+        yield real_rows(inputs, real)[None]
         return
     batch = inputs if inputs.dim() == len(layer.kernel_size) + 2 else inputs[None]
     entries = batch[0].numel() * torch.Size(layer.kernel_size).numel()
     for piece in batch.split(max(_MOST_ENTRIES // entries, 1)):
         yield _patches(layer, piece)
+
+
+def real_rows(inputs: Tensor, real: Tensor | None) -> Tensor:
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    return rows if real is None else rows[real.flatten()]
 
 
 def _patches(layer: Any, inputs: Tensor) -> Tensor:
@@ -82,17 +97,26 @@ def _patches(layer: Any, inputs: Tensor) -> Tensor:
 class InputStatistics:
     """Sums x xᵀ over a layer's input rows, or only its diagonal unless `is_full`.
 
-    `passes` divides `total` by `rows` at the end, so that schedulers get the mean.
+    `passes` divides `total` by `counts` at the end, so that schedulers get the mean.
     """
 
     def __init__(self, is_full: bool) -> None:
         self._is_full = is_full
         self.total: Tensor | None = None
-        self.rows = 0
+        self.counts = [0]
+        """The number of rows: one for all groups, or one for each if they may differ."""
 
-    def add(self, rows: Tensor) -> None:
+    @property
+    def rows(self) -> int:
+        return min(self.counts)
+
+    def add(self, groups: Tensor | list[Tensor]) -> None:
+        if isinstance(groups, Tensor):
+            rows, counts = groups, [groups.shape[1]]
+        else:  # Rows of zeros add nothing to the sums.
+            rows, counts = pad_sequence(groups, batch_first=True), list(map(len, groups))
+        self.counts = [sum(pair) for pair in zip_longest(self.counts, counts, fillvalue=0)]
         rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
-        self.rows += rows.shape[1]
         if not self._is_full:
             squares = rows.square().sum(1)
             self.total = squares if self.total is None else self.total + squares

@@ -20,12 +20,14 @@ from sparsetrain.base.out_of_memory import is_out_of_memory
 from sparsetrain.base.precision import without_autocast
 from sparsetrain.base.torch_internals.tensors import map_leaves
 from sparsetrain.errors import UsageError, described
-from sparsetrain.sparsity.calibration.layer_inputs import InputStatistics, input_rows
+from sparsetrain.sparsity.calibration.layer_inputs import InputStatistics, input_rows, real_rows
 from sparsetrain.sparsity.calibration.undoing import Undo
 from sparsetrain.sparsity.layers.blocks import block_names
 from sparsetrain.sparsity.layers.examples import run_example, tensors_in
+from sparsetrain.sparsity.layers.fused import FusedProducts, Product
 from sparsetrain.sparsity.layers.names import Slot
 
+_Rows = Tensor | list[Tensor]
 _PADDING_MASKS = ("attention_mask", "decoder_attention_mask")
 
 
@@ -83,6 +85,11 @@ class Passes:
     ) -> None:
         self._model, self._slots, self._calibration = model, slots, calibration
         self._padding: dict[str, Tensor] = {}
+        self._attentions = {
+            m.out_proj.weight: m for m in model.modules() if isinstance(m, nn.MultiheadAttention)
+        }
+        #: The real tokens of the latest self-attention that was told them, in its own layout.
+        self._attended: Tensor | None = None
         #: For each batch, the output of the last of the blocks that need not run again.
         self._saved: dict[int, Any] = {}
         #: How many blocks, from the first on, need not run again.
@@ -143,7 +150,7 @@ class Passes:
         seen: list[list[Tensor]] = []
         for skipped in (0, self._done):
             seen.append([])
-            note = lambda _, rows: seen[-1].append(rows.sum(1))  # noqa: E731
+            note = lambda _, rows: seen[-1].append(_sums(rows))  # noqa: E731
             with self._watching(self.blocks[number].weights, note):
                 try:
                     self._run_through(number, 0, skipped, saves=False)
@@ -211,7 +218,7 @@ class Passes:
                 "A calibration batch gives the model an attention_mask with values other than 0 "
                 "and 1. If those are labels, leave them out."
             )
-        self._padding = {key: mask.bool() for key, mask in masks.items()}
+        self._padding, self._attended = {key: mask.bool() for key, mask in masks.items()}, None
 
     def _real_tokens(self, name: str, inputs: Tensor) -> Tensor | None:
         """Return the attention mask that fits this layer's inputs, if the batch has one."""
@@ -222,30 +229,51 @@ class Passes:
 
     @contextmanager
     def _watching(
-        self, names: Collection[str], see: Callable[[str, Tensor], object]
+        self, names: Collection[str], see: Callable[[str, _Rows], object]
     ) -> Iterator[None]:
-        """Inside the block, call `see(name, rows)` with the inputs of each named layer."""
+        """Inside the block, call `see(name, rows)` with the inputs of each named weight."""
+        by_weight = {self._slots[name].parameter: name for name in names}
 
         def see_inputs(name: str, layer: nn.Module, args: Any, kwargs: Any) -> None:
-            inputs = next(tensors_in([args, kwargs]))
+            inputs, real = next(tensors_in([args, kwargs])), self._attended
+            if real is None or real.shape != inputs.shape[:-1]:
+                real = self._real_tokens(name, inputs)
             with without_autocast(inputs.device):
-                for rows in input_rows(layer, inputs, self._real_tokens(name, inputs)):
+                for rows in input_rows(layer, inputs, real):
                     see(name, rows)
+
+        def see_product(product: Product) -> None:
+            if product.is_self_attention and (attention := self._attentions.get(product.weight)):
+                # The layers after it see the same tokens, and are not told which are padding.
+                real = product.real
+                self._attended = real if real is None or attention.batch_first else real.t()
+            if (name := by_weight.get(product.weight)) is None:
+                return
+            groups = [
+                real_rows(p.values, self._real_tokens(name, p.values) if p.real is None else p.real)
+                for p in product.inputs()
+            ]
+            with without_autocast(product.weight.device):
+                see(name, groups)
 
         with ExitStack() as stack:
             for name in names:
+                if self._slots[name].kind.is_fused:
+                    continue
                 for layer, _ in self._slots[name].owners:
-                    owner, hook = _attention_around(layer, self._model), partial(see_inputs, name)
-                    if owner is not None:
-                        hook = partial(_before_projection, hook)
-                    stack.enter_context(
-                        (owner or layer).register_forward_pre_hook(hook, with_kwargs=True)
-                    )
+                    hook = partial(see_inputs, name)
+                    stack.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
+            if self._attentions or any(self._slots[name].kind.is_fused for name in names):
+                stack.enter_context(FusedProducts(see_product))
             yield
 
 
-def _add_to(statistics: Mapping[str, InputStatistics], name: str, rows: Tensor) -> None:
+def _add_to(statistics: Mapping[str, InputStatistics], name: str, rows: _Rows) -> None:
     statistics[name].add(rows)
+
+
+def _sums(rows: _Rows) -> Tensor:
+    return rows.sum(1) if isinstance(rows, Tensor) else torch.cat([own.sum(0) for own in rows])
 
 
 def _blocks_of(
@@ -256,13 +284,11 @@ def _blocks_of(
     ]
     homes = {module: block for block in reversed(blocks) for module in block.module.modules()}
     for name, slot in slots.items():
-        layer = slot.module
-        if layer not in homes:
-            called = _attention_around(layer, model) or layer
-            blocks.append(
-                homes.setdefault(layer, CalibratedBlock(name.removesuffix(".weight"), called, []))
-            )
-        homes[layer].weights.append(name)
+        layer = _attention_around(slot.module, model) or slot.module
+        if (home := homes.get(slot.module) or homes.get(layer)) is None:
+            home = homes[layer] = CalibratedBlock(name.rpartition(".")[0] or name, layer, [])
+            blocks.append(home)
+        home.weights.append(name)
     return [block for block in blocks if block.weights]
 
 
@@ -275,21 +301,6 @@ def _attention_around(layer: nn.Module, model: nn.Module) -> nn.Module | None:
         m for m in model.modules() if isinstance(m, nn.MultiheadAttention) and m.out_proj is layer
     )
     return next(found, None)
-
-
-def _before_projection(see: Callable[..., None], attention: Any, args: Any, kwargs: Any) -> None:
-    """Show `see` the inputs of an attention module's output projection.
-
-    The module runs once more with an identity as its projection, so it returns those inputs.
-    """
-    projection = attention.out_proj
-    attention.out_proj = identity = nn.Linear(1, 1, bias=False)
-    identity.weight = nn.Parameter(torch.eye(attention.embed_dim).to(projection.weight))
-    try:
-        inputs = attention.forward(*args, **kwargs)[0]
-    finally:
-        attention.out_proj = projection
-    see(projection, (inputs,), {})
 
 
 @contextmanager
@@ -318,8 +329,11 @@ def _finished(statistics: dict[str, InputStatistics]) -> dict[str, InputStatisti
                 f"No calibration input reaches {name}, or only padding does. Give other batches, "
                 "or exclude the layer."
             )
-        own.total, own.rows = ranks.summed([own.total])[0], sum(ranks.gathered(own.rows))
-        if not own.total.div_(own.rows).isfinite().all():
+        own.total = ranks.summed([own.total])[0]
+        own.counts = [sum(counts) for counts in zip(*ranks.gathered(own.counts), strict=True)]
+        for total, count in zip(own.total.chunk(len(own.counts)), own.counts, strict=True):
+            total.div_(count)
+        if not own.total.isfinite().all():
             raise UsageError(
                 f"The inputs of {name} are not finite (NaN or inf) on the calibration batches."
             )

@@ -12,6 +12,7 @@ from torch import fx, nn
 from sparsetrain.errors import UsageError, refuse_in_new_runs
 from sparsetrain.sparsity.inspection.flops import trace_weights
 from sparsetrain.sparsity.layers.names import Slot, aliases_of, find_slots, unwrap
+from sparsetrain.sparsity.layers.roles import adapters, is_conv_or_linear, steering_tensors
 from sparsetrain.sparsity.layers.sharding import is_sharded
 from sparsetrain.sparsity.layers.targets import Globs, names_an_end, select_targets
 from sparsetrain.sparsity.masking.preservation import preserved_generators
@@ -22,46 +23,59 @@ _LIKE_A_HEAD = re.compile(r"(^|\.)(\w*head\w*|classifier|fc|score|\w*outputs?)\.
 
 
 def chosen_targets(
-    model: nn.Module, include: Globs | None = None, exclude: Globs = (), example: Any = None
+    model: nn.Module,
+    include: Globs | None = None,
+    exclude: Globs = (),
+    example: Any = None,
+    all_matrices: bool = True,
 ) -> list[str]:
-    """The names of the tensors that `include` and `exclude` select, as for masks that exist."""
+    """The names of the tensors that `include` and `exclude` select, as for masks that exist.
+
+    Without `all_matrices`, only conv and linear weights count as layers, here and below.
+    """
     slots = find_slots(model)
-    layers = layer_order(model, slots, example, certain=names_an_end(include, exclude))
-    return select_targets(model, slots, include, exclude, layers)
+    layers = layer_order(model, slots, example, names_an_end(include, exclude), all_matrices)
+    return select_targets(model, slots, include, exclude, layers, all_matrices)
 
 
 def targets_to_prune(
-    model: nn.Module, include: Globs | None = None, exclude: Globs = (), example: Any = None
+    model: nn.Module,
+    include: Globs | None = None,
+    exclude: Globs = (),
+    example: Any = None,
+    all_matrices: bool = True,
 ) -> list[str]:
-    """The tensors that every method prunes. A language model's head is one only if included."""
-    names = chosen_targets(model, include, exclude, example)
-    return without_language_head(names, model, example)[0] if include is None else names
+    """The tensors that every method prunes."""
+    names = chosen_targets(model, include, exclude, example, all_matrices)
+    return names if include is not None else without_spared(names, model, example, all_matrices)
 
 
-def without_language_head(
-    names: list[str], model: nn.Module, example: Any
-) -> tuple[list[str], str | None]:
-    """Return the other names, and the head's if it was among them.
+def without_spared(
+    names: list[str], model: nn.Module, example: Any, all_matrices: bool = True
+) -> list[str]:
+    """Leave out a language model's head and the routers, which are pruned only if included.
 
     A head that is tied to the embedding stays dense anyway, and pruning one that is not can raise
-    the perplexity by many orders of magnitude.
+    the perplexity by many orders of magnitude. A router is tiny, and decides which experts run.
     """
-    if (head := language_head(model, example)) not in names:
-        return names, None
-    if len(names) == 1:
-        raise UsageError("No tensor is left to mask. A language model's head must be included.")
-    return [name for name in names if name != head], head
+    steering = steering_tensors(model, find_slots(model)) if all_matrices else set()
+    spared = {language_head(model, example, all_matrices), *steering}
+    if not (others := [name for name in names if name not in spared]):
+        raise UsageError(
+            "No tensor is left to mask. A language model's head or a router must be included."
+        )
+    return others
 
 
-def language_head(model: nn.Module, example: Any = None) -> str | None:
+def language_head(model: nn.Module, example: Any = None, all_matrices: bool = True) -> str | None:
     """Name the output layer's weight, if it has an output for each token of a vocabulary."""
     slots = find_slots(model)
     tables = [slot.parameter.shape for slot in slots.values() if slot.is_embedding]
     if not tables:
         return None
-    if (named := _named_output(unwrap(model), slots, ["get_output_embeddings"])) is not None:
+    layers = {n: s for n, s in _layers(model, slots, all_matrices).items() if is_conv_or_linear(s)}
+    if (named := _named_output(unwrap(model), layers, ["get_output_embeddings"])) is not None:
         return named
-    layers = [name for name, slot in slots.items() if slot.is_layer_weight]
     # The tokens' table is the largest or, if there are more positions than tokens, the first.
     largest = max(rows for rows, _ in tables)
     fitting = [
@@ -73,22 +87,26 @@ def language_head(model: nn.Module, example: Any = None) -> str | None:
     if not fitting:
         return None
     used = [name for name in _order_of_use(model, slots, example) if name in layers]
-    last = _named_output(unwrap(model), slots) or (used or layers)[-1]
+    last = _named_output(unwrap(model), layers) or (used or list(layers))[-1]
     return last if last in fitting else None
 
 
 def layer_order(
-    model: nn.Module, slots: Mapping[str, Slot], example: Any = None, certain: bool = True
+    model: nn.Module,
+    slots: Mapping[str, Slot],
+    example: Any = None,
+    certain: bool = True,
+    all_matrices: bool = True,
 ) -> list[str]:
-    """Name the conv and linear weights, with the input layer first and the output layer last.
+    """Name the layers' weights, with the input layer first and the output layer last.
 
     With `certain`, the model is traced to find those two. That takes time, so turn it off where
     neither matters.
     """
-    layers = [name for name, slot in slots.items() if slot.is_layer_weight]
-    if len(layers) < 2:
+    candidates = _layers(model, slots, all_matrices)
+    if len(layers := list(candidates)) < 2:
         return layers
-    named = _named_output(unwrap(model), slots)
+    named = _named_output(unwrap(model), candidates)
     used = []
     if certain:
         used = [name for name in _order_of_use(model, slots, example) if name in layers]
@@ -102,11 +120,18 @@ def layer_order(
     return [first, *(name for name in layers if name not in (first, last)), last]
 
 
+def _layers(model: nn.Module, slots: Mapping[str, Slot], all_matrices: bool) -> dict[str, Slot]:
+    """The slots of the layers' weights. An adapter is part of the layer that it adapts."""
+    if not all_matrices:
+        return {name: slot for name, slot in slots.items() if is_conv_or_linear(slot)}
+    added = adapters(model, slots)
+    return {n: slot for n, slot in slots.items() if slot.is_layer_weight and n not in added}
+
+
 def _named_output(
-    model: nn.Module, slots: Mapping[str, Slot], getters: Sequence[str] = _NAMING_METHODS
+    model: nn.Module, layers: Mapping[str, Slot], getters: Sequence[str] = _NAMING_METHODS
 ) -> str | None:
     """Find the output layer's weight by asking the model, if it is of a kind that says."""
-    layers = {name: slot for name, slot in slots.items() if slot.is_layer_weight}
     for getter in getters:
         with suppress(AttributeError, NotImplementedError):
             if isinstance(head := getattr(model, getter)(), nn.Module):
@@ -116,7 +141,7 @@ def _named_output(
                         return name
     for child in model.children():  # A wrapper with no layer of its own, such as Lightning's.
         if {slot.module for slot in layers.values()} <= set(child.modules()):
-            return _named_output(child, slots, getters)
+            return _named_output(child, layers, getters)
     return None
 
 

@@ -5,6 +5,7 @@ separately, and biases, norms and activations are ignored.
 """
 
 from collections import Counter
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from sparsetrain.base.torch_internals.dispatch import observing_operators
 from sparsetrain.sparsity.layers.examples import as_arguments, tensors_in
+from sparsetrain.sparsity.layers.fused import FusedProducts, Product
 from sparsetrain.sparsity.layers.names import find_slots
 from sparsetrain.sparsity.layers.weight_kinds import kind_of_weight
 from sparsetrain.sparsity.masking.baking import bake
@@ -37,8 +39,13 @@ def trace_weights(model: nn.Module, example: Any) -> tuple[dict[str, float], lis
     """The uses of each weight, and the weights' names in the order of those uses."""
     plain = bake(model).eval()
     args, kwargs = as_arguments(example, plain)
-    trace = _Trace(plain)
-    with preserved_generators(), torch.no_grad(), observing_operators(trace.see_operator):
+    trace, has_fused = _Trace(plain), any(slot.kind.is_fused for slot in find_slots(plain).values())
+    with (
+        preserved_generators(),
+        torch.no_grad(),
+        observing_operators(trace.see_operator),
+        FusedProducts(trace.see_product) if has_fused else nullcontext(),
+    ):
         plain(*args, **kwargs)
     first = next(tensors_in([args, kwargs]))
     batch = len(first) if first.dim() > 1 else 1
@@ -48,7 +55,7 @@ def trace_weights(model: nn.Module, example: Any) -> tuple[dict[str, float], lis
 
 
 class _Trace:
-    """Counts uses in two ways: by a weight's kind at its module's call, and by ATen operators."""
+    """Counts uses in two ways: by what we know of a weight's layer, and by ATen operators."""
 
     def __init__(self, plain: nn.Module) -> None:
         self.by_table: Counter[str] = Counter()
@@ -77,9 +84,9 @@ class _Trace:
             kind = kind_of_weight(module, key, weight.dim())
             if kind is not None and kind.count_uses is not None and weight in self._names:
                 self._add(self.by_table, weight, kind.count_uses(module, key, args, kwargs, output))
-        if isinstance(module, nn.MultiheadAttention):  # It never calls its output projection.
-            tokens = next(tensors_in(output)).shape[:-1].numel()
-            self._add(self.by_table, module.out_proj.weight, tokens)
+
+    def see_product(self, product: Product) -> None:
+        self._add(self.by_table, product.weight, product.uses)
 
     def _count(self, factor: Tensor, multiply_adds: int) -> None:
         if name := self._name_of(factor):

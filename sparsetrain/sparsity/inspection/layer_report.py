@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from sparsetrain.sparsity.layers.names import Slot, find_slots
+from sparsetrain.sparsity.layers.roles import is_counted
 from sparsetrain.sparsity.layers.sharding import count_kept
 from sparsetrain.sparsity.masking.mask import mask_of
 
@@ -23,6 +24,7 @@ class LayerReport:
     kept: int
     masked: bool
     is_layer_weight: bool
+    """Whether it is a weight matrix, and so part of the report's `sparsity`."""
     connected: int | None
     """Kept weights on a path from input to output. Needs an example."""
     uses: float | None
@@ -55,7 +57,7 @@ class Report:
 
     @property
     def sparsity(self) -> float:
-        """The pruned share of all conv and linear weights, masked or not."""
+        """The pruned share of all weight matrices but the embeddings, masked or not."""
         return _sparsity([layer for layer in self.layers if layer.is_layer_weight])
 
     @property
@@ -71,10 +73,11 @@ class Report:
     @property
     def effective_sparsity(self) -> float | None:
         """As `sparsity`, but weights on no path from input to output count as pruned."""
-        traced = [
-            (layer.connected, layer.total) for layer in self.layers if layer.connected is not None
-        ]
-        return 1 - sum(c for c, _ in traced) / sum(t for _, t in traced) if traced else None
+        if all(layer.connected is None for layer in self.layers):
+            return None
+        counted = [layer for layer in self.layers if layer.is_layer_weight]
+        live = sum(layer.kept if layer.connected is None else layer.connected for layer in counted)
+        return 1 - live / sum(layer.total for layer in counted)
 
     @property
     def empty_layers(self) -> list[str]:
@@ -125,8 +128,8 @@ class Report:
 
     def _totals(self) -> list[str]:
         lines = [
-            f"Sparsity: {self.masked_sparsity:.2%} of masked tensors, {self.sparsity:.2%} of conv "
-            f"and linear weights, {self.parameter_sparsity:.2%} of all parameters."
+            f"Sparsity: {self.masked_sparsity:.2%} of masked tensors, {self.sparsity:.2%} of "
+            f"weight matrices, {self.parameter_sparsity:.2%} of all parameters."
         ]
         if self.effective_sparsity is not None:
             lines.append(
@@ -169,7 +172,7 @@ def build_report(
             total=slot.parameter.numel(),
             kept=count_kept(masks[name]) if name in masks else slot.parameter.numel(),
             masked=name in targets,
-            is_layer_weight=slot.is_layer_weight,
+            is_layer_weight=is_counted(slot),
             connected=int(connected[name].count_nonzero()) if name in connected else None,
             kernel=mask.kernel.choice() if (mask := mask_of(slot)) and mask.kernel else "dense",
             dead_units=_dead_units(slot, connected[name]) if name in connected else None,
@@ -178,7 +181,7 @@ def build_report(
         )
         for name, slot in slots.items()
         if name in masks
-        or slot.is_layer_weight
+        or is_counted(slot)
         or name in (uses or ())
         or _is_large_matrix(slot, parameters)
     )

@@ -7,6 +7,7 @@ from torch import nn
 
 from sparsetrain.errors import UsageError, suggest
 from sparsetrain.sparsity.layers.names import find_slots
+from sparsetrain.sparsity.layers.roles import is_conv_or_linear
 
 _LISTS = (nn.ModuleList, nn.Sequential)
 
@@ -18,7 +19,9 @@ def block_names(model: nn.Module, globs: str | Sequence[str] | None = None) -> l
     but the last counts as a block.
     """
     if globs is None:
-        layers = [n.rpartition(".")[0] for n, s in find_slots(model).items() if s.is_layer_weight]
+        layers = [
+            n.rpartition(".")[0] for n, s in find_slots(model).items() if is_conv_or_linear(s)
+        ]
         return list(_listed_blocks(model, "")) or layers[:-1]
     names, chosen = [name for name, _ in model.named_modules() if name], set()
     for glob in [globs] if isinstance(globs, str) else globs:
@@ -35,7 +38,7 @@ def _listed_blocks(module: nn.Module, prefix: str) -> Iterator[str]:
     is_list = isinstance(module, _LISTS)
     for name, child in module.named_children():
         inside = list(_listed_blocks(child, f"{prefix}{name}."))
-        layers = sum(slot.is_layer_weight for slot in find_slots(child).values())
+        layers = sum(map(is_conv_or_linear, find_slots(child).values()))
         # A block may keep its own parts in a list, as T5's do. Such parts differ in their class,
         # which tells them from repeated blocks.
         kinds = {

@@ -1,6 +1,6 @@
 """Choosing the tensors that a method masks."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import nn
 
@@ -12,8 +12,9 @@ from sparsetrain.sparsity.layers.names import (
     matching,
     plain_modules,
 )
+from sparsetrain.sparsity.layers.roles import adapters, is_counted, steering_tensors
 from sparsetrain.sparsity.layers.sharding import check_placement
-from sparsetrain.sparsity.layers.weight_kinds import kind_of_weight
+from sparsetrain.sparsity.layers.weight_kinds import kind_of_weight, weight_keys
 
 Globs = str | Sequence[str]
 
@@ -24,17 +25,17 @@ def select_targets(
     include: Globs | None,
     exclude: Globs,
     layers: Sequence[str],
+    all_matrices: bool = True,
 ) -> list[str]:
-    """Names of the conv and linear weights, or of what `include` selects, less `exclude`.
+    """Names of the layers' weights, or of what `include` selects, less `exclude`.
 
-    `layers` are the conv and linear weights, from the input layer to the output layer. A head that
-    is tied to an embedding, and PEFT's adapters, stay dense unless they are included.
+    `layers` are those weights, from the input layer to the output layer. A head that is tied to an
+    embedding, and PEFT's adapters, are left out unless they are included.
     """
     aliases = aliases_of(slots)
-    computed = _computed_weights(model, aliases)
+    computed = _computed_weights(model, aliases, all_matrices)
     aliases |= {name: name for name in computed}
-    adapters = _adapter_prefixes(model)
-    usual = [n for n in layers if not slots[n].is_embedding and not n.startswith(adapters)]
+    usual = {name for name in layers if not slots[name].is_embedding} - adapters(model, slots)
 
     def selected(globs: Globs, weights_only: bool) -> set[str]:
         found: set[str] = set()
@@ -70,38 +71,28 @@ def names_an_end(*selections: Globs | None) -> bool:
     return False
 
 
-def warn_of_dense_matrices(
-    slots: Mapping[str, Slot], masked: Collection[str], exclude: Globs
-) -> None:
-    """Say so if much of the model is neither masked nor counted in the headline sparsity."""
+def warn_of_unknown_matrices(model: nn.Module, slots: Mapping[str, Slot], exclude: Globs) -> None:
+    """Say so if much of the model stays dense because we do not know what its matrices are for."""
     sizes = {
         name: slot.parameter.numel()
         for name, slot in slots.items()
-        if not nn.parameter.is_lazy(slot.parameter) and slot.parameter.dim() > 1
+        if is_counted(slot) and not nn.parameter.is_lazy(slot.parameter)
     }
     globs = [exclude] if isinstance(exclude, str) else exclude
-    # Embeddings are left out, since they cost no FLOPs and everyone expects them to stay dense.
+    meant = adapters(model, slots) | steering_tensors(model, slots)
     left = [
         name
         for name in sizes
-        if name not in masked and not (slots[name].is_layer_weight or slots[name].is_embedding)
+        if not (slots[name].is_layer_weight or name in meant)
         if not any(is_selected(name, glob) for glob in globs)
     ]
-    if (share := sum(sizes[name] for name in left) / sum(sizes.values())) > 0.1:
+    if (share := sum(sizes[name] for name in left) / max(sum(sizes.values()), 1)) > 0.1:
         largest = ", ".join(sorted(left, key=sizes.__getitem__, reverse=True)[:3])
         warn(
-            f"{share:.0%} of this model's weights stay dense and are no part of the reported "
-            f"sparsity, such as {largest}. Name them in include= to mask them, or in exclude= to "
-            "say that this is meant."
+            f"{share:.0%} of this model's weights are in matrices of no known layer, such as "
+            f"{largest}. They stay dense, and lower the reported sparsity. Declare them with "
+            "st.register_weight to mask them, or name them in exclude= to say that this is meant."
         )
-
-
-def _adapter_prefixes(model: nn.Module) -> tuple[str, ...]:
-    return tuple(
-        f"{prefix}{child}."
-        for prefix, module in plain_modules(model)
-        for child in getattr(type(module), "adapter_layer_names", ())
-    )
 
 
 def check_maskable(name: str, slot: Slot) -> None:
@@ -124,12 +115,14 @@ def check_maskable(name: str, slot: Slot) -> None:
             )
 
 
-def _computed_weights(model: nn.Module, parameter_names: Mapping[str, str]) -> list[str]:
+def _computed_weights(
+    model: nn.Module, parameter_names: Mapping[str, str], all_matrices: bool
+) -> list[str]:
     """Layer weights that weight norm, torch's pruning or the like derive from other tensors."""
     return [
-        f"{prefix}weight"
+        prefix + key
         for prefix, module in plain_modules(model)
-        if (kind := kind_of_weight(module, "weight"))
-        and kind.is_layer_weight
-        and f"{prefix}weight" not in parameter_names
+        for key in weight_keys(module)
+        if prefix + key not in parameter_names
+        if all_matrices or ((kind := kind_of_weight(module, key)) and kind.is_conv_or_linear)
     ]

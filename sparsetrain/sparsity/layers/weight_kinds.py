@@ -3,6 +3,7 @@
 Other libraries' layers are known by their names and attributes, so that none is imported.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -44,8 +45,14 @@ class WeightKind:
     """What we know of one parameter of one class of layer."""
 
     layout: Layout = Layout()
-    #: Whether it is a conv or linear weight: masked by default, and part of the headline sparsity.
+    #: Whether a layer multiplies its inputs by it. Only such a weight is masked by default.
     is_layer_weight: bool = True
+    #: Whether it is a conv or linear weight, a stack of them, or one that the user registered.
+    is_conv_or_linear: bool = False
+    #: Whether PyTorch uses it inside one function with others, where `fused` finds its inputs.
+    is_fused: bool = False
+    #: Why a row is no channel that can be pruned alone, if it is not.
+    channelless: str | None = None
     #: Why its rows are not the layer's outputs, if they are not.
     rowless: str | None = None
     #: Counts its uses in one call. If it is None, they are counted from the operators that run.
@@ -60,16 +67,6 @@ def _for_each_input(module: Any, key: str, args: Any, kwargs: Any, output: Any) 
     return float(next(tensors_in([args, kwargs])).numel() / len(getattr(module, key)))
 
 
-def _for_each_token(module: Any, key: str, args: Any, kwargs: Any, output: Any) -> float:
-    return next(tensors_in([args, kwargs])).shape[:-1].numel()
-
-
-def _in_attention(module: Any, key: str, args: Any, kwargs: Any, output: Any) -> float:
-    named = dict(zip(("query", "key", "value"), args, strict=False)) | kwargs
-    tokens = {name[0]: named[name].shape[:-1].numel() for name in ("query", "key", "value")}
-    return float(sum(tokens.values()) / 3 if key == "in_proj_weight" else tokens[key[0]])
-
-
 def _for_each_routing(module: Any, key: str, args: Any, kwargs: Any, output: Any) -> float:
     """Count the tokens that an expert gets, on average over the experts.
 
@@ -82,14 +79,19 @@ def _for_each_routing(module: Any, key: str, args: Any, kwargs: Any, output: Any
     return routings / len(getattr(module, key))
 
 
-_LINEAR = WeightKind(count_uses=_for_each_output)
+_LINEAR = WeightKind(is_conv_or_linear=True, count_uses=_for_each_output)
 _TRANSPOSED_CONV = WeightKind(
+    is_conv_or_linear=True,
     rowless="a transposed convolution stores its outputs on the second axis",
     count_uses=_for_each_input,
 )
-_CONV1D_OF_TRANSFORMERS = WeightKind(Layout(is_transposed=True), count_uses=_for_each_input)
-_ATTENTION = WeightKind(is_layer_weight=False, count_uses=_in_attention)
-_RECURRENT = WeightKind(is_layer_weight=False, count_uses=_for_each_token)
+_CONV1D_OF_TRANSFORMERS = WeightKind(
+    Layout(is_transposed=True), is_conv_or_linear=True, count_uses=_for_each_input
+)
+_ATTENTION = WeightKind(is_fused=True, channelless="its rows belong to attention's heads")
+_RECURRENT = WeightKind(is_fused=True, channelless="a recurrent unit has rows in several weights")
+_ATTENTION_KEYS = tuple(f"{part}_proj_weight" for part in ("in", *"qkv"))
+_RECURRENT_KEY = re.compile(r"weight_(ih|hh|hr)(_l\d+(_reverse)?)?")
 EMBEDDING = WeightKind(is_layer_weight=False)
 
 _BY_CLASS: dict[tuple[type, str], WeightKind] = {
@@ -97,8 +99,20 @@ _BY_CLASS: dict[tuple[type, str], WeightKind] = {
     (nn.ConvTranspose1d, "weight"): _TRANSPOSED_CONV,
     (nn.ConvTranspose2d, "weight"): _TRANSPOSED_CONV,
     (nn.ConvTranspose3d, "weight"): _TRANSPOSED_CONV,
-    **{(nn.MultiheadAttention, f"{part}_proj_weight"): _ATTENTION for part in ("in", *"qkv")},
+    **{(nn.MultiheadAttention, key): _ATTENTION for key in _ATTENTION_KEYS},
+    (nn.Bilinear, "weight"): WeightKind(is_fused=True),
     **{(layer, "weight"): EMBEDDING for layer in (nn.Embedding, nn.EmbeddingBag)},
+}
+_STACK = WeightKind(Layout(is_stacked=True))
+_JOINED_EXPERTS = "its experts share their channels"
+_BY_HEAD = WeightKind(rowless="its heads have an axis of their own")
+#: The weights that transformers holds as bare parameters, without saying how they are stored.
+_BY_CLASS_NAME: dict[tuple[str, str], WeightKind] = {
+    **{("XLNetRelativeAttention", key): _BY_HEAD for key in "qkvor"},
+    ("JetMoeParallelExperts", "weight"): _STACK,
+    **{("InklingSharedExperts", f"{part}_proj"): _STACK for part in ("gate", "up", "down")},
+    **{("DbrxExpertGLU", key): WeightKind(channelless=_JOINED_EXPERTS) for key in ("w1", "v1")},
+    ("DbrxExpertGLU", "w2"): WeightKind(Layout(is_transposed=True), channelless=_JOINED_EXPERTS),
 }
 #: The names that users have passed to `register_weight`, for each class.
 _REGISTERED: dict[type, list[str]] = {}
@@ -107,7 +121,7 @@ _REGISTERED: dict[type, list[str]] = {}
 def register_weight(
     layer: type[nn.Module], name: str = "weight", *, transposed: bool = False, stacked: bool = False
 ) -> None:
-    """Declare a weight of your own layer, so that it is masked and counted by default.
+    """Declare a weight of your own layer, so that it is masked by default.
 
     It then counts as a conv or linear weight in every model of this process, and patterns such as
     2:4 know which of its axes holds the inputs. Call it before `st.sparsify`.
@@ -130,7 +144,7 @@ def register_weight(
     """
     if not (isinstance(layer, type) and issubclass(layer, nn.Module)):
         raise UsageError(f"register_weight needs a module's class, not {layer!r}.")
-    _BY_CLASS[layer, name] = WeightKind(Layout(transposed, stacked))
+    _BY_CLASS[layer, name] = WeightKind(Layout(transposed, stacked), is_conv_or_linear=True)
     _REGISTERED.setdefault(layer, []).append(name)
 
 
@@ -155,13 +169,26 @@ def kind_of_weight(module: nn.Module, key: str, dimensions: int = 2) -> WeightKi
     for base in type(module).__mro__:
         if (base, key) in _BY_CLASS:
             return _BY_CLASS[base, key]
+        if (base.__name__, key) in _BY_CLASS_NAME:
+            return _BY_CLASS_NAME[base.__name__, key]
         if (base.__name__, key) == ("Conv1D", "weight") and hasattr(module, "nf"):
             return _CONV1D_OF_TRANSFORMERS
         if base.__name__.endswith("Experts") and dimensions == 3:
             return _experts(module)
-    if isinstance(module, nn.RNNBase | nn.RNNCellBase) and key.startswith("weight"):
+    if isinstance(module, nn.RNNBase | nn.RNNCellBase) and _RECURRENT_KEY.fullmatch(key):
         return _RECURRENT
     return None
+
+
+def weight_keys(module: nn.Module) -> list[str]:
+    """Name the attributes from which one of PyTorch's layers reads its weights."""
+    if isinstance(module, nn.RNNBase | nn.RNNCellBase):
+        return list(filter(_RECURRENT_KEY.fullmatch, dir(module)))
+    if isinstance(module, nn.MultiheadAttention):
+        is_packed = module.kdim == module.vdim == module.embed_dim
+        return list(_ATTENTION_KEYS[:1] if is_packed else _ATTENTION_KEYS[1:])
+    kind = kind_of_weight(module, "weight")
+    return ["weight"] if kind is not None and kind.is_layer_weight else []
 
 
 def stock_class_of(module: nn.Module) -> type[nn.Module] | None:
@@ -184,4 +211,5 @@ def _experts(module: nn.Module) -> WeightKind | None:
         is_transposed = True
     if not isinstance(is_transposed, bool):
         return None
-    return WeightKind(Layout(is_transposed, is_stacked=True), count_uses=_for_each_routing)
+    layout = Layout(is_transposed, is_stacked=True)
+    return WeightKind(layout, is_conv_or_linear=True, count_uses=_for_each_routing)

@@ -5,6 +5,7 @@ A zeroed filter still emits a constant through them, so they are pruned with it.
 
 import re
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from sparsetrain.base.torch_internals.tensors import version_of
 from sparsetrain.errors import UsageError, refuse_in_new_runs
-from sparsetrain.sparsity.layers.examples import run_example
+from sparsetrain.sparsity.layers.examples import run_example, tensors_in
 from sparsetrain.sparsity.layers.names import find_slots
 from sparsetrain.sparsity.masking.baking import bake
 from sparsetrain.sparsity.masking.preservation import preserved_generators
@@ -63,9 +64,7 @@ def summed_layers(model: nn.Module, weights: Collection[str], example: Any) -> l
     plain, origins = bake(model).eval(), _Origins(follows_sums=True)
     slots = find_slots(plain)
     entering: dict[nn.Module, str | None] = {}
-    for name in weights:
-        for layer, _ in slots[name].owners:
-            layer.register_forward_hook(lambda _, __, output, name=name: origins.note(output, name))
+    origins.follow({layer: name for name in weights for layer, _ in slots[name].owners}, plain)
     for norm in filter(_can_refill_a_channel, plain.modules()):
         norm.register_forward_pre_hook(
             lambda m, inputs: entering.update({m: origins.of(inputs[0])})
@@ -106,8 +105,7 @@ def _layers_before(
         if inputs and (name := origins.of(inputs[0])) is not None:
             found[norm] = name
 
-    for layer in layers:
-        layer.register_forward_hook(lambda layer, _, output: origins.note(output, layers[layer]))
+    origins.follow(layers, plain)
     for norm in norms:
         norm.register_forward_pre_hook(before_norm)
     with preserved_generators(), torch.no_grad(), origins:
@@ -123,6 +121,18 @@ class _Origins(TorchFunctionMode):
         self._known: dict[Tensor, tuple[str | None, int]] = {}
         self._follows_sums = follows_sums
         self.sums: list[tuple[str, str]] = []
+
+    def follow(self, layers: dict[Any, str], model: nn.Module) -> None:
+        """Note each layer's outputs under its weight's name."""
+
+        def after(name: str, _module: nn.Module, _inputs: object, output: Any) -> None:
+            self.note(next(tensors_in(output)), name)
+
+        for module in model.modules():
+            # Attention never calls its output projection, and returns what that would.
+            layer = module.out_proj if isinstance(module, nn.MultiheadAttention) else module
+            if layer in layers:
+                module.register_forward_hook(partial(after, layers[layer]))
 
     def note(self, tensor: Tensor, name: str | None) -> None:
         self._known[tensor] = name, version_of(tensor)

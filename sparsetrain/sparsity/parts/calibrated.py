@@ -92,7 +92,7 @@ class Calibrated(PruningScheduler):
 
     def obstacles(self, network: Network) -> Mapping[str, str | None]:
         slots = find_slots(network.model)
-        return {name: layer_inputs.obstacle(slots[name]) for name in network.weights}
+        return {name: layer_inputs.calibration_obstacle(slots[name]) for name in network.weights}
 
     def description(self) -> list[object]:
         return [*super().description(), float(self.sparsity), type(self.budget).__name__]

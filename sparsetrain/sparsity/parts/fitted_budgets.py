@@ -83,7 +83,7 @@ class Owl(FittedBudget):
         slots = find_slots(network.model)
         shares: dict[str, float] = {}
         for name in (network.as_stored or network).weights:
-            if (obstacle := layer_inputs.obstacle(slots[name])) is not None:
+            if (obstacle := layer_inputs.calibration_obstacle(slots[name])) is not None:
                 raise UsageError(f"The owl budget cannot score {name}: {obstacle}. Exclude it.")
         with passes_over(network, self.blocks, "The owl budget") as passes:
             statistics = passes.all_at_once()

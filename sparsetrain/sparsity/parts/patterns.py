@@ -134,7 +134,9 @@ class Channel(_Pooled):
             return "its channels are the model's outputs"
         if slot.kind.layout.is_stacked:
             return "its experts share their channels"
-        return _row_obstacle(slot) if slot.is_layer_weight else "it is no conv or linear weight"
+        if not slot.is_layer_weight:
+            return "it is no conv or linear weight"
+        return slot.kind.channelless or _row_obstacle(slot)
 
     def to_units(self, values: Tensor) -> Tensor:
         return values.flatten(1).mean(1)[None]

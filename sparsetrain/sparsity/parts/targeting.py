@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from sparsetrain.errors import UsageError, refuse_in_new_runs, warn
-from sparsetrain.sparsity.inspection.ends import language_head, layer_order, without_language_head
+from sparsetrain.sparsity.inspection.ends import language_head, layer_order, without_spared
 from sparsetrain.sparsity.layers.names import (
     Slot,
     aliases_of,
@@ -22,7 +22,7 @@ from sparsetrain.sparsity.layers.targets import (
     check_maskable,
     names_an_end,
     select_targets,
-    warn_of_dense_matrices,
+    warn_of_unknown_matrices,
 )
 from sparsetrain.sparsity.layers.weight_kinds import Layout
 from sparsetrain.sparsity.masking.channels import channel_followers
@@ -41,7 +41,7 @@ class Targets:
 
     names: list[str]
     layers: list[str]
-    """All conv and linear weights, from the input layer to the output layer."""
+    """All layers' weights, from the input layer to the output layer."""
     followers: dict[str, str]
     """Maps each bias or norm tensor to the weight with whose channels it is pruned."""
     layouts: dict[str, Layout]
@@ -73,18 +73,29 @@ def find_targets(
     else:
         selected = select_targets(model, slots, include, exclude, layers)
         if include is None:
-            selected, dense_head = without_language_head(selected, model, example)
+            head = language_head(model, example)
+            dense_head = head if head in selected else None
+            selected = without_spared(selected, model, example)
         names = _taking_pattern(method.pattern, {n: slots[n] for n in selected}, include, layers)
         names = _within_reach(model, method, {name: slots[name] for name in names}, example)
         check_ends_are_pruned("The budget", by_hand, names, layers)
     for name in names:
         check_maskable(name, slots[name])
     if names and include is None and not fixed:
-        warn_of_dense_matrices(slots, names, exclude)
+        warn_of_unknown_matrices(model, slots, exclude)
     is_by_channel = isinstance(method.pattern, Channel)
     followers = channel_followers(model, names, example) if is_by_channel else {}
     layouts = _layouts(method, {name: slots[name] for name in names})
     return Targets(names, layers, followers, layouts, dense_head)
+
+
+def fitting_pattern(
+    model: nn.Module, names: Sequence[str], pattern: Pattern, example: Any, all_matrices: bool
+) -> list[str]:
+    """Name those of the tensors that can take the pattern, with no word about the others."""
+    slots = find_slots(model)
+    layers = layer_order(model, slots, example, isinstance(pattern, Channel), all_matrices)
+    return [name for name in names if not pattern.obstacle(slots[name], name in layers[-1:])]
 
 
 def include_to_resume(
