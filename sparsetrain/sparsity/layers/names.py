@@ -1,5 +1,6 @@
 """Finding tensors by their plain names, which are those of the unmasked, unwrapped model."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -167,11 +168,17 @@ def matching(pattern: str, names: Collection[str], layers: Sequence[str]) -> lis
     """
     found = [n for n in names if is_selected(n, pattern)]
     if not found and layers and pattern in ("first", "last"):
-        module = layers[0 if pattern == "first" else -1].rpartition(".")[0]
-        found = [name for name in names if name.rpartition(".")[0] == module]
+        layer = _layer_of(layers[0 if pattern == "first" else -1])
+        found = [name for name in names if _layer_of(name) == layer]
     if not found:
         raise UsageError(f"{pattern!r} matches no tensor. {suggest(pattern, names)}")
     return found
+
+
+def _layer_of(name: str) -> tuple[str, list[str]]:
+    """A tensor's module and, in a recurrent module of several layers, the number of its layer."""
+    module, _, key = name.rpartition(".")
+    return module, re.findall(r"^(?:weight|bias)_(?:ih|hh|hr)_l(\d+)", key)
 
 
 def checked_masks(
