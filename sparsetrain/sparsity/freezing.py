@@ -23,7 +23,7 @@ from sparsetrain.sparsity.layers.sharding import (
     is_sharded,
     reshard,
 )
-from sparsetrain.sparsity.masking.frozen_sets import FrozenTensor, frozen_tensors
+from sparsetrain.sparsity.masking.frozen_sets import FrozenTensor, frozen_tensor, frozen_tensors
 from sparsetrain.sparsity.masking.interop import refresh_ddp_exclusions, support_later_wrappers
 from sparsetrain.sparsity.masking.stand_ins import refresh_stand_ins
 from sparsetrain.sparsity.stepping.hooks import (
@@ -130,8 +130,8 @@ class Freezer(StepListener):
         tensors = {}
         for name, kept in staying.items():
             if kept is None:
-                owner = slots[name].owners[0] if slots else None
-                kept = FrozenTensor.install(self, name, parameters[name], owner, self._is_saved)
+                owners = slots[name].owners if slots else []
+                kept = frozen_tensor(self, name, parameters[name], owners, self._is_saved)
             tensors[name] = kept
         self._tensors, self._revision = tensors, self._revision + 1
         # Bare tensors may be each rank's own, unless a group says that they are shared.

@@ -41,7 +41,7 @@ class LoadedWeights:
         if loaded.mask is not None or self.remembers_weights:
             self._left_out[mask] = load, loaded
         if _is_other_network(mask.mask, loaded):
-            mask.warning = self._warn
+            mask.on_read = self._warn
             self._doubted.append(mask)
         return False
 
@@ -102,14 +102,14 @@ class LoadedWeights:
             mask.zero_pruned(stored)
         elif loaded.mask is None:
             stored.copy_(mask.storing(values, stored))
-        mask.warning = None
+        mask.on_read = None
         self._note_write()
 
     def _drop_doubts(self) -> None:
         while self._doubted:
-            self._doubted.pop().warning = None
+            self._doubted.pop().on_read = None
 
-    def _warn(self) -> None:
+    def _warn(self, _stored: Tensor) -> None:
         self._drop_doubts()
         warn(
             "The weights that were loaded were saved under other masks. The present masks stay, so "

@@ -62,8 +62,8 @@ def read(module: nn.Module, key: str) -> Tensor:
         weight = mask(stored)  # The call lets Accelerate fetch a mask that it has offloaded.
     else:
         weight = WriteThrough.of(mask.forward(stored), stored, mask)
-    if mask.warning is not None and not torch.compiler.is_compiling():
-        mask.warning()
+    if mask.on_read is not None and not (torch.compiler.is_compiling() or is_under_torch_func()):
+        mask.on_read(stored)
     return weight
 
 

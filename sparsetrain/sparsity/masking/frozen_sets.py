@@ -75,13 +75,12 @@ def _drop_frozen_set(module: nn.Module, name: str) -> None:
         if isinstance(hook, _KeepIfAbsent) and hook.buffer == name:
             remove_load_hook(module, key)
             remove_save_hook(module, hook.save_hook)
-    vars(module).pop(f"_anchor_{name}", None)
     delattr(module, name)
 
 
 def frozen_tensors(model: nn.Module) -> list["FrozenTensor"]:
     held = (value for module in model.modules() for value in vars(module).values())
-    return [value for value in held if isinstance(value, FrozenTensor)]
+    return list(dict.fromkeys(value.tensor for value in held if isinstance(value, _Anchor)))
 
 
 def strip_frozen_sets(model: nn.Module) -> None:
@@ -107,45 +106,19 @@ class FrozenTensor(StepListener):
     """
 
     def __init__(
-        self, freezer: object, name: str, parameter: Tensor, owner: tuple[nn.Module, str] | None
+        self, freezer: object, name: str, parameter: Tensor, holder: nn.Module, buffer: str
     ) -> None:
-        self.freezer, self.name, self._owner = freezer, name, owner
+        self.freezer, self.name, self.holder, self.buffer = freezer, name, holder, buffer
         self.origin: Callable[[], object] = lambda: None
         """For a copy, gives the Freezer of the tensor that it was copied from."""
+        self.anchors: list[_Anchor] = []
         self.released = False
-        self._module, key = owner or (nn.Module(), "tensor")
-        self._buffer = f"{key}_frozen"
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._take(parameter)
 
-    @classmethod
-    def install(
-        cls,
-        freezer: object,
-        name: str,
-        parameter: Tensor,
-        owner: tuple[nn.Module, str] | None,
-        is_saved: bool,
-    ) -> "FrozenTensor":
-        reference = _frozen_now.get(parameter)
-        if reference is not None and (earlier := reference()) is not None:
-            earlier.release()
-        tensor = cls(freezer, name, parameter, owner)
-        _add_frozen_set(tensor._module, tensor._buffer, parameter, is_saved)
-        # The user may drop the handle, and sharding or loading may replace the parameter and its
-        # hook. Only the module is sure to stay, so it keeps this object and its freezer alive.
-        vars(tensor._module)[f"_anchor_{tensor._buffer}"] = tensor
-        return tensor
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a pickle of the module is frozen too. It brings the buffer along by itself."""
-        parameter = self.parameter if self._owner is None else stored_parameter(*self._owner)
-        return _frozen_copy, (self.name, parameter, self._owner)
-
     def __deepcopy__(self, memo: dict[int, Any]) -> "FrozenTensor":
-        replica = _frozen_copy(*copy.deepcopy(self.__reduce__()[1], memo))
-        replica.origin = self.origin if self.freezer is None else weakref.ref(self.freezer)
-        return replica
+        anchor = self.anchors[0] if self.anchors else _Anchor(self, nn.Module(), "")
+        return copy.deepcopy(anchor, memo).tensor
 
     def on_new_optimizer(self, optimizer: Optimizer) -> bool:
         self.follow()
@@ -174,7 +147,7 @@ class FrozenTensor(StepListener):
 
     @property
     def entries(self) -> Tensor:
-        entries = self._module.get_buffer(self._buffer)
+        entries = self.holder.get_buffer(self.buffer)
         if entries.shape != self.parameter.shape:
             raise UsageError(
                 f"{self.name!r} was frozen with the shape {tuple(entries.shape)}, and now has "
@@ -185,18 +158,18 @@ class FrozenTensor(StepListener):
 
     def follow(self) -> None:
         """Move to the parameter that sharding or loading has put in the place of ours."""
-        now = self.parameter if self._owner is None else stored_parameter(*self._owner)
+        now = self.anchors[0].parameter() if self.anchors else self.parameter
         is_gathered = is_sharded(self.parameter) and not is_sharded(now)
         if now is not self.parameter and not is_gathered:
             self._hook.remove()
             if is_sharded(now):
-                entries = placed_like(self._module.get_buffer(self._buffer), now)
-                self._module.register_buffer(self._buffer, entries)
+                entries = placed_like(self.holder.get_buffer(self.buffer), now)
+                self.holder.register_buffer(self.buffer, entries)
             self._take(now)
             self.restrict_gradient()
 
     def write(self, entries: Tensor) -> None:
-        buffer = self._module.get_buffer(self._buffer)
+        buffer = self.holder.get_buffer(self.buffer)
         local_part(buffer).copy_(local_part(placed_like(entries, buffer)))
         self.restrict_gradient()
 
@@ -212,7 +185,9 @@ class FrozenTensor(StepListener):
             self.released = True
             self.stop_listening()
             self._hook.remove()
-            _drop_frozen_set(self._module, self._buffer)
+            _drop_frozen_set(self.holder, self.buffer)
+            for anchor in self.anchors:
+                vars(anchor.module).pop(f"_anchor_{anchor.key}", None)
 
     def _take(self, parameter: Tensor) -> None:
         self.parameter = parameter
@@ -238,8 +213,68 @@ class FrozenTensor(StepListener):
         return gradient
 
 
-def _frozen_copy(name: str, parameter: Tensor, owner: tuple[nn.Module, str] | None) -> FrozenTensor:
-    """Make the FrozenTensor of a module that is being copied, and has no attributes yet."""
-    tensor = FrozenTensor(None, name, parameter, owner)
-    watch_all_optimizers(tensor)
+def frozen_tensor(
+    freezer: object,
+    name: str,
+    parameter: Tensor,
+    owners: list[tuple[nn.Module, str]],
+    is_saved: bool,
+) -> FrozenTensor:
+    """Give a parameter an empty frozen set, in place of any that it has."""
+    if (earlier := _frozen_tensor_of(parameter)) is not None:
+        earlier.release()
+    holder, key = owners[0] if owners else (nn.Module(), "tensor")
+    _add_frozen_set(holder, f"{key}_frozen", parameter, is_saved)
+    tensor = FrozenTensor(freezer, name, parameter, holder, f"{key}_frozen")
+    for module, key in owners:
+        vars(module)[f"_anchor_{key}"] = _Anchor(tensor, module, key)
     return tensor
+
+
+def _frozen_tensor_of(parameter: Tensor) -> FrozenTensor | None:
+    reference = _frozen_now.get(parameter)
+    tensor: FrozenTensor | None = None if reference is None else reference()
+    return tensor
+
+
+class _Anchor:
+    """An attribute of each module that holds a frozen parameter.
+
+    The user may drop the handle, and sharding or loading may replace the parameter and its hook.
+    Only the module is sure to stay, so it keeps the freeze alive, and hands it on to its copies.
+    """
+
+    def __init__(self, tensor: FrozenTensor, module: nn.Module, key: str) -> None:
+        self.tensor, self.module, self.key = tensor, module, key
+        if key:
+            tensor.anchors.append(self)
+
+    def parameter(self) -> Tensor:
+        return stored_parameter(self.module, self.key) if self.key else self.tensor.parameter
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        tensor, holder = self.tensor, self.tensor.holder
+        if holder is not self.module:  # A copy of one of two tied layers needs the set too.
+            holder = nn.Module()
+            _add_frozen_set(holder, tensor.buffer, tensor.parameter, is_saved=False)
+            holder.register_buffer(tensor.buffer, tensor.entries)
+        home = self.module, self.key
+        return _anchor_in_copy, (tensor.name, self.parameter(), holder, tensor.buffer, *home)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Anchor":
+        replica, freezer = (
+            _anchor_in_copy(*copy.deepcopy(self.__reduce__()[1], memo)),
+            self.tensor.freezer,
+        )
+        replica.tensor.origin = self.tensor.origin if freezer is None else weakref.ref(freezer)
+        return replica
+
+
+def _anchor_in_copy(
+    name: str, parameter: Tensor, holder: nn.Module, buffer: str, module: nn.Module, key: str
+) -> _Anchor:
+    """Freeze the parameter of a module that is being copied, and that has no attributes yet."""
+    if (tensor := _frozen_tensor_of(parameter)) is None:
+        tensor = FrozenTensor(None, name, parameter, holder, buffer)
+        watch_all_optimizers(tensor)
+    return _Anchor(tensor, module, key)

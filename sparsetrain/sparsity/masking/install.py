@@ -28,7 +28,8 @@ from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.layers.names import masked_attributes
 from sparsetrain.sparsity.layers.sharding import TENSOR_PARALLELISM, is_sharded
 from sparsetrain.sparsity.masking import attribute, loading, saving
-from sparsetrain.sparsity.masking.mask import Mask
+from sparsetrain.sparsity.masking.copies import StaleMaskCheck
+from sparsetrain.sparsity.masking.mask import LatentMask, Mask
 from sparsetrain.sparsity.masking.write_through import WriteThrough
 
 
@@ -213,4 +214,9 @@ def _independent_copy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
     state = {key: value for key, value in vars(module).items() if key not in caches}
     vars(replica).update(copy.deepcopy(state, memo))
     refresh_recurrent_caches(replica)
+    for key, chain in masked_attributes(module).items():
+        origin, copied = chain[0], masked_attributes(replica)[key]
+        is_derived = isinstance(origin, LatentMask) and origin.is_derived
+        if origin.owner is not None and not (origin.is_sharded or is_derived):
+            copied[0].on_read = StaleMaskCheck(origin, copied[0], copied.original)
     return replica

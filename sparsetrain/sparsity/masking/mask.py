@@ -94,8 +94,8 @@ class Mask(Masking):
         self.is_sharded = is_sharded(weight)
         self.holds_average = False
         """Whether the stored weight is an average over steps, whose pruned entries may return."""
-        self.warning: Callable[[], None] | None = None
-        """Gives a warning about the latest load, which is due once the weight is used."""
+        self.on_read: Callable[[Tensor], None] | None = None
+        """Sees the stored weight at each read, for a check or a warning that waits until then."""
         self.editing = False
         self.owner: Owner | None = None
         self.capture: GradientCapture | None = None
@@ -265,7 +265,7 @@ class Mask(Masking):
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the links to the Sparsifier and the caches out of a copy, which belongs to none."""
-        links = dict.fromkeys(("owner", "capture", "kernel", "warning", "_guard", "_gate", "_zero"))
+        links = dict.fromkeys(("owner", "capture", "kernel", "on_read", "_guard", "_gate", "_zero"))
         return {**vars(self), **links, "editing": False, "zeroed_at_rest": Memo()}
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from sparsetrain.sparsity.layers.names import masked_attributes, unwrap
 from sparsetrain.sparsity.layers.sharding import is_sharded
 from sparsetrain.sparsity.masking import frozen_sets
+from sparsetrain.sparsity.masking.copies import StaleMaskCheck
 from sparsetrain.sparsity.masking.pretrained import is_saving_pretrained
 
 #: The key in a chain's state for the stored weight, where that is not the one of the forward pass.
@@ -58,6 +59,8 @@ def state_dict_of_masked(module: Any, *args: Any, **kwargs: Any) -> dict[str, An
         mask, stored, chain_prefix = chain[0], chain.original, f"{prefix}parametrizations.{key}."
         if prefix + key not in state or stored.is_meta or stored.shape != mask.mask.shape:
             continue
+        if isinstance(mask.on_read, StaleMaskCheck):
+            mask.on_read(stored)
         if is_computed(chain):
             state[chain_prefix + STORED] = state[prefix + key]
             if isinstance(module, nn.Embedding) and mask.owner is not None:
