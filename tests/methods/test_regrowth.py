@@ -8,6 +8,7 @@ from torch import nn
 
 import sparsetrain as st
 from sparsetrain.sparsity.parts.regrowth import share_out
+from sparsetrain.sparsity.stepping.optimizer_state import seed_second_moments
 from tests.support.comparisons import assert_same_tensors
 from tests.support.small_models import loss_of, mlp, sgd, stored, train
 
@@ -256,13 +257,24 @@ def test_growth_without_a_backward_pass_is_an_error():
         optimizer.step()
 
 
-@pytest.mark.parametrize(("seed_moments", "largest"), [(False, 6.5), (True, 1.0)])
-def test_seeded_moments_keep_adam_from_overshooting(seed_moments, largest):
+@pytest.mark.parametrize(
+    ("kind", "options", "seeding", "largest"),
+    [
+        ("Adam", {}, {}, 6.5),
+        ("Adam", {}, {"seed_moments": True}, 1.0),
+        ("AdamW", {"fused": True}, {"seed_moments": True}, 1.0),
+        ("Adam", {"amsgrad": True, "foreach": True}, {"seed_moments": True}, 1.0),
+        ("Adam", {"betas": (0.9, 0.95)}, {}, 1.1),
+        ("RMSprop", {}, {}, 10.0),
+        ("RMSprop", {}, {"seed_moments": True}, 1.0),
+        ("Adamax", {}, {}, 1.0),
+    ],
+)
+def test_the_largest_step_of_a_revived_weight(kind, options, seeding, largest):
+    """Unseeded, Adam's nth step under a steady gradient is (1 - β₁ⁿ) / √(1 - β₂ⁿ) times its lr."""
     layer = nn.Linear(4, 1, bias=False)
-    optimizer = torch.optim.Adam(layer.parameters(), lr=1e-3)
-    method = st.methods.rigl(
-        0.5, drop_fraction=1, interval=5000, end=90_000, seed_moments=seed_moments
-    )
+    optimizer = getattr(torch.optim, kind)(layer.parameters(), lr=1e-3, **options)
+    method = st.methods.rigl(0.5, drop_fraction=1, interval=5000, end=90_000, **seeding)
     sparsifier = st.sparsify(layer, optimizer, method)
     pruned, steps = ~sparsifier.masks["weight"], []
     for step in range(1, 41):
@@ -275,3 +287,12 @@ def test_seeded_moments_keep_adam_from_overshooting(seed_moments, largest):
         optimizer.step()
         steps.append(float((layer.weight.detach() - before)[pruned].abs().max()) / 1e-3)
     assert max(steps) == pytest.approx(largest, rel=0.05)
+
+
+def test_a_weight_without_a_gradient_is_seeded_with_its_layers_mean_even_in_half_precision():
+    weight = nn.Parameter(torch.zeros(70_001, dtype=torch.float16))  # More than float16 can count.
+    optimizer, weight.grad = torch.optim.Adam([weight]), torch.zeros_like(weight)
+    optimizer.state[weight]["exp_avg_sq"] = moment = torch.full_like(weight, 2.0)
+    moment[0] = 0
+    seed_second_moments(optimizer, weight, torch.ones_like(weight, dtype=torch.bool))
+    assert moment.unique().tolist() == [2.0]

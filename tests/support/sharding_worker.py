@@ -97,6 +97,18 @@ def matches_an_unsharded_run(name, shard_first):
     torch.testing.assert_close(stock(inputs), reference(inputs), rtol=0, atol=1e-5)
 
 
+def seeds_moments_from_the_whole_layer():
+    """With a short memory, the layer's mean often exceeds a revived weight's squared gradient."""
+    ends = []
+    for model, shares in ((network(), [0, 1]), (sharded(network()), [dist.get_rank()])):
+        optimizer = torch.optim.Adam(model.parameters(), 0.01, betas=(0.5, 0.5))
+        method = st.methods.set(0.5, interval=2, seed_moments=True)
+        st.sparsify(model, optimizer, method, total_steps=10, seed=0)
+        take_steps(model, optimizer, range(3), shares)
+        ends.append(whole(st.plain_state_dict(model)))
+    torch.testing.assert_close(*ends, rtol=0, atol=1e-5)
+
+
 def resumes_from_a_distributed_checkpoint():
     ends = []
     for resumes in (False, True):
@@ -246,6 +258,7 @@ CHECKS = {
             *(zero_redundancy_trains_as_its_inner_optimizer, frozen_sets_travel_once),
             bare_tensors_share_a_frozen_set_only_in_a_given_group,
             each_process_group_has_its_own_masks,
+            seeds_moments_from_the_whole_layer,
         )
     },
 }

@@ -7,6 +7,7 @@ from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from sparsetrain.base.torch_internals.tensors import local_part
+from sparsetrain.sparsity.layers.sharding import count_kept, is_sharded, whole
 from sparsetrain.sparsity.stepping.wrappers import state_holders
 
 Group = dict[str, Any]
@@ -35,10 +36,15 @@ def groups_by_parameter(optimizer: Optimizer) -> dict[Tensor, Group]:
 
 def entry_state(optimizer: Optimizer, parameter: Tensor) -> dict[str, Tensor]:
     """The state tensors that hold one value for each entry of `parameter`, or of its shard."""
+    return {key: local_part(state) for key, state in _as_stored(optimizer, parameter).items()}
+
+
+def _as_stored(optimizer: Optimizer, parameter: Tensor) -> dict[str, Tensor]:
+    """The tensors of `entry_state`, sharded if the optimizer's are."""
     if isinstance(optimizer, optim.LBFGS):  # Its history spans all parameters.
         return {}
     return {
-        key: local_part(value)
+        key: value
         for holder in state_holders(optimizer)
         for key, value in holder.state.get(parameter, {}).items()
         if isinstance(value, Tensor) and value.shape == parameter.shape and key not in _COUNTERS
@@ -100,8 +106,17 @@ def seed_second_moments(optimizer: Optimizer, parameter: Tensor, kept: Tensor) -
     """
     if parameter.grad is None:
         return
-    for key, moment in entry_state(optimizer, parameter).items():
+    for key, stored in _as_stored(optimizer, parameter).items():
         if key in SECOND_MOMENTS:
-            typical = moment.sum() / moment.count_nonzero().clamp(min=1)
+            moment, typical = local_part(stored), _mean_of_nonzero(stored)
             seeded = torch.maximum(local_part(parameter.grad).square(), typical)
             moment.copy_(torch.where(local_part(kept) & (moment == 0), seeded, moment))
+
+
+def _mean_of_nonzero(moment: Tensor) -> Tensor:
+    """Average over the whole tensor. If it is sharded, every rank must call this."""
+    if is_sharded(moment):
+        return (whole(moment.sum()) / max(count_kept(moment != 0), 1)).to(moment.device)
+    # Half precision can hold neither the count nor the sum of a large layer.
+    total = moment.sum(dtype=torch.promote_types(moment.dtype, torch.float32))
+    return total / moment.count_nonzero().clamp(min=1)
