@@ -1,7 +1,7 @@
 """All the masked tensors of one Sparsifier, and every write to their masks."""
 
 import weakref
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -190,10 +190,10 @@ class MaskSet:
         plain = (tensor for tensor in self.tensors.values() if tensor.latent is None)
         return ((tensor.parametrization, tensor.parameter) for tensor in plain)
 
-    def project(self, skipped: Container[Tensor] = ()) -> None:
+    def project(self, skipped: Collection[Tensor] = ()) -> None:
         """Zero the pruned entries of every stored weight that is not among the `skipped`."""
         weights = self.stored_weights()
-        zero_together((mask, stored) for mask, stored in weights if stored not in skipped)
+        zero_together((pair for pair in weights if pair[1] not in skipped) if skipped else weights)
 
     def note_plain_save(self) -> None:
         self._was_saved_plain = True

@@ -40,7 +40,7 @@ def read(module: nn.Module, key: str) -> Tensor:
         weight = mask.forward(stored)
     elif mask.can_hand_out(stored):
         weight = stored
-        zero_for_reading(module, mask, weight)
+        zero_for_reading(mask, weight)
     elif is_under_torch_func():
         weight = mask.forward(stored)
     elif mask.editing or is_sharded(stored) != mask.is_sharded:

@@ -100,6 +100,7 @@ class Mask(Masking):
         self.owner: Owner | None = None
         self.capture: GradientCapture | None = None
         self.kernel: Kernel | None = None
+        self.is_worth_watching = False
         self.zeroed_at_rest: Memo[None] = Memo()
         self._guard: GradientGuard | None = None
         self._writes = 0

@@ -3,11 +3,12 @@
 Anyone may have written to a stored weight, so each read of `module.weight` first zeroes its pruned
 entries. On an accelerator, the first read in a forward pass does that for every layer in one
 operation. A layer's own first read can then skip it, unless its weight has changed in between.
-On the CPU, a layer in eval mode skips it until someone writes to the weight.
+On the CPU, a large weight that was zeroed is watched, and skipped until someone writes to it.
 """
 
 import threading
 from collections.abc import Iterable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +30,9 @@ def zero_together(weights: Iterable[tuple[Mask, Tensor]]) -> None:
     """
     bits, gates = [], []
     for mask, stored in weights:
-        if (gate := mask.integer_gate(stored)) is None:
+        if stored.is_cpu:
+            _zero_if_written(mask, stored)
+        elif (gate := mask.integer_gate(stored)) is None:
             mask.zero_pruned(stored)
         else:
             bits.append(stored.data.view(gate.dtype))
@@ -70,22 +73,27 @@ class _Running(threading.local):
 _running = _Running()
 
 
-def zero_for_reading(module: nn.Module, mask: Mask, stored: Tensor) -> None:
-    current = _running.forward_pass
-    if not module.training and stored.is_cpu and _is_worth_watching(module, stored):
-        mask.zeroed_at_rest.get(stored, lambda: mask.zero_pruned(stored), mask.revision())
-    elif current is None or not current.has_zeroed(mask, stored):
+def zero_for_reading(mask: Mask, stored: Tensor) -> None:
+    if stored.is_cpu:
+        _zero_if_written(mask, stored)
+    elif (current := _running.forward_pass) is None or not current.has_zeroed(mask, stored):
         mask.zero_pruned(stored)
 
 
-def _is_worth_watching(module: nn.Module, stored: Tensor) -> bool:
+def _zero_if_written(mask: Mask, stored: Tensor) -> None:
+    if mask.is_worth_watching and type(stored) is nn.Parameter and not is_under_dispatch_mode():
+        mask.zeroed_at_rest.get(stored, partial(mask.zero_pruned, stored), mask.revision())
+    else:
+        mask.zero_pruned(stored)
+
+
+def is_worth_watching(module: nn.Module, stored: Tensor) -> bool:
     """Whether to watch a weight for writes, and zero it only after one.
 
     It must be large, and in a stock layer. Other layers may ask for write access just to read it,
     which would look like a write at every pass.
     """
-    is_large = type(stored) is nn.Parameter and stored.numel() >= _SMALLEST_WATCHED
-    return is_large and stock_class_of(module) is not None and not is_under_dispatch_mode()
+    return stored.numel() >= _SMALLEST_WATCHED and stock_class_of(module) is not None
 
 
 def watch_forward_passes(model: nn.Module) -> None:
