@@ -148,6 +148,11 @@ def sparsifier_masks(
     return {**({} if "method" in stored else unpruned_followers()), **stored["masks"]}
 
 
+def stock_key(key: str) -> str:
+    """Today's form of a key in a state dict. Version 0.1 named a masked weight by its chain."""
+    return re.sub(r"parametrizations\.(\w+)\.original\b", r"\1", key)
+
+
 def paper_record(stored: Mapping[str, Any]) -> dict[str, Any]:
     """A reproduction's values.json. Format 1 was always of a whole sweep, and listed no runs."""
     return {"measures": copy.deepcopy(_CLASSIFIER_MEASURES), "runs": [], **stored}
