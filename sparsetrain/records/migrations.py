@@ -134,7 +134,7 @@ def checkpoint(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 def sparsifier_state(stored: Mapping[str, Any]) -> dict[str, Any]:
     # RigL's default interval shrank with the run, however much the dense gradients then cost.
-    return {"method": None, "spaces_updates": False, **stored}
+    return {"method": None, "targets": None, "spaces_updates": False, **stored}
 
 
 def sparsifier_masks(

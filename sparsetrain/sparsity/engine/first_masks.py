@@ -47,8 +47,7 @@ class Setup:
     slots: dict[str, Slot]
     followers: dict[str, str]
     """Maps each bias or norm tensor to the weight with whose channels it is pruned."""
-    dense_head: str | None
-    """A language model's head that was left dense, which a saved state may yet mask."""
+    targets: Targets
     redrawn: dict[str, Tensor] = field(default_factory=dict)
     """New starting values for the tensors that the method initialises itself."""
     step_factors: dict[str, float] = field(default_factory=dict)
@@ -100,12 +99,10 @@ def set_up(
     masks = {name: setup.masks[name] for name in targets.names}
     warn_of_empty_layers([name for name, m in masks.items() if m.numel() and not count_kept(m)])
     redrawn: dict[str, Tensor] = {}
-    densities: dict[str, float] = {}
     if method.init:
         redrawn = {name: _redrawn(name, slots[name], method, network) for name in weights}
     if method.supar:
-        densities = {name: max(count_kept(mask), 1) / mask.numel() for name, mask in masks.items()}
-        redrawn |= {name: weights[name] / density**0.5 for name, density in densities.items()}
+        redrawn |= {name: weights[name] / _density(mask) ** 0.5 for name, mask in masks.items()}
     for scheduler in setup.schedulers:
         redrawn |= scheduler.initial_values()
     # Zero what the starting masks prune. A method that keeps pruned values, or that derives its
@@ -114,7 +111,15 @@ def set_up(
     for name, latent in network.parametrizations.items():
         if isinstance(latent, LatentMask):
             latent.start(redrawn.get(name, weights[name]), masks[name], slots[name].kind.layout)
-    return replace(setup, redrawn=redrawn, step_factors={n: 1 / d for n, d in densities.items()})
+    return replace(setup, redrawn=redrawn, step_factors=step_factors(masks) if method.supar else {})
+
+
+def step_factors(masks: Masks) -> dict[str, float]:
+    return {name: 1 / _density(mask) for name, mask in masks.items()}
+
+
+def _density(mask: Tensor) -> float:
+    return max(count_kept(mask), 1) / mask.numel()
 
 
 def first_masks(context: Network, method: Method, targets: Targets) -> Setup:
@@ -171,7 +176,7 @@ def first_masks(context: Network, method: Method, targets: Targets) -> Setup:
                 for name, mask in checked_masks(wanted, weights, {}).items():
                     masks[name] = placed_like(mask, weights[name])
             network = replace(network, masks=gathering(masks))
-    return Setup(network, masks | held, schedulers, slots, targets.followers, targets.dense_head)
+    return Setup(network, masks | held, schedulers, slots, targets.followers, targets)
 
 
 def check_works_on_shards(method: Method) -> None:

@@ -29,6 +29,16 @@ class LoadedWeights:
         self._load: object = None
         self._takes_all = self._awaits_model = False
 
+    @property
+    def may_resume(self) -> bool:
+        """Whether the next load would start a run or resume one, and not rewind it."""
+        return self._awaits_model or not self.is_under_way
+
+    def release(self, mask: Mask) -> Tensor | None:
+        """Forget a mask that is about to go. Returns the weights that were loaded under it."""
+        _, loaded = self._left_out.pop(mask, (None, None))
+        return None if loaded is None else loaded.values
+
     def takes(self, load: object, mask: Mask, loaded: Loaded) -> bool:
         """Say whether the saved mask replaces the present one. `load` tells loads apart."""
         if load is not self._load:

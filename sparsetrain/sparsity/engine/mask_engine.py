@@ -33,9 +33,9 @@ from sparsetrain.sparsity.layers.names import wrappers
 from sparsetrain.sparsity.layers.sharding import check_parallelism, reshard
 from sparsetrain.sparsity.masking import interop
 from sparsetrain.sparsity.masking.baking import restore_forward
-from sparsetrain.sparsity.masking.head_watch import stop_watching_head
 from sparsetrain.sparsity.masking.masked_tensor import MaskedTensor
 from sparsetrain.sparsity.masking.stand_ins import refresh_stand_ins
+from sparsetrain.sparsity.masking.target_watch import stop_watching_targets
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.stepping import optimizer_state
 from sparsetrain.sparsity.stepping.hooks import (
@@ -195,7 +195,7 @@ class MaskEngine(StepListener):
         for parameter in self._stopped:
             parameter.requires_grad_(True)
         restore_forward(self._root)
-        stop_watching_head(self._root)
+        stop_watching_targets(self._root)
         interop.refresh_ddp_exclusions(self._model)
         refresh_stand_ins(self._root)
         self._removed = True
@@ -440,7 +440,10 @@ class MaskEngine(StepListener):
         }
 
     def _packed(self) -> PackedState:
-        record = self._record() | {"updates_masks": self._method.updates_masks}
+        record = self._record() | {
+            "updates_masks": self._method.updates_masks,
+            "targets": list(self.targets),
+        }
         return packed_state.pack(record, self.scheduling, self.mask_set)
 
     def _follow_targets(self) -> None:
@@ -448,13 +451,12 @@ class MaskEngine(StepListener):
         self._start_waiting()
 
     def _fits(self, packed: PackedState) -> bool:
-        record = packed_state.record_of(packed)
-        if record["has_masks"] and record["method"] == self._method.description():
-            self._saved_targets.match(packed_state.section_of(packed, "masks"))
+        self._saved_targets.match_packed(packed)
         return packed_state.is_to_be_loaded(packed, self._method, self._masked())
 
     def _load_packed(self, packed: PackedState) -> None:
         with self.in_use():
+            self._saved_targets.match_packed(packed)
             packed_state.unpack(packed, self.scheduling, self.mask_set)
             self._start_waiting()
 

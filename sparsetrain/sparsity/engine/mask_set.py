@@ -18,6 +18,7 @@ from sparsetrain.sparsity.inspection.layer_report import Report, build_report
 from sparsetrain.sparsity.layers.batched import in_batches, is_batchable
 from sparsetrain.sparsity.layers.names import (
     Masks,
+    Slot,
     aliases_of,
     checked_masks,
     find_slots,
@@ -27,8 +28,6 @@ from sparsetrain.sparsity.layers.sharding import is_sharded
 from sparsetrain.sparsity.masking.mask import Mask, mask_of
 from sparsetrain.sparsity.masking.masked_tensor import MaskedTensor, OptimizerGroups
 from sparsetrain.sparsity.masking.zeroing import has_hooks, watch_forward_passes, zero_together
-from sparsetrain.sparsity.parts.budgets import FittedBudget
-from sparsetrain.sparsity.parts.method import Method
 
 
 class MaskSet:
@@ -49,7 +48,7 @@ class MaskSet:
         # The model refers to this set through its masks. This reference then keeps the engine and
         # its schedule alive, even if the user drops the Sparsifier.
         self._engine = engine
-        self._model, self._optimizer_groups = setup.network.model, optimizer_groups
+        self._model, self.optimizer_groups = setup.network.model, optimizer_groups
         self._followers, self._layouts = setup.followers, setup.network.layouts
         self._aliases = aliases_of(setup.slots)
         self._first_modules = weakref.WeakSet(self._model.modules())
@@ -71,24 +70,32 @@ class MaskSet:
         }
         self._follow_targets()
 
-    def add_target(self, name: str, method: Method) -> bool:
-        """Mask one more tensor, whose mask a saved state is about to bring. Says if it did."""
-        slot = find_slots(self._model).get(name)
-        if slot is None or slot.mask is not None:
-            return False  # A mask that it has already is a starting mask, or another Sparsifier's.
-        # These settle something for all tensors at the start, which cannot be done again now.
-        is_fitted = any(isinstance(budget, FittedBudget) for budget in method.budgets)
-        if is_fitted or method.supar or method.bounds or self.added():
-            raise UsageError(
-                f"This state masks {name!r}, which is dense unless it is included. Pass "
-                "include=list(state['masks']) to st.sparsify, with the Sparsifier's state."
-            )
-        mask = method.rule.parametrization(slot.parameter.detach(), torch.Generator())
+    def add_target(self, name: str, slot: Slot, mask: Mask) -> None:
+        """Mask one more tensor, whose mask a saved state is about to bring."""
         tensor = MaskedTensor(slot, mask, self, self._captures_gradients)
         self.targets[name] = self.tensors[name] = tensor
         self._aliases[name] = name
+
+    def drop_target(self, name: str) -> None:
+        """Unmask a tensor that a saved state leaves dense, and those that follow its channels."""
+        del self.targets[name]
+        for gone in (name, *(n for n, leader in self._followers.items() if leader == name)):
+            tensor = self.tensors.pop(gone)
+            self._followers.pop(gone, None)
+            loaded = self.loads.release(tensor.parametrization)
+            parameter = tensor.parameter
+            values = parameter.clone() if loaded is None else loaded
+            tensor.remove()
+            parameter.copy_(values)
+
+    def sort_targets(self, order: Sequence[str]) -> None:
+        """Finish adding and dropping. Ties in a ranking go by the order of the tensors."""
+        self.targets = {
+            name: self.targets[name] for name in order if name in self.targets
+        } | self.targets
+        self.tensors = self.targets | self.tensors
+        self.writes += 1
         self._follow_targets()
-        return True
 
     def _follow_targets(self) -> None:
         self.latent = [(t, t.latent) for t in self.targets.values() if t.latent is not None]
@@ -162,7 +169,7 @@ class MaskSet:
         masks = follower_masks(masks, self._followers, self._layouts) | masks
         self.writes += 1
         self.loads.forget()
-        optimizer_groups = self._optimizer_groups()
+        optimizer_groups = self.optimizer_groups()
         for batch in in_batches({name: masks[name]} for name in sorted(masks)):
             if not agreed:
                 sent = [name for name, mask in batch.items() if not is_sharded(mask)]
@@ -215,7 +222,7 @@ class MaskSet:
             mask.refresh(tensor.parameter.detach())
 
     def reset_pruned_state(self) -> None:
-        for optimizer, groups in self._optimizer_groups():
+        for optimizer, groups in self.optimizer_groups():
             for tensor in self.tensors.values():
                 tensor.reset_pruned_state(optimizer, groups)
 
@@ -275,7 +282,7 @@ class MaskSet:
             tensor.remove()
 
     def _is_stepped(self, parameter: Tensor) -> bool:
-        held = any(parameter in groups for _, groups in self._optimizer_groups())
+        held = any(parameter in groups for _, groups in self.optimizer_groups())
         return held and parameter.grad is not None
 
     def _project(self, *_: object) -> None:

@@ -168,15 +168,23 @@ class Scheduling:
         self.latest = UpdateCounts(self._reads, **update) if update else None
         self._base = replace(self._base, seed=record["seed"])
 
-    def include_target(self, name: str) -> None:
-        """Prepare the schedulers again for one more tensor, before a state is loaded."""
-        tensor, initial = self._masks.targets[name], dict(self._base.initial_weights)
-        if initial:
-            initial[name] = tensor.parameter.detach().clone()
-        parametrizations = {n: t.parametrization for n, t in self._masks.targets.items()}
-        self._base = replace(self._base, parametrizations=parametrizations, initial_weights=initial)
+    def follow_targets(self) -> None:
+        """Prepare the schedulers again for other tensors, before a state is loaded."""
+        targets, initial = self._masks.targets.items(), self._base.initial_weights
+        self._base = replace(
+            self._base,
+            parametrizations={name: tensor.parametrization for name, tensor in targets},
+            initial_weights={
+                name: initial[name] if name in initial else tensor.parameter.detach().clone()
+                for name, tensor in targets
+                if initial
+            },
+        )
         for scheduler in self.schedulers:
-            scheduler.prepare(view_for(scheduler, self.network(0, {})))
+            if scheduler.updates_masks:
+                plan = scheduler.plan  # It may have been loaded already.
+                scheduler.prepare(view_for(scheduler, self.network(0, {})))
+                scheduler.plan = plan
 
     def arm(self) -> None:
         """Have the next step capture the dense gradient if any scheduler will want it."""

@@ -14,11 +14,11 @@ from sparsetrain.sparsity.layers.sharding import (
     is_sharded,
 )
 from sparsetrain.sparsity.masking.frozen_sets import strip_frozen_sets
-from sparsetrain.sparsity.masking.head_watch import stop_watching_head
 from sparsetrain.sparsity.masking.install import uninstall
 from sparsetrain.sparsity.masking.interop import refresh_ddp_exclusions
 from sparsetrain.sparsity.masking.mask import mask_of
 from sparsetrain.sparsity.masking.stand_ins import refresh_stand_ins
+from sparsetrain.sparsity.masking.target_watch import stop_watching_targets
 from sparsetrain.sparsity.masking.zeroing import stop_watching_forward_passes
 
 
@@ -52,7 +52,7 @@ def bake(model: nn.Module) -> nn.Module:
         if slot.mask is not None:
             unmask(slot)
     strip_frozen_sets(plain)
-    stop_watching_head(plain)
+    stop_watching_targets(plain)
     for module in plain.modules():
         restore_forward(module)
     refresh_ddp_exclusions(plain)

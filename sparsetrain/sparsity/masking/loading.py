@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsetrain.base.torch_internals.modules import state_loader
+from sparsetrain.base.torch_internals.modules import load_hooks, state_loader
 from sparsetrain.sparsity.layers.names import masked_attributes
 from sparsetrain.sparsity.layers.sharding import is_sharded
 from sparsetrain.sparsity.masking.mask import LatentMask, Loaded
@@ -20,6 +20,10 @@ def load_into_masked(
     """Put into `state` what each masked weight and its chain should load, and let PyTorch do so."""
     # PyTorch gathers the missing keys in one list, which therefore tells one load from the next.
     _strict, load, *_ = rest
+    stock_class = module.stock_class
+    for hook in load_hooks(module).values():
+        if getattr(hook, "changes_masks", False):  # PyTorch would call it only after our work.
+            hook(module, state, prefix)
     chains, derived = masked_attributes(module), []
     for key, chain in chains.items():
         chain_prefix, mask = f"{prefix}parametrizations.{key}.", chain[0]
@@ -39,7 +43,7 @@ def load_into_masked(
     try:
         for mask in editing:
             mask.editing = True
-        state_loader(module.stock_class)(module, state, prefix, metadata, *rest)
+        state_loader(stock_class)(module, state, prefix, metadata, *rest)
     finally:
         for mask, was_editing in editing.items():
             mask.editing = was_editing

@@ -1,6 +1,7 @@
 """Which of a model's tensors a method masks. Under one pattern, all methods take the same."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from glob import escape
 from typing import Any
@@ -8,7 +9,12 @@ from typing import Any
 from torch import nn
 
 from sparsetrain.errors import UsageError, refuse_in_new_runs, warn
-from sparsetrain.sparsity.inspection.ends import language_head, layer_order, without_spared
+from sparsetrain.sparsity.inspection.ends import (
+    chosen_targets,
+    layer_order,
+    targets_to_prune,
+    without_spared,
+)
 from sparsetrain.sparsity.layers.names import (
     Slot,
     aliases_of,
@@ -46,8 +52,13 @@ class Targets:
     """Maps each bias or norm tensor to the weight with whose channels it is pruned."""
     layouts: dict[str, Layout]
     """The layouts of the weights that schedulers must see otherwise than they are stored."""
-    dense_head: str | None
-    """A language model's head, if it stays dense only because it was not included."""
+    conv_and_linear: list[str]
+    """What `names` would be if the default were every conv and linear weight, as it once was."""
+
+    @property
+    def disputed(self) -> list[str]:
+        """The tensors for which a saved state says whether they are masked."""
+        return sorted(set(self.names) ^ set(self.conv_and_linear))
 
 
 def find_targets(
@@ -61,7 +72,6 @@ def find_targets(
     )
     layers = layer_order(model, slots, example, certain=needs_ends)
     fixed = [scheduler for scheduler in method.schedulers if isinstance(scheduler, Fixed)]
-    dense_head = None
     if method.is_dense:
         if include is not None or exclude:  # A glob that matches nothing is still a mistake.
             select_targets(model, slots, include, exclude, layers)
@@ -73,20 +83,22 @@ def find_targets(
     else:
         selected = select_targets(model, slots, include, exclude, layers)
         if include is None:
-            head = language_head(model, example)
-            dense_head = head if head in selected else None
             selected = without_spared(selected, model, example)
         names = _taking_pattern(method.pattern, {n: slots[n] for n in selected}, include, layers)
         names = _within_reach(model, method, {name: slots[name] for name in names}, example)
         check_ends_are_pruned("The budget", by_hand, names, layers)
     for name in names:
         check_maskable(name, slots[name])
+    conv_and_linear = names
     if names and include is None and not fixed:
         warn_of_unknown_matrices(model, slots, exclude)
+        with suppress(UsageError):  # There may be none.
+            chosen = chosen_targets(model, None, exclude, example, all_matrices=False)
+            conv_and_linear = fitting_pattern(model, chosen, method.pattern, example, False)
     is_by_channel = isinstance(method.pattern, Channel)
     followers = channel_followers(model, names, example) if is_by_channel else {}
     layouts = _layouts(method, {name: slots[name] for name in names})
-    return Targets(names, layers, followers, layouts, dense_head)
+    return Targets(names, layers, followers, layouts, conv_and_linear)
 
 
 def fitting_pattern(
@@ -101,13 +113,20 @@ def fitting_pattern(
 def include_to_resume(
     model: nn.Module, method: Method, exclude: Globs, example: Any, saved: Collection[str]
 ) -> Globs | None:
-    """What to include to go on with a run whose `saved` masks show that it pruned the head."""
-    if not saved or (head := language_head(model, example)) not in saved or head in method.bounds:
+    """What to include to go on with a run whose `saved` masks are not those of the default."""
+    if not saved or method.is_dense or any(isinstance(part, Fixed) for part in method.schedulers):
         return None
-    targets = find_targets(model, method, None, exclude, example)
-    return (
-        None if targets.dense_head is None else [*map(escape, (*targets.names, targets.dense_head))]
-    )
+    usual: list[list[str]] = []
+    for choose, all_matrices in ((targets_to_prune, True), (chosen_targets, False)):
+        with suppress(UsageError):  # `find_targets` reports it.
+            names = choose(model, None, exclude, example, all_matrices)
+            usual.append(fitting_pattern(model, names, method.pattern, example, all_matrices))
+    if len(usual) < 2:
+        return None
+    now, before = map(set, usual)
+    # A starting mask is saved too, on a tensor that the method does not prune.
+    resumed = (now & before) | (now & set(saved)) | (before & set(saved) - set(method.bounds))
+    return None if resumed == now else [escape(name) for name in sorted(resumed)]
 
 
 def check_ends_are_pruned(
