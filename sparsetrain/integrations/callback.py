@@ -1,18 +1,47 @@
 """What the callbacks for transformers and for Lightning have in common."""
 
+import copy
+import math
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
 from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from sparsetrain.errors import UsageError, suggest
+from sparsetrain.durations import Timeline
+from sparsetrain.errors import UsageError, suggest, warn
+from sparsetrain.integrations.progress import Outlook
+from sparsetrain.sparsity.engine import added_parameters
+from sparsetrain.sparsity.engine.mask_engine import MaskEngine
 from sparsetrain.sparsity.engine.options import Framework, Options
+from sparsetrain.sparsity.engine.packed_state import PackedState
 from sparsetrain.sparsity.freezing import Freezer
 from sparsetrain.sparsity.layers.names import unwrap
+from sparsetrain.sparsity.masking.interop import refresh_ddp_exclusions
 from sparsetrain.sparsity.parts.method import Method
+from sparsetrain.sparsity.parts.schedulers import Fixed
 from sparsetrain.sparsity.sparsifier import Sparsifier, check_is_method, engine_of, start_engine
+from sparsetrain.sparsity.stepping.wrappers import as_optimizers
+
+#: A last update that adds no more sparsity than this is like any other of a schedule's.
+_SMALL_JUMP = 0.05
+#: The engines that callbacks have started, each with the callback's `include` and `exclude`.
+_engines: "weakref.WeakKeyDictionary[MaskEngine, object]" = weakref.WeakKeyDictionary()
+
+
+def engines_on(model: nn.Module) -> list[MaskEngine]:
+    return [engine for engine in _engines if engine.model is model and not engine.is_removed]
+
+
+def withdraw_added(engine: MaskEngine, optimizers: Sequence[Optimizer]) -> None:
+    """Take a method's own parameters out of optimizers that were built from a masked model."""
+    added = [parameter for own in engine.mask_set.added().values() for parameter in own]
+    for optimizer in as_optimizers(optimizers):
+        if not engine.followed.knows(optimizer):
+            added_parameters.withdraw(optimizer, added)
 
 
 class BaseCallback:
@@ -55,12 +84,18 @@ class BaseCallback:
         self._trained_to = 0.0
 
     def _start(
-        self, model: nn.Module, optimizers: Sequence[Optimizer], framework: Framework, **found: Any
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        framework: Framework,
+        outlook: Outlook,
+        scaler: GradScaler | None = None,
+        starts_over: bool = True,
     ) -> None:
         """Freeze and prune the model, as a call of the framework's trainer begins.
 
-        `found` holds the options of `sparsify` that the framework knows. Each is used only if the
-        user has not given it.
+        `outlook` is of the whole run if it is resumed, and otherwise of what is to come.
+        `starts_over` says that the framework counts its steps from 0.
         """
         earlier = self.freezer if unwrap(model) is self._model else None
         freezer = None
@@ -68,7 +103,11 @@ class BaseCallback:
             group = self._options.process_group
             freezer = Freezer(model, optimizers, self._frozen, group, is_saved=False)
         try:
-            self._prune(model, optimizers, framework, found)
+            if (engine := self._engine) is not None and engine.model is unwrap(model):
+                engine.attach(optimizers, framework)
+                refresh_ddp_exclusions(model)
+            elif self._method is not None:
+                self._mask(self._method, model, optimizers, framework, outlook, scaler)
         except UsageError:
             if freezer is not None:
                 freezer.remove()
@@ -76,23 +115,124 @@ class BaseCallback:
         if earlier is not None:
             earlier.remove()
         self.freezer, self._model = freezer, unwrap(model)
+        if (engine := self._engine) is not None and not framework.is_resuming:
+            self._join_run(engine, outlook, starts_over)
         self._trained_to = self._sparsities().get("sparsity", 0.0)
 
-    def _prune(
+    @property
+    def _engine(self) -> MaskEngine | None:
+        engine = None if self.sparsifier is None else engine_of(self.sparsifier)
+        return None if engine is None or engine.is_removed else engine
+
+    def _mask(
         self,
+        method: Method,
         model: nn.Module,
         optimizers: Sequence[Optimizer],
         framework: Framework,
-        found: Mapping[str, Any],
+        outlook: Outlook,
+        scaler: GradScaler | None,
     ) -> None:
-        """Mask a new model, or attach the masks from an earlier call to the new optimizers."""
-        if self.sparsifier is not None and unwrap(model) is self._model:
-            engine_of(self.sparsifier).attach(optimizers, framework)
-        elif self._method is not None:
-            unset = {key: v for key, v in found.items() if getattr(self._options, key) is None}
-            options = replace(self._options, **unset)
-            self.sparsifier = Sparsifier(
-                start_engine(model, optimizers, self._method, options, framework)
+        timeline = self._as_given(outlook.timeline())
+        options = replace(
+            self._options,
+            total_steps=timeline.total_steps or self._options.total_steps,
+            steps_per_epoch=timeline.steps_per_epoch,
+            scaler=self._options.scaler or scaler,
+        )
+        inherited = self._take_over(method, unwrap(model), optimizers, framework.is_resuming)
+        framework = replace(framework, epoch_ends=timeline.epoch_ends, inherited=inherited)
+        engine = start_engine(model, optimizers, method, options, framework)
+        _engines[engine] = (self._options.include, self._options.exclude)
+        self.sparsifier = Sparsifier(engine)
+
+    def _take_over(
+        self, method: Method, model: nn.Module, optimizers: Sequence[Optimizer], is_resuming: bool
+    ) -> PackedState | None:
+        """Take off the masks that an earlier run's callback left on the tensors that we prune.
+
+        Returns its state if that is of our method, which then goes on from it.
+        """
+        for engine in engines_on(model):
+            is_of_this_run = any(map(engine.followed.knows, as_optimizers(optimizers)))
+            if is_of_this_run or _engines[engine] != (self._options.include, self._options.exclude):
+                continue
+            is_given = method.bounds or any(isinstance(part, Fixed) for part in method.schedulers)
+            is_same = engine.method is method or (
+                engine.method.description() == method.description() and not is_given
+            )
+            if is_resuming:
+                engine.mask_set.take_loaded()
+            state = copy.deepcopy(engine.saved.pack()) if is_same and not is_resuming else None
+            withdraw_added(engine, optimizers)
+            engine.remove()
+            return state
+        return None
+
+    def _join_run(self, engine: MaskEngine, outlook: Outlook, starts_over: bool) -> None:
+        """Let a clock that may have run before go on into this run.
+
+        A schedule that is over stays so in a run that counts from 0, such as a lottery ticket's.
+        """
+        scheduling, timeline = engine.scheduling, engine.scheduling.timeline
+        epochs = math.ceil(timeline.epochs_at(engine.step)) if timeline.steps_per_epoch else 0
+        is_over = starts_over and engine.step > 0 and not scheduling.has_updates_left()
+        was_over = not starts_over and self._progress.get("is_over", False)
+        scheduling.progress = {
+            "earlier_epochs": epochs - outlook.epoch,
+            "is_over": is_over or was_over,
+        }
+        self._follow(outlook, is_exact=True)
+
+    @property
+    def _progress(self) -> dict[str, Any]:
+        """What has been seen of the run. It is saved with the clock."""
+        progress = None if self._engine is None else self._engine.scheduling.progress
+        return {} if progress is None else progress
+
+    def _following(self) -> MaskEngine | None:
+        """Return the engine if it has a schedule that must keep up with the run."""
+        engine = self._engine
+        is_scheduled = engine is not None and engine.method.updates_masks
+        return engine if is_scheduled and not self._progress.get("is_over") else None
+
+    def _follow(self, outlook: Outlook, is_exact: bool = False) -> None:
+        """Fit the schedule again if the run will not end where it was thought to."""
+        if (engine := self._following()) is None:
+            return
+        epoch = max(outlook.epoch + self._progress.get("earlier_epochs", 0), 0)
+        outlook, fitted = replace(outlook, epoch=epoch), engine.scheduling.timeline
+        if self._options.total_steps is not None:
+            outlook = replace(outlook, steps_left=None)
+        if self._options.steps_per_epoch is not None:
+            outlook = replace(outlook, left_in_epoch=None)
+        if is_exact or outlook.contradicts(fitted, engine.step) or self._as_given(fitted) != fitted:
+            before = self._sparsities()["masked_sparsity"] if outlook.steps_left == 0 else 1.0
+            engine.refit(self._as_given(outlook.timeline(engine.step, fitted)))
+            if before < 1 and (now := self._sparsities()["masked_sparsity"]) > before + _SMALL_JUMP:
+                warn(
+                    f"The run ended sooner than could be foreseen, so it went from {before:.1%} to "
+                    f"{now:.1%} sparse after its last step. Pass total_steps={engine.step}."
+                )
+
+    def _as_given(self, timeline: Timeline) -> Timeline:
+        """Put in the lengths that the user gave, which count for more than the framework's."""
+        if self._options.total_steps is not None:
+            timeline = replace(timeline, total_steps=self._options.total_steps)
+        if self._options.steps_per_epoch is not None:
+            timeline = Timeline(timeline.total_steps, self._options.steps_per_epoch)
+        return timeline
+
+    def _say_if_short(self) -> None:
+        """Warn, as training ends, if the schedule has not reached its sparsity."""
+        if (engine := self._engine) is None:
+            return
+        target, now = engine.scheduling.unreached_sparsity(), self._sparsities()["masked_sparsity"]
+        if target is not None and now < target - 1e-4:
+            warn(
+                f"Training stopped at step {engine.step}, before the schedule's end. The masked "
+                f"weights are {now:.1%} sparse, and the target is {target:.1%}. Train on or resume "
+                "to reach it."
             )
 
     def _has_outdated_scores(self) -> bool:

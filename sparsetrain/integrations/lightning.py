@@ -1,13 +1,15 @@
 """Pruning and freezing under Lightning's Trainer. Needs the `lightning` extra."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from sparsetrain.errors import UsageError, advice_for_extra
-from sparsetrain.integrations.callback import BaseCallback
+from sparsetrain.errors import advice_for_extra
+from sparsetrain.integrations.callback import BaseCallback, engines_on, withdraw_added
 from sparsetrain.sparsity.engine.options import Framework
+from sparsetrain.sparsity.stepping.wrappers import as_optimizers
 
 try:
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -16,7 +18,11 @@ except ModuleNotFoundError as error:
     advice = advice_for_extra("lightning", "lightning", "This callback", error)
     raise ModuleNotFoundError(advice, name=error.name) from None
 
-_AVERAGING = ("WeightAveraging", "StochasticWeightAveraging")
+from sparsetrain.integrations.lightning_averages import AverageKeeper, add_keepers
+from sparsetrain.integrations.lightning_progress import Pace, callbacks_of, last_epoch, timer_of
+
+#: The length of a run that only `max_time` limits, until its first step shows its pace.
+_LONG_RUN = 1_000_000
 
 
 class SparsityCallback(BaseCallback, Callback):
@@ -51,43 +57,121 @@ class SparsityCallback(BaseCallback, Callback):
         ```
     """
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        add_keepers(trainer)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for engine in engines_on(pl_module):  # A checkpoint's optimizer lists only the weights.
+            if self._method is not None:
+                withdraw_added(engine, trainer.optimizers)
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        kinds = [
-            kind.__name__
-            for callback in vars(trainer)["callbacks"]
-            for kind in type(callback).__mro__
-        ]
-        if self._method is not None and (averaging := set(kinds) & set(_AVERAGING)):
-            raise UsageError(
-                f"{averaging.pop()} copies the model before it is masked, so its average would be "
-                "dense. Make a torch.optim.swa_utils.AveragedModel in on_train_start instead."
-            )
-        total, batches = trainer.estimated_stepping_batches, trainer.num_training_batches
-        steps_per_epoch = None
-        if batches < math.inf:  # A stream has no length.
-            steps_per_epoch = math.ceil(batches / trainer.accumulate_grad_batches)
-        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        is_resuming = trainer.ckpt_path is not None and trainer.global_step > 0
+        epoch, step = (0, 0) if is_resuming else (trainer.current_epoch, trainer.global_step)
+        outlook = Pace(trainer).outlook(epoch, 0, step, step=0)
+        can_wait = self._method is not None and not self._method.rule.learns_masks
+        if outlook.steps_left is None and timer_of(trainer) is not None and can_wait:
+            outlook = replace(outlook, steps_left=_LONG_RUN)
         self._start(
             trainer.strategy.model or pl_module,
             trainer.optimizers,
-            Framework(schedulers, is_resuming=trainer.global_step > 0),
-            total_steps=int(total) if 0 < total < math.inf else None,
-            steps_per_epoch=steps_per_epoch,
+            _framework(trainer, is_resuming),
+            outlook,
             scaler=getattr(trainer.precision_plugin, "scaler", None),
+            starts_over=trainer.global_step == 0,
         )
+        self._batches_done: int | None = None
+        for keeper in callbacks_of(trainer, AverageKeeper):
+            keeper.start(pl_module)
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        engine = self._engine
+        if engine is not None and as_optimizers(trainer.optimizers) != engine.followed.optimizers:
+            withdraw_added(engine, trainer.optimizers)
+            engine.attach(trainer.optimizers, _framework(trainer, is_resuming=False))
+        if self._batches_done is None:  # Accumulation and the data may change as an epoch starts.
+            self._look_ahead(trainer, batch_idx)
+        self._batches_done = batch_idx
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
+        if (engine := self._following()) is not None:
+            self._pace(trainer).note_batch(engine.step)
+        self._look_ahead(trainer, batch_idx + 1, is_over=trainer.is_last_batch)
+        self._batches_done = None if trainer.is_last_batch else batch_idx + 1
         if sparsities := self._sparsities():
             pl_module.log_dict(sparsities, on_step=True, on_epoch=False, batch_size=1)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        done, self._batches_done = self._batches_done, None
+        if done is not None:  # The epoch was cut short, or the whole run is.
+            is_stopping = trainer.should_stop or trainer.global_step == trainer.max_steps
+            self._look_ahead(trainer, done, is_over=not is_stopping, is_counted=True)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._say_if_short()
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if (engine := self._engine) is not None and callbacks_of(trainer, AverageKeeper):
+            with engine.in_use():  # The averaged weights have taken the place of the trained ones.
+                engine.mask_set.after_step()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn != "fit":
+            _take_checkpoint(trainer, pl_module)
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _take_checkpoint(trainer, pl_module)
+
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _take_checkpoint(trainer, pl_module)
+
+    def _pace(self, trainer: Trainer) -> Pace:
+        return Pace(trainer, self._progress.setdefault("pace", {}))
+
+    def _look_ahead(
+        self, trainer: Trainer, done: int, is_over: bool = False, is_counted: bool = False
+    ) -> None:
+        """Keep the schedule in line with the run, when `done` batches of the epoch are over.
+
+        `is_over` says that no more will come, and `is_counted` that Lightning has counted it.
+        """
+        # The fit ends by this count. After a resume, `current_epoch` may lag behind it.
+        epochs: Any = trainer.fit_loop.epoch_progress.current
+        epoch = epochs.processed - is_counted
+        engine = self._following()
+        if engine is not None and epoch <= last_epoch(trainer):
+            pace, writes = self._pace(trainer), engine.mask_set.writes
+            if is_over:
+                pace.note_epoch(done)
+            self._follow(pace.outlook(epoch, done, trainer.global_step, engine.step, is_over))
+            if engine.mask_set.writes != writes:
+                for keeper in callbacks_of(trainer, AverageKeeper):
+                    keeper.align()
         if self._has_outdated_scores():
-            for callback in vars(trainer)["callbacks"]:
+            for callback in callbacks_of(trainer, EarlyStopping | ModelCheckpoint):
                 _forget_best_score(callback)
 
 
-def _forget_best_score(callback: Callback) -> None:
-    if not isinstance(callback, EarlyStopping | ModelCheckpoint) or callback.monitor is None:
+def _framework(trainer: Trainer, is_resuming: bool) -> Framework:
+    return Framework([config.scheduler for config in trainer.lr_scheduler_configs], is_resuming)
+
+
+def _take_checkpoint(trainer: Trainer, model: LightningModule) -> None:
+    """Give the weights that Lightning has loaded from `ckpt_path` their own masks."""
+    if trainer.ckpt_path is not None:
+        for engine in engines_on(model):
+            with engine.in_use():
+                engine.mask_set.take_loaded()
+        for keeper in callbacks_of(trainer, AverageKeeper):
+            keeper.take_loaded()
+
+
+def _forget_best_score(callback: EarlyStopping | ModelCheckpoint) -> None:
+    if callback.monitor is None:
         return
     worst = torch.tensor(math.inf if callback.mode == "min" else -math.inf)
     if isinstance(callback, EarlyStopping):

@@ -1,16 +1,30 @@
 """Pruning and freezing under transformers' Trainer. Needs the `transformers` extra."""
 
+import functools
 import math
-import traceback
+import weakref
+from pathlib import Path
 from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
 
 from sparsetrain.errors import UsageError, advice_for_extra, warn
 from sparsetrain.integrations.callback import BaseCallback
+from sparsetrain.integrations.progress import Outlook
+from sparsetrain.integrations.restarts import Restart
+from sparsetrain.sparsity.engine import packed_state
+from sparsetrain.sparsity.engine.mask_engine import MaskEngine
 from sparsetrain.sparsity.engine.options import Framework
-from sparsetrain.sparsity.sparsifier import engine_of
+from sparsetrain.sparsity.layers.names import reject_data_parallel
+from sparsetrain.sparsity.layers.sharding import DEEPSPEED
 
 try:
-    from transformers import Trainer, TrainerCallback
+    from transformers import TrainerCallback
+    from transformers.trainer import OPTIMIZER_NAME
+    from transformers.trainer_callback import CallbackHandler
 except ModuleNotFoundError as error:
     advice = advice_for_extra("transformers", "transformers", "This callback", error)
     raise ModuleNotFoundError(advice, name=error.name) from None
@@ -47,26 +61,38 @@ class SparsityCallback(BaseCallback, TrainerCallback):
         ```
     """
 
+    _restart: Restart | None = None
+    _batch_size: int | None = None
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        trainer, loader = _calling_trainer(), kwargs["train_dataloader"]
-        try:
-            steps_per_epoch = math.ceil(len(loader) / args.gradient_accumulation_steps)
-        except TypeError:  # The data is a stream.
-            steps_per_epoch = None
-        self._start(
-            trainer.model_wrapped,
-            [kwargs["optimizer"]],
-            Framework([kwargs["lr_scheduler"]], is_resuming=state.global_step > 0),
-            total_steps=state.max_steps,
-            steps_per_epoch=steps_per_epoch,
+        model, optimizer, rates = (
+            _wrapped(kwargs["model"], args),
+            kwargs["optimizer"],
+            kwargs["lr_scheduler"],
         )
-        # Loggers are callbacks too, and see only what those before them have added to the logs.
-        handler = trainer.callback_handler
-        handler.callbacks = sorted(handler.callbacks, key=lambda callback: callback is not self)
+        batches = _length_of(kwargs["train_dataloader"])
+        length = None if batches is None else math.ceil(batches / args.gradient_accumulation_steps)
+        whole_run = Outlook(state.max_steps, 0, length, length)
+        is_smaller = state.train_batch_size < (self._batch_size or 0) or state.global_step > 0
+        restart, self._batch_size = self._restart, state.train_batch_size
+        if restart is not None and is_smaller and restart.is_for(optimizer, state.global_step):
+            restart.go_back(rates)
+        else:
+            self._drop_restart()
+        self._start(model, [optimizer], Framework([rates], state.global_step > 0), whole_run)
+        if state.global_step > 0:
+            epoch, done = divmod(state.global_step, length or state.max_steps + 1)
+            self._follow(_outlook(state, epoch, None if length is None else length - done, length))
+        engine = self._following()
+        if args.auto_find_batch_size and engine is not None and self._restart is None:
+            self._restart = Restart(engine, optimizer, rates, state.global_step, args.output_dir)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if args.metric_for_best_model is not None and self._has_outdated_scores():
-            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+        self._look_ahead(args, state, kwargs["train_dataloader"], is_over=False)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if not control.should_training_stop:
+            self._look_ahead(args, state, kwargs["train_dataloader"], is_over=True)
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         kwargs["logs"].update(self._sparsities())
@@ -74,24 +100,99 @@ class SparsityCallback(BaseCallback, TrainerCallback):
             state.log_history[-1].update(self._sparsities())
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self.sparsifier is None:
+        self._drop_restart()
+        if (engine := self._engine) is None:
             return
         if args.load_best_model_at_end and state.best_model_checkpoint is not None:
-            engine_of(self.sparsifier).mask_set.take_loaded()
+            _take_checkpoint(engine, Path(state.best_model_checkpoint))
         sparsity = self._sparsities()["sparsity"]
         if args.load_best_model_at_end and sparsity < self._trained_to - 1e-3:
             warn(
                 f"The best checkpoint, which is now loaded, is {sparsity:.1%} sparse. Training "
                 f"reached {self._trained_to:.1%}."
             )
+        self._say_if_short()
+
+    def _look_ahead(self, args: Any, state: Any, loader: Any, is_over: bool) -> None:
+        """Keep the schedule in line with the run. `is_over` says that the epoch is."""
+        epoch, left, length = max(math.ceil(state.epoch or 0) - 1, 0), None, None
+        if (batches := _length_of(loader)) is not None:
+            length = math.ceil(batches / args.gradient_accumulation_steps)
+            batches_left = 0 if is_over else round((epoch + 1 - state.epoch) * batches)
+            left = math.ceil(batches_left / args.gradient_accumulation_steps)
+        self._follow(_outlook(state, epoch, left, length))
+        if args.metric_for_best_model is not None and self._has_outdated_scores():
+            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+
+    def _drop_restart(self) -> None:
+        if self._restart is not None:
+            self._restart.close()
+        self._restart = None
 
 
-def _calling_trainer() -> Trainer:
-    """Find the Trainer on the call stack.
+def _length_of(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except TypeError:  # The data is a stream.
+        return None
 
-    A callback is not handed its Trainer, which alone has the wrapped model and the loggers.
+
+def _outlook(state: Any, epoch: int, left_in_epoch: int | None, length: int | None) -> Outlook:
+    """Trainer stops at `max_steps`, or sooner if epochs were cut short."""
+    left = state.max_steps - state.global_step
+    if left_in_epoch is not None and length is not None:
+        left = min(left, left_in_epoch + length * (state.num_train_epochs - epoch - 1))
+    return Outlook(max(left, 0), epoch, left_in_epoch, length)
+
+
+def _take_checkpoint(engine: MaskEngine, folder: Path) -> None:
+    """Give the weights that Trainer has loaded from `folder` their own masks.
+
+    Their zeros nearly tell those, but a weight that has just been grown is 0 as well.
     """
-    for frame, _ in traceback.walk_stack(None):
-        if isinstance(trainer := frame.f_locals.get("self"), Trainer):
-            return trainer
-    raise UsageError("SparsityCallback works inside Trainer.train(). Elsewhere, use st.sparsify.")
+    with engine.in_use():
+        engine.mask_set.take_loaded()
+        if (file := folder / OPTIMIZER_NAME).is_file() and engine.followed.clock:
+            state = torch.load(file, "cpu", weights_only=True, mmap=True)
+            by_label = state["param_groups"][0].get(packed_state.KEY, {})
+            if packed := by_label.get(engine.followed.label_in(engine.followed.clock[0])):
+                engine.saved.take_masks(packed)
+
+
+# A callback is handed neither the wrapper that Trainer puts around the model, nor the list of
+# callbacks. The rest of this module sees each of them where it is made or used.
+_replicas: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def _note_wrapper(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if isinstance(parent, DistributedDataParallel) and name == "module" and child is not None:
+        _replicas[child] = weakref.ref(parent)
+
+
+def _wrapped(model: nn.Module, args: Any) -> nn.Module:
+    """Return the model as Trainer runs it, and refuse the wrappers that masks cannot follow."""
+    if args.deepspeed or getattr(args, "deepspeed_plugin", None) is not None:
+        raise UsageError(DEEPSPEED)
+    if args.n_gpu > 1:  # For a model that is spread over its devices, Trainer has set this to 1.
+        reject_data_parallel()
+    wrapper = _replicas[model]() if model in _replicas else None
+    return model if wrapper is None else wrapper
+
+
+def _with_ours_first(begin: Any) -> Any:
+    """Loggers are callbacks too, and see only what those before them have added to the logs."""
+
+    @functools.wraps(begin)
+    def on_train_begin(handler: Any, *args: Any, **kwargs: Any) -> Any:
+        control = begin(handler, *args, **kwargs)
+        handler.callbacks.sort(key=lambda callback: not isinstance(callback, BaseCallback))
+        return control
+
+    return on_train_begin
+
+
+register_module_module_registration_hook(_note_wrapper)
+_handler: Any = CallbackHandler
+_handler.on_train_begin = _with_ours_first(_handler.on_train_begin)

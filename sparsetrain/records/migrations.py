@@ -134,7 +134,8 @@ def checkpoint(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 def sparsifier_state(stored: Mapping[str, Any]) -> dict[str, Any]:
     # RigL's default interval shrank with the run, however much the dense gradients then cost.
-    return {"method": None, "targets": None, "spaces_updates": False, **stored}
+    added = dict.fromkeys(("method", "targets", "quotas", "progress", "turns", "kept"))
+    return {**added, "spaces_updates": False, **stored}
 
 
 def sparsifier_masks(

@@ -14,12 +14,14 @@ from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.calibration.passes import Calibration
 from sparsetrain.sparsity.engine.first_masks import set_up
+from sparsetrain.sparsity.engine.followed_optimizers import label_among
 from sparsetrain.sparsity.engine.mask_engine import MaskEngine
 from sparsetrain.sparsity.engine.options import Framework, Options
-from sparsetrain.sparsity.engine.packed_state import masked_in_loaded
-from sparsetrain.sparsity.engine.scheduling import MaskUpdate
+from sparsetrain.sparsity.engine.packed_state import loaded_into, masked_in_loaded
+from sparsetrain.sparsity.engine.saved_state import resumed_from
+from sparsetrain.sparsity.engine.update_counts import MaskUpdate
 from sparsetrain.sparsity.inspection.layer_report import Report
-from sparsetrain.sparsity.layers.names import Masks, unwrap
+from sparsetrain.sparsity.layers.names import Masks, named_tensors, unwrap
 from sparsetrain.sparsity.layers.targets import Globs
 from sparsetrain.sparsity.layers.weight_kinds import check_registered_weights
 from sparsetrain.sparsity.parts.method import Method
@@ -317,6 +319,10 @@ def start_engine(
         saved = masked_in_loaded(as_optimizers(optimizer), method)
         include = include_to_resume(model, method, options.exclude, options.example, saved)
         options = replace(options, include=include)
+    loaded = (loaded_into(o, label_among(MaskEngine, o)) for o in as_optimizers(optimizer))
+    packed = next(filter(None, loaded), None if framework is None else framework.inherited)
+    resumed = resumed_from(packed, method, named_tensors(model))
+    epoch_ends = () if framework is None else framework.epoch_ends
     # Calibrated pruning changes each block before it goes on to the next, so an error half way
     # must put the earlier blocks back.
     undoing = nullcontext() if calibration is None else calibration.undo.on_error()
@@ -324,7 +330,7 @@ def start_engine(
         setup = set_up(
             model,
             method,
-            timeline=Timeline(options.total_steps, options.steps_per_epoch),
+            timeline=Timeline(options.total_steps, options.steps_per_epoch, epoch_ends),
             include=options.include,
             exclude=options.exclude,
             seed=ranks.from_main(torch.initial_seed()) if options.seed is None else options.seed,
@@ -332,10 +338,11 @@ def start_engine(
             example=options.example,
             calibration=calibration,
             training_examples=options.training_examples,
+            resumed=resumed,
         )
         if options.backend == "sparse" and setup.network.is_sharded:
             raise UsageError('The sparse kernels do not run under FSDP2. Use backend="masked".')
-        engine = MaskEngine(model, optimizer, method, setup, options, framework)
+        engine = MaskEngine(model, optimizer, method, setup, options, framework, resumed)
     layers = [layer for tensor in engine.targets.values() if (layer := tensor.plain_layer())]
     if options.backend == "sparse" and layers:
         from sparsetrain.sparsity import sparse_backend  # Loads Numba.

@@ -10,7 +10,7 @@ from torch import Tensor
 from sparsetrain.base import ranks
 from sparsetrain.base.accelerators import widest_float
 from sparsetrain.sparsity.engine.mask_engine import MaskEngine
-from sparsetrain.sparsity.engine.scheduling import UpdateCounts
+from sparsetrain.sparsity.engine.update_counts import UpdateCounts
 from sparsetrain.sparsity.inspection.layer_report import Report
 from sparsetrain.sparsity.layers import batched
 from sparsetrain.sparsity.layers.names import Masks

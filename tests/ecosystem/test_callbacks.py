@@ -9,7 +9,7 @@ import peft
 import pytest
 import torch
 import transformers
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, WeightAveraging
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
 import sparsetrain as st
@@ -130,6 +130,22 @@ def test_the_best_checkpoint_is_chosen_among_those_at_the_target_sparsity(checkp
     assert callback.sparsifier.report().masked_sparsity == pytest.approx(0.8, abs=1e-3)
 
 
+def test_the_best_checkpoint_comes_back_with_its_own_masks():
+    class Watch(transformers.TrainerCallback):
+        def on_save(self, args, state, control, model, **_):
+            saved[state.global_step] = plain(model), callback.sparsifier.masks
+
+    saved, callback = {}, for_transformers.SparsityCallback(METHODS["rigl"])
+    trainer = hugging_face(
+        model := language_model("llama"), [callback, Watch()], **EARLIEST_IS_BEST
+    )
+    trainer.train()
+    assert trainer.state.best_global_step < 8  # RigL's last update.
+    weights, masks = saved[trainer.state.best_global_step]
+    assert_same_tensors(plain(model), weights)
+    assert_same_tensors(callback.sparsifier.masks, masks)
+
+
 def test_early_stopping_waits_for_the_target_sparsity():
     callback = for_transformers.SparsityCallback(st.methods.gmp(0.8, end=8, interval=1))
     impatient = transformers.EarlyStoppingCallback(1, early_stopping_threshold=10.0)
@@ -145,7 +161,7 @@ def test_a_learned_sparsity_comes_back_with_the_best_checkpoint_and_is_pointed_o
     with pytest.warns(UserWarning, match="best checkpoint, which is now loaded"):
         trainer.train()
     saved = type(model).from_pretrained(trainer.state.best_model_checkpoint)
-    torch.testing.assert_close(plain(model), saved.state_dict())
+    assert_same_tensors(plain(model), saved.state_dict())
 
 
 def test_adapters_resume_over_a_base_that_is_being_pruned():
@@ -295,8 +311,6 @@ def test_mistakes_are_named():
     ):
         with pytest.raises(st.UsageError, match=message):
             for_lightning.SparsityCallback(*arguments, **options)
-    with pytest.raises(st.UsageError, match="WeightAveraging copies the model"):
-        fit(Language(), [for_lightning.SparsityCallback(METHODS["gmp"]), WeightAveraging()])
 
 
 @pytest.mark.parametrize(

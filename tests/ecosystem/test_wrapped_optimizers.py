@@ -1,5 +1,7 @@
 """Masks and frozen entries hold under wrappers, and optimizers that we were not given."""
 
+from contextlib import nullcontext
+
 import accelerate
 import lightning
 import madgrad
@@ -152,6 +154,27 @@ def test_a_rebuilt_optimizer_is_noticed_where_only_unmasked_parameters_learn():
     train(model, first, 2)
     with pytest.raises(st.UsageError, match="stands still"):
         train(model, second, 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*do not count")
+def test_an_optimizer_that_is_rebuilt_for_every_step_is_noticed():
+    st.sparsify(model := mlp(), sgd(model), st.methods.gmp(0.75, interval=2), total_steps=12)
+    train(model, sgd(model), 1)
+    with pytest.raises(st.UsageError, match="stands still"):
+        train(model, sgd(model), 1)
+
+
+@pytest.mark.parametrize(("period", "last"), [(1, 0), (1, 3), (1, 13), (3, 5), (5, 20)])
+def test_the_clock_goes_on_at_its_pace_when_one_optimizer_stops(period, last):
+    first, second = sgd((model := mlp())[0]), sgd(model[2])
+    method = st.methods.gmp(0.75, "uniform", interval=1, end="100%")
+    sparsifier = st.sparsify(model, [first, second], method, total_steps=20)
+    with pytest.warns(UserWarning, match="SGD stopped stepping") if last < 20 else nullcontext():
+        for step in range(20):
+            train(model, first, period)
+            if step < last:
+                second.step()
+    assert (sparsifier.step, sparsifier.report().sparsity) == (20, 0.75)
 
 
 @pytest.mark.parametrize("total_steps", [12, None])

@@ -84,6 +84,19 @@ def add_groups(
                 _extend(scheduler, new)
 
 
+def refit_groups(
+    optimizers: Sequence[Optimizer],
+    added: Mapping[Tensor, Sequence[Tensor]],
+    own_options: Callable[[Group], Group],
+) -> None:
+    """Set the options of our groups again, for a run that starts anew with another length."""
+    groups = {p: g for optimizer in optimizers for p, g in groups_by_parameter(optimizer).items()}
+    for weight, (parameter, *_) in added.items():
+        beside = groups.get(weight, optimizers[0].param_groups[0])
+        own = own_options({**beside, "lr": beside.get("initial_lr", beside["lr"])})
+        groups[parameter].update({key: value for key, value in own.items() if key != "lr"})
+
+
 def _extend(scheduler: Any, new: NewGroup) -> None:
     for name, values in lr_scheduler_lists(scheduler):
         if len(values) >= len(new.optimizer.param_groups):  # A resumed scheduler has loaded it.

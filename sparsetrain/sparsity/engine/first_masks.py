@@ -11,6 +11,7 @@ from sparsetrain.base.seeds import seeded_generator
 from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError, warn
 from sparsetrain.sparsity.calibration.passes import Calibration
+from sparsetrain.sparsity.engine.resuming import Resumed, remember_budgets
 from sparsetrain.sparsity.layers.names import (
     Masks,
     Slot,
@@ -66,6 +67,7 @@ def set_up(
     example: Any,
     calibration: Calibration | None = None,
     training_examples: int | None = None,
+    resumed: Resumed | None = None,
 ) -> Setup:
     """Choose the tensors to mask, prepare the schedulers, and run those due before step 1.
 
@@ -86,6 +88,7 @@ def set_up(
         {},
         {},
         seed=seed,
+        step=0 if resumed is None else resumed.step,
         timeline=timeline,
         loss=loss,
         example=example,
@@ -93,24 +96,27 @@ def set_up(
         calibration=calibration,
         training_examples=training_examples,
     )
-    setup = first_masks(context, method, targets)
+    setup = first_masks(context, method, targets, resumed)
     network, slots = setup.network, setup.slots
     weights = {name: slots[name].parameter.detach() for name in targets.names}
     masks = {name: setup.masks[name] for name in targets.names}
     warn_of_empty_layers([name for name, m in masks.items() if m.numel() and not count_kept(m)])
     redrawn: dict[str, Tensor] = {}
-    if method.init:
-        redrawn = {name: _redrawn(name, slots[name], method, network) for name in weights}
-    if method.supar:
-        redrawn |= {name: weights[name] / _density(mask) ** 0.5 for name, mask in masks.items()}
-    for scheduler in setup.schedulers:
-        redrawn |= scheduler.initial_values()
+    if resumed is None:
+        if method.init:
+            redrawn = {name: _redrawn(name, slots[name], method, network) for name in weights}
+        if method.supar:
+            redrawn |= {name: weights[name] / _density(mask) ** 0.5 for name, mask in masks.items()}
+        for scheduler in setup.schedulers:
+            redrawn |= scheduler.initial_values()
     # Zero what the starting masks prune. A method that keeps pruned values, or that derives its
     # masks from the weights, would otherwise see the old values.
     redrawn |= {n: redrawn.get(n, weights[n]) * mask for n, mask in network.allowed.items()}
     for name, latent in network.parametrizations.items():
         if isinstance(latent, LatentMask):
             latent.start(redrawn.get(name, weights[name]), masks[name], slots[name].kind.layout)
+    if resumed is not None and resumed.masks is not None:
+        masks = {name: resumed.masks.get(name, mask) for name, mask in masks.items()}
     return replace(setup, redrawn=redrawn, step_factors=step_factors(masks) if method.supar else {})
 
 
@@ -122,16 +128,19 @@ def _density(mask: Tensor) -> float:
     return max(count_kept(mask), 1) / mask.numel()
 
 
-def first_masks(context: Network, method: Method, targets: Targets) -> Setup:
+def first_masks(
+    context: Network, method: Method, targets: Targets, resumed: Resumed | None = None
+) -> Setup:
     """Work out the masks that `method` starts with, for `sparsify`, a scan or a lottery's round.
 
     `context` holds the model and all else that a score may read, but no weights or masks yet. Call
-    this with gradients off.
+    this with gradients off. Nothing is scored for a run that is `resumed`.
     """
     model, names = context.model, targets.names
     slots = find_slots(model)
     tensors, aliases = named_tensors(model), aliases_of(slots)
     schedulers = [copy.copy(scheduler) for scheduler in method.schedulers]
+    remember_budgets(schedulers, resumed)
     given: Masks = {}
     for fixed in (scheduler for scheduler in schedulers if isinstance(scheduler, Fixed)):
         fixed.masks = checked_masks(fixed.masks, tensors, aliases)
@@ -169,7 +178,9 @@ def first_masks(context: Network, method: Method, targets: Targets) -> Setup:
     for scheduler in schedulers:
         scheduler.prepare(view_for(scheduler, network))
     for scheduler in schedulers:
-        if (amount := scheduler.plan(0)) is not None:
+        if resumed is not None and not isinstance(scheduler, Fixed):
+            masks = {name: resumed.first_mask(weights[name], masks[name]) for name in masks}
+        elif (amount := scheduler.plan(0)) is not None:
             masks = dict(masks)
             for batch in new_masks(scheduler, network, amount):
                 wanted = {n: mask for n, mask in batch.items() if n in weights or n not in given}

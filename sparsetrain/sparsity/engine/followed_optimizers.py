@@ -9,10 +9,11 @@ from torch.optim import LBFGS, SGD, Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from sparsetrain.durations import Timeline
-from sparsetrain.errors import UsageError, refuse_in_new_runs
+from sparsetrain.errors import UsageError, refuse_in_new_runs, warn
 from sparsetrain.sparsity.engine import added_parameters, packed_state
 from sparsetrain.sparsity.engine.options import Framework
 from sparsetrain.sparsity.engine.packed_state import PackedState, StateDictHooks
+from sparsetrain.sparsity.engine.turns import Turns
 from sparsetrain.sparsity.masking.masked_tensor import OptimizerGroups
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.stepping.hooks import StepListener, listen, listeners_of, stop_listening
@@ -24,6 +25,8 @@ from sparsetrain.sparsity.stepping.optimizer_state import (
 from sparsetrain.sparsity.stepping.state_names import key_state_by_name
 from sparsetrain.sparsity.stepping.wrappers import Optimizers, as_optimizers, savers, state_holders
 
+_PASS_IT = "Pass it to st.sparsify or sparsifier.attach, or use a SparsityCallback."
+
 
 class FollowedOptimizers:
     """Keeps a listener's hooks on its optimizers, for their steps and their state dicts."""
@@ -33,17 +36,18 @@ class FollowedOptimizers:
         self.optimizers: list[Optimizer] = []
         self.clock: list[Optimizer] = []
         """A step counts once each of these optimizers has stepped."""
+        self.turns = Turns(0)
         #: Optimizers that we were not given. Their steps keep the masks, but do not count.
         self._uncounted: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        #: Those of them that have stepped since a step last counted.
-        self._ahead: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        #: The parameters that they have stepped since the clock's optimizers last did.
+        self._ahead: set[Tensor] = set()
         self._handles: list[RemovableHandle] = []
 
     def start(
         self, optimizers: list[Optimizer], clock: list[Optimizer], hooks: StateDictHooks
     ) -> None:
         self.stop()
-        self.optimizers, self.clock = optimizers, clock
+        self.optimizers, self.clock, self.turns = optimizers, clock, Turns(len(clock))
         if clock:
             self._handles += hooks.hook(clock[0])
         for optimizer in optimizers:
@@ -60,21 +64,54 @@ class FollowedOptimizers:
         self._uncounted.clear()
         self._ahead.clear()
 
-    def follow_uncounted(self, optimizer: Optimizer) -> None:
-        """Hook the steps of an optimizer that we were not given, without counting them."""
-        self._uncounted.add(optimizer)
-        listen(optimizer, self._listener)
+    def ours_in(
+        self, optimizer: Optimizer, method: Method, model: nn.Module, masked: Collection[Tensor]
+    ) -> list[Tensor]:
+        """List the parameters for whose sake an optimizer that we were not given concerns us."""
+        candidates = set(masked)
+        if method.updates_masks:
+            # A schedule must run even if only unmasked parameters, such as adapters, learn.
+            timed = {p for other in self.clock for p in groups_by_parameter(other)}
+            candidates |= {p for p in model.parameters() if not self.optimizers or p in timed}
+        held = groups_by_parameter(optimizer)
+        return [parameter for parameter in candidates if parameter in held]
+
+    def take_on(
+        self, optimizer: Optimizer, method: Method, attach: Callable[[Optimizer], None]
+    ) -> None:
+        """Let such an optimizer drive the schedule if no other does, or else just keep masks."""
+        new = [inner for inner in as_optimizers(optimizer) if not self.knows(inner)]
+        if not new:
+            return
+        name = type(optimizer).__name__
+        drives_schedule = method.updates_masks and not self.optimizers
+        if drives_schedule:
+            if any(packed_state.loaded_into(inner, self.label_in(inner)) for inner in new):
+                raise UsageError(
+                    f"{name} resumes a run, but was not followed when it loaded. {_PASS_IT}"
+                )
+            attach(optimizer)
+        else:
+            if not self.optimizers:
+                check_suits_method(new, method)
+            for inner in new:
+                self._uncounted.add(inner)
+                listen(inner, self._listener)
+        outcome = "drive the schedule from now on" if drives_schedule else "do not count"
+        warn(
+            f"{name} was not given to the Sparsifier. The masks hold, and its steps {outcome}. "
+            f"{_PASS_IT}"
+        )
 
     def is_overtaking(self, optimizer: Optimizer) -> bool:
-        """Note a step, and say if it is an uncounted optimizer's second since the clock's last."""
-        if not self._uncounted:
-            return False
-        if optimizer in self._ahead:
-            return True
+        """Note a step, and say if uncounted ones have now moved a parameter twice in a row."""
         if optimizer in self.clock:
             self._ahead.clear()
         elif optimizer in self._uncounted:
-            self._ahead.add(optimizer)
+            stepped = groups_by_parameter(optimizer).keys()
+            if not self._ahead.isdisjoint(stepped):
+                return True
+            self._ahead.update(stepped)
         return False
 
     def knows(self, optimizer: Optimizer) -> bool:
@@ -93,8 +130,13 @@ class FollowedOptimizers:
 
         Several engines may follow one optimizer, so the key is our position among them.
         """
-        others = [other for other in listeners_of(optimizer) if type(other) is type(self._listener)]
-        return str(others.index(self._listener) if self._listener in others else len(others))
+        return label_among(type(self._listener), optimizer, self._listener)
+
+
+def label_among(kind: type, optimizer: Optimizer, listener: StepListener | None = None) -> str:
+    """Return a listener's position among those of its kind, or the one that a new one would get."""
+    others = [other for other in listeners_of(optimizer) if type(other) is kind]
+    return str(others.index(listener) if listener in others else len(others))
 
 
 def clock_of(optimizers: list[Optimizer], ours: Collection[Tensor]) -> list[Optimizer]:

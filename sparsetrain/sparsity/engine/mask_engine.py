@@ -12,22 +12,24 @@ from torch.optim import AdamW, Optimizer
 
 from sparsetrain.base import ranks
 from sparsetrain.base.torch_internals.optimizers import fused_gradient_scale
+from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError, refuse_in_new_runs, warn
-from sparsetrain.records import migrations
 from sparsetrain.sparsity.engine import added_parameters, packed_state
 from sparsetrain.sparsity.engine.first_masks import Setup, check_works_on_shards
 from sparsetrain.sparsity.engine.followed_optimizers import (
     Attachment,
     FollowedOptimizers,
     check_has_second_moments,
-    check_suits_method,
     checked_attachment,
 )
 from sparsetrain.sparsity.engine.mask_set import MaskSet
 from sparsetrain.sparsity.engine.options import Framework, Options
 from sparsetrain.sparsity.engine.packed_state import PackedState, StateDictHooks
+from sparsetrain.sparsity.engine.resuming import Resumed
+from sparsetrain.sparsity.engine.saved_state import SavedState
 from sparsetrain.sparsity.engine.saved_targets import SavedTargets
-from sparsetrain.sparsity.engine.scheduling import MaskUpdate, Scheduling, UncountedStep
+from sparsetrain.sparsity.engine.scheduling import Scheduling
+from sparsetrain.sparsity.engine.update_counts import MaskUpdate, UncountedStep
 from sparsetrain.sparsity.inspection.layer_report import Report
 from sparsetrain.sparsity.layers.names import wrappers
 from sparsetrain.sparsity.layers.sharding import check_parallelism, reshard
@@ -44,11 +46,8 @@ from sparsetrain.sparsity.stepping.hooks import (
     stop_watching_optimizers,
     watch_all_optimizers,
 )
-from sparsetrain.sparsity.stepping.optimizer_state import groups_by_parameter
 from sparsetrain.sparsity.stepping.state_names import in_released_order
-from sparsetrain.sparsity.stepping.wrappers import Optimizers, as_optimizers, scaler_around
-
-_PASS_IT = "Pass it to st.sparsify or sparsifier.attach, or use a SparsityCallback."
+from sparsetrain.sparsity.stepping.wrappers import Optimizers, scaler_around
 
 
 class MaskEngine(StepListener):
@@ -64,18 +63,14 @@ class MaskEngine(StepListener):
         setup: Setup,
         options: Options,
         framework: Framework | None = None,
+        resumed: Resumed | None = None,
     ) -> None:
-        self._model, self._method, self._options = model, method, options
-        self._root = setup.network.model
-        self._followed = FollowedOptimizers(self, partial(in_released_order, model))
-        self._checked_attachment = partial(
-            checked_attachment, self._root, method, setup.network.timeline, self._followed
-        )
-        self._removed = False
+        self._wrapped, self.method, self.options = model, method, options
+        self.model = setup.network.model
+        self.followed = FollowedOptimizers(self, partial(in_released_order, model))
+        self.is_removed = False
         #: Frameworks shard and replace layers just before they train, so the next step looks.
         self._must_check_model = True
-        #: The optimizers that have yet to step before the present step counts.
-        self._waiting: set[Optimizer] = set()
         #: How many parameter groups we added that the optimizer's state dict must not show.
         self._hidden_groups = 0
         self._penalties = [scheduler for scheduler in setup.schedulers if scheduler.edits_gradients]
@@ -91,23 +86,28 @@ class MaskEngine(StepListener):
                 "not average. Call sparsify before you wrap the model."
             )
         masked = {name: slot.parameter for name, slot in setup.slots.items()}
-        attachment = self._checked_attachment(optimizer, masked, added, framework)
+        timeline = setup.network.timeline
+        attachment = checked_attachment(
+            self.model, method, timeline, self.followed, optimizer, masked, added, framework
+        )
         # Every check is above this line and every change below it, so an error changes nothing.
         self._stopped = [
             parameter
-            for parameter in self._root.parameters()
+            for parameter in self.model.parameters()
             if parameter.requires_grad and not method.rule.trains_weights
         ]
         for parameter in self._stopped:
             parameter.requires_grad_(False).grad = None
         self.mask_set = MaskSet(
-            setup, self, self._followed.optimizer_groups, saves_plain=framework is not None
+            setup, self, self.followed.optimizer_groups, saves_plain=framework is not None
         )
         self.scheduling = Scheduling(self.mask_set, setup)
+        self.scheduling.progress = None if framework is None else {}
         self.mask_set.loads.remembers_weights = method.updates_masks or bool(attachment.optimizers)
         # If the optimizer has loaded a checkpoint's masks, the first masks are skipped. They would
         # zero weights that the checkpoint keeps.
-        saved = attachment.loaded_state
+        inherited = None if framework is None else framework.inherited
+        saved = attachment.loaded_state or inherited
         if saved is None or not packed_state.record_of(saved)["has_masks"]:
             for name, values in setup.redrawn.items():
                 setup.slots[name].parameter.copy_(values)
@@ -115,11 +115,14 @@ class MaskEngine(StepListener):
         self.mask_set.loads.is_under_way = False
         interop.refresh_ddp_exclusions(model)
         interop.support_later_wrappers()
-        refresh_stand_ins(self._root)
-        self._saved_targets = SavedTargets(
-            setup, method, self.mask_set, self.scheduling, self._follow_targets
-        )
+        refresh_stand_ins(self.model)
+        targets = SavedTargets(setup, method, self.mask_set, self.scheduling, self._follow_targets)
+        self.saved = SavedState(method, self.mask_set, self.scheduling, self.followed, targets)
         self._attach(attachment, framework)
+        if inherited is not None and self.saved.fits(inherited):
+            self._load_packed(inherited)
+        if resumed is not None and resumed.masks is None and saved is not None:
+            self.saved.awaited_count = packed_state.record_of(saved)["kept"]
 
     @property
     def tensors(self) -> dict[str, MaskedTensor]:
@@ -150,9 +153,9 @@ class MaskEngine(StepListener):
         It selects our ranks, turns gradients off, and catches up with any sharding or move to a
         device.
         """
-        if self._removed:
+        if self.is_removed:
             raise UsageError("This Sparsifier was removed. Call st.sparsify again.")
-        with ranks.using(self._options.process_group), torch.no_grad():
+        with ranks.using(self.options.process_group), torch.no_grad():
             self._follow_placement()
             yield
 
@@ -170,7 +173,7 @@ class MaskEngine(StepListener):
             loads.forget()
             remembers, loads.remembers_weights = loads.remembers_weights, True
             try:
-                self._root.load_state_dict(state, strict)
+                self.model.load_state_dict(state, strict)
                 loads.take_all()
             finally:
                 loads.remembers_weights = remembers
@@ -178,67 +181,77 @@ class MaskEngine(StepListener):
     def attach(self, optimizer: Optimizers, framework: Framework | None = None) -> None:
         with self.in_use():
             masked, added = self._masked(), self.mask_set.added()
-            self._attach(self._checked_attachment(optimizer, masked, added, framework), framework)
+            timeline = self.scheduling.timeline
+            attachment = checked_attachment(
+                self.model,
+                self.method,
+                timeline,
+                self.followed,
+                optimizer,
+                masked,
+                added,
+                framework,
+            )
+            self._attach(attachment, framework)
+
+    def refit(self, timeline: Timeline) -> None:
+        """Fit the schedules to a run whose length has changed."""
+        with self.in_use():
+            self.scheduling.refit(timeline)
+            self.scheduling.arm()
+            if self.step == 0 and self.followed.optimizers:
+                own_options = partial(self.method.rule.group_options, timeline=timeline)
+                added_parameters.refit_groups(
+                    self.followed.optimizers, self.mask_set.added(), own_options
+                )
 
     def remove(self) -> None:
-        if self._removed:
+        if self.is_removed:
             return
-        reshard(self._root)
+        reshard(self.model)
         for tensor in self.tensors.values():
             tensor.check_removable()
         added = [parameter for own in self.mask_set.added().values() for parameter in own]
-        for optimizer in self._followed.optimizers:
+        for optimizer in self.followed.optimizers:
             added_parameters.withdraw(optimizer, added)
-        self._followed.stop()
+        self.followed.stop()
         stop_watching_optimizers(self)
         self.mask_set.remove()
         for parameter in self._stopped:
             parameter.requires_grad_(True)
-        restore_forward(self._root)
-        stop_watching_targets(self._root)
-        interop.refresh_ddp_exclusions(self._model)
-        refresh_stand_ins(self._root)
-        self._removed = True
+        restore_forward(self.model)
+        stop_watching_targets(self.model)
+        interop.refresh_ddp_exclusions(self._wrapped)
+        refresh_stand_ins(self.model)
+        self.is_removed = True
 
     def report(self, example: Any = None) -> Report:
-        return self.mask_set.report(self._options.example if example is None else example)
+        return self.mask_set.report(self.options.example if example is None else example)
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            **self._record(),
-            "masks": {name: tensor.mask.clone() for name, tensor in self.tensors.items()},
-            "schedulers": self.scheduling.scheduler_states(),
-        }
+        return self.saved.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         with self.in_use():
-            packed_state.check_format(state)
-            masks = migrations.sparsifier_masks(state, self.mask_set.unpruned_followers)
-            state = migrations.sparsifier_state(state)
-            packed_state.check_method(state, self._method)
-            self._saved_targets.match(masks)
-            masks = self.mask_set.checked_and_complete(masks)
-            self.scheduling.load(state, state["schedulers"])
-            self.mask_set.restore(masks)
-            self.mask_set.loads.note_resume(True, self.step)
-            self._start_waiting()
+            self.saved.load_state_dict(state)
+            self._start_step()
 
     @contextmanager
     def rewound_afterwards(self) -> Iterator[None]:
         """Take steps that do not count: the clock, masks and scheduler state return on leaving."""
-        state, waiting = self.state_dict(), set(self._waiting)
+        state, turns = self.state_dict(), self.followed.turns.record()
         totals = [capture.total for capture in self.mask_set.captures]
         try:
             yield
         finally:
             self.load_state_dict(state)
-            self._waiting = waiting
+            self.followed.turns.load(turns)
             for capture, total in zip(self.mask_set.captures, totals, strict=True):
                 capture.total = total
 
     def kind_of_next_step(self) -> Hashable:
         """Return what the next step's operations depend on, or None if it must run eagerly."""
-        is_half_taken = len(self._waiting) != len(self._followed.clock)
+        is_half_taken = not self.followed.turns.is_between_steps
         if self._must_check_model or self.step == 0 or is_half_taken or self._seeds_moments():
             return None
         if (kind := self.scheduling.kind_of_next_step()) is None:
@@ -254,57 +267,30 @@ class MaskEngine(StepListener):
             with self.scheduling.uncounted_step(numbers) as uncounted:
                 yield uncounted
         finally:
-            self._start_waiting()
+            self._start_step()
 
     def count(self, uncounted: UncountedStep) -> None:
         """Do the host's part of a step that `uncounted_step` or its graph has just taken."""
         self.mask_set.forget_saves_and_loads()
         self.scheduling.count(uncounted)
-        self._start_waiting()
+        self._start_step()
 
     def on_new_optimizer(self, optimizer: Optimizer) -> bool:
         """Start following an optimizer that steps masked weights, if we were not given it.
 
-        It drives the schedule if no other optimizer does, and otherwise only keeps the masks.
         Returns False to be asked again at its next step, which is so while the tensors of ours that
         it holds need no gradient.
         """
-        if self._followed.knows(optimizer):
+        if self.followed.knows(optimizer):
             self._must_check_model = True  # It may have been given a new layer's parameters.
             return True
-        drives_schedule = self._method.updates_masks and not self._followed.optimizers
-        candidates = set(self._masked().values())
-        if self._method.updates_masks:
-            # A schedule must run even if only unmasked parameters, such as adapters, learn.
-            timed = {p for other in self._followed.clock for p in groups_by_parameter(other)}
-            candidates |= {p for p in self._root.parameters() if drives_schedule or p in timed}
-        held = groups_by_parameter(optimizer)
-        ours = [parameter for parameter in candidates if parameter in held]
+        ours = self.followed.ours_in(optimizer, self.method, self.model, self._masked().values())
         if not any(parameter.requires_grad for parameter in ours):
             return not ours
-        new = [inner for inner in as_optimizers(optimizer) if not self._followed.knows(inner)]
-        if not new:
-            return True
-        name = type(optimizer).__name__
-        if drives_schedule:
-            if any(packed_state.loaded_into(o, self._followed.label_in(o)) for o in new):
-                raise UsageError(
-                    f"{name} resumes a run, but was not followed when it loaded. {_PASS_IT}"
-                )
-            self.attach(optimizer)
-        else:
-            if not self._followed.optimizers:
-                check_suits_method(new, self._method)
-            with self.in_use():
-                for inner in new:
-                    self._followed.follow_uncounted(inner)
-                self.mask_set.reset_pruned_state()
-            self._must_check_model = True
-        outcome = "drive the schedule from now on" if drives_schedule else "do not count"
-        warn(
-            f"{name} was not given to the Sparsifier. The masks hold, and its steps {outcome}. "
-            f"{_PASS_IT}"
-        )
+        with self.in_use():
+            self.followed.take_on(optimizer, self.method, self.attach)
+            self.mask_set.reset_pruned_state()
+        self._must_check_model = True
         return True
 
     def edits_gradients(self) -> bool:
@@ -319,9 +305,10 @@ class MaskEngine(StepListener):
         if self._must_check_model:
             self._follow_placement()
             self.mask_set.batch_zeroing()
-            self.mask_set.check_for_replaced_layers(self._method.updates_masks)
+            self.mask_set.check_for_replaced_layers(self.method.updates_masks)
+            self.saved.check_masks_came()
             self._must_check_model = False
-        if self._followed.is_overtaking(step.optimizer) and self._may_still_update():
+        if self.followed.is_overtaking(step.optimizer) and self._may_still_update():
             refuse_in_new_runs(
                 f"{type(step.optimizer).__name__} trains this model, but the mask schedule "
                 "counts the steps of another optimizer, and so stands still. If this one replaces "
@@ -365,47 +352,62 @@ class MaskEngine(StepListener):
         self.mask_set.project(step.skipped)
 
     def finish(self, step: Step) -> None:
-        if step.optimizer not in self._waiting:
+        clock, turns = self.followed.clock, self.followed.turns
+        if step.optimizer not in clock:
             return
-        self._waiting.discard(step.optimizer)
-        if self._waiting:
+        steps = turns.take(
+            clock.index(step.optimizer), self.step, self.scheduling.timeline.total_steps
+        )
+        if steps > 1:
+            self._go_on_without_stopped(steps - 1)
+        elif not steps:
             return
-        if self._method.seed_moments and self.step == 0:
-            check_has_second_moments(self._followed.clock, self._masked().values())
+        if self.method.seed_moments and self.step == 0:
+            check_has_second_moments(self.followed.clock, self._masked().values())
         self.mask_set.after_step()
         if self.scheduling.tick():
-            scaler = self._options.scaler or scaler_around(step.optimizer)
-            with ranks.using(self._options.process_group), torch.no_grad():
+            scaler = self.options.scaler or scaler_around(step.optimizer)
+            with ranks.using(self.options.process_group), torch.no_grad():
                 update = self.scheduling.run(1.0 if scaler is None else scaler.get_scale())
-            if update is not None and self._method.restart_momentum and update.result().grown:
-                for optimizer, _ in self._followed.optimizer_groups():
+            if update is not None and self.method.restart_momentum and update.result().grown:
+                for optimizer, _ in self.followed.optimizer_groups():
                     optimizer_state.clear_momentum(optimizer)
-        self._start_waiting()
+        self.scheduling.arm()
+
+    def _go_on_without_stopped(self, missed: int) -> None:
+        # Under a callback the schedule follows the run, whichever optimizers step.
+        if self.scheduling.progress is None and self._may_still_update():
+            names = [type(self.followed.clock[n]).__name__ for n in self.followed.turns.stopped]
+            warn(
+                f"{' and '.join(names)} stopped stepping after step {self.step}. The mask schedule "
+                "has caught up, and counts the other optimizers' steps until it steps again."
+            )
+        with self.in_use():
+            self.scheduling.skip(missed)
 
     def _masked(self) -> dict[str, Tensor]:
         return {name: tensor.parameter for name, tensor in self.tensors.items()}
 
     def _may_still_update(self) -> bool:
-        return self._method.updates_masks and (
-            self._method.rule.learns_masks or self.scheduling.has_updates_left()
+        return self.method.updates_masks and (
+            self.method.rule.learns_masks or self.scheduling.has_updates_left()
         )
 
     def _varies_with_step(self) -> bool:
         return self._may_still_update() or self._seeds_moments()
 
-    def _start_waiting(self) -> None:
-        """Start the next step. It counts once every optimizer of the clock has stepped."""
-        self._waiting = set(self._followed.clock)
+    def _start_step(self) -> None:
+        self.followed.turns.start_step()
         self.scheduling.arm()
 
     def _follow_placement(self) -> None:
         """Catch up with weights that were sharded or moved since they were masked."""
-        check_parallelism(self._model)
-        reshard(self._root)
+        check_parallelism(self._wrapped)
+        reshard(self.model)
         for name, tensor in self.tensors.items():
             tensor.check_placement(name)
         if any(tensor.needs_sharding() for tensor in self.tensors.values()):
-            check_works_on_shards(self._method)
+            check_works_on_shards(self.method)
             self.mask_set.follow_sharding()
 
     def _attach(self, attachment: Attachment, framework: Framework | None) -> None:
@@ -413,15 +415,19 @@ class MaskEngine(StepListener):
         added_parameters.add_groups(
             groups, optimizers, framework.lr_schedulers if framework else ()
         )
-        if optimizers != self._followed.optimizers:
+        if optimizers != self.followed.optimizers:
             # On a resume, a framework loads the optimizer before we have added our groups. So the
             # state that it saves must not list them.
             hidden = [g for g in groups if framework and g.optimizer is attachment.clock[0]]
             self._hidden_groups = len(hidden)
         hooks = StateDictHooks(
-            attachment.label, self._packed, self._fits, self._load_packed, self._hidden_groups
+            attachment.label,
+            self.saved.pack,
+            self.saved.fits,
+            self._load_packed,
+            self._hidden_groups,
         )
-        self._followed.start(optimizers, attachment.clock, hooks)
+        self.followed.start(optimizers, attachment.clock, hooks)
         self.mask_set.loads.remembers_weights |= bool(optimizers)
         if attachment.loaded_state is not None:
             hooks.restore(attachment.clock[0], attachment.loaded_state)
@@ -429,38 +435,19 @@ class MaskEngine(StepListener):
             packed_state.discard_loaded(attachment.clock[0], attachment.label)
         self.mask_set.reset_pruned_state()
         self._must_check_model = True
-        self._start_waiting()
+        self.scheduling.arm()
         watch_all_optimizers(self)
 
-    def _record(self) -> dict[str, Any]:
-        return {
-            "format": packed_state.STATE_FORMAT,
-            "method": self._method.description(),
-            **self.scheduling.record(),
-        }
-
-    def _packed(self) -> PackedState:
-        record = self._record() | {
-            "updates_masks": self._method.updates_masks,
-            "targets": list(self.targets),
-        }
-        return packed_state.pack(record, self.scheduling, self.mask_set)
-
     def _follow_targets(self) -> None:
-        interop.refresh_ddp_exclusions(self._model)
-        self._start_waiting()
-
-    def _fits(self, packed: PackedState) -> bool:
-        self._saved_targets.match_packed(packed)
-        return packed_state.is_to_be_loaded(packed, self._method, self._masked())
+        interop.refresh_ddp_exclusions(self._wrapped)
+        self._start_step()
 
     def _load_packed(self, packed: PackedState) -> None:
         with self.in_use():
-            self._saved_targets.match_packed(packed)
-            packed_state.unpack(packed, self.scheduling, self.mask_set)
-            self._start_waiting()
+            self.saved.unpack(packed)
+            self.scheduling.arm()
 
     def _seeds_moments(self) -> bool:
         """Whether to seed second moments now, which is only in the step after a mask update."""
         update = self.scheduling.latest
-        return self._method.seed_moments and update is not None and update.step == self.step
+        return self.method.seed_moments and update is not None and update.step == self.step

@@ -61,3 +61,7 @@ class Framework:
 
     lr_schedulers: Sequence[Any]
     is_resuming: bool
+    epoch_ends: tuple[int, ...] = ()
+    """As in a `Timeline`."""
+    inherited: dict[str, Any] | None = None
+    """The packed state of an earlier callback's Sparsifier on this model, to go on from."""

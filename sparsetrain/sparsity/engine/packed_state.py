@@ -41,11 +41,9 @@ def pack(record: Mapping[str, Any], scheduling: Scheduling, masks: MaskSet) -> P
     sections = {f"scheduler {n}": state for n, state in enumerate(scheduling.scheduler_states())}
     if has_masks:
         sections |= masks.hidden_from_plain_state()
-    tensors = {
-        f"{section}{_SEPARATOR}{name}": tensor
-        for section, held in sections.items()
-        for name, tensor in held.items()
-    }
+    tensors: PackedState = {}
+    for section, held in sections.items():
+        tensors |= as_section(section, held)
     return {_RECORD: json.dumps({**record, "has_masks": has_masks}), **tensors}
 
 
@@ -61,6 +59,10 @@ def record_of(packed: PackedState) -> dict[str, Any]:
     record = json.loads(packed[_RECORD])
     check_format(record)
     return migrations.sparsifier_state(record)
+
+
+def as_section(section: str, tensors: Mapping[str, Tensor]) -> PackedState:
+    return {f"{section}{_SEPARATOR}{name}": tensor for name, tensor in tensors.items()}
 
 
 def section_of(packed: PackedState, section: str) -> dict[str, Tensor]:

@@ -1,13 +1,14 @@
 """The clock, and running the pruning schedulers when it says that they are due."""
 
+import copy
 import math
 import random
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import chain
 from typing import Any
 
 import torch
@@ -16,15 +17,19 @@ from torch import Tensor
 from sparsetrain.base import graphs
 from sparsetrain.base.planned_numbers import PlannedNumbers
 from sparsetrain.base.torch_internals.tensors import leaves_of
+from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError, warn
-from sparsetrain.sparsity.engine.first_masks import Setup, warn_of_empty_layers
+from sparsetrain.sparsity.engine.first_masks import Setup
 from sparsetrain.sparsity.engine.mask_set import MaskSet
+from sparsetrain.sparsity.engine.resuming import forget_quotas, load_quotas, saved_quotas
+from sparsetrain.sparsity.engine.update_counts import MaskUpdate, UncountedStep, UpdateCounts
 from sparsetrain.sparsity.layers import batched
-from sparsetrain.sparsity.layers.deferred_reads import DeferredReads, Reader, read_later
+from sparsetrain.sparsity.layers.deferred_reads import DeferredReads
 from sparsetrain.sparsity.layers.names import Masks
 from sparsetrain.sparsity.masking.masked_tensor import take_dense_gradients
 from sparsetrain.sparsity.parts.network import Network, gathering
 from sparsetrain.sparsity.parts.running import new_masks, view_for
+from sparsetrain.sparsity.parts.schedulers import PruningScheduler
 from sparsetrain.sparsity.parts.schedules import Cosine
 
 #: Checks that were put off are read once this many wait. An update adds at least one, so a
@@ -40,70 +45,6 @@ _NO_HOOK_RUNS = (
     "This method needs the dense gradient, but the backward pass is in a CUDA graph, whose replays "
     f"run no hook. {_GRAPH_ADVICE}"
 )
-
-
-@dataclass(frozen=True)
-class MaskUpdate:
-    """How much one update changed the masks."""
-
-    step: int
-    pruned: int
-    grown: int
-
-
-class UpdateCounts:
-    """A `MaskUpdate` whose counts may still be on the accelerator."""
-
-    def __init__(self, reads: DeferredReads, step: int, pruned: int = 0, grown: int = 0) -> None:
-        self._reads, self.step, self._pruned, self._grown = reads, step, pruned, grown
-
-    def count(self, before: Masks, after: Masks) -> None:
-        """Add the differences between two sets of masks, and warn of layers that were emptied."""
-        names = list(before)
-        old, new = [before[name] for name in names], [after[name] for name in names]
-
-        def read(counts: list[int]) -> None:
-            size = len(names)
-            was_kept, is_kept, stayed = counts[:size], counts[size : 2 * size], counts[2 * size :]
-            self.add(sum(was_kept) - sum(stayed), sum(is_kept) - sum(stayed))
-            layers = zip(names, was_kept, is_kept, strict=True)
-            warn_of_empty_layers([name for name, earlier, now in layers if earlier and not now])
-
-        read_later(batched.kept_counts([*old, *new, *batched.intersections(old, new)]), read)
-
-    def result(self) -> MaskUpdate:
-        self._reads.flush()
-        return MaskUpdate(self.step, self._pruned, self._grown)
-
-    def take(self) -> tuple[int, int]:
-        """Return the counts of pruned and grown weights that were read so far, and start again."""
-        counts, self._pruned, self._grown = (self._pruned, self._grown), 0, 0
-        return counts
-
-    def add(self, pruned: int, grown: int) -> None:
-        self._pruned += pruned
-        self._grown += grown
-
-
-@dataclass
-class UncountedStep:
-    """What the device's work in a step leaves for the host. One serves all replays of a graph."""
-
-    writes: int = 0
-    """How often the masks were written."""
-    update: UpdateCounts | None = None
-    """The counts of its mask update, if it made one. Its readers add to them."""
-    values: Tensor | None = None
-    """All that the update wants to read from the device, joined."""
-    readers: Sequence[tuple[int, Reader]] = ()
-    """For each piece of `values`, its length and the function that wants it."""
-
-    def read_into(self, counts: UpdateCounts, values: list[int]) -> None:
-        remaining = iter(values)
-        for length, read in self.readers:
-            read(list(islice(remaining, length)))
-        assert self.update is not None
-        counts.add(*self.update.take())
 
 
 class Scheduling:
@@ -125,18 +66,30 @@ class Scheduling:
         self._spaces_updates = True
         self.is_counting = True
         """False inside `uncounted_step`, where nothing may wait for the device."""
-        end = self._base.timeline.total_steps
+        self.progress: dict[str, Any] | None = None
+        """What a callback has seen of its run, as JSON. It is saved, and the timeline with it."""
         # A gradient's hook holds this, and the garbage collector cannot see into such hooks.
         weak = weakref.WeakMethod(self._may_arm_eagerly)
         self._wants_later_gradients = lambda: (ask := weak()) is not None and ask()
-        self._numbers = PlannedNumbers(self._step_numbers, None if end is None else end + 1)
+        self._plan_numbers()
+
+    @property
+    def timeline(self) -> Timeline:
+        return self._base.timeline
 
     @property
     def last_update(self) -> MaskUpdate | None:
         return None if self.latest is None else self.latest.result()
 
     def record(self) -> dict[str, Any]:
+        # Only the runs that need these have them, since a distributed checkpoint's keys are fixed.
+        extras: dict[str, Any] = {}
+        if any(quotas := saved_quotas(self.schedulers)):
+            extras["quotas"] = quotas
+        if self.progress is not None:
+            extras["progress"] = copy.deepcopy([vars(self.timeline), self.progress])
         return {
+            **extras,
             "step": self.step,
             "seed": self._base.seed,
             "postponed": self._postponed,
@@ -159,14 +112,91 @@ class Scheduling:
         for name, initial in self._base.initial_weights.items():
             initial.copy_(states[-1][name])
         self.step, self._postponed = record["step"], record["postponed"]
-        self._spaces_updates, self._over_after = record["spaces_updates"], math.inf
-        for scheduler in self.schedulers:
-            if isinstance(schedule := scheduler.schedule, Cosine) and schedule.shortest > 1:
-                paced = schedule if self._spaces_updates else replace(schedule, shortest=1)
-                scheduler.plan = paced.plan(self._base.timeline)
+        self._spaces_updates = record["spaces_updates"]
+        load_quotas(self.schedulers, record["quotas"])
+        self._keep_pace()
+        if self.progress is not None and record["progress"] is not None:
+            saved, self.progress = copy.deepcopy(record["progress"])
+            self._fit_to(Timeline(**saved | {"epoch_ends": tuple(saved["epoch_ends"])}))
         update = record["last_update"]
         self.latest = UpdateCounts(self._reads, **update) if update else None
         self._base = replace(self._base, seed=record["seed"])
+
+    def refit(self, timeline: Timeline) -> None:
+        """Fit the schedules to a run whose length has changed.
+
+        If a schedule's end now lies behind us, its last update is made up for.
+        """
+        unfinished = [s for s in self.schedulers if self._is_unfinished(s)]
+        if not self._fit_to(timeline):
+            return
+        if self._postponed is not None and not self._is_due(self._postponed):
+            self._postponed = None
+        for scheduler in unfinished:
+            if not self._is_unfinished(scheduler):
+                self._make_up(scheduler, since=0)
+
+    def skip(self, steps: int) -> None:
+        """Count steps that went unnoticed, and make up for each schedule's last update in them."""
+        self.step += steps
+        for scheduler in self.schedulers:
+            self._make_up(scheduler, since=self.step - steps + 1)
+
+    def unreached_sparsity(self) -> float | None:
+        """Return the sparsity of a schedule that is still on its way there, if there is one."""
+        for scheduler in self.schedulers:
+            if self._is_unfinished(scheduler):
+                due = self._last_due(scheduler, since=0)
+                if due is None or due == self._postponed or scheduler.plan(due) != 1:
+                    return scheduler.sparsity
+        return None
+
+    def _fit_to(self, timeline: Timeline) -> bool:
+        """Take a new timeline, unless a schedule does not fit into it. Says whether it did."""
+        if timeline == self.timeline:
+            return False
+        with suppress(UsageError):
+            for scheduler in self.schedulers:
+                copy.copy(scheduler).fit_to(timeline)
+            for scheduler in self.schedulers:
+                scheduler.fit_to(timeline)
+            self._base = replace(self._base, timeline=timeline)
+            self._keep_pace()
+            self._plan_numbers()
+        return timeline == self.timeline
+
+    def _keep_pace(self) -> None:
+        self._over_after = math.inf
+        for scheduler in self.schedulers:
+            if isinstance(schedule := scheduler.schedule, Cosine) and schedule.shortest > 1:
+                paced = schedule if self._spaces_updates else replace(schedule, shortest=1)
+                scheduler.plan = paced.plan(self.timeline)
+
+    def _plan_numbers(self) -> None:
+        end = self.timeline.total_steps
+        self._numbers = PlannedNumbers(self._step_numbers, None if end is None else end + 1)
+
+    def _is_unfinished(self, scheduler: PruningScheduler) -> bool:
+        """Whether this scheduler has a sparsity to reach, and an update still to make."""
+        if scheduler.sparsity is None or not scheduler.updates_masks:
+            return False
+        waiting = () if self._postponed is None else (self._postponed,)
+        return any(map(scheduler.is_due, chain(waiting, self._later_steps())))
+
+    def _later_steps(self) -> range:
+        total = self.timeline.total_steps
+        return range(self.step + 1, (self.step + _LONGEST_RUN if total is None else total) + 1)
+
+    def _last_due(self, scheduler: PruningScheduler, since: int) -> int | None:
+        return next(filter(scheduler.is_due, range(self.step, since - 1, -1)), None)
+
+    def _make_up(self, scheduler: PruningScheduler, since: int) -> None:
+        if scheduler.sparsity is None or (due := self._last_due(scheduler, since)) is None:
+            return
+        if scheduler.uses_gradients:
+            self._postponed = due
+        else:
+            self._run_update([scheduler], due, {})
 
     def follow_targets(self) -> None:
         """Prepare the schedulers again for other tensors, before a state is loaded."""
@@ -180,6 +210,7 @@ class Scheduling:
                 if initial
             },
         )
+        forget_quotas(self.schedulers)
         for scheduler in self.schedulers:
             if scheduler.updates_masks:
                 plan = scheduler.plan  # It may have been loaded already.
@@ -201,8 +232,7 @@ class Scheduling:
         if self._postponed is not None:
             return True
         if self.step < self._over_after:
-            end = self._base.timeline.total_steps or self.step + _LONGEST_RUN
-            if any(map(self._is_due, range(self.step + 1, end + 1))):
+            if any(map(self._is_due, self._later_steps())):
                 return True
             self._over_after = self.step
         return False
@@ -247,10 +277,15 @@ class Scheduling:
             warn("A mask update waits for the next step, since the dense gradient is not finite.")
             return None
         self._postponed = None
-        with self._reads.collecting():
-            self.latest = self._update(due, gradients)
-        self._flush_if_needed()
+        self._run_update(self.schedulers, due, gradients)
         return self.latest
+
+    def _run_update(
+        self, schedulers: Sequence[PruningScheduler], due: int, gradients: dict[str, Tensor]
+    ) -> None:
+        with self._reads.collecting():
+            self.latest = self._update(schedulers, due, gradients)
+        self._flush_if_needed()
 
     def kind_of_next_step(self) -> Hashable:
         """Return what the next step's operations depend on, or None if it needs the host."""
@@ -352,7 +387,9 @@ class Scheduling:
             raise UsageError(f"A mask update needs the dense gradient, but {cause}")
         warn(f"A mask update waits for the next step, since {cause}")
 
-    def _update(self, due: int, gradients: dict[str, Tensor]) -> UpdateCounts:
+    def _update(
+        self, schedulers: Sequence[PruningScheduler], due: int, gradients: dict[str, Tensor]
+    ) -> UpdateCounts:
         """Run the schedulers that are `due`, write their masks, and count the changes.
 
         To save memory, a layer's old mask and its gradient are dropped as soon as it is done.
@@ -361,7 +398,7 @@ class Scheduling:
         present = {name: tensor.mask for name, tensor in targets.items()}
         plans = [
             (scheduler, amount)
-            for scheduler in self.schedulers
+            for scheduler in schedulers
             if (amount := scheduler.plan(due)) is not None
         ]
         before: Masks = {}

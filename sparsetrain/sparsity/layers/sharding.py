@@ -10,6 +10,7 @@ from sparsetrain.base.torch_internals.tensors import local_part
 from sparsetrain.errors import UsageError
 
 USE_FSDP2 = "Use FSDP2 (torch.distributed.fsdp.fully_shard) or DistributedDataParallel."
+DEEPSPEED = f"DeepSpeed trains a copy of the weights. {USE_FSDP2}"
 TENSOR_PARALLELISM = f"Tensor parallelism is not supported. {USE_FSDP2}"
 
 
@@ -78,7 +79,7 @@ def check_parallelism(model: nn.Module) -> None:
         if _is_a(module, "FullyShardedDataParallel"):
             raise UsageError(f"FSDP1 flattens the weights, so it is not supported. {USE_FSDP2}")
         if _is_a(module, "DeepSpeedEngine"):
-            raise UsageError(f"DeepSpeed trains a copy of the weights. {USE_FSDP2}")
+            raise UsageError(DEEPSPEED)
 
 
 def check_placement(name: str, module: nn.Module, parameter: Any) -> None:

@@ -19,7 +19,7 @@ from sparsetrain.base import graphs
 from sparsetrain.base.torch_internals.tensors import copy_each, flattened, leaves_of, map_leaves
 from sparsetrain.errors import UsageError, described
 from sparsetrain.sparsity.engine.mask_engine import MaskEngine
-from sparsetrain.sparsity.engine.scheduling import UncountedStep
+from sparsetrain.sparsity.engine.update_counts import UncountedStep
 from sparsetrain.sparsity.replay import comparison
 from sparsetrain.sparsity.replay.python_state import CONSTANTS, PythonState
 from sparsetrain.sparsity.replay.watching import TensorWatch, host_draws

@@ -327,7 +327,7 @@ def _unscale_for_fused(step: Step) -> None:
     clear_fused_gradient_scale(step.optimizer)
 
 
-def _overridden_steps(kind: type[Optimizer]) -> list[type[Optimizer]]:
+def _overridden_steps(kind: type[Optimizer]) -> list[Any]:
     """List the base classes whose `step` this class has replaced, and so may call."""
     return [
         base
