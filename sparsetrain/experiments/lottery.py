@@ -37,6 +37,7 @@ from sparsetrain.records.run_folder import Result
 from sparsetrain.sparsity.engine.first_masks import follower_masks
 from sparsetrain.sparsity.inspection.ends import layer_order
 from sparsetrain.sparsity.layers.names import Masks, find_slots, matching
+from sparsetrain.sparsity.layers.roles import is_conv_or_linear
 from sparsetrain.sparsity.layers.targets import names_an_end
 from sparsetrain.sparsity.parts.bounds import NothingToPruneError, check_suits_pattern
 from sparsetrain.sparsity.parts.budgets import ByHand, Global
@@ -226,13 +227,15 @@ class Lottery:
             find_slots(model),
             self._settings.layer_rates or {},
         )
-        layers = layer_order(model, slots, self._bench.task.example(), names_an_end(list(by_glob)))
+        example, all_matrices = self._bench.task.example(), self._bench.selection.all_matrices
+        layers = layer_order(model, slots, example, names_an_end(list(by_glob)), all_matrices)
         check_ends_are_pruned("lottery.layer_rates", by_glob, names, layers)
         ordered = [name for name in layers if name in names] or names
         rates = {
             name: rate for glob, rate in by_glob.items() for name in matching(glob, names, ordered)
         }
-        dense = sum(slots[name].parameter.numel() for name in layers if name not in names)
+        unpruned = [slots[name] for name in layers if name not in names]
+        dense = sum(slot.parameter.numel() for slot in unpruned if is_conv_or_linear(slot))
         (budget,) = self._method.budgets
         return RoundBudget(budget, rates, dense if self._settings.counting == "open_lth" else None)
 

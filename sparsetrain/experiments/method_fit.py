@@ -54,7 +54,8 @@ def with_targets(bench: Workbench, method: Method) -> Workbench:
     if differing := sorted(set(targets(all_matrices=False)) ^ set(used)):
         bench = bench.noting(other_matrices=differing)
     if method.narrows_to is None and used and used != targets(by_method=False, all_matrices=True):
-        return replace(bench, selection=MaskSelection([*map(escape, used)]))
+        named = MaskSelection([*map(escape, used)], all_matrices=chosen.all_matrices)
+        return replace(bench, selection=named)
     return bench
 
 

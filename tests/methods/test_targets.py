@@ -149,6 +149,9 @@ def test_a_released_run_keeps_its_recurrent_weights_dense_and_is_another_run_tha
     for folder, name in ((again, "up.bias"), (new, "memory.bias_ih_l0")):
         assert torch.equal(tensors(folder)[name], before[name])
     assert "inputs.other_matrices" in refusal(capsys, *line, "out=old")
+    lottery = ("+exp=lottery", "lottery.rounds=1", "lottery.layer_rates={first:0.5}")
+    folder = run(*lottery, *line[:-2], "masks.all_matrices=false", out="lottery")
+    assert stages(folder)["round_01"]["layers"]["up.weight"]["kept"] == 128
 
 
 def test_by_method_leaves_dense_what_cannot_take_the_pattern():
