@@ -201,12 +201,18 @@ def test_a_fit_that_is_stopped_says_where_its_sparsity_stands():
 
 
 @pytest.mark.parametrize("name", ["gmp", "rigl", "movement", "edge_popup"])
-def test_raising_max_epochs_reaches_the_target_as_does_going_back_to_a_checkpoint(name):
+def test_raising_max_epochs_keeps_the_sparsity_and_its_checkpoints_resume(name):
     callback = SparsityCallback(getattr(st.methods, name)(0.8))
     trainer = trainer_with(callback, every_epoch(), max_epochs=2)
     trainer.fit(module := Small(), loader())
-    trainer.fit_loop.max_epochs = 4
+    trainer.fit_loop.max_epochs, seen = 4, set()
+    trainer.callbacks.append(
+        LambdaCallback(
+            on_train_batch_end=lambda *_: seen.add(callback.sparsifier.report().sparsity)
+        )
+    )
     trainer.fit(module, loader())
+    assert seen == {0.8}
     assert (callback.sparsifier.step, callback.sparsifier.report().sparsity) == (40, 0.8)
     end = copy.deepcopy(module.state_dict())
     for again in (callback, SparsityCallback(getattr(st.methods, name)(0.8))):

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import AdamW, Optimizer
+from torch.optim import Optimizer
 
 from sparsetrain.base import ranks
-from sparsetrain.base.torch_internals.optimizers import fused_gradient_scale
 from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError, refuse_in_new_runs, warn
 from sparsetrain.sparsity.engine import added_parameters, packed_state
@@ -23,6 +22,7 @@ from sparsetrain.sparsity.engine.followed_optimizers import (
     checked_attachment,
 )
 from sparsetrain.sparsity.engine.mask_set import MaskSet
+from sparsetrain.sparsity.engine.masked_step import MaskedStep
 from sparsetrain.sparsity.engine.options import Framework, Options
 from sparsetrain.sparsity.engine.packed_state import PackedState, StateDictHooks
 from sparsetrain.sparsity.engine.resuming import Resumed
@@ -35,14 +35,12 @@ from sparsetrain.sparsity.layers.names import wrappers
 from sparsetrain.sparsity.layers.sharding import check_parallelism, reshard
 from sparsetrain.sparsity.masking import interop
 from sparsetrain.sparsity.masking.baking import restore_forward
-from sparsetrain.sparsity.masking.masked_tensor import MaskedTensor
 from sparsetrain.sparsity.masking.stand_ins import refresh_stand_ins
 from sparsetrain.sparsity.masking.target_watch import stop_watching_targets
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.stepping import optimizer_state
 from sparsetrain.sparsity.stepping.hooks import (
     Step,
-    StepListener,
     stop_watching_optimizers,
     watch_all_optimizers,
 )
@@ -50,10 +48,8 @@ from sparsetrain.sparsity.stepping.state_names import in_released_order
 from sparsetrain.sparsity.stepping.wrappers import Optimizers, scaler_around
 
 
-class MaskEngine(StepListener):
+class MaskEngine(MaskedStep):
     """The working parts behind a `Sparsifier`. The runner's meters read them; users do not."""
-
-    priority = 1  # A method's penalties come after the user's edits.
 
     def __init__(
         self,
@@ -65,7 +61,8 @@ class MaskEngine(StepListener):
         framework: Framework | None = None,
         resumed: Resumed | None = None,
     ) -> None:
-        self._wrapped, self.method, self.options = model, method, options
+        super().__init__(method, setup)
+        self._wrapped, self.options = model, options
         self.model = setup.network.model
         self.followed = FollowedOptimizers(self, partial(in_released_order, model))
         self.is_removed = False
@@ -73,8 +70,6 @@ class MaskEngine(StepListener):
         self._must_check_model = True
         #: How many parameter groups we added that the optimizer's state dict must not show.
         self._hidden_groups = 0
-        self._penalties = [scheduler for scheduler in setup.schedulers if scheduler.edits_gradients]
-        self._step_factors = setup.step_factors
         added = {
             setup.slots[name].parameter: parameters
             for name, mask in setup.network.parametrizations.items()
@@ -123,18 +118,6 @@ class MaskEngine(StepListener):
             self._load_packed(inherited)
         if resumed is not None and resumed.masks is None and saved is not None:
             self.saved.awaited_count = packed_state.record_of(saved)["kept"]
-
-    @property
-    def tensors(self) -> dict[str, MaskedTensor]:
-        return self.mask_set.tensors
-
-    @property
-    def targets(self) -> dict[str, MaskedTensor]:
-        return self.mask_set.targets
-
-    @property
-    def step(self) -> int:
-        return self.scheduling.step
 
     @property
     def last_update(self) -> MaskUpdate | None:
@@ -293,11 +276,6 @@ class MaskEngine(StepListener):
         self._must_check_model = True
         return True
 
-    def edits_gradients(self) -> bool:
-        if self._penalties or self._seeds_moments():
-            return True
-        return any(mask.edits_gradient for _, mask in self.mask_set.latent)
-
     def begin(self, step: Step) -> None:
         stepped = step.optimizer.param_groups[0]["params"]
         if stepped and not stepped[0].is_cpu:
@@ -314,42 +292,7 @@ class MaskEngine(StepListener):
                 "counts the steps of another optimizer, and so stands still. If this one replaces "
                 "the other, call sparsifier.attach(optimizer). If both train, attach both."
             )
-        for tensor, mask in self.mask_set.latent:
-            if (held := mask.held()) is not None:
-                step.hold(tensor.parameter, held)
-        for name, factor in self._step_factors.items():
-            step.scale(self.tensors[name].parameter, factor)
-
-    def edit_gradients(self, step: Step) -> None:
-        for name, tensor in self.tensors.items():
-            parameter, mask = tensor.parameter, tensor.latent
-            if parameter.grad is None or parameter not in step.groups:
-                continue
-            for penalty in self._penalties:
-                penalty.edit_gradient(name, parameter, tensor.parametrization, self.step)
-            if mask is not None and mask.edits_gradient:
-                # Before torch 2.7, AdamW's groups do not say how it decays.
-                decay = {"decoupled_weight_decay": isinstance(step.optimizer, AdamW)}
-                mask.edit_gradient(
-                    parameter.detach(), parameter.grad, decay | step.groups[parameter]
-                )
-            if self._seeds_moments():
-                optimizer_state.seed_second_moments(step.optimizer, parameter, tensor.mask)
-
-    def restrict_gradients(self, step: Step) -> None:
-        for tensor in self.tensors.values():
-            tensor.restrict_gradient()
-
-    def update_early(self, step: Step) -> None:
-        if fused_gradient_scale(step.optimizer) is not None:
-            return
-        for tensor in self.targets.values():
-            kernel, weight = tensor.parametrization.kernel, tensor.parameter
-            if kernel is not None and weight in step.groups and kernel.update(step, weight):
-                step.skip(weight)
-
-    def project(self, step: Step) -> None:
-        self.mask_set.project(step.skipped)
+        super().begin(step)
 
     def finish(self, step: Step) -> None:
         clock, turns = self.followed.clock, self.followed.turns
@@ -446,8 +389,3 @@ class MaskEngine(StepListener):
         with self.in_use():
             self.saved.unpack(packed)
             self.scheduling.arm()
-
-    def _seeds_moments(self) -> bool:
-        """Whether to seed second moments now, which is only in the step after a mask update."""
-        update = self.scheduling.latest
-        return self.method.seed_moments and update is not None and update.step == self.step

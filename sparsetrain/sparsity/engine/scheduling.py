@@ -5,10 +5,9 @@ import math
 import random
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import torch
@@ -21,6 +20,7 @@ from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError, warn
 from sparsetrain.sparsity.engine.first_masks import Setup
 from sparsetrain.sparsity.engine.mask_set import MaskSet
+from sparsetrain.sparsity.engine.plans import Plans
 from sparsetrain.sparsity.engine.resuming import forget_quotas, load_quotas, saved_quotas
 from sparsetrain.sparsity.engine.update_counts import MaskUpdate, UncountedStep, UpdateCounts
 from sparsetrain.sparsity.layers import batched
@@ -30,13 +30,10 @@ from sparsetrain.sparsity.masking.masked_tensor import take_dense_gradients
 from sparsetrain.sparsity.parts.network import Network, gathering
 from sparsetrain.sparsity.parts.running import new_masks, view_for
 from sparsetrain.sparsity.parts.schedulers import PruningScheduler
-from sparsetrain.sparsity.parts.schedules import Cosine
 
 #: Checks that were put off are read once this many wait. An update adds at least one, so a
 #: diverged run is noticed within as many updates.
 _MOST_PENDING_READS = 200
-#: How far ahead to look for an update, in a run whose length we were not told.
-_LONGEST_RUN = 1_000_000
 _STEPS_SAMPLED = 500
 _GRAPH_ADVICE = (
     "Use st.replayed(step, model, optimizer), which makes the graph and keeps the schedule."
@@ -62,8 +59,7 @@ class Scheduling:
         self._postponed: int | None = None
         #: A step after which no update is due, once `has_updates_left` has found one.
         self._over_after = math.inf
-        #: Whether `interval="auto"` keeps updates apart. A resumed run keeps the pace that it had.
-        self._spaces_updates = True
+        self._plans = Plans(self.schedulers, setup.network.timeline)
         self.is_counting = True
         """False inside `uncounted_step`, where nothing may wait for the device."""
         self.progress: dict[str, Any] | None = None
@@ -71,7 +67,7 @@ class Scheduling:
         # A gradient's hook holds this, and the garbage collector cannot see into such hooks.
         weak = weakref.WeakMethod(self._may_arm_eagerly)
         self._wants_later_gradients = lambda: (ask := weak()) is not None and ask()
-        self._plan_numbers()
+        self._follow_plans()
 
     @property
     def timeline(self) -> Timeline:
@@ -87,13 +83,15 @@ class Scheduling:
         if any(quotas := saved_quotas(self.schedulers)):
             extras["quotas"] = quotas
         if self.progress is not None:
-            extras["progress"] = copy.deepcopy([vars(self.timeline), self.progress])
+            extras["progress"] = copy.deepcopy(
+                [vars(self.timeline), self._plans.floors, self.progress]
+            )
         return {
             **extras,
             "step": self.step,
             "seed": self._base.seed,
             "postponed": self._postponed,
-            "spaces_updates": self._spaces_updates,
+            "spaces_updates": self._plans.spaces_updates,
             "last_update": None if self.last_update is None else dict(vars(self.last_update)),
         }
 
@@ -112,12 +110,13 @@ class Scheduling:
         for name, initial in self._base.initial_weights.items():
             initial.copy_(states[-1][name])
         self.step, self._postponed = record["step"], record["postponed"]
-        self._spaces_updates = record["spaces_updates"]
+        self._plans.spaces_updates = record["spaces_updates"]
+        self._plans.keep_pace()
         load_quotas(self.schedulers, record["quotas"])
-        self._keep_pace()
         if self.progress is not None and record["progress"] is not None:
-            saved, self.progress = copy.deepcopy(record["progress"])
-            self._fit_to(Timeline(**saved | {"epoch_ends": tuple(saved["epoch_ends"])}))
+            saved, floors, self.progress = copy.deepcopy(record["progress"])
+            self._plans.fit(Timeline(**saved | {"epoch_ends": tuple(saved["epoch_ends"])}), floors)
+        self._follow_plans()
         update = record["last_update"]
         self.latest = UpdateCounts(self._reads, **update) if update else None
         self._base = replace(self._base, seed=record["seed"])
@@ -127,13 +126,16 @@ class Scheduling:
 
         If a schedule's end now lies behind us, its last update is made up for.
         """
-        unfinished = [s for s in self.schedulers if self._is_unfinished(s)]
-        if not self._fit_to(timeline):
+        plans = self._plans
+        unfinished = plans.unfinished(self.step, self._postponed)
+        if timeline == self.timeline or not plans.fit(timeline, plans.reached(self.step)):
             return
-        if self._postponed is not None and not self._is_due(self._postponed):
+        self._follow_plans()
+        if self._postponed is not None and not plans.is_due(self._postponed):
             self._postponed = None
+        still_unfinished = plans.unfinished(self.step, self._postponed)
         for scheduler in unfinished:
-            if not self._is_unfinished(scheduler):
+            if scheduler not in still_unfinished:
                 self._make_up(scheduler, since=0)
 
     def skip(self, steps: int) -> None:
@@ -144,54 +146,21 @@ class Scheduling:
 
     def unreached_sparsity(self) -> float | None:
         """Return the sparsity of a schedule that is still on its way there, if there is one."""
-        for scheduler in self.schedulers:
-            if self._is_unfinished(scheduler):
-                due = self._last_due(scheduler, since=0)
-                if due is None or due == self._postponed or scheduler.plan(due) != 1:
-                    return scheduler.sparsity
+        for scheduler in self._plans.unfinished(self.step, self._postponed):
+            due = self._plans.last_due(scheduler, self.step)
+            if due is None or due == self._postponed or scheduler.plan(due) != 1:
+                return scheduler.sparsity
         return None
 
-    def _fit_to(self, timeline: Timeline) -> bool:
-        """Take a new timeline, unless a schedule does not fit into it. Says whether it did."""
-        if timeline == self.timeline:
-            return False
-        with suppress(UsageError):
-            for scheduler in self.schedulers:
-                copy.copy(scheduler).fit_to(timeline)
-            for scheduler in self.schedulers:
-                scheduler.fit_to(timeline)
-            self._base = replace(self._base, timeline=timeline)
-            self._keep_pace()
-            self._plan_numbers()
-        return timeline == self.timeline
-
-    def _keep_pace(self) -> None:
-        self._over_after = math.inf
-        for scheduler in self.schedulers:
-            if isinstance(schedule := scheduler.schedule, Cosine) and schedule.shortest > 1:
-                paced = schedule if self._spaces_updates else replace(schedule, shortest=1)
-                scheduler.plan = paced.plan(self.timeline)
-
-    def _plan_numbers(self) -> None:
-        end = self.timeline.total_steps
+    def _follow_plans(self) -> None:
+        """Drop what was worked out from the plans as they were."""
+        self._base = replace(self._base, timeline=self._plans.timeline)
+        self._over_after, end = math.inf, self.timeline.total_steps
         self._numbers = PlannedNumbers(self._step_numbers, None if end is None else end + 1)
 
-    def _is_unfinished(self, scheduler: PruningScheduler) -> bool:
-        """Whether this scheduler has a sparsity to reach, and an update still to make."""
-        if scheduler.sparsity is None or not scheduler.updates_masks:
-            return False
-        waiting = () if self._postponed is None else (self._postponed,)
-        return any(map(scheduler.is_due, chain(waiting, self._later_steps())))
-
-    def _later_steps(self) -> range:
-        total = self.timeline.total_steps
-        return range(self.step + 1, (self.step + _LONGEST_RUN if total is None else total) + 1)
-
-    def _last_due(self, scheduler: PruningScheduler, since: int) -> int | None:
-        return next(filter(scheduler.is_due, range(self.step, since - 1, -1)), None)
-
     def _make_up(self, scheduler: PruningScheduler, since: int) -> None:
-        if scheduler.sparsity is None or (due := self._last_due(scheduler, since)) is None:
+        due = self._plans.last_due(scheduler, self.step, since)
+        if scheduler.sparsity is None or due is None:
             return
         if scheduler.uses_gradients:
             self._postponed = due
@@ -232,7 +201,7 @@ class Scheduling:
         if self._postponed is not None:
             return True
         if self.step < self._over_after:
-            if any(map(self._is_due, self._later_steps())):
+            if any(map(self._plans.is_due, self._plans.steps_after(self.step))):
                 return True
             self._over_after = self.step
         return False
@@ -258,7 +227,7 @@ class Scheduling:
     def tick(self) -> bool:
         """Count a step. Returns whether `run` has anything to do."""
         self.step += 1
-        if self._is_due(self.step):
+        if self._plans.is_due(self.step):
             self._postponed = self.step
         return self.armed or self._postponed is not None
 
@@ -294,7 +263,11 @@ class Scheduling:
     def _kind_of(self, step: int) -> Hashable:
         kinds = tuple(scheduler.kind_of_step(step) for scheduler in self.schedulers)
         # Unless pruned weights keep their values, a check must be read before any mask is written.
-        return None if None in kinds or (self._is_due(step) and not self._masks.latent) else kinds
+        return (
+            None
+            if None in kinds or (self._plans.is_due(step) and not self._masks.latent)
+            else kinds
+        )
 
     def eager_share(self) -> float:
         """Estimate the share of the run's steps that a graph cannot take, from a sample of them."""
@@ -307,7 +280,7 @@ class Scheduling:
         return [code for scheduler in self.schedulers for code in scheduler.code_in_steps()]
 
     def next_step_moves_masks(self) -> bool:
-        return bool(self._masks.derived) or self._is_due(self.step + 1)
+        return bool(self._masks.derived) or self._plans.is_due(self.step + 1)
 
     def numbers_of_next_step(self, device: torch.device) -> Tensor | None:
         has_numbers = bool(self._step_numbers(self.step + 1))
@@ -359,9 +332,6 @@ class Scheduling:
             read = partial(uncounted.read_into, self.latest)
             self._reads.pending.append((uncounted.values.clone(), read))
             self._flush_if_needed()
-
-    def _is_due(self, step: int) -> bool:
-        return any(scheduler.is_due(step) for scheduler in self.schedulers)
 
     def _flush_if_needed(self) -> None:
         """Run the checks that were put off, such as for finite scores, unless they can wait.
