@@ -136,6 +136,17 @@ def test_merging_an_adapter_gives_the_stock_merge_under_the_masks(kind, options,
         torch.testing.assert_close(ours, theirs * mask)
 
 
+@pytest.mark.parametrize(
+    "options", [{"modules_to_save": ["down_proj"]}, {"target_parameters": ["mlp.up_proj.weight"]}]
+)
+def test_an_adapter_of_the_baked_model_loads_onto_the_masked_one(options):
+    st.sparsify(model := language_model("llama"), None, st.methods.magnitude(0.5, "uniform"))
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False, **options)
+    (stock := peft.get_peft_model(st.bake(model), config)).save_pretrained("adapter")
+    adapted = peft.PeftModel.from_pretrained(model, "adapter")
+    torch.testing.assert_close(language_loss(adapted), language_loss(stock))
+
+
 @pytest.mark.parametrize("init", ["pissa", "olora"])
 @pytest.mark.parametrize("is_second", [False, True])
 def test_an_adapter_that_rewrites_a_pruned_weight_is_refused_and_changes_nothing(init, is_second):

@@ -5,11 +5,12 @@ import io
 
 import pytest
 import torch
+from safetensors.torch import load_model, save_model
 from torch import nn
 
 import sparsetrain as st
 from tests.support.comparisons import assert_same_tensors
-from tests.support.small_models import batch, mlp, sgd, train
+from tests.support.small_models import batch, convnet, mlp, sgd, train
 
 METHODS = {
     "gmp": st.methods.gmp(0.75, interval=2, end="50%"),
@@ -199,4 +200,98 @@ def test_a_schedule_refuses_a_copy_of_a_layer_that_it_would_miss():
     model.append(nn.Linear(4, 12)).append(copy.deepcopy(model[2]))
     sparsifier.attach(optimizer := sgd(model))
     with pytest.raises(st.UsageError, match=r"4\.weight is a copy of a masked layer"):
+        train(model, optimizer, 1)
+
+
+def test_an_average_of_masks_is_refused_where_pruned_weights_have_values():
+    model, optimizer, _ = started("dpf")
+    average = copy.deepcopy(model)
+
+    def train_and_average():
+        for step in range(20):
+            train(model, optimizer, 1, first=step)
+            for key, value in average.state_dict().items():
+                value.copy_(0.5 * value + 0.5 * model.state_dict()[key])
+
+    with pytest.raises(st.UsageError, match="masks that were averaged"):
+        train_and_average()
+
+
+def test_a_new_sparsifier_rewinds_to_a_state_of_the_last_round():
+    first = st.sparsify(model := mlp(), None, st.methods.magnitude(0.25))
+    early = copy.deepcopy(model.state_dict())
+    first.remove()
+    second = st.sparsify(model, None, st.methods.magnitude(0.5))
+    model.load_state_dict(early)
+    assert second.report().sparsity == 0.5
+
+
+def test_a_rollback_crosses_masks_that_were_set_by_hand():
+    sparsifier = st.sparsify(model := mlp(), optimizer := sgd(model), st.methods.magnitude(0.25))
+    train(model, optimizer, 2)
+    early = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+    sparsifier.set_masks({"0.weight": sparsifier.masks["0.weight"] & (torch.arange(8) > 1)})
+    train(model, optimizer, 2)
+    model.load_state_dict(early[0])
+    optimizer.load_state_dict(early[1])
+    assert_same_tensors(model.state_dict(), early[0])
+
+
+def test_the_present_clock_does_not_turn_a_rewind_into_a_resume():
+    model, optimizer, sparsifier = started("gmp")
+    first = copy.deepcopy(model.state_dict())
+    train(model, optimizer, 12)
+    model.load_state_dict(first)
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert sparsifier.report().sparsity == 0.75
+
+
+def test_a_model_gets_its_own_denser_state_back_after_a_look_at_another():
+    model, optimizer, _ = started("gmp", 1)
+    live = copy.deepcopy(model.state_dict())
+    model.load_state_dict(started("gmp", 12)[0].state_dict())
+    model.load_state_dict(live)
+    model.to_empty(device="cpu").load_state_dict(live)
+    assert_same_tensors(model.state_dict(), live)
+
+
+@pytest.mark.parametrize("name", ["rigl", "dpf"])
+def test_a_state_loads_key_by_key(name):
+    (model, _, _), (fresh, _, _) = started(name, 12), started(name, seed=1)
+    for key, value in model.state_dict().items():
+        fresh.load_state_dict({key: value}, strict=False)
+    assert_same_tensors(fresh.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_dense_weights_revive_nothing(name):
+    model, _, sparsifier = started(name, 12)
+    masks = sparsifier.masks
+    model.load_state_dict(mlp(1).state_dict())
+    torch.testing.assert_close(model[0].weight, mlp(1)[0].weight * masks["0.weight"])
+
+
+def test_what_masking_adds_comes_after_all_that_a_stock_model_has():
+    st.sparsify(model := convnet(), None, METHODS["str"], total_steps=2)
+    st.freeze(model, None, frozen={"1.bias": torch.arange(8) > 3})
+    for listed in ("state_dict", "named_parameters", "named_buffers"):
+        ours, stock = (list(dict(getattr(net, listed)())) for net in (model, convnet()))
+        assert ours[: len(stock)] == stock != ours
+
+
+@pytest.mark.parametrize("name", ["rigl", "dpf", "movement"])
+def test_tied_weights_go_through_safetensors(name):
+    models = [nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)) for _ in range(2)]
+    for model in models:
+        model[1].weight = model[0].weight
+        st.sparsify(model, None, METHODS[name], total_steps=20)
+    save_model(models[0], "tied.safetensors")
+    load_model(models[1], "tied.safetensors")
+    assert_same_tensors(*(model.state_dict() for model in models))
+
+
+def test_a_layer_that_is_replaced_in_the_middle_of_training_is_noticed():
+    model, optimizer, _ = started("gmp", 3)
+    model[2] = nn.Linear(12, 4)
+    with pytest.raises(st.UsageError, match="left the model"):
         train(model, optimizer, 1)

@@ -1,8 +1,8 @@
 """Deciding whether a state dict that is loaded into the model changes its masks.
 
 Weights alone never do. A state that has masks of its own brings them, since its weights mean
-nothing under others. The exception is a rewind: once training is under way, masks that are only
-denser than the present ones are left out, unless the clock goes back with them.
+nothing under others. The exception is a rewind: masks that are only denser than the present ones
+are left out, unless the clock goes back to the same moment.
 """
 
 from collections.abc import Callable
@@ -18,16 +18,23 @@ from sparsetrain.sparsity.masking.mask import LatentMask, Loaded, Mask
 class LoadedWeights:
     """Sees each masked weight that is loaded, and keeps what it left out until the next step."""
 
-    def __init__(self, note_write: Callable[[], None]) -> None:
-        self._note_write = note_write
+    def __init__(self, note_write: Callable[[], None], is_scheduled: bool) -> None:
+        self._note_write, self._is_scheduled = note_write, is_scheduled
         self.remembers_weights = False
-        """Whether to remember weights that came alone too, in case their masks follow."""
+        """Whether to keep weights that came alone even after their use, in case masks follow."""
         self.is_under_way = False
         """Whether a step was taken or resumed, or masks were set."""
+        self._is_just_set = False
         self._left_out: dict[Mask, tuple[object, Loaded]] = {}
-        self._doubted: list[Mask] = []
+        #: The masks that we had before any load replaced them, and that a later one may bring back.
+        self._own: dict[Mask, Tensor] = {}
+        self._doubted: set[Mask] = set()
         self._load: object = None
         self._takes_all = self._awaits_model = False
+        #: How many entries were kept when the clock that was loaded last was saved, if it says.
+        self._kept_then: list[int] | None = None
+        self.masks: list[Mask] = []
+        """In the order of `kept_counts`."""
 
     @property
     def may_resume(self) -> bool:
@@ -42,25 +49,33 @@ class LoadedWeights:
     def takes(self, load: object, mask: Mask, loaded: Loaded) -> bool:
         """Say whether the saved mask replaces the present one. `load` tells loads apart."""
         if load is not self._load:
-            self._load, self._takes_all, self._awaits_model = load, self._awaits_model, False
-            self._drop_doubts()
+            self._load, self._takes_all = load, False
         self._left_out.pop(mask, None)
+        self._doubted.discard(mask)
         if loaded.mask is not None and self._is_wanted(mask, loaded.mask, loaded.values):
-            self._note_write()
+            self._note_taking(mask)
             return True
-        if loaded.mask is not None or self.remembers_weights:
-            self._left_out[mask] = load, loaded
+        self._left_out[mask], mask.on_read = (load, loaded), self._note_use
         if _is_other_network(mask.mask, loaded):
-            mask.on_read = self._warn
-            self._doubted.append(mask)
+            self._doubted.add(mask)
         return False
+
+    def see_mask_alone(self, load: object, mask: Mask, stored: Tensor, saved: Tensor) -> None:
+        """See a mask whose weight was loaded by an earlier call, as from another shard."""
+        _, earlier = self._left_out.get(mask, (None, Loaded(stored, stored.detach(), None)))
+        if self.takes(load, mask, loaded := earlier._replace(mask=saved)):
+            self._left_out[mask] = load, loaded
+            self._take(mask, saved)
 
     def _is_wanted(self, mask: Mask, saved: Tensor, values: Tensor) -> bool:
         is_derived = isinstance(mask, LatentMask) and mask.is_derived
-        if is_derived or not self.is_under_way:
+        is_fresh = not self.is_under_way and (self._is_scheduled or mask in self._own)
+        if is_derived or is_fresh or self._takes_all:
+            return True
+        if self._awaits_model and self._is_of_the_clock(mask, saved):
             return True
         if not count_kept(mask.mask & ~saved):
-            return self._takes_all or not count_kept(saved & ~mask.mask)
+            return not count_kept(saved != self._own.get(mask, mask.mask))
         # An average that is updated in place still has the masks of the day that it was made.
         if _size(values, saved) < _size(values, mask.mask):
             return False
@@ -70,14 +85,27 @@ class LoadedWeights:
                 self._take(other, loaded.mask)
         return True
 
-    def note_resume(self, is_scheduled: bool, step: int) -> None:
-        """See the clock being loaded. The masks of a schedule go back with it."""
-        if is_scheduled or not self.is_under_way:
-            self._awaits_model = self._load is None
+    def _is_of_the_clock(self, mask: Mask, saved: Tensor) -> bool:
+        """Whether a mask is from the moment at which the loaded clock was saved."""
+        counts = self._kept_then
+        if counts is None or len(counts) != len(self.masks):
+            return True
+        return counts[self.masks.index(mask)] == count_kept(saved)
+
+    def note_resume(self, step: int, kept_counts: list[int] | None) -> None:
+        """See the clock being loaded, with which the masks go back."""
+        # A lottery sets its ticket by hand, and may then rewind the optimizer with the weights.
+        if not self._is_just_set:
+            self._awaits_model, self._kept_then = True, kept_counts
+            self._own.clear()
             for mask, (_, loaded) in list(self._left_out.items()):
-                if loaded.mask is not None:
+                if loaded.mask is not None and self._is_of_the_clock(mask, loaded.mask):
                     self._take(mask, loaded.mask)
         self.is_under_way |= step > 0
+
+    def note_setting(self) -> None:
+        """Note masks that the user has set."""
+        self._is_just_set = True
 
     def restore(self, mask: Mask, kept: Tensor) -> None:
         """Write a mask that was saved apart from the weights, which may have been loaded first."""
@@ -94,37 +122,47 @@ class LoadedWeights:
             self._take(mask, kept if loaded.mask is not None or count_kept(kept) else mask.mask)
 
     def forget(self) -> None:
-        """Note a step, after which what was loaded is out of date."""
-        self.is_under_way, self._awaits_model = True, False
+        """Note a step or a write of masks, after which what was loaded is out of date."""
+        self.is_under_way, self._awaits_model, self._is_just_set = True, False, False
         if self._load is not None:
-            self._left_out.clear()
             self._load = None
-            self._drop_doubts()
+            self._doubted.clear()
+            self._note_use()
+            self._left_out.clear()
+            self._own.clear()
+
+    def _note_taking(self, mask: Mask) -> None:
+        if mask not in self._own and not self._awaits_model:
+            self._own[mask] = mask.mask.clone()
+        self._note_write()
 
     @torch.no_grad()
     def _take(self, mask: Mask, kept: Tensor) -> None:
         _, loaded = self._left_out.pop(mask)
         stored, values = loaded.stored, loaded.values.to(loaded.stored)
         was_kept = mask.mask.clone()
+        self._note_taking(mask)
+        self._doubted.discard(mask)
         mask.write(kept)
         if not mask.keeps_pruned_values:
             stored.copy_(torch.where(was_kept, stored, values))
             mask.zero_pruned(stored)
         elif loaded.mask is None:
             stored.copy_(mask.storing(values, stored))
-        mask.on_read = None
-        self._note_write()
 
-    def _drop_doubts(self) -> None:
-        while self._doubted:
-            self._doubted.pop().on_read = None
-
-    def _warn(self, _stored: Tensor) -> None:
-        self._drop_doubts()
-        warn(
-            "The weights that were loaded were saved under other masks. The present masks stay, so "
-            "this is not the saved network. To get that, use sparsifier.load_with_masks(state)."
-        )
+    def _note_use(self, _stored: Tensor | None = None) -> None:
+        """Once the weights are used, a load that came in several calls is over."""
+        for mask in self.masks:
+            mask.on_read = None
+        if not self.remembers_weights:
+            self._left_out.clear()
+        if self._doubted:
+            self._doubted.clear()
+            warn(
+                "The weights that were loaded were saved under other masks. The present masks "
+                "stay, so this is not the saved network. To get that, use "
+                "sparsifier.load_with_masks(state)."
+            )
 
 
 def _is_other_network(present: Tensor, loaded: Loaded) -> bool:

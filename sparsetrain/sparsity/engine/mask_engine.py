@@ -66,8 +66,6 @@ class MaskEngine(MaskedStep):
         self.model = setup.network.model
         self.followed = FollowedOptimizers(self, partial(in_released_order, model))
         self.is_removed = False
-        #: Frameworks shard and replace layers just before they train, so the next step looks.
-        self._must_check_model = True
         #: How many parameter groups we added that the optimizer's state dict must not show.
         self._hidden_groups = 0
         added = {
@@ -94,7 +92,7 @@ class MaskEngine(MaskedStep):
         for parameter in self._stopped:
             parameter.requires_grad_(False).grad = None
         self.mask_set = MaskSet(
-            setup, self, self.followed.optimizer_groups, saves_plain=framework is not None
+            setup, self, self.followed.optimizer_groups, framework is not None, method.updates_masks
         )
         self.scheduling = Scheduling(self.mask_set, setup)
         self.scheduling.progress = None if framework is None else {}
@@ -149,17 +147,13 @@ class MaskEngine(MaskedStep):
                     "This method's masks follow from its weights, so they cannot be set."
                 )
             self.mask_set.write(self.mask_set.checked(masks))
+            self.mask_set.loads.note_setting()
 
     def load_with_masks(self, state: Mapping[str, Any], strict: bool) -> None:
-        loads = self.mask_set.loads
         with self.in_use():
-            loads.forget()
-            remembers, loads.remembers_weights = loads.remembers_weights, True
-            try:
-                self.model.load_state_dict(state, strict)
-                loads.take_all()
-            finally:
-                loads.remembers_weights = remembers
+            self.mask_set.loads.forget()
+            self.model.load_state_dict(state, strict)
+            self.mask_set.take_loaded()
 
     def attach(self, optimizer: Optimizers, framework: Framework | None = None) -> None:
         with self.in_use():
@@ -235,7 +229,12 @@ class MaskEngine(MaskedStep):
     def kind_of_next_step(self) -> Hashable:
         """Return what the next step's operations depend on, or None if it must run eagerly."""
         is_half_taken = not self.followed.turns.is_between_steps
-        if self._must_check_model or self.step == 0 or is_half_taken or self._seeds_moments():
+        if (
+            self.mask_set.must_be_checked
+            or self.step == 0
+            or is_half_taken
+            or self._seeds_moments()
+        ):
             return None
         if (kind := self.scheduling.kind_of_next_step()) is None:
             return None
@@ -265,7 +264,7 @@ class MaskEngine(MaskedStep):
         it holds need no gradient.
         """
         if self.followed.knows(optimizer):
-            self._must_check_model = True  # It may have been given a new layer's parameters.
+            self.mask_set.must_be_checked = True  # It may have been given a new layer's parameters.
             return True
         ours = self.followed.ours_in(optimizer, self.method, self.model, self._masked().values())
         if not any(parameter.requires_grad for parameter in ours):
@@ -273,19 +272,19 @@ class MaskEngine(MaskedStep):
         with self.in_use():
             self.followed.take_on(optimizer, self.method, self.attach)
             self.mask_set.reset_pruned_state()
-        self._must_check_model = True
+        self.mask_set.must_be_checked = True
         return True
 
     def begin(self, step: Step) -> None:
         stepped = step.optimizer.param_groups[0]["params"]
         if stepped and not stepped[0].is_cpu:
             self.scheduling.check_for_foreign_graph(stepped[0].device, self._varies_with_step)
-        if self._must_check_model:
+        if self.mask_set.must_be_checked:
             self._follow_placement()
             self.mask_set.batch_zeroing()
             self.mask_set.check_for_replaced_layers(self.method.updates_masks)
             self.saved.check_masks_came()
-            self._must_check_model = False
+            self.mask_set.must_be_checked = False
         if self.followed.is_overtaking(step.optimizer) and self._may_still_update():
             refuse_in_new_runs(
                 f"{type(step.optimizer).__name__} trains this model, but the mask schedule "
@@ -377,7 +376,7 @@ class MaskEngine(MaskedStep):
         if attachment.clock:
             packed_state.discard_loaded(attachment.clock[0], attachment.label)
         self.mask_set.reset_pruned_state()
-        self._must_check_model = True
+        self.mask_set.must_be_checked = True
         self.scheduling.arm()
         watch_all_optimizers(self)
 

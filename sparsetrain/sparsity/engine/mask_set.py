@@ -44,6 +44,7 @@ class MaskSet:
         engine: object,
         optimizer_groups: Callable[[], OptimizerGroups],
         saves_plain: bool,
+        is_scheduled: bool,
     ) -> None:
         # The model refers to this set through its masks. This reference then keeps the engine and
         # its schedule alive, even if the user drops the Sparsifier.
@@ -53,11 +54,13 @@ class MaskSet:
         self._aliases = aliases_of(setup.slots)
         self._first_modules = weakref.WeakSet(self._model.modules())
         self.saves_plain = saves_plain
-        self.loads = LoadedWeights(self._note_write)
+        self.loads = LoadedWeights(self._note_write, is_scheduled)
         self._was_saved_plain = False
         self._projecting: RemovableHandle | None = None
         self._inner_modules: list[nn.Module] = []
         self.writes = 0
+        self.must_be_checked = True
+        """Frameworks shard and replace layers just before they train, so the next step looks."""
         self._captures_gradients = any(scheduler.uses_gradients for scheduler in setup.schedulers)
         self.targets = {
             name: MaskedTensor(setup.slots[name], mask, self, self._captures_gradients)
@@ -101,6 +104,7 @@ class MaskSet:
         self.latent = [(t, t.latent) for t in self.targets.values() if t.latent is not None]
         self.derived = [(tensor, mask) for tensor, mask in self.latent if mask.is_derived]
         self.captures = [c for t in self.targets.values() if (c := t.parametrization.capture)]
+        self.loads.masks = [tensor.parametrization for tensor in self.tensors.values()]
         self.follow_sharding()
 
     @property
@@ -201,6 +205,14 @@ class MaskSet:
         """Zero the pruned entries of every stored weight that is not among the `skipped`."""
         weights = self.stored_weights()
         zero_together((pair for pair in weights if pair[1] not in skipped) if skipped else weights)
+
+    def kept_counts(self) -> list[int] | None:
+        """Count each mask's kept entries. Shards are left alone, as one rank may be asking."""
+        masks = [tensor.mask for tensor in self.tensors.values()]
+        return None if self.is_sharded else [int(mask.count_nonzero()) for mask in masks]
+
+    def note_replacement(self) -> None:
+        self.must_be_checked = True
 
     def note_plain_save(self) -> None:
         self._was_saved_plain = True

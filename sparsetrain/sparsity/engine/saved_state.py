@@ -53,7 +53,7 @@ class SavedState:
         masks = self._masks.checked_and_complete(masks)
         self._scheduling.load(state, state["schedulers"])
         self._masks.restore(masks)
-        self._masks.loads.note_resume(True, self._scheduling.step)
+        self._masks.loads.note_resume(self._scheduling.step, self._masks.kept_counts())
 
     def pack(self) -> PackedState:
         record = self._record() | {

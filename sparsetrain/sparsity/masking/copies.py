@@ -1,6 +1,7 @@
 """Noticing a copy of a model that takes the model's new weights, and keeps its old masks."""
 
 import weakref
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -20,37 +21,52 @@ class StaleMaskCheck:
         self._seen, self._own = origin.revision(), mask.revision()[1:]
         self._sample = _sample_of(stored).clone()
         self._changes = 0
+        #: The model's mask at the latest look, to compare with what is written to the copy's next.
+        self._offered: Tensor | None = None
+        self._offered_at = mask.revision()
 
     def __call__(self, stored: Tensor) -> None:
         origin, mask = self._origin(), self._mask
-        if origin is None or mask.revision()[1:] != self._own or stored.grad is not None:
-            mask.on_read = None  # Someone looks after the copy's mask, or trains the copy.
+        if origin is None or stored.grad is not None:
+            mask.on_read = None  # The copy is on its own, or is being trained.
             return
-        if origin.revision() == self._seen or graphs.is_capturing(stored.device):
+        if graphs.is_capturing(stored.device) or stored.is_meta or origin.mask.is_meta:
+            return
+        is_written = mask.revision()[1:] != self._own
+        if self._offered is not None and mask.revision() != self._offered_at:
+            offered, self._offered = self._offered, None
+            if (mask.mask >= offered).all() and (
+                mask.mask > offered | origin.mask.to(offered)
+            ).any():
+                _refuse(
+                    "masks that were averaged, as timm's ModelEmaV2 does and ModelEmaV3 does not"
+                )
+        if origin.revision() == self._seen:
             return
         self._seen, self._changes = origin.revision(), self._changes + 1
         # A look makes the host wait, and some methods write their masks at every step.
-        if self._changes.bit_count() == 1 and self._has_taken_weights(origin, stored.detach()):
+        if self._changes.bit_count() > 1 or origin.mask.shape != stored.shape:
+            return
+        if is_written and mask.keeps_pruned_values:
+            self._offered, self._offered_at = origin.mask.to(mask.mask, copy=True), mask.revision()
+        elif not is_written and self._has_taken_weights(origin, stored.detach()):
             self._seen, self._changes = (0, 0, -1), 0
-            raise UsageError(
-                "This copy has taken new weights, but still has the masks from when it was made, "
-                "and the model's have changed since. Copy the model's buffers into it too, or use "
-                "torch.optim.swa_utils.AveragedModel. For a copy without masks, use st.bake(model)."
-            )
+            _refuse("the masks from when it was made, although the model's have changed")
 
     def _has_taken_weights(self, origin: Mask, stored: Tensor) -> bool:
         own = self._mask.mask
-        if (
-            stored.is_meta
-            or origin.mask.is_meta
-            or not stored.shape == own.shape == origin.mask.shape
-        ):
-            return False
         theirs = origin.mask.to(own.device)
         if not self._mask.keeps_pruned_values:
             return bool((theirs & ~own & (stored != 0)).any())
         is_moved = not torch.equal(_sample_of(stored), self._sample.to(stored))
         return is_moved and not torch.equal(theirs, own)
+
+
+def _refuse(fault: str) -> NoReturn:
+    raise UsageError(
+        f"This copy takes the model's weights, but has {fault}. Copy the model's bool buffers into "
+        "it, or use torch.optim.swa_utils.AveragedModel. For a copy without masks, use st.bake."
+    )
 
 
 def _sample_of(stored: Tensor) -> Tensor:

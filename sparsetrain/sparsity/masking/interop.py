@@ -14,6 +14,7 @@ from sparsetrain.base.torch_internals.modules import (
     COMPILED_CHILD,
     ddp_exclusions,
     own_buffers,
+    own_modules,
     set_ddp_exclusions,
 )
 from sparsetrain.sparsity.layers.names import unwrap, wrappers
@@ -54,6 +55,10 @@ def support_later_wrappers() -> None:
 
 
 def _on_submodule(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if (replaced := own_modules(parent).get(name)) is not None and replaced is not child:
+        for module in replaced.modules():
+            if isinstance(module, Mask) and module.owner is not None:
+                module.owner.note_replacement()
     is_average = isinstance(parent, AveragedModel) and name == "module"
     if child is None or not (is_average or needs_stand_ins(parent)) or not _our_buffers(child):
         return

@@ -8,7 +8,8 @@ from torch import Tensor
 from sparsetrain.base.torch_internals.modules import load_hooks, state_loader
 from sparsetrain.sparsity.layers.names import masked_attributes
 from sparsetrain.sparsity.layers.sharding import is_sharded
-from sparsetrain.sparsity.masking.mask import LatentMask, Loaded
+from sparsetrain.sparsity.masking.copies import StaleMaskCheck
+from sparsetrain.sparsity.masking.mask import Loaded
 from sparsetrain.sparsity.masking.saving import METADATA_KEY, STORED, is_computed, shown, take_out
 
 _MASK = "0.mask"
@@ -24,7 +25,7 @@ def load_into_masked(
     for hook in load_hooks(module).values():
         if getattr(hook, "changes_masks", False):  # PyTorch would call it only after our work.
             hook(module, state, prefix)
-    chains, derived = masked_attributes(module), []
+    chains = masked_attributes(module)
     for key, chain in chains.items():
         chain_prefix, mask = f"{prefix}parametrizations.{key}.", chain[0]
         saved = metadata.get(METADATA_KEY, {}).get(key, {}) if prefix + key in state else {}
@@ -36,7 +37,10 @@ def load_into_masked(
                 state[prefix + key] = _to_store(chain, load, values, stored, saved)
             if not has_mask:
                 saved = chain.state_dict() | saved
-                derived += [chain] if isinstance(mask, LatentMask) and mask.is_derived else []
+        elif has_mask and mask.owner is not None and _fits(mask.mask, [saved[_MASK]]):
+            kept = saved[_MASK].to(mask.mask.device, torch.bool)
+            mask.owner.loads.see_mask_alone(load, mask, chain.original, kept)
+            saved[_MASK] = mask.mask
         state.update({chain_prefix + name: value for name, value in saved.items()})
     # With `assign=True` PyTorch assigns each weight, and these are already the values to store.
     editing = {chain[0]: chain[0].editing for chain in chains.values()}
@@ -47,8 +51,6 @@ def load_into_masked(
     finally:
         for mask, was_editing in editing.items():
             mask.editing = was_editing
-    for chain in derived:
-        chain[0].refresh(chain.original.detach())
 
 
 def _fits(mask: Tensor, given: list[Any]) -> bool:
@@ -74,6 +76,10 @@ def _to_store(
     if saved_mask is not None:
         saved_mask = saved_mask.to(mask.mask.device, torch.bool)
     loaded = Loaded(chain.original, values, saved_mask)
+    if values is stored and saved_mask is not None:  # The state lacks the stock key.
+        loaded = loaded._replace(values=torch.where(saved_mask.to(values.device), values, 0))
+    if isinstance(mask.on_read, StaleMaskCheck) and saved_mask is not None:
+        mask.on_read = None
     if mask.owner is not None and not mask.owner.loads.takes(load, mask, loaded):
         saved[_MASK] = mask.mask
     if not is_computed(chain):
@@ -83,11 +89,20 @@ def _to_store(
     chain.load_state_dict(saved, strict=False)  # The weight may depend on it, as on a threshold.
     values = values.to(mask.mask.device)
     if stored is None:
-        result: Tensor = mask.storing(values, values)
-        return result
+        return _for_weights_alone(chain, values)
     # The stock key counts where someone has edited or averaged it.
     stored = stored.to(values)
     is_edited = values != shown(chain, stored)
     if saved_mask is not None:
         is_edited &= saved_mask
     return torch.where(is_edited, mask.storing(values, stored), stored)
+
+
+def _for_weights_alone(chain: Any, values: Tensor) -> Tensor:
+    """Store weights so that kept entries read as `values`, and pruned ones stay pruned."""
+    mask, present = chain[0], chain.original.detach().to(values)
+    if not values[~mask.mask].any():  # They say nothing of the pruned values, which stay.
+        return torch.where(values == shown(chain, present), present, mask.storing(values, present))
+    stored = mask.storing(values, values)
+    # Under a learnt threshold, a large value at a pruned entry would revive it.
+    return torch.where(~mask.mask & (shown(chain, stored) != 0), present, stored)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from sparsetrain.base.torch_internals.dispatch import is_under_torch_func
+from sparsetrain.base.torch_internals.dispatch import is_jit_tracing, is_under_torch_func
 from sparsetrain.base.torch_internals.modules import (
     after_conversions,
     after_loads,
@@ -53,6 +53,8 @@ class Loads(Protocol):
 
     def takes(self, load: object, mask: "Mask", loaded: "Loaded") -> bool: ...
 
+    def see_mask_alone(self, load: object, mask: "Mask", stored: Tensor, saved: Tensor) -> None: ...
+
 
 class Loaded(NamedTuple):
     """What a state dict holds for one masked weight."""
@@ -78,6 +80,8 @@ class Owner(Protocol):
 
     def note_plain_save(self) -> None: ...
 
+    def note_replacement(self) -> None: ...
+
 
 class Mask(Masking):
     """Zeroes the pruned entries of a weight and of its gradient.
@@ -92,6 +96,7 @@ class Mask(Masking):
         super().__init__()
         self.register_buffer("mask", torch.ones_like(weight, dtype=torch.bool))
         self.is_sharded = is_sharded(weight)
+        self.is_tied = False
         self.holds_average = False
         """Whether the stored weight is an average over steps, whose pruned entries may return."""
         self.on_read: Callable[[Tensor], None] | None = None
@@ -117,6 +122,13 @@ class Mask(Masking):
     def note_own_buffer(self) -> None:
         """Remember the mask buffer, to notice when `functional_call` puts another in its place."""
         self._own_buffer = [own_buffers(self)["mask"]]
+
+    def note_conversion(self) -> None:
+        """Keep the mask's values through `to_empty`, which gives its buffer arbitrary ones."""
+        old, new = self._own_buffer[0], own_buffers(self)["mask"]
+        if new is not old and not (new.is_meta or is_sharded(new) or is_sharded(old)):
+            new.fill_(True) if old.is_meta else new.copy_(old)
+        self.note_own_buffer()
 
     def forward(self, weight: Tensor) -> Tensor:
         # What FSDP2 gathers is made of shards that are zero where pruned.
@@ -212,6 +224,7 @@ class Mask(Masking):
     def note_load(self) -> None:
         """Bring what was cached of the mask up to date at once. A graph would not ask for that."""
         torch.clear_autocast_cache()
+        self.note_own_buffer()
         if self._gate is not None:
             self._gate_of(self._gate[0].dtype)
 
@@ -262,7 +275,11 @@ class Mask(Masking):
 
     def _may_cache(self, values: Tensor) -> bool:
         is_ours = self.owner is not None and not self.is_sharded
-        return is_ours and values.is_floating_point() and not is_under_torch_func()
+        return (
+            is_ours
+            and values.is_floating_point()
+            and not (is_under_torch_func() or is_jit_tracing())
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the links to the Sparsifier and the caches out of a copy, which belongs to none."""
@@ -270,7 +287,7 @@ class Mask(Masking):
         return {**vars(self), **links, "editing": False, "zeroed_at_rest": Memo()}
 
 
-after_conversions(Mask, Mask.note_own_buffer)
+after_conversions(Mask, Mask.note_conversion)
 after_loads(Mask, Mask.note_load)
 refuse_data_parallel(Mask, reject_data_parallel)
 

@@ -40,7 +40,7 @@ class MaskedTensor:
         self.parametrization = parametrization
         self.latent = parametrization if isinstance(parametrization, LatentMask) else None
         self._owners = slot.owners
-        parametrization.owner = owner
+        parametrization.owner, parametrization.is_tied = owner, len(slot.owners) > 1
         parametrization.capture = GradientCapture() if captures_gradient else None
         for module, key in slot.owners:
             install(module, key, parametrization)

@@ -62,12 +62,7 @@ def state_dict_of_masked(module: Any, *args: Any, **kwargs: Any) -> dict[str, An
         if isinstance(mask.on_read, StaleMaskCheck):
             mask.on_read(stored)
         if is_computed(chain):
-            state[chain_prefix + STORED] = state[prefix + key]
-            if isinstance(module, nn.Embedding) and mask.owner is not None:
-                # transformers would take it for an unmasked head that is tied to it, and drop that.
-                state[chain_prefix + STORED] = stored.detach().clone()
-            with torch.no_grad():
-                state[prefix + key] = shown(chain, stored)
+            _add_computed(module, state, prefix, key)
         elif is_sharded(stored) == mask.is_sharded and not stored.is_inference():
             # The stored tensor itself is given, since averages are updated through a state dict.
             mask.zero_pruned(stored)
@@ -80,6 +75,22 @@ def state_dict_of_masked(module: Any, *args: Any, **kwargs: Any) -> dict[str, An
             if mask.owner is not None:
                 mask.owner.note_plain_save()
     return state
+
+
+@torch.no_grad()
+def _add_computed(module: nn.Module, state: dict[str, Any], prefix: str, key: str) -> None:
+    """Put the weight of the forward pass under the stock key, and the stored one beside it."""
+    chain, stored_key = masked_attributes(module)[key], f"{prefix}parametrizations.{key}.{STORED}"
+    mask, stored = chain[0], state[prefix + key]
+    # Savers drop all but one of the tensors that share memory, and loaders then expect the rest to
+    # be missing. The computed weights of tied layers share none, so what is beside them must not.
+    earlier = [value for name, value in state.items() if mask.is_tied and name.endswith(STORED)]
+    if any(value.data_ptr() == stored.data_ptr() for value in earlier):
+        stored, mask_key = stored.clone(), f"{stored_key.removesuffix(STORED)}0.mask"
+        state[mask_key] = state[mask_key].clone()
+    elif isinstance(module, nn.Embedding) and mask.owner is not None and not mask.is_tied:
+        stored = stored.clone()  # It may be tied to a head outside the part that was masked.
+    state[prefix + key], state[stored_key] = shown(chain, stored), stored
 
 
 def is_computed(chain: Any) -> bool:

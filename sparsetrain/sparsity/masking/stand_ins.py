@@ -1,13 +1,16 @@
-"""Methods of transformers and PEFT that are wrapped on one model, while it is masked or frozen."""
+"""Other libraries' methods that are wrapped on one model, while it is masked or frozen."""
 
 import inspect
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from sparsetrain.base.torch_internals.modules import own_modules, own_parameters, remove_save_hook
 from sparsetrain.errors import UsageError
-from sparsetrain.sparsity.layers.names import masked_attributes
+from sparsetrain.sparsity.layers.names import Masking, masked_attributes
 from sparsetrain.sparsity.layers.sharding import is_sharded
 from sparsetrain.sparsity.masking import frozen_sets
 from sparsetrain.sparsity.masking.pretrained import saving_pretrained
@@ -70,16 +73,98 @@ class _AddAdapter(_StandIn):
         return result
 
 
-_KINDS = (SavePretrained, _AddAdapter)
+class _AdapterKeys(_StandIn):
+    """PEFT lists the keys that an adapter's file must have for a layer that it trains in full."""
+
+    method = "adapter_state_dict_load_map"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with saving_pretrained():
+            return getattr(type(self._model), self.method)(self._model, *args, **kwargs)
+
+
+class _InjectAdapter(_StandIn):
+    """In a parametrized module, PEFT finds a `target_parameters` entry only by its full name."""
+
+    method = "inject_adapter"
+
+    def __call__(self, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+        config = vars(self._model).get("peft_config", {}).get(adapter_name)
+        inject = partial(getattr(type(self._model), self.method), self._model, model, adapter_name)
+        if config is None or not (given := getattr(config, "target_parameters", None)):
+            return inject(*args, **kwargs)
+        endings = tuple(f".{name}" for name in given)
+        config.target_parameters = [
+            *given,
+            *(
+                name
+                for path, module in model.named_modules()
+                if masked_attributes(module)
+                for name, _ in module.named_parameters(path, recurse=False)
+                if name.endswith(endings)
+            ),
+        ]
+        try:
+            return inject(*args, **kwargs)
+        finally:
+            config.target_parameters = given
+
+
+class _StockFirst(_StandIn):
+    """Lists what masks and frozen sets add last, so that a zip with a stock model fits."""
+
+    def __call__(self, prefix: str = "", *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
+        added = []
+        for name, tensor in getattr(type(self._model), self.method)(
+            self._model, prefix, *args, **kwargs
+        ):
+            if _is_added(self._model, name.removeprefix(prefix).lstrip(".")):
+                added.append((name, tensor))
+            else:
+                yield name, tensor
+        yield from added
+
+
+class _Buffers(_StockFirst):
+    method = "named_buffers"
+
+
+class _Parameters(_StockFirst):
+    method = "named_parameters"
+
+    @classmethod
+    def suits(cls, module: nn.Module) -> bool:
+        return any(isinstance(part, Masking) and own_parameters(part) for part in module.modules())
+
+
+def _put_added_keys_last(model: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    for key in [key for key in state if key.startswith(prefix)]:
+        if _is_added(model, key.removeprefix(prefix)):
+            state[key] = state.pop(key)
+
+
+def _is_added(model: nn.Module, name: str) -> bool:
+    """Whether a tensor of this name is one that the stock model lacks."""
+    if "parametrizations." not in name and not name.endswith("_frozen"):
+        return False
+    module, (*path, key) = model, name.split(".")
+    for part in path:
+        if isinstance(module := own_modules(module).get(part, nn.Module()), Masking):
+            return True
+    return key in frozen_sets.names_in(module) or isinstance(own_modules(module).get("0"), Masking)
+
+
+_KINDS = (SavePretrained, _AddAdapter, _AdapterKeys, _InjectAdapter)
+_KINDS_OF_THE_WHOLE = (_Buffers, _Parameters)
 
 
 def needs_stand_ins(module: nn.Module) -> bool:
     return any(kind.suits(module) for kind in _KINDS)
 
 
-def add_stand_ins(module: nn.Module) -> None:
-    for kind in _KINDS:
-        if kind.suits(module) and kind.method not in vars(module):
+def add_stand_ins(module: nn.Module, kinds: Sequence[Any] = _KINDS) -> None:
+    for kind in kinds:
+        if kind.method not in vars(module) and kind.suits(module):
             vars(module)[kind.method] = kind(module)
 
 
@@ -90,6 +175,10 @@ def refresh_stand_ins(model: nn.Module) -> None:
         if is_needed:
             add_stand_ins(module)
             continue
-        for kind in _KINDS:
-            if isinstance(vars(module).get(kind.method), kind):
-                del vars(module)[kind.method]
+        remove_save_hook(module, _put_added_keys_last)
+        for name in [name for name, value in vars(module).items() if isinstance(value, _StandIn)]:
+            del vars(module)[name]
+    if is_needed and _Buffers.method not in vars(model):
+        model.register_state_dict_post_hook(_put_added_keys_last)
+    if is_needed:
+        add_stand_ins(model, _KINDS_OF_THE_WHOLE)
