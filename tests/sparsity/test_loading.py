@@ -247,7 +247,7 @@ def test_the_present_clock_does_not_turn_a_rewind_into_a_resume():
 
 
 def test_a_model_gets_its_own_denser_state_back_after_a_look_at_another():
-    model, optimizer, _ = started("gmp", 1)
+    model, _, _ = started("gmp", 1)
     live = copy.deepcopy(model.state_dict())
     model.load_state_dict(started("gmp", 12)[0].state_dict())
     model.load_state_dict(live)
@@ -277,6 +277,7 @@ def test_what_masking_adds_comes_after_all_that_a_stock_model_has():
     for listed in ("state_dict", "named_parameters", "named_buffers"):
         ours, stock = (list(dict(getattr(net, listed)())) for net in (model, convnet()))
         assert ours[: len(stock)] == stock != ours
+        assert list(dict(getattr(nn.Sequential(model), listed)())) == [f"0.{n}" for n in ours]
 
 
 @pytest.mark.parametrize("name", ["rigl", "dpf", "movement"])

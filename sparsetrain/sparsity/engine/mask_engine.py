@@ -108,14 +108,14 @@ class MaskEngine(MaskedStep):
         self.mask_set.loads.is_under_way = False
         interop.refresh_ddp_exclusions(model)
         interop.support_later_wrappers()
-        refresh_stand_ins(self.model)
+        refresh_stand_ins(self._wrapped)
         targets = SavedTargets(setup, method, self.mask_set, self.scheduling, self._follow_targets)
         self.saved = SavedState(method, self.mask_set, self.scheduling, self.followed, targets)
         self._attach(attachment, framework)
         if inherited is not None and self.saved.fits(inherited):
             self._load_packed(inherited)
         if resumed is not None and resumed.masks is None and saved is not None:
-            self.saved.awaited_count = packed_state.record_of(saved)["kept"]
+            self.saved.awaited_count = sum(packed_state.record_of(saved)["kept"])
 
     @property
     def last_update(self) -> MaskUpdate | None:
@@ -199,7 +199,7 @@ class MaskEngine(MaskedStep):
         restore_forward(self.model)
         stop_watching_targets(self.model)
         interop.refresh_ddp_exclusions(self._wrapped)
-        refresh_stand_ins(self.model)
+        refresh_stand_ins(self._wrapped)
         self.is_removed = True
 
     def report(self, example: Any = None) -> Report:

@@ -15,7 +15,7 @@ from sparsetrain.sparsity.engine.loaded_weights import LoadedWeights
 from sparsetrain.sparsity.inspection.connectivity import connected_masks
 from sparsetrain.sparsity.inspection.flops import weight_uses
 from sparsetrain.sparsity.inspection.layer_report import Report, build_report
-from sparsetrain.sparsity.layers.batched import in_batches, is_batchable
+from sparsetrain.sparsity.layers.batched import in_batches, is_batchable, kept_counts
 from sparsetrain.sparsity.layers.names import (
     Masks,
     Slot,
@@ -207,9 +207,12 @@ class MaskSet:
         zero_together((pair for pair in weights if pair[1] not in skipped) if skipped else weights)
 
     def kept_counts(self) -> list[int] | None:
-        """Count each mask's kept entries. Shards are left alone, as one rank may be asking."""
+        """Count each mask's kept entries, unless that would need the other ranks."""
         masks = [tensor.mask for tensor in self.tensors.values()]
-        return None if self.is_sharded else [int(mask.count_nonzero()) for mask in masks]
+        if self.is_sharded or not masks or any(mask.is_meta for mask in masks):
+            return None
+        counts: list[int] = kept_counts(masks).tolist()
+        return counts
 
     def note_replacement(self) -> None:
         self.must_be_checked = True

@@ -44,8 +44,7 @@ def pack(record: Mapping[str, Any], scheduling: Scheduling, masks: MaskSet) -> P
     tensors: PackedState = {}
     for section, held in sections.items():
         tensors |= as_section(section, held)
-    record = {**record, "has_masks": has_masks, "kept_counts": masks.kept_counts()}
-    return {_RECORD: json.dumps(record), **tensors}
+    return {_RECORD: json.dumps({**record, "has_masks": has_masks}), **tensors}
 
 
 def unpack(packed: PackedState, scheduling: Scheduling, masks: MaskSet) -> None:
@@ -53,7 +52,7 @@ def unpack(packed: PackedState, scheduling: Scheduling, masks: MaskSet) -> None:
     scheduling.load(record, [section_of(packed, f"scheduler {n}") for n in range(count)])
     if record["has_masks"]:
         masks.restore(section_of(packed, "masks"), section_of(packed, "latent"))
-    masks.loads.note_resume(record["step"], record["kept_counts"])
+    masks.loads.note_resume(record["step"], record["kept"])
 
 
 def record_of(packed: PackedState) -> dict[str, Any]:

@@ -15,7 +15,6 @@ from sparsetrain.sparsity.engine.packed_state import PackedState
 from sparsetrain.sparsity.engine.resuming import Resumed
 from sparsetrain.sparsity.engine.saved_targets import SavedTargets
 from sparsetrain.sparsity.engine.scheduling import Scheduling
-from sparsetrain.sparsity.layers.batched import kept_counts
 from sparsetrain.sparsity.parts.method import Method
 
 _WEIGHTS = "weights"
@@ -60,7 +59,7 @@ class SavedState:
             "updates_masks": self._method.updates_masks,
             "targets": list(self._masks.targets),
             "turns": self._followed.turns.record(),
-            "kept": None if self._masks.is_saved_without_masks else self._kept_count(),
+            "kept": self._masks.kept_counts(),
         }
         packed = packed_state.pack(record, self._scheduling, self._masks)
         if packed_state.record_of(packed)["has_masks"]:
@@ -111,11 +110,7 @@ class SavedState:
         }
 
     def _kept_count(self) -> int | None:
-        """Count the kept entries, unless that would need the other ranks."""
-        masks = [tensor.mask for tensor in self._masks.targets.values()]
-        if self._masks.is_sharded or not masks or any(mask.is_meta for mask in masks):
-            return None
-        return int(kept_counts(masks).sum())
+        return None if (counts := self._masks.kept_counts()) is None else sum(counts)
 
     def _weights_that_we_changed(self) -> dict[str, Tensor]:
         """Return the weights that do not learn, if the method does more to them than to mask them.

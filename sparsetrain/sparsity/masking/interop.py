@@ -20,7 +20,7 @@ from sparsetrain.base.torch_internals.modules import (
 from sparsetrain.sparsity.layers.names import unwrap, wrappers
 from sparsetrain.sparsity.masking import frozen_sets
 from sparsetrain.sparsity.masking.mask import Mask
-from sparsetrain.sparsity.masking.stand_ins import add_stand_ins, needs_stand_ins
+from sparsetrain.sparsity.masking.stand_ins import add_stand_ins, needs_stand_ins, pass_order_on
 
 _OURS = re.compile(r"parametrizations\.\w+\.0\.\w*mask$|_frozen$")
 
@@ -59,6 +59,8 @@ def _on_submodule(parent: nn.Module, name: str, child: nn.Module | None) -> None
         for module in replaced.modules():
             if isinstance(module, Mask) and module.owner is not None:
                 module.owner.note_replacement()
+    if child is not None:
+        pass_order_on(child, parent)
     is_average = isinstance(parent, AveragedModel) and name == "module"
     if child is None or not (is_average or needs_stand_ins(parent)) or not _our_buffers(child):
         return

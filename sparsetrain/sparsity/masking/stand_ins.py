@@ -10,7 +10,7 @@ from torch import nn
 
 from sparsetrain.base.torch_internals.modules import own_modules, own_parameters, remove_save_hook
 from sparsetrain.errors import UsageError
-from sparsetrain.sparsity.layers.names import Masking, masked_attributes
+from sparsetrain.sparsity.layers.names import Masking, masked_attributes, unwrap, wrappers
 from sparsetrain.sparsity.layers.sharding import is_sharded
 from sparsetrain.sparsity.masking import frozen_sets
 from sparsetrain.sparsity.masking.pretrained import saving_pretrained
@@ -168,6 +168,13 @@ def add_stand_ins(module: nn.Module, kinds: Sequence[Any] = _KINDS) -> None:
             vars(module)[kind.method] = kind(module)
 
 
+def pass_order_on(child: nn.Module, parent: nn.Module) -> None:
+    """Make a wrapper list the tensors of a masked model in the order in which that does."""
+    for kind in _KINDS_OF_THE_WHOLE:
+        if isinstance(vars(child).get(kind.method), kind):
+            vars(parent).setdefault(kind.method, kind(parent))
+
+
 def refresh_stand_ins(model: nn.Module) -> None:
     """Wrap the model's methods while anything in it is masked or frozen, and unwrap them after."""
     is_needed = any(masked_attributes(m) or frozen_sets.names_in(m) for m in model.modules())
@@ -178,7 +185,8 @@ def refresh_stand_ins(model: nn.Module) -> None:
         remove_save_hook(module, _put_added_keys_last)
         for name in [name for name, value in vars(module).items() if isinstance(value, _StandIn)]:
             del vars(module)[name]
-    if is_needed and _Buffers.method not in vars(model):
-        model.register_state_dict_post_hook(_put_added_keys_last)
     if is_needed:
-        add_stand_ins(model, _KINDS_OF_THE_WHOLE)
+        if _Buffers.method not in vars(root := unwrap(model)):
+            root.register_state_dict_post_hook(_put_added_keys_last)
+        for wrapper in wrappers(model):
+            add_stand_ins(wrapper, _KINDS_OF_THE_WHOLE)
