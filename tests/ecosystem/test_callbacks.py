@@ -189,6 +189,18 @@ def test_trainer_refuses_a_checkpoint_of_something_else(earlier, message):
     assert type(model.lm_head) is torch.nn.Linear
 
 
+@pytest.mark.parametrize(
+    ("option", "value", "message"), [("_n_gpu", 2, "DataParallel"), ("deepspeed", "a", "DeepSpeed")]
+)
+def test_trainers_other_wrappers_are_refused_before_the_model_changes(option, value, message):
+    callback = for_transformers.SparsityCallback(METHODS["gmp"])
+    trainer = hugging_face(language_model("gpt2"), [callback])
+    setattr(trainer.args, option, value)
+    with pytest.raises(st.UsageError, match=message):
+        trainer.callback_handler.on_train_begin(trainer.args, trainer.state, trainer.control)
+    assert callback.sparsifier is None
+
+
 class Language(lightning.LightningModule):
     def __init__(self, kind="llama", seed=0):
         super().__init__()
