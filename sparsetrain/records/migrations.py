@@ -134,7 +134,7 @@ def checkpoint(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 def sparsifier_state(stored: Mapping[str, Any]) -> dict[str, Any]:
     # RigL's default interval shrank with the run, however much the dense gradients then cost.
-    added = dict.fromkeys(("method", "targets", "quotas", "progress", "turns", "kept"))
+    added = dict.fromkeys(("method", "targets", "quotas", "progress", "turns", "kept", "sample"))
     return {**added, "spaces_updates": False, **stored}
 
 

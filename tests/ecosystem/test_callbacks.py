@@ -15,6 +15,8 @@ from lightning.pytorch.loggers import CSVLogger
 import sparsetrain as st
 from sparsetrain.integrations import lightning as for_lightning
 from sparsetrain.integrations import transformers as for_transformers
+from sparsetrain.sparsity.engine.options import Framework, Options
+from sparsetrain.sparsity.sparsifier import start_engine
 from tests.support.comparisons import assert_same_tensors, same_bits
 from tests.support.language_models import language_model, tokens
 from tests.support.run_files import sheet
@@ -333,3 +335,15 @@ def test_a_missing_framework_names_its_extra(extra, module, monkeypatch):
     monkeypatch.delitem(sys.modules, f"sparsetrain.integrations.{extra}", raising=False)
     with pytest.raises(ImportError, match=rf'pip install "\.\[{extra}\]"'):
         importlib.import_module(f"sparsetrain.integrations.{extra}")
+
+
+def test_a_group_that_is_added_after_a_methods_own_is_saved_as_itself():
+    layer, extra = torch.nn.Linear(4, 4), torch.nn.Parameter(torch.ones(3))
+    optimizer = torch.optim.SGD(layer.parameters(), 0.1)
+    method, framework = st.methods.str(logit_decay=0.1), Framework([], is_resuming=False)
+    start_engine(layer, optimizer, method, Options(total_steps=4), framework)
+    optimizer.add_param_group({"params": [extra], "lr": 0.7})
+    state = optimizer.state_dict()
+    assert [group["lr"] for group in state["param_groups"]] == [0.1, 0.7]
+    optimizer.load_state_dict(state)
+    assert [group["lr"] for group in optimizer.param_groups] == [0.1, 0.1, 0.7]

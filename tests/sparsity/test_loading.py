@@ -296,3 +296,12 @@ def test_a_layer_that_is_replaced_in_the_middle_of_training_is_noticed():
     model[2] = nn.Linear(12, 4)
     with pytest.raises(st.UsageError, match="left the model"):
         train(model, optimizer, 1)
+
+
+def test_weights_that_were_loaded_before_sparsify_cannot_pass_for_a_resume():
+    model, optimizer, _ = started("rigl", 8)
+    (late := mlp(1)).load_state_dict(model.state_dict(), strict=False)
+    st.sparsify(late, resumed := sgd(late), METHODS["rigl"], total_steps=20, seed=0)
+    resumed.load_state_dict(optimizer.state_dict())
+    with pytest.raises(st.UsageError, match="from a run with other masks"):
+        train(late, resumed, 1)

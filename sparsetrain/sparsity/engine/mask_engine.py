@@ -66,8 +66,8 @@ class MaskEngine(MaskedStep):
         self.model = setup.network.model
         self.followed = FollowedOptimizers(self, partial(in_released_order, model))
         self.is_removed = False
-        #: How many parameter groups we added that the optimizer's state dict must not show.
-        self._hidden_groups = 0
+        #: A parameter from each group that we added, and that the optimizer's state must not show.
+        self._hidden_groups: list[Tensor] = []
         added = {
             setup.slots[name].parameter: parameters
             for name, mask in setup.network.parametrizations.items()
@@ -361,7 +361,7 @@ class MaskEngine(MaskedStep):
             # On a resume, a framework loads the optimizer before we have added our groups. So the
             # state that it saves must not list them.
             hidden = [g for g in groups if framework and g.optimizer is attachment.clock[0]]
-            self._hidden_groups = len(hidden)
+            self._hidden_groups = [group.options["params"][0] for group in hidden]
         hooks = StateDictHooks(
             attachment.label,
             self.saved.pack,

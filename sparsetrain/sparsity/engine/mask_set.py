@@ -206,12 +206,12 @@ class MaskSet:
         weights = self.stored_weights()
         zero_together((pair for pair in weights if pair[1] not in skipped) if skipped else weights)
 
-    def kept_counts(self) -> list[int] | None:
+    def kept_counts(self, stride: int = 1) -> list[int] | None:
         """Count each mask's kept entries, unless that would need the other ranks."""
         masks = [tensor.mask for tensor in self.tensors.values()]
         if self.is_sharded or not masks or any(mask.is_meta for mask in masks):
             return None
-        counts: list[int] = kept_counts(masks).tolist()
+        counts: list[int] = kept_counts([mask.flatten()[::stride] for mask in masks]).tolist()
         return counts
 
     def note_replacement(self) -> None:

@@ -10,7 +10,7 @@ each tensor is under the key `section|name`. The structure must not vary, since
 
 import copy
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -119,8 +119,8 @@ class StateDictHooks:
     fits: Callable[[PackedState], bool]
     """Says whether to load a saved state or to ignore it, and raises for one that is refused."""
     load: Callable[[PackedState], None]
-    hidden_groups: int = 0
-    """How many of the last parameter groups we added, and save inside our own state.
+    hidden: Collection[Tensor] = ()
+    """A parameter from each group that we added, and save inside our own state.
 
     A framework can then load the optimizer before those groups exist.
     """
@@ -140,8 +140,8 @@ class StateDictHooks:
     def _pack(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
         groups = state["param_groups"]
         packed = self.save()
-        for number in reversed(range(self.hidden_groups)):
-            group = groups.pop()
+        for number, position in reversed(list(enumerate(self._hidden_in(optimizer)))):
+            group = groups.pop(position)
             packed[f"group {number} lr"] = group["lr"]
             for place, index in enumerate(group["params"]):
                 own = state["state"].pop(index, {})
@@ -157,8 +157,9 @@ class StateDictHooks:
         if by_label:
             first[KEY] = by_label
         # The indices of the hidden groups need only be unused, since their state is in ours.
-        for number, group in enumerate(self._hidden_in(optimizer)):
-            others.append({**group, "params": [(number, n) for n in range(len(group["params"]))]})
+        for position, group in self._hidden_in(optimizer).items():
+            indices = [(position, n) for n in range(len(group["params"]))]
+            others.insert(position - 1, {**group, "params": indices})
         return {**state, "param_groups": [first, *others]}
 
     def _finish_loading(self, optimizer: Optimizer) -> None:
@@ -166,7 +167,7 @@ class StateDictHooks:
             self.restore(optimizer, self._loading.pop())
 
     def restore(self, optimizer: Optimizer, packed: PackedState) -> None:
-        for number, group in enumerate(self._hidden_in(optimizer)):
+        for number, group in enumerate(self._hidden_in(optimizer).values()):
             group["lr"] = packed[f"group {number} lr"]
             for place, parameter in enumerate(group["params"]):
                 start = f"group {number} {place} "
@@ -178,8 +179,10 @@ class StateDictHooks:
                 }
         self.load(packed)
 
-    def _hidden_in(self, optimizer: Optimizer) -> list[dict[str, Any]]:
-        return optimizer.param_groups[len(optimizer.param_groups) - self.hidden_groups :]
+    def _hidden_in(self, optimizer: Optimizer) -> dict[int, dict[str, Any]]:
+        """Find our groups by their positions. The user may have added others after them."""
+        groups, hidden = enumerate(optimizer.param_groups), set(self.hidden)
+        return {place: group for place, group in groups if not hidden.isdisjoint(group["params"])}
 
 
 def loaded_into(optimizer: Optimizer, label: str) -> PackedState | None:

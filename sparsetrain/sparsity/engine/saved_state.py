@@ -16,7 +16,10 @@ from sparsetrain.sparsity.engine.resuming import Resumed
 from sparsetrain.sparsity.engine.saved_targets import SavedTargets
 from sparsetrain.sparsity.engine.scheduling import Scheduling
 from sparsetrain.sparsity.parts.method import Method
+from sparsetrain.sparsity.parts.schedulers import Fixed
 
+#: Masks of one sparsity differ in how many they keep of every so many entries.
+_SAMPLE_STRIDE = 3
 _WEIGHTS = "weights"
 
 
@@ -35,6 +38,7 @@ class SavedState:
         self._followed, self._targets = followed, targets
         self.awaited_count: int | None = None
         """How many entries the saved masks keep, if the engine started before they were loaded."""
+        self._awaited_sample: list[int] | None = None
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -60,6 +64,7 @@ class SavedState:
             "targets": list(self._masks.targets),
             "turns": self._followed.turns.record(),
             "kept": self._masks.kept_counts(),
+            "sample": self._masks.kept_counts(_SAMPLE_STRIDE),
         }
         packed = packed_state.pack(record, self._scheduling, self._masks)
         if packed_state.record_of(packed)["has_masks"]:
@@ -76,7 +81,9 @@ class SavedState:
         packed_state.unpack(packed, self._scheduling, self._masks)
         self._restore_weights(packed)
         self._followed.turns.start_step()
-        self._followed.turns.load(packed_state.record_of(packed)["turns"])
+        record = packed_state.record_of(packed)
+        self._followed.turns.load(record["turns"])
+        self._awaited_sample = record["sample"] if record["step"] else None
 
     @torch.no_grad()
     def take_masks(self, packed: PackedState) -> None:
@@ -89,6 +96,9 @@ class SavedState:
     def check_masks_came(self) -> None:
         """Refuse to go on with a run whose clock was loaded, and whose masks were not."""
         awaited, self.awaited_count = self.awaited_count, None
+        has_first_masks = self._masks.writes == 1 and awaited is None
+        if has_first_masks and self._awaited_sample is not None:
+            self._check_first_masks_are_the_saved_ones()
         if awaited is None or self._kept_count() in (None, awaited):
             return
         self._masks.take_loaded()
@@ -100,6 +110,19 @@ class SavedState:
                 f"The optimizer's state is from a run whose masks kept {awaited:,} entries, but "
                 f"these keep {kept:,}. Load the model's state, or the Sparsifier's, after "
                 f"st.sparsify. To start anew, delete {packed_state.KEY!r} from its first group."
+            )
+
+    def _check_first_masks_are_the_saved_ones(self) -> None:
+        is_given = any(isinstance(scheduler, Fixed) for scheduler in self._method.schedulers)
+        if not is_given and self._masks.kept_counts(_SAMPLE_STRIDE) not in (
+            None,
+            self._awaited_sample,
+        ):
+            raise UsageError(
+                "The optimizer's state is from a run with other masks than st.sparsify has just "
+                "made. Load the model's state after st.sparsify, and not before. Under Lightning, "
+                f"use the SparsityCallback. To start anew, delete {packed_state.KEY!r} from the "
+                "optimizer's first group."
             )
 
     def _record(self) -> dict[str, Any]:
