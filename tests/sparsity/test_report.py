@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torchvision
@@ -89,3 +91,39 @@ def test_connected_inputs_by_hand():
     )
     (layer,) = st.sparsify(grouped, None, method, example=torch.ones(1, 4, 1)).report().layers
     assert layer.connected_inputs == 3
+
+
+class Remembering(nn.Linear):
+    def forward(self, inputs):
+        self.latest = super().forward(inputs)
+        self.cache = SimpleNamespace(states=[self.latest.tanh()])
+        return self.latest
+
+
+def test_a_model_that_holds_tensors_of_a_graph_is_baked_and_reported():
+    model = nn.Sequential(Remembering(4, 2))
+    sparsifier = st.sparsify(model, None, st.methods.magnitude(0.5))
+    model(torch.ones(3, 4)).sum().backward()
+    assert sparsifier.report(example=torch.ones(1, 4)).flops == 2 * 4
+    (state,), (copied,) = model[0].cache.states, st.bake(model)[0].cache.states
+    assert torch.equal(copied, state)
+    assert copied.data_ptr() != state.data_ptr()
+    assert state.grad_fn is not None
+
+
+class Joining(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.narrow, self.wide = nn.Linear(1, 6), nn.Linear(6, 2)
+        self.cls_token = nn.Parameter(torch.ones(1, 1, 3))
+
+    def forward(self, inputs):
+        joined = torch.cat([self.narrow.weight.t(), self.wide.weight])
+        return torch.cat([self.cls_token, inputs], 1) @ joined
+
+
+def test_weights_that_are_joined_before_their_product_have_their_flops():
+    sparsifier = st.sparsify(Joining(), None, st.methods.magnitude(0.5, "uniform"))
+    report = sparsifier.report(example=torch.ones(1, 4, 3))
+    assert report.dense_flops == pytest.approx(2 * 5 * 3 * 6)
+    assert report.flops == pytest.approx(5 * 3 * 6)

@@ -1,6 +1,5 @@
 """Finding a model's input and output layers, which need not be registered first and last."""
 
-import copy
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -11,6 +10,7 @@ from torch import fx, nn
 
 from sparsetrain.errors import UsageError, refuse_in_new_runs
 from sparsetrain.sparsity.inspection.flops import trace_weights
+from sparsetrain.sparsity.layers.copying import copy_of
 from sparsetrain.sparsity.layers.names import Slot, aliases_of, find_slots, unwrap
 from sparsetrain.sparsity.layers.roles import adapters, is_conv_or_linear, steering_tensors
 from sparsetrain.sparsity.layers.sharding import is_sharded
@@ -164,7 +164,7 @@ def _order_of_use(model: nn.Module, slots: Mapping[str, Slot], example: Any) -> 
             id(slot.parameter): nn.Parameter(torch.empty_like(slot.parameter, device="meta"))
             for slot in slots.values()
         }
-        nodes = fx.Tracer().trace(copy.deepcopy(unwrap(model), empty).eval()).nodes
+        nodes = fx.Tracer().trace(copy_of(unwrap(model), empty).eval()).nodes
         reached = [node.target for node in nodes if node.op in ("call_module", "get_attr")]
         return [
             name

@@ -5,6 +5,7 @@ separately, and biases, norms and activations are ignored.
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -15,6 +16,7 @@ from sparsetrain.base.torch_internals.dispatch import observing_operators
 from sparsetrain.sparsity.layers.examples import as_arguments, tensors_in
 from sparsetrain.sparsity.layers.fused import FusedProducts, Product
 from sparsetrain.sparsity.layers.names import find_slots
+from sparsetrain.sparsity.layers.roles import is_counted
 from sparsetrain.sparsity.layers.weight_kinds import kind_of_weight
 from sparsetrain.sparsity.masking.baking import bake
 from sparsetrain.sparsity.masking.preservation import preserved_generators
@@ -24,6 +26,7 @@ _PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
 #: Operators whose result still counts as the weight. Views are listed too, since the view of a
 #: tensor subclass may have a storage of its own.
 _COPIES = ("clone", "_to_copy", "t", "transpose", "permute", "view", "expand")
+_JOINS = ("cat", "stack")
 
 
 def weight_uses(model: nn.Module, example: Any) -> dict[str, float]:
@@ -64,13 +67,15 @@ class _Trace:
         self._slots = {n: s for n, s in find_slots(plain).items() if s.parameter.dim() > 1}
         self._names = {slot.parameter: name for name, slot in self._slots.items()}
         # Views of a weight share its storage. Copies are added as they are made.
-        self._stored = {s.parameter.untyped_storage(): n for n, s in self._slots.items()}
+        self._stored = {s.parameter.untyped_storage(): {n: 1.0} for n, s in self._slots.items()}
         for module in dict.fromkeys(m for slot in self._slots.values() for m, _ in slot.owners):
             module.register_forward_hook(self._see_call, with_kwargs=True)
 
     def see_operator(self, operator: str, args: Any, result: Any) -> None:
-        if operator in _COPIES and (name := self._name_of(args[0])):
-            self._stored[result.untyped_storage()] = name
+        if operator in _COPIES and (shares := self._shares_of(args[0])):
+            self._stored[result.untyped_storage()] = shares
+        elif operator in _JOINS and (shares := self._joined_shares(args[0], result.numel())):
+            self._stored[result.untyped_storage()] = shares
         elif operator in _PRODUCTS:
             first, second = args[_PRODUCTS[operator] :][:2]
             for factor in (first, second):
@@ -89,15 +94,26 @@ class _Trace:
         self._add(self.by_table, product.weight, product.uses)
 
     def _count(self, factor: Tensor, multiply_adds: int) -> None:
-        if name := self._name_of(factor):
+        for name, share in self._shares_of(factor).items():
             weight = self._slots[name].parameter
-            self._add(self.by_operators, weight, multiply_adds / weight.numel())
+            self._add(self.by_operators, weight, share * multiply_adds / weight.numel())
 
     def _add(self, counts: Any, weight: Tensor, uses: float) -> None:
         if weight in self._names:
             counts[self._names[weight]] += uses
             self.order.append(self._names[weight])
 
-    def _name_of(self, tensor: Tensor) -> str | None:
+    def _joined_shares(self, parts: Sequence[Tensor], size: int) -> dict[str, float]:
+        """A table that is joined to activations, as a class token is, becomes one of them."""
+        are_all_stored = all(map(self._shares_of, parts))
+        joined: dict[str, float] = {}
+        for part in parts:
+            for name, share in self._shares_of(part).items():
+                if are_all_stored or is_counted(self._slots[name]):
+                    joined[name] = joined.get(name, 0.0) + share * part.numel() / size
+        return joined
+
+    def _shares_of(self, tensor: Tensor) -> dict[str, float]:
+        """The weights that a tensor is made of, each with its share of the entries."""
         is_plain = tensor.layout == torch.strided and not tensor.is_nested and tensor.numel()
-        return self._stored.get(tensor.untyped_storage()) if is_plain else None
+        return self._stored.get(tensor.untyped_storage(), {}) if is_plain else {}

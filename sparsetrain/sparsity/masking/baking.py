@@ -1,6 +1,5 @@
 """Getting from a masked model to plain weights and back."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import nn
 
 from sparsetrain.errors import UsageError
+from sparsetrain.sparsity.layers.copying import copy_of
 from sparsetrain.sparsity.layers.names import Slot, find_slots, masked_attributes, unwrap
 from sparsetrain.sparsity.layers.sharding import (
     is_sharded,
@@ -47,7 +47,7 @@ def bake(model: nn.Module) -> nn.Module:
             "A sharded model cannot be copied, which st.bake and example= need. For stock weights "
             "use st.plain_state_dict(model). For FLOPs, use a model that is not sharded."
         )
-    plain = copy.deepcopy(unwrap(model))
+    plain = copy_of(unwrap(model))
     for slot in find_slots(plain).values():
         if slot.mask is not None:
             unmask(slot)
