@@ -7,6 +7,7 @@ import transformers
 from torch import nn
 
 import sparsetrain as st
+from tests.support.comparisons import assert_same_tensors
 from tests.support.language_models import language_model
 
 METHOD = st.methods.magnitude(0.5, "uniform")
@@ -87,3 +88,85 @@ def test_a_matrix_of_no_known_layer_is_counted_and_a_table_is_not():
         report = st.sparsify(model, None, METHOD).report()
     assert report.sparsity == 8 / 32
     assert str(report).count("not masked or counted") == 2
+
+
+def with_copies(*names, is_tied=False):
+    model = language_model("llama")
+    if is_tied:
+        model.lm_head.weight = model.model.embed_tokens.weight
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=list(names))
+    return peft.get_peft_model(model, config)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_the_copy_that_runs_is_masked_and_counted_as_the_layer_that_it_copies(is_tied):
+    def counts(model):
+        report = st.sparsify(model, None, METHOD).report()
+        rows = [row for row in report.layers if row.is_layer_weight and "lora_" not in row.name]
+        return [(row.kept, row.total, row.masked) for row in rows]
+
+    model = with_copies("down_proj", "lm_head", "embed_tokens", is_tied=is_tied)
+    assert counts(model) == counts(language_model("llama"))
+    weight = model.merge_and_unload().model.layers[0].mlp.down_proj.weight
+    assert weight.count_nonzero() == weight.numel() // 2
+
+
+@pytest.mark.parametrize("include", [None, "*down_proj"])
+def test_a_state_that_masked_the_unused_original_goes_on_so(include):
+    old, new = with_copies("down_proj"), with_copies("down_proj")
+    globs = ["*original_module"]
+    globs += ["*modules_to_save"] if include else ["*base_layer", "*[kvo]_proj", "*[ep]_proj"]
+    masks = st.sparsify(old, None, METHOD, include=globs).masks
+    sparsifier = st.sparsify(new, None, METHOD, include=include)
+    assert not any("original_module" in name for name in sparsifier.masks)
+    new.load_state_dict(old.state_dict())
+    assert_same_tensors(sparsifier.masks, masks)
+
+
+class TokenEmbedding(nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.weight = weight
+
+
+class PredictionHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.transform, self.dense = nn.Linear(4, 4), nn.Linear(9, 1)
+        self.decoder = nn.Linear(3, 9)
+
+
+def tied_by_hand():
+    head = nn.Linear(4, 9)
+    return {"words": TokenEmbedding(head.weight), "out": head}
+
+
+class Named(nn.ModuleDict):
+    def get_output_embeddings(self):
+        return self["scores"]
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        lambda: {"out": nn.ModuleList([nn.Linear(4, 9), nn.Linear(4, 9)])},
+        lambda: {"extra_head": nn.Sequential(nn.Linear(4, 9)), "out": nn.Linear(4, 9)},
+        lambda: {"inner": Named({"scores": nn.ModuleList([nn.Linear(4, 7), nn.Linear(4, 5)])})},
+        lambda: {"lm_head": nn.Linear(4, 7)},
+        lambda: {"tgt": nn.Embedding(8, 4), "out": nn.Linear(4, 8)},
+        lambda: {"words": TokenEmbedding(nn.Parameter(torch.ones(12, 4))), "out": nn.Linear(4, 12)},
+        tied_by_hand,
+    ],
+)
+def test_every_head_of_a_language_model_is_dense(parts):
+    model = nn.ModuleDict({"source": nn.Embedding(9, 4), "up": nn.Linear(4, 9)})
+    model = nn.Sequential(model, nn.ModuleDict(parts()))
+    assert list(st.sparsify(model, None, METHOD).masks) == ["0.up.weight"]
+
+
+def test_both_pieces_of_a_head_are_dense_and_a_classifier_is_no_head():
+    model = nn.Sequential(nn.Embedding(9, 4), PredictionHead())
+    assert list(st.sparsify(model, None, METHOD).masks) == ["1.transform.weight"]
+    tables = {"tokens": nn.Embedding(20, 4), "token_types": nn.Embedding(9, 4)}
+    model = nn.ModuleDict({**tables, "classifier": nn.Linear(4, 9)})
+    assert list(st.sparsify(model, None, METHOD).masks) == ["classifier.weight"]

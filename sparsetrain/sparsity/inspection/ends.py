@@ -11,8 +11,15 @@ from torch import fx, nn
 from sparsetrain.errors import UsageError, refuse_in_new_runs
 from sparsetrain.sparsity.inspection.flops import trace_weights
 from sparsetrain.sparsity.layers.copying import copy_of
+from sparsetrain.sparsity.layers.heads import named_heads, named_vocabularies, parts_of_head
 from sparsetrain.sparsity.layers.names import Slot, aliases_of, find_slots, unwrap
-from sparsetrain.sparsity.layers.roles import adapters, is_conv_or_linear, steering_tensors
+from sparsetrain.sparsity.layers.roles import (
+    adapters,
+    is_conv_or_linear,
+    is_lookup_table,
+    running_slots,
+    steering_tensors,
+)
 from sparsetrain.sparsity.layers.sharding import is_sharded
 from sparsetrain.sparsity.layers.targets import Globs, names_an_end, select_targets
 from sparsetrain.sparsity.masking.preservation import preserved_generators
@@ -53,13 +60,15 @@ def targets_to_prune(
 def without_spared(
     names: list[str], model: nn.Module, example: Any, all_matrices: bool = True
 ) -> list[str]:
-    """Leave out a language model's head and the routers, which are pruned only if included.
+    """Leave out a language model's heads and the routers, which are pruned only if included.
 
     A head that is tied to the embedding stays dense anyway, and pruning one that is not can raise
     the perplexity by many orders of magnitude. A router is tiny, and decides which experts run.
     """
-    steering = steering_tensors(model, find_slots(model)) if all_matrices else set()
-    spared = {language_head(model, example, all_matrices), *steering}
+    spared = {head := language_head(model, example, all_matrices)}
+    if all_matrices:
+        slots = find_slots(model)
+        spared |= steering_tensors(model, slots) | _all_heads(model, slots, head)
     if not (others := [name for name in names if name not in spared]):
         raise UsageError(
             "No tensor is left to mask. A language model's head or a router must be included."
@@ -70,25 +79,53 @@ def without_spared(
 def language_head(model: nn.Module, example: Any = None, all_matrices: bool = True) -> str | None:
     """Name the output layer's weight, if it has an output for each token of a vocabulary."""
     slots = find_slots(model)
-    tables = [slot.parameter.shape for slot in slots.values() if slot.is_embedding]
-    if not tables:
+    if not (tables := _tables(slots, all_matrices)):
         return None
     layers = {n: s for n, s in _layers(model, slots, all_matrices).items() if is_conv_or_linear(s)}
     if (named := _named_output(unwrap(model), layers, ["get_output_embeddings"])) is not None:
         return named
     # The tokens' table is the largest or, if there are more positions than tokens, the first.
-    largest = max(rows for rows, _ in tables)
+    shapes = [slot.parameter.shape for slot in tables.values()]
+    lengths = {max(rows for rows, _ in shapes), *(named_vocabularies(tables) if all_matrices else ())}
     fitting = [
         name
         for name in layers
         if not (slots[name].is_embedding or nn.parameter.is_lazy(slots[name].parameter))
-        if len(slots[name].parameter) == largest or slots[name].parameter.shape == tables[0]
+        if len(slots[name].parameter) in lengths or slots[name].parameter.shape == shapes[0]
     ]
     if not fitting:
         return None
     used = [name for name in _order_of_use(model, slots, example) if name in layers]
     last = _named_output(unwrap(model), layers) or (used or list(layers))[-1]
     return last if last in fitting else None
+
+
+def _all_heads(model: nn.Module, slots: Mapping[str, Slot], head: str | None) -> set[str]:
+    """Name every weight that scores tokens, also in the language models that `model` holds."""
+    if not (tables := _tables(slots, True)):
+        return set()
+    layers = {
+        name: slot
+        for name, slot in _layers(model, slots, True).items()
+        if is_conv_or_linear(slot) and not nn.parameter.is_lazy(slot.parameter)
+    }
+    heads = {head, *named_heads(layers, tables)}
+    for module in model.modules():
+        if hasattr(type(module), "get_output_embeddings"):
+            named = _named_layers(module, layers, "get_output_embeddings")
+            # A head may begin with a hidden layer, but a list holds one head for each output.
+            is_list = isinstance(_named_module(module, "get_output_embeddings"), nn.ModuleList)
+            heads.update(named if is_list else named[-1:])
+    found = {name for name in layers if name in heads}
+    return found.union(*(parts_of_head(model, layers, name) for name in found))
+
+
+def _tables(slots: Mapping[str, Slot], all_matrices: bool) -> dict[str, Slot]:
+    return {
+        name: slot
+        for name, slot in slots.items()
+        if (is_lookup_table(slot) if all_matrices else slot.is_embedding)
+    }
 
 
 def layer_order(
@@ -124,8 +161,8 @@ def _layers(model: nn.Module, slots: Mapping[str, Slot], all_matrices: bool) -> 
     """The slots of the layers' weights. An adapter is part of the layer that it adapts."""
     if not all_matrices:
         return {name: slot for name, slot in slots.items() if is_conv_or_linear(slot)}
-    added = adapters(model, slots)
-    return {n: slot for n, slot in slots.items() if slot.is_layer_weight and n not in added}
+    added, running = adapters(model, slots), running_slots(model, slots)
+    return {n: slot for n, slot in running.items() if slot.is_layer_weight and n not in added}
 
 
 def _named_output(
@@ -133,15 +170,23 @@ def _named_output(
 ) -> str | None:
     """Find the output layer's weight by asking the model, if it is of a kind that says."""
     for getter in getters:
-        with suppress(AttributeError, NotImplementedError):
-            if isinstance(head := getattr(model, getter)(), nn.Module):
-                inside = set(head.modules())
-                for name, slot in reversed(list(layers.items())):
-                    if any(module in inside for module, _ in slot.owners):
-                        return name
+        if named := _named_layers(model, layers, getter):
+            return named[-1]
     for child in model.children():  # A wrapper with no layer of its own, such as Lightning's.
         if {slot.module for slot in layers.values()} <= set(child.modules()):
             return _named_output(child, layers, getters)
+    return None
+
+
+def _named_layers(model: nn.Module, layers: Mapping[str, Slot], getter: str) -> list[str]:
+    inside = set() if (head := _named_module(model, getter)) is None else set(head.modules())
+    return [n for n, slot in layers.items() if any(module in inside for module, _ in slot.owners)]
+
+
+def _named_module(model: nn.Module, getter: str) -> nn.Module | None:
+    with suppress(AttributeError, NotImplementedError):
+        if isinstance(head := getattr(model, getter)(), nn.Module):
+            return head
     return None
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from sparsetrain.sparsity.layers.names import Slot, find_slots
-from sparsetrain.sparsity.layers.roles import is_counted
+from sparsetrain.sparsity.layers.roles import is_counted, running_slots
 from sparsetrain.sparsity.layers.sharding import count_kept
 from sparsetrain.sparsity.masking.mask import mask_of
 
@@ -163,7 +163,8 @@ def build_report(
     The other masks follow pruned channels or keep a starting mask. `uses` and `connected` come from
     a pass on an example, and are None and empty without one.
     """
-    slots = {name: slot for name, slot in find_slots(model).items() if not slot.added_by_method}
+    running = running_slots(model, find_slots(model))
+    slots = {name: slot for name, slot in running.items() if not slot.added_by_method}
     parameters = sum(slot.parameter.numel() for slot in slots.values())
     layers = tuple(
         LayerReport(

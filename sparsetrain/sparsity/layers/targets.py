@@ -12,7 +12,13 @@ from sparsetrain.sparsity.layers.names import (
     matching,
     plain_modules,
 )
-from sparsetrain.sparsity.layers.roles import adapters, is_counted, steering_tensors
+from sparsetrain.sparsity.layers.roles import (
+    adapters,
+    is_counted,
+    is_tied_to_table,
+    running_slots,
+    steering_tensors,
+)
 from sparsetrain.sparsity.layers.sharding import check_placement
 from sparsetrain.sparsity.layers.weight_kinds import kind_of_weight, weight_keys
 
@@ -35,7 +41,9 @@ def select_targets(
     aliases = aliases_of(slots)
     computed = _computed_weights(model, aliases, all_matrices)
     aliases |= {name: name for name in computed}
-    usual = {name for name in layers if not slots[name].is_embedding} - adapters(model, slots)
+    tied = {n for n, s in slots.items() if (is_tied_to_table(s) if all_matrices else s.is_embedding)}
+    usual = set(layers) - tied - adapters(model, slots, with_copies=not all_matrices)
+    idle = slots.keys() - running_slots(model, slots).keys() if all_matrices else set()
 
     def selected(globs: Globs, weights_only: bool) -> set[str]:
         found: set[str] = set()
@@ -43,7 +51,7 @@ def select_targets(
             names = {aliases[alias] for alias in matching(glob, aliases, layers)}
             # "layer1" and "layer1.*" mean that block's weights; "*.bias" can only mean biases.
             weights = {n for n in names if n in computed or slots[n].parameter.dim() > 1}
-            found |= weights if weights_only and weights else names
+            found |= (weights - idle or weights or names) if weights_only else names
         return found
 
     chosen = {*usual, *computed} if include is None else selected(include, weights_only=True)
@@ -75,7 +83,7 @@ def warn_of_unknown_matrices(model: nn.Module, slots: Mapping[str, Slot], exclud
     """Say so if much of the model stays dense because we do not know what its matrices are for."""
     sizes = {
         name: slot.parameter.numel()
-        for name, slot in slots.items()
+        for name, slot in running_slots(model, slots).items()
         if is_counted(slot) and not nn.parameter.is_lazy(slot.parameter)
     }
     globs = [exclude] if isinstance(exclude, str) else exclude

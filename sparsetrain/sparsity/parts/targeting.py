@@ -23,6 +23,7 @@ from sparsetrain.sparsity.layers.names import (
     is_selected,
     named_tensors,
 )
+from sparsetrain.sparsity.layers.roles import running_slots
 from sparsetrain.sparsity.layers.targets import (
     Globs,
     check_maskable,
@@ -92,8 +93,10 @@ def find_targets(
     conv_and_linear = names
     if names and include is None and not fixed:
         warn_of_unknown_matrices(model, slots, exclude)
+    # A glob once selected the layers that PEFT has set aside, too.
+    if names and not fixed and (include is None or len(running_slots(model, slots)) < len(slots)):
         with suppress(UsageError):  # There may be none.
-            chosen = chosen_targets(model, None, exclude, example, all_matrices=False)
+            chosen = chosen_targets(model, include, exclude, example, all_matrices=False)
             conv_and_linear = fitting_pattern(model, chosen, method.pattern, example, False)
     is_by_channel = isinstance(method.pattern, Channel)
     followers = channel_followers(model, names, example) if is_by_channel else {}
