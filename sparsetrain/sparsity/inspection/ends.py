@@ -86,7 +86,10 @@ def language_head(model: nn.Module, example: Any = None, all_matrices: bool = Tr
         return named
     # The tokens' table is the largest or, if there are more positions than tokens, the first.
     shapes = [slot.parameter.shape for slot in tables.values()]
-    lengths = {max(rows for rows, _ in shapes), *(named_vocabularies(tables) if all_matrices else ())}
+    lengths = {
+        max(rows for rows, _ in shapes),
+        *(named_vocabularies(tables) if all_matrices else ()),
+    }
     fitting = [
         name
         for name in layers

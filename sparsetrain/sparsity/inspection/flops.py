@@ -72,10 +72,10 @@ class _Trace:
             module.register_forward_hook(self._see_call, with_kwargs=True)
 
     def see_operator(self, operator: str, args: Any, result: Any) -> None:
-        if operator in _COPIES and (shares := self._shares_of(args[0])):
-            self._stored[result.untyped_storage()] = shares
-        elif operator in _JOINS and (shares := self._joined_shares(args[0], result.numel())):
-            self._stored[result.untyped_storage()] = shares
+        if operator in (*_COPIES, *_JOINS):
+            parts = args[0] if operator in _JOINS else args[:1]
+            if shares := self._joined_shares(parts):
+                self._stored[result.untyped_storage()] = shares
         elif operator in _PRODUCTS:
             first, second = args[_PRODUCTS[operator] :][:2]
             for factor in (first, second):
@@ -103,9 +103,10 @@ class _Trace:
             counts[self._names[weight]] += uses
             self.order.append(self._names[weight])
 
-    def _joined_shares(self, parts: Sequence[Tensor], size: int) -> dict[str, float]:
+    def _joined_shares(self, parts: Sequence[Tensor]) -> dict[str, float]:
         """A table that is joined to activations, as a class token is, becomes one of them."""
         are_all_stored = all(map(self._shares_of, parts))
+        size = sum(part.numel() for part in parts)
         joined: dict[str, float] = {}
         for part in parts:
             for name, share in self._shares_of(part).items():

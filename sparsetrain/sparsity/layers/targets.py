@@ -41,7 +41,9 @@ def select_targets(
     aliases = aliases_of(slots)
     computed = _computed_weights(model, aliases, all_matrices)
     aliases |= {name: name for name in computed}
-    tied = {n for n, s in slots.items() if (is_tied_to_table(s) if all_matrices else s.is_embedding)}
+    tied = {
+        n for n, s in slots.items() if (is_tied_to_table(s) if all_matrices else s.is_embedding)
+    }
     usual = set(layers) - tied - adapters(model, slots, with_copies=not all_matrices)
     idle = slots.keys() - running_slots(model, slots).keys() if all_matrices else set()
 
