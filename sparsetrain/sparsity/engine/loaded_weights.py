@@ -44,6 +44,10 @@ class LoadedWeights:
     def release(self, mask: Mask) -> Tensor | None:
         """Forget a mask that is about to go. Returns the weights that were loaded under it."""
         _, loaded = self._left_out.pop(mask, (None, None))
+        # Taking it off reads its layer's weights, and that must not count as the end of the load.
+        for other in self.masks:
+            other.on_read = None
+        self._doubted.discard(mask)
         return None if loaded is None else loaded.values
 
     def takes(self, load: object, mask: Mask, loaded: Loaded) -> bool:
