@@ -10,6 +10,7 @@ from torch import Tensor
 from sparsetrain.base.torch_internals.averaging import average_of, set_average
 from sparsetrain.sparsity.layers.names import find_slots
 from sparsetrain.sparsity.masking.frozen_sets import FrozenTensor, frozen_tensors
+from sparsetrain.sparsity.masking.interop import ChoosesForAverage, choose_masks
 from sparsetrain.sparsity.masking.mask import LatentMask, Mask, mask_of
 from sparsetrain.sparsity.masking.saving import plain_state_dict
 
@@ -76,6 +77,9 @@ class AverageKeeper(Callback):
         weights, that is also what keeps the average from being denser.
         """
         for live, own, values in self._masked:
+            if isinstance(own, ChoosesForAverage):
+                own.write(own.mask_of_average(values))
+                continue
             is_derived = isinstance(live, LatentMask) and live.is_derived
             if self._revisions.get(live) == live.revision() and not is_derived:
                 continue
@@ -95,8 +99,20 @@ class AverageKeeper(Callback):
         if stage == "fit" or isinstance(self.averaging, _SWA):  # It has just made a new copy.
             self._is_started, self._masked, self._frozen = False, [], []
 
-    def on_train_epoch_start(self, *_: Any, **__: Any) -> None:
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.align()
+        self._follow_weights(trainer, pl_module)
+
+    def _follow_weights(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """See an average that has masks of its own come into the model, or leave it."""
+        swa = self.averaging if trainer.state.fn == "fit" else None
+        if isinstance(swa, _SWA) and trainer.current_epoch > swa.swa_end:
+            choose_masks(pl_module)  # It hands over no buffers.
+        for live, _, _ in self._masked:
+            if isinstance(live, ChoosesForAverage):
+                live.write(live.mask.clone())  # A swap through `.data` leaves its cache stale.
+
+    on_validation_epoch_start = on_validation_epoch_end = on_train_end = _follow_weights
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
         self.align()

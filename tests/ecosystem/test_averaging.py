@@ -92,3 +92,27 @@ def test_a_model_that_is_masked_already_goes_back_to_a_checkpoint_with_its_avera
         module, loader(5), loader()
     )
     assert module.zeros() >= 0.8
+
+
+@pytest.mark.parametrize("kind", ["ema", "swa", "plain"])
+def test_an_average_under_soft_n_of_m_keeps_n_of_every_m(kind):
+    def check(module):
+        assert (module.net[2].weight.view(-1, 4).count_nonzero(1) == 2).all()
+
+    method, module = st.methods.sste(), Small(norm=kind == "swa")
+    if kind == "plain":
+        st.sparsify(module, optimizer := module.configure_optimizers(), method, exclude="net.0")
+        average = torch.optim.swa_utils.AveragedModel(module)
+        for batch in loader():
+            module.loss(batch).backward()
+            optimizer.step()
+            average.update_parameters(module)
+        module = average.module
+    else:
+        watch = LambdaCallback(on_validation_batch_start=lambda _, module, *__: check(module))
+        callbacks = [SparsityCallback(method, exclude="net.0"), AVERAGING[kind](), watch]
+        trainer = trainer_with(
+            *callbacks, max_epochs=4, limit_val_batches=1, num_sanity_val_steps=0
+        )
+        trainer.fit(module, loader(), loader())
+    check(module)

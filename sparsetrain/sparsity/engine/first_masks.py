@@ -27,6 +27,7 @@ from sparsetrain.sparsity.layers.targets import (
     check_maskable,
 )
 from sparsetrain.sparsity.layers.weight_kinds import Layout
+from sparsetrain.sparsity.masking.interop import ChoosesForAverage
 from sparsetrain.sparsity.masking.mask import LatentMask, Mask
 from sparsetrain.sparsity.parts.bounds import check_suits_pattern
 from sparsetrain.sparsity.parts.method import Method
@@ -115,6 +116,8 @@ def set_up(
     for name, latent in network.parametrizations.items():
         if isinstance(latent, LatentMask):
             latent.start(redrawn.get(name, weights[name]), masks[name], slots[name].kind.layout)
+        if isinstance(latent, ChoosesForAverage):
+            latent.allowed = network.allowed.get(name)
     if resumed is not None and resumed.masks is not None:
         masks = {name: resumed.masks.get(name, mask) for name, mask in masks.items()}
     return replace(setup, redrawn=redrawn, step_factors=step_factors(masks) if method.supar else {})

@@ -2,10 +2,10 @@
 
 import functools
 import re
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel
@@ -17,12 +17,23 @@ from sparsetrain.base.torch_internals.modules import (
     own_modules,
     set_ddp_exclusions,
 )
-from sparsetrain.sparsity.layers.names import unwrap, wrappers
+from sparsetrain.sparsity.layers.names import masked_attributes, unwrap, wrappers
 from sparsetrain.sparsity.masking import frozen_sets
 from sparsetrain.sparsity.masking.mask import Mask
 from sparsetrain.sparsity.masking.stand_ins import add_stand_ins, needs_stand_ins, pass_order_on
 
 _OURS = re.compile(r"parametrizations\.\w+\.0\.\w*mask$|_frozen$")
+
+
+@runtime_checkable
+class ChoosesForAverage(Protocol):
+    """A mask that cannot be handed on to an average of its weights, which needs one of its own."""
+
+    allowed: Tensor | None
+
+    def mask_of_average(self, average: Tensor) -> Tensor: ...
+
+    def write(self, mask: Tensor) -> None: ...
 
 
 def refresh_ddp_exclusions(model: nn.Module) -> None:
@@ -84,6 +95,15 @@ def _update_average(average: Any, model: nn.Module) -> None:
             own_buffers(module)[key] = buffer
     for (_, _, target), (_, _, source) in zip(kept, live, strict=True):
         target.copy_(source)
+    choose_masks(average.module)
+
+
+def choose_masks(model: nn.Module) -> None:
+    """Let the masks that must do so follow the stored weights, which may be an average."""
+    for module in model.modules():
+        for chain in masked_attributes(module).values():
+            if isinstance(chain[0], ChoosesForAverage):
+                chain[0].write(chain[0].mask_of_average(chain.original.detach()))
 
 
 def _bool_buffers(model: nn.Module) -> list[tuple[nn.Module, str, Any]]:

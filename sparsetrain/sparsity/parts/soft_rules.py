@@ -42,6 +42,8 @@ class SoftStraightThrough(GradientRule):
 
 class _SoftMask(LatentMask):
     scale: Tensor
+    #: The starting mask of `Method.under`, if there is one.
+    allowed: Tensor | None = None
 
     def __init__(self, weight: Tensor, pattern: NOfM) -> None:
         super().__init__(weight)
@@ -62,6 +64,16 @@ class _SoftMask(LatentMask):
         thresholds = self._thresholds(torch.where(self.mask, torch.inf, values))
         # A group that keeps more than N, as only `set_masks` allows, has no such threshold.
         return values / self.scale + thresholds.nan_to_num(posinf=0).copysign(values)
+
+    def mask_of_average(self, average: Tensor) -> Tensor:
+        """An average has its own top N, and under another mask would keep fewer than N."""
+        pattern = self._pattern
+        found: list[Tensor] = []
+        allowed = torch.ones_like(self.mask) if self.allowed is None else self.allowed
+        allowed = allowed.to(average.device)
+        for rows in self._layout.to_rows(average.abs().where(allowed, -torch.inf)):
+            found += pattern.select({"rows": rows}, rows.numel() * pattern.n // pattern.m).values()
+        return self._layout.from_rows(found) & allowed
 
     def _shrunk(self, weight: Tensor) -> Tensor:
         thresholds = self._thresholds(weight)
