@@ -17,12 +17,15 @@ from sparsetrain.integrations.progress import Outlook
 from sparsetrain.sparsity.engine import added_parameters
 from sparsetrain.sparsity.engine.mask_engine import MaskEngine
 from sparsetrain.sparsity.engine.options import Framework, Options
-from sparsetrain.sparsity.engine.packed_state import PackedState
 from sparsetrain.sparsity.freezing import Freezer
-from sparsetrain.sparsity.layers.names import unwrap
+from sparsetrain.sparsity.inspection.ends import layer_order
+from sparsetrain.sparsity.layers.names import Masks, find_slots, unwrap
+from sparsetrain.sparsity.layers.targets import names_an_end, select_targets
 from sparsetrain.sparsity.masking.interop import refresh_ddp_exclusions
+from sparsetrain.sparsity.parts.budgets import Global
 from sparsetrain.sparsity.parts.method import Method
-from sparsetrain.sparsity.parts.schedulers import Fixed
+from sparsetrain.sparsity.parts.patterns import Pattern
+from sparsetrain.sparsity.parts.schedulers import Fixed, Prune
 from sparsetrain.sparsity.sparsifier import Sparsifier, check_is_method, engine_of, start_engine
 from sparsetrain.sparsity.stepping.wrappers import as_optimizers
 
@@ -30,6 +33,10 @@ from sparsetrain.sparsity.stepping.wrappers import as_optimizers
 _SMALL_JUMP = 0.05
 #: The engines that callbacks have started, each with the callback's `include` and `exclude`.
 _engines: "weakref.WeakKeyDictionary[MaskEngine, object]" = weakref.WeakKeyDictionary()
+_START_ANEW = (
+    "first call the earlier callback's sparsifier.remove(). The zeros can then fill in, unless "
+    "you pass method.under(masks)."
+)
 
 
 def engines_on(model: nn.Module) -> list[MaskEngine]:
@@ -42,6 +49,39 @@ def withdraw_added(engine: MaskEngine, optimizers: Sequence[Optimizer]) -> None:
     for optimizer in as_optimizers(optimizers):
         if not engine.followed.knows(optimizer):
             added_parameters.withdraw(optimizer, added)
+
+
+def _is_same(method: Method, earlier: Method) -> bool:
+    is_given = method.bounds or any(isinstance(part, Fixed) for part in method.schedulers)
+    return method is earlier or (method.description() == earlier.description() and not is_given)
+
+
+def _masks_to_go_on_from(earlier: MaskEngine, method: Method, timeline: Timeline) -> Masks | None:
+    """Return the earlier masks if `method` would start denser, and so let their zeros fill in.
+
+    They hold until its schedule passes them. A method that could not keep them is refused.
+    """
+    now = earlier.mask_set.report(example=None).masked_sparsity
+    for part in method.schedulers:
+        if not isinstance(part, Prune) or method.bounds:
+            continue
+        start = part.schedule.plan(timeline)(0) or 0
+        if start == 1 or start * part.sparsity >= now:
+            continue
+        # Under another budget or pattern, a layer may be past what the new method leaves it.
+        budgets = {Global, *map(type, earlier.method.budgets)}
+        fits = type(part.budget) in budgets and method.pattern in (
+            Pattern(),
+            earlier.method.pattern,
+        )
+        if part.revives or part.sparsity < now - 1e-3 or not fits:
+            raise UsageError(
+                f"An earlier callback left this model {now:.1%} sparse. This method starts denser, "
+                "and cannot go on from those masks, since it revives weights, ends denser, or has "
+                f"another budget or pattern. To run it all the same, {_START_ANEW}"
+            )
+        return earlier.mask_set.copies()
+    return None
 
 
 class BaseCallback:
@@ -140,33 +180,55 @@ class BaseCallback:
             steps_per_epoch=timeline.steps_per_epoch,
             scaler=self._options.scaler or scaler,
         )
-        inherited = self._take_over(method, unwrap(model), optimizers, framework.is_resuming)
+        earlier, inherited, kept = self._earlier(method, unwrap(model), optimizers), None, None
+        if earlier is not None:
+            if framework.is_resuming:
+                earlier.mask_set.take_loaded()
+            elif _is_same(method, earlier.method):
+                inherited = copy.deepcopy(earlier.saved.pack())
+            else:
+                kept = _masks_to_go_on_from(earlier, method, timeline)
+            withdraw_added(earlier, optimizers)
+            earlier.remove()
         framework = replace(framework, epoch_ends=timeline.epoch_ends, inherited=inherited)
         engine = start_engine(model, optimizers, method, options, framework)
+        if kept is not None:
+            own = engine.mask_set.copies()
+            with engine.in_use():
+                engine.mask_set.write(
+                    engine.mask_set.checked({n: own[n] & kept[n] for n in own if n in kept})
+                )
         _engines[engine] = (self._options.include, self._options.exclude)
         self.sparsifier = Sparsifier(engine)
 
-    def _take_over(
-        self, method: Method, model: nn.Module, optimizers: Sequence[Optimizer], is_resuming: bool
-    ) -> PackedState | None:
-        """Take off the masks that an earlier run's callback left on the tensors that we prune.
-
-        Returns its state if that is of our method, which then goes on from it.
-        """
-        for engine in engines_on(model):
-            is_of_this_run = any(map(engine.followed.knows, as_optimizers(optimizers)))
-            if is_of_this_run or _engines[engine] != (self._options.include, self._options.exclude):
-                continue
-            is_given = method.bounds or any(isinstance(part, Fixed) for part in method.schedulers)
-            is_same = engine.method is method or (
-                engine.method.description() == method.description() and not is_given
-            )
-            if is_resuming:
-                engine.mask_set.take_loaded()
-            state = copy.deepcopy(engine.saved.pack()) if is_same and not is_resuming else None
-            withdraw_added(engine, optimizers)
-            engine.remove()
-            return state
+    def _earlier(
+        self, method: Method, model: nn.Module, optimizers: Sequence[Optimizer]
+    ) -> MaskEngine | None:
+        """Find the engine that an earlier run's callback left on the tensors that we prune."""
+        include, exclude, example = (
+            self._options.include,
+            self._options.exclude,
+            self._options.example,
+        )
+        left = [
+            e
+            for e in engines_on(model)
+            if not any(map(e.followed.knows, as_optimizers(optimizers)))
+        ]
+        for engine in left:
+            if _engines[engine] == (include, exclude):
+                return engine
+        for engine in left:
+            slots = find_slots(model)
+            layers = layer_order(model, slots, example, certain=names_an_end(include, exclude))
+            ours = set(select_targets(model, slots, include, exclude, layers))
+            is_given = any(isinstance(part, Fixed) for part in method.schedulers)
+            if not is_given and ours.intersection(engine.mask_set.present_names().values()):
+                raise UsageError(
+                    "An earlier callback's masks are on this model, with (include, exclude) = "
+                    f"{_engines[engine]}, and this one has {(include, exclude)}. To go on from "
+                    f"them, give the same. To prune other tensors, {_START_ANEW}"
+                )
         return None
 
     def _join_run(self, engine: MaskEngine, outlook: Outlook, starts_over: bool) -> None:
@@ -234,6 +296,13 @@ class BaseCallback:
                 f"weights are {now:.1%} sparse, and the target is {target:.1%}. Train on or resume "
                 "to reach it."
             )
+
+    def _say_there_is_no_best(self) -> None:
+        warn(
+            "There is no best checkpoint. Only those at the last sparsity, "
+            f"{self._trained_to:.1%}, compete, and the best of them was not saved. Evaluate and "
+            "save together, and at least once after the schedule's end."
+        )
 
     def _has_outdated_scores(self) -> bool:
         """Say whether the schedule has changed the sparsity since the previous call.

@@ -20,6 +20,9 @@ class UpgradingPlanner(DefaultLoadPlanner):
     def set_up_planner(self, state_dict: Any, metadata: Any = None, *args: Any, **kw: Any) -> None:
         super().set_up_planner(state_dict, metadata, *args, **kw)
         saved = metadata.state_dict_metadata
+        # The base of an adapter was not saved in the optimizer's state, and stays as it is.
+        for key in [key for key in self.state_dict if ".weights|" in key and key not in saved]:
+            del self.state_dict[key]
         for old in saved:
             if (new := stock_key(old)) in saved or new not in self.state_dict:
                 continue

@@ -13,7 +13,7 @@ from sparsetrain.sparsity.stepping.wrappers import as_optimizers
 
 try:
     from lightning.pytorch import Callback, LightningModule, Trainer
-    from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+    from lightning.pytorch.callbacks import BaseFinetuning, EarlyStopping, ModelCheckpoint
 except ModuleNotFoundError as error:
     advice = advice_for_extra("lightning", "lightning", "This callback", error)
     raise ModuleNotFoundError(advice, name=error.name) from None
@@ -112,7 +112,35 @@ class SparsityCallback(BaseCallback, Callback):
             self._look_ahead(trainer, done, is_over=not is_stopping, is_counted=True)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        checkpoints = callbacks_of(trainer, ModelCheckpoint)
+        if any(saver.best_k_models and not saver.best_model_path for saver in checkpoints):
+            self._say_there_is_no_best()
         self._say_if_short()
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        # Counting sharded masks needs every rank, and the others may not have been stopped.
+        is_alone = self._engine is not None and not self._engine.mask_set.is_sharded
+        if (
+            isinstance(exception, KeyboardInterrupt | SystemExit)
+            and is_alone
+            and trainer.state.fn == "fit"
+        ):
+            self._say_if_short()
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """A finetuning callback builds the groups again, before a method's parameters exist."""
+
+        def is_added(name: str) -> bool:
+            return "parametrizations." in name and name not in checkpoint["state_dict"]
+
+        for finetuning in callbacks_of(trainer, BaseFinetuning):
+            state = checkpoint.get("callbacks", {}).get(finetuning.state_key, {})
+            for groups in state.get("internal_optimizer_metadata", {}).values():
+                groups[:] = [group for group in groups if not any(map(is_added, group["params"]))]
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if (engine := self._engine) is not None and callbacks_of(trainer, AverageKeeper):

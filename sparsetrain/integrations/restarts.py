@@ -30,7 +30,7 @@ class Restart:
         self._engine, self._optimizer, self._rates = engine, optimizer, rates
         Path(folder).mkdir(parents=True, exist_ok=True)
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        # The masks and the clock are in the optimizer's state.
+        # The masks, the clock and what the method changes besides are in the optimizer's state.
         torch.save((self._tensors(), optimizer.state_dict(), rates.state_dict()), self._file)
         self._generators = ExitStack()
         self._generators.enter_context(preserved_generators())
@@ -63,8 +63,7 @@ class Restart:
 
     def _tensors(self) -> list[Tensor]:
         model: nn.Module = self._engine.model
-        masked = {tensor.parameter for tensor in self._engine.tensors.values()}
-        changing: list[Tensor] = [p for p in model.parameters() if p.requires_grad or p in masked]
+        changing: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
         for module in model.modules():
             if not isinstance(module, Mask):
                 changing += module.buffers(recurse=False)

@@ -12,14 +12,16 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from sparsetrain.errors import UsageError, advice_for_extra, warn
-from sparsetrain.integrations.callback import BaseCallback
+from sparsetrain.integrations.callback import BaseCallback, engines_on
 from sparsetrain.integrations.progress import Outlook
 from sparsetrain.integrations.restarts import Restart
 from sparsetrain.sparsity.engine import packed_state
 from sparsetrain.sparsity.engine.mask_engine import MaskEngine
 from sparsetrain.sparsity.engine.options import Framework
+from sparsetrain.sparsity.engine.saved_state import rewrites_weights
 from sparsetrain.sparsity.layers.names import reject_data_parallel
-from sparsetrain.sparsity.layers.sharding import DEEPSPEED
+from sparsetrain.sparsity.layers.sharding import DEEPSPEED, count_kept
+from sparsetrain.sparsity.masking.stand_ins import saves_only_adapters
 
 try:
     from transformers import TrainerCallback
@@ -63,6 +65,7 @@ class SparsityCallback(BaseCallback, TrainerCallback):
 
     _restart: Restart | None = None
     _batch_size: int | None = None
+    _has_dropped_best = False
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         model, optimizer, rates = (
@@ -79,12 +82,15 @@ class SparsityCallback(BaseCallback, TrainerCallback):
             restart.go_back(rates)
         else:
             self._drop_restart()
+        was_masked, self._has_dropped_best = bool(engines_on(kwargs["model"])), False
         self._start(model, [optimizer], Framework([rates], state.global_step > 0), whole_run)
+        if (engine := self._engine) is None:
+            return
         if state.global_step > 0:
+            _check_base(engine, was_masked)
             epoch, done = divmod(state.global_step, length or state.max_steps + 1)
             self._follow(_outlook(state, epoch, None if length is None else length - done, length))
-        engine = self._following()
-        if args.auto_find_batch_size and engine is not None and self._restart is None:
+        if args.auto_find_batch_size and self._restart is None:
             self._restart = Restart(engine, optimizer, rates, state.global_step, args.output_dir)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -111,17 +117,27 @@ class SparsityCallback(BaseCallback, TrainerCallback):
                 f"The best checkpoint, which is now loaded, is {sparsity:.1%} sparse. Training "
                 f"reached {self._trained_to:.1%}."
             )
+        is_wanted = self._has_dropped_best and args.save_strategy != "no"
+        if is_wanted and state.best_model_checkpoint is None:
+            self._say_there_is_no_best()
         self._say_if_short()
 
     def _look_ahead(self, args: Any, state: Any, loader: Any, is_over: bool) -> None:
         """Keep the schedule in line with the run. `is_over` says that the epoch is."""
         epoch, left, length = max(math.ceil(state.epoch or 0) - 1, 0), None, None
         if (batches := _length_of(loader)) is not None:
+            done = round(((state.epoch or 0) - epoch) * batches)
+            if is_over and done:
+                self._progress["epoch"] = [batches, done]
+            # Epochs are taken to be cut short as the last one was, until one outlasts that.
+            declared, seen = self._progress.get("epoch", (None, None))
+            if declared == batches and done <= seen:
+                batches = seen
             length = math.ceil(batches / args.gradient_accumulation_steps)
-            batches_left = 0 if is_over else round((epoch + 1 - state.epoch) * batches)
-            left = math.ceil(batches_left / args.gradient_accumulation_steps)
+            left = 0 if is_over else math.ceil((batches - done) / args.gradient_accumulation_steps)
         self._follow(_outlook(state, epoch, left, length))
         if args.metric_for_best_model is not None and self._has_outdated_scores():
+            self._has_dropped_best |= state.best_metric is not None
             state.best_metric = state.best_global_step = state.best_model_checkpoint = None
 
     def _drop_restart(self) -> None:
@@ -143,6 +159,23 @@ def _outlook(state: Any, epoch: int, left_in_epoch: int | None, length: int | No
     if left_in_epoch is not None and length is not None:
         left = min(left, left_in_epoch + length * (state.num_train_epochs - epoch - 1))
     return Outlook(max(left, 0), epoch, left_in_epoch, length)
+
+
+def _check_base(engine: MaskEngine, was_masked: bool) -> None:
+    """See what a resume has lost, if the checkpoint holds an adapter and nothing of its base."""
+    lacking = [engine.tensors[name] for name in engine.saved.unsaved]
+    if not lacking or not saves_only_adapters(engine.model):
+        return
+    cause = "This checkpoint, of an earlier release, lacks the weights of the adapter's base"
+    if engine.method.refits_weights:
+        warn(f"{cause}. They were fitted again, so this is not exactly the saved model.")
+    elif rewrites_weights(engine.method):
+        warn(
+            f"{cause}. Those that the method had reset, as when it revived them, have the values "
+            "of the base that you loaded, so this is not the saved model."
+        )
+    elif was_masked and any(count_kept(t.mask & (t.parameter == 0)) for t in lacking):
+        raise UsageError(f"{cause}, and some have been pruned since. Resume on a fresh model.")
 
 
 def _take_checkpoint(engine: MaskEngine, folder: Path) -> None:

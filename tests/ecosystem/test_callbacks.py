@@ -166,17 +166,68 @@ def test_a_learned_sparsity_comes_back_with_the_best_checkpoint_and_is_pointed_o
     assert_same_tensors(plain(model), saved.state_dict())
 
 
-def test_adapters_resume_over_a_base_that_is_being_pruned():
-    ends = []
-    for folder, checkpoint in (("a", None), ("b", "a/checkpoint-5")):
-        model = peft.get_peft_model(
-            language_model("llama"), peft.LoraConfig(target_modules=["q_proj"])
-        )
-        hugging_face(model, [for_transformers.SparsityCallback(METHODS["gmp"])], folder).train(
-            checkpoint
-        )
-        ends.append(plain(model))
-    assert_same_tensors(*ends)
+def adapted():
+    return peft.get_peft_model(language_model("llama"), peft.LoraConfig(target_modules=["q_proj"]))
+
+
+def adapt(model, method, checkpoint=None, folder="out", **options):
+    callback = for_transformers.SparsityCallback(method, **options)
+    trainer = hugging_face(model, [callback], folder, max_steps=6, save_steps=2)
+    trainer.train(checkpoint)
+    return trainer
+
+
+def test_adapters_resume_over_a_fresh_base_and_over_one_that_was_pruned_further():
+    trainer = adapt(model := adapted(), METHODS["gmp"])
+    end = plain(model)
+    trainer.train("out/checkpoint-2")
+    assert_same_tensors(plain(model), end)
+    for again in (model, adapted()):
+        adapt(again, METHODS["gmp"], "out/checkpoint-2", "b")
+        assert_same_tensors(plain(again), end)
+
+
+@pytest.mark.parametrize("name", ["gmp", "set", "sparsegpt"])
+def test_an_earlier_releases_adapter_checkpoint_says_what_it_lacks(name):
+    method, given = getattr(st.methods, name)(0.5), {}
+    if method.needs_calibration:
+        given = {"calibration": [{"input_ids": tokens(n)} for n in range(4)]}
+    adapt(model := adapted(), method, **given)
+    state = torch.load(file := "out/checkpoint-2/optimizer.pt")
+    for packed in state["param_groups"][0]["sparsetrain"].values():
+        for key in [key for key in packed if key.startswith("weights|")]:
+            del packed[key]
+    torch.save(state, file)
+    if name == "gmp":
+        adapt(fresh := adapted(), method, "out/checkpoint-2", "b")
+        assert_same_tensors(plain(fresh), plain(model))
+        with pytest.raises(st.UsageError, match="Resume on a fresh model"):
+            adapt(model, method, "out/checkpoint-2", "b")
+        return
+    with pytest.warns(st.SparsetrainWarning, match="lacks the weights of the adapter's base"):
+        adapt(adapted(), method, "out/checkpoint-2", "b", **given)
+
+
+def test_saving_an_adapter_says_once_how_to_keep_its_pruned_base():
+    trainer = adapt(model := adapted(), METHODS["gmp"])
+    with pytest.warns(st.SparsetrainWarning, match="writes only the adapter"):
+        trainer.save_model("adapter")
+    model.save_pretrained("adapter")
+    st.bake(model).unload().save_pretrained("base")
+    base = transformers.LlamaForCausalLM.from_pretrained("base")
+    assert_same_tensors(peft.PeftModel.from_pretrained(base, "adapter").state_dict(), plain(model))
+
+
+def test_both_trainers_say_why_there_is_no_best_checkpoint():
+    method = st.methods.gmp(0.8, end=6, interval=1)
+    options = EARLIEST_IS_BEST | {"max_steps": 7, "eval_steps": 2, "save_steps": 4}
+    callback = for_transformers.SparsityCallback(method)
+    with pytest.warns(st.SparsetrainWarning, match="no best checkpoint"):
+        hugging_face(language_model("llama"), [callback], **options).train()
+    best = ModelCheckpoint("saved", monitor="error", every_n_epochs=2)
+    callback = for_lightning.SparsityCallback(st.methods.gmp(0.8, end="100%"))
+    with pytest.warns(st.SparsetrainWarning, match="no best checkpoint"):
+        fit(GettingWorse(), [callback, best], limit_train_batches=2)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCallback, timer
+from lightning.pytorch.callbacks import (
+    BaseFinetuning,
+    GradientAccumulationScheduler,
+    LambdaCallback,
+    timer,
+)
 from lightning.pytorch.tuner import Tuner
 
 import sparsetrain as st
@@ -183,6 +188,10 @@ def test_an_optimizer_that_a_fit_replaces_is_followed(method):
     assert zeros_by_batch(Small(), method, replace, max_epochs=2)[-1] == 0.8
 
 
+def _terminate(*_):
+    raise SystemExit  # After a KeyboardInterrupt, Lightning would ignore Ctrl-C for good.
+
+
 def test_a_fit_that_is_stopped_says_where_its_sparsity_stands():
     def stopping_at(step):
         return LambdaCallback(
@@ -191,6 +200,8 @@ def test_a_fit_that_is_stopped_says_where_its_sparsity_stands():
 
     with pytest.warns(st.SparsetrainWarning, match=r"step 5, .* 56\.5% sparse, .* 80\.0%"):
         zeros_by_batch(Small(), GMP, stopping_at(5), max_epochs=2)
+    with pytest.warns(st.SparsetrainWarning, match="stopped at step 10"), pytest.raises(SystemExit):
+        zeros_by_batch(Small(), GMP, LambdaCallback(on_train_epoch_end=_terminate), max_epochs=2)
     zeros_by_batch(Small(), GMP, stopping_at(15), max_epochs=2)
     for method in (
         st.methods.rigl(0.8),
@@ -264,6 +275,7 @@ def test_a_checkpoint_that_lightning_loads_comes_with_its_own_masks(name, stage)
         (GMP, 2, "direct/checkpoint-5"),
         (st.methods.rigl(0.8, interval=1), 3, None),
         (st.methods.str(logit=-4.0), 3, None),
+        (st.methods.static(0.8), 3, None),
     ],
 )
 def test_a_batch_that_does_not_fit_gives_the_run_that_starts_with_a_smaller_one(
@@ -312,3 +324,67 @@ def test_trainer_reaches_the_target_through_short_epochs_and_a_second_train():
     trainer.train()
     assert callback.sparsifier.step == 10
     assert callback.sparsifier.report().masked_sparsity == pytest.approx(0.8, abs=1e-3)
+
+
+def test_trainers_short_epochs_give_the_schedule_of_their_true_length():
+    class Short(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_epoch_stop = state.global_step % 2 == 0
+            seen.append(callback.sparsifier.report().masked_sparsity)
+
+    seen, callback = [], for_transformers.SparsityCallback(TO_THE_END)
+    options = {"max_steps": -1, "num_train_epochs": 4, "save_strategy": "no"}
+    hugging_face(language_model("gpt2"), [callback, Short()], **options).train()
+    assert seen[2:] == pytest.approx([0.8 * (1 - (1 - n / 8) ** 3) for n in range(3, 9)], abs=1e-3)
+
+
+def test_a_new_callbacks_schedule_goes_on_from_the_pruned_model_or_is_refused():
+    zeros_by_batch(module := Small(), GMP, max_epochs=1)
+    pruned = module.net[0].weight == 0
+    for method, given, message in (
+        (st.methods.gmp(0.5), {}, "starts denser"),
+        (st.methods.dpf(0.9), {}, "starts denser"),
+        (GMP, {"exclude": "net.2"}, "earlier callback's masks"),
+    ):
+        with pytest.raises(st.UsageError, match=message):
+            zeros_by_batch(module, method, given=given, max_epochs=1)
+    further = st.methods.gmp(0.9, interval=1)
+    seen = zeros_by_batch(module, further, every_epoch(), max_epochs=3)
+    assert (seen[0], seen[-1], seen) == (0.8, 0.9, sorted(seen))
+    assert not module.net[0].weight[pruned].any()
+    trainer = trainer_with(SparsityCallback(further), max_epochs=3)
+    trainer.fit(resumed := Small(1), loader(), ckpt_path="saved/epoch=0.ckpt")
+    assert_same_tensors(resumed.state_dict(), module.state_dict())
+
+
+def test_new_callbacks_on_other_layers_leave_each_other_alone():
+    module = Small()
+    for _ in range(2):
+        callbacks = [SparsityCallback(GMP, include=name) for name in ("net.0", "net.2")]
+        trainer_with(*callbacks, max_steps=4).fit(module, loader())
+    assert module.zeros() == 0.8
+
+
+@pytest.mark.parametrize("epoch", [0, 1])
+def test_a_methods_own_parameters_resume_beside_a_finetuning_callback(epoch):
+    class Thawing(BaseFinetuning):
+        def freeze_before_training(self, module):
+            self.freeze(module.net[0])
+
+        def finetune_function(self, module, epoch, optimizer):
+            if epoch == 1:
+                self.unfreeze_and_add_param_group(module.net[0], optimizer)
+            if epoch >= 1:  # Lightning freezes it again for a resume.
+                self.make_trainable(module.net[0])
+
+    class Partly(Small):
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.net[2].parameters(), 0.01)
+
+    ends = []
+    for checkpoint in (None, f"saved/epoch={epoch}.ckpt"):
+        callbacks = [SparsityCallback(st.methods.movement(0.8)), Thawing()]
+        trainer = trainer_with(*callbacks, *([] if checkpoint else [every_epoch()]), max_epochs=3)
+        trainer.fit(module := Partly(), loader(3), ckpt_path=checkpoint)
+        ends.append(module.state_dict())
+    assert_same_tensors(*ends)

@@ -36,6 +36,10 @@ def plan_groups(
     if not optimizers:
         return []
     holders = {p: (owner, g) for owner in optimizers for p, g in groups_by_parameter(owner).items()}
+    for owner in optimizers:  # A resumed run must have the groups that it was first given.
+        if count := packed_state.groups_before_ours(owner):
+            for later in owner.param_groups[count:]:
+                holders |= dict.fromkeys(later["params"], (owner, owner.param_groups[0]))
     ours = {parameter for parameters in added.values() for parameter in parameters}
     planned: dict[int, NewGroup] = {}
     for weight, parameters in added.items():

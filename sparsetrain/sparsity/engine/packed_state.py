@@ -143,6 +143,7 @@ class StateDictHooks:
         for number, position in reversed(list(enumerate(self._hidden_in(optimizer)))):
             group = groups.pop(position)
             packed[f"group {number} lr"] = group["lr"]
+            packed[f"group {number} position"] = position
             for place, index in enumerate(group["params"]):
                 own = state["state"].pop(index, {})
                 packed |= {f"group {number} {place} {key}": value for key, value in own.items()}
@@ -167,7 +168,10 @@ class StateDictHooks:
             self.restore(optimizer, self._loading.pop())
 
     def restore(self, optimizer: Optimizer, packed: PackedState) -> None:
-        for number, group in enumerate(self._hidden_in(optimizer).values()):
+        groups = optimizer.param_groups
+        for number, (position, group) in enumerate(self._hidden_in(optimizer).items()):
+            # A learning-rate scheduler's state lists the groups in the order that they had.
+            groups.insert(packed.get(f"group {number} position", position), groups.pop(position))
             group["lr"] = packed[f"group {number} lr"]
             for place, parameter in enumerate(group["params"]):
                 start = f"group {number} {place} "
@@ -189,6 +193,12 @@ def loaded_into(optimizer: Optimizer, label: str) -> PackedState | None:
     """Return the Sparsifier's state that the optimizer loaded before it was followed, if any."""
     packed: PackedState | None = optimizer.param_groups[0].get(KEY, {}).get(label)
     return packed
+
+
+def groups_before_ours(optimizer: Optimizer) -> int | None:
+    """Count the groups that the optimizer had when we added ours, in the run that it has loaded."""
+    states = optimizer.param_groups[0].get(KEY, {}).values()
+    return next(filter(None, (packed.get("group 0 position") for packed in states)), None)
 
 
 def masked_in_loaded(optimizers: Iterable[Optimizer], method: Method) -> set[str]:

@@ -39,6 +39,8 @@ class SavedState:
         self.awaited_count: int | None = None
         """How many entries the saved masks keep, if the engine started before they were loaded."""
         self._awaited_sample: list[int] | None = None
+        self.unsaved: list[str] = []
+        """The weights that the state loaded last should have held. Earlier releases saved none."""
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -136,13 +138,12 @@ class SavedState:
         return None if (counts := self._masks.kept_counts()) is None else sum(counts)
 
     def _weights_that_we_changed(self) -> dict[str, Tensor]:
-        """Return the weights that do not learn, if the method does more to them than to mask them.
+        """Return the weights that do not learn, if the method does more than to mask them once.
 
         A framework leaves such weights out of its checkpoints, as it does the base of an adapter.
+        A model that was pruned further has lost some that an earlier checkpoint keeps.
         """
-        method = self._method
-        revives = any(scheduler.revives for scheduler in method.schedulers)
-        if not (method.refits_weights or method.sets_initial_values or revives):
+        if not (self._method.updates_masks or rewrites_weights(self._method)):
             return {}
         return {
             name: tensor.parameter.detach()
@@ -151,8 +152,16 @@ class SavedState:
         }
 
     def _restore_weights(self, packed: PackedState) -> None:
-        for name, values in packed_state.section_of(packed, _WEIGHTS).items():
+        saved = packed_state.section_of(packed, _WEIGHTS)
+        for name, values in saved.items():
             self._masks.tensors[name].parameter.copy_(values)
+        self.unsaved = [name for name in self._weights_that_we_changed() if name not in saved]
+
+
+def rewrites_weights(method: Method) -> bool:
+    """Whether a kept weight may differ from its first value, even if it does not learn."""
+    revives = any(scheduler.revives for scheduler in method.schedulers)
+    return method.refits_weights or method.sets_initial_values or revives
 
 
 def resumed_from(

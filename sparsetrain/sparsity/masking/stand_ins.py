@@ -1,15 +1,17 @@
 """Other libraries' methods that are wrapped on one model, while it is masked or frozen."""
 
 import inspect
+import re
 from collections.abc import Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from sparsetrain.base.torch_internals.modules import own_modules, own_parameters, remove_save_hook
-from sparsetrain.errors import UsageError
+from sparsetrain.errors import UsageError, warn
 from sparsetrain.sparsity.layers.names import Masking, masked_attributes, unwrap, wrappers
 from sparsetrain.sparsity.layers.sharding import is_sharded
 from sparsetrain.sparsity.masking import frozen_sets
@@ -34,6 +36,7 @@ class SavePretrained(_StandIn):
     """Makes `save_pretrained` write a stock model, without masks or frozen sets."""
 
     method = "save_pretrained"
+    _has_warned = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         save = getattr(type(self._model), self.method)
@@ -41,8 +44,28 @@ class SavePretrained(_StandIn):
         for arguments in (call.arguments, call.arguments.get("kwargs", {})):
             if arguments.get("state_dict") is not None:
                 arguments["state_dict"] = plain_state_dict(self._model, arguments["state_dict"])
+        if saves_only_adapters(self._model):
+            self._say_what_is_left_out(Path(call.arguments.get("save_directory", "")))
         with saving_pretrained():
             return save(*call.args, **call.kwargs)
+
+    def _say_what_is_left_out(self, folder: Path) -> None:
+        # In a checkpoint of transformers' Trainer, the pruning is in the optimizer's state.
+        if self._has_warned or re.fullmatch(r"checkpoint-\d+", folder.name):
+            return
+        chains = (c for module in self._model.modules() for c in masked_attributes(module).values())
+        if not all(chain.original.requires_grad for chain in chains):
+            self._has_warned = True
+            warn(
+                "save_pretrained writes only the adapter, and not the pruned base beneath it. On "
+                "an unpruned base, the adapter gives another model. Save the base too, with "
+                "st.bake(model).unload().save_pretrained(folder), and load the adapter onto that."
+            )
+
+
+def saves_only_adapters(model: nn.Module) -> bool:
+    """Whether this is a model of PEFT's, or one of transformers' that was given an adapter."""
+    return hasattr(type(model), "peft_config") or bool(vars(model).get("_hf_peft_config_loaded"))
 
 
 class _AddAdapter(_StandIn):
