@@ -70,9 +70,27 @@ def _strides_look_channels_last(shape: torch.Size, strides: tuple[int, ...]) -> 
     return suggest_memory_format(like) == torch.channels_last
 
 
-def hook_token(tensor: Tensor) -> tuple[object, int]:
+def hook_token(tensor: Tensor) -> tuple[Any, int]:
     """Return a value that changes whenever the tensor's gradient hooks may have been lost."""
     return tensor._backward_hooks, tensor._cdata
+
+
+def hooks_after_accumulation(tensor: Tensor) -> Any:
+    """The live table of the hooks that run once a gradient is in `.grad`."""
+    return tensor._post_accumulate_grad_hooks
+
+
+def goes_only_to_grad(gradient: Any) -> bool:
+    """Whether a gradient that a leaf's hook sees is bound for `.grad`, in memory of its own."""
+    # The second is false under `torch.autograd.grad`, which returns the gradient instead.
+    if torch.is_grad_enabled() or not torch.autograd._is_checkpoint_valid():
+        return False
+    # Autograd copies a tensor that others hold, but overlooks other views of its memory. Each count
+    # includes the Python object through which it is read.
+    base, storage = gradient._base, gradient.untyped_storage()
+    if base is None:
+        return bool(torch._C._storage_Use_Count(storage._cdata) == 2)
+    return bool(torch._C._storage_Use_Count(storage._cdata) == 3 and base._use_count() == 2)
 
 
 def reconnect_hooks(tensor: Any) -> None:

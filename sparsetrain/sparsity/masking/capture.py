@@ -11,7 +11,9 @@ from torch import Tensor
 
 from sparsetrain.base import graphs, ranks
 from sparsetrain.base.torch_internals.tensors import (
+    goes_only_to_grad,
     hook_token,
+    hooks_after_accumulation,
     local_part,
     reconnect_hooks,
     version_of,
@@ -116,8 +118,11 @@ class GradientGuard:
         select: Callable[[Tensor], Tensor],
         capture: GradientCapture | None,
         mask: Tensor,
+        zero_pruned: Callable[[Tensor], None] | None = None,
     ) -> None:
-        self._select, self._capture = select, capture
+        """With `zero_pruned`, `.grad` is masked in place where that is safe, which saves a copy."""
+        self._select, self._capture, self._zero_pruned = select, capture, zero_pruned
+        self._owed: list[Callable[[Tensor], None]] = []
         # The parameter is held only for a capture, since that keeps an offloaded weight in memory.
         self._parameter = None if capture is None else parameter
         # The garbage collector cannot see into the hooks that run after accumulation. So those
@@ -128,13 +133,16 @@ class GradientGuard:
                 self._handles = [after_accumulation(partial(_on_shard, capture, mask))]
             else:
                 self._handles = [parameter.register_hook(self)]
+                if zero_pruned is not None:
+                    self._handles.append(after_accumulation(partial(_pay, self._owed)))
                 if capture is not None:
                     self._handles.append(after_accumulation(capture.after_accumulation))
         self._hooks, self._address = hook_token(parameter)
+        self._later_hooks = hooks_after_accumulation(parameter)
 
     @staticmethod
     def is_on(parameter: Tensor) -> bool:
-        hooks: Any = hook_token(parameter)[0]
+        hooks = hook_token(parameter)[0]
         return any(isinstance(hook, GradientGuard) for hook in (hooks or {}).values())
 
     def covers(self, tensor: Tensor) -> bool:
@@ -156,7 +164,23 @@ class GradientGuard:
                 self._capture.was_skipped = True
                 return gradient
             self._capture.before_accumulation(gradient, self._parameter.grad)
+        if self._zero_pruned is not None and self._may_wait(gradient):
+            self._owed[:] = [self._zero_pruned]
+            return None
         return self._select(gradient)
+
+    def _may_wait(self, gradient: Tensor) -> bool:
+        """Whether nobody else would see the gradient before it is masked in `.grad`."""
+        is_plain = type(gradient) is Tensor and gradient.is_cpu and not gradient.is_sparse
+        if not is_plain or torch.compiler.is_compiling():
+            return False
+        is_alone = len(self._hooks) + len(self._later_hooks) == len(self._handles)
+        return is_alone and goes_only_to_grad(gradient)
+
+
+def _pay(owed: list[Callable[[Tensor], None]], parameter: Tensor) -> None:
+    if owed and parameter.grad is not None:
+        owed.pop()(parameter.grad)
 
 
 def _on_shard(capture: GradientCapture | None, mask: Tensor, parameter: Tensor) -> None:

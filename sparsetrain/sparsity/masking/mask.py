@@ -32,6 +32,8 @@ _gated = torch.ops.aten.threshold_backward.default
 _gated_into = torch.ops.aten.threshold_backward.grad_input
 #: For a tensor of this many entries or more, saving memory matters more than a cached gate does.
 _LARGE = 1 << 20
+#: From this many entries on, a masked copy of a gradient costs more than a further hook does.
+_BEYOND_CACHE = 1 << 16
 _INTEGERS_BY_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -149,7 +151,11 @@ class Mask(Masking):
         if is_sharded(parameter) and not self.is_sharded:
             return
         if not self.keeps_pruned_values:
-            self._guard = GradientGuard(parameter, self._masked_gradient, self.capture, self.mask)
+            is_large = parameter.is_cpu and parameter.numel() >= _BEYOND_CACHE
+            in_place = self.zero_pruned if is_large else None
+            self._guard = GradientGuard(
+                parameter, self._masked_gradient, self.capture, self.mask, in_place
+            )
         elif self.capture is not None:
             self._guard = GradientGuard(parameter, lambda whole: whole, self.capture, self.mask)
 
