@@ -145,7 +145,8 @@ def enable(model: nn.Module, masked: Iterable[tuple[Any, Mask]]) -> None:
             or overrides_forward(generated.__bases__[0], stock)
         ):
             continue
-        mask.kernel = kernel = MaskedKernel(module, mask, stock not in (nn.Linear, nn.Conv2d))
+        kernel = MaskedKernel(module, mask, stock not in (nn.Linear, nn.Conv2d))
+        mask.use_kernel(kernel, own_parameters(module)["weight"])
         generated.forward = _forward_of(stock)
         if stock is nn.Conv2d:
             convolutions.append(kernel)

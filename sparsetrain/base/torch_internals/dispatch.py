@@ -120,6 +120,11 @@ def is_jit_tracing() -> bool:
     return torch._C._get_tracing_state() is not None
 
 
+def is_transforming() -> bool:
+    """Whether `torch.func` or the JIT's tracer is at work, and needs ordinary operations."""
+    return torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state() is not None
+
+
 def is_under_torch_func() -> bool:
     return torch._C._are_functorch_transforms_active()
 

@@ -80,11 +80,19 @@ def hooks_after_accumulation(tensor: Tensor) -> Any:
     return tensor._post_accumulate_grad_hooks
 
 
-def goes_only_to_grad(gradient: Any) -> bool:
-    """Whether a gradient that a leaf's hook sees is bound for `.grad`, in memory of its own."""
-    # The second is false under `torch.autograd.grad`, which returns the gradient instead.
-    if torch.is_grad_enabled() or not torch.autograd._is_checkpoint_valid():
-        return False
+def is_plain_backward(gradient: Tensor) -> bool:
+    """Whether a hook's gradient is an ordinary tensor, from a `backward()` that builds no graph."""
+    is_ordinary = type(gradient) is Tensor and not gradient.is_sparse
+    # The last is false under `torch.autograd.grad`, which returns gradients and may batch them.
+    return (
+        is_ordinary
+        and not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+        and torch.autograd._is_checkpoint_valid()
+    )
+
+
+def is_unshared(gradient: Any) -> bool:
+    """Whether `.grad` will share no memory with others, once this gradient has been put there."""
     # Autograd copies a tensor that others hold, but overlooks other views of its memory. Each count
     # includes the Python object through which it is read.
     base, storage = gradient._base, gradient.untyped_storage()

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from sparsetrain.base import graphs, ranks
 from sparsetrain.base.torch_internals.tensors import (
-    goes_only_to_grad,
     hook_token,
     hooks_after_accumulation,
+    is_plain_backward,
+    is_unshared,
     local_part,
     reconnect_hooks,
     version_of,
@@ -164,18 +165,16 @@ class GradientGuard:
                 self._capture.was_skipped = True
                 return gradient
             self._capture.before_accumulation(gradient, self._parameter.grad)
-        if self._zero_pruned is not None and self._may_wait(gradient):
+        if self._zero_pruned is not None and self._is_unseen(gradient):
             self._owed[:] = [self._zero_pruned]
             return None
         return self._select(gradient)
 
-    def _may_wait(self, gradient: Tensor) -> bool:
+    def _is_unseen(self, gradient: Tensor) -> bool:
         """Whether nobody else would see the gradient before it is masked in `.grad`."""
-        is_plain = type(gradient) is Tensor and gradient.is_cpu and not gradient.is_sparse
-        if not is_plain or torch.compiler.is_compiling():
-            return False
         is_alone = len(self._hooks) + len(self._later_hooks) == len(self._handles)
-        return is_alone and goes_only_to_grad(gradient)
+        is_plain = is_alone and gradient.is_cpu and is_plain_backward(gradient)
+        return is_plain and is_unshared(gradient)
 
 
 def _pay(owed: list[Callable[[Tensor], None]], parameter: Tensor) -> None:

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from sparsetrain.base.torch_internals.dispatch import is_jit_tracing, is_under_torch_func
+from sparsetrain.base.torch_internals.dispatch import is_transforming, is_under_torch_func
 from sparsetrain.base.torch_internals.modules import (
     after_conversions,
     after_loads,
     own_buffers,
     refuse_data_parallel,
 )
-from sparsetrain.base.torch_internals.tensors import local_part, version_of
+from sparsetrain.base.torch_internals.tensors import is_plain_backward, local_part, version_of
 from sparsetrain.base.write_watch import Memo
 from sparsetrain.sparsity.layers.batched import is_batchable
 from sparsetrain.sparsity.layers.names import Masking, Slot, reject_data_parallel
@@ -29,12 +29,16 @@ from sparsetrain.sparsity.stepping.optimizer_state import Group
 # threshold_backward(x, gate, 0) is where(gate > 0, x, 0). On the CPU it runs at the speed of a
 # product, several times faster than torch.where, and unlike a product it turns inf into 0.
 _gated = torch.ops.aten.threshold_backward.default
-_gated_into = torch.ops.aten.threshold_backward.grad_input
 #: For a tensor of this many entries or more, saving memory matters more than a cached gate does.
 _LARGE = 1 << 20
 #: From this many entries on, a masked copy of a gradient costs more than a further hook does.
 _BEYOND_CACHE = 1 << 16
-_INTEGERS_BY_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_INTEGERS = {
+    torch.float16: torch.int16,
+    torch.bfloat16: torch.int16,
+    torch.float32: torch.int32,
+    torch.float64: torch.int64,
+}
 
 
 class Kernel(Protocol):
@@ -151,7 +155,7 @@ class Mask(Masking):
         if is_sharded(parameter) and not self.is_sharded:
             return
         if not self.keeps_pruned_values:
-            is_large = parameter.is_cpu and parameter.numel() >= _BEYOND_CACHE
+            is_large = parameter.is_cpu and parameter.numel() >= _BEYOND_CACHE and not self.kernel
             in_place = self.zero_pruned if is_large else None
             self._guard = GradientGuard(
                 parameter, self._masked_gradient, self.capture, self.mask, in_place
@@ -159,9 +163,19 @@ class Mask(Masking):
         elif self.capture is not None:
             self._guard = GradientGuard(parameter, lambda whole: whole, self.capture, self.mask)
 
+    def use_kernel(self, kernel: Kernel, parameter: Tensor) -> None:
+        """Have a kernel run the layer. The gradients that it makes need no masking."""
+        self.kernel = kernel
+        self.stop_guarding()
+        self.guard(parameter)
+
     def _masked_gradient(self, gradient: Tensor) -> Tensor:
-        is_masked = self.kernel is not None and self.kernel.has_masked(gradient)
-        return gradient if is_masked else self.select(gradient)
+        if self.kernel is not None and self.kernel.has_masked(gradient):
+            return gradient
+        is_plain = gradient.is_cpu and is_plain_backward(gradient)
+        if not is_plain or (gate := self.integer_gate(gradient)) is None:
+            return self.select(gradient)
+        return gradient.view(gate.dtype).mul(gate).view(gradient.dtype)
 
     def guards(self, weight: Tensor) -> bool:
         """Whether this mask's gradient hook is on `weight`."""
@@ -203,19 +217,24 @@ class Mask(Masking):
         """Zero the pruned entries of `values` in place."""
         # `.data` leaves the version alone, so that a graph which saved the tensor can still run.
         values = local_part(values).data
-        if (gate := self._gate_for(values)) is not None:
-            _gated_into(values, gate, 0, grad_input=values)
+        if values.is_cpu and (gate := self.integer_gate(values)) is not None:
+            values.view(gate.dtype).mul_(gate)
         elif (zero := self._zero_for(values)) is not None:
             torch.where(self.mask, values, zero, out=values)
         else:
             values.masked_fill_(~local_part(self.mask), 0)
 
     def integer_gate(self, values: Tensor) -> Tensor | None:
-        """Return the mask as integers as wide as `values`, or None if batching would not pay."""
-        if not is_batchable(values) or values.numel() >= _LARGE or not self._may_cache(values):
+        """Return the mask as integers as wide as `values`, or None if a cached one would not pay.
+
+        Multiplying the bits of `values` by it zeroes the pruned ones, also where they are NaN.
+        """
+        integer = _INTEGERS.get(values.dtype)
+        if integer is None or self.owner is None or self.is_sharded or is_transforming():
             return None
-        integer = _INTEGERS_BY_SIZE.get(values.element_size())
-        return None if integer is None else self._gate_of(integer)
+        if values.is_cpu:
+            return None if self._gives_way(values) else self._gate_of(integer)
+        return self._gate_of(integer) if is_batchable(values) and values.numel() < _LARGE else None
 
     def write(self, mask: Tensor) -> None:
         # Through `.data`, so that a graph that awaits its backward pass sees the new mask.
@@ -245,12 +264,16 @@ class Mask(Masking):
         return id(mask), 0 if mask.is_inference() else version_of(mask), self._writes
 
     def _gate_for(self, values: Tensor) -> Tensor | None:
-        if not values.is_cpu or not self._may_cache(values):
-            return None
-        if self.capture is not None and self.capture.armed and values.numel() >= _LARGE:
-            self._gate = None  # The dense gradient takes its place in memory.
-            return None
-        return self._gate_of(values.dtype)
+        """Return the mask in the dtype of `values`, for a weight that is computed in every pass."""
+        is_wanted = self.keeps_pruned_values and values.is_cpu and self._may_cache(values)
+        return self._gate_of(values.dtype) if is_wanted and not self._gives_way(values) else None
+
+    def _gives_way(self, values: Tensor) -> bool:
+        """Drop a large gate while the dense gradient is captured, which needs the memory."""
+        if self.capture is None or not self.capture.armed or values.numel() < _LARGE:
+            return False
+        self._gate = None
+        return True
 
     def _gate_of(self, dtype: torch.dtype) -> Tensor | None:
         mask = own_buffers(self)["mask"]
@@ -281,11 +304,7 @@ class Mask(Masking):
 
     def _may_cache(self, values: Tensor) -> bool:
         is_ours = self.owner is not None and not self.is_sharded
-        return (
-            is_ours
-            and values.is_floating_point()
-            and not (is_under_torch_func() or is_jit_tracing())
-        )
+        return is_ours and values.is_floating_point() and not is_transforming()
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the links to the Sparsifier and the caches out of a copy, which belongs to none."""
