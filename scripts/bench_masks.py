@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 from collections.abc import Callable
+from itertools import combinations
 
 import torch
 import torchvision
@@ -33,19 +34,18 @@ def training(
 
 
 def lenet_step() -> None:
-    """In pairs with a dense model, since each further model takes cache from the others."""
+    """In pairs, since each further model takes cache from the others."""
     inputs = torch.randn(128, 1, 28, 28)
-    pruned = models.lenet_300_100()
-    for layer in (pruned.fc1, pruned.fc2, pruned.fc3):
-        prune.l1_unstructured(layer, "weight", 0.9)
-    for name, step in {
-        "masked": training(models.lenet_300_100(), st.methods.magnitude(0.9), inputs, 10),
-        "torch.nn.utils.prune": training(pruned, None, inputs, 10),
-    }.items():
-        times = in_turn(
-            {"dense": training(models.lenet_300_100(), None, inputs, 10), name: step}, 150
-        )
-        print(f"LeNet-300-100, {name} step: {median_ratio(times[name], times['dense']):.3f}× dense")
+
+    def step(name: str) -> Callable[[], None]:
+        model = models.lenet_300_100()
+        for layer in (model.fc1, model.fc2, model.fc3) if name == "torch.nn.utils.prune" else ():
+            prune.l1_unstructured(layer, "weight", 0.9)
+        return training(model, st.methods.magnitude(0.9) if name == "masked" else None, inputs, 10)
+
+    for base, name in combinations(("dense", "torch.nn.utils.prune", "masked"), 2):
+        times = in_turn({base: step(base), name: step(name)}, 150)
+        print(f"LeNet-300-100, {name} step: {median_ratio(times[name], times[base]):.3f}× {base}")
 
 
 def resnet20_step() -> None:

@@ -16,34 +16,51 @@ from sparsetrain.base.torch_internals.tensors import is_copy_on_write, make_copy
 
 Value = TypeVar("Value")
 
-#: A storage gets a new token each time that it is marked copy-on-write. Several memos may watch one
-#: storage, and the token tells the others of a write after one of them has marked it again.
-_tokens: WeakKeyDictionary[UntypedStorage, object] = WeakKeyDictionary()
-_lock = threading.RLock()
+#: How often each storage was marked copy-on-write. Several may watch one storage, and the count
+#: tells the others of a write after one of them has marked it again.
+_marks: WeakKeyDictionary[UntypedStorage, list[int]] = WeakKeyDictionary()
+#: Hold it to write to a tensor that another thread may be starting to watch.
+lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
     )
+
+
+class Watch:
+    """Tells whether anyone has written to a tensor since `start`."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.values, self._storage = tensor.data, tensor.untyped_storage()
+        self._marks, self._own_mark = _marks.setdefault(self._storage, [0]), -1
+
+    def is_on(self, tensor: Tensor) -> bool:
+        return tensor.is_set_to(self.values)
+
+    def start(self) -> None:
+        with lock:
+            # A storage that cannot be resized has been lent to NumPy, whose writes go unseen.
+            if self._storage.resizable() and make_copy_on_write(self.values):
+                self._marks[0] = self._own_mark = self._marks[0] + 1
+
+    def is_unwritten(self) -> bool:
+        return self._own_mark == self._marks[0] and is_copy_on_write(self.values)
 
 
 class Memo(Generic[Value]):
     """Holds one value that was computed from a tensor, until that tensor is written to."""
 
     def __init__(self) -> None:
-        self._known: tuple[Hashable, Value] | None = None
+        self._known: tuple[Watch, Hashable, Value] | None = None
 
     def get(self, tensor: Tensor, compute: Callable[[], Value], key: Hashable = None) -> Value:
         """Call `compute`, or return its last result if the tensor and `key` are unchanged."""
-        with _lock:
-            storage = tensor.untyped_storage()
-            where = key, tensor.storage_offset(), tensor.stride()
-            if self._known is not None and is_copy_on_write(tensor):
-                state, value = self._known
-                if state == (_tokens.get(storage), where):
-                    return value
-            value, self._known = compute(), None
-            # A storage that cannot be resized has been lent to NumPy, whose writes go unseen.
-            if storage.resizable() and make_copy_on_write(tensor):
-                _tokens[storage] = token = object()
-                self._known = (token, where), value
-            return value
+        with lock:
+            known = self._known
+            if not (
+                known and known[1] == key and known[0].is_on(tensor) and known[0].is_unwritten()
+            ):
+                value = compute()
+                self._known = known = Watch(tensor), key, value
+                known[0].start()
+            return known[2]

@@ -348,4 +348,5 @@ def start_engine(
         from sparsetrain.sparsity import sparse_backend  # Loads Numba.
 
         sparse_backend.enable(setup.network.model, layers)
+        engine.updates_early = True
     return engine

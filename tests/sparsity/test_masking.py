@@ -425,3 +425,22 @@ def test_a_foreign_state_is_refused_whole():
     with pytest.raises(st.UsageError, match="format"):
         sparsifier.load_state_dict({**other, "format": 99})
     assert_same_tensors(sparsifier.masks, before)
+
+
+@pytest.mark.parametrize("use", ["alone", "views", "twice", "grad", "hook", "later hook"])
+def test_a_large_gradient_is_masked_for_all_who_see_it_and_for_no_one_else(use):
+    layer, other = nn.Linear(256, 256), torch.zeros(256, 256, requires_grad=True)
+    mask = st.sparsify(layer, None, st.methods.magnitude(0.5)).masks["weight"]
+    dense, seen = torch.randn(256, 256), []
+    if use == "hook":
+        layer.weight.register_hook(lambda gradient: seen.append(gradient.clone()))
+    if use == "later hook":
+        layer.weight.register_post_accumulate_grad_hook(lambda w: seen.append(w.grad.clone()))
+    for _ in range(passes := 2 if use == "twice" else 1):
+        both = (layer.weight.t() + other.t()).t() if use == "views" else layer.weight * 1 + other
+        loss = (both * dense).sum()
+        if use == "grad":
+            seen += torch.autograd.grad(loss, layer.weight, retain_graph=True)
+        loss.backward()
+    assert all(torch.equal(found, dense * mask * passes) for found in (layer.weight.grad, *seen))
+    assert torch.equal(other.grad, dense * passes)

@@ -125,6 +125,12 @@ def is_transforming() -> bool:
     return torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state() is not None
 
 
+def is_intercepted() -> bool:
+    """Whether a transform, the JIT's tracer or a dispatch mode sees the operations."""
+    is_transformed = torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+    return is_transformed or torch._C._len_torch_dispatch_stack() > 0
+
+
 def is_under_torch_func() -> bool:
     return torch._C._are_functorch_transforms_active()
 

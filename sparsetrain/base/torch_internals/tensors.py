@@ -49,7 +49,7 @@ def make_copy_on_write(tensor: Tensor) -> bool:
     Returns False for mapped or shared memory, which cannot be marked.
     """
     try:
-        torch._lazy_clone(tensor.detach())
+        torch._lazy_clone(tensor)
     except RuntimeError:
         return False
     return True

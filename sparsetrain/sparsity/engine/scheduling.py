@@ -188,7 +188,7 @@ class Scheduling:
 
     def arm(self) -> None:
         """Have the next step capture the dense gradient if any scheduler will want it."""
-        self.armed = any(
+        self.armed = bool(self._masks.captures) and any(
             scheduler.wants_gradients(step)
             for scheduler in self.schedulers
             for step in (self.step + 1, self._postponed)

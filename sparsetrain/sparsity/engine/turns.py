@@ -28,6 +28,8 @@ class Turns:
 
     def take(self, place: int, step: int, total_steps: int | None) -> int:
         """See one optimizer step, and return by how many steps the clock moves on."""
+        if len(self._taken) == 1:
+            return 1
         self.stopped.discard(place)
         self._taken[place] += 1
         taken, usual = self._taken[place], self._usual[place]

@@ -36,7 +36,11 @@ def read(module: nn.Module, key: str) -> Tensor:
         weight = stored
         for link in links.values():
             weight = link(weight)
-    elif torch.compiler.is_compiling() or is_jit_tracing():
+    elif torch.compiler.is_compiling():
+        weight = mask.forward(stored)
+    elif mask.resting is not None and not mask.editing and mask.resting.settle(stored):
+        weight = stored
+    elif is_jit_tracing():
         weight = mask.forward(stored)
     elif mask.can_hand_out(stored):
         weight = stored
@@ -52,6 +56,7 @@ def read(module: nn.Module, key: str) -> Tensor:
         weight = stored
         mask.zero_pruned(weight)
     elif stored.is_meta:
+        mask.resting = None  # It would keep an offloaded weight in memory.
         if mask.keeps_pruned_values and is_offloaded(module):
             raise UsageError(
                 "Accelerate offloads the weights of the forward pass, in place of those that this "

@@ -14,7 +14,6 @@ from sparsetrain.base.torch_internals.modules import (
     refuse_data_parallel,
 )
 from sparsetrain.base.torch_internals.tensors import is_plain_backward, local_part, version_of
-from sparsetrain.base.write_watch import Memo
 from sparsetrain.sparsity.layers.batched import is_batchable
 from sparsetrain.sparsity.layers.names import Masking, Slot, reject_data_parallel
 from sparsetrain.sparsity.layers.sharding import (
@@ -23,6 +22,7 @@ from sparsetrain.sparsity.layers.sharding import (
 )
 from sparsetrain.sparsity.layers.weight_kinds import Layout
 from sparsetrain.sparsity.masking.capture import GradientCapture, GradientGuard
+from sparsetrain.sparsity.masking.resting import RestingWeight
 from sparsetrain.sparsity.stepping.hooks import Step
 from sparsetrain.sparsity.stepping.optimizer_state import Group
 
@@ -111,8 +111,9 @@ class Mask(Masking):
         self.owner: Owner | None = None
         self.capture: GradientCapture | None = None
         self.kernel: Kernel | None = None
-        self.is_worth_watching = False
-        self.zeroed_at_rest: Memo[None] = Memo()
+        self.is_in_stock_layer = False
+        """Other layers may ask for write access just to read, so watching for writes is in vain."""
+        self.resting: RestingWeight | None = None
         self._guard: GradientGuard | None = None
         self._writes = 0
         self._zero: Tensor | None = None
@@ -127,7 +128,7 @@ class Mask(Masking):
 
     def note_own_buffer(self) -> None:
         """Remember the mask buffer, to notice when `functional_call` puts another in its place."""
-        self._own_buffer = [own_buffers(self)["mask"]]
+        self._own_buffer, self.resting = [own_buffers(self)["mask"]], None
 
     def note_conversion(self) -> None:
         """Keep the mask's values through `to_empty`, which gives its buffer arbitrary ones."""
@@ -156,7 +157,7 @@ class Mask(Masking):
             return
         if not self.keeps_pruned_values:
             is_large = parameter.is_cpu and parameter.numel() >= _BEYOND_CACHE and not self.kernel
-            in_place = self.zero_pruned if is_large else None
+            in_place = self._mask_in_place if is_large else None
             self._guard = GradientGuard(
                 parameter, self._masked_gradient, self.capture, self.mask, in_place
             )
@@ -172,10 +173,20 @@ class Mask(Masking):
     def _masked_gradient(self, gradient: Tensor) -> Tensor:
         if self.kernel is not None and self.kernel.has_masked(gradient):
             return gradient
-        is_plain = gradient.is_cpu and is_plain_backward(gradient)
-        if not is_plain or (gate := self.integer_gate(gradient)) is None:
+        if not is_plain_backward(gradient) or (gate := self._resting_gate(gradient)) is None:
             return self.select(gradient)
         return gradient.view(gate.dtype).mul(gate).view(gradient.dtype)
+
+    def _mask_in_place(self, gradient: Tensor) -> None:
+        if (gate := self._resting_gate(gradient)) is None:
+            self.zero_pruned(gradient)
+        else:
+            gradient.view(gate.dtype).mul_(gate)
+
+    def _resting_gate(self, gradient: Tensor) -> Tensor | None:
+        if (resting := self.resting) is not None and resting.version == version_of(resting.mask):
+            return resting.gate
+        return self.integer_gate(gradient) if gradient.is_cpu else None
 
     def guards(self, weight: Tensor) -> bool:
         """Whether this mask's gradient hook is on `weight`."""
@@ -184,7 +195,7 @@ class Mask(Masking):
     def stop_guarding(self) -> None:
         if self._guard is not None:
             self._guard.remove()
-        self._guard = None
+        self._guard = self.resting = None
 
     def can_hand_out(self, stored: Tensor) -> bool:
         """Whether the forward pass may use the stored parameter itself, once it is zeroed."""
@@ -239,7 +250,7 @@ class Mask(Masking):
     def write(self, mask: Tensor) -> None:
         # Through `.data`, so that a graph that awaits its backward pass sees the new mask.
         local_part(self.mask).data.copy_(local_part(placed_like(mask, self.mask)))
-        self._writes += 1
+        self._writes, self.resting = self._writes + 1, None
         torch.clear_autocast_cache()  # It would go on handing out the weight under the old mask.
         if self._gate is not None:
             gate, source, _ = self._gate
@@ -272,7 +283,7 @@ class Mask(Masking):
         """Drop a large gate while the dense gradient is captured, which needs the memory."""
         if self.capture is None or not self.capture.armed or values.numel() < _LARGE:
             return False
-        self._gate = None
+        self._gate = self.resting = None
         return True
 
     def _gate_of(self, dtype: torch.dtype) -> Tensor | None:
@@ -308,8 +319,10 @@ class Mask(Masking):
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the links to the Sparsifier and the caches out of a copy, which belongs to none."""
-        links = dict.fromkeys(("owner", "capture", "kernel", "on_read", "_guard", "_gate", "_zero"))
-        return {**vars(self), **links, "editing": False, "zeroed_at_rest": Memo()}
+        links = dict.fromkeys(
+            ("owner", "capture", "kernel", "on_read", "resting", "_guard", "_gate", "_zero")
+        )
+        return {**vars(self), **links, "editing": False}
 
 
 after_conversions(Mask, Mask.note_conversion)

@@ -17,12 +17,12 @@ from sparsetrain.sparsity.layers.sharding import (
     is_sharded,
     placed_like,
 )
+from sparsetrain.sparsity.layers.weight_kinds import stock_class_of
 from sparsetrain.sparsity.masking.baking import unmask
 from sparsetrain.sparsity.masking.capture import GradientCapture
 from sparsetrain.sparsity.masking.install import check_removable, install
 from sparsetrain.sparsity.masking.mask import LatentMask, Mask, Owner
 from sparsetrain.sparsity.masking.write_through import resize_refusal
-from sparsetrain.sparsity.masking.zeroing import is_worth_watching
 from sparsetrain.sparsity.stepping.optimizer_state import Group, reset_entries
 
 #: Stands in for a parameter that FSDP1 has taken away. No mask has its shape, so it is refused.
@@ -46,7 +46,7 @@ class MaskedTensor:
             install(module, key, parametrization)
         module, key = slot.owners[0]
         self._module, self._key = module, key
-        parametrization.is_worth_watching = is_worth_watching(module, slot.parameter)
+        parametrization.is_in_stock_layer = stock_class_of(module) is not None
         self._shard = slot.parameter if is_sharded(slot.parameter) else None
 
     @property

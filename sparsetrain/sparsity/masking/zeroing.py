@@ -3,24 +3,20 @@
 Anyone may have written to a stored weight, so each read of `module.weight` first zeroes its pruned
 entries. On an accelerator, the first read in a forward pass does that for every layer in one
 operation. A layer's own first read can then skip it, unless its weight has changed in between.
-On the CPU, a large weight that was zeroed is watched, and skipped until someone writes to it.
+On the CPU, a weight that was zeroed is watched, and skipped until someone writes to it.
 """
 
 import threading
 from collections.abc import Iterable
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from sparsetrain.base.torch_internals.dispatch import is_under_dispatch_mode
-from sparsetrain.base.torch_internals.modules import forward_hooks, remove_forward_hook
+from sparsetrain.base.torch_internals.dispatch import is_intercepted
+from sparsetrain.base.torch_internals.modules import forward_hooks, own_buffers, remove_forward_hook
 from sparsetrain.base.torch_internals.tensors import multiply_each, version_of
-from sparsetrain.sparsity.layers.weight_kinds import stock_class_of
 from sparsetrain.sparsity.masking.mask import Mask
-
-#: Below this many entries, zeroing a weight is faster than checking whether it was written to.
-_SMALLEST_WATCHED = 1 << 14
+from sparsetrain.sparsity.masking.resting import RestingWeight
 
 
 def zero_together(weights: Iterable[tuple[Mask, Tensor]]) -> None:
@@ -30,8 +26,10 @@ def zero_together(weights: Iterable[tuple[Mask, Tensor]]) -> None:
     """
     bits, gates = [], []
     for mask, stored in weights:
+        if mask.resting is not None and mask.resting.settle(stored):
+            continue
         if stored.is_cpu:
-            _zero_if_written(mask, stored)
+            _zero_and_rest(mask, stored)
         elif (gate := mask.integer_gate(stored)) is None:
             mask.zero_pruned(stored)
         else:
@@ -75,25 +73,18 @@ _running = _Running()
 
 def zero_for_reading(mask: Mask, stored: Tensor) -> None:
     if stored.is_cpu:
-        _zero_if_written(mask, stored)
+        _zero_and_rest(mask, stored)
     elif (current := _running.forward_pass) is None or not current.has_zeroed(mask, stored):
         mask.zero_pruned(stored)
 
 
-def _zero_if_written(mask: Mask, stored: Tensor) -> None:
-    if mask.is_worth_watching and type(stored) is nn.Parameter and not is_under_dispatch_mode():
-        mask.zeroed_at_rest.get(stored, partial(mask.zero_pruned, stored), mask.revision())
+def _zero_and_rest(mask: Mask, stored: Tensor) -> None:
+    may_rest = mask.is_in_stock_layer and type(stored) is nn.Parameter and mask.can_hand_out(stored)
+    if may_rest and not is_intercepted() and (gate := mask.integer_gate(stored)) is not None:
+        mask.resting = RestingWeight(stored, own_buffers(mask), gate)
+        mask.resting.settle(stored)
     else:
         mask.zero_pruned(stored)
-
-
-def is_worth_watching(module: nn.Module, stored: Tensor) -> bool:
-    """Whether to watch a weight for writes, and zero it only after one.
-
-    It must be large, and in a stock layer. Other layers may ask for write access just to read it,
-    which would look like a write at every pass.
-    """
-    return stored.numel() >= _SMALLEST_WATCHED and stock_class_of(module) is not None
 
 
 def watch_forward_passes(model: nn.Module) -> None:

@@ -101,6 +101,8 @@ class StepListener:
 
     #: Listeners with a lower number run first in each phase.
     priority = 0
+    #: Whether `update_early` has anything to do.
+    updates_early = False
 
     def on_new_optimizer(self, optimizer: Optimizer) -> bool:
         """See an optimizer before its step, if `watch_all_optimizers` asked for that.
@@ -260,8 +262,8 @@ class _StepHooks:
         if len(args) > 1 and callable(args[1]):
             return (args[0], self._around(args[1], step), *args[2:]), kwargs
         self._prepare_gradients(step)
-        if self._are_innermost(optimizer):
-            for listener in self.listeners:
+        for listener in self.listeners:
+            if listener.updates_early and self._are_innermost(optimizer):
                 listener.update_early(step)
         return None
 
