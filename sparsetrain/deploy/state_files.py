@@ -1,13 +1,12 @@
 """State dicts as files: of a baked model, and of a shrunk one."""
 
-import copy
-
 from torch import nn
 
 from sparsetrain.deploy.file_header import Architecture, PathLike, read_export, write_export
 from sparsetrain.deploy.shrinking import is_resizable, replace_tensors
 from sparsetrain.errors import UsageError
 from sparsetrain.models.weights import load_weights
+from sparsetrain.sparsity.layers.copying import copy_of
 from sparsetrain.sparsity.masking.baking import bake
 
 
@@ -82,7 +81,7 @@ def load_shrunk(path: PathLike, model: nn.Module | None = None) -> nn.Module:
         Linear(in_features=4, out_features=3, bias=False)
     """
     tensors, _, model = read_export(path, "shrunk", model)
-    model = copy.deepcopy(model)
+    model = copy_of(model)
     if differing := tensors.keys() ^ model.state_dict().keys():
         raise UsageError(f"{path} is for another architecture: see {sorted(differing)[0]!r}.")
     for name, module in model.named_modules():

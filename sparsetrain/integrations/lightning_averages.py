@@ -1,6 +1,5 @@
 """Keeping the copies that Lightning's averaging callbacks hold as sparse as the model."""
 
-import copy
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer, callbacks
 from torch import Tensor
 
 from sparsetrain.base.torch_internals.averaging import average_of, set_average
+from sparsetrain.sparsity.layers.copying import copy_of
 from sparsetrain.sparsity.layers.names import find_slots
 from sparsetrain.sparsity.masking.frozen_sets import FrozenTensor, frozen_tensors
 from sparsetrain.sparsity.masking.interop import ChoosesForAverage, choose_masks
@@ -52,7 +52,7 @@ class AverageKeeper(Callback):
         earlier = average_of(self.averaging)
         if earlier is None:
             return
-        average = copy.deepcopy(model).to(next(earlier.parameters()).device)
+        average = copy_of(model).to(next(earlier.parameters()).device)
         set_average(self.averaging, average)
         slots, copies = find_slots(model), find_slots(average)
         masks = ((mask_of(slots[n]), mask_of(slot), slot.parameter) for n, slot in copies.items())

@@ -1,6 +1,5 @@
 """Finding out what an unknown optimizer needs, from a few steps on a copy of the model."""
 
-import copy
 import inspect
 import warnings
 from collections.abc import Iterator, Mapping
@@ -17,6 +16,7 @@ from torch.optim import Optimizer
 from sparsetrain.base.files import checksum
 from sparsetrain.base.seeds import seed_every_library
 from sparsetrain.errors import UsageError, described, refuse_in_new_runs, suggest, warn
+from sparsetrain.sparsity.layers.copying import copy_of
 from sparsetrain.sparsity.masking.preservation import preserved_generators
 from sparsetrain.training.any_optimizer import AnyOptimizer, own_keys_of
 from sparsetrain.training.checkpoints import as_reloaded
@@ -157,7 +157,7 @@ def _weights_after_steps(
 
     With `resumes`, the last step is taken by new optimizers that have loaded the old ones' state.
     """
-    model = copy.deepcopy(model)
+    model = copy_of(model)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
 
     def closure() -> Any:

@@ -441,6 +441,8 @@ def test_a_large_gradient_is_masked_for_all_who_see_it_and_for_no_one_else(use):
         loss = (both * dense).sum()
         if use == "grad":
             seen += torch.autograd.grad(loss, layer.weight, retain_graph=True)
+            batched = {"retain_graph": True, "is_grads_batched": True}
+            seen += torch.autograd.grad(loss, layer.weight, torch.ones(1), **batched)[0]
         loss.backward()
     assert all(torch.equal(found, dense * mask * passes) for found in (layer.weight.grad, *seen))
     assert torch.equal(other.grad, dense * passes)

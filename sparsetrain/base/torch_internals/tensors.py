@@ -81,18 +81,19 @@ def hooks_after_accumulation(tensor: Tensor) -> Any:
 
 
 def is_plain_backward(gradient: Tensor) -> bool:
-    """Whether a hook's gradient is an ordinary tensor, from a `backward()` that builds no graph."""
-    is_ordinary = type(gradient) is Tensor and not gradient.is_sparse
-    # The last is false under `torch.autograd.grad`, which returns gradients and may batch them.
-    return (
-        is_ordinary
-        and not (torch.is_grad_enabled() or torch.compiler.is_compiling())
-        and torch.autograd._is_checkpoint_valid()
-    )
+    """Whether a hook's gradient is an ordinary tensor, from a pass that builds no graph."""
+    if type(gradient) is not Tensor or torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return False
+    return not (gradient.is_sparse or torch._C._functorch.is_legacy_batchedtensor(gradient))
 
 
-def is_unshared(gradient: Any) -> bool:
-    """Whether `.grad` will share no memory with others, once this gradient has been put there."""
+def is_bound_for_grad(gradient: Any) -> bool:
+    """Whether what a leaf's hook sees will go to `.grad`, and share no memory with others there."""
+    try:
+        if not torch._C._will_engine_execute_node(torch._C._current_autograd_node()):
+            return False
+    except RuntimeError:  # `torch.autograd.grad` is running, and will return it instead.
+        return False
     # Autograd copies a tensor that others hold, but overlooks other views of its memory. Each count
     # includes the Python object through which it is read.
     base, storage = gradient._base, gradient.untyped_storage()

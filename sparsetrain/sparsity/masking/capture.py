@@ -13,8 +13,8 @@ from sparsetrain.base import graphs, ranks
 from sparsetrain.base.torch_internals.tensors import (
     hook_token,
     hooks_after_accumulation,
+    is_bound_for_grad,
     is_plain_backward,
-    is_unshared,
     local_part,
     reconnect_hooks,
     version_of,
@@ -174,7 +174,7 @@ class GradientGuard:
         """Whether nobody else would see the gradient before it is masked in `.grad`."""
         is_alone = len(self._hooks) + len(self._later_hooks) == len(self._handles)
         is_plain = is_alone and gradient.is_cpu and is_plain_backward(gradient)
-        return is_plain and is_unshared(gradient)
+        return is_plain and is_bound_for_grad(gradient)
 
 
 def _pay(owed: list[Callable[[Tensor], None]], parameter: Tensor) -> None:

@@ -81,7 +81,8 @@ def zero_for_reading(mask: Mask, stored: Tensor) -> None:
 def _zero_and_rest(mask: Mask, stored: Tensor) -> None:
     may_rest = mask.is_in_stock_layer and type(stored) is nn.Parameter and mask.can_hand_out(stored)
     if may_rest and not is_intercepted() and (gate := mask.integer_gate(stored)) is not None:
-        mask.resting = RestingWeight(stored, own_buffers(mask), gate)
+        with torch.inference_mode(False):  # Its views of the weight must serve in training too.
+            mask.resting = RestingWeight(stored, own_buffers(mask), gate)
         mask.resting.settle(stored)
     else:
         mask.zero_pruned(stored)
