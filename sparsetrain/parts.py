@@ -15,7 +15,8 @@ Examples:
     [[1.0, 0.0, 2.0, 0.0]]
 """
 
-from sparsetrain.sparsity.masking.mask import LatentMask, straight_through
+from sparsetrain.sparsity.masking.latent_mask import LatentMask
+from sparsetrain.sparsity.masking.mask import straight_through
 from sparsetrain.sparsity.parts.budgets import Budget
 from sparsetrain.sparsity.parts.fitted_budgets import Owl
 from sparsetrain.sparsity.parts.method import Method

@@ -11,7 +11,8 @@ from sparsetrain.sparsity.layers.copying import copy_of
 from sparsetrain.sparsity.layers.names import find_slots
 from sparsetrain.sparsity.masking.frozen_sets import FrozenTensor, frozen_tensors
 from sparsetrain.sparsity.masking.interop import ChoosesForAverage, choose_masks
-from sparsetrain.sparsity.masking.mask import LatentMask, Mask, mask_of
+from sparsetrain.sparsity.masking.latent_mask import LatentMask
+from sparsetrain.sparsity.masking.mask import Mask, mask_of
 from sparsetrain.sparsity.masking.saving import plain_state_dict
 
 _SWA = callbacks.StochasticWeightAveraging

@@ -28,7 +28,8 @@ from sparsetrain.sparsity.layers.targets import (
 )
 from sparsetrain.sparsity.layers.weight_kinds import Layout
 from sparsetrain.sparsity.masking.interop import ChoosesForAverage
-from sparsetrain.sparsity.masking.mask import LatentMask, Mask
+from sparsetrain.sparsity.masking.latent_mask import LatentMask
+from sparsetrain.sparsity.masking.mask import Mask
 from sparsetrain.sparsity.parts.bounds import check_suits_pattern
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.network import Loss, Network, gathering

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from sparsetrain.errors import warn
 from sparsetrain.sparsity.layers.sharding import count_kept, whole
-from sparsetrain.sparsity.masking.mask import LatentMask, Loaded, Mask
+from sparsetrain.sparsity.masking.latent_mask import LatentMask
+from sparsetrain.sparsity.masking.mask import Loaded, Mask
 
 
 class LoadedWeights:

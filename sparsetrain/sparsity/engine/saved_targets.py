@@ -19,7 +19,7 @@ from sparsetrain.sparsity.engine.mask_set import MaskSet
 from sparsetrain.sparsity.engine.scheduling import Scheduling
 from sparsetrain.sparsity.layers.names import find_slots
 from sparsetrain.sparsity.layers.sharding import count_kept
-from sparsetrain.sparsity.masking.mask import LatentMask
+from sparsetrain.sparsity.masking.latent_mask import LatentMask
 from sparsetrain.sparsity.masking.target_watch import TargetWatch
 from sparsetrain.sparsity.parts.budgets import FittedBudget
 from sparsetrain.sparsity.parts.method import Method

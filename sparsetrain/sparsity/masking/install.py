@@ -29,7 +29,8 @@ from sparsetrain.sparsity.layers.names import masked_attributes
 from sparsetrain.sparsity.layers.sharding import TENSOR_PARALLELISM, is_sharded
 from sparsetrain.sparsity.masking import attribute, loading, saving
 from sparsetrain.sparsity.masking.copies import StaleMaskCheck
-from sparsetrain.sparsity.masking.mask import LatentMask, Mask
+from sparsetrain.sparsity.masking.latent_mask import LatentMask
+from sparsetrain.sparsity.masking.mask import Mask
 from sparsetrain.sparsity.masking.write_through import WriteThrough
 
 

@@ -20,11 +20,9 @@ from sparsetrain.sparsity.layers.sharding import (
     is_sharded,
     placed_like,
 )
-from sparsetrain.sparsity.layers.weight_kinds import Layout
 from sparsetrain.sparsity.masking.capture import GradientCapture, GradientGuard
 from sparsetrain.sparsity.masking.resting import RestingWeight
 from sparsetrain.sparsity.stepping.hooks import Step
-from sparsetrain.sparsity.stepping.optimizer_state import Group
 
 # threshold_backward(x, gate, 0) is where(gate > 0, x, 0). On the CPU it runs at the speed of a
 # product, several times faster than torch.where, and unlike a product it turns inf into 0.
@@ -332,56 +330,6 @@ refuse_data_parallel(Mask, reject_data_parallel)
 
 def mask_of(slot: Slot) -> Mask | None:
     return slot.mask if isinstance(slot.mask, Mask) else None
-
-
-class LatentMask(Mask):
-    """A mask whose pruned entries keep their stored values, and can return with them.
-
-    A `GradientRule` makes one for each weight. In a subclass, override `effective(weight)` to give
-    the weight of the forward pass. There `self.mask` is the bool mask, and `self.select` zeroes the
-    pruned entries of a tensor. Its buffers and parameters are saved with the model.
-
-    Args:
-        weight: The weight to be masked, which gives the mask its shape and device.
-
-    Examples:
-        >>> class AllLearn(st.parts.LatentMask):
-        ...     def effective(self, weight):
-        ...         return st.parts.straight_through(self.select(weight.detach()), weight)
-        >>> weight = torch.ones(2, requires_grad=True)
-        >>> latent = AllLearn(weight)
-        >>> latent.mask[0] = False
-        >>> latent(weight).tolist()
-        [0.0, 1.0]
-    """
-
-    keeps_pruned_values = True
-    #: Whether `edit_gradient` is called in each step.
-    edits_gradient = False
-    #: Whether the mask follows from the parameters after every step, and so cannot be set.
-    is_derived = False
-    #: For counting FLOPs: the dense products of a training pass that ignores the mask, or else 0.
-    dense_products = 0
-
-    def start(self, weight: Tensor, first_mask: Tensor, layout: Layout) -> None:
-        """Set up from the starting weight. It is called once, when the first mask is known."""
-
-    def learners(self) -> Tensor | None:
-        """Return the entries whose gradient must be computed, or None for all of them."""
-        return None
-
-    def held(self) -> Tensor | None:
-        """Return the entries that an optimizer step must not move, or None if all may."""
-        return None
-
-    def edit_gradient(self, weight: Tensor, gradient: Tensor, group: Group) -> None:
-        """Add a penalty to `gradient` in place, once in each step and after unscaling.
-
-        `group` holds the options of the weight's parameter group.
-        """
-
-    def refresh(self, weight: Tensor) -> None:
-        """Bring what depends on the mask or the weight up to date."""
 
 
 class _StraightThrough(torch.autograd.Function):

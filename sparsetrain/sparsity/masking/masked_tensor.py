@@ -21,7 +21,8 @@ from sparsetrain.sparsity.layers.weight_kinds import stock_class_of
 from sparsetrain.sparsity.masking.baking import unmask
 from sparsetrain.sparsity.masking.capture import GradientCapture
 from sparsetrain.sparsity.masking.install import check_removable, install
-from sparsetrain.sparsity.masking.mask import LatentMask, Mask, Owner
+from sparsetrain.sparsity.masking.latent_mask import LatentMask
+from sparsetrain.sparsity.masking.mask import Mask, Owner
 from sparsetrain.sparsity.masking.write_through import resize_refusal
 from sparsetrain.sparsity.stepping.optimizer_state import Group, reset_entries
 

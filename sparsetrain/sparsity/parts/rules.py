@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError, check_at_least, check_fraction
-from sparsetrain.sparsity.masking.mask import LatentMask, Mask, straight_through
+from sparsetrain.sparsity.masking.latent_mask import LatentMask
+from sparsetrain.sparsity.masking.mask import Mask, straight_through
 from sparsetrain.sparsity.parts.budgets import kept_count
 from sparsetrain.sparsity.parts.network import Network
 from sparsetrain.sparsity.parts.scores import Scores, on_device, without_loss

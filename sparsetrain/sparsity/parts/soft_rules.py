@@ -15,7 +15,8 @@ from sparsetrain.sparsity.calibration import layer_inputs
 from sparsetrain.sparsity.layers.examples import tensors_in
 from sparsetrain.sparsity.layers.names import find_slots, stored_parameter
 from sparsetrain.sparsity.layers.weight_kinds import Layout
-from sparsetrain.sparsity.masking.mask import LatentMask, Mask, straight_through
+from sparsetrain.sparsity.masking.latent_mask import LatentMask
+from sparsetrain.sparsity.masking.mask import Mask, straight_through
 from sparsetrain.sparsity.parts.network import Network
 from sparsetrain.sparsity.parts.patterns import NOfM
 from sparsetrain.sparsity.parts.rules import GradientRule
