@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import statistics
 from collections.abc import Callable
 from itertools import combinations
 
@@ -44,8 +45,10 @@ def lenet_step() -> None:
         return training(model, st.methods.magnitude(0.9) if name == "masked" else None, inputs, 10)
 
     for base, name in combinations(("dense", "torch.nn.utils.prune", "masked"), 2):
-        times = in_turn({base: step(base), name: step(name)}, 150)
-        print(f"LeNet-300-100, {name} step: {median_ratio(times[name], times[base]):.3f}× {base}")
+        # Where a model's tensors happen to lie in memory moves its time by several percent.
+        runs = [in_turn({base: step(base), name: step(name)}, 12) for _ in range(25)]
+        ratio = statistics.median(median_ratio(times[name], times[base]) for times in runs)
+        print(f"LeNet-300-100, {name} step: {ratio:.3f}× {base}")
 
 
 def resnet20_step() -> None:

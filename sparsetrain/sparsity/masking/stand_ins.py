@@ -147,6 +147,11 @@ class _StockFirst(_StandIn):
                 yield name, tensor
         yield from added
 
+    @property
+    def __func__(self) -> Any:
+        """torch.compile takes this for a bound method, and looks for the stock function in it."""
+        return getattr(type(self._model), self.method)
+
 
 class _Buffers(_StockFirst):
     method = "named_buffers"
