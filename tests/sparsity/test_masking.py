@@ -3,6 +3,7 @@ import gc
 import io
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -446,3 +447,13 @@ def test_a_large_gradient_is_masked_for_all_who_see_it_and_for_no_one_else(use):
         loss.backward()
     assert all(torch.equal(found, dense * mask * passes) for found in (layer.weight.grad, *seen))
     assert torch.equal(other.grad, dense * passes)
+
+
+def test_a_large_masks_copy_as_numbers_makes_room_for_the_dense_gradient():
+    layer, inputs = nn.Linear(1024, 1024), torch.randn(2, 1024)
+    st.sparsify(layer, optimizer := sgd(layer), st.methods.rigl(0.5, interval=2), total_steps=9)
+    layer(inputs).sum().backward()
+    optimizer.step()
+    gate = weakref.ref(layer.parametrizations.weight[0].resting.gate)
+    layer(inputs).sum().backward()
+    assert gate() is None

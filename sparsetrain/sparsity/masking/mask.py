@@ -182,6 +182,8 @@ class Mask(Masking):
             gradient.view(gate.dtype).mul_(gate)
 
     def _resting_gate(self, gradient: Tensor) -> Tensor | None:
+        if gradient.is_cpu and self._gives_way(gradient):
+            return None
         if (resting := self.resting) is not None and resting.version == version_of(resting.mask):
             return resting.gate
         return self.integer_gate(gradient) if gradient.is_cpu else None
