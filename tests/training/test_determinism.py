@@ -136,11 +136,13 @@ def test_adaptive_pooling_gets_pytorchs_gradient_from_products(on_cuda, shape, p
 
 
 @pytest.mark.slow
-def test_a_compiled_model_gets_that_gradient_too(on_cuda):
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_compiled_model_gets_that_gradient_too(on_cuda, dynamic):
+    torch.compiler.reset()
     pool, images = torch.nn.AdaptiveAvgPool2d(3), torch.randn(2, 3, 7, 5, requires_grad=True)
     expected = torch.autograd.grad(pool(images).square().sum(), images)
     with on_cuda(deterministic="auto"):
-        output = torch.compile(pool, backend="aot_eager", fullgraph=True)(images)
+        output = torch.compile(pool, backend="aot_eager", fullgraph=True, dynamic=dynamic)(images)
         with torch.profiler.profile() as profile:
             found = torch.autograd.grad(output.square().sum(), images)
     assert "aten::matmul" in {event.name for event in profile.events()}

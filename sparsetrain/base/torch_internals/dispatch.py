@@ -53,6 +53,8 @@ def intercepting_operators(replacements: Mapping[str, Callable[..., Any]]) -> It
     def intercept(name: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
         below = keys & torch._C._dispatch_keyset_full_after(key)
         kernel = partial(getattr(torch.ops.aten, name).default.redispatch, below)
+        if keys.has(torch._C.DispatchKey.Meta):  # The compiler wants shapes, which may be symbols.
+            return kernel(*args, **kwargs)
         return replacements[name](kernel, *args, **kwargs)
 
     with torch.library._scoped_library("aten", "IMPL") as library:
