@@ -15,9 +15,9 @@ from sparsetrain.experiments.workbench import MaskSelection
 from sparsetrain.job import sections
 from sparsetrain.job.ancestors import recorded_stages
 from sparsetrain.job.config_keys import TopLevel
+from sparsetrain.job.expected_inputs import PREPROCESSING_KEYS, is_pretrained
 from sparsetrain.job.fixed_masks import FixedMasks
 from sparsetrain.job.job import Job, Repeat
-from sparsetrain.job.pretrained import PREPROCESSING_KEYS, is_pretrained
 from sparsetrain.job.start_settings import StartSettings
 from sparsetrain.job.workbench_builder import WorkbenchBuilder
 from sparsetrain.records.identity import is_circumstance

@@ -20,10 +20,10 @@ from sparsetrain.experiments.kinds import ExperimentSettings, Kind
 from sparsetrain.experiments.method_fit import with_targets
 from sparsetrain.experiments.stages import StageRunner
 from sparsetrain.experiments.workbench import Workbench
+from sparsetrain.job.expected_inputs import saved_preprocessing, scored_images
 from sparsetrain.job.footprint import Footprint, footprint_of
 from sparsetrain.job.idle_keys import idle_keys
 from sparsetrain.job.leaks import Learnt, learnt_examples
-from sparsetrain.job.pretrained import saved_preprocessing, scored_images
 from sparsetrain.job.process import Process, is_own_fault
 from sparsetrain.job.workbench_builder import WorkbenchBuilder
 from sparsetrain.records import provenance

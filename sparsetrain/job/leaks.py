@@ -20,8 +20,8 @@ from sparsetrain.data.batches import inputs_and_targets
 from sparsetrain.data.dataset import Dataset, Split
 from sparsetrain.errors import UsageError
 from sparsetrain.job.ancestors import Ancestor, ancestors_of
+from sparsetrain.job.expected_inputs import saved_preprocessing
 from sparsetrain.job.export_lineage import DIVIDING_KEYS, ExportedRun
-from sparsetrain.job.pretrained import saved_preprocessing
 from sparsetrain.job.sections import bind_data, loaded_data
 from sparsetrain.records.identity import Config
 from sparsetrain.records.learnt_examples import read_learnt_examples

@@ -13,7 +13,7 @@ from sparsetrain.config.consent import needing_consent
 from sparsetrain.data.dataset import Dataset
 from sparsetrain.errors import UsageError, refuse_in_new_runs
 from sparsetrain.experiments.workbench import Workbench
-from sparsetrain.job import pretrained
+from sparsetrain.job import expected_inputs, pretrained
 from sparsetrain.job.ancestors import Ancestor, is_pretrained_folder
 from sparsetrain.job.class_matching import classes_of_weights, in_order_of_data
 from sparsetrain.job.saved_stages import Consent, rebuilt
@@ -107,7 +107,7 @@ class Teacher:
                 f"{key} is a model of transformers, and both models get the same arguments, so the "
                 "student needs model=hf. Or make a run of it, with train.epochs=0, and name that."
             )
-        if not self.settings.other_data and not pretrained.takes_same_inputs(
+        if not self.settings.other_data and not expected_inputs.takes_same_inputs(
             folder, section["name"], bench.data
         ):
             raise UsageError(
@@ -151,7 +151,7 @@ class Teacher:
         is_divided_otherwise = held_out != config["data"]["validation"]
         if is_divided_otherwise:
             data = whole_data().holding_out(held_out)
-            if (preprocessing := pretrained.saved_preprocessing(saved)) is not None:
+            if (preprocessing := expected_inputs.saved_preprocessing(saved)) is not None:
                 data = data.each_split(lambda split: split.preprocessed(preprocessing))
             is_divided_otherwise = data.fingerprint_by_name() == theirs["data"]
         if not is_divided_otherwise:

@@ -17,7 +17,7 @@ from sparsetrain.data.dataset import Dataset
 from sparsetrain.data.images.transforms import StrongerAugmentation
 from sparsetrain.errors import UsageError
 from sparsetrain.experiments.workbench import MaskSelection, Workbench, model_inputs
-from sparsetrain.job import pretrained
+from sparsetrain.job import expected_inputs, pretrained
 from sparsetrain.job.ancestors import Ancestor, ancestors_of
 from sparsetrain.job.architectures import fitted_to
 from sparsetrain.job.class_matching import (
@@ -76,10 +76,10 @@ class WorkbenchBuilder:
         data = suited_to_task(data, self.task, sets_outputs)
         if not self.task.is_own:
             check_takes_labels(target, data)
-        inputs, note = pretrained.config_checksum(target, model), None
+        inputs, note = expected_inputs.config_checksum(target, model), None
         if (preprocessing := self._preprocessing(data)) is not None:
             typed = self.config.get("typed_preprocessing", ())
-            data, recorded, note = pretrained.preprocessed(
+            data, recorded, note = expected_inputs.preprocessed(
                 data, preprocessing, self.data_source, typed
             )
             inputs |= recorded
@@ -127,13 +127,13 @@ class WorkbenchBuilder:
             return None
         source = self.ancestors.get("start.run") or self.ancestors.get("model.weights")
         if source is not None and self.start.take != "masks":
-            return pretrained.saved_preprocessing(source.config())
-        found = pretrained.own_preprocessing(self.architecture.func, model, data)
+            return expected_inputs.saved_preprocessing(source.config())
+        found = expected_inputs.own_preprocessing(self.architecture.func, model, data)
         if found is None and (teacher := self.ancestors.get("distill.teacher")):
-            return pretrained.saved_preprocessing(teacher.config())
+            return expected_inputs.saved_preprocessing(teacher.config())
         if found is None and self.distill.teacher is not None:
             as_teacher = {**model, "weights": self.distill.teacher}
-            found = pretrained.own_preprocessing(self.architecture.func, as_teacher, data)
+            found = expected_inputs.own_preprocessing(self.architecture.func, as_teacher, data)
         if found is None and choice == "weights":
             raise UsageError("preprocessing=weights, but these weights bring none.")
         return found
@@ -164,7 +164,7 @@ class WorkbenchBuilder:
             return None
         if model["weights"] is not None:
             return classes_of_weights(model["weights"], model)
-        if not pretrained.is_pretrained(target, model):
+        if not expected_inputs.is_pretrained(target, model):
             return None
         library = hf_models if target is models.hf else timm_models
         known: list[str] | None = library.classifier_classes(model["name"], model["options"])
@@ -196,7 +196,7 @@ class WorkbenchBuilder:
         if model["weights"] is not None:
             bench = from_weights(bench, model, source)
             return bench if source else self._with_ordered_outputs(bench)
-        if not pretrained.is_pretrained(self.architecture.func, model):
+        if not expected_inputs.is_pretrained(self.architecture.func, model):
             return bench
         bench = pretrained.with_pretrained_weights(bench, model)
         # `models.hf` orders the outputs as it loads them, since its config names them too.
