@@ -1,10 +1,8 @@
 """The models of Hugging Face's transformers, by their name on the hub or from a folder."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 import torch
 from PIL import Image
@@ -12,7 +10,8 @@ from torch import nn
 
 from sparsetrain.base import files
 from sparsetrain.base.preprocessing import Preprocessing
-from sparsetrain.errors import UsageError, described, import_extra, refuse_in_new_runs, suggest
+from sparsetrain.errors import UsageError, refuse_in_new_runs, suggest
+from sparsetrain.models.hf_source import checkpoint_dtype, library
 from sparsetrain.models.output_order import ordered_outputs
 from sparsetrain.models.weights import classifier_names
 
@@ -21,6 +20,7 @@ _AUTO_CLASSES = {
     "sentences": "AutoModelForSequenceClassification",
     "images": "AutoModelForImageClassification",
 }
+_UNTRAINED = "sparsetrain_untrained_tensors"
 
 
 def hf(
@@ -32,10 +32,11 @@ def hf(
     pretrained: bool = True,
     auto_class: str | None = None,
     options: Mapping[str, Any] | None = None,
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "float32",
 ) -> nn.Module:
     """Build a model of Hugging Face's transformers. Needs the `transformers` extra.
 
-    The model is in float32 and in training mode. No code from its repository is run. If a trained
+    The model is in training mode. No code from its repository is run. If a trained
     classifier has the same class names as the data, its outputs are put in the data's order. Other
     names are refused, unless those of one side are mere numbers.
 
@@ -49,6 +50,7 @@ def hf(
         auto_class: The name of a class of transformers, such as `AutoModelForMaskedLM`, to use
             whatever the `input_kind`.
         options: Changes to the model's config, such as `{"n_layer": 2}`.
+        dtype: That of the weights. `auto` is the checkpoint's own.
 
     Raises:
         UsageError: If the model cannot be loaded, lacks that head or one of the options, or
@@ -59,7 +61,7 @@ def hf(
         python -m sparsetrain.run +exp=train data=tiny_shakespeare model=hf model.name=gpt2
         ```
     """
-    with _library(name) as (transformers, address):
+    with library(name) as (transformers, address):
         auto_class = auto_class or _AUTO_CLASSES.get(input_kind)
         if auto_class is None or not hasattr(transformers, auto_class):
             raise UsageError(
@@ -71,14 +73,12 @@ def hf(
         if classifies:
             _fit_to_classes(config, classes, class_names, known_names)
         builder = getattr(transformers, auto_class)
-        shared = {"dtype": torch.float32, "trust_remote_code": False}
+        resolved = checkpoint_dtype(name) if dtype == "auto" else getattr(torch, dtype)
         try:
             model: nn.Module = (
-                builder.from_pretrained(
-                    address, config=config, ignore_mismatched_sizes=True, **shared
-                )
+                _loaded(builder, address, config, resolved)
                 if pretrained
-                else builder.from_config(config, **shared)
+                else builder.from_config(config, dtype=resolved, trust_remote_code=False)
             )
         except ValueError as error:
             if "Unrecognized configuration class" not in str(error):
@@ -104,6 +104,35 @@ def hf(
     return model.train()
 
 
+def untrained_tensors(model: nn.Module) -> set[str]:
+    """Name the tensors that `hf` drew, as the checkpoint lacked them or had another shape."""
+    return set(getattr(model, _UNTRAINED, ()))
+
+
+def _loaded(builder: Any, address: str, config: Any, dtype: torch.dtype) -> Any:
+    model, report = builder.from_pretrained(
+        address,
+        config=config,
+        dtype=dtype,
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+        trust_remote_code=False,
+    )
+    lacking = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    state = model.state_dict(keep_vars=True)
+    # A tied tensor is reported under only one of its names.
+    drawn = {id(state[key]) for key in lacking if key in state}
+    setattr(model, _UNTRAINED, sorted(key for key in state if id(state[key]) in drawn))
+    # A checkpoint with a head of its own is loaded untied, whatever its config says. The config is
+    # corrected, so that a model that is built from it can hold these weights.
+    head = model.get_output_embeddings()
+    if head is not None and head.weight is not model.get_input_embeddings().weight:
+        for part in (model.config, model.config.get_text_config()):
+            if getattr(part, "tie_word_embeddings", False):
+                part.tie_word_embeddings = False
+    return model
+
+
 def classifier_classes(name: str, options: Mapping[str, Any] | None) -> list[str] | None:
     """Name a trained classifier's classes, or return None if the model is none."""
     config = _config_of(name, options)
@@ -113,7 +142,7 @@ def classifier_classes(name: str, options: Mapping[str, Any] | None) -> list[str
 
 def preprocessing(name: str) -> Preprocessing | None:
     """Read a model's image preprocessing, or return None if it has no image processor."""
-    with _library(name) as (transformers, address):
+    with library(name) as (transformers, address):
         try:
             processor = transformers.AutoImageProcessor.from_pretrained(
                 address, trust_remote_code=False
@@ -148,7 +177,7 @@ def preprocessing(name: str) -> Preprocessing | None:
 def save_with_tokenizer(model: Any, folder: str, source: str | None) -> None:
     """Save a model, and the tokenizer of `source` if that names one."""
     source = None if source == "bytes" else source
-    with _library(source or "the model") as (transformers, address):
+    with library(source or "the model") as (transformers, address):
         model.save_pretrained(folder)
         if source is not None:
             tokenizer = transformers.AutoTokenizer.from_pretrained(address, trust_remote_code=False)
@@ -158,7 +187,7 @@ def save_with_tokenizer(model: Any, folder: str, source: str | None) -> None:
 def save_image_processor(wanted: Preprocessing, folder: str) -> None:
     """Save a processor that does just this. A model's own class of processor may do more."""
     whole = {"height": wanted.resize, "width": wanted.resize}
-    with _library("the image processor") as (transformers, _):
+    with library("the image processor") as (transformers, _):
         transformers.BitImageProcessor(
             size=whole if wanted.squashes else {"shortest_edge": wanted.resize},
             crop_size={"height": wanted.size, "width": wanted.size},
@@ -170,14 +199,14 @@ def save_image_processor(wanted: Preprocessing, folder: str) -> None:
 
 def config_checksum(name: str) -> str:
     """Take a checksum of a model's config, which may change while its name stays the same."""
-    with _library(name) as (transformers, address):
+    with library(name) as (transformers, address):
         saved = transformers.PretrainedConfig.get_config_dict(address)[0]
     counted = {k: v for k, v in saved.items() if k[0] != "_" and k != "transformers_version"}
     return files.checksum([json.dumps(counted, sort_keys=True, default=str)])
 
 
 def _config_of(name: str, options: Mapping[str, Any] | None) -> Any:
-    with _library(name) as (transformers, address):
+    with library(name) as (transformers, address):
         config = transformers.AutoConfig.from_pretrained(address, trust_remote_code=False)
         for key, value in (options or {}).items():
             if not hasattr(config, key):
@@ -204,29 +233,3 @@ def _fit_to_classes(
     if getattr(config, "pad_token_id", 0) is None:  # A decoder finds the end of a text by it.
         ends = getattr(config, "eos_token_id", None)
         config.pad_token_id = ends[0] if isinstance(ends, list) else ends
-
-
-@contextmanager
-def _library(name: str) -> Iterator[tuple[Any, str]]:
-    """Yield transformers, with its progress bars and log silenced, and the address to load.
-
-    Any error inside the block becomes a UsageError that names the model.
-    """
-    transformers = import_extra("transformers", "transformers", "model=hf")
-    folder, log = Path(name).expanduser(), transformers.logging
-    is_path = folder.exists() or name.startswith((".", "/", "~"))
-    if is_path and not (folder / "config.json").is_file():
-        raise UsageError(f"model.name={name} is no folder with a config.json.")
-    had_bars, verbosity = log.is_progress_bar_enabled(), log.get_verbosity()
-    log.disable_progress_bar()
-    log.set_verbosity_error()
-    try:
-        yield transformers, str(folder) if folder.exists() else name
-    except (UsageError, MemoryError):
-        raise
-    except Exception as error:  # The hub's errors derive from those of its HTTP client.
-        raise UsageError(f"transformers cannot load {name}. {described(error)}") from None
-    finally:
-        log.set_verbosity(verbosity)
-        if had_bars:
-            log.enable_progress_bar()
