@@ -64,6 +64,7 @@ _BEFORE_IT_EXISTED_IN: dict[str, dict[str, Any]] = {
         "verbatim": False,
     },
     "sparsetrain.data.folder": {"fit_to_weights": False},
+    "sparsetrain.models.hf": {"dtype": "float32"},
     "sparsetrain.methods.static": {"supar": False},
     "sparsetrain.methods.set": {"supar": False},
     "sparsetrain.methods.rigl": {"supar": False},
