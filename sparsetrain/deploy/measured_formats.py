@@ -47,6 +47,8 @@ class Source:
     architecture: Architecture | None
     folder: Path
     formats: Collection[str]
+    text_inputs: Sequence[str] = ()
+    """What a text classifier takes beside `input_ids`, such as `attention_mask`."""
 
     def path(self, format: str) -> Path:
         return self.folder / FILE_NAMES[format]
@@ -105,10 +107,20 @@ def onnx(source: Source) -> Export:
     if not onnx_files.is_available():
         raise NotApplicableError(onnx_files.INSTALL_ADVICE)
 
+    def as_named(tokens: Tensor) -> onnx_files.Inputs:
+        others = {n: torch.full_like(tokens, n == "attention_mask") for n in source.text_inputs}
+        return {"input_ids": tokens, **others} if others else tokens
+
     def saved(model: nn.Module, runs_on: str) -> Export:
-        onnx_files.save_onnx(model, path := source.path("onnx"), source.inputs[:3])
-        runner = onnx_files.onnx_runner(path.read_bytes())
-        return Export(path.stat().st_size, flops(model, source.inputs), runner, runs_on)
+        path = source.path("onnx")
+        try:
+            onnx_files.save_onnx(model, path, as_named(source.inputs[:3]))
+        except UsageError as error:
+            raise NotApplicableError(str(error)) from None
+        run = onnx_files.onnx_runner(path)
+        parts = [file for file in (path, onnx_files.data_file_of(path)) if file.exists()]
+        size, cost = sum(file.stat().st_size for file in parts), flops(model, source.inputs)
+        return Export(size, cost, lambda inputs: run(as_named(inputs)), runs_on)
 
     export = baseline = saved(bake(source.model), "onnxruntime")
     if "shrunk" in source.formats:

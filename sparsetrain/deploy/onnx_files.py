@@ -1,43 +1,55 @@
 """ONNX, checked against the model with onnxruntime. Needs the `onnx` extra."""
 
 import importlib.util
+import io
 import logging
+import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sparsetrain.base import files
+from sparsetrain.base.out_of_memory import is_out_of_memory
 from sparsetrain.deploy.file_header import FORMAT, ONNX_FORMAT_KEY, PathLike, free_path
-from sparsetrain.errors import UsageError
+from sparsetrain.errors import UsageError, described
+from sparsetrain.sparsity.layers.examples import as_arguments
 from sparsetrain.sparsity.masking.baking import bake
 
 INSTALL_ADVICE = "ONNX needs the onnx extra: pip install '.[onnx]'."
+#: One protobuf file holds under 2 GiB, and the graph needs some of that.
+LARGEST_INLINE_WEIGHTS = 1_900_000_000
+Inputs = Tensor | Mapping[str, Tensor]
+_Named = dict[str, Tensor]
+_AXES = ("batch", "length")
 
 
 def is_available() -> bool:
     return all(importlib.util.find_spec(name) for name in ("onnx", "onnxscript", "onnxruntime"))
 
 
-def save_onnx(model: nn.Module, path: PathLike, example: Tensor) -> None:
-    """Save a model as ONNX, with a free batch size. Needs the `onnx` extra.
+def save_onnx(model: nn.Module, path: PathLike, example: Inputs) -> None:
+    """Save a model as ONNX, for any batch size and any length of text. Needs the `onnx` extra.
 
-    The graph is that of the baked model in eval mode, so its zeros are stored. Its input is named
-    `input` and its output `output`. Nothing is written unless onnxruntime agrees with PyTorch on
-    `example`.
+    The graph is that of the baked model in eval mode, so its zeros are stored. A bfloat16 model is
+    written in float32, since onnxruntime has few kernels for it. Weights of over 1.9 GB go to a
+    second file, `path` with `.data` added. Nothing is written unless onnxruntime agrees with
+    PyTorch on `example`, and on shorter, longer and padded batches that are made from it.
 
     Args:
-        model: A masked or stock model that takes one tensor, and returns one or has `logits` in its
-            output.
+        model: A masked or stock model that returns one tensor, or has `logits` in its output. That
+            is named `output`.
         path: The file to write. An earlier export there is replaced, but no other file that has
             content.
-        example: A batch of inputs to trace and check the model with.
+        example: A batch to trace and check the model with. One tensor is named `input`. A mapping,
+            such as a tokenizer's `input_ids` and `attention_mask`, gives an input for each key.
 
     Raises:
-        UsageError: If the extra is missing, `path` holds another file, or the two runtimes
-            disagree.
+        UsageError: If the extra is missing, `path` holds another file, the model has an operation
+            that ONNX cannot hold, or the two runtimes disagree.
 
     Examples:
         >>> import onnxruntime
@@ -49,47 +61,202 @@ def save_onnx(model: nn.Module, path: PathLike, example: Tensor) -> None:
     """
     if not is_available():
         raise UsageError(INSTALL_ADVICE)
-    target = free_path(path)
-    plain, example = bake(model).cpu().eval(), example.cpu()
-    plain.register_forward_hook(lambda _, __, output: getattr(output, "logits", None))
-    traced = torch.cat([example, example])  # A batch of one would be taken for a constant.
-    logger = logging.getLogger("torch.onnx")
+    target, has_data_file = free_path(path), weight_bytes(model) > LARGEST_INLINE_WEIGHTS
+    data_file = data_file_of(target)
+    had_data_file = data_file.exists() and _refers_to(target, data_file)
+    if has_data_file and data_file.exists() and not had_data_file:
+        raise UsageError(
+            f"{data_file} exists and belongs to no export of sparsetrain's, so it was kept. Move "
+            "it, or write somewhere else."
+        )
+    plain, inputs = _taking_tensors(model, example)
+    with _naming_failure("PyTorch cannot write this model as ONNX"):
+        program = _traced(plain, inputs)
+    program.model.metadata_props[ONNX_FORMAT_KEY] = str(FORMAT)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as folder:
+        draft = Path(folder) / target.name
+        _write(program, draft, has_data_file)
+        _check(plain, draft, inputs, _has_free_length(program))
+        if has_data_file:
+            data_file_of(draft).replace(data_file)
+        draft.replace(target)
+    if had_data_file and not has_data_file:
+        data_file.unlink()
+
+
+def data_file_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.data")
+
+
+def weight_bytes(model: nn.Module) -> int:
+    """The size of the model's tensors in an ONNX file, where bfloat16 takes twice the room."""
+    tensors = [*model.parameters(), *(b for b in model.buffers() if b.is_floating_point())]
+    return sum(each.nbytes * (2 if each.dtype == torch.bfloat16 else 1) for each in tensors)
+
+
+def onnx_runner(path: Path) -> Callable[[Inputs], Tensor]:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 4  # Its errors are raised too.
+    # Idle workers would otherwise spin, and slow whatever is timed next.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+    def run(inputs: Inputs) -> Tensor:
+        arrays = {
+            name: _widened(each).contiguous().numpy() for name, each in _named(inputs).items()
+        }
+        return torch.from_numpy(session.run(None, arrays)[0])
+
+    return run
+
+
+def _refers_to(path: Path, data_file: Path) -> bool:
+    """Whether the earlier export at `path` keeps its weights in that file."""
+    import onnx
+
+    if not path.exists():
+        return False
+    weights = onnx.load(path, format="protobuf", load_external_data=False).graph.initializer
+    return any(entry.value == data_file.name for each in weights for entry in each.external_data)
+
+
+def _named(inputs: Inputs) -> _Named:
+    return {"input": inputs} if isinstance(inputs, Tensor) else dict(inputs)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+
+
+def _taking_tensors(model: nn.Module, example: Inputs) -> tuple[nn.Module, _Named]:
+    """Make a stock copy that takes the example's tensors in order, and returns one tensor."""
+    given = _named(example) if isinstance(example, Tensor | Mapping) else {}
+    if not given or not all(isinstance(t, Tensor) and t.dim() and len(t) for t in given.values()):
+        raise UsageError("The example must be a batch: one tensor, or a mapping of tensors.")
+    if "labels" in given:
+        raise UsageError("Leave the labels out of the example, or the ONNX file would need them.")
+    plain = bake(model).cpu().eval()
+    for tensor in (*plain.parameters(), *plain.buffers()):
+        tensor.data = _widened(tensor.data)
+    inputs = {name: _widened(tensor.detach().cpu()) for name, tensor in given.items()}
+    takes_keywords = not isinstance(example, Tensor) and bool(as_arguments(inputs, plain)[1])
+    own_forward = plain.forward
+
+    def forward(*tensors: Tensor) -> Any:
+        named = dict(zip(inputs, tensors, strict=True))
+        if isinstance(example, Tensor):
+            output = own_forward(*tensors)
+        else:
+            output = own_forward(**named) if takes_keywords else own_forward(named)
+        return getattr(output, "logits", output)
+
+    plain.forward = forward
+    return plain, inputs
+
+
+def _text_names(inputs: _Named) -> list[str]:
+    """Name the inputs that have one whole number for each token of each text."""
+    texts = [name for name, t in inputs.items() if t.dim() == 2 and not t.is_floating_point()]
+    return [name for name in texts if inputs[name].shape == inputs[texts[0]].shape]
+
+
+def _traced(plain: nn.Module, inputs: _Named) -> Any:
+    texts = _text_names(inputs)
+    # A model that takes one length alone gets a fixed axis, and onnxruntime then refuses others.
+    batch, length = torch.export.Dim.DYNAMIC, torch.export.Dim.AUTO
+    axes = [{0: batch, 1: length} if name in texts else {0: batch} for name in inputs]
+    # A batch of one would be taken for a constant.
+    doubled = tuple(torch.cat([tensor, tensor]) for tensor in inputs.values())
+    logger = logging.getLogger("torch")
     level = logger.level
-    logger.setLevel(logging.ERROR)
+    logger.setLevel(logging.CRITICAL)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # The exporter warns of its own internals.
+        # The exporter warns of its own internals, and prints a whole graph if it fails.
+        with warnings.catch_warnings(), redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
             program: Any = torch.onnx.export(
                 plain,
-                (traced,),
-                input_names=["input"],
+                doubled,
+                input_names=list(inputs),
                 output_names=["output"],
-                dynamic_shapes=({0: "batch"},),
+                dynamic_shapes=(tuple(axes),),
                 dynamo=True,
                 verbose=False,
             )
     finally:
         logger.setLevel(level)
-    program.model.metadata_props[ONNX_FORMAT_KEY] = str(FORMAT)
-    content = program.model_proto.SerializeToString()
-    with torch.no_grad():
-        expected, found = plain(example), onnx_runner(content)(example)
-    tolerance = 1e-4 * max(1, float(expected.abs().max()))
-    if not torch.allclose(found, expected, rtol=1e-3, atol=tolerance):
-        raise UsageError(
-            f"onnxruntime differs from PyTorch by {(found - expected).abs().max():.3g}."
-        )
-    files.write_bytes(target, content)
+    shapes = [each.shape for each in program.model.graph.inputs]
+    named_axes = (pair for shape in shapes for pair in zip(shape, _AXES, strict=False))
+    program.rename_axes({str(size): name for size, name in named_axes if not isinstance(size, int)})
+    return program
 
 
-def onnx_runner(content: bytes) -> Callable[[Tensor], Tensor]:
-    import onnxruntime
+def _has_free_length(program: Any) -> bool:
+    return any("length" in map(str, each.shape) for each in program.model.graph.inputs)
 
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    # Idle workers would otherwise spin, and slow whatever is timed next.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-    return lambda inputs: torch.from_numpy(
-        session.run(None, {"input": inputs.contiguous().numpy()})[0]
-    )
+
+def _write(program: Any, path: Path, has_data_file: bool) -> None:
+    import onnx_ir
+
+    data_name = data_file_of(path).name if has_data_file else None
+    onnx_ir.save(program.model, path, format="protobuf", external_data=data_name)
+
+
+@torch.no_grad()
+def _check(plain: nn.Module, path: Path, inputs: _Named, has_free_length: bool) -> None:
+    """Compare the runtimes, also at other sizes, since tracing takes one side of each branch."""
+    with _naming_failure("onnxruntime cannot load this model"):
+        run = onnx_runner(path)
+    for batch in _variations(inputs, has_free_length):
+        try:
+            expected = plain(*batch.values())
+        except (RuntimeError, IndexError, ValueError, AssertionError, UsageError):
+            if batch is inputs:
+                raise
+            continue  # It is longer than the model's context, for instance.
+        if not isinstance(expected, Tensor):
+            raise UsageError("For ONNX a model must return one tensor, or have logits.")
+        where = f"on a batch of shape {tuple(next(iter(batch.values())).shape)}"
+        with _naming_failure(f"onnxruntime fails {where}"):
+            found = run(batch)
+        if found.shape != expected.shape:
+            raise UsageError(f"onnxruntime's output has another shape than PyTorch's {where}.")
+        precision = 1e-2 if expected.dtype == torch.float16 else 1e-4
+        tolerance = precision * max(1, float(expected.abs().max()))
+        if not torch.allclose(found, expected, rtol=1e-3, atol=tolerance):
+            difference = (found - expected).abs().max()
+            raise UsageError(f"onnxruntime differs from PyTorch by {difference:.3g} {where}.")
+
+
+def _variations(inputs: _Named, has_free_length: bool) -> Iterator[_Named]:
+    yield inputs
+    first = {name: tensor[:1] for name, tensor in inputs.items()}
+    yield first
+    if not (texts := _text_names(inputs)):
+        return
+    length = inputs[texts[0]].shape[1]
+    if has_free_length:
+        yield first | {name: first[name][:, : (length + 1) // 2] for name in texts}
+        yield first | {name: first[name].repeat(1, 2) for name in texts}
+    if "attention_mask" in texts and length > 1:
+        is_real = torch.arange(length) < (length + 1) // 2
+        yield inputs | {
+            "attention_mask": is_real.expand_as(mask := inputs["attention_mask"]).to(mask)
+        }
+
+
+@contextmanager
+def _naming_failure(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Both libraries raise many kinds, with no base class of their own.
+        if is_out_of_memory(error):
+            raise
+        cause: BaseException = error
+        while cause.__cause__ is not None:  # The outer errors only say how to report a bug.
+            cause = cause.__cause__
+        raise UsageError(f"{what}. {described(cause)}") from None

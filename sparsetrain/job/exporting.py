@@ -70,7 +70,9 @@ def export_and_time(arguments: argparse.Namespace) -> int:
             console.print(note)
         if timed:
             inputs = _random_inputs(stage.config["inputs"], arguments.batch_size)
-            source = Source(stage.model, inputs, stage.architecture, drafts, timed)
+            is_text = stage.config["inputs"].get("input_kind") == "sentences"
+            text_inputs = ["attention_mask"] if is_text else []
+            source = Source(stage.model, inputs, stage.architecture, drafts, timed, text_inputs)
             exports = _exports(source, console, skips=not arguments.format)
     _keep_learnt_examples(run, folder.checksum, console)
     if timed:
