@@ -5,8 +5,8 @@ import io
 import logging
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stderr
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr, suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,6 @@ INSTALL_ADVICE = "ONNX needs the onnx extra: pip install '.[onnx]'."
 LARGEST_INLINE_WEIGHTS = 1_900_000_000
 Inputs = Tensor | Mapping[str, Tensor]
 _Named = dict[str, Tensor]
-_AXES = ("batch", "length")
 
 
 def is_available() -> bool:
@@ -70,14 +69,17 @@ def save_onnx(model: nn.Module, path: PathLike, example: Inputs) -> None:
             "it, or write somewhere else."
         )
     plain, inputs = _taking_tensors(model, example)
+    trials = _trials(plain, inputs)
+    # A model that takes one length alone gets a fixed axis, and onnxruntime then refuses others.
+    texts = [n for n in _text_names(inputs) if len({batch[n].shape[1] for batch, _ in trials}) > 1]
     with _naming_failure("PyTorch cannot write this model as ONNX"):
-        program = _traced(plain, inputs)
+        program = _traced(plain, inputs, texts)
     program.model.metadata_props[ONNX_FORMAT_KEY] = str(FORMAT)
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as folder:
         draft = Path(folder) / target.name
         _write(program, draft, has_data_file)
-        _check(plain, draft, inputs, _has_free_length(program))
+        _check(draft, trials)
         if has_data_file:
             data_file_of(draft).replace(data_file)
         draft.replace(target)
@@ -164,11 +166,8 @@ def _text_names(inputs: _Named) -> list[str]:
     return [name for name in texts if inputs[name].shape == inputs[texts[0]].shape]
 
 
-def _traced(plain: nn.Module, inputs: _Named) -> Any:
-    texts = _text_names(inputs)
-    # A model that takes one length alone gets a fixed axis, and onnxruntime then refuses others.
-    batch, length = torch.export.Dim.DYNAMIC, torch.export.Dim.AUTO
-    axes = [{0: batch, 1: length} if name in texts else {0: batch} for name in inputs]
+def _traced(plain: nn.Module, inputs: _Named, texts: Collection[str]) -> Any:
+    axes = [{0: "batch", 1: "length"} if name in texts else {0: "batch"} for name in inputs]
     # A batch of one would be taken for a constant.
     doubled = tuple(torch.cat([tensor, tensor]) for tensor in inputs.values())
     logger = logging.getLogger("torch")
@@ -178,7 +177,7 @@ def _traced(plain: nn.Module, inputs: _Named) -> Any:
         # The exporter warns of its own internals, and prints a whole graph if it fails.
         with warnings.catch_warnings(), redirect_stderr(io.StringIO()):
             warnings.simplefilter("ignore")
-            program: Any = torch.onnx.export(
+            return torch.onnx.export(
                 plain,
                 doubled,
                 input_names=list(inputs),
@@ -189,14 +188,6 @@ def _traced(plain: nn.Module, inputs: _Named) -> Any:
             )
     finally:
         logger.setLevel(level)
-    shapes = [each.shape for each in program.model.graph.inputs]
-    named_axes = (pair for shape in shapes for pair in zip(shape, _AXES, strict=False))
-    program.rename_axes({str(size): name for size, name in named_axes if not isinstance(size, int)})
-    return program
-
-
-def _has_free_length(program: Any) -> bool:
-    return any("length" in map(str, each.shape) for each in program.model.graph.inputs)
 
 
 def _write(program: Any, path: Path, has_data_file: bool) -> None:
@@ -207,19 +198,23 @@ def _write(program: Any, path: Path, has_data_file: bool) -> None:
 
 
 @torch.no_grad()
-def _check(plain: nn.Module, path: Path, inputs: _Named, has_free_length: bool) -> None:
-    """Compare the runtimes, also at other sizes, since tracing takes one side of each branch."""
+def _trials(plain: nn.Module, inputs: _Named) -> list[tuple[_Named, Tensor]]:
+    """Run batches of several sizes, since tracing takes only one side of a branch on a size."""
+    with _naming_failure("The model cannot take the example"):
+        trials = [(inputs, plain(*inputs.values()))]
+    if not isinstance(trials[0][1], Tensor):
+        raise UsageError("For ONNX a model must return one tensor, or have logits in its output.")
+    for batch in _variations(inputs):
+        # A batch may be longer than the model's context, for instance.
+        with suppress(RuntimeError, IndexError, ValueError, AssertionError, UsageError):
+            trials.append((batch, plain(*batch.values())))
+    return trials
+
+
+def _check(path: Path, trials: list[tuple[_Named, Tensor]]) -> None:
     with _naming_failure("onnxruntime cannot load this model"):
         run = onnx_runner(path)
-    for batch in _variations(inputs, has_free_length):
-        try:
-            expected = plain(*batch.values())
-        except (RuntimeError, IndexError, ValueError, AssertionError, UsageError):
-            if batch is inputs:
-                raise
-            continue  # It is longer than the model's context, for instance.
-        if not isinstance(expected, Tensor):
-            raise UsageError("For ONNX a model must return one tensor, or have logits.")
+    for batch, expected in trials:
         where = f"on a batch of shape {tuple(next(iter(batch.values())).shape)}"
         with _naming_failure(f"onnxruntime fails {where}"):
             found = run(batch)
@@ -232,21 +227,18 @@ def _check(plain: nn.Module, path: Path, inputs: _Named, has_free_length: bool) 
             raise UsageError(f"onnxruntime differs from PyTorch by {difference:.3g} {where}.")
 
 
-def _variations(inputs: _Named, has_free_length: bool) -> Iterator[_Named]:
-    yield inputs
+def _variations(inputs: _Named) -> Iterator[_Named]:
     first = {name: tensor[:1] for name, tensor in inputs.items()}
     yield first
     if not (texts := _text_names(inputs)):
         return
     length = inputs[texts[0]].shape[1]
-    if has_free_length:
-        yield first | {name: first[name][:, : (length + 1) // 2] for name in texts}
-        yield first | {name: first[name].repeat(1, 2) for name in texts}
+    yield first | {name: first[name][:, : (length + 1) // 2] for name in texts}
+    yield first | {name: first[name].repeat(1, 2) for name in texts}
     if "attention_mask" in texts and length > 1:
-        is_real = torch.arange(length) < (length + 1) // 2
-        yield inputs | {
-            "attention_mask": is_real.expand_as(mask := inputs["attention_mask"]).to(mask)
-        }
+        padded = torch.ones_like(inputs["attention_mask"])
+        padded[:, (length + 1) // 2 :] = 0
+        yield inputs | {"attention_mask": padded}
 
 
 @contextmanager
