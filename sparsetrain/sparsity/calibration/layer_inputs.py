@@ -6,13 +6,11 @@ which in attention's packed projection are those of the queries, the keys and th
 """
 
 from collections.abc import Iterator
-from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.utils.rnn import pad_sequence
 
 from sparsetrain.sparsity.layers.names import Slot
 
@@ -92,35 +90,3 @@ def _patches(layer: Any, inputs: Tensor) -> Tensor:
     grouped = windows.unflatten(1, (layer.groups, -1)).movedim(2, -1).transpose(0, 1)
     patches: Tensor = grouped.reshape(layer.groups, -1, layer.weight[0].numel())
     return patches
-
-
-class InputStatistics:
-    """Sums x xᵀ over a layer's input rows, or only its diagonal unless `is_full`.
-
-    `passes` divides `total` by `counts` at the end, so that schedulers get the mean.
-    """
-
-    def __init__(self, is_full: bool) -> None:
-        self._is_full = is_full
-        self.total: Tensor | None = None
-        self.counts = [0]
-        """The number of rows: one for all groups, or one for each if they may differ."""
-
-    @property
-    def rows(self) -> int:
-        return min(self.counts)
-
-    def add(self, groups: Tensor | list[Tensor]) -> None:
-        if isinstance(groups, Tensor):
-            rows, counts = groups, [groups.shape[1]]
-        else:  # Rows of zeros add nothing to the sums.
-            rows, counts = pad_sequence(groups, batch_first=True), list(map(len, groups))
-        self.counts = [sum(pair) for pair in zip_longest(self.counts, counts, fillvalue=0)]
-        rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
-        if not self._is_full:
-            squares = rows.square().sum(1)
-            self.total = squares if self.total is None else self.total + squares
-        elif self.total is None:
-            self.total = rows.mT @ rows
-        else:
-            self.total.baddbmm_(rows.mT, rows)

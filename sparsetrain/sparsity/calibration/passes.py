@@ -20,7 +20,8 @@ from sparsetrain.base.out_of_memory import is_out_of_memory
 from sparsetrain.base.precision import without_autocast
 from sparsetrain.base.torch_internals.tensors import map_leaves
 from sparsetrain.errors import UsageError, described
-from sparsetrain.sparsity.calibration.layer_inputs import InputStatistics, input_rows, real_rows
+from sparsetrain.sparsity.calibration.layer_inputs import as_matrices, input_rows, real_rows
+from sparsetrain.sparsity.calibration.statistics import InputStatistics
 from sparsetrain.sparsity.calibration.undoing import Undo
 from sparsetrain.sparsity.layers.blocks import block_names
 from sparsetrain.sparsity.layers.examples import run_example, tensors_in
@@ -111,7 +112,7 @@ class Passes:
                 )
             if self._done and not self._can_skip(number):
                 self._done = 0
-            statistics = {name: InputStatistics(is_full) for name in block.weights}
+            statistics = {name: self._empty(name, is_full) for name in block.weights}
             with self._watching(block.weights, partial(_add_to, statistics)):
                 for index in range(len(self._calibration.batches)):
                     self._run_through(number, index, self._done, saves=True)
@@ -121,11 +122,16 @@ class Passes:
 
     def all_at_once(self) -> dict[str, InputStatistics]:
         """Gather the diagonal statistics of every layer, in one pass over each batch."""
-        statistics = {name: InputStatistics(is_full=False) for name in self._slots}
+        statistics = {name: self._empty(name, False) for name in self._slots}
         with self._watching(self._slots, partial(_add_to, statistics)):
             for index in range(len(self._calibration.batches)):
                 self._run_through(len(self.blocks) - 1, index, 0, saves=False)
         return _finished(statistics)
+
+    def _empty(self, name: str, is_full: bool) -> InputStatistics:
+        weight = as_matrices(self._slots[name].parameter.detach(), self._slots[name])
+        products = torch.promote_types(weight.dtype, torch.float32) if is_full else None
+        return InputStatistics(len(weight), weight.shape[2], weight.device, products)
 
     def _in_order_of_use(self, blocks: list[CalibratedBlock]) -> list[CalibratedBlock]:
         called: list[int] = []
@@ -269,7 +275,8 @@ class Passes:
 
 
 def _add_to(statistics: Mapping[str, InputStatistics], name: str, rows: _Rows) -> None:
-    statistics[name].add(rows)
+    for group, own in enumerate([rows] if isinstance(rows, Tensor) else [r[None] for r in rows]):
+        statistics[name].add(own, group)
 
 
 def _sums(rows: _Rows) -> Tensor:
@@ -324,16 +331,13 @@ def _copied(output: Any) -> Any:
 def _finished(statistics: dict[str, InputStatistics]) -> dict[str, InputStatistics]:
     """Check the statistics, and turn their sums into means over the rows of all ranks."""
     for name, own in statistics.items():
-        if own.total is None or not own.rows:
+        own.finish()
+        if not min(own.counts):
             raise UsageError(
                 f"No calibration input reaches {name}, or only padding does. Give other batches, "
                 "or exclude the layer."
             )
-        own.total = ranks.summed([own.total])[0]
-        own.counts = [sum(counts) for counts in zip(*ranks.gathered(own.counts), strict=True)]
-        for total, count in zip(own.total.chunk(len(own.counts)), own.counts, strict=True):
-            total.div_(count)
-        if not own.total.isfinite().all():
+        if not own.is_finite():
             raise UsageError(
                 f"The inputs of {name} are not finite (NaN or inf) on the calibration batches."
             )

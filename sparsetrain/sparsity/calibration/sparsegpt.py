@@ -20,6 +20,21 @@ _PANEL = 16
 _DAMPINGS = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)
 
 
+class Grid:
+    """For each row of a matrix: 2 ** `bits` evenly spaced values that span it and include 0."""
+
+    def __init__(self, weight: Tensor, bits: int) -> None:
+        low, high = weight.amin(1).clamp(max=0), weight.amax(1).clamp(min=0)
+        steps = 2**bits - 1
+        self._step = (high - low).masked_fill_(high == low, 1) / steps
+        self._lowest = -(-low / self._step).round()
+        self._highest = self._lowest + steps
+
+    def nearest(self, column: Tensor) -> Tensor:
+        # Adding 0 turns -0 into 0, so that a row has no more bit patterns than grid points.
+        return (column / self._step).round().clamp(self._lowest, self._highest) * self._step + 0.0
+
+
 def factor(hessian: Tensor, damping: float, name: str) -> Tensor:
     """Return the upper triangular R for which R Rᵀ is the damped Hessian.
 
@@ -54,11 +69,13 @@ def solve(
     removals: Sequence[int] | tuple[int, int],
     block: int,
     is_n_of_m: bool,
+    grid: Grid | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Prune one matrix, and return its new weights and their mask.
 
     `upper` is from `factor`, and `forced` marks the entries that must be pruned. `removals` is how
     many to prune in each `block` of columns or, if `is_n_of_m`, the N and M of the pattern.
+    With a `grid`, kept weights are rounded to it, and later columns make up for that error too.
     """
     # Columns are stored as rows here, so that each lies together in memory.
     original, forced = weight.T.to(upper.dtype).contiguous(), forced.T
@@ -73,7 +90,7 @@ def solve(
             scores = _costs(columns, inverse.diagonal(), forced[own])
             pruned[own] = _lowest(scores.flatten(), removals[number]).view_as(scores)
         pattern = (removals[0], removals[1]) if is_n_of_m else None
-        _finish_block(columns, inverse, pruned[own], forced[own], pattern)
+        _finish_block(columns, inverse, pruned[own], forced[own], pattern, grid)
         changes[own] = original[own] - columns.masked_fill_(pruned[own], 0)
         original[own] = columns  # No later block reads the old values.
     return original.T, ~pruned.T
@@ -85,8 +102,9 @@ def _finish_block(
     pruned: Tensor,
     forced: Tensor,
     pattern: tuple[int, int] | None,
+    grid: Grid | None,
 ) -> None:
-    """Spread each column's pruned values over the later ones. For N:M, choose them on the way."""
+    """Spread what each column loses over the later ones. For N:M, choose its mask on the way."""
     kept, group = pattern or (0, 1)
     width = group * math.ceil(_PANEL / group)
     diagonal = inverse.diagonal()
@@ -94,13 +112,19 @@ def _finish_block(
     for start in range(0, len(columns), width):
         end = start + width
         panel, marks = columns[start:end], pruned[start:end]
+        losses = torch.empty_like(panel)
         for index, share in enumerate(shares[start:end, start:end]):
             if pattern is not None and index % group == 0:
                 own = slice(start + index, start + index + group)
                 order = _costs(columns[own], diagonal[own], forced[own]).argsort(dim=0, stable=True)
                 pruned[own] = forced[own].scatter(0, order[: group - kept], True)
-            panel[index + 1 :].addr_(share[index + 1 :], panel[index] * marks[index], alpha=-1)
-        columns[end:].addmm_(shares[start:end, end:].T, panel * marks, alpha=-1)
+            if grid is None:
+                torch.mul(panel[index], marks[index], out=losses[index])
+            else:
+                rounded = grid.nearest(panel[index].masked_fill(marks[index], 0))
+                losses[index], panel[index] = panel[index] - rounded, rounded
+            panel[index + 1 :].addr_(share[index + 1 :], losses[index], alpha=-1)
+        columns[end:].addmm_(shares[start:end, end:].T, losses, alpha=-1)
 
 
 def _costs(columns: Tensor, diagonal: Tensor, forced: Tensor) -> Tensor:

@@ -10,10 +10,11 @@ from torch import Tensor
 from sparsetrain.base import ranks
 from sparsetrain.base.out_of_memory import if_memory_runs_out
 from sparsetrain.base.precision import allowing_tf32, without_autocast
-from sparsetrain.errors import UsageError, check_at_least, check_fraction, warn
-from sparsetrain.sparsity.calibration import layer_inputs, sparsegpt
-from sparsetrain.sparsity.calibration.layer_inputs import InputStatistics
+from sparsetrain.errors import UsageError, check_at_least, check_fraction, resolved, suggest, warn
+from sparsetrain.sparsity.calibration import input_scores, layer_inputs, sparsegpt
+from sparsetrain.sparsity.calibration.input_scores import InputScore
 from sparsetrain.sparsity.calibration.passes import Passes
+from sparsetrain.sparsity.calibration.statistics import InputStatistics
 from sparsetrain.sparsity.layers.names import Masks, Slot, find_slots
 from sparsetrain.sparsity.masking.preservation import preserved_buffers, preserved_generators
 from sparsetrain.sparsity.parts import bounds
@@ -31,6 +32,7 @@ from sparsetrain.sparsity.parts.schedules import Once
 from sparsetrain.sparsity.parts.selection import apportion, top_count, top_per_row
 
 Blocks = str | Sequence[str] | None
+_MOST_BITS = 16
 
 
 @contextmanager
@@ -71,12 +73,12 @@ class Calibrated(PruningScheduler):
     needs_pairs: bool
 
     def __init__(
-        self, sparsity: float, budget: BudgetLike, pattern: str | Pattern, blocks: Blocks
+        self, name: str, sparsity: float, budget: BudgetLike, pattern: str | Pattern, blocks: Blocks
     ) -> None:
         super().__init__(Once())
         check_fraction("sparsity", sparsity)
         self.sparsity, self.budget, self.blocks = sparsity, as_budget(budget), blocks
-        self.pattern, self.name = as_pattern(pattern), type(self).__name__
+        self.pattern, self.name = as_pattern(pattern), name
         if type(self.pattern) not in (Pattern, NOfM):
             raise UsageError(f"{self.name} takes the unstructured pattern, or N:M such as 2:4.")
         if ranks_layers_together(self.budget):
@@ -120,31 +122,30 @@ class Calibrated(PruningScheduler):
         yield masks
 
     def solve(
-        self, name: str, weight: Tensor, moments: Tensor, forced: Tensor, count: int
+        self, name: str, weight: Tensor, statistics: InputStatistics, forced: Tensor, count: int
     ) -> tuple[Tensor, Tensor]:
         """Prune one layer, and return its new values and a mask that keeps `count` of them.
 
         The weight, the results and `forced`, which marks what must be pruned, have the form of
-        `as_matrices`. `moments` holds the statistics of the layer's inputs.
+        `as_matrices`. Other layers may share the `statistics`, so they must not be changed.
         """
         raise NotImplementedError
 
     def _pruned(
         self, name: str, slot: Slot, network: Network, statistics: InputStatistics, count: int
     ) -> tuple[Tensor, Tensor]:
-        assert statistics.total is not None
         weight = layer_inputs.as_matrices(slot.parameter.detach(), slot)
         if not weight.isfinite().all():
             raise UsageError(f"{name} has weights that are not finite (NaN or inf).")
         is_quiet = network.calibration is None or network.calibration.is_quiet
-        if self.needs_pairs and statistics.rows < weight.shape[2] and not is_quiet:
+        if self.refits_weights and min(statistics.counts) < weight.shape[2] and not is_quiet:
             warn(
                 f"{name} has {weight.shape[2]:,} inputs, and calibration gives it only "
-                f"{statistics.rows:,} rows to fit them on. Give more batches, or exclude it."
+                f"{min(statistics.counts):,} rows to fit them on. Give more batches, or exclude it."
             )
         forced = ~layer_inputs.as_matrices(network.masks[name], slot)
         with without_autocast(weight.device):
-            values, mask = self.solve(name, weight, statistics.total, forced, count)
+            values, mask = self.solve(name, weight, statistics, forced, count)
         values = ranks.tensors_from_main([values.masked_fill(~mask, 0).to(weight.dtype)])[0]
         if not values.isfinite().all():
             raise UsageError(f"{self.name}'s new weights for {name} overflow {weight.dtype}.")
@@ -152,23 +153,41 @@ class Calibrated(PruningScheduler):
 
 
 class Wanda(Calibrated):
-    """Each output keeps its weights with the highest magnitude × norm of their input."""
+    """Keeps the weights with the highest calibrated score, of each output or of the whole layer."""
 
-    needs_pairs = False
+    def __init__(
+        self,
+        sparsity: float,
+        budget: BudgetLike,
+        pattern: str | Pattern,
+        blocks: Blocks,
+        score: str | InputScore,
+        compare: str,
+    ) -> None:
+        self.score, self.compare = _as_input_score(score), compare
+        name = "Wanda" if self.score is input_scores.wanda else input_scores.name_of(self.score)
+        super().__init__(name, sparsity, budget, pattern, blocks)
+        if compare not in ("output", "layer"):
+            raise UsageError(f"compare must be 'output' or 'layer', not {compare!r}.")
+        self.needs_pairs = input_scores.needs_products(self.score)
+
+    def description(self) -> list[object]:
+        is_usual = self.score is input_scores.wanda and self.compare == "output"
+        return [*super().description(), *([] if is_usual else [self.name, self.compare])]
 
     def solve(
-        self, name: str, weight: Tensor, moments: Tensor, forced: Tensor, count: int
+        self, name: str, weight: Tensor, statistics: InputStatistics, forced: Tensor, count: int
     ) -> tuple[Tensor, Tensor]:
-        scores = wanda_scores(weight, moments).masked_fill_(forced, -math.inf).flatten(0, 1)
+        scores = input_scores.evaluate(self.score, name, weight, statistics)
+        scores = scores.masked_fill_(forced, -math.inf).flatten(0, 1)
+        select = _evenly_by_row if self.compare == "output" else _over_all_rows
         if not isinstance(self.pattern, NOfM):
-            mask = _evenly_by_row(scores, count)
+            mask = select(scores, count)
         else:
             mask = top_per_row(scores.reshape(-1, self.pattern.m), self.pattern.n).view_as(scores)
             if count > scores.numel() // self.pattern.m * self.pattern.n:
                 # In a lottery's early rounds, the best N of each group are safe and others compete.
-                mask = _evenly_by_row(
-                    scores.masked_fill(mask & ~scores.isneginf(), math.inf), count
-                )
+                mask = select(scores.masked_fill(mask & ~scores.isneginf(), math.inf), count)
         return weight, mask.view(weight.shape) & ~forced
 
 
@@ -185,28 +204,39 @@ class SparseGPT(Calibrated):
         blocks: Blocks,
         damping: float,
         block_size: int,
+        bits: int | None,
     ) -> None:
-        super().__init__(sparsity, budget, pattern, blocks)
+        super().__init__("SparseGPT", sparsity, budget, pattern, blocks)
         check_at_least("damping", damping, 0)
         check_at_least("block_size", block_size, 1)
-        self.damping, self.block_size = damping, block_size
+        if bits is not None and (type(bits) is not int or not 1 <= bits <= _MOST_BITS):
+            raise UsageError(f"bits must be a whole number from 1 to {_MOST_BITS}, not {bits!r}.")
+        self.damping, self.block_size, self.bits = damping, block_size, bits
+        self.quantises_weights = bits is not None
         if isinstance(self.pattern, NOfM):  # A group must not straddle two blocks.
             self.block_size = self.pattern.m * math.ceil(block_size / self.pattern.m)
 
+    def description(self) -> list[object]:
+        return [*super().description(), *([] if self.bits is None else [f"{self.bits} bits"])]
+
     def solve(
-        self, name: str, weight: Tensor, moments: Tensor, forced: Tensor, count: int
+        self, name: str, weight: Tensor, statistics: InputStatistics, forced: Tensor, count: int
     ) -> tuple[Tensor, Tensor]:
         to_remove = weight.numel() - count
         # The updates would refill the zeros of weights that were pruned before.
         if self.pattern == Pattern() and (zeros := forced | (weight == 0)).sum() <= to_remove:
             forced = zeros
         removals = self._removals(forced, to_remove)
-        solved = []
+        moments, solved = statistics.mean_products, []
+        assert moments is not None
         for own, hessian, must_go, counts in zip(weight, moments, forced, removals, strict=True):
             upper = sparsegpt.factor(hessian, self.damping, name)
+            grid = None if self.bits is None else sparsegpt.Grid(own.to(upper.dtype), self.bits)
             own = own.masked_fill(hessian.diagonal() == 0, 0)  # These inputs are always zero.
             is_n_of_m = isinstance(self.pattern, NOfM)
-            solved.append(sparsegpt.solve(own, upper, must_go, counts, self.block_size, is_n_of_m))
+            solved.append(
+                sparsegpt.solve(own, upper, must_go, counts, self.block_size, is_n_of_m, grid)
+            )
         values, masks = zip(*solved, strict=True)
         return torch.stack(values), torch.stack(masks)
 
@@ -225,8 +255,20 @@ class SparseGPT(Calibrated):
         return list((gone.cpu() + torch.tensor(shares).view_as(gone)).tolist())
 
 
-def wanda_scores(weight: Tensor, mean_squares: Tensor) -> Tensor:
-    return weight.abs().to(mean_squares.dtype) * mean_squares.sqrt()[:, None]
+def _as_input_score(score: str | InputScore) -> InputScore:
+    """Find a calibrated score by its name or by an import path such as `my_package.my_score`."""
+    if isinstance(score, str):
+        score = resolved(score, "score") if "." in score else input_scores.NAMED.get(score, score)
+    if not callable(score):
+        raise UsageError(
+            f"There is no calibrated score {score!r}. {suggest(str(score), input_scores.NAMED)}"
+        )
+    input_scores.check_signature(score)
+    return score
+
+
+def _over_all_rows(scores: Tensor, count: int) -> Tensor:
+    return top_count([scores], count)[0]
 
 
 def _evenly_by_row(scores: Tensor, count: int) -> Tensor:

@@ -7,11 +7,12 @@ import torch
 
 from sparsetrain.errors import UsageError, check_at_least, check_fraction, refuse_in_new_runs
 from sparsetrain.sparsity.calibration import layer_inputs
+from sparsetrain.sparsity.calibration.statistics import InputStatistics
 from sparsetrain.sparsity.inspection.flops import weight_uses
-from sparsetrain.sparsity.layers.names import find_slots, named_tensors
+from sparsetrain.sparsity.layers.names import Slot, find_slots, named_tensors
 from sparsetrain.sparsity.parts import scores
 from sparsetrain.sparsity.parts.budgets import NAMED, FittedBudget, Quotas, kept_count
-from sparsetrain.sparsity.parts.calibrated import Blocks, passes_over, wanda_scores
+from sparsetrain.sparsity.parts.calibrated import Blocks, passes_over
 from sparsetrain.sparsity.parts.network import Network
 from sparsetrain.sparsity.parts.selection import apportion
 
@@ -89,17 +90,17 @@ class Owl(FittedBudget):
             statistics = passes.all_at_once()
         for block in passes.blocks:
             pooled = torch.cat(
-                [
-                    wanda_scores(
-                        layer_inputs.as_matrices(slots[n].parameter.detach(), slots[n]), total
-                    ).flatten()
-                    for n in block.weights
-                    if (total := statistics[n].total) is not None
-                ]
+                [_wanda_scores(slots[n], statistics[n]).flatten() for n in block.weights]
             )
             outliers = int((pooled > self.outlier_factor * pooled.mean()).count_nonzero())
             shares |= dict.fromkeys(block.weights, outliers / len(pooled))
         return shares
+
+
+def _wanda_scores(slot: Slot, statistics: InputStatistics) -> torch.Tensor:
+    weight = layer_inputs.as_matrices(slot.parameter.detach(), slot)
+    sizes = statistics.mean_squares.sqrt().to(torch.promote_types(weight.dtype, torch.float32))
+    return weight.abs() * sizes[:, None]
 
 
 @dataclass(frozen=True)
