@@ -15,6 +15,7 @@ Examples:
     [[1.0, 0.0, 2.0, 0.0]]
 """
 
+from sparsetrain.sparsity.calibration.input_scores import LayerInputs, uses_input_products
 from sparsetrain.sparsity.masking.latent_mask import LatentMask
 from sparsetrain.sparsity.masking.mask import straight_through
 from sparsetrain.sparsity.parts.budgets import Budget
@@ -35,6 +36,7 @@ __all__ = [
     "Cubic",
     "GradientRule",
     "LatentMask",
+    "LayerInputs",
     "Method",
     "Network",
     "Once",
@@ -49,4 +51,5 @@ __all__ = [
     "straight_through",
     "uses_gradients",
     "uses_initial_weights",
+    "uses_input_products",
 ]

@@ -5,3 +5,4 @@ pattern: unstructured
 blocks: null
 damping: 0.01
 block_size: 128
+bits: null

@@ -3,3 +3,5 @@ sparsity: ${implied_sparsity:${.pattern},0.5}
 budget: uniform
 pattern: unstructured
 blocks: null
+score: wanda
+compare: output

@@ -24,6 +24,7 @@ USUAL_NAMES = {
     "movement": "Movement",
     "obd": "OBD",
     "random": "Random",
+    "ria": "RIA",
     "rigl": "RigL",
     "set": "SET",
     "slimming": "Slimming",

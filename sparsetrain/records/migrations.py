@@ -68,6 +68,8 @@ _BEFORE_IT_EXISTED_IN: dict[str, dict[str, Any]] = {
     "sparsetrain.methods.static": {"supar": False},
     "sparsetrain.methods.set": {"supar": False},
     "sparsetrain.methods.rigl": {"supar": False},
+    "sparsetrain.methods.wanda": {"score": "wanda", "compare": "output"},
+    "sparsetrain.methods.sparsegpt": {"bits": None},
     "sparsetrain.methods.snip": {"batch_norm": None},
     "sparsetrain.training.cosine": {"hold": 0},
     "sparsetrain.training.linear": {"hold": 0},

@@ -14,7 +14,7 @@ from tests.support.run_files import edit, stages
 from tests.support.small_models import adamw, batch, convnet, loss_of, mlp, train
 
 ONE_SHOT = {"grasp", "lamp", "magnitude", "obd", "random", "snip", "static", "synflow"}
-CALIBRATED = {"sparsegpt", "wanda"}
+CALIBRATED = {"ria", "sparsegpt", "wanda"}
 LATENT = {"dpf", "edge_popup", "movement", "srste", "sste", "str", "topkast", "variational_dropout"}
 MOVING = {"acdc", "gmp", "granet", "mest", "rigl", "set", "slimming", "snfs", "srigl"}
 HOLDS_FOR = {

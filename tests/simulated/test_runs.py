@@ -74,7 +74,7 @@ def test_a_method(name, monkeypatch):
     options = ["method.interval=4"] if is_periodic else []
     options += ["method.phase=5"] if name == "acdc" else []
     options += ["method.iterations=2"] if name == "synflow" else []
-    options += ["train.calibration_examples=8"] if name in ("wanda", "sparsegpt") else []
+    options += ["train.calibration_examples=8"] if name in ("wanda", "ria", "sparsegpt") else []
     options += ["train.score_examples=4"] if name in ("snip", "grasp", "obd") else []
     options += start_for(name, *TOY_CONVNET, *SHORT, "device=cpu")
     assert_as_on_the_cpu(monkeypatch, *TOY_CONVNET, f"method={name}", *options)

@@ -284,6 +284,8 @@ class MaskEngine(MaskedStep):
             self.mask_set.batch_zeroing()
             self.mask_set.check_for_replaced_layers(self.method.updates_masks)
             self.saved.check_masks_came()
+            if self.step == 0:
+                self._warn_of_leaving_the_grid()
             self.mask_set.must_be_checked = False
         if self.followed.is_overtaking(step.optimizer) and self._may_still_update():
             refuse_in_new_runs(
@@ -315,6 +317,15 @@ class MaskEngine(MaskedStep):
                 for optimizer, _ in self.followed.optimizer_groups():
                     optimizer_state.clear_momentum(optimizer)
         self.scheduling.arm()
+
+    def _warn_of_leaving_the_grid(self) -> None:
+        if any(scheduler.quantises_weights for scheduler in self.method.schedulers) and any(
+            parameter.grad is not None for parameter in self._masked().values()
+        ):
+            warn(
+                "Training moves the weights off the grid that bits= rounded them to. The masks "
+                "hold, but the trained model is no longer quantised."
+            )
 
     def _go_on_without_stopped(self, missed: int) -> None:
         # Under a callback the schedule follows the run, whichever optimizers step.

@@ -68,6 +68,8 @@ class PruningScheduler:
     uses_initial_weights = False
     #: Whether it changes the values of the weights that it keeps.
     refits_weights = False
+    #: Whether it rounds the weights that it keeps to a grid.
+    quantises_weights = False
     #: Whether a pruned weight can return.
     revives = False
     #: Whether it may call the network's `loss`.
