@@ -8,13 +8,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from sparsetrain.base.files import DamagedFileError, header_of, load_tensors
+from sparsetrain.base.files import DamagedFileError, each_tensor, header_of, load_tensors
 from sparsetrain.base.torch_internals.modules import COMPILED_CHILD
-from sparsetrain.errors import UsageError
+from sparsetrain.errors import UsageError, refuse_in_new_runs
 from sparsetrain.models.pruned_weights import unpacked, with_masks_applied
 from sparsetrain.models.zoo import torchvision_weights
 
@@ -42,15 +41,51 @@ def read_weights(source: str, torchvision_name: str | None = None) -> Weights:
     return state if is_inception else _as_torchvision_builds_it(torchvision_name, state)
 
 
-def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+def load_weights(model: nn.Module, weights: Mapping[str, Tensor], adopt: bool = False) -> None:
     """Load a plain dict of weights as if this model's `state_dict()` had made it.
 
-    A real state dict also carries each module's version, without which MNASNet refuses to load.
+    With `adopt`, the model takes the tensors' own memory where it can, so the caller must not use
+    them afterwards.
     """
+    _untie(model, weights)
+    if adopt:
+        for name, own in model.named_parameters():
+            given = weights.get(name)
+            if given is not None and _form_of(given) == _form_of(own):
+                own.data = given
     state = model.state_dict()
+    # A real state dict also carries each module's version, without which MNASNet refuses to load.
     state.clear()  # The versions stay, since they are an attribute of it.
     state.update(weights)
     model.load_state_dict(state)
+
+
+def _form_of(tensor: Tensor) -> object:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+
+
+def _untie(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Part the parameters that the model ties and the weights do not, or one would be lost.
+
+    A checkpoint of transformers may have a head of its own although its config says that it is
+    tied, and `from_pretrained` then unties it too. Any other model is refused.
+    """
+    first: dict[Tensor, str] = {}
+    for name, own in list(model.named_parameters(remove_duplicate=False)):
+        if name not in weights or (other := first.setdefault(own, name)) == name:
+            continue
+        one, two = weights[name], weights[other]
+        if one.shape != two.shape or torch.equal(one, two.to(one)) or one.isnan().any():
+            continue
+        if not hasattr(config := getattr(model, "config", None), "tie_word_embeddings"):
+            refuse_in_new_runs(
+                f"The model ties {name!r} to {other!r}, but the weights have other values for "
+                "each. Build the model without that tie."
+            )
+            continue
+        path, _, key = name.rpartition(".")
+        setattr(model.get_submodule(path), key, nn.Parameter(torch.empty_like(own)))
+        setattr(config, "tie_word_embeddings", False)  # noqa: B010
 
 
 def fitted(
@@ -130,14 +165,16 @@ def _wrapper_prefix(weights: Weights, wanted: Mapping[str, Tensor]) -> str:
 
 def read_tensors(path: Path) -> Weights:
     """Read a safetensors file or a PyTorch state dict. No code in the file is run."""
-    if (header_of(path) or {}).get("kind") == "packed":
+    if (header := header_of(path) or {}).get("kind") == "packed":
         return unpacked(path, *load_tensors(path))[0]
+    if "bits" in header:
+        return load_tensors(path)[0]
     with path.open("rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"  # Its JSON header follows a length of 8 bytes.
     content: Any
     try:
         if is_safetensors:
-            return safetensors.torch.load_file(path)
+            return dict(each_tensor(path))
         with torch.serialization.safe_globals([argparse.Namespace]):
             content = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:

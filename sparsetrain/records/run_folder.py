@@ -41,6 +41,8 @@ _STAGE_FILE = re.compile(
     r"result\.json|weights\.freed|(weights|masks|rewind|checkpoint-\d+)\.safetensors"
 )
 _LOCK = ".lock"
+#: Masks of more entries than this are stored as bits. Smaller ones stay as anyone can read them.
+_MOST_PLAIN_MASKS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -174,9 +176,14 @@ class RunFolder:
         if path.exists() and files.header_of(path) is None:
             moved = files.set_aside(path)
             warn(f"{path} was not this run's, and is now {moved.name}.")
-        files.save_tensors(path, tensors, {"format": RUN_FORMAT})
+        is_many = kind == "masks" and sum(m.numel() for m in tensors.values()) > _MOST_PLAIN_MASKS
+        files.save_tensors(path, tensors, {"format": RUN_FORMAT}, as_bits=is_many)
 
     def load_tensors(self, stage: str, kind: str) -> dict[str, Tensor]:
+        return dict(self.load_compactly(stage, kind))
+
+    def load_compactly(self, stage: str, kind: str) -> Mapping[str, Tensor]:
+        """As `load_tensors`, but large masks are unpacked one by one, as they are asked for."""
         path = self.stage(stage) / f"{kind}.safetensors"
         if kind == "weights" and (self.stage(stage) / FREED).exists() and not path.exists():
             raise UsageError(
@@ -184,7 +191,7 @@ class RunFolder:
                 f"with: sparsetrain runs {shlex.quote(str(self.path))} --redo"
             )
         try:
-            return files.load_tensors(path)[0]
+            return files.load_compactly(path)[0]
         except files.DamagedFileError as error:
             raise UsageError(f"{error} {self._remedy(stage)}") from None
 

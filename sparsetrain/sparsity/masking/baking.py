@@ -16,7 +16,8 @@ from sparsetrain.sparsity.layers.sharding import (
 from sparsetrain.sparsity.masking.frozen_sets import strip_frozen_sets
 from sparsetrain.sparsity.masking.install import uninstall
 from sparsetrain.sparsity.masking.interop import refresh_ddp_exclusions
-from sparsetrain.sparsity.masking.mask import mask_of
+from sparsetrain.sparsity.masking.mask import Mask, mask_of
+from sparsetrain.sparsity.masking.saving import is_computed
 from sparsetrain.sparsity.masking.stand_ins import refresh_stand_ins
 from sparsetrain.sparsity.masking.target_watch import stop_watching_targets
 from sparsetrain.sparsity.masking.zeroing import stop_watching_forward_passes
@@ -42,15 +43,31 @@ def bake(model: nn.Module) -> nn.Module:
         >>> type(plain) is nn.Linear, plain.weight.tolist()
         (True, [[0.0, -4.0, 0.0, 3.0]])
     """
+    return _stock_copy(model, shares_matrices=False)
+
+
+def stock_view(model: nn.Module) -> nn.Module:
+    """As `bake`, but the matrices share the memory of the model's, so it suits any size of model.
+
+    It is for scoring, tracing and saving, and must not be written to in place. Its buffers and
+    vectors are copies, as are the weights that a method computes from others.
+    """
+    return _stock_copy(model, shares_matrices=True)
+
+
+def _stock_copy(model: nn.Module, shares_matrices: bool) -> nn.Module:
     if any(map(is_sharded, unwrap(model).parameters())):
         raise UsageError(
             "A sharded model cannot be copied, which st.bake and example= need. For stock weights "
             "use st.plain_state_dict(model). For FLOPs, use a model that is not sharded."
         )
-    plain = copy_of(unwrap(model))
+    shared = _shared_matrices(unwrap(model)) if shares_matrices else {}
+    # The copy's masks are only read, and then dropped.
+    masks = {id(m.mask): m.mask.data for m in model.modules() if type(m) is Mask}
+    plain, are_final = copy_of(unwrap(model), shared | masks), set(shared.values())
     for slot in find_slots(plain).values():
         if slot.mask is not None:
-            unmask(slot)
+            unmask(slot, is_final=slot.parameter in are_final)
     strip_frozen_sets(plain)
     stop_watching_targets(plain)
     for module in plain.modules():
@@ -58,6 +75,27 @@ def bake(model: nn.Module) -> nn.Module:
     refresh_ddp_exclusions(plain)
     refresh_stand_ins(plain)
     return plain
+
+
+def _shared_matrices(model: nn.Module) -> dict[int, Any]:
+    """By the id of each matrix that is stored as it is used, a new parameter on its memory."""
+    shared = {}
+    for slot in find_slots(model).values():
+        stored, mask = slot.parameter, mask_of(slot)
+        if type(stored) is not nn.Parameter or stored.dim() < 2 or stored.is_inference():
+            continue
+        # An embedding with a largest norm writes to its weight in the forward pass.
+        if any(getattr(module, "max_norm", None) for module, _ in slot.owners):
+            continue
+        if mask is not None:
+            chains = [masked_attributes(module).get(key) for module, key in slot.owners]
+            if mask.editing or any(chain is None or is_computed(chain) for chain in chains):
+                continue
+            with torch.no_grad():
+                if stored.shape != mask.mask.shape or getattr(*slot.owners[0]) is not stored:
+                    continue  # Otherwise that read has zeroed the pruned entries.
+        shared[id(stored)] = nn.Parameter(stored.data, stored.requires_grad)
+    return shared
 
 
 class ForwardWrapper:
@@ -81,12 +119,12 @@ def restore_forward(model: nn.Module) -> None:
             model.forward = wrapper.own_forward
 
 
-def unmask(slot: Slot) -> None:
-    """Store the weight that the forward pass sees, and remove the parametrization."""
+def unmask(slot: Slot, is_final: bool = False) -> None:
+    """Remove the parametrization, and store the forward pass's weight unless it `is_final`."""
     owners = [(module, key) for module, key in slot.owners if key in masked_attributes(module)]
     assert slot.mask is not None
     # A weight that was resized has lost its mask, and is kept as it is.
-    if owners and slot.parameter.shape == slot.mask.mask.shape:
+    if owners and not is_final and slot.parameter.shape == slot.mask.mask.shape:
         with torch.no_grad():
             slot.parameter.copy_(getattr(*owners[0]))
         torch.clear_autocast_cache()

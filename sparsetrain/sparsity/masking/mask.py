@@ -21,7 +21,7 @@ from sparsetrain.sparsity.layers.sharding import (
     placed_like,
 )
 from sparsetrain.sparsity.masking.capture import GradientCapture, GradientGuard
-from sparsetrain.sparsity.masking.resting import RestingWeight
+from sparsetrain.sparsity.masking.resting import INTEGERS, RestingWeight, as_integers
 from sparsetrain.sparsity.stepping.hooks import Step
 
 # threshold_backward(x, gate, 0) is where(gate > 0, x, 0). On the CPU it runs at the speed of a
@@ -31,12 +31,6 @@ _gated = torch.ops.aten.threshold_backward.default
 _LARGE = 1 << 20
 #: From this many entries on, a masked copy of a gradient costs more than a further hook does.
 _BEYOND_CACHE = 1 << 16
-_INTEGERS = {
-    torch.float16: torch.int16,
-    torch.bfloat16: torch.int16,
-    torch.float32: torch.int32,
-    torch.float64: torch.int64,
-}
 
 
 class Kernel(Protocol):
@@ -114,6 +108,7 @@ class Mask(Masking):
         self.resting: RestingWeight | None = None
         self._guard: GradientGuard | None = None
         self._writes = 0
+        self._has_trained = False
         self._zero: Tensor | None = None
         # The gate is a cached copy of the mask as numbers, with the buffer and the version that it
         # was made from. Only a mask with an owner keeps one: a write through `.data`, which is how
@@ -182,6 +177,8 @@ class Mask(Masking):
             gradient.view(gate.dtype).mul_(gate)
 
     def _resting_gate(self, gradient: Tensor) -> Tensor | None:
+        if not self._has_trained:
+            self._has_trained, self.resting = True, None
         if gradient.is_cpu and self._gives_way(gradient):
             return None
         if (resting := self.resting) is not None and resting.version == version_of(resting.mask):
@@ -229,7 +226,7 @@ class Mask(Masking):
         # `.data` leaves the version alone, so that a graph which saved the tensor can still run.
         values = local_part(values).data
         if values.is_cpu and (gate := self.integer_gate(values)) is not None:
-            values.view(gate.dtype).mul_(gate)
+            as_integers(values).mul_(gate)
         elif (zero := self._zero_for(values)) is not None:
             torch.where(self.mask, values, zero, out=values)
         else:
@@ -238,11 +235,15 @@ class Mask(Masking):
     def integer_gate(self, values: Tensor) -> Tensor | None:
         """Return the mask as integers as wide as `values`, or None if a cached one would not pay.
 
-        Multiplying the bits of `values` by it zeroes the pruned ones, also where they are NaN.
+        Multiplying the bits of `values` by it zeroes the pruned ones, also where they are NaN. On
+        the CPU, it is the mask itself until the weight has had a gradient.
         """
-        integer = _INTEGERS.get(values.dtype)
+        integer = INTEGERS.get(values.dtype)
         if integer is None or self.owner is None or self.is_sharded or is_transforming():
             return None
+        if values.is_cpu and not (self._has_trained or self.kernel):
+            # Only training repays a gate's memory, which is as much again as the weight's.
+            return own_buffers(self)["mask"]
         if values.is_cpu:
             return None if self._gives_way(values) else self._gate_of(integer)
         return self._gate_of(integer) if is_batchable(values) and values.numel() < _LARGE else None

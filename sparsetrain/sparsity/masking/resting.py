@@ -4,11 +4,24 @@ A small network's step is so short that the full checks of each read and each pr
 more than the arithmetic. So their outcome is kept, along with the little that it depends on.
 """
 
+import torch
 from torch import Tensor
 
 from sparsetrain.base import write_watch
 from sparsetrain.base.torch_internals.dispatch import is_intercepted
 from sparsetrain.base.torch_internals.tensors import hook_token, version_of
+
+INTEGERS = {
+    torch.float16: torch.int16,
+    torch.bfloat16: torch.int16,
+    torch.float32: torch.int32,
+    torch.float64: torch.int64,
+}
+
+
+def as_integers(values: Tensor) -> Tensor:
+    """View the bits of floats as integers."""
+    return values.view(INTEGERS[values.dtype])
 
 
 class RestingWeight:
@@ -16,7 +29,7 @@ class RestingWeight:
 
     def __init__(self, stored: Tensor, buffers: dict[str, Tensor], gate: Tensor) -> None:
         self._watch, self._buffers, self.gate = write_watch.Watch(stored), buffers, gate
-        self._bits, self.mask = self._watch.values.view(gate.dtype), buffers["mask"]
+        self._bits, self.mask = as_integers(self._watch.values), buffers["mask"]
         self.version, (self._hooks, self._address) = version_of(self.mask), hook_token(stored)
 
     def settle(self, stored: Tensor) -> bool:
