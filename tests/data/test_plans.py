@@ -7,7 +7,7 @@ import torch
 
 from sparsetrain.data import TensorSplit
 from sparsetrain.data.renumbering import RenumberedSplit
-from sparsetrain.data.texts.windows import WindowSplit
+from sparsetrain.data.texts.window_split import WindowSplit
 from tests.support import toy_data
 
 INDICES = torch.tensor([7, 2, 9, 0, 4]).split(3)
@@ -18,7 +18,7 @@ def images():
 
 
 def windows():
-    return WindowSplit(torch.arange(40).view(10, 4), torch.arange(10))
+    return WindowSplit(torch.arange(40).view(10, 4).numpy(), torch.arange(10))
 
 
 def renumbered():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from sparsetrain.data.renumbering import RenumberedSplit
-from sparsetrain.data.texts.windows import WindowSplit
+from sparsetrain.data.texts.window_split import WindowSplit
 from sparsetrain.tasks.classification import Classification, Softening
 from tests.support import toy_data
 from tests.support.images import strongly_augmented
@@ -16,7 +16,7 @@ SPLITS = {
     "stronger": partial(strongly_augmented, (3, 20, 24), 300),
     "stronger and grey": partial(strongly_augmented, (1, 28, 19), 300),
     "images": lambda: toy_data().train,
-    "windows": lambda: WindowSplit(torch.arange(96).view(24, 4), torch.arange(24)),
+    "windows": lambda: WindowSplit(torch.arange(96).view(24, 4).numpy(), torch.arange(24)),
     "renumbered": lambda: RenumberedSplit(toy_data().train, torch.tensor([2, 0, 3, 1])),
 }
 

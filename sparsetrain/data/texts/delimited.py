@@ -1,10 +1,9 @@
 """CSV and TSV files, cut into cells by Python's strict reader, with each row's line."""
 
 import csv
-import io
 import re
-from collections.abc import Collection, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from itertools import chain, islice
 from typing import NamedTuple
 
 from sparsetrain.errors import UsageError, refuse_in_new_runs
@@ -25,31 +24,51 @@ class NumberedRow(NamedTuple):
     cells: list[str]
 
 
-def read_records(text: str, place: str, wanted: Collection[str], is_tsv: bool) -> list[NumberedRow]:
-    """Read the headings, and then the rows, each with a cell for each heading.
+class _Part(NamedTuple):
+    rows: list[NumberedRow]
+    lines: dict[int, str]
+    """The lines that those rows were read from, by number."""
 
-    If no line has all the `wanted` headings, only the likeliest one is returned.
+
+def read_records(
+    lines: Callable[[], Iterator[str]],
+    place: str,
+    wanted: Collection[str],
+    is_tsv: bool,
+    part_size: float,
+) -> tuple[list[str], str, Iterator[list[NumberedRow]]]:
+    """Return the headings, their line, and the rows in parts of about `part_size` characters.
+
+    Each row has a cell for each heading. If no line has all the `wanted` headings, the likeliest
+    one is returned, with no rows.
     """
-    lines = text.split("\n")
-    delimiter, headings = _find_headings(lines, wanted, is_tsv)
+    if not any(map(str.strip, lines())):
+        raise UsageError(f"{place} is empty.")
+    delimiter, headings = _find_headings(lines(), wanted, is_tsv)
+    *above, heading_line = islice(body := lines(), headings.line)
     if _count_found(wanted, headings.cells) < len(wanted):
-        return [headings]
-    _check_is_title(lines[: headings.line - 1], delimiter, headings, place)
-    are_quoted = all(map(_QUOTED.fullmatch, lines[headings.line - 1].split(delimiter)))
-    if delimiter == "\t" and _has_marks_as_text(lines[headings.line - 1 :], are_quoted):
-        numbered = islice(enumerate(lines, 1), headings.line, None)
-        rows = [NumberedRow(number, line.split("\t")) for number, line in numbered]
-        if are_quoted:
+        return headings.cells, heading_line, iter(())
+    _check_is_title(above, delimiter, headings, place)
+    are_quoted = all(map(_QUOTED.fullmatch, heading_line.split(delimiter)))
+    has_marks_as_text = delimiter == "\t" and _has_marks_as_text(
+        heading_line, islice(lines(), headings.line, None), are_quoted
+    )
+
+    def checked(part: _Part) -> list[NumberedRow]:
+        rows = part.rows
+        if not has_marks_as_text:
+            _check_no_row_is_swallowed(rows, part.lines, delimiter, place)
+        elif are_quoted:
             rows = [_unescaped(row, place) for row in rows]
-    else:
-        rows = list(_quoted_records(lines, headings.line, delimiter, place))
-        _check_no_row_is_swallowed(rows, lines, delimiter, place)
-    rows = [row for row in rows if len(row.cells) > 1 or lines[row.line - 1].strip()]
-    if are_quoted and _have_row_numbers(rows, len(headings.cells)):
-        rows = [NumberedRow(line, cells[1:]) for line, cells in rows]
-    rows = list(_of_equal_width(rows, headings, delimiter, place))
-    _check_no_headings_among(rows, headings, wanted, place)
-    return [headings, *rows]
+        rows = [row for row in rows if len(row.cells) > 1 or part.lines[row.line].strip()]
+        if are_quoted and _have_row_numbers(rows, len(headings.cells)):
+            rows = [NumberedRow(line, cells[1:]) for line, cells in rows]
+        rows = list(_of_equal_width(rows, headings, delimiter, place))
+        _check_no_headings_among(rows, headings, wanted, place)
+        return rows
+
+    parts = _parts(body, headings.line + 1, delimiter, not has_marks_as_text, part_size, place)
+    return headings.cells, heading_line, map(checked, parts)
 
 
 def _unescaped(row: NumberedRow, place: str) -> NumberedRow:
@@ -82,7 +101,7 @@ def _check_no_headings_among(
 
 
 def _find_headings(
-    lines: list[str], wanted: Collection[str], is_tsv: bool
+    lines: Iterable[str], wanted: Collection[str], is_tsv: bool
 ) -> tuple[str, NumberedRow]:
     """Find the first line, and the delimiter, that give the most of the wanted headings."""
     filled = ((n, line) for n, line in enumerate(lines, 1) if line.strip(_DELIMITERS + " "))
@@ -121,40 +140,65 @@ def _check_is_title(above: list[str], delimiter: str, headings: NumberedRow, pla
             )
 
 
-def _has_marks_as_text(lines: list[str], are_quoted: bool) -> bool:
+def _has_marks_as_text(heading_line: str, lines: Iterable[str], are_quoted: bool) -> bool:
     """Spreadsheets quote cells in a TSV file, but in GLUE's files a quotation mark is just text.
 
     Such a file has a whole row in each line, and a cell that no spreadsheet would have written.
     """
-    tabs = {line.count("\t") for line in lines[1:] if line}
-    above = lines[0].count("\t")  # R's row names have no heading.
-    if tabs != {above} and not (are_quoted and tabs == {above + 1}):
-        return False
-    cells = (cell for line in lines if '"' in line for cell in line.split("\t"))
-    return any(cell.startswith('"') and not _QUOTED.fullmatch(cell) for cell in cells)
+    tabs, has_stray_mark = set(), False
+    for number, line in enumerate(chain([heading_line], lines)):
+        if number and line:
+            tabs.add(line.count("\t"))
+        if '"' in line and not has_stray_mark:
+            marked = (cell for cell in line.split("\t") if cell.startswith('"'))
+            has_stray_mark = not all(map(_QUOTED.fullmatch, marked))
+    above = heading_line.count("\t")  # R's row names have no heading.
+    return has_stray_mark and (tabs == {above} or (are_quoted and tabs == {above + 1}))
 
 
-def _quoted_records(
-    lines: list[str], skip: int, delimiter: str, place: str
-) -> Iterator[NumberedRow]:
-    body = "\n".join(lines[skip:])
-    reader, start = csv.reader(io.StringIO(body), delimiter=delimiter, strict=True), skip + 1
-    usual_limit = csv.field_size_limit(2**31 - 1)  # A cell may hold a whole book.
+def _parts(
+    lines: Iterator[str], start: int, delimiter: str, has_quotes: bool, size: float, place: str
+) -> Iterator[_Part]:
+    """Cut lines into cells. `start` is the number of the first, and a part ends with a row."""
+    while (part := _part(lines, start, delimiter, has_quotes, size, place)).lines:
+        yield part
+        start += len(part.lines)
+
+
+def _part(
+    lines: Iterator[str], start: int, delimiter: str, has_quotes: bool, size: float, place: str
+) -> _Part:
+    part, characters = _Part([], {}), 0
+
+    def noted() -> Iterator[str]:
+        nonlocal characters
+        for line in lines:
+            part.lines[start + len(part.lines)] = line
+            characters += len(line) + 1
+            yield line
+
+    reader: Iterator[list[str]] = (line.split(delimiter) for line in noted())
+    if has_quotes:
+        reader = csv.reader((f"{line}\n" for line in noted()), delimiter=delimiter, strict=True)
+    usual_limit, row_start = csv.field_size_limit(2**31 - 1), start  # A cell may hold a whole book.
     try:
         for cells in reader:
-            yield NumberedRow(start, cells)
-            start = skip + reader.line_num + 1
+            part.rows.append(NumberedRow(row_start, cells))
+            row_start = start + len(part.lines)
+            if characters >= size:
+                break
     except csv.Error as error:
         raise UsageError(
-            f"{place}, line {start:,}: a cell starts with a quotation mark, and does not end with "
-            f"one ({error}). {_advice_on_marks(delimiter)}"
+            f"{place}, line {row_start:,}: a cell starts with a quotation mark, and does not end "
+            f"with one ({error}). {_advice_on_marks(delimiter)}"
         ) from None
     finally:
         csv.field_size_limit(usual_limit)
+    return part
 
 
 def _check_no_row_is_swallowed(
-    rows: list[NumberedRow], lines: list[str], delimiter: str, place: str
+    rows: list[NumberedRow], lines: dict[int, str], delimiter: str, place: str
 ) -> None:
     """Refuse a quoted cell whose lines are really rows.
 
@@ -169,7 +213,7 @@ def _check_no_row_is_swallowed(
 
     def count_rows_in(row: NumberedRow) -> int:
         end = row.line + sum(cell.count("\n") for cell in row.cells)
-        own = [line.split(delimiter) for line in lines[row.line - 1 : end] if line.strip()]
+        own = [lines[n].split(delimiter) for n in range(row.line, end + 1) if lines[n].strip()]
         counts = [
             sum(
                 (column, cells[column].strip()) in values

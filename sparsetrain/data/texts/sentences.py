@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from sparsetrain.data.renumbering import composed
 from sparsetrain.data.texts import tables
 from sparsetrain.data.texts.hub import hub_tables
 from sparsetrain.data.texts.labels import Labels, spelling_of
+from sparsetrain.data.texts.text_files import existing_files
 from sparsetrain.data.texts.tokenizing import Columns, Encoded, load_tokenizer
 from sparsetrain.errors import UsageError, check_at_least
 
@@ -142,15 +144,17 @@ def labelled_text(
             "data.label_column another."
         )
     if name is not None:
-        found, notes = hub_tables(
-            name, subset, train, test, wanted, lambda t: not Labels.of(t, label_column).are_hidden
-        )
+
+        def has_labels(parts: tables.Parts) -> bool:
+            return not Labels.of(tables.whole(parts()), label_column).are_hidden
+
+        chosen, notes = hub_tables(name, subset, train, test, wanted, can_be_scored=has_labels)
+        found = {role: tables.whole(parts()) for role, parts in chosen.items()}
     elif train or test:
-        paths = tables.existing_files(train, test, subset)
-        found, notes = (
-            {role: tables.read_table(path, wanted) for role, path in paths.items()},
-            [],
-        )
+        found, notes = {}, []
+        for role, paths in existing_files(train, test, subset).items():
+            shards = (tables.table_parts(path, wanted, in_parts=False) for path in paths)
+            found[role] = tables.whole(chain.from_iterable(shards))
     else:
         raise UsageError("data=labelled_text needs data.train and data.test, or a data.name.")
 

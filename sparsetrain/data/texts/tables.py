@@ -1,29 +1,28 @@
-"""Reading texts and tables as they are written, from files or from the Hugging Face hub."""
+"""Reading tables as they are written, whole or a part at a time."""
 
-import gzip
-import io
-import json
+import math
 import re
-import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from sparsetrain.base import files
-from sparsetrain.data.texts.delimited import read_records
-from sparsetrain.errors import UsageError, described, import_extra, refuse_in_new_runs, suggest
+from sparsetrain.data.texts.delimited import NumberedRow, read_records
+from sparsetrain.data.texts.json_rows import JsonRow, json_rows, no_object
+from sparsetrain.data.texts.text_files import format_of, lines_of, opened, text_pieces
+from sparsetrain.errors import UsageError, described, import_extra, suggest
 
+T = TypeVar("T")
 Wanted = Mapping[str, str]
 """The headings of the columns to read, each with the key of `data` that names it."""
 
 _JSON = (".jsonl", ".ndjson", ".json")
 _PARQUET = (".parquet", ".pq")
-_SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
-_ARCHIVES = (".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar")
-_GZIP_START = b"\x1f\x8b"
-_SPACE = re.compile(r"\s*")
+ROWS_PER_PART = 256
+_CHARACTERS_PER_PART = 2**20
 
 
 @dataclass(frozen=True)
@@ -67,79 +66,68 @@ class TextTable:
         return texts
 
 
+Parts = Callable[[], Iterator[TextTable]]
+"""Reads a table from its start, a part at a time."""
+
+
 def kind_of(cell: object) -> str:
     kinds: dict[type, str] = {list: "a list", dict: "an object", bytes: "bytes"}
     return kinds.get(type(cell), f"the {type(cell).__name__} {cell}")
 
 
-def existing_files(train: str | None, test: str | None, subset: str | None) -> dict[str, Path]:
-    """Find the files that these keys of `data` name, by role."""
-    if subset is not None:
-        refuse_in_new_runs("data.subset does nothing without a data.name.")
-    names = {"train": train, "test": test}
-    paths = {key: Path(name).expanduser() for key, name in names.items() if name}
-    for key, path in paths.items():
-        if path.is_dir():
-            raise UsageError(
-                f"data.{key}={path} is a folder. Name a file, or set data.name={path}."
-            )
-        if not path.is_file():
-            raise UsageError(f"data.{key}={path} is missing.")
-    return paths
-
-
 def is_table(path: Path) -> bool:
-    return _format_of(path) in (".csv", ".tsv", *_JSON, *_PARQUET)
+    return format_of(path) in (".csv", ".tsv", *_JSON, *_PARQUET)
 
 
-def read_text(path: Path) -> str:
-    """Read a text file, which may be gzipped."""
-    text = files.decoded(_content_of(path), str(path))
-    start = text[:1000]
-    if start.count("\0") > len(start) / 4:  # UTF-32, or UTF-16 without its byte-order mark.
-        raise UsageError(f"{path} is not UTF-8 text: it has zero bytes. Save it as UTF-8.")
-    return text
+def table_parts(path: Path, wanted: Wanted, in_parts: bool) -> Iterator[TextTable]:
+    """Read CSV or TSV with a line of headings, JSON Lines, a JSON list, or Parquet.
+
+    `in_parts` holds little in memory. Without it, checks that compare rows see all of them at once.
+    """
+    size = _CHARACTERS_PER_PART if in_parts else math.inf
+    if format_of(path) in _PARQUET:
+        return quietly(str(path), _from_parquet(path, wanted))
+    if format_of(path) in _JSON:
+        return _from_json(path, wanted, size)
+    return _from_delimited(path, wanted, size)
 
 
-def read_table(path: Path, wanted: Wanted) -> TextTable:
-    """Read CSV or TSV with a line of headings, JSON Lines, a JSON list, or Parquet."""
-    place, suffix = str(path), _format_of(path)
-    if suffix in _PARQUET:
-        with quiet_datasets(place) as datasets:
-            parquet = import_extra("pyarrow.parquet", "text", "Reading Parquet")
-            rows = parquet.ParquetFile(io.BytesIO(_content_of(path))).read()
-            return from_arrow(place, rows, datasets.Features.from_arrow_schema(rows.schema), wanted)
-    if not (text := read_text(path)).strip():
-        raise UsageError(f"{path} is empty.")
-    if suffix in _JSON:
-        return _from_json(place, text, wanted)
-    headings, *records = read_records(text, place, wanted, is_tsv=suffix == ".tsv")
+def whole(tables: Iterable[TextTable]) -> TextTable:
+    """Put the parts of a table, or its shards, together."""
+    parts = list(tables)
+    starts = [0, *accumulate(map(len, parts))]
+    if other := [part for part in parts if part.declared_classes != parts[0].declared_classes]:
+        raise UsageError(f"{other[0].place} declares other classes than {parts[0].place}.")
+
+    def where(row: int) -> str:
+        number = bisect_right(starts, row) - 1
+        return parts[number].where(row - starts[number])
+
     columns = {
-        name: [record.cells[column] for record in records]
-        for name, column in _find_columns(place, headings.cells, wanted).items()
+        name: [cell for part in parts for cell in part.columns[name]] for name in parts[0].columns
     }
-    if not records:
-        raise UsageError(f"{path} has headings and no rows.")
-    lines = [record.line for record in records]
-    heading_line = text.split("\n", headings.line)[headings.line - 1]
+    is_padded = any(part.is_padded for part in parts)
+    return replace(parts[0], columns=columns, where=where, is_padded=is_padded)
+
+
+def _from_delimited(path: Path, wanted: Wanted, size: float) -> Iterator[TextTable]:
+    place, is_tsv = str(path), format_of(path) == ".tsv"
+    headings, heading_line, parts = read_records(
+        lambda: lines_of(text_pieces(path)), place, wanted, is_tsv, size
+    )
+    found = _find_columns(place, headings, wanted)
     is_padded = re.search(r"[,;|\t] ", re.sub(r'"[^"]*"', "x", heading_line)) is not None
-    return TextTable(place, columns, lambda row: f"{place}, line {lines[row]:,}", {}, is_padded)
 
+    def table(rows: list[NumberedRow]) -> TextTable:
+        columns = {name: [row.cells[column] for row in rows] for name, column in found.items()}
+        lines = [row.line for row in rows]
+        return TextTable(place, columns, lambda row: f"{place}, line {lines[row]:,}", {}, is_padded)
 
-def _format_of(path: Path) -> str:
-    return Path(re.sub(r"\.gz(ip)?$", "", path.name.lower())).suffix
-
-
-def _content_of(path: Path) -> bytes:
-    if _format_of(path) in _SPREADSHEETS:
-        raise UsageError(f"{path} is a spreadsheet. Save it as CSV.")
-    if _format_of(path) in _ARCHIVES:
-        raise UsageError(f"{path} is an archive. Unpack it, or compress the one file with gzip.")
-    content = path.read_bytes()
-    try:  # The name cannot tell, since a browser may unpack a download and leave its name.
-        return gzip.decompress(content) if content.startswith(_GZIP_START) else content
-    except (OSError, EOFError, zlib.error) as error:
-        raise UsageError(f"{path} is a damaged or incomplete gzip file: {error}.") from None
+    tables = map(table, filter(None, parts))
+    if (first := next(tables, None)) is None:
+        raise UsageError(f"{path} has headings and no rows.")
+    yield first
+    yield from tables
 
 
 def _find_columns(place: str, headings: Sequence[str], wanted: Wanted) -> dict[str, int]:
@@ -157,73 +145,80 @@ def _find_columns(place: str, headings: Sequence[str], wanted: Wanted) -> dict[s
     return found
 
 
-def _from_json(place: str, text: str, wanted: Wanted) -> TextTable:
-    lines, records = zip(*_json_values(place, text, wanted), strict=True)
-    is_one_list = len(records) == 1 and isinstance(records[0], list)
+def _from_json(path: Path, wanted: Wanted, size: float) -> Iterator[TextTable]:
+    place, rows, characters = str(path), [], 0
+    keys: dict[str, None] = {}
+    for row in json_rows(text_pieces(path), place, wanted):
+        rows.append(row)
+        if (characters := characters + row.characters) >= size:
+            yield _json_table(place, rows, wanted, keys)
+            rows, characters = [], 0
+    if rows:
+        yield _json_table(place, rows, wanted, keys)
+
+
+def _json_table(
+    place: str, rows: list[JsonRow], wanted: Wanted, keys: dict[str, None]
+) -> TextTable:
+    """`keys` has those of the file's earlier rows, and gains those of these."""
+    places = [row.where for row in rows]
 
     def where(row: int) -> str:
-        return f"{place}, item {row + 1:,}" if is_one_list else f"{place}, line {lines[row]:,}"
+        return f"{place}, {places[row]}"
 
-    if is_one_list and not (records := records[0]):
-        raise UsageError(f"{place} has no rows.")
-    rows = [{"text": record} if isinstance(record, str) else record for record in records]
-    for row, record in enumerate(rows):
+    records = [{"text": row.value} if isinstance(row.value, str) else row.value for row in rows]
+    for number, record in enumerate(records):
         if not isinstance(record, dict):
-            raise UsageError(f'{where(row)} is no object such as {{"text": "…"}}.')
-    keys = list(dict.fromkeys(key for record in rows for key in record))
-    found = {name: keys[column] for name, column in _find_columns(place, keys, wanted).items()}
-    for row, record in enumerate(rows):
+            raise no_object(where(number))
+        keys.update(dict.fromkeys(record))
+    headings = list(keys)
+    found = {name: headings[n] for name, n in _find_columns(place, headings, wanted).items()}
+    for number, record in enumerate(records):
         if record and record.keys().isdisjoint(found.values()):
-            raise UsageError(f"{where(row)} has nothing under {next(iter(found))!r}.")
-    columns = {name: [record.get(key) for record in rows] for name, key in found.items()}
+            raise UsageError(f"{where(number)} has nothing under {next(iter(found))!r}.")
+    columns = {name: [record.get(key) for record in records] for name, key in found.items()}
     return TextTable(place, columns, where)
 
 
-def _json_values(place: str, text: str, wanted: Wanted) -> Iterator[tuple[int, Any]]:
-    """Yield each value of a JSON or JSON Lines file, with the line that it starts on."""
-
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(record := dict(pairs)) < len(pairs):
-            keys = [key for key, _ in pairs]
-            if twice := [name for name in wanted if keys.count(name) > 1]:
-                raise UsageError(f"{place}, line {line:,} has the key {twice[0]!r} twice.")
-        return record
-
-    # Numbers stay as they are written, since a float would merge long ids and rewrite 1.50.
-    decoder = json.JSONDecoder(
-        parse_int=str,
-        parse_float=str,
-        parse_constant=lambda _: None,
-        object_pairs_hook=without_repeats,
-    )
-    line, start, end = 1, 0, 0
-    while (following := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        line, start = line + text.count("\n", start, following), following
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            # The decoder notices that a line was cut short only in the next one.
-            is_a_line = text[start] == "{" and text[start + 1 : start + 2] != "\n"
-            raise UsageError(
-                f"{place}, line {line if is_a_line else error.lineno:,} is not valid JSON: "
-                f"{error.msg.removesuffix(' at')}."
-            ) from None
-        except RecursionError:
-            raise UsageError(f"{place}, line {line:,} is nested too deeply.") from None
-        yield line, value
+def _from_parquet(path: Path, wanted: Wanted) -> Iterator[TextTable]:
+    datasets = import_extra("datasets", "text", "Reading Parquet")
+    parquet, first = import_extra("pyarrow.parquet", "text", "Reading Parquet"), 0
+    with opened(path) as file:
+        # Without a buffer, a whole group of rows is read at once, and that may be the whole file.
+        table = parquet.ParquetFile(file, buffer_size=_CHARACTERS_PER_PART, pre_buffer=False)
+        features = datasets.Features.from_arrow_schema(table.schema_arrow)
+        for rows in table.iter_batches(ROWS_PER_PART, use_threads=False):
+            yield from_arrow(str(path), rows, features, wanted, first)
+            first += len(rows)
+    if not first:
+        raise UsageError(f"{path} has no rows.")
 
 
-def from_arrow(place: str, rows: Any, features: Mapping[str, Any], wanted: Wanted) -> TextTable:
+def from_arrow(
+    place: str, rows: Any, features: Mapping[str, Any], wanted: Wanted, first: int
+) -> TextTable:
+    """`first` is the number of rows that come before these."""
     found = _find_columns(place, rows.column_names, wanted)
     names = {
-        name: getattr(features[rows.column_names[n]], "names", None) for name, n in found.items()
+        name: getattr(features.get(rows.column_names[column]), "names", None)
+        for name, column in found.items()
     }
     return TextTable(
         place,
         {name: rows.column(column).to_pylist() for name, column in found.items()},
-        lambda row: f"{place}, row {row + 1:,}",
+        lambda row: f"{place}, row {first + row + 1:,}",
         {name: list(classes) for name, classes in names.items() if classes},
     )
+
+
+def quietly(place: str, items: Iterator[T]) -> Iterator[T]:
+    """Take each item under `quiet_datasets`, which must not stay in force between them."""
+    while True:
+        with quiet_datasets(place):
+            item = next(items, None)
+        if item is None:
+            return
+        yield item
 
 
 @contextmanager

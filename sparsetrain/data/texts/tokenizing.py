@@ -1,13 +1,19 @@
 """Turning text into numbers."""
 
-from collections.abc import Sequence
+import hashlib
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from importlib.metadata import version
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from sparsetrain.data.digests import Array
+from sparsetrain.data.texts.seams import tokens_in_pieces
 from sparsetrain.errors import UsageError, described, import_extra
 
 Columns = Sequence[Sequence[str]]
@@ -26,9 +32,12 @@ class Bytes:
     """Each byte of UTF-8 is a token, so that any text has the same vocabulary."""
 
     size, padding, marks_pairs = 256, 0, True
+    digest, characters_per_token = "bytes", 1
+    bos, needs_bos = None, False
+    start: tuple[int, ...] = ()
 
-    def stream(self, text: str) -> Tensor:
-        return torch.from_numpy(np.frombuffer(text.encode(), np.uint8).astype(np.int64))
+    def stream(self, pieces: Iterable[str]) -> Iterator[Array]:
+        return (np.frombuffer(piece.encode(), np.uint8) for piece in pieces)
 
     def spell(self, token: int) -> str:
         """A character of several bytes is spelt as one letter, at its first byte."""
@@ -47,6 +56,9 @@ class Bytes:
 
 class Pretrained:
     """A tokenizer of transformers, by its name on the hub or from a folder."""
+
+    characters_per_token = 6
+    """More than most texts have, as a first guess at how much must be read."""
 
     def __init__(self, name: str) -> None:
         transformers = import_extra("transformers", "text", "A model's tokenizer")
@@ -68,8 +80,64 @@ class Pretrained:
             or "token_type_ids" in self._tokenizer.model_input_names
         )
 
-    def stream(self, text: str) -> Tensor:
-        return torch.tensor(self._tokenizer(text, verbose=False)["input_ids"], dtype=torch.long)
+    @property
+    def bos(self) -> int | None:
+        token: int | None = self._tokenizer.bos_token_id
+        return token
+
+    @cached_property
+    def needs_bos(self) -> bool:
+        """Whether its model fails on a text without a BOS. Most models only do a little worse."""
+        names = type(self._tokenizer).__name__
+        with suppress(OSError, ValueError):  # A tokenizer's folder need not describe a model.
+            configs = import_extra("transformers", "text", "A model's tokenizer").PretrainedConfig
+            names += str(configs.get_config_dict(self._tokenizer.name_or_path)[0].get("model_type"))
+        return self.bos is not None and "gemma" in names.lower()
+
+    @property
+    def start(self) -> tuple[int, ...]:
+        """The tokens that the tokenizer puts before a text."""
+        return self._around_a_text[0]
+
+    @cached_property
+    def _around_a_text(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        known_word = self.spell(next(n for n in range(self.size) if n not in self._special))
+        probe = self._tokenizer(f"a {known_word}", return_special_tokens_mask=True, verbose=False)
+        ids, is_added = probe["input_ids"], probe["special_tokens_mask"]
+        before, after = (len(list(takewhile(bool, flags))) for flags in (is_added, is_added[::-1]))
+        return tuple(ids[:before]), tuple(ids[max(len(ids) - after, before) :])
+
+    @cached_property
+    def _special(self) -> set[int]:
+        return set(self._tokenizer.all_special_ids)
+
+    @cached_property
+    def digest(self) -> str:
+        """Follows from all that decides a text's tokens, and not from where the files are."""
+        tokenizer = self._tokenizer
+        facts = [type(tokenizer).__name__, self._around_a_text, tokenizer.split_special_tokens]
+        facts += [version(package) for package in ("transformers", "tokenizers")]
+        if tokenizer.is_fast:
+            facts.append(tokenizer.backend_tokenizer.to_str())
+        else:
+            with tempfile.TemporaryDirectory() as folder:
+                tokenizer.save_pretrained(folder)
+                saved = sorted(path for path in Path(folder).iterdir() if path.is_file())
+                facts += [path.read_bytes() for path in saved]
+        return hashlib.sha256(ascii(facts).encode()).hexdigest()
+
+    def stream(self, pieces: Iterable[str]) -> Iterator[Sequence[int]]:
+        """Yield the tokens that the tokenizer would give for all the pieces as one text."""
+        model = self._tokenizer.backend_tokenizer.model if self._tokenizer.is_fast else None
+        yield self.start
+        yield from tokens_in_pieces(pieces, self._bare, may_cut_words=type(model).__name__ == "BPE")
+        yield self._around_a_text[1]
+
+    def _bare(self, texts: Sequence[str]) -> list[list[int]]:
+        encoded = self._tokenizer(
+            list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False
+        )
+        return list(encoded["input_ids"])
 
     def spell(self, token: int) -> str:
         return str(self._tokenizer.decode([token]))
@@ -81,7 +149,10 @@ class Pretrained:
         return Encoded(encoded["input_ids"], encoded.get("token_type_ids") if is_pair else None)
 
 
-def load_tokenizer(name: str | None) -> Bytes | Pretrained:
+Tokenizer = Bytes | Pretrained
+
+
+def load_tokenizer(name: str | None) -> Tokenizer:
     return Bytes() if name in (None, "bytes") else Pretrained(str(name))
 
 
