@@ -57,7 +57,10 @@ class Aspect:
 DATA = Aspect(
     "data",
     ("inputs.data", "data.contents"),
-    ("data.train", "data.test", "data.root", "data.labels", "data.tokenizer"),
+    (
+        *("data.train", "data.test", "data.root", "data.labels", "data.tokenizer"),
+        *("data.bos", "data.train_windows"),
+    ),
     explained_by=("data",),
 )
 START = Aspect(

@@ -89,7 +89,8 @@ class Job:
     @property
     def data_key(self) -> str:
         """Jobs that agree in this load the same data, with the same warnings."""
-        return repr((self.config["data"], self.repeat is None))
+        windows = self.builder.data_source.keywords.get("train_windows")  # `auto`, as settled.
+        return repr((self.config["data"], windows, self.repeat is None))
 
     def run(self, console: Console, present: Presenter | None = None) -> RunFolder:
         """Run or resume, in `out`, or in a folder that is named for the config."""

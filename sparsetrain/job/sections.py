@@ -22,6 +22,7 @@ from sparsetrain.errors import UsageError, described, resolved, suggest
 from sparsetrain.job.architectures import supplied_arguments
 from sparsetrain.job.config_keys import DataKeys, ModelKeys
 from sparsetrain.job.task_choice import TASK_ARGUMENTS, TaskChoice
+from sparsetrain.job.text_settings import fill_in_length, reading_what_is_needed
 from sparsetrain.training.any_optimizer import AnyOptimizer, own_keys_of
 from sparsetrain.training.callback_list import MakeCallback, check_is_callback
 from sparsetrain.training.optimizers import LayerRates, OptimizerRecipe
@@ -50,9 +51,11 @@ def bind_data(config: Section) -> "partial[object]":
         section["numeric"] = (
             section.get("numeric") or load_target("task", config["task"]) is tasks.Regression
         )
+    fill_in_length(config)
     own = _own_keys(DataKeys, "data", section)
     with seeded(0):  # The data, with any part that is built for it, is the same for every seed.
-        return bind_target("data", section, own, untyped=config.get("untyped", ()))
+        source = bind_target("data", section, own, untyped=config.get("untyped", ()))
+    return reading_what_is_needed(source, config)
 
 
 def loaded_data(source: Callable[[], object], hold_out_by: HoldOutBy) -> data.Dataset:

@@ -34,14 +34,14 @@ CIRCUMSTANCES = (
 )
 #: More of them, for single targets. Under a user's target the same names may mean anything.
 _CIRCUMSTANCES_OF = {
-    "sparsetrain.data.text": ("train", "test", "tokenizer"),
+    "sparsetrain.data.text": ("train", "test", "tokenizer", "bos", "train_windows"),
     "sparsetrain.data.labelled_text": (
         *("train", "test", "tokenizer"),
         *("unlabelled", "check_labels", "verbatim"),
     ),
     "sparsetrain.data.folder": ("fit_to_weights",),
     "sparsetrain.data.shards": ("train", "test"),
-    "sparsetrain.data.tiny_shakespeare": ("tokenizer",),
+    "sparsetrain.data.tiny_shakespeare": ("tokenizer", "bos"),
     "sparsetrain.methods.fixed": ("masks",),
 }
 #: These map globs to values, and a later entry overrides an earlier one, so their order counts.

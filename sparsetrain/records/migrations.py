@@ -63,6 +63,8 @@ _BEFORE_IT_EXISTED_IN: dict[str, dict[str, Any]] = {
         "unlabelled": None,
         "verbatim": False,
     },
+    "sparsetrain.data.text": {"bos": "once", "train_windows": None},
+    "sparsetrain.data.tiny_shakespeare": {"bos": "once"},
     "sparsetrain.data.folder": {"fit_to_weights": False},
     "sparsetrain.models.hf": {"dtype": "float32"},
     "sparsetrain.methods.static": {"supar": False},

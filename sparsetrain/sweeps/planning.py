@@ -115,9 +115,9 @@ def plan(
     datasets: dict[str, Dataset] = {}
 
     def data_of(job: Job) -> Dataset:
-        if (section := repr(job.config["data"])) not in datasets:
-            datasets[section] = job.load_data()
-        return datasets[section]
+        if job.data_key not in datasets:
+            datasets[job.data_key] = job.load_data()
+        return datasets[job.data_key]
 
     def rehearse(job: Job, thoroughly: bool) -> tuple[Reservation, dict[str, int]]:
         home = Path(job.config["out"] or parent).expanduser()
