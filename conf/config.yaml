@@ -25,6 +25,8 @@ data:
 
 model:
   match_classes: true # A pretrained classifier's outputs go by their names. false: by position.
+  match_inputs: true # Measure what an image processor does, and tell a decoder of the padding.
+  probe: true # Refuse a model that sees the future, or whose outputs depend on the batch.
 
 task:
   penalty: null # The import path of a function of the model, which is added to the mean loss.

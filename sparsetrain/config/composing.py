@@ -38,7 +38,7 @@ _SWEEP_GROUPS = ("sweep", "launcher", "search")
 _TARGET_SECTIONS = ("data", "model", "task", "method", "optim", "schedule")
 _NEVER_PASSED_ON = {
     *("_target_", "validation", "hold_out_by", "penalty"),
-    *("weights", "new_classifier", "match_classes"),
+    *("weights", "new_classifier", "match_classes", "match_inputs", "probe"),
 }
 _NUMBERS = ("seed", "threads", "rank_timeout")
 _ANY_OF_TORCH = "sparsetrain.training.torch_optimizer"

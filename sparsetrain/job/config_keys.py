@@ -55,3 +55,5 @@ class ModelKeys:
     weights: str | None = None
     new_classifier: bool = False
     match_classes: bool = True
+    match_inputs: bool = True
+    probe: bool = True

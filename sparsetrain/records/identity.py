@@ -23,7 +23,7 @@ RECORDED_KEYS = (
 CIRCUMSTANCES = (
     *("out", "device", "threads", "rank_timeout", "on_code_change", "preprocessing", "untyped"),
     *("checkpoint", "wandb", "model.weights", "start.run", "start.stage", "start.zeros"),
-    *("typed_preprocessing", "model.match_classes"),
+    *("typed_preprocessing", "model.match_classes", "model.match_inputs", "model.probe"),
     *("data.root", "data.download", "data.url", "data.labels", "data.workers", "data.cache"),
     *("data.hold_out_by", "masks.by_method", "masks.all_matrices"),
     *("train.accumulate", "train.eval_every", "train.log_every", "train.eval_batch_size"),

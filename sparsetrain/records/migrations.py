@@ -29,6 +29,8 @@ _BEFORE_IT_EXISTED: dict[str, Any] = {
     "masks.by_method": True,
     "masks.all_matrices": False,
     "model.match_classes": False,
+    "model.match_inputs": False,
+    "model.probe": True,  # What a probe finds in a saved run is only a warning.
     "task._target_": None,
     "task.penalty": None,
     "train.flops": None,
