@@ -1,5 +1,7 @@
 """The base of the masks that gradient rules make."""
 
+from collections.abc import Container
+
 from torch import Tensor
 
 from sparsetrain.sparsity.layers.weight_kinds import Layout
@@ -29,10 +31,12 @@ class LatentMask(Mask):
     """
 
     keeps_pruned_values = True
-    #: Whether `edit_gradient` is called in each step.
+    #: Whether `edit_gradient` and `edit_own_gradients` are called in each step.
     edits_gradient = False
     #: Whether the mask follows from the parameters after every step, and so cannot be set.
     is_derived = False
+    #: Whether the backward pass computes the weight again, so that no layer keeps one until then.
+    is_recomputed = False
     #: For counting FLOPs: the dense products of a training pass that ignores the mask, or else 0.
     dense_products = 0
 
@@ -52,6 +56,9 @@ class LatentMask(Mask):
 
         `group` holds the options of the weight's parameter group.
         """
+
+    def edit_own_gradients(self, weight: Tensor, stepped: Container[Tensor]) -> None:
+        """Like `edit_gradient`, for those of the mask's own parameters that are being `stepped`."""
 
     def refresh(self, weight: Tensor) -> None:
         """Bring what depends on the mask or the weight up to date."""

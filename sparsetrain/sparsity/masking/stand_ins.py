@@ -2,7 +2,8 @@
 
 import inspect
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,8 @@ from sparsetrain.base.torch_internals.modules import own_modules, own_parameters
 from sparsetrain.errors import UsageError, warn
 from sparsetrain.sparsity.layers.names import Masking, masked_attributes, unwrap, wrappers
 from sparsetrain.sparsity.layers.sharding import is_sharded
-from sparsetrain.sparsity.masking import frozen_sets
+from sparsetrain.sparsity.masking import adapter_files, frozen_sets, peft_layers
+from sparsetrain.sparsity.masking.install import posing_as_stock
 from sparsetrain.sparsity.masking.pretrained import saving_pretrained
 from sparsetrain.sparsity.masking.saving import plain_state_dict
 
@@ -44,9 +46,12 @@ class SavePretrained(_StandIn):
         for arguments in (call.arguments, call.arguments.get("kwargs", {})):
             if arguments.get("state_dict") is not None:
                 arguments["state_dict"] = plain_state_dict(self._model, arguments["state_dict"])
-        if saves_only_adapters(self._model):
+        if is_adapter := saves_only_adapters(self._model):
             self._say_what_is_left_out(Path(call.arguments.get("save_directory", "")))
-        with saving_pretrained():
+        with (
+            saving_pretrained(),
+            adapter_files.marked(self._model) if is_adapter else nullcontext(),
+        ):
             return save(*call.args, **call.kwargs)
 
     def _say_what_is_left_out(self, folder: Path) -> None:
@@ -57,9 +62,9 @@ class SavePretrained(_StandIn):
         if not all(chain.original.requires_grad for chain in chains):
             self._has_warned = True
             warn(
-                "save_pretrained writes only the adapter, and not the pruned base beneath it. On "
-                "an unpruned base, the adapter gives another model. Save the base too, with "
-                "st.bake(model).unload().save_pretrained(folder), and load the adapter onto that."
+                "save_pretrained writes only the adapter, and not the pruned base that it needs. "
+                "To ship the model, save model.merge_and_unload(). To keep the two apart, save "
+                "copy.deepcopy(model).unload() too."
             )
 
 
@@ -69,9 +74,10 @@ def saves_only_adapters(model: nn.Module) -> bool:
 
 
 class _AddAdapter(_StandIn):
-    """Refuses an adapter of PEFT's that moves a part of a pruned weight into itself.
+    """Refuses an adapter of PEFT's that cannot train under a mask.
 
-    What such an initialiser leaves of the weight is dense, and the mask would cut into it.
+    That includes one which moves a part of a pruned weight into itself. What its initialiser leaves
+    of the weight is dense, and the mask would cut into it.
     """
 
     method = "update_layer"
@@ -83,7 +89,10 @@ class _AddAdapter(_StandIn):
             for chain in chains
             if not (chain.original.is_meta or is_sharded(chain.original) or chain[0].mask.all())
         }
-        result = getattr(type(self._model), self.method)(self._model, *args, **kwargs)
+        # PEFT makes a convolution's factors from the class of its base, which must be a stock one.
+        convolutions = [m for m in self._model.modules() if hasattr(m, "kernel_size")]
+        with posing_as_stock(filter(masked_attributes, convolutions)):
+            result = getattr(type(self._model), self.method)(self._model, *args, **kwargs)
         for chain, values in before.items():
             kept = chain[0].mask
             if not torch.equal(chain.original.detach()[kept], values[kept]):
@@ -93,6 +102,71 @@ class _AddAdapter(_StandIn):
                     "do, and a masked weight cannot hold the dense result. Use LoRA's default "
                     "initialiser, or give PEFT st.bake(model), whose zeros will then be filled."
                 )
+        if peft_layers.is_tuner_layer(self._model):
+            peft_layers.check_tuner(self._model)
+            peft_layers.forget_adapter(self._model, args[0] if args else kwargs["adapter_name"])
+        return result
+
+
+class _TunerForward(_StandIn):
+    """Masks a LoRA's product in the forward pass."""
+
+    method = "forward"
+
+    @classmethod
+    def suits(cls, module: nn.Module) -> bool:
+        return peft_layers.is_tuner_layer(module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        layer = self._model
+        if not any(map(masked_attributes, layer.modules())):
+            return type(layer).forward(layer, *args, **kwargs)
+        if torch.compiler.is_compiling():  # The pass edits a module, which a graph cannot hold.
+            return torch.compiler.disable(peft_layers.forward)(layer, *args, **kwargs)
+        return peft_layers.forward(layer, *args, **kwargs)
+
+
+class _LoraProduct(_StandIn):
+    """Masks a LoRA's product where PEFT merges it, or takes it out again."""
+
+    method = "get_delta_weight"
+
+    @classmethod
+    def suits(cls, module: nn.Module) -> bool:
+        return peft_layers.is_lora(module)
+
+    def __call__(self, adapter: str) -> Any:
+        return peft_layers.product(self._model, adapter)
+
+
+class _LoraMerge(_StandIn):
+    """Refuses to merge a LoRA that was trained without the mask."""
+
+    method = "merge"
+
+    @classmethod
+    def suits(cls, module: nn.Module) -> bool:
+        return peft_layers.is_lora(module)
+
+    def __call__(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
+        peft_layers.check_can_merge(self._model, adapter_names)
+        getattr(type(self._model), self.method)(self._model, safe_merge, adapter_names)
+
+
+class _LoadAdapter(_StandIn):
+    """Leaves an adapter that was saved without masks as it was trained, with a dense product."""
+
+    method = "load_adapter"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model: Any = self._model
+        load = getattr(type(model), self.method)
+        given = inspect.signature(load).bind(model, *args, **kwargs).arguments
+        result = load(model, *args, **kwargs)
+        source, name = given.get("model_id", given.get("peft_model_id")), given.get("adapter_name")
+        config = getattr(model, "peft_config", {}).get(name := name or "default")
+        if source is not None and config is not None:
+            peft_layers.set_dense(model, not adapter_files.was_masked(source, config), name)
         return result
 
 
@@ -106,16 +180,42 @@ class _AdapterKeys(_StandIn):
             return getattr(type(self._model), self.method)(self._model, *args, **kwargs)
 
 
+class _MatchTarget(_StandIn):
+    """Keeps `target_modules` from matching the modules that a mask adds below its layer."""
+
+    method = "_check_target_module_exists"
+
+    def __call__(self, config: Any, key: str) -> Any:
+        if "parametrizations" in key.split("."):
+            return False
+        return getattr(type(self._model), self.method)(config, key)
+
+    @classmethod
+    def suits(cls, module: nn.Module) -> bool:
+        return isinstance(inspect.getattr_static(type(module), cls.method, None), staticmethod)
+
+
 class _InjectAdapter(_StandIn):
-    """In a parametrized module, PEFT finds a `target_parameters` entry only by its full name."""
+    """Lets PEFT build an adapter that was saved under masks, and one for `target_parameters`."""
 
     method = "inject_adapter"
 
     def __call__(self, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
         config = vars(self._model).get("peft_config", {}).get(adapter_name)
         inject = partial(getattr(type(self._model), self.method), self._model, model, adapter_name)
-        if config is None or not (given := getattr(config, "target_parameters", None)):
+        if config is None:
             return inject(*args, **kwargs)
+        adapter_files.take_mark(config)
+        result = self._with_full_names(model, config, partial(inject, *args, **kwargs))
+        peft_layers.check_tuners(model, ())
+        adapter_files.check_masks(model, adapter_name, config)
+        return result
+
+    @staticmethod
+    def _with_full_names(model: nn.Module, config: Any, inject: Callable[[], Any]) -> Any:
+        """In a masked module, PEFT finds a `target_parameters` entry only by its full name."""
+        if not (given := getattr(config, "target_parameters", None)):
+            return inject()
         endings = tuple(f".{name}" for name in given)
         config.target_parameters = [
             *given,
@@ -128,7 +228,7 @@ class _InjectAdapter(_StandIn):
             ),
         ]
         try:
-            return inject(*args, **kwargs)
+            return inject()
         finally:
             config.target_parameters = given
 
@@ -182,7 +282,12 @@ def _is_added(model: nn.Module, name: str) -> bool:
     return key in frozen_sets.names_in(module) or isinstance(own_modules(module).get("0"), Masking)
 
 
-_KINDS = (SavePretrained, _AddAdapter, _AdapterKeys, _InjectAdapter)
+_KINDS = (
+    *(SavePretrained, _AddAdapter, _AdapterKeys, _InjectAdapter, _LoadAdapter),
+    *(_MatchTarget, _TunerForward, _LoraProduct, _LoraMerge),
+)
+#: Where Accelerate keeps a module's `forward`, once it has put a hook in its place.
+_HOOKED_FORWARD = "_old_forward"
 _KINDS_OF_THE_WHOLE = (_Buffers, _Parameters)
 
 
@@ -192,7 +297,13 @@ def needs_stand_ins(module: nn.Module) -> bool:
 
 def add_stand_ins(module: nn.Module, kinds: Sequence[Any] = _KINDS) -> None:
     for kind in kinds:
-        if kind.method not in vars(module) and kind.suits(module):
+        if not kind.suits(module):
+            continue
+        if kind is _TunerForward and _HOOKED_FORWARD in vars(module):
+            vars(module)[_HOOKED_FORWARD] = kind(module)
+        elif kind is _TunerForward and inspect.ismethod(vars(module).get("forward")):
+            vars(module)["forward"] = kind(module)  # A hook that was removed has left it there.
+        elif kind.method not in vars(module):
             vars(module)[kind.method] = kind(module)
 
 
@@ -213,6 +324,8 @@ def refresh_stand_ins(model: nn.Module) -> None:
         remove_save_hook(module, _put_added_keys_last)
         for name in [name for name, value in vars(module).items() if isinstance(value, _StandIn)]:
             del vars(module)[name]
+            if name == _HOOKED_FORWARD:
+                vars(module)[name] = type(module).forward.__get__(module)
     if is_needed:
         if _Buffers.method not in vars(root := unwrap(model)):
             root.register_state_dict_post_hook(_put_added_keys_last)
