@@ -141,7 +141,9 @@ def checkpoint(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 def sparsifier_state(stored: Mapping[str, Any]) -> dict[str, Any]:
     # RigL's default interval shrank with the run, however much the dense gradients then cost.
+    added: dict[str, Any]
     added = dict.fromkeys(("method", "targets", "quotas", "progress", "turns", "kept", "sample"))
+    added["dense_adapters"] = True  # No adapter of PEFT's had its product masked.
     return {**added, "spaces_updates": False, **stored}
 
 

@@ -24,6 +24,7 @@ from sparsetrain.sparsity.inspection.layer_report import Report
 from sparsetrain.sparsity.layers.names import Masks, named_tensors, unwrap
 from sparsetrain.sparsity.layers.targets import Globs
 from sparsetrain.sparsity.layers.weight_kinds import check_registered_weights
+from sparsetrain.sparsity.masking.peft_layers import folding_adapters
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.network import Loss
 from sparsetrain.sparsity.parts.targeting import include_to_resume
@@ -151,7 +152,8 @@ class Sparsifier:
             >>> type(model) is nn.Linear, model.weight.tolist()
             (True, [[0.0, -4.0, 0.0, 3.0]])
         """
-        self._engine.remove()
+        with folding_adapters(self._engine.model):
+            self._engine.remove()
 
     def report(self, example: Any = None) -> Report:
         """Count what each layer keeps. Print the result for a table.

@@ -1,5 +1,6 @@
 """SparsityCallback under the Trainers of transformers and of Lightning."""
 
+import copy
 import importlib
 import sys
 from pathlib import Path
@@ -177,13 +178,14 @@ def adapt(model, method, checkpoint=None, folder="out", **options):
     return trainer
 
 
-def test_adapters_resume_over_a_fresh_base_and_over_one_that_was_pruned_further():
-    trainer = adapt(model := adapted(), METHODS["gmp"])
+@pytest.mark.parametrize("name", ["gmp", "rigl"])
+def test_adapters_resume_over_a_fresh_base_and_over_one_that_was_pruned_further(name):
+    trainer = adapt(model := adapted(), METHODS[name])
     end = plain(model)
     trainer.train("out/checkpoint-2")
     assert_same_tensors(plain(model), end)
     for again in (model, adapted()):
-        adapt(again, METHODS["gmp"], "out/checkpoint-2", "b")
+        adapt(again, METHODS[name], "out/checkpoint-2", "b")
         assert_same_tensors(plain(again), end)
 
 
@@ -213,9 +215,10 @@ def test_saving_an_adapter_says_once_how_to_keep_its_pruned_base():
     with pytest.warns(st.SparsetrainWarning, match="writes only the adapter"):
         trainer.save_model("adapter")
     model.save_pretrained("adapter")
-    st.bake(model).unload().save_pretrained("base")
+    copy.deepcopy(model).unload().save_pretrained("base")
     base = transformers.LlamaForCausalLM.from_pretrained("base")
-    assert_same_tensors(peft.PeftModel.from_pretrained(base, "adapter").state_dict(), plain(model))
+    st.sparsify(base, None, st.methods.fixed(st.nonzero_masks(base)))
+    assert_same_tensors(plain(peft.PeftModel.from_pretrained(base, "adapter")), plain(model))
 
 
 def test_both_trainers_say_why_there_is_no_best_checkpoint():

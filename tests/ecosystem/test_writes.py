@@ -114,28 +114,6 @@ def test_fusing_batch_norm_keeps_the_function(name):
     torch.testing.assert_close(fused(inputs), model(inputs))
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama"])
-@pytest.mark.parametrize(
-    ("options", "safe_merge"),
-    [({}, False), ({}, True), ({"use_dora": True}, False)],
-)
-def test_merging_an_adapter_gives_the_stock_merge_under_the_masks(kind, options, safe_merge):
-    model = language_model(kind)
-    sparsifier = st.sparsify(model, None, st.methods.magnitude(0.5, "uniform"))
-    masks, merged = sparsifier.masks, []
-    targets = {"target_modules": ["c_fc", "up_proj"], "fan_in_fan_out": kind == "gpt2"}
-    for candidate in (model, st.bake(model)):
-        torch.manual_seed(1)
-        adapted = peft.get_peft_model(candidate, peft.LoraConfig(r=4, **targets, **options))
-        for name, parameter in adapted.named_parameters():
-            if "lora_B" in name:
-                nn.init.normal_(parameter, std=0.1)
-        merged.append(adapted.merge_and_unload(safe_merge=safe_merge))
-    for name, mask in masks.items():
-        ours, theirs = (version.get_parameter(name) for version in merged)
-        torch.testing.assert_close(ours, theirs * mask)
-
-
 @pytest.mark.parametrize(
     "options", [{"modules_to_save": ["down_proj"]}, {"target_parameters": ["mlp.up_proj.weight"]}]
 )

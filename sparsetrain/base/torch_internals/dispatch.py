@@ -143,3 +143,14 @@ def end_failed_capture(device: torch.device, pool: object) -> None:
         if device.type == "cuda" and hasattr(torch._C, name):
             with suppress(RuntimeError):  # It knows already.
                 getattr(torch._C, name)(device.index, pool)
+
+
+def may_be_differentiated() -> bool:
+    """Whether gradients are on, or are off only inside an autograd Function.
+
+    Reentrant activation checkpointing runs its first pass there. Unlike `no_grad`, a Function also
+    turns forward-mode gradients off.
+    """
+    if torch.is_grad_enabled():
+        return True
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

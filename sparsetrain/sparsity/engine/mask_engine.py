@@ -33,7 +33,7 @@ from sparsetrain.sparsity.engine.update_counts import MaskUpdate, UncountedStep
 from sparsetrain.sparsity.inspection.layer_report import Report
 from sparsetrain.sparsity.layers.names import wrappers
 from sparsetrain.sparsity.layers.sharding import check_parallelism, reshard
-from sparsetrain.sparsity.masking import interop
+from sparsetrain.sparsity.masking import interop, peft_layers
 from sparsetrain.sparsity.masking.baking import restore_forward
 from sparsetrain.sparsity.masking.stand_ins import refresh_stand_ins
 from sparsetrain.sparsity.masking.target_watch import stop_watching_targets
@@ -79,6 +79,7 @@ class MaskEngine(MaskedStep):
                 "not average. Call sparsify before you wrap the model."
             )
         masked = {name: slot.parameter for name, slot in setup.slots.items()}
+        peft_layers.check_tuners(self.model, masked.values())
         timeline = setup.network.timeline
         attachment = checked_attachment(
             self.model, method, timeline, self.followed, optimizer, masked, added, framework
@@ -110,7 +111,9 @@ class MaskEngine(MaskedStep):
         interop.support_later_wrappers()
         refresh_stand_ins(self._wrapped)
         targets = SavedTargets(setup, method, self.mask_set, self.scheduling, self._follow_targets)
-        self.saved = SavedState(method, self.mask_set, self.scheduling, self.followed, targets)
+        self.saved = SavedState(
+            self.model, method, self.mask_set, self.scheduling, self.followed, targets
+        )
         self._attach(attachment, framework)
         if inherited is not None and self.saved.fits(inherited):
             self._load_packed(inherited)

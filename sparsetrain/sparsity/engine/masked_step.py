@@ -51,6 +51,8 @@ class MaskedStep(StepListener):
     def edit_gradients(self, step: Step) -> None:
         for name, tensor in self.tensors.items():
             parameter, mask = tensor.parameter, tensor.latent
+            if mask is not None and mask.edits_gradient:
+                mask.edit_own_gradients(parameter.detach(), step.groups)
             if parameter.grad is None or parameter not in step.groups:
                 continue
             for penalty in self._penalties:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sparsetrain.errors import UsageError
 from sparsetrain.records import migrations
@@ -15,6 +15,7 @@ from sparsetrain.sparsity.engine.packed_state import PackedState
 from sparsetrain.sparsity.engine.resuming import Resumed
 from sparsetrain.sparsity.engine.saved_targets import SavedTargets
 from sparsetrain.sparsity.engine.scheduling import Scheduling
+from sparsetrain.sparsity.masking import peft_layers
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.schedulers import Fixed
 
@@ -28,6 +29,7 @@ class SavedState:
 
     def __init__(
         self,
+        model: nn.Module,
         method: Method,
         masks: MaskSet,
         scheduling: Scheduling,
@@ -35,7 +37,7 @@ class SavedState:
         targets: SavedTargets,
     ) -> None:
         self._method, self._masks, self._scheduling = method, masks, scheduling
-        self._followed, self._targets = followed, targets
+        self._model, self._followed, self._targets = model, followed, targets
         self.awaited_count: int | None = None
         """How many entries the saved masks keep, if the engine started before they were loaded."""
         self._awaited_sample: list[int] | None = None
@@ -58,6 +60,7 @@ class SavedState:
         masks = self._masks.checked_and_complete(masks)
         self._scheduling.load(state, state["schedulers"])
         self._masks.restore(masks)
+        peft_layers.resume_adapters(self._model, state["dense_adapters"])
         self._masks.loads.note_resume(self._scheduling.step, self._masks.kept_counts())
 
     def pack(self) -> PackedState:
@@ -85,6 +88,7 @@ class SavedState:
         self._followed.turns.start_step()
         record = packed_state.record_of(packed)
         self._followed.turns.load(record["turns"])
+        peft_layers.resume_adapters(self._model, record["dense_adapters"])
         self._awaited_sample = record["sample"] if record["step"] else None
 
     @torch.no_grad()
@@ -131,6 +135,7 @@ class SavedState:
         return {
             "format": packed_state.STATE_FORMAT,
             "method": self._method.description(),
+            "dense_adapters": peft_layers.dense_adapters(self._model),
             **self._scheduling.record(),
         }
 

@@ -27,7 +27,8 @@ from sparsetrain.sparsity.layers import batched
 from sparsetrain.sparsity.layers.deferred_reads import DeferredReads
 from sparsetrain.sparsity.layers.names import Masks
 from sparsetrain.sparsity.masking.masked_tensor import take_dense_gradients
-from sparsetrain.sparsity.parts.network import Network, gathering
+from sparsetrain.sparsity.masking.peft_layers import products_in
+from sparsetrain.sparsity.parts.network import Network, OnDemand, gathering, shapes_of
 from sparsetrain.sparsity.parts.running import new_masks, view_for
 from sparsetrain.sparsity.parts.schedulers import PruningScheduler
 
@@ -389,11 +390,25 @@ class Scheduling:
         counts.count(before, present)
         return counts
 
+    def _weights(self) -> Mapping[str, Tensor]:
+        """The weights to score. One that does not learn counts with its adapters' products."""
+        targets = self._masks.targets
+        stored = gathering({name: tensor.parameter.detach() for name, tensor in targets.items()})
+        all_learn = all(tensor.parameter.requires_grad for tensor in targets.values())
+        if all_learn or not (products := products_in(self._base.model)):
+            return stored
+
+        def merged(name: str) -> Tensor:
+            add = products.get(targets[name].parametrization)
+            return stored[name] if add is None else add(stored[name])
+
+        return OnDemand(shapes_of(stored), merged)
+
     def network(self, step: int, gradients: Mapping[str, Tensor]) -> Network:
         targets = self._masks.targets.items()
         return replace(
             self._base,
-            weights=gathering({name: tensor.parameter.detach() for name, tensor in targets}),
+            weights=self._weights(),
             masks=gathering({name: tensor.mask for name, tensor in targets}),
             step=step,
             gradients=gathering(gradients),

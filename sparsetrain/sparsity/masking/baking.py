@@ -17,6 +17,7 @@ from sparsetrain.sparsity.masking.frozen_sets import strip_frozen_sets
 from sparsetrain.sparsity.masking.install import uninstall
 from sparsetrain.sparsity.masking.interop import refresh_ddp_exclusions
 from sparsetrain.sparsity.masking.mask import Mask, mask_of
+from sparsetrain.sparsity.masking.peft_layers import folding_adapters
 from sparsetrain.sparsity.masking.saving import is_computed
 from sparsetrain.sparsity.masking.stand_ins import refresh_stand_ins
 from sparsetrain.sparsity.masking.target_watch import stop_watching_targets
@@ -27,7 +28,8 @@ def bake(model: nn.Module) -> nn.Module:
     """Make an independent copy of `model` out of stock modules, with zeros where it is pruned.
 
     The copy stores the weights that the forward pass uses, and has no masks or frozen sets. So it
-    can be pickled, exported or loaded without sparsetrain. `model` itself stays masked.
+    can be pickled, exported or loaded without sparsetrain. `model` itself stays masked. A LoRA of
+    PEFT's over a masked weight is merged into the copy's weight, and is zero there.
 
     Args:
         model: The model to copy. DDP or `torch.compile` around it is left out of the copy.
@@ -65,9 +67,10 @@ def _stock_copy(model: nn.Module, shares_matrices: bool) -> nn.Module:
     # The copy's masks are only read, and then dropped.
     masks = {id(m.mask): m.mask.data for m in model.modules() if type(m) is Mask}
     plain, are_final = copy_of(unwrap(model), shared | masks), set(shared.values())
-    for slot in find_slots(plain).values():
-        if slot.mask is not None:
-            unmask(slot, is_final=slot.parameter in are_final)
+    with folding_adapters(plain):
+        for slot in find_slots(plain).values():
+            if slot.mask is not None:
+                unmask(slot, is_final=slot.parameter in are_final)
     strip_frozen_sets(plain)
     stop_watching_targets(plain)
     for module in plain.modules():

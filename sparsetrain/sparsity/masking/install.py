@@ -31,6 +31,7 @@ from sparsetrain.sparsity.masking import attribute, loading, saving
 from sparsetrain.sparsity.masking.copies import StaleMaskCheck
 from sparsetrain.sparsity.masking.latent_mask import LatentMask
 from sparsetrain.sparsity.masking.mask import Mask
+from sparsetrain.sparsity.masking.recomputing import recomputing_forward
 from sparsetrain.sparsity.masking.write_through import WriteThrough
 
 
@@ -76,6 +77,8 @@ def install(module: nn.Module, key: str, mask: Mask) -> None:
         _extend_class(generated)
     # The property comes before the parameter of that name, when the attribute is looked up.
     setattr(generated, key, property(lambda owner: attribute.read(owner, key)))
+    if isinstance(mask, LatentMask) and mask.is_recomputed:
+        generated.forward = recomputing_forward
     if (after_layer := getattr(mask, "after_layer", None)) is not None:
         module.register_forward_hook(after_layer, with_kwargs=True)
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from sparsetrain.sparsity.layers.names import masked_attributes, unwrap
 from sparsetrain.sparsity.layers.sharding import is_sharded
-from sparsetrain.sparsity.masking import frozen_sets
+from sparsetrain.sparsity.masking import frozen_sets, peft_layers
 from sparsetrain.sparsity.masking.copies import StaleMaskCheck
 from sparsetrain.sparsity.masking.pretrained import is_saving_pretrained
 
@@ -48,6 +48,8 @@ def plain_state_dict(model: nn.Module, state: Mapping[str, Any] | None = None) -
             if beside and chain[0].owner is not None:
                 chain[0].owner.note_plain_save()
         frozen_sets.leave_out(module, plain, prefix)
+    if state is None:
+        peft_layers.fold_state(model, plain)
     return plain
 
 
