@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparsetrain.base import files
 from sparsetrain.errors import UsageError, refuse_in_new_runs
 from sparsetrain.experiments.workbench import MaskSelection, Workbench
 from sparsetrain.sparsity.engine.first_masks import first_masks
@@ -38,7 +39,7 @@ def with_targets(bench: Workbench, method: Method) -> Workbench:
     bench = _with_ends(bench)
     if method.narrows_to is None and method.is_dense:
         return bench
-    model, chosen, example = bench.drawn_model(), bench.selection, bench.task.example()
+    model, chosen, example = bench.inspected_model(), bench.selection, bench.task.example()
 
     used = _targets(model, method, chosen, example)
 
@@ -92,7 +93,7 @@ def _with_ends(bench: Workbench) -> Workbench:
     rates = getattr(optimizer, "layer_lr", None) or {}
     if not names_an_end(list(rates)):
         return bench
-    slots = find_slots(model := bench.drawn_model())
+    slots = find_slots(model := bench.inspected_model())
     narrow = layer_order(model, slots, all_matrices=False)
     wide = layer_order(model, slots) if narrow else []
     ends = {
@@ -177,14 +178,19 @@ def starts_trained(bench: Workbench) -> bool:
     Given weights may be such a draw, as a ticket is that was rewound to step 0. And a model's
     `_target_` may load weights itself, which shows in that two draws are the same.
     """
-    if bench.given_weights is None:
-        first, second = (_random_looking(bench.drawn_model("check", draw)) for draw in range(2))
-        return any(weight.equal(second[name]) for name, weight in first.items())
+    if bench.start is None:
+        first = _drawn_checksums(bench, 0)
+        return not first.items().isdisjoint(_drawn_checksums(bench, 1).items())
+    if bench.start.is_pretrained:
+        return True
     seed = bench.origin["seed"] if bench.origin else None
     drawn = _random_looking(replace(bench, seed=bench.seed if seed is None else seed).drawn_model())
-    given = {name: bench.given_weights[name] for name in drawn if name in bench.given_weights}
-    is_drawn = all(((own == drawn[name]) | (own == 0)).all() for name, own in given.items())
-    return not (given and is_drawn) or starts_trained(replace(bench, given_weights=None))
+    return not bench.start.are_as_drawn(drawn) or starts_trained(replace(bench, start=None))
+
+
+def _drawn_checksums(bench: Workbench, draw: int) -> dict[str, str]:
+    weights = _random_looking(bench.drawn_model("check", draw))
+    return {name: files.checksum([weight]) for name, weight in weights.items()}
 
 
 def _random_looking(model: nn.Module) -> dict[str, Tensor]:

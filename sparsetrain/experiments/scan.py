@@ -1,13 +1,17 @@
 """Pruning one network in many ways and scoring each, with no training in between."""
 
+import gc
+import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from glob import escape
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from sparsetrain import methods
+from sparsetrain.base import files
 from sparsetrain.base.seeds import derive_seed
 from sparsetrain.errors import UsageError, check_fraction, refuse_in_new_runs
 from sparsetrain.experiments.method_fit import (
@@ -17,8 +21,8 @@ from sparsetrain.experiments.method_fit import (
 )
 from sparsetrain.experiments.stage_log import Stage
 from sparsetrain.experiments.stages import StageRunner
+from sparsetrain.experiments.starting_weights import is_large
 from sparsetrain.experiments.workbench import Workbench
-from sparsetrain.models.weights import load_weights
 from sparsetrain.records.run_folder import Result
 from sparsetrain.sparsity.parts.budgets import ByHand
 from sparsetrain.sparsity.parts.fitted_budgets import Owl
@@ -85,11 +89,13 @@ class Scan:
         check_score_sees_change(method)
         self._bench, self._method, self._settings = bench, method, settings
         selection, example = bench.selection, bench.task.example()
-        model = bench.drawn_model()
-        targets = find_targets(model, method, selection.include, selection.exclude, example)
+        targets = find_targets(
+            bench.inspected_model(), method, selection.include, selection.exclude, example
+        )
         self._names = targets.names
         if bench.timeline.total_steps and not settings.by_layer:
-            rehearsed_masks(model, method.with_sparsity(max(settings.sparsities)), targets, bench)
+            hardest = method.with_sparsity(max(settings.sparsities))
+            rehearsed_masks(bench.drawn_model(), hardest, targets, bench)
 
     def stage_lengths(self) -> dict[str, int]:
         return {_STAGE: self._bench.timeline.total_steps or 0}
@@ -103,15 +109,21 @@ class Scan:
         )
 
     def _points(self, runner: StageRunner, trainer: Trainer) -> Result:
-        """One working copy is pruned for each point, and then given the dense weights back."""
-        model, points = trainer.result(), []
-        dense = {name: tensor.to("cpu", copy=True) for name, tensor in model.state_dict().items()}
-        for layer in self._names if self._settings.by_layer else [None]:
-            for sparsity in sorted(set(self._settings.sparsities)):
-                point = self._point(trainer, model, layer, sparsity)
-                load_weights(model, dense)
-                points.append(point)
-                runner.after_point(f"{layer or 'All layers'} at {sparsity:.1%}", point)
+        """The network is pruned for each point, and then given its weights back from a file."""
+        model, points = trainer.scored_model(), []
+        with tempfile.TemporaryDirectory() as folder:
+            files.save_tensors(dense := Path(folder, "dense"), model.state_dict(), {})
+            for layer in self._names if self._settings.by_layer else [None]:
+                for sparsity in sorted(set(self._settings.sparsities)):
+                    try:
+                        points.append(self._point(trainer, model, layer, sparsity))
+                    finally:
+                        state = model.state_dict()
+                        for name, tensor in files.each_tensor(dense):
+                            state[name].copy_(tensor)
+                    if is_large(model):
+                        gc.collect()  # The point's masks are held in cycles.
+                    runner.after_point(f"{layer or 'All layers'} at {sparsity:.1%}", points[-1])
         protocol = (
             {"calibration": trainer.scoring.protocol()} if self._method.needs_calibration else {}
         )

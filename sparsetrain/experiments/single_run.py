@@ -49,7 +49,7 @@ class SingleRun:
     def __init__(self, bench: Workbench, method: Method, settings: SingleRunSettings) -> None:
         self._stage = _STAGE
         if method.narrows_to is not None:
-            if bench.given_weights is not None or bench.given_masks:
+            if bench.start is not None or bench.given_masks:
                 raise UsageError(
                     "method=small_dense changes the model, so given weights or masks cannot fit."
                 )

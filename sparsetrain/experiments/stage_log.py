@@ -81,7 +81,7 @@ class StageLog:
             **({"calibration": trainer.scoring.protocol()} if trainer.is_calibrated else {}),
             **self._stopwatch.result(),
         }
-        weights = trainer.result().state_dict()
+        weights = trainer.scored_model().state_dict()
         return ranks.on_main(lambda: self._write_result(row, measured, weights))
 
     def _log(self, scores: dict[str, float], may_stop_here: bool) -> Row:
@@ -144,9 +144,9 @@ class StageLog:
             **measured,
             "layers": {layer.name: _layer_entry(layer) for layer in report.layers},
         }
-        dense = {layer.name: torch.ones(layer.shape, dtype=torch.bool) for layer in report.layers}
+        dense = {layer.name: torch.tensor(True).expand(layer.shape) for layer in report.layers}
         self._recorder.flush()
-        self._recorder.folder.finish_stage(result, weights, dense | trainer.sparsifier.masks)
+        self._recorder.folder.finish_stage(result, weights, dense | trainer.masks)
         return result
 
 

@@ -18,7 +18,7 @@ from sparsetrain.experiments.stage_log import Stage, StageLog
 from sparsetrain.experiments.stopwatch import Stopwatch
 from sparsetrain.records.recorder import Recorder
 from sparsetrain.records.run_folder import Result
-from sparsetrain.sparsity.masking.baking import bake
+from sparsetrain.sparsity.masking.baking import stock_view
 from sparsetrain.sparsity.replay.replayer import UnfaithfulReplayError
 from sparsetrain.training.checkpoints import Checkpoints, CheckpointSettings
 from sparsetrain.training.interruptions import Interruptions
@@ -125,7 +125,7 @@ class StageRunner:
 
     def _keep_rewind_point(self, stage: Stage, trainer: Trainer) -> None:
         if trainer.step == stage.rewind_step:
-            weights = bake(trainer.model).state_dict()
+            weights = stock_view(trainer.model).state_dict()
             ranks.on_main(lambda: self._folder.save_tensors(stage.name, "rewind", weights))
 
     def _save(

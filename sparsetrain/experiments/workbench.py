@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsetrain import methods
+from sparsetrain import methods, models
 from sparsetrain.base import files
 from sparsetrain.base.seeds import derive_seed, seed_every_library, seeded
 from sparsetrain.data.dataset import Dataset
 from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError
+from sparsetrain.experiments.starting_weights import HeldModel, StartingWeights
 from sparsetrain.models.weights import load_weights
 from sparsetrain.records.history import History
 from sparsetrain.sparsity.masking.preservation import preserved_generators
@@ -53,7 +54,7 @@ class Workbench:
     selection: MaskSelection
     device: torch.device
     seed: int
-    given_weights: Mapping[str, Tensor] | None = None
+    start: StartingWeights | None = None
     given_masks: Mapping[str, Tensor] | None = None
     origin: Mapping[str, Any] | None = None
     """The stage of another run that the given tensors came from."""
@@ -62,10 +63,19 @@ class Workbench:
     """What else the identity holds, such as the teacher."""
     notes: Sequence[str] = ()
     """What the user is told when the run starts."""
+    _held: HeldModel = field(default_factory=HeldModel, repr=False, compare=False)
 
     @property
     def timeline(self) -> Timeline:
         return timeline_of(self.data.train, self.recipe.settings)
+
+    @property
+    def given_weights(self) -> Mapping[str, Tensor] | None:
+        """The tensors of the inspected model that are given, and not drawn."""
+        if self.start is None:
+            return None
+        state = self.inspected_model().state_dict()
+        return {name: tensor for name, tensor in state.items() if name in self.start.names}
 
     def with_settings(self, **changes: Any) -> "Workbench":
         settings = replace(self.recipe.settings, **changes)
@@ -77,12 +87,11 @@ class Workbench:
 
     def inputs(self) -> dict[str, Any]:
         """Checksums and sizes, which stand in for paths in the run's identity."""
-        weights = None if self.origin else self.given_weights
         masks = None if self.origin and self.origin["masked"] else self.given_masks
         return {
             "data": self.data.fingerprint_by_name(),
             **model_inputs(self.data),
-            "weights": weights and files.tensors_checksum(weights),
+            "weights": None if self.origin or self.start is None else self.start.checksum,
             **({"start": dict(self.origin)} if self.origin else {}),
             **({"masks": files.tensors_checksum(masks)} if masks else {}),
             **self.more_inputs,
@@ -90,9 +99,9 @@ class Workbench:
 
     def starting(self, method: Method) -> Method:
         """The method that trains from the starting point, whose masks it must keep."""
-        if method.init is not None and self.given_weights is not None:
+        if method.init is not None and self.start is not None:
             raise UsageError("method.init would overwrite the given weights. Set method.init=null.")
-        if method.sets_initial_values and self.given_weights is not None:
+        if method.sets_initial_values and self.start is not None:
             raise UsageError(
                 "method.supar and method.initial_scale are for training from scratch, and would "
                 "spoil the given weights."
@@ -107,20 +116,55 @@ class Workbench:
         """A block in which a user's code draws by the seed and `stream` alone, on every rank."""
         return seeded(derive_seed(self.seed, *stream), self.device)
 
+    def starting_from(self, start: StartingWeights, model: nn.Module) -> "Workbench":
+        """This workbench with starting weights, which `model` has already."""
+        self._held.hold((self.architecture, self.seed, start), model)
+        return replace(self, start=start)
+
+    def apart(self) -> "Workbench":
+        """This workbench, for making a model that exists beside the inspected one."""
+        return replace(self, _held=HeldModel())
+
     def drawn_model(self, *stream: object) -> nn.Module:
-        """A model whose initial weights depend on the seed and `stream` alone."""
+        """A new model whose weights depend on the seed and `stream` alone."""
+        self._held.drop()
         with preserved_generators():
             seed_every_library(derive_seed(self.seed, "init", *stream))
-            return self.architecture()
+            model = self.architecture()
+        if not isinstance(model, nn.Module):
+            raise UsageError(f"model._target_ must return a module, not {type(model).__name__}.")
+        return model
+
+    def inspected_model(self) -> nn.Module:
+        """The run's starting point, for checks. All share one model, so none may change it."""
+        if (model := self._held.get(self._origin_of_model)) is None:
+            model = self.initial_model()
+            self._held.hold(self._origin_of_model, model)
+        return model
 
     def initial_model(self) -> nn.Module:
-        """The run's starting point: the given weights if any, and otherwise the seed's draw."""
-        return self.model_with(self.given_weights or {})
+        """The run's starting point, for the caller to keep: the given weights, or the seed's draw.
+
+        A model of transformers or timm may be large, so the one that was inspected is handed over.
+        Any other is built again, since a user's model may remember the passes that it has made.
+        """
+        if self.start is None:
+            return self.drawn_model()
+        is_from_hub = getattr(self.architecture, "func", None) in models.FROM_ELSEWHERE
+        if is_from_hub and self._held.get(self._origin_of_model) is not None:
+            return self._held.take().train()
+        self._held.drop()
+        return self.start.load()
 
     def model_with(self, weights: Mapping[str, Tensor]) -> nn.Module:
-        model = self.drawn_model()
+        is_pretrained = self.start is not None and self.start.is_pretrained
+        model = self.initial_model() if is_pretrained else self.drawn_model()
         load_weights(model, {**model.state_dict(), **weights})
         return model
+
+    @property
+    def _origin_of_model(self) -> object:
+        return self.architecture, self.seed, self.start
 
     def trainer(
         self,
@@ -137,6 +181,10 @@ class Workbench:
         `masks.include` and `masks.exclude` apply in round 0 only, since later rounds bring masks.
         """
         selection = MaskSelection() if round else self.selection
+        config: Any = getattr(model, "config", None) if hasattr(model, "save_pretrained") else None
+        if getattr(config, "use_cache", False):
+            # Nothing is generated here, and a pass would hold every layer's keys and values.
+            config.use_cache = False
         with self.seeded("setup", round):
             return Trainer(
                 model,

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any, get_type_hints
 
-from sparsetrain import methods
+from sparsetrain import methods, models
 from sparsetrain.base.seeds import derive_seed, seeded
 from sparsetrain.config.binding import Section, bind, bind_target, check_type, load_target
 from sparsetrain.config.limits import check_numbers
@@ -18,6 +18,7 @@ from sparsetrain.job.config_keys import TopLevel
 from sparsetrain.job.expected_inputs import PREPROCESSING_KEYS, is_pretrained
 from sparsetrain.job.fixed_masks import FixedMasks
 from sparsetrain.job.job import Job, Repeat
+from sparsetrain.job.model_dtype import DtypeChoice
 from sparsetrain.job.start_settings import StartSettings
 from sparsetrain.job.workbench_builder import WorkbenchBuilder
 from sparsetrain.records.identity import is_circumstance
@@ -76,6 +77,10 @@ def _bound(
         raise UsageError("start.zeros does nothing under method=fixed, which brings the masks.")
     # Those masks join the starting point, where a dense method keeps them as they are.
     method = Method() if fixed_masks else _method(config["method"], kind, untyped)
+    settings = bind(TrainSettings, "train", config["train"])()
+    dtype_choice = DtypeChoice(settings, method.rule.trains_weights, method.may_use_loss)
+    if architecture.func is models.hf:
+        dtype_choice.check(config["model"]["dtype"])
     builder = WorkbenchBuilder(
         config=config,
         fixed_masks=fixed_masks,
@@ -83,7 +88,7 @@ def _bound(
         architecture=architecture,
         task=sections.bind_task(config["task"]),
         recipe=Recipe(
-            bind(TrainSettings, "train", config["train"])(),
+            settings,
             sections.bind_optimizer(config["optim"], untyped),
             bind_target("schedule", config["schedule"], untyped=untyped)(),
             sections.bind_callbacks(config["callbacks"]),
@@ -92,6 +97,7 @@ def _bound(
         start=start,
         distill=distill,
         prunes=not method.is_dense,
+        dtype_choice=dtype_choice,
         typed=typed,
     )
     return Job(

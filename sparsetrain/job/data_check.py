@@ -46,7 +46,7 @@ def suited_to_task(data: Dataset, choice: TaskChoice, sets_outputs: bool) -> Dat
     return data
 
 
-def check_values(data: Dataset, task: Task, build_model: Callable[[], nn.Module]) -> None:
+def check_values(data: Dataset, task: Task, get_model: Callable[[], nn.Module]) -> None:
     """Refuse a NaN or an infinity in the data, unless the model and the task cope with it.
 
     A task of the user's may well mask missing targets, so such examples are tried.
@@ -59,7 +59,7 @@ def check_values(data: Dataset, task: Task, build_model: Callable[[], nn.Module]
         ):
             suspects = (~is_finite).nonzero().flatten()
             tried = suspects[:_MOST_EXAMPLES_TRIED]
-            if len(tried) and not _has_finite_loss(task, build_model(), split, tried):
+            if len(tried) and not _has_finite_loss(task, get_model(), split, tried):
                 others = f", as have {len(suspects) - 1:,} more" if len(suspects) > 1 else ""
                 raise UsageError(
                     f"{split.example_name(int(suspects[0]), role)} has NaN or an infinity in its "

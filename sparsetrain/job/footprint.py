@@ -1,6 +1,7 @@
 """An estimate of what a run holds on its device, made on the CPU from one example."""
 
 from dataclasses import dataclass
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -23,29 +24,25 @@ class Footprint:
 
 
 def footprint_of(bench: Workbench) -> Footprint:
-    model, settings = bench.drawn_model().eval(), bench.recipe.settings
-    weights = dict(map(_storage, model.parameters()))
-    kept: dict[int, int] = {}
+    model, settings = bench.inspected_model().eval(), bench.recipe.settings
+    counted = WeakSet(parameter.untyped_storage() for parameter in model.parameters())
+    weights, sizes = sum(storage.nbytes() for storage in counted), []
 
-    def keep(tensor: Tensor) -> Tensor:
-        kept.update([_storage(tensor)])
-        return tensor.detach()
+    def count(tensor: Tensor) -> None:
+        """Nothing is kept, since there will be no backward pass."""
+        if (storage := tensor.untyped_storage()) not in counted:  # Views share their storage.
+            counted.add(storage)
+            sizes.append(storage.nbytes())
 
-    hooks = torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor)
+    hooks = torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0))
     with preserved_generators(), torch.enable_grad(), hooks:
         run_example(model, bench.task.example())
-    of_example = sum(size for address, size in kept.items() if address not in weights)
+    of_example = sum(sizes)
     splits = bench.data.splits().values()
     tensors = [part for split in splits for part in vars(split).values() if torch.is_tensor(part)]
     is_held = all(isinstance(split, DeviceSplit) for split in splits)
     return Footprint(
-        weights=sum(weights.values()),
+        weights=weights,
         activations=of_example * settings.batch_size // settings.accumulate,
         data=sum(tensor.nbytes for tensor in tensors) if is_held else None,
     )
-
-
-def _storage(tensor: Tensor) -> tuple[int, int]:
-    """The address and size of a tensor's memory, which its views share."""
-    storage = tensor.untyped_storage()
-    return storage.data_ptr(), storage.nbytes()

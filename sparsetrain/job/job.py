@@ -11,6 +11,7 @@ from typing import Any, cast
 import torch
 from rich.console import Console
 
+from sparsetrain import models
 from sparsetrain.base import ranks, secrets
 from sparsetrain.base.streams import Stream
 from sparsetrain.data.dataset import Dataset
@@ -118,7 +119,7 @@ class Job:
             experiment = self.kind.experiment(bench, self.method, self.settings)
             reservation = self._reservation(bench, None if self.config["out"] else DEFAULT_PARENT)
             learnt = self._learnt_examples(data, bench, reservation.folder)
-            environment = provenance.environment(self.device, self.recipe.settings)
+            environment = provenance.environment(self.device, bench.recipe.settings)
             environment["side_by_side"] = side_by_side
             notes = (*bench.data.description(), *learnt.notes, *bench.notes)
             for line in (*notes, provenance.describe(environment)):
@@ -194,6 +195,8 @@ class Job:
         config = {**self.config, "inputs": bench.inputs()}
         if self.builder.task.is_usual_for(bench.data):  # Naming it makes no other run.
             config["task"] = config["task"] | {"_target_": None}
+        if self.builder.architecture.func is models.hf:  # What `auto` has come to makes the run.
+            config["model"] = config["model"] | {"dtype": self.builder.dtype(bench.data)}
         choices = "-".join(choice(self.config, group) for group in ("data", "model", "method"))
         stem = f"{self.kind.name}-{choices}-seed{bench.seed}"
         if (as_stored := self._with_ancestors_in_clear(config)) != config:

@@ -1,46 +1,89 @@
-"""Starting from the weights of a pretrained model."""
+"""Starting from a pretrained model, as its own library loads it."""
 
 from dataclasses import replace
 from functools import partial
 
-import torch
 from torch import nn
 
-from sparsetrain.errors import UsageError, warn
+from sparsetrain.base import files
+from sparsetrain.errors import UsageError
+from sparsetrain.experiments.starting_weights import StartingWeights
 from sparsetrain.experiments.workbench import Workbench
-from sparsetrain.models.weights import classifier_names
+from sparsetrain.job.starting_point import Ordering
+from sparsetrain.models import hf_models
+from sparsetrain.models.weights import Weights, classifier_names, load_weights
 from sparsetrain.records.identity import Config
 
 
 def loaded(bench: Workbench) -> tuple[nn.Module, set[str]]:
     """The pretrained model, and the names of the tensors that its weights lack."""
-    loading = replace(bench, architecture=partial(bench.architecture, pretrained=True))
-    first, second = (loading.drawn_model("pretrained", draw) for draw in range(2))
-    # Neither library says in one way what it has left out, but that is what differs between draws.
-    state, again = first.state_dict(), second.state_dict()
-    return first, {name for name in state if not torch.equal(state[name], again[name])}
+    if hasattr(model := _load(bench), "save_pretrained"):
+        return model, hf_models.untrained_tensors(model)
+    # timm does not say what it has left out, but that is what differs between two draws.
+    first = _checksums(model)
+    del model
+    second = _checksums(model := _load(bench, draw=1))
+    return model, {name for name in first if first[name] != second[name]}
 
 
-def with_pretrained_weights(bench: Workbench, model: Config) -> Workbench:
+def with_pretrained_weights(
+    bench: Workbench, section: Config, ordered: Ordering | None
+) -> Workbench:
     """Layers that the weights lack, such as a head for other classes, are drawn from the seed."""
-    architecture = bench.architecture
-    is_by_name = model["match_classes"] and not model["new_classifier"]
-    if not is_by_name and "class_names" in getattr(architecture, "keywords", ()):
-        architecture = partial(architecture, class_names=None)  # The old head need not match them.
-    first, drawn = loaded(replace(bench, architecture=architecture))
-    state = first.state_dict()
-    if model["new_classifier"]:
-        drawn |= classifier_names(first) & state.keys()
-    layers = list(dict.fromkeys(name.rpartition(".")[0] for name in state if name in drawn))
+    source = bench
+    is_by_name = section["match_classes"] and not section["new_classifier"]
+    if not is_by_name and "class_names" in getattr(bench.architecture, "keywords", ()):
+        # The old head need not match them.
+        source = replace(bench, architecture=partial(bench.architecture, class_names=None))
+    model, drawn = loaded(source)
+    if section["new_classifier"]:
+        drawn |= classifier_names(model) & model.state_dict().keys()
+    warning = _checked_lack(model, drawn, section, trains=bench.timeline.total_steps != 0)
+    fresh: Weights = {}
+    labels = {}
+    if drawn or source is not bench:
+        untrained = bench.drawn_model()
+        fresh = {name: own for name, own in untrained.state_dict().items() if name in drawn}
+        if hasattr(untrained, "save_pretrained"):
+            labels = {key: getattr(untrained.config, key) for key in ("id2label", "label2id")}
+        del untrained
+
+    def completed(model: nn.Module) -> nn.Module:
+        for key, value in labels.items():
+            setattr(model.config, key, value)
+        if fresh or ordered is not None:
+            state = dict(model.state_dict())
+            given = {name: own for name, own in state.items() if name not in drawn}
+            load_weights(model, state | fresh | (ordered(given, model) if ordered else {}))
+        return model
+
+    given = {n: own for n, own in completed(model).state_dict().items() if n not in drawn}
+    start = StartingWeights.of(model, given, lambda: completed(_load(source)), is_pretrained=True)
+    return bench.starting_from(replace(start, warning=warning), model)
+
+
+def _load(bench: Workbench, draw: int = 0) -> nn.Module:
+    loading = replace(bench, architecture=partial(bench.architecture, pretrained=True))
+    return loading.drawn_model("pretrained", draw)
+
+
+def _checksums(model: nn.Module) -> dict[str, str]:
+    return {name: files.checksum([tensor]) for name, tensor in model.state_dict().items()}
+
+
+def _checked_lack(model: nn.Module, drawn: set[str], section: Config, trains: bool) -> str | None:
+    """Refuse weights that lack too much, and return a warning of what they lack, if anything."""
+    names = (name.rpartition(".")[0] for name in model.state_dict() if name in drawn)
+    layers = list(dict.fromkeys(names))
     # A new head is a few tensors. If half of the layers are new, these are another model's weights.
-    matrices = sum(parameter.dim() > 1 for parameter in first.parameters())
+    matrices = sum(parameter.dim() > 1 for parameter in model.parameters())
     if len(drawn) > matrices / 2 + 1:
         raise UsageError(
-            f"The weights of {model['name']} do not fit it: they lack {layers[0]}, and more."
+            f"The weights of {section['name']} do not fit it: they lack {layers[0]}, and more."
         )
-    if layers and not model["new_classifier"]:
-        fact = f"{model['name']} has no weights for {', '.join(layers)} that fit this data"
-        if bench.timeline.total_steps == 0:
+    if layers and not section["new_classifier"]:
+        fact = f"{section['name']} has no weights for {', '.join(layers)} that fit this data"
+        if not trains:
             raise UsageError(f"{fact}, so without training its outputs would be random.")
-        warn(f"{fact}. Those layers start untrained.")
-    return replace(bench, given_weights={n: each for n, each in state.items() if n not in drawn})
+        return f"{fact}. Those layers start untrained."
+    return None

@@ -1,33 +1,72 @@
 """Starting a run from a weights file, or from a stage of another run."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from torch import nn
 
 from sparsetrain.base import files
 from sparsetrain.errors import UsageError, refuse_in_new_runs
 from sparsetrain.experiments.kinds import experiment_of, kind_of
 from sparsetrain.experiments.lottery import stage_name
+from sparsetrain.experiments.starting_weights import StartingWeights, is_large
 from sparsetrain.experiments.workbench import Workbench
 from sparsetrain.job.ancestors import Ancestor
 from sparsetrain.job.start_settings import StartSettings
-from sparsetrain.models.weights import fitted, read_weights
+from sparsetrain.models.weights import Weights, fitted, load_weights, read_weights
 from sparsetrain.records.history import INHERITED_FLOPS, History
 from sparsetrain.records.identity import Config, Identity
 from sparsetrain.records.run_folder import Result, RunFolder
 from sparsetrain.records.saved_run import load_run
 
+Ordering = Callable[[Weights, nn.Module], Weights]
+"""Puts the outputs of a classifier's weights in the order of the data's classes."""
 
-def from_weights(bench: Workbench, model: Config, source: Ancestor | None) -> Workbench:
+
+def from_weights(
+    bench: Workbench, section: Config, source: Ancestor | None, ordered: Ordering | None
+) -> Workbench:
     """Give the workbench the weights that the config's `model` section names.
 
     `source` is the run or the export that they are from, if any.
     """
-    weights = read_weights(model["weights"], model.get("name"))
-    weights = fitted(weights, bench.drawn_model(), model["new_classifier"])
-    if source is not None and not model["new_classifier"]:
+
+    def read(model: nn.Module) -> Weights:
+        weights = read_weights(section["weights"], section.get("name"))
+        weights = fitted(weights, model, section["new_classifier"])
+        return weights if ordered is None else ordered(weights, model)
+
+    bench = _reading(bench, read, f"model.weights={section['weights']}")
+    if source is not None and not section["new_classifier"]:
         _compare_classes(source, bench)
-    return replace(bench, given_weights=weights)
+    return bench
+
+
+def _reading(bench: Workbench, read: Callable[[nn.Module], Weights], key: str) -> Workbench:
+    """Start from the weights that `read` gives for a model.
+
+    A large model's are not kept beside it, and are read again for each stage that needs them.
+    """
+
+    def load(model: nn.Module, weights: Weights) -> None:
+        adopts = kept is None and hasattr(model, "save_pretrained")
+        load_weights(model, {**model.state_dict(), **weights}, adopts)
+
+    def again() -> nn.Module:
+        model = bench.drawn_model()
+        weights = read(model) if kept is None else kept
+        if kept is None and files.tensors_checksum(weights) != start.checksum:
+            raise UsageError(f"The weights of {key} have changed since this run began.")
+        load(model, weights)
+        return model
+
+    weights = read(model := bench.drawn_model())
+    kept = None if is_large(model) else weights
+    load(model, weights)
+    start = StartingWeights.of(model, weights, again)
+    return bench.starting_from(start, model)
 
 
 def from_run(
@@ -39,23 +78,30 @@ def from_run(
     if settings.take == "ticket":
         _check_is_ticket(folder, config, stage)
     source = (stage_name(0), "rewind") if settings.take == "ticket" else (stage["name"], "weights")
-    weights = fitted(folder.load_tensors(*source), bench.drawn_model(), new_classifier, "start.run")
-    saved = {} if settings.take == "weights" else folder.load_tensors(stage["name"], "masks")
-    masks = {name: mask for name, mask in saved.items() if name in weights and not mask.all()}
+
+    def read(model: nn.Module) -> Weights:
+        return fitted(folder.load_tensors(*source), model, new_classifier, "start.run")
+
+    bench = _reading(bench, read, f"start.run={path}")
+    start = bench.start
+    assert start is not None
+    saved = {} if settings.take == "weights" else folder.load_compactly(stage["name"], "masks")
+    masks = {name: mask for name, mask in saved.items() if name in start.names and not mask.all()}
     if settings.take == "masks" and not masks:
         raise UsageError(f"start.take=masks would do nothing: {stage['name']} of {path} is dense.")
-    taken = None if settings.take == "masks" else weights
+    taken = None if settings.take == "masks" else start
     if taken is not None and not new_classifier:
         _compare_classes(folder, bench)
+    of_weights = files.tensors_checksum({}) if taken is None else taken.checksum
     origin = {
         "experiment": Identity(config).experiment,
         "stage": stage["name"],
         "seed": config["seed"] if folder.path == path else None,
         "masked": bool(masks),
-        "checksum": files.checksum(map(files.tensors_checksum, (taken or {}, masks))),
+        "checksum": files.checksum([of_weights, files.tensors_checksum(masks)]),
     }
     history = _history(config, stage, settings)
-    return replace(bench, given_weights=taken, given_masks=masks, origin=origin, history=history)
+    return replace(bench, start=taken, given_masks=masks, origin=origin, history=history)
 
 
 def _history(config: Config, stage: Result, settings: StartSettings) -> History:

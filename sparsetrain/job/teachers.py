@@ -73,6 +73,9 @@ class Teacher:
                 "seed": None if self.path.is_dir() and folder.path != self.path else saved["seed"],
                 "checksum": files.tensors_checksum(model.state_dict()),
             }
+        has_floats = bench.data.test.input_kind not in ("tokens", "sentences")
+        if has_floats and hasattr(model, "save_pretrained"):  # Both models get the same tensors.
+            model.to(next(bench.inspected_model().parameters()).dtype)
         settings, blocks = self.settings, []
         if settings.outputs == "auto":
             is_regression = isinstance(bench.task, Regression) or bench.data.task == "regression"
@@ -92,12 +95,12 @@ class Teacher:
                 "that save_pretrained wrote."
             )
         weights = read_weights(source, section.get("name"))
-        network = bench.drawn_model()
+        network = bench.inspected_model()
         weights = fitted(weights, network, key="distill.teacher")
         if section["match_classes"]:
             known = self.run.class_names() if self.run else classes_of_weights(source, section)
             weights = in_order_of_data(weights, network, source, known, bench.data)
-        return bench.model_with(weights), weights
+        return bench.apart().model_with(weights), weights
 
     def _from_pretrained(self, bench: Workbench, section: Config) -> tuple[nn.Module, Weights]:
         """A folder of transformers' brings its own architecture."""
@@ -115,7 +118,7 @@ class Teacher:
                 "and both models get the same batch. If that suits it, set distill.other_data=true."
             )
         architecture = partial(bench.architecture, name=folder, options=None)
-        model, drawn = pretrained.loaded(replace(bench, architecture=architecture))
+        model, drawn = pretrained.loaded(replace(bench.apart(), architecture=architecture))
         if drawn:
             raise UsageError(f"{key} has no {min(drawn)} that fits this data, so it cannot teach.")
         return model, dict(model.state_dict())
@@ -163,7 +166,7 @@ class Teacher:
     def _blocks(self, bench: Workbench, teacher: nn.Module) -> list[str]:
         if bench.recipe.settings.compile:
             raise UsageError("SquareHead reads the blocks' outputs, which train.compile hides.")
-        names = block_names(bench.drawn_model(), self.settings.blocks)
+        names = block_names(bench.inspected_model(), self.settings.blocks)
         if lacking := set(names) - {name for name, _ in teacher.named_modules()}:
             raise UsageError(
                 f"The teacher has no block {min(lacking)!r}. Name those that both models have in "

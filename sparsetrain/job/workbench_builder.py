@@ -15,7 +15,7 @@ from sparsetrain.base.seeds import derive_seed, seeded
 from sparsetrain.config.consent import needing_consent
 from sparsetrain.data.dataset import Dataset
 from sparsetrain.data.images.transforms import StrongerAugmentation
-from sparsetrain.errors import UsageError
+from sparsetrain.errors import UsageError, warn
 from sparsetrain.experiments.workbench import MaskSelection, Workbench, model_inputs
 from sparsetrain.job import expected_inputs, pretrained
 from sparsetrain.job.ancestors import Ancestor, ancestors_of
@@ -31,13 +31,14 @@ from sparsetrain.job.data_check import check_values, suited_to_task
 from sparsetrain.job.export_lineage import ExportedRun
 from sparsetrain.job.fit_check import check_fit
 from sparsetrain.job.fixed_masks import FixedMasks, share_of_pruned_weights
+from sparsetrain.job.model_dtype import HALF, DtypeChoice
 from sparsetrain.job.sections import loaded_data
 from sparsetrain.job.start_settings import StartSettings
-from sparsetrain.job.starting_point import from_run, from_weights
+from sparsetrain.job.starting_point import Ordering, from_run, from_weights
 from sparsetrain.job.task_choice import TaskChoice
 from sparsetrain.job.teachers import Teacher
 from sparsetrain.job.text_fit import check_takes_labels, check_texts_fit
-from sparsetrain.models import hf_models, timm_models
+from sparsetrain.models import hf_models, hf_source, timm_models
 from sparsetrain.records.identity import is_ours
 from sparsetrain.records.run_folder import RunFolder
 from sparsetrain.records.sources import edited_architecture
@@ -45,6 +46,8 @@ from sparsetrain.tasks.classification import Classification
 from sparsetrain.tasks.distillation import DistillSettings
 from sparsetrain.training.batching import timeline_of
 from sparsetrain.training.trainer import Recipe
+
+_TEXT = ("tokens", "sentences")
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +62,7 @@ class WorkbenchBuilder:
     start: StartSettings
     distill: DistillSettings
     prunes: bool
+    dtype_choice: DtypeChoice
     typed: Collection[str]
     """The keys that the user has set."""
 
@@ -85,19 +89,23 @@ class WorkbenchBuilder:
             inputs |= recorded
         data = self._in_classifiers_classes(self._augmented(data))
         architecture = fitted_to(self.architecture, model_inputs(data) | inputs, data.class_names)
+        if target is models.hf:
+            architecture = partial(architecture, dtype=self.dtype(data))
         seed = self.config["seed"]
         with seeded(derive_seed(seed, "task"), device):
             task = self.task.made_for(data, self.recipe.settings)
             bench = Workbench(
                 data, task, architecture, self._recipe(), self.selection, device, seed
             )
+        bench = self._with_weights(self._with_backend(bench).noting(note, **inputs))
+        with seeded(derive_seed(seed, "task", "checks"), device):
             self._refuse_idle_keys(bench)
-            untrained = bench.drawn_model()
-            check_texts_fit(untrained, data)
-            check_fit(task, untrained, data.test, self.task.is_own)
-            del untrained  # It may be large, and the weights are loaded next.
-            check_values(data, task, bench.drawn_model)
-        bench = self._with_masks(self._with_weights(bench.noting(note, **inputs)))
+            check_texts_fit(bench.inspected_model(), data)
+            check_fit(task, bench.inspected_model(), data.test, self.task.is_own)
+            check_values(data, task, bench.inspected_model)
+        if bench.start is not None and bench.start.warning is not None:
+            warn(bench.start.warning)
+        bench = self._with_masks(bench)
         if self.distill.teacher is not None:
             teacher = Teacher(self.distill, self.ancestors.get("distill.teacher"))
             if isinstance(teacher.run, ExportedRun):  # Its weights run in this run's model.
@@ -105,7 +113,37 @@ class WorkbenchBuilder:
             bench = teacher.teaching(bench, self.config, self.whole_data)
         bench = replace(bench, task=self.task.penalised(bench.task))
         if bench.task is not task:
-            check_fit(bench.task, bench.drawn_model(), data.test, is_own_task=False)
+            check_fit(bench.task, bench.inspected_model(), data.test, is_own_task=False)
+        return bench
+
+    def dtype(self, data: Dataset) -> str:
+        """That of the weights, with `auto` settled."""
+        if self.architecture.func is not models.hf:
+            return "float32"
+        asked = self.config["model"]["dtype"]
+        # A task of the user's gives the model its inputs itself, which are float32 if not tokens.
+        if asked == "auto" and self.task.is_own and data.test.input_kind not in _TEXT:
+            return "float32"
+        return self.dtype_choice.settled(asked, lambda: self._stored_dtype)
+
+    @cached_property
+    def _stored_dtype(self) -> str:
+        model = self.config["model"]
+        source = self.ancestors.get("start.run") or self.ancestors.get("model.weights")
+        if source is not None and self.start.take != "masks":
+            return str(source.config()["model"].get("dtype"))
+        if source is not None or model["weights"] is not None or not model["pretrained"]:
+            return "float32"
+        return str(hf_source.checkpoint_dtype(model["name"])).removeprefix("torch.")
+
+    def _with_backend(self, bench: Workbench) -> Workbench:
+        """The sparse kernels need float32, and their indices are a large model's size again."""
+        is_from_hub = self.architecture.func in models.FROM_ELSEWHERE
+        is_half, backend = self.dtype(bench.data) in HALF, self.recipe.settings.backend
+        if is_half and backend == "sparse":
+            raise UsageError("train.backend=sparse needs model.dtype=float32.")
+        if backend == "auto" and is_from_hub and (is_half or bench.timeline.total_steps == 0):
+            return bench.with_settings(backend="masked")
         return bench
 
     def _refuse_idle_keys(self, bench: Workbench) -> None:
@@ -116,7 +154,7 @@ class WorkbenchBuilder:
         if softening and not isinstance(bench.task, Classification):
             raise UsageError(f"train.{softening[0]} does nothing outside task=classification.")
         if "bn_batches" in typed and not any(
-            hasattr(module, "running_mean") for module in bench.drawn_model().modules()
+            hasattr(module, "running_mean") for module in bench.inspected_model().modules()
         ):
             raise UsageError("train.bn_batches does nothing in a model without BatchNorm.")
 
@@ -194,20 +232,18 @@ class WorkbenchBuilder:
         if isinstance(source, RunFolder) and self.start.run is not None:
             return from_run(bench, source, self.start, model["new_classifier"])
         if model["weights"] is not None:
-            bench = from_weights(bench, model, source)
-            return bench if source else self._with_ordered_outputs(bench)
+            return from_weights(bench, model, source, None if source else self._ordering(bench))
         if not expected_inputs.is_pretrained(self.architecture.func, model):
             return bench
-        bench = pretrained.with_pretrained_weights(bench, model)
         # `models.hf` orders the outputs as it loads them, since its config names them too.
-        return bench if self.architecture.func is models.hf else self._with_ordered_outputs(bench)
+        ordering = None if self.architecture.func is models.hf else self._ordering(bench)
+        return pretrained.with_pretrained_weights(bench, model, ordering)
 
-    def _with_ordered_outputs(self, bench: Workbench) -> Workbench:
+    def _ordering(self, bench: Workbench) -> Ordering | None:
         if (known := self._pretrained_classes) is None:
-            return bench
-        weights, network = dict(bench.given_weights or {}), bench.drawn_model()
-        ordered = in_order_of_data(weights, network, self._weights_name, known, bench.data)
-        return replace(bench, given_weights=ordered)
+            return None
+        name = self._weights_name
+        return lambda weights, model: in_order_of_data(weights, model, name, known, bench.data)
 
     def _check_architecture(self, source: Ancestor) -> None:
         edited = edited_architecture(source.config(), self.config["model"])
@@ -222,7 +258,7 @@ class WorkbenchBuilder:
         if wanted is None and not bench.given_masks and self._keeps_zeros(bench):
             wanted = FixedMasks()
         if wanted is not None and not bench.given_masks:
-            masks = wanted.masks_for(bench.initial_model(), self.selection)
+            masks = wanted.masks_for(bench.inspected_model(), self.selection)
             return replace(bench, given_masks=masks)
         if wanted is not None and wanted.masks is not None:
             raise UsageError("start.run and method.masks both bring masks. Set start.take=weights.")
@@ -236,7 +272,7 @@ class WorkbenchBuilder:
             return self.start.zeros == "keep"
         if bench.given_weights is None or self.start.take != "trained":
             return False
-        if not (share := share_of_pruned_weights(bench.initial_model())):
+        if not (share := share_of_pruned_weights(bench.inspected_model())):
             return False
         if not self.prunes and bench.timeline.total_steps == 0:
             return True  # The scores are the same either way, and the sparsity is then true.

@@ -108,9 +108,10 @@ class FlopsMeter:
 class EverActive:
     """Tracks the entries that have been kept at any time during a stage."""
 
-    def __init__(self, engine: MaskEngine) -> None:
+    def __init__(self, engine: MaskEngine, takes_steps: bool) -> None:
         self._engine, self._seen = engine, engine.revision
-        self.masks: Masks | None = engine.mask_set.copies()
+        present = {name: tensor.mask for name, tensor in engine.tensors.items()}
+        self.masks: Masks | None = engine.mask_set.copies() if takes_steps else present
         """The union of all masks so far. None after resuming from a checkpoint that lacks it."""
 
     def update(self) -> None:

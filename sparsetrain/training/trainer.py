@@ -16,9 +16,9 @@ from sparsetrain.errors import UsageError, refuse_in_new_runs
 from sparsetrain.models.weights import load_weights
 from sparsetrain.sparsity.inspection.flops import weight_uses
 from sparsetrain.sparsity.inspection.layer_report import Report, build_report
-from sparsetrain.sparsity.layers.names import named_tensors
+from sparsetrain.sparsity.layers.names import Masks, named_tensors
 from sparsetrain.sparsity.layers.targets import Globs
-from sparsetrain.sparsity.masking.baking import bake
+from sparsetrain.sparsity.masking.baking import bake, stock_view
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.sparsifier import engine_of, sparsify
 from sparsetrain.tasks.protocol import Task
@@ -134,7 +134,7 @@ class Trainer:
         self.window = LossMeter(device)
         extra_flops = getattr(task, "extra_flops", 0)
         self.flops = FlopsMeter(self._engine, self._uses, sizes, extra_flops, device)
-        self.ever_active = EverActive(self._engine)
+        self.ever_active = EverActive(self._engine, takes_steps=self.end > start)
         self.callbacks = CallbackList(recipe.callbacks, model, data, self._engine, seed)
         self.details: dict[str, list[Any]] = {}
         """The latest test scores that are lists, such as the accuracy of each class."""
@@ -204,7 +204,7 @@ class Trainer:
         if self._stepper.replayer is not None:
             self._stepper.replayer.note_disturbance()
         needs_copy = self._average or self.settings.bn_batches or self._updater.has_own_weights
-        model = self.result() if needs_copy else wrapping.with_buffers_of_main(self.model)
+        model = self.scored_model() if needs_copy else wrapping.with_buffers_of_main(self.model)
         scores: dict[str, float] = {}
         for name, split in (("test", self.data.test), ("validation", self.data.validation)):
             if split is not None and name in only:
@@ -233,6 +233,19 @@ class Trainer:
         masks = {name: tensor.mask for name, tensor in self._engine.tensors.items()}
         return build_report(self.model, masks, self._engine.targets, self._uses, {})
 
+    @property
+    def masks(self) -> Masks:
+        """The masks themselves, which must not be written to. The sparsifier gives copies."""
+        now = self._engine.mask_set.present_names()
+        return {now.get(name, name): tensor.mask for name, tensor in self._engine.tensors.items()}
+
+    def scored_model(self) -> nn.Module:
+        """As `result`, but on the memory of the model's own matrices wherever they are the same."""
+        if self._average is not None or self._updater.has_own_weights:
+            return self.result()
+        self.settle_batch_norm(plain := stock_view(self.model))
+        return plain
+
     def result(self) -> nn.Module:
         """Return a baked copy of the model as it is scored.
 
@@ -241,7 +254,7 @@ class Trainer:
         with self._updater.weights_to_evaluate():
             plain = bake(self.model)
         if self._average is not None:
-            self._average.write_to(plain, self.sparsifier.masks)
+            self._average.write_to(plain, self.masks)
         self.settle_batch_norm(plain)
         return plain
 
