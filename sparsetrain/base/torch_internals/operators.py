@@ -27,6 +27,11 @@ class Operator:
         return [a.name for a in formal if a.alias_info and a.alias_info.is_write]
 
     @property
+    def returns_alias(self) -> bool:
+        """Whether its result may share the memory of its first argument."""
+        return any(result.alias_info for result in self.overload._schema.returns)
+
+    @property
     def is_pointwise(self) -> bool:
         return torch.Tag.pointwise in self.overload.tags
 
@@ -39,12 +44,22 @@ class Operator:
         """Whether it is like `squeeze_`, which works in place but leaves the memory as it is."""
         return torch.Tag.inplace_view in self.overload.tags
 
+    def named(self, args: Any, kwargs: Any) -> dict[str, Any]:
+        """The arguments of a call by name, with the defaults."""
+        arguments = {a.name: a.default_value for a in self.overload._schema.arguments}
+        return arguments | dict(zip(arguments, args, strict=False)) | dict(kwargs or {})
+
     def __call__(self, arguments: dict[str, Any]) -> Any:
         formal = self.overload._schema.arguments
         return self.overload(
             *(arguments[a.name] for a in formal if not a.kwarg_only),
             **{a.name: arguments[a.name] for a in formal if a.kwarg_only},
         )
+
+
+def as_operator(target: Any) -> Operator | None:
+    """The operator that a node of an exported graph calls, if it calls one."""
+    return Operator(target) if hasattr(target, "_schema") else None
 
 
 def routing_operators(
@@ -59,8 +74,9 @@ def routing_operators(
         def __torch_dispatch__(
             self, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
-            arguments = {a.name: a.default_value for a in func._schema.arguments}
-            arguments |= dict(zip(arguments, args, strict=False)) | (kwargs or {})
-            return run(Operator(func), arguments, lambda: func(*args, **(kwargs or {})))
+            operator = Operator(func)
+            return run(
+                operator, operator.named(args, kwargs), lambda: func(*args, **(kwargs or {}))
+            )
 
     return Router()  # type: ignore[no-untyped-call]

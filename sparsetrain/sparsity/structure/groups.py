@@ -14,6 +14,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from sparsetrain.sparsity.structure.zeros import Zeros
+
 Kind = Literal["channel", "head"]
 
 #: What a member does with its units.
@@ -146,6 +148,8 @@ class Graph:
 
     #: By name, in the order of the forward pass.
     groups: dict[str, Group] = field(default_factory=dict)
+    #: Tells which inputs of the readers are zero, given the zeros of the tensors before them.
+    zeros: Zeros = field(default_factory=Zeros, repr=False)
 
     def removable(self, kind: Kind | None = None) -> list[Group]:
         """The groups that can lose units, of one kind or of both."""

@@ -2,14 +2,18 @@
 
 from collections.abc import Collection, Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from sparsetrain.sparsity.structure.groups import MASKED_ROLES, Graph, Group, Removed, Role
+from sparsetrain.sparsity.structure.groups import MASKED_ROLES, Graph, Group, Member, Removed, Role
+from sparsetrain.sparsity.structure.zeros import Flags
 
 
 def removed_units(graph: Graph, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Find the units that can be deleted without changing the outputs.
+
+    Those are the units for which each reader has only zeros, or gets only zeros from the writers.
 
     Args:
         graph: The model's groups.
@@ -19,17 +23,31 @@ def removed_units(graph: Graph, tensors: Mapping[str, Tensor]) -> dict[str, Tens
         The units that go, for each group that loses any. They meet the group's constraints.
     """
     found = {}
+    known: dict[int, Flags] = {}
     for group in graph.removable():
         unused = torch.ones(group.size, dtype=torch.bool)
         for member in group.with_role("reader"):
-            if member.tensor not in tensors:
-                unused[member.units] = False
-                continue
-            read = member.by_index(tensors[member.tensor].detach() != 0).any(1).cpu()
+            if not unused.any():
+                break
+            read = torch.ones(member.length, dtype=torch.bool)
+            if member.tensor in tensors:
+                read = member.by_index(tensors[member.tensor].detach() != 0).any(1).cpu()
+            read &= _gets_input(graph, member, tensors, known)
             unused[member.units[read[member.indices]]] = False
         if (units := within_constraints(group, unused)).any():
             found[group.name] = units
     return found
+
+
+def _gets_input(
+    graph: Graph, reader: Member, tensors: Mapping[str, Tensor], known: dict[int, Flags]
+) -> Tensor:
+    """Say for each index of a reader whether its input can be anything but zero."""
+    uses = graph.zeros.reads.get((reader.tensor, reader.axis), [])
+    live = np.full(reader.length, not uses)
+    for indices, zero in uses:
+        live[indices if zero is None else indices[~graph.zeros.evaluate(zero, tensors, known)]] = 1
+    return torch.from_numpy(live)
 
 
 def within_constraints(group: Group, unused: Tensor) -> Tensor:

@@ -1,10 +1,36 @@
 """Finding a model's groups."""
 
+import traceback
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from torch import nn
 
-from sparsetrain.sparsity.structure.groups import Graph
+from sparsetrain.errors import UsageError
+from sparsetrain.sparsity.layers.copying import copy_of
+from sparsetrain.sparsity.layers.names import find_slots
+from sparsetrain.sparsity.layers.roles import adapters
+from sparsetrain.sparsity.structure.capture import Capture, export_steps, passes_without_effects
+from sparsetrain.sparsity.structure.couplings import Couplings
+from sparsetrain.sparsity.structure.grouping import Grouping
+from sparsetrain.sparsity.structure.groups import Graph, Reason
+from sparsetrain.sparsity.structure.resizing import resize
+from sparsetrain.sparsity.structure.rules import apply_rules
+from sparsetrain.sparsity.structure.skeleton import FakeModel, skeleton_of
+from sparsetrain.sparsity.structure.trial import Rehearsal, Trial, rehearse
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """The forward pass in one mode."""
+
+    training: bool
+    #: The modules that stay in eval mode, since their train mode cannot be captured.
+    in_eval_mode: Collection[str]
+    capture: Capture
+    rehearsal: Rehearsal
 
 
 def trace_groups(model: nn.Module, example: Any) -> Graph:
@@ -15,4 +41,126 @@ def trace_groups(model: nn.Module, example: Any) -> Graph:
     Raises:
         UsageError: If there is no example, or the forward pass cannot be captured.
     """
-    raise NotImplementedError
+    if example is None:
+        raise UsageError(
+            "Pruning channels or heads needs example=, an input for the model, to find which of "
+            "its layers are coupled."
+        )
+    skeleton = skeleton_of(model)
+    if not (slots := find_slots(skeleton)):
+        return Graph()
+    device = next(model.parameters()).device
+
+    def faked(plain: nn.Module) -> FakeModel:
+        return FakeModel(plain, example, device)
+
+    # Each use gets its own copy, since a pass may leave caches on the modules.
+    passes = _capture_passes(lambda: faked(copy_of(skeleton)))
+    found = Couplings({name for name, slot in slots.items() if slot.parameter.is_floating_point()})
+    for one in passes:
+        apply_rules(found, one.capture)
+    unused = [n for n, slot in slots.items() if slot.is_layer_weight and n not in found.shapes]
+    _pin_around_unseen_layers(found, passes, unused)
+    added = adapters(skeleton, slots)
+    while (trial := Trial(grouping := Grouping(found, added))).removed:
+        narrow = copy_of(skeleton)
+        resize(narrow, grouping.graph, trial.removed)
+        if not (failures := _failures(trial, faked(narrow), passes)):
+            break
+        for name, reason in failures.items():
+            _give_way(found, grouping, name, reason)
+    return grouping.graph
+
+
+def _capture_passes(new_model: Callable[[], FakeModel]) -> list[_Pass]:
+    """Capture the pass in eval mode, and that in train mode if it differs."""
+    fake = new_model()
+    capture = _exported(fake, False, ())
+    fake = new_model()
+    fake.set_mode(False)
+    if (evaluating := rehearse(fake)).error is not None:
+        raise _refusal(evaluating.error) from evaluating.error
+    passes = [_Pass(False, (), capture, evaluating)]
+    in_eval_mode: set[str] = set()
+    while True:
+        fake.set_mode(True, in_eval_mode)
+        if (training := rehearse(fake)).error is None:
+            break
+        # Such a module may need targets to train, or skip layers by the value of a random tensor.
+        failing = _failing_modules(fake.model, training.error)
+        in_eval_mode |= failing or {name for name, _ in fake.model.named_modules()}
+        if not failing:
+            training = evaluating
+            break
+    if training == evaluating:
+        return [replace(passes[0], in_eval_mode=in_eval_mode)]
+    return [
+        *passes,
+        _Pass(True, in_eval_mode, _exported(new_model(), True, in_eval_mode), training),
+    ]
+
+
+def _exported(fake: FakeModel, training: bool, in_eval_mode: Collection[str]) -> Capture:
+    fake.set_mode(training, in_eval_mode)
+    try:
+        with passes_without_effects():
+            return export_steps(fake)
+    except Exception as error:
+        raise _refusal(error) from error
+
+
+def _refusal(error: Exception) -> UsageError:
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if frame.name == "forward" and "/torch/" not in frame.filename]
+    # The first is that of `FakeModel`.
+    where = f" at {own[-1].filename}:{own[-1].lineno}" if len(own) > 1 else ""
+    what = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    if "DataDependent" in type(error).__name__:
+        what = "it branches on the values in a tensor"
+    return UsageError(
+        "Channels and heads are found with torch.export, which cannot capture this model's forward "
+        f"pass on example={where} ({what}). Check that the model takes the example, or prune a "
+        "part of the model that can be exported."
+    )
+
+
+def _failing_modules(model: nn.Module, error: Exception) -> set[str]:
+    """Name the innermost module in train mode that raised `error`, and the others of its class."""
+    modules = dict(model.named_modules())
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        owner = frame.f_locals.get("self")
+        if any(owner is module and module.training for module in modules.values()):
+            return {name for name, module in modules.items() if type(module) is type(owner)}
+    return set()
+
+
+def _pin_around_unseen_layers(
+    found: Couplings, passes: Sequence[_Pass], unused: Collection[str]
+) -> None:
+    """Pin all that a module's unused layers might read, if its train mode could not be seen."""
+    for module in sorted(passes[-1].in_eval_mode):
+        prefix = f"{module}." if module else ""
+        if any(name.startswith(prefix) for name in unused):
+            reason = Reason("unknown", "a branch for train mode", module)
+            for step in (step for one in passes for step in one.capture.steps):
+                if f"{step.module}.".startswith(prefix):
+                    found.pin(reason, *(axis for value in step.inputs for axis in value.axes))
+
+
+def _failures(trial: Trial, narrow: FakeModel, passes: Sequence[_Pass]) -> dict[str, Reason]:
+    for one in passes:
+        narrow.set_mode(one.training, one.in_eval_mode)
+        if failures := trial.failures(one.capture, one.rehearsal, rehearse(narrow)):
+            return failures
+    return {}
+
+
+def _give_way(found: Couplings, grouping: Grouping, name: str, reason: Reason) -> None:
+    """Ask less of a group that failed the trial: whole key-value groups only, or else nothing."""
+    units, placement = grouping.units, grouping.placements[name]
+    if placement.shared is None:
+        found.pins.append((np.flatnonzero(np.isin(units.of, placement.units)), reason))
+        return
+    for sharing in units.sharings:
+        if units.of[sharing.originals[0]] == placement.shared[0]:
+            found.ties.append((sharing.copies, sharing.originals.repeat(sharing.copies.shape[1])))

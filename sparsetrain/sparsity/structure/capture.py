@@ -1,0 +1,128 @@
+"""A forward pass as a list of steps, from `torch.export`."""
+
+import io
+import operator
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from sparsetrain.base.torch_internals.fake_tensors import without_failure_logs
+from sparsetrain.base.torch_internals.operators import as_operator
+from sparsetrain.sparsity.masking.preservation import preserved_generators
+from sparsetrain.sparsity.structure.couplings import Step, Value
+from sparsetrain.sparsity.structure.skeleton import FakeModel
+
+#: Export moves a `no_grad` or `autocast` block to a graph of its own, under one of these calls.
+_BLOCKS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
+
+
+@dataclass(frozen=True)
+class Capture:
+    steps: list[Step]
+    outputs: list[Value]
+
+
+@contextmanager
+def passes_without_effects() -> Iterator[None]:
+    """A block for passes on fake tensors, which print nothing and draw no random numbers."""
+    with ExitStack() as stack:
+        stack.enter_context(preserved_generators())
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(without_failure_logs())
+        stack.enter_context(redirect_stderr(io.StringIO()))  # Export prints graphs when it fails.
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        # The fast path would hide a whole attention layer in one operator.
+        attention = torch.backends.mha
+        stack.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
+        attention.set_fastpath_enabled(False)
+        yield
+
+
+def export_steps(fake: FakeModel) -> Capture:
+    """Capture the forward pass in the model's present mode."""
+    program = torch.export.export(fake, fake.inputs, strict=False)
+    signature = program.graph_signature
+    stored = {**signature.inputs_to_parameters, **signature.inputs_to_buffers}
+    first_names: dict[int, str] = {}
+    plain_names = {
+        f"model.{name}": first_names.setdefault(id(tensor), name)
+        for listing in (fake.model.named_parameters, fake.model.named_buffers)
+        for name, tensor in listing(remove_duplicate=False)
+    }
+    inputs = []
+    for node in program.graph.find_nodes(op="placeholder"):
+        value = _values_like(node.meta.get("val"))
+        if node.name in stored:
+            value.tensor = plain_names[stored[node.name]]
+        inputs.append(value)
+    modules = dict(fake.model.named_modules(remove_duplicate=False))
+    steps: list[Step] = []
+    outputs = _read_graph(program.graph_module, inputs, modules, steps)
+    return Capture(steps, [output for output in outputs if isinstance(output, Value)])
+
+
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
+    """A tensor's shape, with -1 for a size that depends on the data."""
+    return tuple(size if isinstance(size, int) else -1 for size in tensor.shape)
+
+
+def _values_like(result: Any) -> Any:
+    if isinstance(result, tuple | list):
+        return [_values_like(item) for item in result]
+    return Value(shape_of(result)) if isinstance(result, Tensor) else result
+
+
+def _read_graph(
+    graph: fx.GraphModule,
+    inputs: Sequence[Any],
+    modules: Mapping[str, nn.Module],
+    steps: list[Step],
+) -> Any:
+    """Append a graph's calls to `steps`, and return its outputs."""
+    known: dict[fx.Node, Any] = {}
+    given = iter(inputs)
+    for node in graph.graph.nodes:
+        args: Any = fx.node.map_arg(node.args, known.__getitem__)
+        kwargs: Any = fx.node.map_arg(node.kwargs, known.__getitem__)
+        name = getattr(node.target, "__name__", str(node.target))
+        if node.op == "output":
+            return args[0]
+        if node.op == "placeholder":
+            known[node] = next(given)
+        elif node.op == "get_attr":
+            known[node] = operator.attrgetter(node.target)(graph)
+        elif node.target is operator.getitem:
+            known[node] = args[0][args[1]]
+        elif name in _BLOCKS:
+            at = next(i for i, arg in enumerate(args) if isinstance(arg, fx.GraphModule))
+            known[node] = _read_graph(args[at], args[at + 1 :], modules, steps)
+        else:
+            known[node] = result = _values_like(node.meta.get("val"))
+            called, module = as_operator(node.target), _module_of(node, modules)
+            results = result if isinstance(result, list) else [result]
+            steps.append(
+                Step(
+                    name=called.name if called else name,
+                    operator=called,
+                    arguments=called.named(args, kwargs) if called else dict(args=args, **kwargs),
+                    results=[value for value in results if isinstance(value, Value)],
+                    module=module,
+                    module_class=type(modules[module]),
+                    is_used=bool(node.users),
+                )
+            )
+    raise AssertionError("A graph ends with its outputs.")
+
+
+def _module_of(node: fx.Node, modules: Mapping[str, nn.Module]) -> str:
+    for path, _ in reversed(node.meta.get("nn_module_stack", {}).values()):
+        if (name := path.removeprefix("model.")) != path and name in modules:
+            return str(name)
+    return ""
