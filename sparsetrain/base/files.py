@@ -205,14 +205,14 @@ def load_compactly(path: Path) -> tuple[Mapping[str, Tensor], dict[str, Any]]:
 
 
 def each_tensor(path: Path) -> Iterator[tuple[str, Tensor]]:
-    """Read any safetensors file, one tensor at a time. Each has memory of its own."""
+    """Read any safetensors file, one tensor at a time and by name. Each has its own memory."""
     import safetensors.torch
 
     if not str(path).isprintable():  # safetensors opens only paths that are valid UTF-8.
-        yield from safetensors.torch.load(path.read_bytes()).items()
+        yield from sorted(safetensors.torch.load(path.read_bytes()).items())
         return
     with safetensors.safe_open(path, "pt") as file:
-        names = list(file.keys())[::-1]
+        names = sorted(file.keys(), reverse=True)
     while names:
         # The pages of a mapped file count as memory until it is closed.
         with safetensors.safe_open(path, "pt") as file:
@@ -251,9 +251,18 @@ def checksum(parts: Iterable[Tensor | str]) -> str:
 
 
 def tensors_checksum(tensors: Mapping[str, Tensor]) -> str:
+    return _checksum_in_order((name, tensors[name]) for name in sorted(tensors))
+
+
+def checksum_of_file(path: Path) -> str:
+    """The `tensors_checksum` of a file's tensors, of which only one is in memory at a time."""
+    return _checksum_in_order(each_tensor(path))
+
+
+def _checksum_in_order(tensors: Iterable[tuple[str, Tensor]]) -> str:
     return checksum(
         part
-        for name, tensor in ((name, tensors[name]) for name in sorted(tensors))
+        for name, tensor in tensors
         for part in (f"{name}{tuple(tensor.shape)}{tensor.dtype}", tensor)
     )
 

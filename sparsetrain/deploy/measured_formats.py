@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -21,10 +21,11 @@ from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.inspection.flops import weight_uses
 from sparsetrain.sparsity.layers.examples import tensors_in
 from sparsetrain.sparsity.layers.names import find_slots
-from sparsetrain.sparsity.masking.baking import bake
+from sparsetrain.sparsity.masking.baking import bake, stock_view
 
 Predict = Callable[[Tensor], object]
 _TIMING_SECONDS = 0.5
+_LARGEST_COPIED = 1_000_000_000  # Bytes.
 FILE_NAMES = {
     "state_dict": "state_dict.safetensors",
     "packed": "packed.safetensors",
@@ -54,8 +55,25 @@ class Source:
         return self.folder / FILE_NAMES[format]
 
     @cached_property
+    def why_not_copied(self) -> str | None:
+        """Why no other runtime is given the model unasked. Each needs a float32 copy of its own."""
+        weights = list(self.model.parameters())
+        if any(weight.dtype in (torch.bfloat16, torch.float16) for weight in weights):
+            return "The model is in half precision"
+        is_large = sum(weight.nbytes for weight in weights) > _LARGEST_COPIED
+        return "The model is large" if is_large else None
+
+    @cached_property
+    def uses(self) -> dict[str, float]:
+        return weight_uses(self.dense, self.inputs[:1])
+
+    def flops_of(self, model: nn.Module) -> float:
+        """Count the FLOPs of a form of the model in which each weight is used as often."""
+        return _kept_flops(model, self.uses)
+
+    @cached_property
     def dense(self) -> nn.Module:
-        return _channels_last(bake(self.model))
+        return _channels_last(stock_view(self.model))
 
     @cached_property
     def smaller(self) -> nn.Module:
@@ -63,7 +81,7 @@ class Source:
             smaller = _channels_last(shrink(self.model, self.inputs[:2]))
         except UsageError as error:
             raise NotApplicableError(str(error)) from None
-        if flops(smaller, self.inputs) == flops(self.dense, self.inputs):
+        if flops(smaller, self.inputs) == self.flops_of(self.dense):
             raise NotApplicableError(
                 "No channel is always zero. Train with method.pattern=channel."
             )
@@ -86,20 +104,21 @@ class Export:
 
 def dense(source: Source) -> Export:
     size = sum(tensor.nbytes for tensor in source.dense.state_dict().values())
-    return Export(size, flops(source.dense, source.inputs), source.dense, "PyTorch")
+    return Export(size, source.flops_of(source.dense), source.dense, "PyTorch")
 
 
 def state_dict(source: Source) -> Export:
     save_state_dict(source.model, path := source.path("state_dict"))
-    return Export(path.stat().st_size, flops(source.dense, source.inputs), source.dense, "PyTorch")
+    return Export(path.stat().st_size, source.flops_of(source.dense), source.dense, "PyTorch")
 
 
 def packed(source: Source) -> Export:
     save_packed(source.model, path := source.path("packed"), architecture=source.architecture)
+    size = path.stat().st_size
+    if source.why_not_copied:
+        return Export(size, source.flops_of(source.model), source.dense, "PyTorch")
     loaded = load_packed(path, source.dense)
-    return Export(
-        path.stat().st_size, flops(loaded, source.inputs), loaded, "PyTorch, sparse kernels"
-    )
+    return Export(size, source.flops_of(loaded), loaded, "PyTorch, sparse kernels")
 
 
 def onnx(source: Source) -> Export:
@@ -122,7 +141,7 @@ def onnx(source: Source) -> Export:
         size, cost = sum(file.stat().st_size for file in parts), flops(model, source.inputs)
         return Export(size, cost, lambda inputs: run(as_named(inputs)), runs_on)
 
-    export = baseline = saved(bake(source.model), "onnxruntime")
+    export = baseline = saved(stock_view(source.model), "onnxruntime")
     if "shrunk" in source.formats:
         with suppress(NotApplicableError):
             export = saved(source.smaller, "onnxruntime, shrunk")
@@ -177,13 +196,17 @@ def latencies(exports: Sequence[Export], inputs: Tensor) -> list[float]:
 
 def flops(model: nn.Module, inputs: Tensor) -> float:
     """Count one example's forward FLOPs, leaving out the weights that a mask prunes."""
+    return _kept_flops(model, weight_uses(model, inputs[:1]))
+
+
+def _kept_flops(model: nn.Module, uses: Mapping[str, float]) -> float:
     slots = find_slots(model)
 
     def kept(name: str) -> int:
         slot = slots[name]
-        return slot.parameter.numel() if slot.mask is None else int(slot.mask.mask.sum())
+        return slot.parameter.numel() if slot.mask is None else int(slot.mask.mask.count_nonzero())
 
-    return sum(2 * uses * kept(name) for name, uses in weight_uses(model, inputs[:1]).items())
+    return sum(2 * count * kept(name) for name, count in uses.items())
 
 
 def _channels_last(model: nn.Module) -> nn.Module:

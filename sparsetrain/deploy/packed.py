@@ -1,17 +1,19 @@
 """A safetensors file that stores only the kept weights, and where they go."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from sparsetrain.base.files import LazyTensors, packed_bits
 from sparsetrain.deploy.file_header import Architecture, PathLike, read_export, write_export
 from sparsetrain.errors import UsageError
 from sparsetrain.models.pruned_weights import packed_shapes, unpacked
 from sparsetrain.models.weights import load_weights
-from sparsetrain.sparsity.layers.names import aliases_of, find_slots
-from sparsetrain.sparsity.masking.baking import bake
+from sparsetrain.sparsity.layers.names import Slot, aliases_of, find_slots
+from sparsetrain.sparsity.masking.baking import bake, stock_view
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.schedulers import Fixed
 from sparsetrain.sparsity.sparsifier import sparsify
@@ -43,24 +45,34 @@ def save_packed(
         True
     """
     slots = find_slots(model)
-    aliases, tensors, shapes = aliases_of(slots), {}, {}
-    for name, tensor in bake(model).state_dict().items():
-        slot, tensor = slots.get(aliases.get(name, "")), tensor.cpu()
-        kept = None
-        if slot is not None and slot.mask is not None:
-            kept = slot.mask.mask.cpu()
-        elif slot is not None and slot.is_layer_weight:
-            kept = (tensor != 0) | tensor.signbit()  # -0.0 is kept, so that every bit comes back.
-        if kept is None or kept.all():
-            tensors[name] = tensor
+    aliases, shapes = aliases_of(slots), {}
+    # Each part is made as it is written, since all the kept values are most of a second model.
+    parts: dict[str, Callable[[], Tensor]] = {}
+    for name, tensor in stock_view(model).state_dict().items():
+        slot = slots.get(aliases.get(name, ""))
+        is_packable = slot is not None and (slot.mask is not None or slot.is_layer_weight)
+        if slot is None or not is_packable or (kept := _kept(slot, tensor)).all():
+            parts[name] = tensor.detach
             continue
-        shapes[name], kept = list(tensor.shape), kept.flatten()
-        tensors[f"{name}:values"] = tensor.flatten()[kept]
-        if 32 * int(kept.count_nonzero()) < len(kept) < 2**31:
-            tensors[f"{name}:indices"] = kept.nonzero().flatten().int()
-        else:
-            tensors[f"{name}:bits"] = torch.from_numpy(np.packbits(kept.numpy()))
-    write_export(path, "packed", tensors, architecture, shapes=shapes)
+        shapes[name] = list(tensor.shape)
+        places = "indices" if 32 * int(kept.count_nonzero()) < len(kept) < 2**31 else "bits"
+        parts |= {f"{name}:{p}": partial(_part, p, slot, tensor) for p in ("values", places)}
+    write_export(path, "packed", LazyTensors(parts), architecture, shapes=shapes)
+
+
+def _kept(slot: Slot, tensor: Tensor) -> Tensor:
+    if slot.mask is not None:
+        return slot.mask.mask.cpu().flatten()
+    # -0.0 is kept, so that every bit comes back.
+    return ((tensor != 0) | tensor.signbit()).cpu().flatten()
+
+
+def _part(part: str, slot: Slot, tensor: Tensor) -> Tensor:
+    kept = _kept(slot, tensor)
+    if part == "values":  # Selecting takes 8 bytes for each kept entry, so it goes in pieces.
+        pieces = zip(tensor.cpu().flatten().split(1 << 18), kept.split(1 << 18), strict=True)
+        return torch.cat([values[own] for values, own in pieces])
+    return kept.nonzero().flatten().int() if part == "indices" else packed_bits(kept)
 
 
 def load_packed(path: PathLike, model: nn.Module | None = None) -> nn.Module:

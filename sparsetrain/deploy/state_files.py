@@ -7,7 +7,7 @@ from sparsetrain.deploy.shrinking import is_resizable, replace_tensors
 from sparsetrain.errors import UsageError
 from sparsetrain.models.weights import load_weights
 from sparsetrain.sparsity.layers.copying import copy_of
-from sparsetrain.sparsity.masking.baking import bake
+from sparsetrain.sparsity.masking.baking import stock_view
 
 
 def save_state_dict(model: nn.Module, path: PathLike) -> None:
@@ -29,7 +29,7 @@ def save_state_dict(model: nn.Module, path: PathLike) -> None:
         >>> models.lenet_300_100().load_state_dict(load_file("weights.safetensors"))
         <All keys matched successfully>
     """
-    write_export(path, "state_dict", bake(model).state_dict(), None)
+    write_export(path, "state_dict", stock_view(model).state_dict(), None)
 
 
 def save_shrunk(

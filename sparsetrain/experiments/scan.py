@@ -21,8 +21,8 @@ from sparsetrain.experiments.method_fit import (
 )
 from sparsetrain.experiments.stage_log import Stage
 from sparsetrain.experiments.stages import StageRunner
-from sparsetrain.experiments.starting_weights import is_large
 from sparsetrain.experiments.workbench import Workbench
+from sparsetrain.models.large_models import is_large
 from sparsetrain.records.run_folder import Result
 from sparsetrain.sparsity.parts.budgets import ByHand
 from sparsetrain.sparsity.parts.fitted_budgets import Owl

@@ -7,10 +7,8 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from sparsetrain.base import files
+from sparsetrain.models.large_models import is_large
 from sparsetrain.sparsity.layers.names import find_slots
-
-#: From this many parameters on, a model's memory matters more than the time that saving it takes.
-_LARGE = 10_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,8 +81,3 @@ class HeldModel:
         """Free the model, to make room for the next."""
         if self._model is not None and is_large(self.take()):
             gc.collect()
-
-
-def is_large(model: nn.Module) -> bool:
-    sizes = (p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p))
-    return sum(sizes) >= _LARGE

@@ -15,6 +15,7 @@ from sparsetrain.data.dataset import Dataset
 from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError
 from sparsetrain.experiments.starting_weights import HeldModel, StartingWeights
+from sparsetrain.models.large_models import stop_caching
 from sparsetrain.models.weights import load_weights
 from sparsetrain.records.history import History
 from sparsetrain.sparsity.masking.preservation import preserved_generators
@@ -181,10 +182,7 @@ class Workbench:
         `masks.include` and `masks.exclude` apply in round 0 only, since later rounds bring masks.
         """
         selection = MaskSelection() if round else self.selection
-        config: Any = getattr(model, "config", None) if hasattr(model, "save_pretrained") else None
-        if getattr(config, "use_cache", False):
-            # Nothing is generated here, and a pass would hold every layer's keys and values.
-            config.use_cache = False
+        stop_caching(model)
         with self.seeded("setup", round):
             return Trainer(
                 model,

@@ -30,11 +30,12 @@ from sparsetrain.job.export_lineage import (
 )
 from sparsetrain.job.pretrained_folder import save_pretrained
 from sparsetrain.job.saved_stages import SavedStage, load_stage
+from sparsetrain.models.large_models import is_large, stop_caching
 from sparsetrain.records.identity import Config
 from sparsetrain.records.learnt_examples import read_learnt_examples
 from sparsetrain.records.own_files import OwnFiles
 from sparsetrain.records.run_folder import RunFolder
-from sparsetrain.sparsity.masking.baking import bake
+from sparsetrain.sparsity.masking.baking import stock_view
 
 _LARGEST_BATCH = 100_000
 _PROCESSOR = "preprocessor_config.json"
@@ -66,10 +67,13 @@ def export_and_time(arguments: argparse.Namespace) -> int:
         del formats["onnx"]
     timed = [name for name in formats if name != "hf"]
     with folder.writing(console) as drafts:
-        if "hf" in formats and (note := save_pretrained(bake(stage.model), run, drafts)):
+        if "hf" in formats and (note := save_pretrained(stock_view(stage.model), run, drafts)):
             console.print(note)
         if timed:
+            stop_caching(stage.model)
             inputs = _random_inputs(stage.config["inputs"], arguments.batch_size)
+            if inputs.is_floating_point():
+                inputs = inputs.to(next(stage.model.parameters()).dtype)
             is_text = stage.config["inputs"].get("input_kind") == "sentences"
             text_inputs = ["attention_mask"] if is_text else []
             source = Source(stage.model, inputs, stage.architecture, drafts, timed, text_inputs)
@@ -116,7 +120,8 @@ class _ExportFolder:
         # Only there is it known that other weights are those of this run before it was redone.
         self._is_the_stages_own = self.path.resolve() == run.path.resolve() / "exports" / stage.name
         self._weights = partial(run.load_tensors, stage.name, "weights")
-        self.checksum = files.tensors_checksum(self._weights())
+        self.checksum = files.checksum_of_file(run.stage(stage.name) / "weights.safetensors")
+        self._is_large = is_large(stage.model)
         self._label = {
             "format": LABEL_FORMAT,
             "run": run.path.resolve().name,
@@ -133,7 +138,9 @@ class _ExportFolder:
             raise UsageError(f"{nearest} is no folder that can be written to. Give one in --out.")
         if self._earlier:  # The refusal need not wait for the drafts.
             self._in_the_way({}, [])
-        with tempfile.TemporaryDirectory() as temporary:
+        # The system's own place for such files may be small, or may lie in memory.
+        place = nearest if self._is_large else None
+        with tempfile.TemporaryDirectory(prefix=".drafts-", dir=place) as temporary:
             yield Path(temporary)
             paths = sorted(path for path in Path(temporary).rglob("*") if path.is_file())
             self._put({path.relative_to(temporary).as_posix(): path for path in paths}, console)
@@ -207,6 +214,12 @@ def _exports(source: Source, console: Console, skips: bool) -> list[tuple[str, E
     """Write each format. Returns them by runtime, each runtime's after its dense baseline."""
     in_pytorch, in_others = [("dense", measured_formats.dense(source))], []
     for name in source.formats:
+        if name == "onnx" and skips and source.why_not_copied:
+            console.print(
+                f"Skipped onnx: {source.why_not_copied}, and ONNX takes copies of it in float32. "
+                "--format onnx writes it."
+            )
+            continue
         try:
             export = measured_formats.FORMATS[name](source)
         except measured_formats.NotApplicableError as reason:

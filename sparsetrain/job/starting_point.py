@@ -11,10 +11,11 @@ from sparsetrain.base import files
 from sparsetrain.errors import UsageError, refuse_in_new_runs
 from sparsetrain.experiments.kinds import experiment_of, kind_of
 from sparsetrain.experiments.lottery import stage_name
-from sparsetrain.experiments.starting_weights import StartingWeights, is_large
+from sparsetrain.experiments.starting_weights import StartingWeights
 from sparsetrain.experiments.workbench import Workbench
 from sparsetrain.job.ancestors import Ancestor
 from sparsetrain.job.start_settings import StartSettings
+from sparsetrain.models.large_models import is_large
 from sparsetrain.models.weights import Weights, fitted, load_weights, read_weights
 from sparsetrain.records.history import INHERITED_FLOPS, History
 from sparsetrain.records.identity import Config, Identity

@@ -6,11 +6,10 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from sparsetrain.base.files import DamagedFileError
+from sparsetrain.base.files import DamagedFileError, unpacked_bits
 from sparsetrain.errors import UsageError
 
 _OUR_MASK = re.compile(r"(.*)parametrizations\.(\w+)\.0\.mask")
@@ -98,7 +97,7 @@ def _unpacked(name: str, shape: list[Any], tensors: Mapping[str, Tensor]) -> tup
     elif bits is not None and indices is None:
         if bits.dtype != torch.uint8 or bits.shape != (math.ceil(size / 8),):
             raise ValueError(f"needs one bit for each of its {size:,} entries")
-        kept = torch.from_numpy(np.unpackbits(bits.numpy(), count=size)).bool()
+        kept = unpacked_bits(bits, [size])
         if kept.count_nonzero() != len(values):
             raise ValueError(f"has {len(values):,} values for {int(kept.count_nonzero()):,} places")
     else:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -100,7 +101,8 @@ class Scoring:
         is_random = self.settings.calibration_order == "random"
         indices = self._drawn(count, "calibration") if is_random else torch.arange(count)
         size = min(self.settings.eval_batch_size, self.settings.batch_size)
-        return self._train.batches(indices.split(size))
+        pieces = getattr(self.task, "pieces", lambda batch: [batch])
+        return chain.from_iterable(map(pieces, self._train.batches(indices.split(size))))
 
 
 def _called_on(task: Task, batch: Batch, model: nn.Module) -> None:
