@@ -367,8 +367,8 @@ def ria(
         blocks: Globs of the modules that are calibrated together. By default they are found.
 
     Reference:
-        Zhang et al. 2024, Plug-and-Play: An Efficient Post-training Pruning Method for Large
-        Language Models
+        Zhang et al. 2024, [Plug-and-Play: An Efficient Post-training Pruning Method for Large
+        Language Models](https://openreview.net/forum?id=Tr0lPx9woF)
 
     Examples:
         >>> model = nn.Linear(2, 2)

@@ -106,7 +106,7 @@ def test_a_convolution_is_its_matrix_on_its_patches(data):
     layer = kind(4, 6, each(1, 3), stride, padding, each(1, 2), groups, False, mode).double()
     inputs, slot = torch.randn(2, 4, *[6] * axes).double(), find_slots(layer)["weight"]
     (rows,), matrices = (
-        layer_inputs.input_rows(layer, inputs, None),
+        layer_inputs.input_rows(inputs, layer_inputs.Window.of(layer), None),
         layer_inputs.as_matrices(layer.weight, slot),
     )
     with warnings.catch_warnings():

@@ -4,59 +4,37 @@ The model's own forward pass runs each time, so each block gets every argument t
 pass ends after the block in question, and finished blocks hand back a saved output without running.
 """
 
-import inspect
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from sparsetrain.base import ranks
-from sparsetrain.base.out_of_memory import is_out_of_memory
-from sparsetrain.base.precision import without_autocast
-from sparsetrain.base.torch_internals.tensors import map_leaves
-from sparsetrain.errors import UsageError, described
-from sparsetrain.sparsity.calibration.layer_inputs import as_matrices, input_rows, real_rows
-from sparsetrain.sparsity.calibration.statistics import InputStatistics
-from sparsetrain.sparsity.calibration.undoing import Undo
+from sparsetrain.errors import UsageError
+from sparsetrain.sparsity.calibration import offloading
+from sparsetrain.sparsity.calibration.batches import Batch, Calibration, end_pass
+from sparsetrain.sparsity.calibration.gathering import Gathering
+from sparsetrain.sparsity.calibration.layer_inputs import as_matrices, is_routed, real_rows
+from sparsetrain.sparsity.calibration.padding import DataFlow, Placement, Tokens
+from sparsetrain.sparsity.calibration.skipping import SavedOutput, returning
+from sparsetrain.sparsity.calibration.statistics import Gatherer, InputStatistics
+from sparsetrain.sparsity.calibration.streaming import Streaming
+from sparsetrain.sparsity.calibration.watching import Use, Watcher
 from sparsetrain.sparsity.layers.blocks import block_names
-from sparsetrain.sparsity.layers.examples import run_example, tensors_in
-from sparsetrain.sparsity.layers.fused import FusedProducts, Product
+from sparsetrain.sparsity.layers.examples import tensors_in
 from sparsetrain.sparsity.layers.names import Slot
 
-_Rows = Tensor | list[Tensor]
-_PADDING_MASKS = ("attention_mask", "decoder_attention_mask")
+__all__ = ["CalibratedBlock", "Calibration", "Passes"]
 
-
-@dataclass(frozen=True)
-class Calibration:
-    """The calibration batches, with the options for running them."""
-
-    batches: Sequence[Any]
-    """Inputs of the model, or functions that call the model that they are given."""
-    undo: Undo = field(default_factory=Undo)
-    is_quiet: bool = False
-    is_rehearsal: bool = False
-    """Whether only to check the setup, with one pass and no pruning."""
-    how_to_shrink: str = "Give calibration= smaller batches, or fewer"
-    """What to advise if memory runs out, in the words of whoever chose the batches."""
-
-    @classmethod
-    def of(cls, given: Any) -> "Calibration":
-        if isinstance(given, Calibration):
-            return given
-        if isinstance(given, str) or not isinstance(given, Iterable):
-            raise UsageError(
-                f"calibration= must hold batches, and {type(given).__name__} does not."
-            )
-        batches = [given] if isinstance(given, Tensor | Mapping) else list(given)
-        if not batches:
-            raise UsageError("calibration= is empty. If it is a generator, it may be used up.")
-        return cls(batches)
+_Gatherer = TypeVar("_Gatherer", bound=Gatherer)
+#: For one batch, the saved outputs by the number of their block.
+_Saved = dict[int, SavedOutput]
 
 
 @dataclass
@@ -70,12 +48,11 @@ class CalibratedBlock:
     """How often the module is called in one forward pass."""
 
 
-class _PassEnded(Exception):
-    pass
-
-
 class Passes:
-    """Runs the calibration batches, and gathers the statistics of each layer's inputs."""
+    """Runs the calibration batches, and shows each block's inputs to whatever gathers them.
+
+    Use `weight` and `overwrite` for the weights, which may be offloaded or on another device.
+    """
 
     def __init__(
         self,
@@ -83,204 +60,308 @@ class Passes:
         slots: Mapping[str, Slot],
         calibration: Calibration,
         globs: str | Sequence[str] | None,
+        streaming: Streaming | None,
     ) -> None:
-        self._model, self._slots, self._calibration = model, slots, calibration
-        self._padding: dict[str, Tensor] = {}
-        self._attentions = {
-            m.out_proj.weight: m for m in model.modules() if isinstance(m, nn.MultiheadAttention)
-        }
-        #: The real tokens of the latest self-attention that was told them, in its own layout.
-        self._attended: Tensor | None = None
-        #: For each batch, the output of the last of the blocks that need not run again.
-        self._saved: dict[int, Any] = {}
-        #: How many blocks, from the first on, need not run again.
-        self._done = 0
-        self.blocks = self._in_order_of_use(_blocks_of(model, slots, globs))
+        self._model, self.slots, self._calibration = model, slots, calibration
+        self._streaming, self._watcher = streaming, Watcher(model)
+        self._saves_off_device = bool(streaming) or any(p.is_meta for p in model.parameters())
+        #: The running batch with its tokens, and how often each weight has been used on it.
+        self._running: tuple[Batch, Tokens] | None = None
+        self._uses: Counter[str] = Counter()
+        self._batches = [Batch(number, given) for number, given in enumerate(calibration.batches)]
+        self.blocks = _blocks_of(model, slots, globs)
+        self._put_in_order_of_use()
+        self._place_padding()
+
+    def device_of(self, name: str) -> torch.device:
+        """Return the device on which a weight's layer runs."""
+        slot = self.slots[name]
+        if slot.parameter.is_meta:
+            return offloading.execution_device(slot)
+        return slot.parameter.device if self._streaming is None else self._streaming.device
+
+    def weight(self, name: str) -> Tensor:
+        """Return a weight on the device of its layer. It must not be changed in place."""
+        slot = self.slots[name]
+        values = offloading.read(slot) if slot.parameter.is_meta else slot.parameter.detach()
+        return values.to(self.device_of(name))
+
+    def overwrite(self, name: str, values: Tensor) -> None:
+        """Change a weight, so that later passes see it and an error puts it back."""
+        slot, undo = self.slots[name], self._calibration.undo
+        if slot.parameter.is_meta:
+            offloading.overwrite(slot, values, undo)
+        else:
+            undo.overwrite(slot.parameter, values)
+        if self._streaming is not None:
+            self._streaming.note_write(slot.parameter)
+
+    def empty_statistics(self, name: str, products: torch.dtype | None = None) -> InputStatistics:
+        """Make the usual gatherer for a weight. It sums x xᵀ in `products` or a wider dtype."""
+        slot = self.slots[name]
+        groups, _, columns = as_matrices(slot.parameter.detach().to("meta"), slot).shape
+        dtype = products and torch.promote_types(slot.parameter.dtype, products)
+        return InputStatistics(groups, columns, self.device_of(name), dtype)
+
+    def was_read(self, name: str) -> bool:
+        """Whether a pass has used the weight outside its layer, perhaps in an unknown function."""
+        return name in self._watcher.read
 
     def block_by_block(
-        self, is_full: bool
-    ) -> Iterator[tuple[CalibratedBlock, dict[str, InputStatistics]]]:
-        """Yield each block with the statistics of its layers' inputs.
+        self,
+        gatherer_for: Callable[[str], _Gatherer],
+        see_ends: Callable[[CalibratedBlock, Tensor, Tensor], None] | None = None,
+    ) -> Iterator[tuple[CalibratedBlock, dict[str, _Gatherer]]]:
+        """Yield each block with a finished gatherer for each of its weights.
 
-        The caller may change a block's weights, and later blocks are then measured on its new
-        outputs.
+        Layers that read the same tensor share one. `see_ends` gets the rows of the block's first
+        input and first output at each call, without padding. The caller may change a block's
+        weights, and later blocks are then measured on its new outputs.
         """
+        needs = self._find_needed_outputs()
+        saved: list[_Saved] = [{} for _ in self._batches]
         for number, block in enumerate(self.blocks):
             if not self._calibration.is_quiet and ranks.is_main():
                 print(
                     f"Calibrating {number + 1} of {len(self.blocks)}: {block.name}", file=sys.stderr
                 )
-            if self._done and not self._can_skip(number):
-                self._done = 0
-            statistics = {name: self._empty(name, is_full) for name in block.weights}
-            with self._watching(block.weights, partial(_add_to, statistics)):
-                for index in range(len(self._calibration.batches)):
-                    self._run_through(number, index, self._done, saves=True)
-            self._done = number if len(self._saved) == len(self._calibration.batches) else 0
-            yield block, _finished(statistics)
-            statistics.clear()
+            usable = [_only(own, needs[number]) for own in saved]
+            # Every rank must sum the same tensors, so several ranks share no gatherers.
+            gathering = Gathering(gatherer_for, may_share=ranks.world_size() == 1)
+            with self._watching_ends(block, see_ends):
+                self._gather(number, usable, gathering)
+            if not gathering.is_sound():
+                gathering = Gathering(gatherer_for, may_share=False)
+                self._gather(number, usable, gathering)
+            gatherers = gathering.finished(block.weights)
+            del usable, gathering
+            yield block, gatherers
+            gatherers.clear()
+            wanted = set().union(*needs[number + 1 :])
+            for index, batch in enumerate(self._batches):
+                if number in wanted:
+                    before = _only(saved[index], needs[number])
+                    saved[index] |= self._run_through(number, batch, before, saves=True)
+                saved[index] = {n: output for n, output in saved[index].items() if n in wanted}
 
-    def all_at_once(self) -> dict[str, InputStatistics]:
-        """Gather the diagonal statistics of every layer, in one pass over each batch."""
-        statistics = {name: self._empty(name, False) for name in self._slots}
-        with self._watching(self._slots, partial(_add_to, statistics)):
-            for index in range(len(self._calibration.batches)):
-                self._run_through(len(self.blocks) - 1, index, 0, saves=False)
-        return _finished(statistics)
+    def _gather(self, number: int, saved: list[_Saved], gathering: Gathering[Any]) -> None:
+        def see(use: Use) -> None:
+            real = self._real(use.name, use.inputs) if use.real is None else use.real
+            gathering.add(use, real)
 
-    def _empty(self, name: str, is_full: bool) -> InputStatistics:
-        weight = as_matrices(self._slots[name].parameter.detach(), self._slots[name])
-        products = torch.promote_types(weight.dtype, torch.float32) if is_full else None
-        return InputStatistics(len(weight), weight.shape[2], weight.device, products)
+        with self._watching(self.blocks[number].weights, see):
+            for batch, own in zip(self._batches, saved, strict=True):
+                self._run_through(number, batch, own)
 
-    def _in_order_of_use(self, blocks: list[CalibratedBlock]) -> list[CalibratedBlock]:
+    def _real(self, name: str, inputs: Tensor) -> Tensor | None:
+        if self._running is None:  # The batch calls a part of the model, and not the whole.
+            return None
+        batch, tokens = self._running
+        self._uses[name] += 1
+        return batch.placement.real(name, self._uses[name] - 1, inputs, tokens)
+
+    def _watching(self, names: Collection[str], see: Callable[[Use], None]) -> Any:
+        return self._watcher.watching({name: self.slots[name] for name in names}, see)
+
+    @contextmanager
+    def _watching_ends(
+        self, block: CalibratedBlock, see: Callable[[CalibratedBlock, Tensor, Tensor], None] | None
+    ) -> Iterator[None]:
+        if see is None:
+            yield
+            return
+        entered: list[Tensor] = []
+
+        def keep(_module: nn.Module, args: Any, kwargs: Any) -> None:
+            entered.append(next(tensors_in([args, kwargs])).clone())  # It may be changed in place.
+
+        def show(_module: nn.Module, _inputs: object, output: Any) -> None:
+            ends = (entered.pop(), next(tensors_in(output)))
+            if ends[0].shape[:-1] != ends[1].shape[:-1]:
+                raise UsageError(f"The input and output of {block.name} have different tokens.")
+            real = self._real(block.name, ends[1])
+            see(block, *(real_rows(end.to(ends[1].device), real) for end in ends))
+
+        module = block.module
+        with (
+            module.register_forward_pre_hook(keep, with_kwargs=True),
+            module.register_forward_hook(show),
+        ):
+            yield
+
+    def _put_in_order_of_use(self) -> None:
+        called = self._run_whole(self._batches[0])
+        for number, block in enumerate(self.blocks):
+            block.calls = called.count(number)
+        # Blocks that the first batch skips go last. Other batches may reach them.
+        order = dict.fromkeys([*called, *range(len(self.blocks))])
+        self.blocks = [self.blocks[number] for number in order]
+
+    def _place_padding(self) -> None:
+        """Give each batch its `Placement`, and split those whose padding must be cut off."""
+        placements: dict[object, Placement] = {}
+        batches, found = [], list[Tokens]()
+        for batch in self._batches:
+            found.clear()
+            batch.run(self._model, lambda tokens: end_pass(found.append(tokens)))
+            if not found or not found[0].masks:
+                batches.append(batch)
+                continue
+            if (kind := found[0].kind) not in placements:
+                placements[kind] = self._placement_of(batch)
+            examples = found[0].examples() if placements[kind].unplaced else [None]
+            batches += [replace(batch, placement=placements[kind], example=e) for e in examples]
+        if not batches:
+            raise UsageError("The calibration batches hold only padding.")
+        self._batches = batches
+
+    def _placement_of(self, batch: Batch) -> Placement:
+        placement, flow = Placement(), DataFlow()
+
+        def note(name: str, inputs: Tensor, has_rows: bool) -> None:
+            assert self._running is not None
+            rows = tuple(inputs.shape[:-1]) if has_rows else None
+            placement.note(name, rows, flow.side_of(inputs), self._running[1])
+
+        def see(use: Use) -> None:
+            if use.real is None:
+                has_rows = use.window is None and not is_routed(use.name, self.slots[use.name])
+                note(use.name, use.inputs, has_rows)
+
+        def see_output(name: str, _module: nn.Module, _inputs: object, output: Any) -> None:
+            if (first := next(tensors_in(output), None)) is not None:
+                note(name, first, has_rows=True)
+
+        with ExitStack() as stack:
+            for block in self.blocks:
+                hook = partial(see_output, block.name)
+                stack.enter_context(block.module.register_forward_hook(hook))
+            stack.enter_context(self._watching(self.slots, see))
+            stack.enter_context(flow.following())
+            self._run_whole(batch, lambda tokens: tokens.converted(flow.marked))
+        return placement
+
+    def _find_needed_outputs(self) -> list[set[int]]:
+        """For each block, find the earlier ones whose saved outputs can replace all before it.
+
+        As a rule that is the previous block. A decoder's also needs the last of the encoder's list.
+        The set is empty if neither gives what a whole pass does, as in a U-Net.
+        """
+        batch, blocks = self._batches[0], self.blocks
+        homes = {name: number for number, block in enumerate(blocks) for name in block.weights}
+
+        @contextmanager
+        def summing(numbers: Sequence[int]) -> Iterator[dict[int, list[Tensor]]]:
+            """Note checksums of these blocks' layers' inputs, and of their outputs."""
+            sums: dict[int, list[Tensor]] = {number: [] for number in numbers}
+
+            def add(number: int, _module: object, _inputs: object, values: Any) -> None:
+                sums[number] += map(_checksum, tensors_in(values))
+
+            with ExitStack() as stack:
+                for n in numbers:
+                    stack.enter_context(blocks[n].module.register_forward_hook(partial(add, n)))
+                names = [name for n in numbers for name in blocks[n].weights]
+                see = lambda use: add(homes[use.name], None, None, use.inputs)  # noqa: E731
+                stack.enter_context(self._watching(names, see))
+                yield sums
+
+        with summing(range(len(blocks))) as expected:
+            self._run_whole(batch)
+        lists = [block.name.rpartition(".")[0] for block in blocks]
+        ends = {number for number in range(len(blocks) - 1) if lists[number] != lists[number + 1]}
+        saved: _Saved = {}
+        needs: list[set[int]] = []
+        for number in range(len(blocks)):
+            for tried in ({number - 1}, {number - 1, *saved}):
+                if not tried <= saved.keys():
+                    continue
+                with suppress(UsageError), summing([number]) as sums:
+                    output = self._run_through(number, batch, _only(saved, tried), saves=True)
+                    got, want = sums[number], expected[number]
+                    if len(got) == len(want) > 0 and all(map(torch.equal, got, want)):
+                        break
+            else:
+                tried, output = set(), self._run_through(number, batch, {}, saves=True)
+            needs.append(tried)
+            saved = {n: kept for n, kept in saved.items() if n in ends} | output
+        return needs
+
+    def _run_through(self, number: int, batch: Batch, saved: _Saved, saves: bool = False) -> _Saved:
+        """Run a batch to the end of block `number`, and return that block's output if it `saves`.
+
+        Given `saved` outputs, each earlier block returns the next of those without running.
+        """
+        block, calls, output = self.blocks[number], 0, _Saved()
+
+        def end_after_last_call(_module: nn.Module, _inputs: object, result: Any) -> None:
+            nonlocal calls
+            calls += 1
+            if calls == block.calls:
+                if saves:
+                    output[number] = SavedOutput(result, self._saves_off_device)
+                end_pass()
+
+        with ExitStack() as stack:
+            restored = {n: saved[n].restored() for n in saved}
+            for earlier, done in enumerate(self.blocks[:number] if saved else ()):
+                given = restored[min(n for n in restored if n >= earlier)]
+                stack.enter_context(returning(done.module, given))
+                if self._streaming is not None:
+                    self._streaming.skipped.add(done.module)
+                    stack.callback(self._streaming.skipped.discard, done.module)
+            stack.enter_context(block.module.register_forward_hook(end_after_last_call))
+            self._run(batch)
+        return output
+
+    def _run_whole(self, batch: Batch, convert: Callable[[Tokens], Any] | None = None) -> list[int]:
+        """Run every block, and list the calls. A language model's logits are not computed."""
         called: list[int] = []
 
         def note_call(number: int, *_: object) -> None:
             called.append(number)
 
+        def end_if_done(*_: object) -> None:
+            if len(set(called)) == len(self.blocks):
+                end_pass()
+
         with ExitStack() as stack:
-            for number, block in enumerate(blocks):
+            for number, block in enumerate(self.blocks):
                 stack.enter_context(block.module.register_forward_hook(partial(note_call, number)))
-            self._run(0)
-        for number, block in enumerate(blocks):
-            block.calls = called.count(number)
-        # Blocks that the first batch skips go last. Other batches may reach them, as with experts.
-        return [blocks[number] for number in dict.fromkeys([*called, *range(len(blocks))])]
+            if (head := _output_embeddings(self._model)) is not None:
+                stack.enter_context(head.register_forward_pre_hook(end_if_done))
+            self._run(batch, convert)
+        return called
 
-    def _can_skip(self, number: int) -> bool:
-        """Whether saved outputs give this block the inputs that a whole pass does.
+    def _run(self, batch: Batch, convert: Callable[[Tokens], Any] | None = None) -> None:
+        def start(tokens: Tokens) -> Any:
+            self._running = batch, tokens
+            self._uses.clear()
+            self._watcher.start_pass()
+            return convert and convert(tokens)
 
-        They do not where it needs an earlier block's output too, as a decoder or a U-Net does.
-        """
-        seen: list[list[Tensor]] = []
-        for skipped in (0, self._done):
-            seen.append([])
-            note = lambda _, rows: seen[-1].append(_sums(rows))  # noqa: E731
-            with self._watching(self.blocks[number].weights, note):
-                try:
-                    self._run_through(number, 0, skipped, saves=False)
-                except UsageError:
-                    return False
-        return len(seen[0]) == len(seen[1]) > 0 and all(map(torch.equal, *seen))
-
-    def _run_through(self, number: int, index: int, skipped: int, saves: bool) -> None:
-        """Run batch `index` up to the end of block `number`, without the first `skipped` blocks.
-
-        With `saves`, the output of the block before it is kept, so that later passes can skip that.
-        """
-        block, calls = self.blocks[number], 0
-        before: list[Any] = []
-
-        def end_after_last_call(*_: object) -> None:
-            nonlocal calls
-            calls += 1
-            if calls == block.calls:
-                raise _PassEnded
-
-        def keep(_module: nn.Module, _inputs: object, output: Any) -> None:
-            before.append(_copied(output))
-
-        with ExitStack() as stack:
-            for done in self.blocks[:skipped]:
-                stack.enter_context(_returning(done.module, self._saved[index]))
-            if saves and number:
-                stack.enter_context(self.blocks[number - 1].module.register_forward_hook(keep))
-            stack.enter_context(block.module.register_forward_hook(end_after_last_call))
-            self._run(index)
-        if before:
-            self._saved[index] = before[-1]
-        elif saves:
-            self._saved.pop(index, None)
-
-    def _run(self, index: int) -> None:
-        batch = self._calibration.batches[index]
-        if not callable(batch) and not any(tensor.numel() for tensor in tensors_in(batch)):
-            raise UsageError(f"Calibration batch {index} is empty, or holds no tensor.")
         try:
-            with (
-                self._model.register_forward_pre_hook(self._note_padding, with_kwargs=True),
-                suppress(_PassEnded),
-            ):
-                if callable(batch):
-                    batch(self._model)
-                else:
-                    run_example(self._model, batch)
-        except Exception as error:  # It is the user's model on the user's data.
-            if isinstance(error, UsageError) or is_out_of_memory(error):
-                raise
-            raise UsageError(
-                f"The model cannot take calibration batch {index}: {described(error)}. A batch is "
-                "a tensor, a tuple of arguments or a mapping of keywords, without the labels."
-            ) from None
-
-    def _note_padding(self, model: nn.Module, args: Any, kwargs: Any) -> None:
-        given = dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) | kwargs
-        masks = {
-            k: m for k in _PADDING_MASKS if isinstance(m := given.get(k), Tensor) and m.dim() == 2
-        }
-        if not all(((mask == 0) | (mask == 1)).all() for mask in masks.values()):
-            raise UsageError(
-                "A calibration batch gives the model an attention_mask with values other than 0 "
-                "and 1. If those are labels, leave them out."
-            )
-        self._padding, self._attended = {key: mask.bool() for key, mask in masks.items()}, None
-
-    def _real_tokens(self, name: str, inputs: Tensor) -> Tensor | None:
-        """Return the attention mask that fits this layer's inputs, if the batch has one."""
-        keys = _PADDING_MASKS[::-1] if "decoder" in name else _PADDING_MASKS
-        masks = (self._padding[key] for key in keys if key in self._padding)
-        fitting = (m for m in masks if inputs.shape[:-1] in (m.shape, (m.numel(),)))
-        return next((mask.to(inputs.device) for mask in fitting), None)
-
-    @contextmanager
-    def _watching(
-        self, names: Collection[str], see: Callable[[str, _Rows], object]
-    ) -> Iterator[None]:
-        """Inside the block, call `see(name, rows)` with the inputs of each named weight."""
-        by_weight = {self._slots[name].parameter: name for name in names}
-
-        def see_inputs(name: str, layer: nn.Module, args: Any, kwargs: Any) -> None:
-            inputs, real = next(tensors_in([args, kwargs])), self._attended
-            if real is None or real.shape != inputs.shape[:-1]:
-                real = self._real_tokens(name, inputs)
-            with without_autocast(inputs.device):
-                for rows in input_rows(layer, inputs, real):
-                    see(name, rows)
-
-        def see_product(product: Product) -> None:
-            if product.is_self_attention and (attention := self._attentions.get(product.weight)):
-                # The layers after it see the same tokens, and are not told which are padding.
-                real = product.real
-                self._attended = real if real is None or attention.batch_first else real.t()
-            if (name := by_weight.get(product.weight)) is None:
-                return
-            groups = [
-                real_rows(p.values, self._real_tokens(name, p.values) if p.real is None else p.real)
-                for p in product.inputs()
-            ]
-            with without_autocast(product.weight.device):
-                see(name, groups)
-
-        with ExitStack() as stack:
-            for name in names:
-                if self._slots[name].kind.is_fused:
-                    continue
-                for layer, _ in self._slots[name].owners:
-                    hook = partial(see_inputs, name)
-                    stack.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
-            if self._attentions or any(self._slots[name].kind.is_fused for name in names):
-                stack.enter_context(FusedProducts(see_product))
-            yield
+            batch.run(self._model, start)
+        finally:
+            self._running = None
 
 
-def _add_to(statistics: Mapping[str, InputStatistics], name: str, rows: _Rows) -> None:
-    for group, own in enumerate([rows] if isinstance(rows, Tensor) else [r[None] for r in rows]):
-        statistics[name].add(own, group)
+def _only(saved: _Saved, needed: set[int]) -> _Saved:
+    """Return the needed outputs, or none if this batch has not reached one of their blocks."""
+    return {number: saved[number] for number in needed} if needed <= saved.keys() else {}
 
 
-def _sums(rows: _Rows) -> Tensor:
-    return rows.sum(1) if isinstance(rows, Tensor) else torch.cat([own.sum(0) for own in rows])
+def _checksum(values: Tensor) -> Tensor:
+    """Sum each feature. Masks hold -inf, and sums of that could be NaN, which equals nothing."""
+    rows = values.reshape(-1, values.shape[-1]) if values.numel() and values.dim() else values
+    return rows.sum(0, dtype=torch.float32).nan_to_num().cpu()
+
+
+def _output_embeddings(model: Any) -> nn.Module | None:
+    with suppress(AttributeError, NotImplementedError):
+        if isinstance(head := model.get_output_embeddings(), nn.Module):
+            return head
+    return None
 
 
 def _blocks_of(
@@ -308,37 +389,3 @@ def _attention_around(layer: nn.Module, model: nn.Module) -> nn.Module | None:
         m for m in model.modules() if isinstance(m, nn.MultiheadAttention) and m.out_proj is layer
     )
     return next(found, None)
-
-
-@contextmanager
-def _returning(module: nn.Module, output: Any) -> Iterator[None]:
-    """Inside the block, `module` returns a copy of `output` without running."""
-    own_forward, copy = vars(module).get("forward"), _copied(output)
-    module.forward = lambda *_, **__: copy
-    try:
-        yield
-    finally:
-        del module.forward
-        if own_forward is not None:
-            module.forward = own_forward
-
-
-def _copied(output: Any) -> Any:
-    """Clone the tensors of a block's output, since later code may change them in place."""
-    return map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, output)
-
-
-def _finished(statistics: dict[str, InputStatistics]) -> dict[str, InputStatistics]:
-    """Check the statistics, and turn their sums into means over the rows of all ranks."""
-    for name, own in statistics.items():
-        own.finish()
-        if not min(own.counts):
-            raise UsageError(
-                f"No calibration input reaches {name}, or only padding does. Give other batches, "
-                "or exclude the layer."
-            )
-        if not own.is_finite():
-            raise UsageError(
-                f"The inputs of {name} are not finite (NaN or inf) on the calibration batches."
-            )
-    return statistics

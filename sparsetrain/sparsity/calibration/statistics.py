@@ -1,5 +1,6 @@
 """The moments of a layer's inputs, summed over the calibration batches."""
 
+import copy
 from typing import Protocol
 
 import torch
@@ -59,6 +60,12 @@ class InputStatistics:
                 divisors = torch.tensor(self.counts).clamp(min=1).to(total)
                 total.copy_(ranks.summed([total])[0])
                 total.div_(divisors.view(-1, *[1] * (total.dim() - 1)))
+
+    def of_groups(self, groups: slice) -> "InputStatistics":
+        """Return a view of the statistics of some groups."""
+        view = copy.copy(self)
+        vars(view).update({key: own[groups] for key, own in vars(self).items() if own is not None})
+        return view
 
     def is_finite(self) -> bool:
         """Whether every moment is finite. No product is larger than the largest square."""

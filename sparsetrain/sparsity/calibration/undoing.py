@@ -1,7 +1,7 @@
 """Putting weights back if pruning fails half way."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO
 
@@ -17,7 +17,9 @@ class Undo:
 
     def __init__(self) -> None:
         self._file: IO[bytes] | None = None
-        self._changed: list[Tensor] = []
+        #: Each weight that was overwritten, with the place of its old values in the file.
+        self._changed: list[tuple[Tensor, int]] = []
+        self._after_error: list[Callable[[], None]] = []
 
     @contextmanager
     def on_error(self) -> Iterator[None]:
@@ -29,18 +31,24 @@ class Undo:
                 self._restore(self._file)
                 raise
             finally:
-                self._file, self._changed = None, []
+                self._file, self._changed, self._after_error = None, [], []
 
     def overwrite(self, weight: Tensor, values: Tensor) -> None:
         assert self._file is not None
+        place = self._file.tell()
         self._file.write(_bytes_of(weight.detach().cpu().contiguous()))
-        self._changed.append(weight)
+        self._changed.append((weight, place))
         weight.detach().copy_(values)
         torch.clear_autocast_cache()  # Later blocks are fitted to what the new values give.
 
+    def after_error(self, undo: Callable[[], None]) -> None:
+        self._after_error.append(undo)
+
     def _restore(self, file: IO[bytes]) -> None:
-        file.seek(0)
-        for weight in self._changed:
+        for undo in reversed(self._after_error):
+            undo()
+        for weight, place in reversed(self._changed):  # One may have been written twice.
+            file.seek(place)
             old = torch.empty(weight.shape, dtype=weight.dtype)
             _bytes_of(old)[:] = file.read(old.nbytes)
             weight.detach().copy_(old)

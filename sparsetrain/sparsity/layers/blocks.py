@@ -37,6 +37,8 @@ def _listed_blocks(module: nn.Module, prefix: str) -> Iterator[str]:
     """Yield the innermost members of lists that hold more than one conv or linear layer."""
     is_list = isinstance(module, _LISTS)
     for name, child in module.named_children():
+        if name == "experts":  # They run side by side, as one part of a block.
+            continue
         inside = list(_listed_blocks(child, f"{prefix}{name}."))
         layers = sum(map(is_conv_or_linear, find_slots(child).values()))
         # A block may keep its own parts in a list, as T5's do. Such parts differ in their class,

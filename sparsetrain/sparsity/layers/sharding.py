@@ -1,4 +1,4 @@
-"""Tensors that FSDP2 shards, and the kinds of parallelism that are refused."""
+"""Tensors that FSDP2 shards or Accelerate offloads, and the parallelism that is refused."""
 
 from typing import Any
 
@@ -82,11 +82,20 @@ def check_parallelism(model: nn.Module) -> None:
             raise UsageError(DEEPSPEED)
 
 
-def check_placement(name: str, module: nn.Module, parameter: Any) -> None:
-    if parameter.is_meta:
+def offloading_hook(module: nn.Module) -> Any:
+    """Return Accelerate's hook that fetches the module's own weights for each call, or None."""
+    outer = vars(module).get("_hf_hook")
+    hooks = (hook for hook in getattr(outer, "hooks", [outer]) if getattr(hook, "offload", False))
+    return next((hook for hook in hooks if not hook.place_submodules), None)
+
+
+def check_placement(
+    name: str, module: nn.Module, parameter: Any, may_be_offloaded: bool = False
+) -> None:
+    if parameter.is_meta and not (may_be_offloaded and offloading_hook(module)):
         raise UsageError(
             f"{name!r} is on the meta device and has no values. Materialise and initialise the "
-            "model first."
+            "model first. If Accelerate offloads it, do that without preload_module_classes."
         )
     if is_sharded(parameter):
         splits = sum(not placement.is_replicate() for placement in parameter.placements)

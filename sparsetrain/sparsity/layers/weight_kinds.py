@@ -5,7 +5,7 @@ Other libraries' layers are known by their names and attributes, so that none is
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -57,6 +57,8 @@ class WeightKind:
     rowless: str | None = None
     #: Counts its uses in one call. If it is None, they are counted from the operators that run.
     count_uses: CountUses | None = None
+    #: If its first axis holds experts one after another, the module's attribute that counts them.
+    joined_experts: str | None = None
 
 
 def _for_each_output(module: Any, key: str, args: Any, kwargs: Any, output: Any) -> float:
@@ -104,15 +106,17 @@ _BY_CLASS: dict[tuple[type, str], WeightKind] = {
     **{(layer, "weight"): EMBEDDING for layer in (nn.Embedding, nn.EmbeddingBag)},
 }
 _STACK = WeightKind(Layout(is_stacked=True))
-_JOINED_EXPERTS = "its experts share their channels"
+_JOINED = WeightKind(
+    channelless="its experts share their channels", joined_experts="moe_num_experts"
+)
 _BY_HEAD = WeightKind(rowless="its heads have an axis of their own")
 #: The weights that transformers holds as bare parameters, without saying how they are stored.
 _BY_CLASS_NAME: dict[tuple[str, str], WeightKind] = {
     **{("XLNetRelativeAttention", key): _BY_HEAD for key in "qkvor"},
     ("JetMoeParallelExperts", "weight"): _STACK,
     **{("InklingSharedExperts", f"{part}_proj"): _STACK for part in ("gate", "up", "down")},
-    **{("DbrxExpertGLU", key): WeightKind(channelless=_JOINED_EXPERTS) for key in ("w1", "v1")},
-    ("DbrxExpertGLU", "w2"): WeightKind(Layout(is_transposed=True), channelless=_JOINED_EXPERTS),
+    **{("DbrxExpertGLU", key): _JOINED for key in ("w1", "v1")},
+    ("DbrxExpertGLU", "w2"): replace(_JOINED, layout=Layout(is_transposed=True)),
 }
 #: The names that users have passed to `register_weight`, for each class.
 _REGISTERED: dict[type, list[str]] = {}

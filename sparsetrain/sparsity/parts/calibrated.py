@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,13 +13,15 @@ from sparsetrain.base import ranks
 from sparsetrain.base.out_of_memory import if_memory_runs_out
 from sparsetrain.base.precision import allowing_tf32, without_autocast
 from sparsetrain.errors import UsageError, check_at_least, check_fraction, resolved, suggest, warn
-from sparsetrain.sparsity.calibration import input_scores, layer_inputs, sparsegpt
+from sparsetrain.sparsity.calibration import input_scores, layer_inputs, offloading, sparsegpt
 from sparsetrain.sparsity.calibration.input_scores import InputScore
-from sparsetrain.sparsity.calibration.passes import Passes
+from sparsetrain.sparsity.calibration.passes import CalibratedBlock, Passes
 from sparsetrain.sparsity.calibration.statistics import InputStatistics
+from sparsetrain.sparsity.calibration.streaming import streaming_to
+from sparsetrain.sparsity.calibration.watching import eager_experts
 from sparsetrain.sparsity.layers.names import Masks, Slot, find_slots
 from sparsetrain.sparsity.masking.preservation import preserved_buffers, preserved_generators
-from sparsetrain.sparsity.parts import bounds
+from sparsetrain.sparsity.parts import bounds, rows
 from sparsetrain.sparsity.parts.budgets import (
     Budget,
     BudgetLike,
@@ -25,7 +29,7 @@ from sparsetrain.sparsity.parts.budgets import (
     quotas_of,
     ranks_layers_together,
 )
-from sparsetrain.sparsity.parts.network import Network
+from sparsetrain.sparsity.parts.network import Network, OnDemand
 from sparsetrain.sparsity.parts.patterns import NOfM, Pattern, as_pattern
 from sparsetrain.sparsity.parts.schedulers import PruningScheduler
 from sparsetrain.sparsity.parts.schedules import Once
@@ -33,6 +37,9 @@ from sparsetrain.sparsity.parts.selection import apportion, top_count, top_per_r
 
 Blocks = str | Sequence[str] | None
 _MOST_BITS = 16
+_MOST_LISTED = 8
+#: Sorting takes 12 bytes an entry, so rows are ranked in pieces of about this many entries.
+_MOST_SORTED = 1 << 20
 
 
 @contextmanager
@@ -60,13 +67,61 @@ def passes_over(network: Network, blocks: Blocks, user: str) -> Iterator[Passes]
             torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
         )
         torch.backends.mha.set_fastpath_enabled(False)
-        yield Passes(model.eval(), slots, network.calibration, blocks)
+        stack.enter_context(eager_experts(slots))
+        streaming = stack.enter_context(streaming_to(model, network.calibration.device))
+        yield Passes(model.eval(), slots, network.calibration, blocks, streaming)
+
+
+def statistics_by_block(
+    passes: Passes, products: torch.dtype | None = None, warns: bool = True
+) -> Iterator[tuple[CalibratedBlock, dict[str, InputStatistics]]]:
+    """Yield each block with the checked statistics of its layers' inputs.
+
+    An expert that got no token is given inputs under which its weights rank by magnitude. A weight
+    that is used in a function which hides its inputs is left out.
+    """
+    idle: list[str] = []
+    for block, statistics in passes.block_by_block(
+        partial(passes.empty_statistics, products=products)
+    ):
+        for name in block.weights:
+            own, slot = statistics[name], passes.slots[name]
+            is_expert = layer_inputs.is_routed(name, slot)
+            if not any(own.counts) and any(ranks.gathered(passes.was_read(name))):
+                del statistics[name]
+                continue
+            empty = [group for group, count in enumerate(own.counts) if not count]
+            if empty and not (is_expert and (len(empty) < len(own.counts) or len(empty) == 1)):
+                raise UsageError(
+                    f"No calibration input reaches {name}, or only padding does. Give other "
+                    "batches, or exclude the layer."
+                )
+            if not own.is_finite():
+                raise UsageError(
+                    f"The inputs of {name} are not finite (NaN or inf) on the calibration batches."
+                )
+            for group in empty:
+                own.assume_unit_inputs(group)
+                idle.append(f"{name}[{group}]" if len(own.counts) > 1 else name)
+        del own  # It must not stay in memory while the next block is gathered.
+        yield block, statistics
+    if idle and warns:
+        warn(
+            f"No calibration token was routed to {_listed(idle)}, so they were pruned by magnitude "
+            "alone. More calibration data would help."
+        )
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    return ", ".join(names[:_MOST_LISTED]) + more
 
 
 class Calibrated(PruningScheduler):
     """Prunes block by block, so that each block is fitted to the outputs of the pruned ones."""
 
     may_use_loss = False
+    reads_offloaded = True
     sparsity: float
     budget: Budget
     #: Whether it needs the products of all pairs of inputs, and not only their squares.
@@ -100,26 +155,54 @@ class Calibrated(PruningScheduler):
         return [*super().description(), float(self.sparsity), type(self.budget).__name__]
 
     def updates(self, network: Network, amount: float) -> Iterator[Masks]:
-        quotas = quotas_of(self.budget, network, self.sparsity)
-        if any(len(names) > 1 for names in quotas):
-            raise UsageError(
-                f"{self.name} needs a budget that gives each layer a count of its own."
-            )
-        bounds.check_quotas(quotas, self.pattern, network)
-        slots, masks = find_slots(network.model), {}
+        slots, masks, unseen = find_slots(network.model), {}, []
+        counts = self._counts(network, slots)
         with passes_over(network, self.blocks, self.name) as passes:
             assert network.calibration is not None
             if network.calibration.is_rehearsal:
                 return
-            for block, statistics in passes.block_by_block(self.needs_pairs):
-                for name in block.weights:
-                    slot, stored = slots[name], network.parametrizations[name].mask
-                    values, mask = self._pruned(
-                        name, slot, network, statistics.pop(name), quotas[name,]
+            warns = not network.calibration.is_quiet
+            products = torch.float32 if self.needs_pairs else None
+            for block, statistics in statistics_by_block(passes, products, warns):
+                unseen += [name for name in block.weights if name not in statistics]
+                for name in list(statistics):
+                    # The mask is written at once, so that it is in memory only once.
+                    masks[name] = network.parametrizations[name].mask.copy_(
+                        self._prune(name, passes, network, statistics.pop(name), counts[name])
                     )
-                    network.calibration.undo.overwrite(slot.parameter, values)
-                    masks[name] = stored.copy_(mask)  # So that each mask is in memory only once.
+        if not masks:
+            raise UsageError(f"{self.name} cannot see the inputs of {_listed(unseen)}.")
+        if unseen:
+            warn(
+                f"These stay dense, since the model uses them in a function that hides their "
+                f"inputs: {_listed(unseen)}. Exclude them to say so."
+            )
         yield masks
+
+    def _counts(self, network: Network, slots: Mapping[str, Slot]) -> dict[str, list[int]]:
+        """Work out how many entries each weight keeps or, if it holds experts, each of those."""
+        stored = network.weights
+
+        def values(name: str) -> Tensor:
+            return offloading.read(slots[name]) if slots[name].parameter.is_meta else stored[name]
+
+        view = rows.by_rows(replace(network, weights=OnDemand(network.sizes, values)))
+        quotas = quotas_of(self.budget, view, self.sparsity)
+        if any(len(names) > 1 for names in quotas):
+            raise UsageError(
+                f"{self.name} needs a budget that gives each layer a count of its own."
+            )
+        bounds.check_quotas(quotas, self.pattern, view)
+        counts = {}
+        for name, size in network.sizes.items():
+            slot = slots[name]
+            if slot.kind.layout.is_stacked:
+                counts[name] = [quotas[f"{name}.{expert}",] for expert in range(size[0])]
+            else:
+                joined = slot.kind.joined_experts
+                parts = 1 if joined is None else getattr(slot.module, joined)
+                counts[name] = apportion([quotas[name,] / parts] * parts, quotas[name,])
+        return counts
 
     def solve(
         self, name: str, weight: Tensor, statistics: InputStatistics, forced: Tensor, count: int
@@ -131,25 +214,41 @@ class Calibrated(PruningScheduler):
         """
         raise NotImplementedError
 
-    def _pruned(
-        self, name: str, slot: Slot, network: Network, statistics: InputStatistics, count: int
-    ) -> tuple[Tensor, Tensor]:
-        weight = layer_inputs.as_matrices(slot.parameter.detach(), slot)
+    def _prune(
+        self,
+        name: str,
+        passes: Passes,
+        network: Network,
+        statistics: InputStatistics,
+        counts: list[int],
+    ) -> Tensor:
+        """Give one weight its new values, and return its mask."""
+        slot = passes.slots[name]
+        weight = layer_inputs.as_matrices(passes.weight(name), slot)
         if not weight.isfinite().all():
             raise UsageError(f"{name} has weights that are not finite (NaN or inf).")
         is_quiet = network.calibration is None or network.calibration.is_quiet
         if self.refits_weights and min(statistics.counts) < weight.shape[2] and not is_quiet:
+            whom = "one of its experts" if len(counts) > 1 else "it"
             warn(
-                f"{name} has {weight.shape[2]:,} inputs, and calibration gives it only "
+                f"{name} has {weight.shape[2]:,} inputs, and calibration gives {whom} only "
                 f"{min(statistics.counts):,} rows to fit them on. Give more batches, or exclude it."
             )
-        forced = ~layer_inputs.as_matrices(network.masks[name], slot)
-        with without_autocast(weight.device):
-            values, mask = self.solve(name, weight, statistics, forced, count)
-        values = ranks.tensors_from_main([values.masked_fill(~mask, 0).to(weight.dtype)])[0]
+        forced = ~layer_inputs.as_matrices(network.masks[name].to(weight.device), slot)
+        values, mask = torch.empty_like(weight), torch.empty_like(forced)
+        for expert, count in enumerate(counts):
+            own = slice(expert, expert + 1) if len(counts) > 1 else slice(None)
+            with without_autocast(weight.device):
+                solved = self.solve(
+                    name, weight[own], statistics.of_groups(own), forced[own], count
+                )
+            values[own].copy_(solved[0])
+            mask[own].copy_(solved[1])
+        values = ranks.tensors_from_main([values.masked_fill_(~mask, 0)])[0]
         if not values.isfinite().all():
             raise UsageError(f"{self.name}'s new weights for {name} overflow {weight.dtype}.")
-        return layer_inputs.as_stored(values, slot), layer_inputs.as_stored(mask, slot)
+        passes.overwrite(name, layer_inputs.as_stored(values, slot))
+        return layer_inputs.as_stored(mask, slot)
 
 
 class Wanda(Calibrated):
@@ -184,7 +283,7 @@ class Wanda(Calibrated):
         if not isinstance(self.pattern, NOfM):
             mask = select(scores, count)
         else:
-            mask = top_per_row(scores.reshape(-1, self.pattern.m), self.pattern.n).view_as(scores)
+            mask = _top_per_row(scores.reshape(-1, self.pattern.m), self.pattern.n).view_as(scores)
             if count > scores.numel() // self.pattern.m * self.pattern.n:
                 # In a lottery's early rounds, the best N of each group are safe and others compete.
                 mask = select(scores.masked_fill(mask & ~scores.isneginf(), math.inf), count)
@@ -267,6 +366,11 @@ def _as_input_score(score: str | InputScore) -> InputScore:
     return score
 
 
+def _top_per_row(scores: Tensor, count: int) -> Tensor:
+    pieces = scores.split(max(_MOST_SORTED // scores.shape[1], 1))
+    return torch.cat([top_per_row(piece, count) for piece in pieces])
+
+
 def _over_all_rows(scores: Tensor, count: int) -> Tensor:
     return top_count([scores], count)[0]
 
@@ -281,7 +385,7 @@ def _evenly_by_row(scores: Tensor, count: int) -> Tensor:
     per_row = count // len(scores)
     while per_row < scores.shape[1] and room.clamp(max=per_row + 1).sum() <= count:
         per_row += 1
-    mask = top_per_row(scores, per_row) & ~scores.isneginf()
+    mask = _top_per_row(scores, per_row) & ~scores.isneginf()
     if spare := count - int(mask.sum()):
         best, places = scores.masked_fill(mask, -math.inf).max(1)
         rows = top_count([best], spare)[0]

@@ -1,18 +1,20 @@
 """Budgets that look at the network, and not only at the shapes of its weights."""
 
 import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
 
 from sparsetrain.errors import UsageError, check_at_least, check_fraction, refuse_in_new_runs
 from sparsetrain.sparsity.calibration import layer_inputs
+from sparsetrain.sparsity.calibration.passes import Passes
 from sparsetrain.sparsity.calibration.statistics import InputStatistics
 from sparsetrain.sparsity.inspection.flops import weight_uses
-from sparsetrain.sparsity.layers.names import Slot, find_slots, named_tensors
+from sparsetrain.sparsity.layers.names import find_slots, named_tensors
 from sparsetrain.sparsity.parts import scores
 from sparsetrain.sparsity.parts.budgets import NAMED, FittedBudget, Quotas, kept_count
-from sparsetrain.sparsity.parts.calibrated import Blocks, passes_over
+from sparsetrain.sparsity.parts.calibrated import Blocks, passes_over, statistics_by_block
 from sparsetrain.sparsity.parts.network import Network
 from sparsetrain.sparsity.parts.selection import apportion
 
@@ -87,20 +89,22 @@ class Owl(FittedBudget):
             if (obstacle := layer_inputs.calibration_obstacle(slots[name])) is not None:
                 raise UsageError(f"The owl budget cannot score {name}: {obstacle}. Exclude it.")
         with passes_over(network, self.blocks, "The owl budget") as passes:
-            statistics = passes.all_at_once()
-        for block in passes.blocks:
-            pooled = torch.cat(
-                [_wanda_scores(slots[n], statistics[n]).flatten() for n in block.weights]
-            )
-            outliers = int((pooled > self.outlier_factor * pooled.mean()).count_nonzero())
-            shares |= dict.fromkeys(block.weights, outliers / len(pooled))
-        return shares
+            for block, statistics in statistics_by_block(passes, warns=False):
+                shares |= dict.fromkeys(block.weights, self._outlier_share(passes, statistics))
+        # Each expert of a stack has its index after the name.
+        return {n: shares[n if n in shares else n.rpartition(".")[0]] for n in network.weights}
 
+    def _outlier_share(self, passes: Passes, statistics: Mapping[str, InputStatistics]) -> float:
+        def each_layer() -> Iterator[torch.Tensor]:
+            """Yield Wanda's scores afresh, since a whole block's would take much memory."""
+            for name, own in statistics.items():
+                weight = layer_inputs.as_matrices(passes.weight(name), passes.slots[name])
+                dtype = torch.promote_types(weight.dtype, torch.float32)
+                yield weight.abs() * own.mean_squares.sqrt().to(dtype)[:, None]
 
-def _wanda_scores(slot: Slot, statistics: InputStatistics) -> torch.Tensor:
-    weight = layer_inputs.as_matrices(slot.parameter.detach(), slot)
-    sizes = statistics.mean_squares.sqrt().to(torch.promote_types(weight.dtype, torch.float32))
-    return weight.abs() * sizes[:, None]
+        size = sum(passes.slots[name].parameter.numel() for name in statistics) or 1
+        bound = self.outlier_factor * sum(float(own.sum()) for own in each_layer()) / size
+        return sum(int((own > bound).count_nonzero()) for own in each_layer()) / size
 
 
 @dataclass(frozen=True)
