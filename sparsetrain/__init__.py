@@ -12,6 +12,7 @@ from sparsetrain.errors import SparsetrainWarning, UsageError
 if TYPE_CHECKING:
     from sparsetrain import methods, parts
     from sparsetrain.sparsity.adoption import nonzero_masks, take_torch_masks
+    from sparsetrain.sparsity.calibration.streaming import streamed
     from sparsetrain.sparsity.freezing import freeze
     from sparsetrain.sparsity.gradient_edits import edit_grads
     from sparsetrain.sparsity.inspection.audit import audit
@@ -42,6 +43,7 @@ __all__ = [
     "replayed",
     "side_pass",
     "sparsify",
+    "streamed",
     "take_torch_masks",
 ]
 
@@ -60,6 +62,7 @@ _MODULES = {
     "replayed": "replaying",
     "side_pass": "side_passes",
     "sparsify": "sparsifier",
+    "streamed": "calibration.streaming",
     "take_torch_masks": "adoption",
 }
 #: `import sparsetrain` is enough to reach these submodules.

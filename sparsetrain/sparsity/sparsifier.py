@@ -230,6 +230,7 @@ def sparsify(
     backend: str = "masked",
     process_group: Any = None,
     calibration: Any = None,
+    calibration_device: str | torch.device | None = None,
     training_examples: int | None = None,
 ) -> Sparsifier:
     """Mask `model` by `method`, and keep it masked through every step of `optimizer`.
@@ -261,6 +262,8 @@ def sparsify(
         process_group: The ranks that train this model together. By default, all of them.
         calibration: Batches of the model's inputs, each in a form that `example` takes, for Wanda,
             SparseGPT and the `owl` budget.
+        calibration_device: Where to calibrate, one block at a time. The model and its masks stay
+            where they are, so it may be larger than that device.
         training_examples: The size of the training set, for variational dropout.
 
     Returns:
@@ -290,6 +293,7 @@ def sparsify(
         backend=backend,
         process_group=process_group,
         calibration=calibration,
+        calibration_device=calibration_device,
         training_examples=training_examples,
     )
     return Sparsifier(start_engine(model, optimizer, method, options))
@@ -315,7 +319,8 @@ def start_engine(
     """Do the work of `sparsify`. The framework callbacks call this too, with a `framework`."""
     check_is_method(method)
     check_registered_weights(unwrap(model))
-    calibration = None if options.calibration is None else Calibration.of(options.calibration)
+    given, device = options.calibration, options.calibration_device
+    calibration = None if given is None else Calibration.of(given, device)
     options = replace(options, calibration=None)  # The engine would keep the batches in memory.
     if options.include is None:
         saved = masked_in_loaded(as_optimizers(optimizer), method)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from sparsetrain.base.seeds import seeded_generator
 from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError, warn
+from sparsetrain.sparsity.calibration.offloading import stored_or_stand_in
 from sparsetrain.sparsity.calibration.passes import Calibration
 from sparsetrain.sparsity.engine.resuming import Resumed, remember_budgets
 from sparsetrain.sparsity.layers.names import (
@@ -158,7 +159,9 @@ def first_masks(
     for name in (*targets.followers, *held):
         check_maskable(name, slots[name])
 
-    weights = {name: slots[name].parameter.detach() for name in names}
+    may_be_offloaded = not method.bounds and all(part.reads_offloaded for part in schedulers)
+    stored = {name: stored_or_stand_in(name, s, may_be_offloaded) for name, s in slots.items()}
+    weights = {name: stored[name] for name in names}
     parametrizations: dict[str, Mask] = {
         name: method.rule.parametrization(weight, seeded_generator(context.seed, "scores", name))
         for name, weight in weights.items()

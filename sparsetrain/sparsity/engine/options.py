@@ -26,6 +26,7 @@ class Options:
     backend: str = "masked"
     process_group: Any = None
     calibration: Any = None
+    calibration_device: Any = None
     training_examples: int | None = None
 
     def __post_init__(self) -> None:
@@ -40,6 +41,8 @@ class Options:
                 raise UsageError(
                     f"{name} must be a whole number of at least {least}, not {count!r}."
                 )
+        if self.calibration_device is not None and self.calibration is None:
+            raise UsageError("calibration_device= does nothing without calibration=.")
         if self.loss is not None and not callable(self.loss):
             raise UsageError(
                 f"loss must be a function that takes the model, not {type(self.loss).__name__}."

@@ -24,6 +24,8 @@ def as_arguments(
     is otherwise passed as one argument.
     """
     weight = next(model.parameters())
+    # An offloaded weight is on no device, and Accelerate moves the inputs to where they are needed.
+    device = "cpu" if weight.is_meta else weight.device
 
     def converted(value: Any) -> Any:
         if type(value) is dict:
@@ -31,8 +33,8 @@ def as_arguments(
         if not isinstance(value, Tensor):
             return value
         if not value.is_floating_point():
-            return value.to(weight.device)
-        value = value.detach().to(weight.device).to(weight.dtype)
+            return value.to(device)
+        value = value.detach().to(device).to(weight.dtype)
         return torch.ones_like(value) if ones else value
 
     if isinstance(example, Mapping) and _takes_keywords(model, example):

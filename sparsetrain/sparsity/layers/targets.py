@@ -112,7 +112,7 @@ def check_maskable(name: str, slot: Slot) -> None:
         )
     if isinstance(slot.parameter, nn.UninitializedParameter):
         raise UsageError(f"{name!r} is lazy and has no shape yet. Run one forward pass first.")
-    check_placement(name, slot.module, slot.parameter)
+    check_placement(name, slot.module, slot.parameter, may_be_offloaded=True)
     if not slot.parameter.is_floating_point():
         raise UsageError(f"{name!r} has dtype {slot.parameter.dtype}; masks need real floats.")
     for module, _ in slot.owners:

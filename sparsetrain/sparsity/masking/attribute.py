@@ -63,6 +63,8 @@ def read(module: nn.Module, key: str) -> Tensor:
                 "method stores. Offload st.bake(model)."
             )
         weight = stored
+    elif mask.mask.device != stored.device and not mask.mask.is_meta and is_offloaded(module):
+        weight = stored.masked_fill(~mask.mask.to(stored.device), 0)  # The mask waits on the CPU.
     elif mask.mask.is_meta or not isinstance(stored, nn.Parameter):
         weight = mask(stored)  # The call lets Accelerate fetch a mask that it has offloaded.
     else:

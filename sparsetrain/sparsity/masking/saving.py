@@ -59,6 +59,8 @@ def state_dict_of_masked(module: Any, *args: Any, **kwargs: Any) -> dict[str, An
     prefix = kwargs.get("prefix", args[1] if len(args) > 1 else "")
     for key, chain in masked_attributes(module).items():
         mask, stored, chain_prefix = chain[0], chain.original, f"{prefix}parametrizations.{key}."
+        if stored.is_meta and is_saving_pretrained.get():  # Offloaded weights are fetched later.
+            take_out(state, chain_prefix)
         if prefix + key not in state or stored.is_meta or stored.shape != mask.mask.shape:
             continue
         if isinstance(mask.on_read, StaleMaskCheck):

@@ -70,6 +70,8 @@ class PruningScheduler:
     refits_weights = False
     #: Whether it rounds the weights that it keeps to a grid.
     quantises_weights = False
+    #: Whether it fetches and writes back the weights that Accelerate has offloaded.
+    reads_offloaded = False
     #: Whether a pruned weight can return.
     revives = False
     #: Whether it may call the network's `loss`.
