@@ -1,13 +1,14 @@
 """Methods that start dense and prune while they train. A pruned weight is stored as zero."""
 
 from sparsetrain.durations import Duration
+from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.parts.budgets import BudgetLike
 from sparsetrain.sparsity.parts.method import Method
-from sparsetrain.sparsity.parts.patterns import Pattern
+from sparsetrain.sparsity.parts.patterns import Pattern, Rows, Units, as_pattern
 from sparsetrain.sparsity.parts.schedulers import Prune
 from sparsetrain.sparsity.parts.schedules import Alternating, Cubic
 from sparsetrain.sparsity.parts.scores import Score
-from sparsetrain.sparsity.parts.slimming import Slim
+from sparsetrain.sparsity.parts.slimming import SlimGroups, SlimRows
 
 
 def gmp(
@@ -97,19 +98,21 @@ def acdc(
 def slimming(
     sparsity: float = 0.5,
     *,
+    pattern: str | Pattern = "channel",
     penalty: float = 1e-4,
     at: Duration = "50%",
     initial_scale: float | None = None,
 ) -> Method:
     """Prune whole channels by the scales of their norm layers (network slimming).
 
-    Until `at`, an L1 penalty pushes the scales towards zero. Then the channels of all layers are
-    ranked together by |scale|, and the lowest are pruned. Layers that meet in a residual sum lose
-    the same channels, and every layer keeps at least one. A layer with no norm after it must
-    be excluded. It needs `example=` in `st.sparsify`, to find the norms.
+    Until `at`, an L1 penalty pushes the scales towards zero. Then all channels are ranked together
+    by the mean |scale| of their norms, and the lowest are pruned from every layer that writes or
+    reads them. Each group keeps at least one, and a group with no norm keeps all. It needs
+    `example=` in `st.sparsify`, to find the groups.
 
     Args:
         sparsity: The fraction of the channels to prune, and not of the weights.
+        pattern: `"channel"`, a name such as `"channel8"` for widths in multiples, or `"rows"`.
         penalty: The strength of the L1 penalty.
         at: When to prune, in steps (`500`), epochs (`"2ep"`) or a share of the run (`"75%"`).
         initial_scale: A value to start every penalised scale at. The authors use 0.5.
@@ -121,8 +124,13 @@ def slimming(
         >>> model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))
         >>> model[1].weight.data = torch.tensor([0.1, 0.9, 0.8, 0.2])
         >>> method = st.methods.slimming(0.5, at=0)
-        >>> sparsifier = st.sparsify(model, None, method, exclude="last", example=torch.ones(2, 3))
+        >>> sparsifier = st.sparsify(model, None, method, example=torch.ones(2, 3))
         >>> sparsifier.masks["0.weight"].any(1).tolist()
         [False, True, True, False]
     """
-    return Method(Slim(sparsity, penalty, at, initial_scale))
+    parsed = as_pattern(pattern)
+    if isinstance(parsed, Rows):
+        return Method(SlimRows(sparsity, parsed, penalty, at, initial_scale))
+    if not isinstance(parsed, Units) or "head" in parsed.kinds:
+        raise UsageError(f"Slimming prunes channels, so it cannot take pattern={pattern!r}.")
+    return Method(SlimGroups(sparsity, parsed, penalty, at, initial_scale))

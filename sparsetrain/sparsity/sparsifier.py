@@ -253,10 +253,10 @@ def sparsify(
         exclude: Globs of those to leave dense. `"first"` and `"last"` name those layers.
         seed: The seed of random masks. By default, rank 0's `torch.initial_seed()`.
         scaler: Your GradScaler, so that captured gradients are unscaled.
-        loss: `loss(model)` gives a scalar to score by, for SNIP and GraSP. For OBD it gives one for
-            each example.
-        example: An input batch, a tuple of arguments or a mapping of keywords, for SynFlow, channel
-            pruning, FLOPs and finding the output layer.
+        loss: `loss(model)` gives a scalar to score by, for SNIP, GraSP and `taylor`. For OBD it
+            gives one for each example.
+        example: An input batch, a tuple of arguments or a mapping of keywords, for SynFlow, pruning
+            channels or heads, FLOPs and finding the output layer.
         backend: `"masked"`, or `"sparse"` to run each layer on the sparse CPU kernels where they
             are faster.
         process_group: The ranks that train this model together. By default, all of them.

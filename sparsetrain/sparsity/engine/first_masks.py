@@ -1,7 +1,6 @@
 """Working out a method's first masks. Errors here leave the model as it was."""
 
 import copy
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -27,7 +26,6 @@ from sparsetrain.sparsity.layers.targets import (
     Globs,
     check_maskable,
 )
-from sparsetrain.sparsity.layers.weight_kinds import Layout
 from sparsetrain.sparsity.masking.interop import ChoosesForAverage
 from sparsetrain.sparsity.masking.latent_mask import LatentMask
 from sparsetrain.sparsity.masking.mask import Mask
@@ -50,12 +48,14 @@ class Setup:
     schedulers: list[PruningScheduler]
     slots: dict[str, Slot]
     followers: dict[str, str]
-    """Maps each bias or norm tensor to the weight with whose channels it is pruned."""
+    """Maps each bias or norm tensor to the weight or group with whose units it is pruned."""
     targets: Targets
     redrawn: dict[str, Tensor] = field(default_factory=dict)
     """New starting values for the tensors that the method initialises itself."""
     step_factors: dict[str, float] = field(default_factory=dict)
     """What each weight's optimizer steps are multiplied by, under SuPar."""
+    follower_bounds: Masks = field(default_factory=dict)
+    """The starting masks of the followers that have one."""
 
 
 def set_up(
@@ -180,6 +180,7 @@ def first_masks(
         allowed=allowed,
         initial_weights={n: initial[n].to(weights[n], copy=True) for n in kept_initial},
         followers=targets.followers,
+        units=targets.units,
     )
     check_suits_pattern(allowed, method.pattern, network.layouts)
     for scheduler in schedulers:
@@ -194,7 +195,10 @@ def first_masks(
                 for name, mask in checked_masks(wanted, weights, {}).items():
                     masks[name] = placed_like(mask, weights[name])
             network = replace(network, masks=gathering(masks))
-    return Setup(network, masks | held, schedulers, slots, targets.followers, targets)
+    bounds = {name: mask for name, mask in bounds.items() if name in targets.followers}
+    return Setup(
+        network, masks | held, schedulers, slots, targets.followers, targets, follower_bounds=bounds
+    )
 
 
 def check_works_on_shards(method: Method) -> None:
@@ -202,7 +206,7 @@ def check_works_on_shards(method: Method) -> None:
         raise UsageError(
             "This method needs all the weights on one rank, so it cannot run under FSDP2. Those "
             "that can are fixed, magnitude, lamp, random, gmp, acdc, static, set, rigl and granet, "
-            "with their usual scores, and without init= or the channel pattern."
+            "with their usual scores, and without init= or the channel, head and rows patterns."
         )
 
 
@@ -214,17 +218,6 @@ def warn_of_empty_layers(names: list[str]) -> None:
         )
 
 
-def follower_masks(
-    masks: Masks, followers: dict[str, str], layouts: Mapping[str, Layout] | None = None
-) -> Masks:
-    """Make masks for biases and norms that keep an entry while its channel keeps any weight."""
-    return {
-        follower: (layouts or {}).get(leader, Layout()).to_rows(masks[leader])[0].flatten(1).any(1)
-        for follower, leader in followers.items()
-        if leader in masks
-    }
-
-
 def _redrawn(name: str, slot: Slot, method: Method, network: Network) -> Tensor:
     """Draw new values for one weight with the method's initialiser, in its stored layout."""
     assert method.init is not None
@@ -233,3 +226,9 @@ def _redrawn(name: str, slot: Slot, method: Method, network: Network) -> Tensor:
     layout, generator = slot.kind.layout, network.generator("init", name)
     rows = layout.to_rows(network.masks[name].cpu())
     return layout.from_rows([method.init(r.flatten(1), generator).reshape(r.shape) for r in rows])
+
+
+def follower_masks(
+    masks: Masks, followers: dict[str, str], layouts: dict[str, Any] | None = None
+) -> Masks:
+    return Targets([], [], followers, layouts or {}, []).follower_masks(masks, {})

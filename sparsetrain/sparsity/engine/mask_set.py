@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,11 +11,11 @@ from torch.utils.hooks import RemovableHandle
 
 from sparsetrain.base import ranks
 from sparsetrain.errors import UsageError
-from sparsetrain.sparsity.engine.first_masks import Setup, follower_masks
+from sparsetrain.sparsity.engine.first_masks import Setup
 from sparsetrain.sparsity.engine.loaded_weights import LoadedWeights
 from sparsetrain.sparsity.inspection.connectivity import connected_masks
 from sparsetrain.sparsity.inspection.flops import weight_uses
-from sparsetrain.sparsity.inspection.layer_report import Report, build_report
+from sparsetrain.sparsity.inspection.layer_report import GroupReport, Report, build_report
 from sparsetrain.sparsity.layers.batched import in_batches, is_batchable, kept_counts
 from sparsetrain.sparsity.layers.names import (
     Masks,
@@ -50,7 +51,8 @@ class MaskSet:
         # its schedule alive, even if the user drops the Sparsifier.
         self._engine = engine
         self._model, self.optimizer_groups = setup.network.model, optimizer_groups
-        self._followers, self._layouts = setup.followers, setup.network.layouts
+        self._followers, self._follower_bounds = setup.followers, setup.follower_bounds
+        self._chosen = setup.targets
         self._aliases = aliases_of(setup.slots)
         self._first_modules = weakref.WeakSet(self._model.modules())
         self.saves_plain = saves_plain
@@ -141,11 +143,34 @@ class MaskSet:
                 masks[name] = copied.mask
                 if slot.is_layer_weight:
                     targets.append(name)
-        if example is None:
-            return build_report(self._model, masks, targets, None, {})
-        connected = connected_masks(self._model, masks, example)
-        return build_report(
-            self._model, masks, targets, weight_uses(self._model, example), connected
+        uses, connected = None, {}
+        if example is not None:
+            connected = connected_masks(self._model, masks, example)
+            uses = weight_uses(self._model, example)
+        return self.with_groups(build_report(self._model, masks, targets, uses, connected))
+
+    def with_groups(self, report: Report) -> Report:
+        """Add to a report the groups of units, and the sizes that `shrink` will leave."""
+        if (units := self._chosen.units) is None:
+            return report
+        masks = {name: tensor.mask for name, tensor in self.tensors.items()}
+        kept = {name: int(flags.sum()) for name, flags in units.kept(masks).items()}
+        groups = tuple(
+            GroupReport(name, g.kind, g.size, kept.get(name, g.size), units.spared.get(name))
+            for name, g in units.graph.groups.items()
+            if name in kept or name in units.spared
+        )
+        now = self.present_names()
+        removed = {now.get(name, name): n for name, n in units.removed_entries(masks).items()}
+        parameters = find_slots(self._model).keys()
+        return replace(
+            report,
+            layers=tuple(
+                replace(layer, shrunk=layer.total - removed.get(layer.name, 0))
+                for layer in report.layers
+            ),
+            groups=groups,
+            shrunk_parameters=report.parameters - sum(removed.get(n, 0) for n in parameters),
         )
 
     def unpruned_followers(self) -> Masks:
@@ -170,7 +195,7 @@ class MaskSet:
 
         Rank 0's masks are sent to the other ranks, unless all are known to have `agreed` on them.
         """
-        masks = follower_masks(masks, self._followers, self._layouts) | masks
+        masks = self._with_followers(masks)
         self.writes += 1
         self.loads.forget()
         optimizer_groups = self.optimizer_groups()
@@ -180,6 +205,14 @@ class MaskSet:
                 batch |= zip(sent, ranks.tensors_from_main([batch[n] for n in sent]), strict=True)
             for name, mask in batch.items():
                 self.tensors[name].write(mask, optimizer_groups)
+
+    def _with_followers(self, masks: Masks) -> Masks:
+        leaders = masks
+        if self._chosen.units is not None:
+            if masks.keys().isdisjoint(self.targets):
+                return masks
+            leaders = {name: tensor.mask for name, tensor in self.targets.items()} | masks
+        return self._chosen.follower_masks(leaders, self._follower_bounds) | masks
 
     def restore(self, masks: Masks, latent: Mapping[str, Tensor] | None = None) -> None:
         """Take saved masks, and leave the optimizer's state alone, which is saved beside them."""

@@ -10,6 +10,7 @@ from sparsetrain.sparsity.layers.sharding import count_kept, placed_like
 from sparsetrain.sparsity.parts.budgets import FittedBudget, Quotas, as_budget
 from sparsetrain.sparsity.parts.network import Network
 from sparsetrain.sparsity.parts.schedulers import PruningScheduler
+from sparsetrain.sparsity.parts.unit_budgets import quotas_in
 
 SavedQuotas = list[list[Any] | None]
 """For each scheduler with a fitted budget, pairs of a group's names and its count."""
@@ -34,6 +35,8 @@ class Resumed:
 class _Remembered(FittedBudget):
     """Fits a budget once. Its counts follow from the first weights, which a resume has not got."""
 
+    takes_units = True
+
     def __init__(self, budget: FittedBudget) -> None:
         self._budget = budget
         self.counts: Quotas = {}
@@ -44,7 +47,7 @@ class _Remembered(FittedBudget):
 
     def quotas_for(self, network: Network, sparsity: float) -> Quotas:
         if not self.counts:
-            self.counts.update(self._budget.quotas_for(network, sparsity))
+            self.counts.update(quotas_in(network, self._budget, sparsity))
         return self.counts
 
 

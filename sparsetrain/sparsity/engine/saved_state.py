@@ -13,10 +13,11 @@ from sparsetrain.sparsity.engine.followed_optimizers import FollowedOptimizers
 from sparsetrain.sparsity.engine.mask_set import MaskSet
 from sparsetrain.sparsity.engine.packed_state import PackedState
 from sparsetrain.sparsity.engine.resuming import Resumed
-from sparsetrain.sparsity.engine.saved_targets import SavedTargets
+from sparsetrain.sparsity.engine.saved_targets import ROWS_ADVICE, SavedTargets
 from sparsetrain.sparsity.engine.scheduling import Scheduling
 from sparsetrain.sparsity.masking import peft_layers
 from sparsetrain.sparsity.parts.method import Method
+from sparsetrain.sparsity.parts.patterns import Rows, Units
 from sparsetrain.sparsity.parts.schedulers import Fixed
 
 #: Masks of one sparsity differ in how many they keep of every so many entries.
@@ -55,6 +56,7 @@ class SavedState:
         packed_state.check_format(state)
         masks = migrations.sparsifier_masks(state, self._masks.unpruned_followers)
         state = migrations.sparsifier_state(state)
+        self._check_is_not_by_rows(state)
         packed_state.check_method(state, self._method)
         self._targets.match(masks)
         masks = self._masks.checked_and_complete(masks)
@@ -77,6 +79,7 @@ class SavedState:
         return packed
 
     def fits(self, packed: PackedState) -> bool:
+        self._check_is_not_by_rows(packed_state.record_of(packed))
         self._targets.match_packed(packed)
         masked = {name: tensor.parameter for name, tensor in self._masks.tensors.items()}
         return packed_state.is_to_be_loaded(packed, self._method, masked)
@@ -129,6 +132,13 @@ class SavedState:
                 "made. Load the model's state after st.sparsify, and not before. Under Lightning, "
                 f"use the SparsityCallback. To start anew, delete {packed_state.KEY!r} from the "
                 "optimizer's first group."
+            )
+
+    def _check_is_not_by_rows(self, record: Mapping[str, Any]) -> None:
+        """Name the cause where a program that said `channel` meets its own earlier state."""
+        if isinstance(self._method.pattern, Units) and repr(Rows()) in (record["method"] or ""):
+            raise UsageError(
+                f"This state is of a run that pruned each layer's rows alone. {ROWS_ADVICE}"
             )
 
     def _record(self) -> dict[str, Any]:

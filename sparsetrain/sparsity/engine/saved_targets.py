@@ -23,7 +23,9 @@ from sparsetrain.sparsity.masking.latent_mask import LatentMask
 from sparsetrain.sparsity.masking.target_watch import TargetWatch
 from sparsetrain.sparsity.parts.budgets import FittedBudget
 from sparsetrain.sparsity.parts.method import Method
-from sparsetrain.sparsity.parts.patterns import Channel
+from sparsetrain.sparsity.parts.patterns import Rows
+
+ROWS_ADVICE = 'To go on with a run of version 0.1 that pruned channels, give pattern="rows".'
 
 
 class SavedTargets:
@@ -41,7 +43,10 @@ class SavedTargets:
         self._model, self._targets, self._on_change = setup.network.model, setup.targets, on_change
         self._step_factors = setup.step_factors
         self._is_settled = False
-        if disputed := self._targets.disputed:
+        if self._targets.units is not None:
+            watch = TargetWatch(list(masks.tensors), self._check_masks_whole_groups)
+            self._model.register_load_state_dict_pre_hook(watch)
+        elif disputed := self._targets.disputed:
             led = [name for name, leader in setup.followers.items() if leader in disputed]
             watch = TargetWatch([*disputed, *led], self._match_model)
             self._model.register_load_state_dict_pre_hook(watch)
@@ -94,6 +99,14 @@ class SavedTargets:
         is_rewind = not self._masks.loads.may_resume
         self.match({*saved, *self._masks.targets} if is_rewind else saved)
 
+    def _check_masks_whole_groups(self, saved: Collection[str]) -> None:
+        """Refuse a state that would change the masks of only some of a group's members."""
+        if missing := [name for name in self._masks.targets if name not in saved]:
+            raise UsageError(
+                f"This state has masks, but none for {missing[0]!r}, whose channels or heads are "
+                f"pruned here. {ROWS_ADVICE}"
+            )
+
     def _check_can_change(self, coming: list[str], going: list[str]) -> None:
         """Refuse where the start settled something for all tensors that cannot be done again."""
         masks = (tensor.mask for tensor in self._masks.targets.values())
@@ -103,7 +116,7 @@ class SavedTargets:
             for part in self._method.schedulers
             if part.updates_masks
         )
-        has_followers = coming and isinstance(self._method.pattern, Channel)
+        has_followers = coming and isinstance(self._method.pattern, Rows)
         is_averaged = self._masks.added() and ranks.world_size() > 1
         if is_fitted or has_followers or is_averaged or (going and self._masks.is_sharded):
             change = f"masks {coming[0]!r}" if coming else f"leaves {going[0]!r} dense"

@@ -18,7 +18,7 @@ from sparsetrain.sparsity.layers.fused import FusedProducts, Product
 from sparsetrain.sparsity.layers.names import find_slots
 from sparsetrain.sparsity.layers.roles import is_counted
 from sparsetrain.sparsity.layers.weight_kinds import kind_of_weight
-from sparsetrain.sparsity.masking.baking import bake
+from sparsetrain.sparsity.masking.baking import stock_view
 from sparsetrain.sparsity.masking.preservation import preserved_generators
 
 #: For each matrix product, the position of its first factor. The second follows it.
@@ -40,7 +40,7 @@ def weight_uses(model: nn.Module, example: Any) -> dict[str, float]:
 
 def trace_weights(model: nn.Module, example: Any) -> tuple[dict[str, float], list[str]]:
     """The uses of each weight, and the weights' names in the order of those uses."""
-    plain = bake(model).eval()
+    plain = stock_view(model).eval()
     args, kwargs = as_arguments(example, plain)
     trace, has_fused = _Trace(plain), any(slot.kind.is_fused for slot in find_slots(plain).values())
     with (

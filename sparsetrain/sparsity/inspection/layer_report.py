@@ -35,6 +35,8 @@ class LayerReport:
     """Rows of the weight with no connected entry. Needs an example."""
     connected_inputs: int | None = None
     """Input features or channels that a connected entry reads. Needs an example."""
+    shrunk: int | None = None
+    """The entries that `shrink` leaves, under the channel and head patterns. FLOPs count those."""
 
     @property
     def sparsity(self) -> float:
@@ -42,7 +44,20 @@ class LayerReport:
 
     @property
     def flops(self) -> float | None:
-        return None if self.uses is None else 2 * self.kept * self.uses
+        entries = self.kept if self.shrunk is None else self.shrunk
+        return None if self.uses is None else 2 * entries * self.uses
+
+
+@dataclass(frozen=True)
+class GroupReport:
+    """One group of channels or heads, named after the first weight that writes them."""
+
+    name: str
+    kind: str
+    total: int
+    kept: int
+    spared: str | None
+    """Why the method leaves it all its units, if it does."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +69,17 @@ class Report:
 
     layers: tuple[LayerReport, ...]
     parameters: int
+    groups: tuple[GroupReport, ...] = ()
+    """The groups of units, under the channel and head patterns."""
+    shrunk_parameters: int | None = None
+    """The parameters of the model that `shrink` makes, under those patterns."""
+
+    @property
+    def unit_sparsity(self) -> float | None:
+        """The pruned share of the units that the method prunes, which its `sparsity` then means."""
+        if not (pruned := [group for group in self.groups if group.spared is None]):
+            return None
+        return 1 - sum(group.kept for group in pruned) / sum(group.total for group in pruned)
 
     @property
     def sparsity(self) -> float:
@@ -124,7 +150,22 @@ class Report:
             ).rstrip()
             for name, *numbers, remark in rows
         ]
-        return "\n".join([*lines, "", *self._totals()])
+        return "\n".join([*lines, "", *self._groups(), *self._totals()])
+
+    def _groups(self) -> list[str]:
+        lines, spared = [], dict[str, list[str]]()
+        for group in self.groups:
+            if group.spared is None:
+                lines.append(f"{group.name} keeps {group.kept:,} of {group.total:,} {group.kind}s.")
+            else:
+                spared.setdefault(group.spared, []).append(group.name)
+        lines += [f"Left whole, since {why}: {', '.join(names)}." for why, names in spared.items()]
+        if self.unit_sparsity is not None:
+            lines.append(
+                f"Pruned: {self.unit_sparsity:.2%} of the units. The shrunk model has "
+                f"{self.shrunk_parameters:,} of {self.parameters:,} parameters."
+            )
+        return lines
 
     def _totals(self) -> list[str]:
         lines = [

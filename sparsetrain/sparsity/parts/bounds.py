@@ -13,7 +13,7 @@ from sparsetrain.sparsity.layers.weight_kinds import Layout
 from sparsetrain.sparsity.parts import rows
 from sparsetrain.sparsity.parts.budgets import Quotas
 from sparsetrain.sparsity.parts.network import Network
-from sparsetrain.sparsity.parts.patterns import NOfM, Pattern
+from sparsetrain.sparsity.parts.patterns import NOfM, Pattern, Units
 
 
 class NothingToPruneError(UsageError):
@@ -35,12 +35,14 @@ def allowed_count(names: tuple[str, ...], network: Network) -> int:
 def check_suits_pattern(
     allowed: Mapping[str, Tensor], pattern: Pattern, layouts: Mapping[str, Layout]
 ) -> None:
-    """Refuse starting masks that split a block or a channel, which is kept or pruned whole."""
+    """Refuse starting masks that split a block or a row, which is kept or pruned whole."""
+    if isinstance(pattern, Units):  # A unit's masks are laid over whatever else is pruned.
+        return
     for name, mask in rows.split(allowed, layouts).items():
         if not pattern.from_units(pattern.kept_units(mask), mask.shape).equal(mask):
             raise UsageError(
                 f"The starting mask of {name} is not made of this pattern's whole blocks or "
-                "channels, so it cannot be pruned further in that pattern."
+                "rows, so it cannot be pruned further in that pattern."
             )
 
 

@@ -44,6 +44,9 @@ class Budget(Protocol):
 class FittedBudget:
     """The base of budgets that look at the network, and not only at the shapes of its weights."""
 
+    #: Whether it is given a view by units as it is. If not, it is asked about the groups' writers.
+    takes_units = False
+
     @property
     def needs_calibration(self) -> bool:
         """Whether it runs the model on calibration batches, and so needs trained weights."""

@@ -10,7 +10,7 @@ from sparsetrain.sparsity.layers.targets import Globs
 from sparsetrain.sparsity.parts.budgets import Budget, FittedBudget
 from sparsetrain.sparsity.parts.initialisers import Initialiser, as_initialiser
 from sparsetrain.sparsity.parts.narrowing import narrowed_width
-from sparsetrain.sparsity.parts.patterns import Channel, Pattern
+from sparsetrain.sparsity.parts.patterns import Pattern, Rows, Units
 from sparsetrain.sparsity.parts.rules import GradientRule
 from sparsetrain.sparsity.parts.schedulers import Prune, PruningScheduler
 
@@ -66,10 +66,11 @@ class Method:
         if len(patterns) > 1:
             raise UsageError(f"The schedulers of one method must share a pattern, not {patterns}.")
         self.pattern = patterns.pop() if patterns else Pattern()
-        if isinstance(self.pattern, Channel) and any(part.revives for part in schedulers):
+        if isinstance(self.pattern, Rows | Units) and any(part.revives for part in schedulers):
             raise UsageError(
-                "This method brings pruned weights back, which the channel pattern cannot do: a "
-                "channel without its bias and norm scale gets no gradient. Use gmp or magnitude."
+                "This method brings pruned weights back, which the channel, head and rows patterns "
+                "cannot do: a unit without its bias and norm scale gets no gradient. Use gmp or "
+                "magnitude."
             )
 
     def under(self, masks: Mapping[str, Tensor]) -> "Method":
@@ -183,7 +184,7 @@ class Method:
     @property
     def works_on_shards(self) -> bool:
         """Whether it runs under FSDP2, where only one layer is gathered at a time."""
-        if self.keeps_pruned_values or isinstance(self.pattern, Channel):
+        if self.keeps_pruned_values or isinstance(self.pattern, Rows | Units):
             return False
         if self.init or self.supar or self.bounds or self.uses_initial_weights:
             return False

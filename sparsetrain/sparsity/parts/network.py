@@ -16,6 +16,7 @@ from sparsetrain.sparsity.layers.sharding import is_sharded, whole
 from sparsetrain.sparsity.layers.weight_kinds import Layout
 from sparsetrain.sparsity.masking.baking import bake
 from sparsetrain.sparsity.masking.mask import Mask
+from sparsetrain.sparsity.parts.unit_groups import UnitGroups
 
 Loss = Callable[[nn.Module], Tensor]
 
@@ -97,7 +98,7 @@ class Network:
     layouts: Mapping[str, Layout] = field(default_factory=dict)
     """The layouts of the weights that are not stored as (outputs, inputs, *kernel)."""
     as_stored: "Network | None" = None
-    """If this is a view by rows, the network that it is a view of."""
+    """If this is a view by rows or by units, the network that it is a view of."""
     allowed: Mapping[str, Tensor] = field(default_factory=dict)
     """The masks that the method started under, if any. No entry outside them is ever kept."""
     initial_weights: Mapping[str, Tensor] = field(default_factory=dict)
@@ -105,7 +106,9 @@ class Network:
     kept_gradients: Mapping[str, Tensor] = field(default_factory=dict)
     """The latest step's gradient, which is 0 where pruned. Unlike the dense one, it is free."""
     followers: Mapping[str, str] = field(default_factory=dict)
-    """Under the channel pattern, each bias or norm tensor with the weight that it follows."""
+    """Each bias or norm tensor that is pruned along, with the weight or group that it follows."""
+    units: UnitGroups | None = None
+    """Under the channel and head patterns, the groups of units to prune."""
     calibration: Calibration | None = None
     """The calibration batches. They are there only while the first masks are made."""
     training_examples: int | None = None
@@ -113,6 +116,11 @@ class Network:
     @property
     def sizes(self) -> dict[str, torch.Size]:
         return shapes_of(self.weights)
+
+    @property
+    def is_by_units(self) -> bool:
+        """Whether its weights and masks go by group, with an entry for each unit."""
+        return self.units is not None and self.as_stored is not None
 
     def only(self, names: Sequence[str]) -> "Network":
         """Return the same network with only these tensors. Sharded ones are gathered now."""

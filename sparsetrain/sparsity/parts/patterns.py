@@ -126,8 +126,11 @@ class Block(_Pooled):
 
 
 @dataclass(frozen=True)
-class Channel(_Pooled):
-    """Whole output channels. Each layer keeps at least one, and the output layer keeps all."""
+class Rows(_Pooled):
+    """Each layer's whole output rows, with their biases and their entries in the next norm.
+
+    No other layer loses anything. Each keeps at least one row, and the output layer keeps all.
+    """
 
     def obstacle(self, slot: Slot, is_output: bool) -> str | None:
         if is_output:
@@ -149,6 +152,24 @@ class Channel(_Pooled):
 
     def unit_sizes(self, size: torch.Size) -> Tensor:
         return torch.full((size[0],), size[1:].numel())
+
+
+@dataclass(frozen=True)
+class Units(Pattern):
+    """Whole channels or heads, in every tensor that writes or reads them.
+
+    A scheduler with this pattern sees groups of units in place of weights: see `unit_view`.
+    """
+
+    kinds: tuple[str, ...] = ("channel",)
+    #: What the number of channels that a group keeps is rounded to a multiple of.
+    multiple: int = 1
+
+    def select(self, scores: Mapping[str, Tensor], count: int | Tensor) -> Masks:
+        raise UsageError(
+            "Channels and heads are chosen for whole groups of layers, and not from the scores of "
+            'single weights. Use st.parts.Prune, or pattern="rows".'
+        )
 
 
 @dataclass(frozen=True)
@@ -280,7 +301,8 @@ _LONGEST_BLOCK_SIDE = 8_192
 _NAMED = {
     "unstructured": Pattern(),
     "fan_in": FanIn(),
-    "channel": Channel(),
+    "rows": Rows(),
+    "head": Units(("head",)),
     "transposable": Transposable(),
 }
 
@@ -294,6 +316,24 @@ def implied_sparsity(pattern: object, otherwise: float) -> float:
     return parsed.sparsity if isinstance(parsed, NOfM) else otherwise
 
 
+def usual_budget(pattern: object) -> str:
+    """The budget of a one-shot method that is given none.
+
+    Groups of units each lose the same share, since their scores have no common scale, and since a
+    stock config can describe only blocks of equal width.
+    """
+    is_named = isinstance(pattern, str) and (pattern == "head" or _channels_in(pattern))
+    return "uniform" if is_named or isinstance(pattern, Units) else "global"
+
+
+def _channels_in(text: str) -> Units | None:
+    """Read a name such as `channel`, `channel8` or `channel8+head`."""
+    rest = text.removeprefix("head+") if text.startswith("head+") else text.removesuffix("+head")
+    if (found := re.fullmatch(r"channel([1-9]\d{0,5})?", rest)) is None:
+        return None
+    return Units(("channel",) if rest == text else ("channel", "head"), int(found[1] or 1))
+
+
 def as_pattern(pattern: str | Pattern) -> Pattern:
     """Make a pattern from a name such as `2:4` or `block4x4`, or from an import path."""
     if isinstance(pattern, str) and re.fullmatch(r"[^\W\d]\w*(\.\w+)+", pattern):
@@ -303,6 +343,8 @@ def as_pattern(pattern: str | Pattern) -> Pattern:
     text = str(pattern)
     if text in _NAMED:
         return _NAMED[text]
+    if (channels := _channels_in(text)) is not None:
+        return channels
     if (ratio := re.fullmatch(r"([1-9]\d*):(\d+)", text)) and int(ratio[1]) <= int(ratio[2]):
         return NOfM(int(ratio[1]), int(ratio[2]))
     if tile := re.fullmatch(r"block([1-9]\d*)x([1-9]\d*)", text):
@@ -311,5 +353,6 @@ def as_pattern(pattern: str | Pattern) -> Pattern:
         return Block(int(tile[1]), int(tile[2]))
     raise UsageError(
         f"There is no pattern {pattern!r}. Choose unstructured, N:M (such as '2:4', in quotes in "
-        "a YAML file), blockRxC (such as block4x4), fan_in, channel or transposable."
+        "a YAML file), blockRxC (such as block4x4), fan_in, transposable, rows, channel, "
+        "channelN (such as channel8), head or channel+head."
     )

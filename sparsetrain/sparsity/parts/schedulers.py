@@ -22,10 +22,9 @@ from sparsetrain.sparsity.parts.budgets import (
     FittedBudget,
     Quotas,
     as_budget,
-    quotas_of,
 )
 from sparsetrain.sparsity.parts.network import Network
-from sparsetrain.sparsity.parts.patterns import NOfM, Pattern, as_pattern
+from sparsetrain.sparsity.parts.patterns import NOfM, Pattern, Units, as_pattern, usual_budget
 from sparsetrain.sparsity.parts.schedules import (
     Once,
     Plan,
@@ -35,6 +34,10 @@ from sparsetrain.sparsity.parts.schedules import (
 )
 from sparsetrain.sparsity.parts.scores import Score
 from sparsetrain.sparsity.parts.selection import streamed_top_count
+from sparsetrain.sparsity.parts.unit_budgets import check_prunes_units, quotas_in
+from sparsetrain.sparsity.parts.unit_selection import select_units
+from sparsetrain.sparsity.parts.unit_view import unit_scores
+from sparsetrain.sparsity.structure.groups import Group
 
 
 class PruningScheduler:
@@ -76,7 +79,8 @@ class PruningScheduler:
     revives = False
     #: Whether it may call the network's `loss`.
     may_use_loss = True
-    #: Whether it is given the view of `rows.by_rows`, and returns masks of that view.
+    #: Whether it is given the view of `rows.by_rows`, or of `unit_view.by_units` under a pattern of
+    #: units, and returns masks of that view.
     sees_rows = False
     #: Whether `edit_gradient` is called in each step.
     edits_gradients = False
@@ -106,6 +110,10 @@ class PruningScheduler:
     def obstacles(self, network: Network) -> Mapping[str, str | None]:
         """Map tensors that this scheduler cannot prune to the reason. They must be excluded."""
         return {}
+
+    def group_obstacle(self, group: Group) -> str | None:
+        """Say why it cannot prune a group of units, which then keeps them all, or return None."""
+        return None
 
     def prepare(self, network: Network) -> None:
         """Create any state, and check all that can be checked before the first step.
@@ -214,7 +222,8 @@ class Prune(PruningScheduler):
         sparsity: The fraction of the masked weights that is pruned in the end.
         score: A score's name, its import path, or a function from a `Network` to a tensor for each
             weight.
-        budget: How the kept weights are shared out among the layers.
+        budget: How the kept weights are shared out among the layers. By default it is global, or
+            uniform for channels and heads.
         pattern: The shape that the masks must have.
         schedule: Says when to prune, and how far. By default it prunes once, at the start.
         revives: Whether pruned weights compete too, and so can return.
@@ -236,7 +245,7 @@ class Prune(PruningScheduler):
         self,
         sparsity: float,
         score: str | Score = "magnitude",
-        budget: BudgetLike = "global",
+        budget: BudgetLike | None = None,
         pattern: str | Pattern = "unstructured",
         schedule: Schedule | None = None,
         *,
@@ -248,8 +257,8 @@ class Prune(PruningScheduler):
         check_at_least("iterations", iterations, 1)
         self.sparsity = sparsity
         self.score = scores.as_score(score)
-        self.budget = as_budget(budget)
         self.pattern = as_pattern(pattern)
+        self.budget = as_budget(usual_budget(self.pattern) if budget is None else budget)
         self.pattern.check(sparsity, self.budget)
         self.revives = revives
         self.iterations = iterations
@@ -267,8 +276,10 @@ class Prune(PruningScheduler):
 
     def prepare(self, network: Network) -> None:
         super().prepare(network)
-        self._targets = quotas_of(self.budget, network, self.sparsity)
+        self._targets = quotas_in(network, self.budget, self.sparsity)
         bounds.check_quotas(self._targets, self.pattern, network)
+        if network.is_by_units:
+            check_prunes_units(network, self._targets, self.sparsity)
         self._starts = {names: bounds.allowed_count(names, network) for names in self._targets}
         if network.is_sharded and self.pattern != Pattern() and max(map(len, self._targets)) > 1:
             raise UsageError(
@@ -312,7 +323,8 @@ class Prune(PruningScheduler):
     @property
     def works_by_layer(self) -> bool:
         is_stock = type(self).update is Prune.update and type(self).prune_to is Prune.prune_to
-        return is_stock and scores.works_by_layer(self.score) and self.iterations == 1
+        is_by_layer = scores.works_by_layer(self.score) and not isinstance(self.pattern, Units)
+        return is_stock and is_by_layer and self.iterations == 1
 
     def updates(self, network: Network, amount: float) -> Iterator[Masks]:
         if not self.works_by_layer:
@@ -341,7 +353,7 @@ class Prune(PruningScheduler):
         masks = dict(network.masks)
         before = {} if self.iterations == 1 else _kept(masks, quotas)
         for iteration in range(1, self.iterations + 1):
-            ranked = scores.evaluate(self.score, replace(network, masks=dict(masks)))
+            ranked = _evaluate(self.score, replace(network, masks=dict(masks)))
             for names, count in quotas.items():
                 if iteration < self.iterations and before[names]:
                     ratio = (count / before[names]) ** (iteration / self.iterations)
@@ -351,7 +363,11 @@ class Prune(PruningScheduler):
                 if network.step == 0 or not self.revives:
                     _check_not_all_equal(group, count, network.step == 0 and not self.revives)
                 group = {n: bounds.within_bounds(own, n, network) for n, own in group.items()}
-                masks |= self._select(group, masks, count)
+                if network.units is None:
+                    masks |= self._select(group, masks, count)
+                else:
+                    final = self._targets.get(names)
+                    masks |= select_units(network.units, group, masks, count, final)
         return masks
 
     def _quotas_at(self, amount: float) -> dict[tuple[str, ...], Any]:
@@ -392,11 +408,18 @@ class Prune(PruningScheduler):
     def _rehearse(self, network: Network) -> None:
         """Make the final selection now and discard it, so that it cannot fail mid-run."""
         score = scores.magnitude if self.uses_gradients else self.score
+        if network.is_by_units:  # `check_prunes_units` has tried the selection.
+            unit_scores(score, network)
+            return
         ranked = None if scores.works_by_layer(score) else scores.evaluate(score, network)
         for names, count in self._targets.items():
             if len(names) == 1 or not network.is_sharded:
                 own = ranked or scores.evaluate(score, network.only(names))
                 self.pattern.select({name: own[name] for name in names}, count)
+
+
+def _evaluate(score: Score, network: Network) -> dict[str, Tensor]:
+    return unit_scores(score, network) if network.is_by_units else scores.evaluate(score, network)
 
 
 def _pop(ranked: dict[str, Tensor], name: str) -> Tensor:

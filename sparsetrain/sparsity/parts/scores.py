@@ -179,7 +179,16 @@ def _running_sums(values: Tensor) -> Tensor:
 
 def snip(network: Network) -> Scores:
     """|weight × gradient| of the scoring loss."""
-    with _scoring(network, "snip") as (_, weights, loss):
+    return _first_order_change(network, "snip")
+
+
+def taylor(network: Network) -> Scores:
+    """SNIP's score under the name that it has for trained channels and heads."""
+    return _first_order_change(network, "taylor")
+
+
+def _first_order_change(network: Network, name: str) -> Scores:
+    with _scoring(network, name) as (_, weights, loss):
         gradients = ranks.averaged(_gradients(loss(), weights))
     return {n: (w.detach() * g).abs() for (n, w), g in zip(weights.items(), gradients, strict=True)}
 
@@ -266,7 +275,7 @@ def synflow(network: Network) -> Scores:
 
 _NAMED: dict[str, Score] = {
     score.__name__: score
-    for score in (magnitude, random, gradient, lamp, snip, grasp, synflow, obd, same_sign)
+    for score in (magnitude, random, gradient, lamp, snip, taylor, grasp, synflow, obd, same_sign)
 }
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from glob import escape
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from sparsetrain.errors import UsageError, refuse_in_new_runs, warn
 from sparsetrain.sparsity.inspection.ends import (
@@ -16,6 +16,7 @@ from sparsetrain.sparsity.inspection.ends import (
     without_spared,
 )
 from sparsetrain.sparsity.layers.names import (
+    Masks,
     Slot,
     aliases_of,
     checked_masks,
@@ -32,14 +33,14 @@ from sparsetrain.sparsity.layers.targets import (
     warn_of_unknown_matrices,
 )
 from sparsetrain.sparsity.layers.weight_kinds import Layout
-from sparsetrain.sparsity.masking.channels import channel_followers
 from sparsetrain.sparsity.parts.budgets import ByHand
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.network import Network
-from sparsetrain.sparsity.parts.patterns import Channel, FanIn, Pattern
+from sparsetrain.sparsity.parts.patterns import FanIn, Pattern, Rows, Units
+from sparsetrain.sparsity.parts.row_followers import row_links
 from sparsetrain.sparsity.parts.schedulers import Fixed
-
-_MOST_LISTED = 8
+from sparsetrain.sparsity.parts.unit_groups import UnitGroups
+from sparsetrain.sparsity.parts.unit_targets import find_unit_groups, listed_with_reasons
 
 
 @dataclass(frozen=True)
@@ -50,16 +51,31 @@ class Targets:
     layers: list[str]
     """All layers' weights, from the input layer to the output layer."""
     followers: dict[str, str]
-    """Maps each bias or norm tensor to the weight with whose channels it is pruned."""
+    """Maps each bias or norm tensor to the weight or group with whose units it is pruned."""
     layouts: dict[str, Layout]
     """The layouts of the weights that schedulers must see otherwise than they are stored."""
     conv_and_linear: list[str]
     """What `names` would be if the default were every conv and linear weight, as it once was."""
+    units: UnitGroups | None = None
+    """The groups that `names` write and read, under the channel and head patterns."""
 
     @property
     def disputed(self) -> list[str]:
         """The tensors for which a saved state says whether they are masked."""
         return sorted(set(self.names) ^ set(self.conv_and_linear))
+
+    def follower_masks(self, masks: Mapping[str, Tensor], bounds: Mapping[str, Tensor]) -> Masks:
+        """Make masks for the biases and norms, which keep an entry while its unit is kept.
+
+        Groups of units need the masks of all their weights, and stay within the `bounds`.
+        """
+        if self.units is not None:
+            return self.units.follower_masks(masks, bounds)
+        return {
+            follower: self.layouts.get(leader, Layout()).to_rows(masks[leader])[0].flatten(1).any(1)
+            for follower, leader in self.followers.items()
+            if leader in masks
+        }
 
 
 def find_targets(
@@ -67,11 +83,15 @@ def find_targets(
 ) -> Targets:
     slots = find_slots(model)
     by_hand = [g for b in method.budgets if isinstance(b, ByHand) for g in b.sparsities]
-    # The channel and fan-in patterns treat the output layer apart.
-    needs_ends = isinstance(method.pattern, Channel | FanIn) or names_an_end(
-        include, exclude, by_hand
-    )
+    # The rows and fan-in patterns treat the output layer apart.
+    needs_ends = isinstance(method.pattern, Rows | FanIn) or names_an_end(include, exclude, by_hand)
     layers = layer_order(model, slots, example, certain=needs_ends)
+    if isinstance(method.pattern, Units):
+        units = find_unit_groups(model, method, include, exclude, example, layers)
+        names = [name for name in slots if name in units.weights]
+        for name in names:
+            check_maskable(name, slots[name])
+        return Targets(names, layers, dict(units.followers), {}, names, units)
     fixed = [scheduler for scheduler in method.schedulers if isinstance(scheduler, Fixed)]
     if method.is_dense:
         if include is not None or exclude:  # A glob that matches nothing is still a mistake.
@@ -98,8 +118,8 @@ def find_targets(
         with suppress(UsageError):  # There may be none.
             chosen = chosen_targets(model, include, exclude, example, all_matrices=False)
             conv_and_linear = fitting_pattern(model, chosen, method.pattern, example, False)
-    is_by_channel = isinstance(method.pattern, Channel)
-    followers = channel_followers(model, names, example) if is_by_channel else {}
+    is_by_rows = isinstance(method.pattern, Rows)
+    followers = row_links(model, names, example).followers if is_by_rows else {}
     layouts = _layouts(method, {name: slots[name] for name in names})
     return Targets(names, layers, followers, layouts, conv_and_linear)
 
@@ -109,7 +129,7 @@ def fitting_pattern(
 ) -> list[str]:
     """Name those of the tensors that can take the pattern, with no word about the others."""
     slots = find_slots(model)
-    layers = layer_order(model, slots, example, isinstance(pattern, Channel), all_matrices)
+    layers = layer_order(model, slots, example, isinstance(pattern, Rows), all_matrices)
     return [name for name in names if not pattern.obstacle(slots[name], name in layers[-1:])]
 
 
@@ -118,6 +138,8 @@ def include_to_resume(
 ) -> Globs | None:
     """What to include to go on with a run whose `saved` masks are not those of the default."""
     if not saved or method.is_dense or any(isinstance(part, Fixed) for part in method.schedulers):
+        return None
+    if isinstance(method.pattern, Units):  # Its default has never been another.
         return None
     usual: list[list[str]] = []
     for choose, all_matrices in ((targets_to_prune, True), (chosen_targets, False)):
@@ -151,14 +173,15 @@ def _taking_pattern(
     obstacles = {n: pattern.obstacle(slot, n in layers[-1:]) for n, slot in selected.items()}
     names = [name for name, obstacle in obstacles.items() if obstacle is None]
     if not names:
-        raise UsageError(f"No tensor can take this pattern: {_listed(obstacles)}.")
+        raise UsageError(f"No tensor can take this pattern: {listed_with_reasons(obstacles)}.")
     for glob in [include] if isinstance(include, str) else include or ():
         own = {name: obstacles[name] for name in selected if is_selected(name, glob)}
         if own and all(own.values()):
             refuse_in_new_runs(
-                f"Nothing that include={glob!r} names can take this pattern: {_listed(own)}."
+                f"Nothing that include={glob!r} names can take this pattern: "
+                f"{listed_with_reasons(own)}."
             )
-    if reasons := _listed(obstacles):
+    if reasons := listed_with_reasons(obstacles):
         warn(f"These cannot take the pattern and stay dense: {reasons}. Exclude them to say so.")
     return names
 
@@ -173,19 +196,13 @@ def _within_reach(
         found = scheduler.obstacles(Network(model, weights, {}, example=example))
         obstacles |= {name: why for name, why in found.items() if why is not None}
     if len(obstacles) == len(weights):
-        raise UsageError(f"No tensor can take this method: {_listed(obstacles)}.")
+        raise UsageError(f"No tensor can take this method: {listed_with_reasons(obstacles)}.")
     if obstacles:
         refuse_in_new_runs(
-            f"This method cannot prune {_listed(obstacles)}. Exclude them, and do so too for the "
-            "methods that you compare it with."
+            f"This method cannot prune {listed_with_reasons(obstacles)}. Exclude them, and do "
+            "so too for the methods that you compare it with."
         )
     return [name for name in weights if name not in obstacles]
-
-
-def _listed(obstacles: Mapping[str, str | None]) -> str:
-    listed = [f"{name} ({why})" for name, why in obstacles.items() if why is not None]
-    more = f"; and {len(listed) - _MOST_LISTED} more" if len(listed) > _MOST_LISTED else ""
-    return "; ".join(listed[:_MOST_LISTED]) + more
 
 
 def _given(
