@@ -1,6 +1,6 @@
 _target_: sparsetrain.methods.magnitude
 sparsity: ${implied_sparsity:${.pattern},0.9}
-budget: global
+budget: ${usual_budget:${.pattern}} # global, or uniform for channels and heads.
 pattern: unstructured
 score: magnitude
 at: 0

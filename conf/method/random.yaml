@@ -1,5 +1,5 @@
 _target_: sparsetrain.methods.random
 sparsity: ${implied_sparsity:${.pattern},0.9}
-budget: global
+budget: ${usual_budget:${.pattern}} # global, or uniform for channels and heads.
 pattern: unstructured
 at: 0

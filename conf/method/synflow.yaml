@@ -1,6 +1,6 @@
 _target_: sparsetrain.methods.synflow
 sparsity: ${implied_sparsity:${.pattern},0.9}
-budget: global
+budget: ${usual_budget:${.pattern}} # global, or uniform for channels and heads.
 pattern: unstructured
 iterations: 100
 init: null

@@ -192,6 +192,7 @@ class Composer:
     def _composed(self, name: str, overrides: Sequence[str], resolve: bool) -> dict[str, Any]:
         implied = functools.partial(_implied_sparsity, self.policy is not ImportPolicy.SHOW_ONLY)
         OmegaConf.register_new_resolver("implied_sparsity", implied, replace=True)
+        OmegaConf.register_new_resolver("usual_budget", _usual_budget, replace=True)
         OmegaConf.register_new_resolver("needed_decay", _needed_decay, replace=True)
         overrides = [quoted(override) for override in overrides]
         self.check_choices(overrides)
@@ -269,6 +270,12 @@ def _escaped(found: re.Match[str]) -> str:
 def _needed_decay(explores: object) -> float:
     """The weight decay where no recipe gives one. Top-KAST explores only through it."""
     return 1e-4 if explores is True else 0.0
+
+
+def _usual_budget(pattern: object) -> str:
+    from sparsetrain.sparsity.parts.patterns import usual_budget
+
+    return usual_budget(pattern)
 
 
 def _implied_sparsity(may_import: bool, pattern: object, otherwise: float) -> float | str:

@@ -16,6 +16,8 @@ from sparsetrain.sparsity.layers.weight_kinds import Layout
 from sparsetrain.sparsity.parts import rows
 from sparsetrain.sparsity.parts.network import Network
 from sparsetrain.sparsity.parts.patterns import Pattern
+from sparsetrain.sparsity.parts.unit_groups import UnitGroups
+from sparsetrain.sparsity.parts.unit_selection import random_units
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Ticket:
     allowed: Masks
     """The masks that the lottery started under, outside which no weight has a value."""
     layouts: Mapping[str, Layout]
+    units: UnitGroups | None = None
 
 
 def reinit(ticket: Ticket, bench: Workbench) -> Ticket:
@@ -56,6 +59,12 @@ def check_draws_anew(bench: Workbench) -> None:
 
 def shuffle(ticket: Ticket, bench: Workbench) -> Ticket:
     """The same weights and the same count in each layer, at random places."""
+    if ticket.units is not None:
+        generator = seeded_generator(bench.seed, "shuffle", ticket.round)
+        shuffled = random_units(
+            ticket.units, ticket.masks, ticket.allowed, generator, across_groups=False
+        )
+        return replace(ticket, masks=shuffled)
     masks: Masks = {}
     for name, mask in ticket.masks.items():
         generator = seeded_generator(bench.seed, "shuffle", ticket.round, name)
@@ -95,6 +104,8 @@ LINE_NAMES = {
 
 
 def _at_random(masks: Masks, ticket: Ticket, generator: torch.Generator) -> Masks:
+    if ticket.units is not None:
+        return random_units(ticket.units, masks, ticket.allowed, generator, across_groups=True)
     pattern, scores = ticket.pattern, {}
     allowed = rows.split(ticket.allowed, ticket.layouts)
     for name, mask in rows.split(masks, ticket.layouts).items():

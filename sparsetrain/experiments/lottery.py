@@ -34,7 +34,6 @@ from sparsetrain.experiments.stage_log import Stage
 from sparsetrain.experiments.stages import StageRunner
 from sparsetrain.experiments.workbench import MaskSelection, Workbench
 from sparsetrain.records.run_folder import Result
-from sparsetrain.sparsity.engine.first_masks import follower_masks
 from sparsetrain.sparsity.inspection.ends import layer_order
 from sparsetrain.sparsity.layers.names import Masks, find_slots, matching
 from sparsetrain.sparsity.layers.roles import is_conv_or_linear
@@ -45,6 +44,7 @@ from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.patterns import NOfM
 from sparsetrain.sparsity.parts.round_budget import RoundBudget
 from sparsetrain.sparsity.parts.targeting import check_ends_are_pruned, find_targets
+from sparsetrain.sparsity.parts.unit_groups import UnitGroups
 from sparsetrain.training.learning_rates import RateSchedule
 from sparsetrain.training.trainer import Trainer
 
@@ -180,7 +180,7 @@ class Lottery:
             )
             ticket = CONTROLS[control](ticket, self._bench)
             weights, masks = ticket.weights, ticket.masks
-        followers = follower_masks(masks, self._targets.followers, self._targets.layouts)
+        followers = self._targets.follower_masks(masks, self._given)
         return self._bench.trainer(
             self._bench.model_with(weights),
             methods.fixed(self._given | masks | followers),
@@ -217,9 +217,8 @@ class Lottery:
         }
 
     def _ticket(self, weights: Mapping[str, Tensor], masks: Masks, round: int) -> Ticket:
-        return Ticket(
-            weights, masks, self._method.pattern, round, self._allowed, self._targets.layouts
-        )
+        pattern, targets = self._method.pattern, self._targets
+        return Ticket(weights, masks, pattern, round, self._allowed, targets.layouts, targets.units)
 
     def _round_budget(self, model: nn.Module) -> RoundBudget:
         names, slots, by_glob = (
@@ -234,6 +233,8 @@ class Lottery:
         rates = {
             name: rate for glob, rate in by_glob.items() for name in matching(glob, names, ordered)
         }
+        if self._targets.units is not None:
+            _check_units(self._targets.units, self._settings, ordered)
         unpruned = [slots[name] for name in layers if name not in names]
         dense = sum(slot.parameter.numel() for slot in unpruned if is_conv_or_linear(slot))
         (budget,) = self._method.budgets
@@ -272,6 +273,21 @@ class Lottery:
             refuse_in_new_runs(f"{self._removes_nothing(1)}. Raise the rate.")
         for control in self._settings.controls:
             CONTROLS[control](self._ticket({}, masks, 1), self._bench)
+
+
+def _check_units(units: UnitGroups, settings: LotterySettings, weights: list[str]) -> None:
+    if settings.counting == "open_lth":
+        raise UsageError("lottery.counting=open_lth counts weights, and not channels or heads.")
+    writers = {member.tensor for _, member in units.members("writer")}
+    for glob in settings.layer_rates or {}:
+        if writers.isdisjoint(matching(glob, weights, weights)):
+            raise UsageError(f"lottery.layer_rates names {glob!r}, which writes no pruned units.")
+    for name, group in units.groups.items():
+        if group.kept is not None:  # A round's FLOPs are counted from its masks alone.
+            raise UsageError(
+                f"The lottery prunes only units that shrink can remove, and not those of {name}: "
+                f"{group.kept}. Exclude it, or use method.pattern=rows."
+            )
 
 
 def _check_method(method: Method, settings: LotterySettings) -> None:

@@ -26,6 +26,7 @@ from sparsetrain.sparsity.layers.targets import names_an_end
 from sparsetrain.sparsity.parts.calibrated import Calibrated
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.network import Network
+from sparsetrain.sparsity.parts.patterns import Units
 from sparsetrain.sparsity.parts.targeting import Targets, fitting_pattern
 from sparsetrain.training.scoring import Scoring
 
@@ -38,6 +39,8 @@ def with_targets(bench: Workbench, method: Method) -> Workbench:
     """
     bench = _with_ends(bench)
     if method.narrows_to is None and method.is_dense:
+        return bench
+    if isinstance(method.pattern, Units):  # Its groups follow from the graph, under either key.
         return bench
     model, chosen, example = bench.inspected_model(), bench.selection, bench.task.example()
 

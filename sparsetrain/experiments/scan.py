@@ -21,15 +21,16 @@ from sparsetrain.experiments.method_fit import (
 )
 from sparsetrain.experiments.stage_log import Stage
 from sparsetrain.experiments.stages import StageRunner
-from sparsetrain.experiments.workbench import Workbench
+from sparsetrain.experiments.workbench import MaskSelection, Workbench
 from sparsetrain.models.large_models import is_large
 from sparsetrain.records.run_folder import Result
+from sparsetrain.sparsity.parts.bounds import NothingToPruneError
 from sparsetrain.sparsity.parts.budgets import ByHand
 from sparsetrain.sparsity.parts.fitted_budgets import Owl
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.patterns import NOfM
 from sparsetrain.sparsity.parts.targeting import find_targets
-from sparsetrain.sparsity.sparsifier import sparsify
+from sparsetrain.sparsity.sparsifier import Sparsifier, sparsify
 from sparsetrain.training.trainer import Trainer
 
 _STAGE = "dense"
@@ -92,7 +93,10 @@ class Scan:
         targets = find_targets(
             bench.inspected_model(), method, selection.include, selection.exclude, example
         )
-        self._names = targets.names
+        self._names, self._is_by_units = targets.names, targets.units is not None
+        if targets.units is not None:  # Each group goes by the first weight that writes it.
+            firsts = (group.with_role("writer")[0] for group in targets.units.groups.values())
+            self._names = list(dict.fromkeys(member.tensor for member in firsts))
         if bench.timeline.total_steps and not settings.by_layer:
             hardest = method.with_sparsity(max(settings.sparsities))
             rehearsed_masks(bench.drawn_model(), hardest, targets, bench)
@@ -129,19 +133,30 @@ class Scan:
         )
         return {"scan": points, **protocol}
 
-    def _point(
-        self, trainer: Trainer, model: nn.Module, layer: str | None, sparsity: float
-    ) -> Result:
-        method = self._method.with_sparsity(sparsity)
+    def _pruned(
+        self, trainer: Trainer, model: nn.Module, layer: str | None, method: Method
+    ) -> Sparsifier:
+        chosen = MaskSelection([*map(escape, self._names if layer is None else [layer])])
+        if self._is_by_units and layer is None:
+            chosen = self._bench.selection
         with self._bench.seeded("scan"):
-            sparsifier = sparsify(
+            return sparsify(
                 model,
                 None,
                 method,
-                include=[*map(escape, self._names if layer is None else [layer])],
+                include=chosen.include,
+                exclude=chosen.exclude,
                 seed=derive_seed(self._bench.seed, "round", 0),
                 **trainer.scoring.options_for(method, is_quiet=True),
             )
+
+    def _point(
+        self, trainer: Trainer, model: nn.Module, layer: str | None, sparsity: float
+    ) -> Result:
+        try:
+            sparsifier = self._pruned(trainer, model, layer, self._method.with_sparsity(sparsity))
+        except NothingToPruneError:  # A small share of a few heads rounds to none.
+            sparsifier = self._pruned(trainer, model, layer, self._method.with_sparsity(0))
         report = sparsifier.report()
         sparsifier.remove()
         trainer.settle_batch_norm(model)

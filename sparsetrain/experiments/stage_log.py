@@ -1,7 +1,7 @@
 """What is recorded of a stage: its rows while it trains, and its result."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -140,6 +140,7 @@ class StageLog:
             "steps": trainer.step - trainer.start,
             "total_steps": row["total_step"],
             "parameters": report.parameters,
+            **_groups(report),
             "empty_layers": report.empty_layers,
             **measured,
             "layers": {layer.name: _layer_entry(layer) for layer in report.layers},
@@ -153,6 +154,16 @@ class StageLog:
 def _sparsities(report: Report) -> dict[str, float]:
     keys = ("sparsity", "masked_sparsity", "parameter_sparsity")
     return {key: getattr(report, key) for key in keys}
+
+
+def _groups(report: Report) -> dict[str, Any]:
+    if not report.groups:
+        return {}
+    return {
+        "unit_sparsity": report.unit_sparsity,
+        "shrunk_parameters": report.shrunk_parameters,
+        "groups": [asdict(group) for group in report.groups],
+    }
 
 
 def _layer_entry(layer: LayerReport) -> dict[str, Any]:

@@ -6,9 +6,10 @@ mean the same wherever they appear:
 - `sparsity` is the fraction of the masked tensors' entries that is pruned in the end.
 - `budget` says how many weights each layer keeps. It is `"global"` (one ranking over all layers),
   `"uniform"`, `"er"`, `"erk"`, `"owl"`, `"flops"`, a mapping from globs to sparsities, an import
-  path, or a `Budget`.
+  path, or a `Budget`. None is `"global"`, or `"uniform"` for channels and heads.
 - `pattern` is the shape that masks must have. It is `"unstructured"`, N:M such as `"2:4"`, a block
-  such as `"block4x4"`, `"fan_in"`, `"channel"`, `"transposable"`, an import path, or a `Pattern`.
+  such as `"block4x4"`, `"fan_in"`, `"transposable"`, `"rows"`, an import path, or a `Pattern`.
+  `"channel"`, `"head"` and `"channel+head"` prune whole units, and `sparsity` is then their share.
 - `score` and `grow` rank the weights. Each is a score's name, its import path, or the function
   itself.
 - `at`, `start`, `end` and `interval` are in steps (`500`), epochs (`"2ep"`) or a share of the run

@@ -82,7 +82,7 @@ def fixed(masks: Mapping[str, Tensor]) -> Method:
 
 def magnitude(
     sparsity: float,
-    budget: BudgetLike = "global",
+    budget: BudgetLike | None = None,
     *,
     pattern: str | Pattern = "unstructured",
     score: str | Score = "magnitude",
@@ -137,12 +137,12 @@ def lamp(sparsity: float, *, pattern: str | Pattern = "unstructured", at: Durati
         >>> [layer.kept for layer in sparsifier.report().layers]
         [1, 1]
     """
-    return magnitude(sparsity, pattern=pattern, score="lamp", at=at)
+    return magnitude(sparsity, "global", pattern=pattern, score="lamp", at=at)
 
 
 def random(
     sparsity: float,
-    budget: BudgetLike = "global",
+    budget: BudgetLike | None = None,
     *,
     pattern: str | Pattern = "unstructured",
     at: Duration = 0,
@@ -171,7 +171,7 @@ def random(
 
 def snip(
     sparsity: float,
-    budget: BudgetLike = "global",
+    budget: BudgetLike | None = None,
     *,
     pattern: str | Pattern = "unstructured",
     init: str | None = None,
@@ -206,7 +206,7 @@ def snip(
 
 def grasp(
     sparsity: float,
-    budget: BudgetLike = "global",
+    budget: BudgetLike | None = None,
     *,
     pattern: str | Pattern = "unstructured",
     init: str | None = None,
@@ -239,7 +239,7 @@ def grasp(
 
 def synflow(
     sparsity: float,
-    budget: BudgetLike = "global",
+    budget: BudgetLike | None = None,
     *,
     pattern: str | Pattern = "unstructured",
     iterations: int = 100,
@@ -275,7 +275,7 @@ def synflow(
 
 def obd(
     sparsity: float,
-    budget: BudgetLike = "global",
+    budget: BudgetLike | None = None,
     *,
     pattern: str | Pattern = "unstructured",
     at: Duration = 0,

@@ -74,12 +74,16 @@ _BEFORE_IT_EXISTED_IN: dict[str, dict[str, Any]] = {
     "sparsetrain.methods.rigl": {"supar": False},
     "sparsetrain.methods.wanda": {"score": "wanda", "compare": "output"},
     "sparsetrain.methods.sparsegpt": {"bits": None},
+    "sparsetrain.methods.slimming": {"pattern": "rows"},
     "sparsetrain.methods.snip": {"batch_norm": None},
     "sparsetrain.training.cosine": {"hold": 0},
     "sparsetrain.training.linear": {"hold": 0},
 }
 #: Today's name of each `_target_` that was stored under another.
 _RENAMED_TARGETS = {"sparsetrain.experiments.fixed_masks.fixed": "sparsetrain.methods.fixed"}
+#: Version 0.1 called the rows pattern `channel`. So in a digest that word means rows, and today's
+#: channel pattern goes by another.
+_PATTERNS_IN_DIGESTS = {"rows": "channel", "channel": "channel groups"}
 #: A run that named no measures was a classifier's.
 _CLASSIFIER_MEASURES = [
     {"key": "accuracy", "label": "accuracy", "format": ".2%", "higher_is_better": True},
@@ -118,11 +122,14 @@ def as_first_named(values: Mapping[str, Any], config: Mapping[str, Any]) -> dict
     """
     before = dict(_later_keys(config))
     first_names = {new: old for old, new in _RENAMED_TARGETS.items()}
-    return {
+    named = {
         key: first_names.get(value, value) if key.endswith("._target_") else value
         for key, value in values.items()
         if key not in before or value != before[key]
     }
+    if isinstance(pattern := named.get("method.pattern"), str):
+        named["method.pattern"] = _PATTERNS_IN_DIGESTS.get(pattern, pattern)
+    return named
 
 
 def result(stored: Mapping[str, Any], read_config: Callable[[], Any]) -> dict[str, Any]:
@@ -144,7 +151,10 @@ def sparsifier_state(stored: Mapping[str, Any]) -> dict[str, Any]:
     added: dict[str, Any]
     added = dict.fromkeys(("method", "targets", "quotas", "progress", "turns", "kept", "sample"))
     added["dense_adapters"] = True  # No adapter of PEFT's had its product masked.
-    return {**added, "spaces_updates": False, **stored}
+    state = {**added, "spaces_updates": False, **stored}
+    if isinstance(method := state["method"], str):
+        state["method"] = re.sub(r"\bChannel\(\)", "Rows()", method)
+    return state
 
 
 def sparsifier_masks(
@@ -199,6 +209,9 @@ def _from_format_1(config: dict[str, Any]) -> None:
     # Only the models that transformers itself loaded had their outputs matched by name.
     if config["model"]["_target_"] == "sparsetrain.models.hf" and not config["model"]["weights"]:
         config["model"]["match_classes"] = True
+    # Each layer lost its own output rows, whatever the layers around it did.
+    if config["method"].get("pattern") == "channel":
+        config["method"]["pattern"] = "rows"
     if "stages" not in config:
         config["stages"] = list(_planned_stages(config))
     config["environment"] = _numerics(config) | config["environment"]

@@ -231,7 +231,8 @@ class Trainer:
     def report(self) -> Report:
         """Count weights and FLOPs under the present masks. Connectivity is left out, for speed."""
         masks = {name: tensor.mask for name, tensor in self._engine.tensors.items()}
-        return build_report(self.model, masks, self._engine.targets, self._uses, {})
+        report = build_report(self.model, masks, self._engine.targets, self._uses, {})
+        return self._engine.mask_set.with_groups(report)
 
     @property
     def masks(self) -> Masks:

@@ -30,7 +30,7 @@ MISTAKES = {
     "method=static method.interval=5": "static takes: sparsity, budget",
     "method.sparsity=0.5": "no key 'method.sparsity'",
     "method=gmp method.end=9ep": "the run ends at step 632",
-    "method=rigl method.pattern=channel": "channel pattern cannot",
+    "method=rigl method.pattern=channel": "rows patterns cannot",
     "method=rigl method.grow=no.such.score": "cannot be imported",
     "method=small_dense model=resnet18": "cannot take this data|width key",
     "optim=adam optim.momentum=0.5": "no key 'optim.momentum'",

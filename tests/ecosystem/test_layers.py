@@ -191,7 +191,7 @@ def test_a_pruned_channel_is_zero_after_its_norm(between):
     model = nn.Sequential(nn.Conv2d(4, 8, 3), *between(), nn.Conv2d(8, 2, 1))
     for parameter in model.parameters():
         nn.init.normal_(parameter)
-    inputs, method = torch.randn(4, 4, 5, 5), st.methods.magnitude(0.5, pattern="channel")
+    inputs, method = torch.randn(4, 4, 5, 5), st.methods.magnitude(0.5, pattern="rows")
     kept = st.sparsify(model, None, method, exclude="last", example=inputs).masks["0.weight"]
     assert torch.equal(model[:-1](inputs).abs().sum((0, 2, 3)) != 0, kept.flatten(1).any(1))
 
@@ -205,7 +205,7 @@ def test_a_pruned_channel_is_zero_after_its_norm(between):
 )
 def test_channels_that_would_not_be_zero_after_their_norm_are_refused(norm, example, message):
     model = nn.Sequential(nn.Conv2d(4, 8, 3), norm, nn.Conv2d(8, 2, 1))
-    method = st.methods.magnitude(0.5, pattern="channel")
+    method = st.methods.magnitude(0.5, pattern="rows")
     with pytest.raises(st.UsageError, match=message):
         st.sparsify(model, None, method, exclude="last", example=example)
     assert type(model[0]) is nn.Conv2d

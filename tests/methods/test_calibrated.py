@@ -373,6 +373,6 @@ def test_the_flops_budget_prunes_the_costlier_of_two_equal_layers_more():
 
 def test_flops_after_dead_channels_by_hand():
     model = nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 3))
-    method = st.methods.magnitude(0.5, pattern="channel")
+    method = st.methods.magnitude(0.5, pattern="rows")
     report = st.sparsify(model, None, method, exclude="last", example=torch.ones(1, 4)).report()
     assert (report.flops, report.effective_flops) == (2 * (12 + 18), 2 * (12 + 9))

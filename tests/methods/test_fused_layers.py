@@ -111,7 +111,7 @@ def test_groups_of_a_pattern_run_along_the_inputs():
 def test_what_cannot_take_them_says_which():
     with pytest.warns(st.SparsetrainWarning, match=r"cell\.weight_ih \(a recurrent.*q_proj_weight"):
         st.sparsify(
-            Mixed(), None, st.methods.magnitude(0.5, "uniform", pattern="channel"), example=TOKENS
+            Mixed(), None, st.methods.magnitude(0.5, "uniform", pattern="rows"), example=TOKENS
         )
     with pytest.raises(st.UsageError, match=r"cannot prune pairs\.weight .*cell\.weight_ih"):
         st.sparsify(Mixed(), None, st.methods.variational_dropout(), training_examples=6)
@@ -130,7 +130,7 @@ def test_a_norm_after_attention_follows_its_channels():
         def forward(self, tokens):
             return self.out(self.norm(self.attention(tokens, tokens, tokens)[0]))
 
-    method = st.methods.magnitude(0.5, pattern="channel")
+    method = st.methods.magnitude(0.5, pattern="rows")
     masks = st.sparsify(Normed(), None, method, include="*out_proj", example=TOKENS).masks
     assert torch.equal(masks["norm.weight"], masks["attention.out_proj.weight"].any(1))
 

@@ -99,7 +99,7 @@ def test_states_name_methods_and_parts_as_the_released_ones_do():
     stored = json.loads(Path(__file__).with_name("stored_names.json").read_text())
     methods = {name: named(name) for name in set(st.methods.__all__) - {"small_dense"}}
     methods |= {str(b): st.methods.magnitude(0.5, b) for b in ("er", "owl", "flops", {"last": 0.5})}
-    for pattern in ("transposable", "block4x4", "channel"):
+    for pattern in ("transposable", "block4x4", "rows", "channel"):
         methods[pattern] = st.methods.magnitude(0.5, pattern=pattern)
     assert {name: method.description() for name, method in methods.items()} == stored
 

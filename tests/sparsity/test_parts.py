@@ -118,7 +118,7 @@ def test_a_pruned_channel_is_silent(method):
     model = convnet()
     optimizer = sgd(model)
     train(model, optimizer, 3)
-    method, inputs = method(0.5, "uniform", pattern="channel"), batch(model)[0]
+    method, inputs = method(0.5, "uniform", pattern="rows"), batch(model)[0]
     with pytest.raises(st.UsageError, match="example="):
         st.sparsify(model, optimizer, method, exclude=["last"], total_steps=8)
     with pytest.warns(UserWarning, match=r"9\.weight \(its channels are the model's outputs"):
@@ -134,7 +134,7 @@ def test_a_pruned_channel_is_silent(method):
 def test_global_channel_pruning_keeps_one_channel_in_each_layer():
     model = convnet()
     model[0].weight.data *= 1e-3
-    method = st.methods.magnitude(0.5, pattern="channel")
+    method = st.methods.magnitude(0.5, pattern="rows")
     masks = st.sparsify(model, None, method, example=batch(model)[0], exclude=["last"]).masks
     assert (masks["1.weight"].sum(), masks["5.weight"].sum()) == (1, 6)
 
@@ -166,7 +166,7 @@ def test_methods_combine_with_patterns(name, pattern, valid):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: st.methods.rigl(0.9, pattern="channel"), "channel pattern cannot"),
+        (lambda: st.methods.rigl(0.9, pattern="rows"), "rows patterns cannot"),
         (lambda: st.methods.gmp(0.9, pattern="2:4"), "means sparsity=0.5"),
         (lambda: st.methods.rigl(0.5, pattern="2:4"), "budget=uniform"),
         (lambda: st.methods.magnitude(0.5, pattern="fan_in"), "budget for each layer"),

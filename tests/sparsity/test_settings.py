@@ -94,7 +94,7 @@ def test_generators_that_a_side_pass_would_not_restore_are_refused():
 
 def test_a_state_that_lacks_the_mask_of_a_norm_is_refused():
     model = nn.Sequential(nn.Linear(8, 6), nn.LayerNorm(6), nn.Linear(6, 4))
-    method = st.methods.magnitude(0.5, pattern="channel")
+    method = st.methods.magnitude(0.5, pattern="rows")
     sparsifier = st.sparsify(model, None, method, exclude="last", example=torch.ones(1, 8))
     state = sparsifier.state_dict()
     del state["masks"]["1.bias"]
@@ -114,7 +114,7 @@ def test_a_state_from_before_layer_norms_were_pruned_goes_on_with_them_whole():
     masks = {"0.weight": kept[:, None].expand(6, 8), "0.bias": kept}
     earlier, earlier_optimizer, earlier_sparsifier = start(st.methods.fixed(masks))
     train(earlier, earlier_optimizer, 3)
-    method = st.methods.magnitude(0.5, pattern="channel")
+    method = st.methods.magnitude(0.5, pattern="rows")
     model, optimizer, sparsifier = start(method, exclude="last", example=torch.ones(1, 8))
     model.load_state_dict(earlier.state_dict())
     optimizer.load_state_dict(copy.deepcopy(earlier_optimizer.state_dict()))
