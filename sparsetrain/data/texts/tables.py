@@ -225,17 +225,25 @@ def quietly(place: str, items: Iterator[T]) -> Iterator[T]:
 def quiet_datasets(place: str) -> Iterator[Any]:
     """Yield the `datasets` library, silenced, and turn its errors into UsageErrors."""
     datasets = import_extra("datasets", "text", "Reading Parquet or a data.name")
-    had_bars, verbosity = datasets.is_progress_bar_enabled(), datasets.logging.get_verbosity()
-    datasets.disable_progress_bars()
-    datasets.logging.set_verbosity(datasets.logging.CRITICAL)
     try:
-        yield datasets
+        with silenced(datasets):
+            yield datasets
     except (UsageError, PermissionError):
         raise
     except Exception as error:  # Each of its readers has its own errors.
         raise UsageError(
             f"{place} cannot be read. {described(error.__cause__ or error)}."
         ) from None
+
+
+@contextmanager
+def silenced(datasets: Any) -> Iterator[None]:
+    """Turn the log and the progress bars of the `datasets` library off."""
+    had_bars, verbosity = datasets.is_progress_bar_enabled(), datasets.logging.get_verbosity()
+    datasets.disable_progress_bars()
+    datasets.logging.set_verbosity(datasets.logging.CRITICAL)
+    try:
+        yield
     finally:
         datasets.logging.set_verbosity(verbosity)
         if had_bars:

@@ -63,35 +63,37 @@ class Pretrained:
     def __init__(self, name: str) -> None:
         transformers = import_extra("transformers", "text", "A model's tokenizer")
         try:
-            self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
+            self.of_transformers: Any = transformers.AutoTokenizer.from_pretrained(
                 str(Path(name).expanduser()) if name.startswith("~") else name,
                 trust_remote_code=False,
             )
         except Exception as error:  # The hub's errors derive from those of its HTTP client.
             raise UsageError(f"{name} gave no tokenizer. {described(error)}") from None
-        self.size = len(self._tokenizer)
+        self.size = len(self.of_transformers)
         # From a folder without a tokenizer's files, transformers makes one that knows no word.
-        if self.size <= len(self._tokenizer.all_special_ids):
+        if self.size <= len(self.of_transformers.all_special_ids):
             raise UsageError(f"{name} has no tokenizer. Name one in data.tokenizer, or use bytes.")
-        known = (self._tokenizer.pad_token_id, self._tokenizer.eos_token_id, 0)
+        known = (self.of_transformers.pad_token_id, self.of_transformers.eos_token_id, 0)
         self.padding: int = next(token for token in known if token is not None)
         self.marks_pairs: bool = (
-            self._tokenizer.num_special_tokens_to_add(pair=True) > 0
-            or "token_type_ids" in self._tokenizer.model_input_names
+            self.of_transformers.num_special_tokens_to_add(pair=True) > 0
+            or "token_type_ids" in self.of_transformers.model_input_names
         )
 
     @property
     def bos(self) -> int | None:
-        token: int | None = self._tokenizer.bos_token_id
+        token: int | None = self.of_transformers.bos_token_id
         return token
 
     @cached_property
     def needs_bos(self) -> bool:
         """Whether its model fails on a text without a BOS. Most models only do a little worse."""
-        names = type(self._tokenizer).__name__
+        names = type(self.of_transformers).__name__
         with suppress(OSError, ValueError):  # A tokenizer's folder need not describe a model.
             configs = import_extra("transformers", "text", "A model's tokenizer").PretrainedConfig
-            names += str(configs.get_config_dict(self._tokenizer.name_or_path)[0].get("model_type"))
+            names += str(
+                configs.get_config_dict(self.of_transformers.name_or_path)[0].get("model_type")
+            )
         return self.bos is not None and "gemma" in names.lower()
 
     @property
@@ -102,19 +104,21 @@ class Pretrained:
     @cached_property
     def _around_a_text(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         known_word = self.spell(next(n for n in range(self.size) if n not in self._special))
-        probe = self._tokenizer(f"a {known_word}", return_special_tokens_mask=True, verbose=False)
+        probe = self.of_transformers(
+            f"a {known_word}", return_special_tokens_mask=True, verbose=False
+        )
         ids, is_added = probe["input_ids"], probe["special_tokens_mask"]
         before, after = (len(list(takewhile(bool, flags))) for flags in (is_added, is_added[::-1]))
         return tuple(ids[:before]), tuple(ids[max(len(ids) - after, before) :])
 
     @cached_property
     def _special(self) -> set[int]:
-        return set(self._tokenizer.all_special_ids)
+        return set(self.of_transformers.all_special_ids)
 
     @cached_property
     def digest(self) -> str:
         """Follows from all that decides a text's tokens, and not from where the files are."""
-        tokenizer = self._tokenizer
+        tokenizer = self.of_transformers
         facts = [type(tokenizer).__name__, self._around_a_text, tokenizer.split_special_tokens]
         facts += [version(package) for package in ("transformers", "tokenizers")]
         if tokenizer.is_fast:
@@ -128,24 +132,28 @@ class Pretrained:
 
     def stream(self, pieces: Iterable[str]) -> Iterator[Sequence[int]]:
         """Yield the tokens that the tokenizer would give for all the pieces as one text."""
-        model = self._tokenizer.backend_tokenizer.model if self._tokenizer.is_fast else None
+        model = (
+            self.of_transformers.backend_tokenizer.model if self.of_transformers.is_fast else None
+        )
         yield self.start
         yield from tokens_in_pieces(pieces, self._bare, may_cut_words=type(model).__name__ == "BPE")
         yield self._around_a_text[1]
 
     def _bare(self, texts: Sequence[str]) -> list[list[int]]:
-        encoded = self._tokenizer(
+        encoded = self.of_transformers(
             list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False
         )
         return list(encoded["input_ids"])
 
     def spell(self, token: int) -> str:
-        return str(self._tokenizer.decode([token]))
+        return str(self.of_transformers.decode([token]))
 
     def sentences(self, columns: Columns, length: int) -> Encoded:
         is_pair = len(columns) == 2
-        _check_room(length, self._tokenizer.num_special_tokens_to_add(pair=is_pair), len(columns))
-        encoded = self._tokenizer(*map(list, columns), truncation=True, max_length=length)
+        _check_room(
+            length, self.of_transformers.num_special_tokens_to_add(pair=is_pair), len(columns)
+        )
+        encoded = self.of_transformers(*map(list, columns), truncation=True, max_length=length)
         return Encoded(encoded["input_ids"], encoded.get("token_type_ids") if is_pair else None)
 
 

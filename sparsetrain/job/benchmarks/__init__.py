@@ -1,0 +1,1 @@
+"""Zero-shot accuracy on the tasks of lm-eval."""
