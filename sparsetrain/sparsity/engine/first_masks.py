@@ -226,9 +226,3 @@ def _redrawn(name: str, slot: Slot, method: Method, network: Network) -> Tensor:
     layout, generator = slot.kind.layout, network.generator("init", name)
     rows = layout.to_rows(network.masks[name].cpu())
     return layout.from_rows([method.init(r.flatten(1), generator).reshape(r.shape) for r in rows])
-
-
-def follower_masks(
-    masks: Masks, followers: dict[str, str], layouts: dict[str, Any] | None = None
-) -> Masks:
-    return Targets([], [], followers, layouts or {}, []).follower_masks(masks, {})
