@@ -96,6 +96,12 @@ distill:
   other_data: false # Accept a teacher that was trained on other examples.
   allow_import: false # Build a teacher whose model is other code of yours than the student's.
 
+benchmarks: # Zero-shot accuracy by lm-eval, after each stage. A finished run can gain it.
+  tasks: [] # Such as [piqa,arc_easy]. Each adds measures such as piqa_acc.
+  limit: null # Score only the first examples of each task: a count or a fraction.
+  include_path: null # A folder with task files of your own.
+  batch_size: 8
+
 checkpoint:
   seconds: 30 # Time between checkpoints.
   every: null # Also at this interval, such as 1ep or 500it.

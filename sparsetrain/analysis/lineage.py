@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sparsetrain.errors import warn
+from sparsetrain.records.benchmark_scores import protocol_labels
 from sparsetrain.records.identity import Config, Identity
 from sparsetrain.records.saved_run import Run
 from sparsetrain.records.settings import (
@@ -78,7 +79,11 @@ PREPROCESSING = Aspect(
 )
 GIVEN_MASKS = Aspect("given masks", ("inputs.masks",), ("method.masks",), explained_by=("method",))
 MASK_PATTERN = Aspect("pattern", (PATTERN,), explained_by=("method",))
-ASPECTS = (DATA, TASK, MODEL, START, TEACHER, PREPROCESSING, GIVEN_MASKS, MASK_PATTERN, CODE)
+BENCHMARKS = Aspect("benchmark protocol", ("benchmark",))
+ASPECTS = (
+    *(DATA, TASK, MODEL, START, TEACHER, PREPROCESSING, GIVEN_MASKS, MASK_PATTERN),
+    *(BENCHMARKS, CODE),
+)
 PATH_KEYS = tuple(key for aspect in ASPECTS for key in aspect.paths)
 
 _OF_THE_WEIGHTS = ("model", "model.name", "model.weights", "model.pretrained", "start.run")
@@ -196,6 +201,7 @@ def warn_of_versions(settings: Iterable[Settings]) -> None:
         "inputs.teacher.checksum": "their teacher",
     }
     if keys := sorted({key for own in settings for key in own}):
+        names |= {key: f"the {key.replace('.', ' ', 1)}" for key in keys if BENCHMARKS.has(key)}
         changed = dict.fromkeys(names.get(key, key.partition(".")[2]) for key in keys)
         warn(
             f"These runs were made with different versions of {', '.join(changed)}, and are not "
@@ -215,6 +221,8 @@ def _recorded_versions(run: Run) -> Versions:
         versions |= {
             (f"code.{n}", str(sources.version)): d[:8] for n, d in sources.own_code.items()
         }
+    for task, label in protocol_labels(run.stages.values()).items():
+        versions[f"benchmark.{task}", ""] = label
     for role in ("start", "teacher"):
         # The same stage of the same run has other weights if it was redone, as on another device.
         if "checksum" in (origin := inputs.get(role, {})):

@@ -32,7 +32,7 @@ from sparsetrain.records.identity import is_ours
 
 PATH_KEYS = (
     *("out", "data.root", "data.cache", "data.labels", "data.url"),
-    *("model.weights", "start.run", "method.masks", "hydra.sweep.dir"),
+    *("model.weights", "start.run", "method.masks", "benchmarks.include_path", "hydra.sweep.dir"),
 )
 _SWEEP_GROUPS = ("sweep", "launcher", "search")
 _TARGET_SECTIONS = ("data", "model", "task", "method", "optim", "schedule")

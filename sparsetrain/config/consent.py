@@ -25,7 +25,7 @@ _MODULE_OF = {
 _OF_PARTS = ("parts", "callbacks", "tasks")
 #: Our code takes text under these keys for a path, a name or a glob, and never imports it.
 _ONLY_TEXT = (
-    *("data", "model", "masks", "start", "distill", "wandb", "method.masks"),
+    *("data", "model", "masks", "start", "distill", "wandb", "method.masks", "benchmarks.tasks"),
     *("out", "inputs", "typed", "untyped"),
 )
 #: Here even the name of a module, without a dot, is imported.
@@ -51,7 +51,7 @@ def needing_consent(config: Mapping[str, Any]) -> list[tuple[str, Any]]:
 
 def _is_harmless(key: str, value: Any, config: Mapping[str, Any]) -> bool:
     section, *below = key.split(".")
-    if _PERMISSION.search(key):
+    if _PERMISSION.search(key) or key == "benchmarks.include_path":  # Its files may name code.
         return not value
     if key.endswith("_target_"):
         if below != ["_target_"]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from itertools import chain
 from typing import Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from sparsetrain.base import ranks
 from sparsetrain.errors import Interrupted, UsageError
@@ -36,8 +36,14 @@ class Experiment(Protocol):
 
 class StageRunner:
     def __init__(
-        self, recorder: Recorder, checkpoint: CheckpointSettings, interruptions: Interruptions
+        self,
+        recorder: Recorder,
+        checkpoint: CheckpointSettings,
+        interruptions: Interruptions,
+        after_stage: Callable[[str, Callable[[], nn.Module]], None] = lambda stage, model: None,
     ) -> None:
+        """`after_stage` gets a stage that has just been saved: its name, and its live model."""
+        self._after_stage = after_stage
         self._recorder, self._folder = recorder, recorder.folder
         self._checkpoint = checkpoint
         self._interruptions = interruptions
@@ -48,7 +54,10 @@ class StageRunner:
         """Return a stage's result. Only if there is none yet, make its trainer and train."""
         result = ranks.on_main(lambda: self._folder.result(stage.name))
         if result is None:
-            result = yield from self._train(stage, make_trainer())
+            trainer = make_trainer()
+            result = yield from self._train(stage, trainer)
+            self._after_stage(stage.name, trainer.scored_model)
+            del trainer
             gc.collect()  # Hooks tie a model to its optimizer in cycles, which hold its memory.
         return result
 

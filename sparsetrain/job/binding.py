@@ -14,6 +14,7 @@ from sparsetrain.experiments.kinds import KINDS, SINGLE_RUN, Kind, kind_of, kind
 from sparsetrain.experiments.workbench import MaskSelection
 from sparsetrain.job import sections
 from sparsetrain.job.ancestors import recorded_stages
+from sparsetrain.job.benchmarks.stage_scores import bind_benchmarks
 from sparsetrain.job.config_keys import TopLevel
 from sparsetrain.job.expected_inputs import PREPROCESSING_KEYS, is_pretrained
 from sparsetrain.job.fixed_masks import FixedMasks
@@ -107,6 +108,7 @@ def _bound(
         repeat=repeat,
         checkpoint=bind(CheckpointSettings, "checkpoint", config["checkpoint"])(),
         wandb=bind(WandbSettings, "wandb", config["wandb"])(),
+        benchmarks=bind_benchmarks(config),
         kind=kind,
         settings=bind(kind.settings, kind.name, own_section)(),
     )

@@ -24,6 +24,7 @@ class TopLevel:
     train: Section
     start: Section
     distill: Section
+    benchmarks: Section
     callbacks: list[Any]
     checkpoint: Section
     wandb: Section

@@ -37,6 +37,10 @@ def idle_keys(config: Config, method: Method, typed: Collection[str]) -> dict[st
         ),
         "distill.outputs": ("distill.output_weight", not distill["output_weight"]),
     }
+    if not config["benchmarks"]["tasks"]:
+        without |= {
+            f"benchmarks.{k}": ("benchmarks.tasks", True) for k in ("limit", "include_path")
+        }
     if distill["teacher"] is None:
         without |= {f"distill.{name}": ("distill.teacher", True) for name in distill}
     reasons = {

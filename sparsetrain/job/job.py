@@ -21,6 +21,7 @@ from sparsetrain.experiments.kinds import ExperimentSettings, Kind
 from sparsetrain.experiments.method_fit import with_targets
 from sparsetrain.experiments.stages import StageRunner
 from sparsetrain.experiments.workbench import Workbench
+from sparsetrain.job.benchmarks.stage_scores import Benchmarks
 from sparsetrain.job.expected_inputs import saved_preprocessing, scored_images
 from sparsetrain.job.footprint import Footprint, footprint_of
 from sparsetrain.job.idle_keys import idle_keys
@@ -67,6 +68,7 @@ class Job:
     builder: WorkbenchBuilder
     checkpoint: CheckpointSettings
     wandb: WandbSettings
+    benchmarks: Benchmarks
     repeat: Repeat | None
 
     @property
@@ -121,7 +123,7 @@ class Job:
             learnt = self._learnt_examples(data, bench, reservation.folder)
             environment = provenance.environment(self.device, bench.recipe.settings)
             environment["side_by_side"] = side_by_side
-            notes = (*bench.data.description(), *learnt.notes, *bench.notes)
+            notes = (*bench.data.description(), *learnt.notes, *bench.notes, *self.benchmarks.notes)
             for line in (*notes, provenance.describe(environment)):
                 console.print(line)
             if side_by_side > 1:
@@ -137,9 +139,12 @@ class Job:
             }
             config = {**reservation.identity.config, **recorded}
             recorder = Recorder(reservation, config, learnt.digests, self.wandb, console)
-            runner = StageRunner(recorder, self.checkpoint, process.interruptions)
+            precision = bench.recipe.settings.precision
+            score = partial(self.benchmarks.score, recorder, precision)
+            runner = StageRunner(recorder, self.checkpoint, process.interruptions, score)
             is_own = partial(is_own_fault, side_by_side=side_by_side, device=self.device)
             with recorder.recording(experiment.stage_lengths(), present, is_own):
+                self.benchmarks.score_finished_stages(recorder, self.device, precision)
                 yield from experiment.steps(runner)
         return reservation.folder
 
@@ -170,6 +175,7 @@ class Job:
         return self._workbench(self.load_data().to(self.device), self.device)
 
     def _workbench(self, data: Dataset, device: torch.device) -> Workbench:
+        self.benchmarks.check(data)
         return with_targets(self.builder.workbench(data, device), self.method)
 
     def _learnt_examples(self, data: Dataset, bench: Workbench, folder: RunFolder) -> Learnt:
@@ -230,7 +236,8 @@ class Job:
             on_change,
             bench.history,
             data.class_names,
-            bench.task.measures,
+            (*bench.task.measures, *self.benchmarks.measures),
+            self.benchmarks.protocols,
         )
 
     def _with_ancestors_in_clear(self, config: dict[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,15 @@ RECORDED_KEYS = (
 #: names a file or changes the inputs, a checksum among the run's `inputs` stands in for it.
 CIRCUMSTANCES = (
     *("out", "device", "threads", "rank_timeout", "on_code_change", "preprocessing", "untyped"),
-    *("checkpoint", "wandb", "model.weights", "start.run", "start.stage", "start.zeros"),
+    *(
+        "checkpoint",
+        "wandb",
+        "benchmarks",
+        "model.weights",
+        "start.run",
+        "start.stage",
+        "start.zeros",
+    ),
     *("typed_preprocessing", "model.match_classes", "model.match_inputs", "model.probe"),
     *("data.root", "data.download", "data.url", "data.labels", "data.workers", "data.cache"),
     *("data.hold_out_by", "masks.by_method", "masks.all_matrices"),

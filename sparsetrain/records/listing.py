@@ -9,6 +9,7 @@ from pathlib import Path
 
 from sparsetrain.cli.table_formats import Column, Table
 from sparsetrain.errors import UsageError
+from sparsetrain.records import benchmark_scores
 from sparsetrain.records.filters import Filter
 from sparsetrain.records.run_folder import Result, RunFolder
 from sparsetrain.records.saved_run import Run, load_run
@@ -104,8 +105,10 @@ def entries_table(entries: Sequence[Entry], root: Path) -> Table:
             "sparsity": result.get("sparsity"),
             "size": size_text(entry.size),
         }
-        for split in ("validation", "test") if result else ():
-            measure = entry.run.measures[0].on(split)
+        shown = [entry.run.measures[0].on(split) for split in ("validation", "test") if result]
+        if benchmarked := benchmark_scores.keys_of(result):
+            shown += [m.on("test") for m in entry.run.measures if f"test_{m.key}" in benchmarked]
+        for measure in shown:
             columns[measure.key] = Column(measure.key, measure.title, measure.format)
             row[measure.key] = result.get(measure.key)
         rows.append(row)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -52,6 +52,16 @@ class MetricsLog:
         with self._path.open("a", encoding="utf-8") as file:
             file.write(_line(row))
         self._note(row)
+
+    def amend_final_row(self, stage: str, outdated: Collection[str], values: Row) -> None:
+        """Give a finished stage's last row these values, in place of the `outdated` keys."""
+        rows = [
+            {key: value for key, value in row.items() if key not in outdated} | values
+            if row["stage"] == stage and row["final"]
+            else row
+            for row in self.rows()
+        ]
+        files.write_text(self._path, "".join(map(_line, rows)))
 
     def flush(self) -> None:
         """Put the rows on disk, before a checkpoint vouches for them."""

@@ -55,6 +55,10 @@ _BEFORE_IT_EXISTED: dict[str, Any] = {
     "distill.blocks": None,
     "distill.other_data": False,
     "distill.allow_import": False,
+    "benchmarks.tasks": [],
+    "benchmarks.limit": None,
+    "benchmarks.include_path": None,
+    "benchmarks.batch_size": 8,
 }
 #: The same for the arguments of single targets.
 _BEFORE_IT_EXISTED_IN: dict[str, dict[str, Any]] = {

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
+from itertools import islice
 from typing import Any
 
 from rich.console import Console
@@ -11,6 +12,7 @@ from torch import Tensor
 from sparsetrain.base import determinism, ranks, secrets
 from sparsetrain.cli.progress import ProgressDisplay
 from sparsetrain.errors import described
+from sparsetrain.records import benchmark_scores
 from sparsetrain.records.dependents import leave_notes
 from sparsetrain.records.identity import Config
 from sparsetrain.records.learnt_examples import write_learnt_examples
@@ -49,6 +51,7 @@ class Recorder:
         self._stack = ExitStack()
         self._log: MetricsLog | None = None
         self._display: ProgressDisplay | None = None
+        self._held_back: int | None = None
         self._steps_to_do = 0
         self._said: set[str] = set()
 
@@ -100,9 +103,30 @@ class Recorder:
     def log(self, row: Row) -> None:
         log = self._opened_log()
         log.append(row)
-        self._mirror.log(log.count - 1, row)
+        if row["final"] and self._reservation.benchmarks:
+            self._held_back = log.count - 1
+        else:
+            self._mirror.log(log.count - 1, row)
         if self._display is not None:
             self._display.show(row)
+
+    def add_scores(
+        self, stage: str, task: str, protocol: benchmark_scores.Protocol, scores: Row
+    ) -> None:
+        """Add a benchmark's scores to a finished stage's last row, and to its result."""
+        result = self.folder.result(stage)
+        assert result is not None
+        saved = self.folder.config()  # A run that is stopped here must know these measures.
+        self.folder.write_config(saved | {"measures": self._config["measures"]})
+        log = self._log or MetricsLog(self.folder.path / "metrics.jsonl")
+        log.amend_final_row(stage, benchmark_scores.keys_of(result, [task]), scores)
+        self.folder.write_result(benchmark_scores.with_scores(result, task, protocol, scores))
+
+    def mirror_final_row(self) -> None:
+        """Send the row that waited for its benchmarks. wandb takes a row only once."""
+        if self._held_back is not None:
+            number, self._held_back = self._held_back, None
+            self._mirror.log(number, next(islice(self._opened_log().rows(), number, None)))
 
     def show_point(self, label: str, scores: Row) -> None:
         leading = self._tested[0]
@@ -128,6 +152,9 @@ class Recorder:
         self._steps_to_do = sum(n for name, n in stage_lengths.items() if name not in finished)
         self._config = {
             **self._config,
+            "measures": benchmark_scores.with_earlier_measures(
+                self._config["measures"], self.folder
+            ),
             "stages": list(stage_lengths),
             "skipped_stages": [],
             "concluded": False,

@@ -1,11 +1,12 @@
 """The run folder that a job will use: checking that the run there is the job's, and holding it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 from sparsetrain.base.measures import Measure
 from sparsetrain.errors import warn
+from sparsetrain.records.benchmark_scores import Protocol
 from sparsetrain.records.history import History
 from sparsetrain.records.identity import Identity
 from sparsetrain.records.run_folder import RunFolder
@@ -21,6 +22,7 @@ class Reservation:
     history: History
     class_names: Sequence[str] | None
     measures: Sequence[Measure]
+    benchmarks: Mapping[str, Protocol] = field(default_factory=dict)
 
     def check_sources(self) -> str | None:
         return check_sources(self.folder, self.sources, self.on_code_change)

@@ -122,6 +122,15 @@ class _OfAStage(_Strict):
     total_training_flops: _Cost
 
 
+class _Benchmark(_Strict):
+    version: str
+    limit: float | None
+    examples: int
+    lm_eval: str
+    digest: str
+    measures: list[str]
+
+
 class StageResult(_OfAStage):
     name: str
     measures: list[str]
@@ -139,6 +148,7 @@ class StageResult(_OfAStage):
     interpolation: _Interpolation | None = None
     scan: list[_Point] = []
     calibration: _Calibration | None = None
+    benchmarks: dict[str, _Benchmark] = {}
     effective_inference_flops: _Cost | None = None
     full_width_inference_flops: _Cost | None = None
 

@@ -21,6 +21,7 @@ from sparsetrain.errors import UsageError
 from sparsetrain.job.binding import bind_job
 from sparsetrain.job.footprint import Footprint
 from sparsetrain.job.job import Job
+from sparsetrain.records.benchmark_scores import owes_scores
 from sparsetrain.records.reservation import Reservation
 from sparsetrain.records.run_folder import RunFolder
 from sparsetrain.records.saved_run import load_run
@@ -62,6 +63,8 @@ class PlannedJob:
         """Whether the job has nothing to do. A damaged run's job runs, and names the damage."""
         with suppress(UsageError, OSError):
             run = load_run(self.folder)
+            if owes_scores(self.folder, self.reservation.benchmarks):
+                return False
             # A run that died while it wrote its report is finished, but still owes that.
             return not run.missing(self.stages) and bool(run.config["concluded"])
         return False

@@ -71,7 +71,8 @@ def training_data(
     while start < stop:
         epoch, first = divmod(start, len(sizes))
         order = torch.randperm(len(split), generator=seeded_generator(seed, "order", epoch))
-        batches = order[: sum(sizes)].split(sizes)[first : first + stop - start]
+        own_sizes = sizes[first : first + stop - start]  # An epoch may have millions of batches.
+        batches = order.narrow(0, sum(sizes[:first]), sum(own_sizes)).split(own_sizes)
         pieces = [_own_pieces(batch, settings) for batch in batches]
         flat = [piece for group in pieces for piece in group]
         read = split.plans if as_plans else split.batches
