@@ -16,7 +16,8 @@ from sparsetrain.deploy.file_header import Architecture
 from sparsetrain.deploy.packed import load_packed, save_packed
 from sparsetrain.deploy.semi_structured import semi_structured_layers, to_semi_structured
 from sparsetrain.deploy.shrinking import shrink
-from sparsetrain.deploy.state_files import save_shrunk, save_state_dict
+from sparsetrain.deploy.shrunk_files import save_shrunk
+from sparsetrain.deploy.state_files import save_state_dict
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.inspection.flops import weight_uses
 from sparsetrain.sparsity.layers.examples import tensors_in

@@ -1,13 +1,18 @@
-"""State dicts as files: of a baked model, and of a shrunk one."""
+"""The state dict of a baked model, as a file."""
 
 from torch import nn
 
+<<<<<<< HEAD
 from sparsetrain.deploy.file_header import Architecture, PathLike, read_export, write_export
 from sparsetrain.deploy.shrinking import is_resizable, replace_tensors
 from sparsetrain.errors import UsageError
 from sparsetrain.models.weights import load_weights
 from sparsetrain.sparsity.layers.copying import copy_of
 from sparsetrain.sparsity.masking.baking import stock_view
+=======
+from sparsetrain.deploy.file_header import PathLike, write_export
+from sparsetrain.sparsity.masking.baking import bake
+>>>>>>> 783718d (wip)
 
 
 def save_state_dict(model: nn.Module, path: PathLike) -> None:
@@ -29,6 +34,7 @@ def save_state_dict(model: nn.Module, path: PathLike) -> None:
         >>> models.lenet_300_100().load_state_dict(load_file("weights.safetensors"))
         <All keys matched successfully>
     """
+<<<<<<< HEAD
     write_export(path, "state_dict", stock_view(model).state_dict(), None)
 
 
@@ -93,3 +99,6 @@ def load_shrunk(path: PathLike, model: nn.Module | None = None) -> nn.Module:
     except RuntimeError as error:
         raise UsageError(f"{path} is for another architecture: {error}") from None
     return model.eval()
+=======
+    write_export(path, "state_dict", bake(model).state_dict(), None)
+>>>>>>> 783718d (wip)
