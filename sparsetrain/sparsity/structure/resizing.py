@@ -46,7 +46,11 @@ def replace_tensors(
             if isinstance(old, nn.Parameter):
                 tensor = nn.Parameter(tensor, old.requires_grad)
             for holder, held_as in tied.get((module, key), [(module, key)]):
-                setattr(holder, held_as, tensor)
+                if held_as in own_buffers(holder):
+                    # The module can no longer make this buffer by itself, so it must be saved.
+                    holder.register_buffer(held_as, tensor, persistent=True)
+                else:
+                    setattr(holder, held_as, tensor)
 
 
 def meta_copy(model: nn.Module) -> nn.Module:

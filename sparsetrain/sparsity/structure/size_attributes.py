@@ -19,6 +19,7 @@ from torch import nn
 from sparsetrain.base.torch_internals.attention import NarrowAttention
 from sparsetrain.base.torch_internals.modules import own_buffers, own_parameters
 from sparsetrain.sparsity.layers.weight_kinds import stock_class_of
+from sparsetrain.sparsity.structure.depth import KEPT_BLOCKS
 
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, *_TRANSPOSED)
@@ -36,7 +37,11 @@ _HEADS = re.compile(r"(n|num)?_?(attention_|attn_|query_|q_)?heads?|h")
 _KEY_HEADS = re.compile(r"(n_|num_)?(key_value|kv)_heads?")
 _HEADS_FOR_EACH_KEY = re.compile(r"num_(key_value|kv)_groups|n_rep")
 _WIDTH_OF_HEADS = re.compile(r"split_size|all_head_(size|dim)|(attn|attention|inner)_dim|dim_attn")
-_OTHER_SIZES = ("groups", "num_groups", "normalized_shape", "nx", "nf")
+_ALL_SIZES = (
+    *(_INPUT_WIDTH, _OUTPUT_WIDTH, _LAST_WIDTH, _WIDTH, re.compile(r"(num_)?groups|nx|nf")),
+    *(_HEADS, _KEY_HEADS, _HEADS_FOR_EACH_KEY, _WIDTH_OF_HEADS),
+)
+_LISTS_OF_SIZES = ("normalized_shape", KEPT_BLOCKS)
 
 _AFFIXES = r"(to_|w_?|linear_|proj_)?({})(_?proj|_lin|_linear|_attn|_layer)?"
 _QUERY_LAYER = re.compile(_AFFIXES.format("q|query|queries"), re.IGNORECASE)
@@ -94,15 +99,9 @@ def mending_sizes(model: nn.Module, groups: Mapping[nn.Module, int]) -> Iterator
 
 def sizes_of(model: nn.Module) -> Sizes:
     """Read the attributes that resizing may change, in a form that JSON can hold."""
-    patterns = (_INPUT_WIDTH, _OUTPUT_WIDTH, _LAST_WIDTH, _WIDTH, _WIDTH_OF_HEADS)
-    patterns += (_HEADS, _KEY_HEADS, _HEADS_FOR_EACH_KEY)  # type: ignore[assignment]
     sizes = {
-        name: {
-            key: value if type(value) is int else list(value)
-            for key, value in vars(module).items()
-            if type(value) is int or (key == "normalized_shape" and isinstance(value, tuple))
-            if key in _OTHER_SIZES or any(pattern.fullmatch(key) for pattern in patterns)
-        }
+        name: _numbers(module, *_ALL_SIZES)
+        | {key: list(vars(module)[key]) for key in _LISTS_OF_SIZES if _is_list(module, key)}
         for name, module in model.named_modules()
     }
     return {name: own for name, own in sizes.items() if own}
@@ -111,9 +110,13 @@ def sizes_of(model: nn.Module) -> Sizes:
 def restore_sizes(model: nn.Module, sizes: Sizes) -> None:
     """Set the model's size attributes to what `sizes_of` read. Other entries are ignored."""
     for name, own in sizes_of(model).items():
+        attributes = vars(model.get_submodule(name))
         for key in own.keys() & sizes.get(name, {}).keys():
-            value = sizes[name][key]
-            setattr(model.get_submodule(name), key, value if type(value) is int else tuple(value))
+            attributes[key] = type(attributes[key])(sizes[name][key])
+
+
+def _is_list(module: nn.Module, key: str) -> bool:
+    return isinstance(vars(module).get(key), list | tuple)
 
 
 def _shapes(module: nn.Module) -> dict[str, tuple[int, ...]]:

@@ -1,0 +1,48 @@
+"""Deleting whole blocks from a stock model's list of blocks."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+#: A shortened list has the places that its blocks had in the full one, under this attribute.
+KEPT_BLOCKS = "kept_blocks"
+_PLACE = re.compile(r"layer_(idx|id|index)")
+_DEPTH = re.compile(r"(n|num)_(hidden_|decoder_|encoder_)?layers?|(en|de)coder_layers|depth")
+_BY_BLOCK = re.compile(r"layer|block|intermediate_size")
+
+
+def keep_blocks(model: nn.Module, name: str, kept: Sequence[int]) -> None:
+    """Keep only these places of the ModuleList or Sequential of that name, in place.
+
+    The blocks are renumbered, since a key-value cache finds its layers by `layer_idx`. The depth
+    and the lists with an entry for each block are mended in the configs around them.
+    """
+    blocks: Any = model.get_submodule(name)
+    depth, kept = len(blocks), sorted(kept)
+    places = getattr(blocks, KEPT_BLOCKS, range(depth))
+    for place in sorted(set(range(depth)) - set(kept), reverse=True):
+        del blocks[place]
+    setattr(blocks, KEPT_BLOCKS, [places[place] for place in kept])
+    for new, (old, block) in enumerate(zip(kept, blocks, strict=True)):
+        for own in map(vars, block.modules()):
+            own.update({key: new for key in own if _PLACE.fullmatch(key) and own[key] == old})
+    path = name.split(".")
+    around = [model.get_submodule(".".join(path[:length])) for length in range(len(path))]
+    configs = [vars(module).get("config") for module in (*around, *blocks.modules())]
+    for holder in (*around, *(config for config in configs if hasattr(config, "to_dict"))):
+        _shorten(vars(holder), path, depth, kept)
+
+
+def _shorten(options: dict[str, Any], path: list[str], depth: int, kept: list[int]) -> None:
+    keys = list(filter(_DEPTH.fullmatch, options))
+    # A model with an encoder and a decoder has a depth for each. T5's encoder has the plain name.
+    own = [key for key in keys if any(f"{stack}_" in key for stack in path)]
+    keys = own or [key for key in keys if "coder" not in key]
+    if not (keys := [key for key in keys if options[key] == depth]):
+        return
+    options.update(dict.fromkeys(keys, len(kept)))
+    for key, values in options.items():
+        if _BY_BLOCK.search(key) and type(values) in (list, tuple) and len(values) == depth:
+            options[key] = type(values)(values[place] for place in kept)
