@@ -65,6 +65,10 @@ def without_constants(model: nn.Module, constants: Mapping[str, Constants]) -> d
     for name, inputs in constants.items():
         masks[name] = model.get_parameter(name).detach() != 0
         masks[name].movedim(inputs.axis, 0)[inputs.is_constant] = False
+        # Its bias may no longer be zero, once it holds the constants.
+        if inputs.values[inputs.is_constant].any():
+            bias = f"{name.removesuffix('weight')}bias"
+            masks[bias] = torch.ones_like(model.get_parameter(bias), dtype=torch.bool)
     return masks
 
 

@@ -14,6 +14,7 @@ from sparsetrain.deploy.file_header import Architecture, PathLike, read_export, 
 from sparsetrain.deploy.stock_configs import is_of_transformers, update_configs, why_undescribed
 from sparsetrain.errors import UsageError
 from sparsetrain.models.hf_source import library
+from sparsetrain.models.weights import load_weights
 from sparsetrain.sparsity.masking.baking import stock_view
 from sparsetrain.sparsity.structure.depth import KEPT_BLOCKS, keep_blocks
 from sparsetrain.sparsity.structure.resizing import replace_tensors
@@ -98,7 +99,9 @@ def narrow(model: nn.Module, tensors: Mapping[str, Tensor], sizes: Sizes) -> Non
         raise UsageError(f"see {min(lacking)!r}.")
     fitted = {name: _fitted(model, name, tensor) for name, tensor in tensors.items()}
     del state  # It would keep the full-sized tensors alive.
-    replace_tensors(model, fitted.items())
+    # New memory is given first, since the model's own may be shared with another model.
+    replace_tensors(model, ((name, torch.empty_like(t)) for name, t in fitted.items()))
+    load_weights(model, fitted, adopt=True)
     restore_sizes(model, sizes)
     update_configs(model)
 

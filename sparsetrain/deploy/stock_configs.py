@@ -198,7 +198,7 @@ def _head_guesses(
         # Where the head size is derived from the width, some families let the config state it.
         if options.get("head_dim") is None and type(getattr(config, "hidden_size", None)) is int:
             guess["head_dim"] = config.hidden_size // heads
-        for fewer in _new_values(heads, pairs):
+        for fewer in (*_new_values(heads, pairs), heads):
             guess[key] = fewer
             if (shared := next(filter(_KEY_HEADS_KEY.fullmatch, counts), None)) is None:
                 yield dict(guess)
