@@ -321,7 +321,8 @@ def start_engine(
     check_registered_weights(unwrap(model))
     given, device = options.calibration, options.calibration_device
     calibration = None if given is None else Calibration.of(given, device)
-    options = replace(options, calibration=None)  # The engine would keep the batches in memory.
+    # The engine would keep the batches in memory.
+    options = replace(options, calibration=None, calibration_device=None)
     if options.include is None:
         saved = masked_in_loaded(as_optimizers(optimizer), method)
         include = include_to_resume(model, method, options.exclude, options.example, saved)
