@@ -1,14 +1,23 @@
 """Methods in which a pruned weight keeps a stored value, and can return with it."""
 
+import math
+from collections.abc import Mapping
+
+from torch import Tensor
+
 from sparsetrain.durations import Duration
-from sparsetrain.errors import UsageError
+from sparsetrain.errors import UsageError, check_at_least
 from sparsetrain.sparsity.parts import rules
 from sparsetrain.sparsity.parts.budgets import BudgetLike
+from sparsetrain.sparsity.parts.learned_pattern import GumbelMasks, LikeliestMasks, MaskLearning
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.patterns import NOfM, Pattern, Transposable, as_pattern
 from sparsetrain.sparsity.parts.schedulers import Prune
 from sparsetrain.sparsity.parts.schedules import Cubic
 from sparsetrain.sparsity.parts.soft_rules import GaussianNoise, KlPenalty, SoftStraightThrough
+
+#: MaskLLM has a logit for each mask of a group. 4:8 has 70, and 8:16 would have 12,870.
+_MOST_CANDIDATES = 128
 
 
 def dpf(
@@ -286,6 +295,63 @@ def edge_popup(
     """
     prune = Prune(sparsity, rules.learned, budget, pattern, _always(1), revives=True)
     return Method(prune, rule=rules.Supermask(), init=init)
+
+
+def maskllm(
+    pattern: str | Pattern = "2:4",
+    *,
+    prior: Mapping[str, Tensor] | None = None,
+    prior_strength: float = 3.0,
+    logit_lr: float = 5e-4,
+    weight_reward: float = 1e-5,
+) -> Method:
+    """Learn N:M masks for trained weights, which stay as they are (MaskLLM).
+
+    Each group of M weights has a logit for each mask that it may have. Training uses the mean of
+    those masks under softmax((scale × logits + Gumbel noise) / temperature). Over the run the scale
+    rises from 100 to 500, and the temperature falls from 4 to 0.05. Evaluation and the result use
+    the mask of the largest logit. The logits join your optimizer, which must be like Adam, so call
+    `st.sparsify` before you build a learning-rate scheduler or DDP.
+
+    Args:
+        pattern: An N:M pattern.
+        prior: Masks to start near, by name, such as those that SparseGPT gave a copy of the model.
+            `under(masks)` sets them too. A tensor that has none starts near its largest weights.
+        prior_strength: A logit starts as noise of deviation 0.01, and gains this many deviations
+            for each entry that its mask shares with the prior. At 0 there is no prior.
+        logit_lr: The learning rate of the logits.
+        weight_reward: The loss falls by this times the sum of the squared masked weights. The
+            factor fades to 0 over the run.
+
+    Reference:
+        Fang et al. 2024, [MaskLLM](https://arxiv.org/abs/2409.17481)
+
+    Examples:
+        >>> model = nn.Linear(4, 1, bias=False)
+        >>> model.weight.data = torch.tensor([[1.0, -4.0, 2.0, 3.0]])
+        >>> optimizer = torch.optim.Adam(model.parameters())
+        >>> method = st.methods.maskllm(logit_lr=0.02)
+        >>> sparsifier = st.sparsify(model, optimizer, method, total_steps=20, seed=0)
+        >>> for _ in range(20):
+        ...     optimizer.zero_grad()
+        ...     model(torch.ones(4)).neg().backward()  # The loss rewards a large sum.
+        ...     optimizer.step()
+        >>> model.eval().weight.tolist()
+        [[0.0, 0.0, 2.0, 3.0]]
+    """
+    pattern = as_pattern(pattern)
+    if type(pattern) is not NOfM or pattern.n == pattern.m:
+        raise UsageError("maskllm needs an N:M pattern, such as 2:4.")
+    if (count := math.comb(pattern.m, pattern.n)) > _MOST_CANDIDATES:
+        raise UsageError(
+            f"Under {pattern.n}:{pattern.m}, maskllm would need {count:,} logits for each group. "
+            "Use a pattern with fewer masks, such as 2:4 or 4:8."
+        )
+    check_at_least("prior_strength", prior_strength, 0)
+    check_at_least("logit_lr", logit_lr, 0)
+    check_at_least("weight_reward", weight_reward, 0)
+    rule = GumbelMasks(pattern, logit_lr, weight_reward)
+    return MaskLearning(LikeliestMasks(pattern, prior, prior_strength), rule=rule)
 
 
 def variational_dropout(

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from sparsetrain.base.precision import without_autocast
 from sparsetrain.base.torch_internals.modules import convolve, own_modules, own_parameters
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.layers.names import Masking, masked_attributes
@@ -132,7 +133,7 @@ def product(layer: Any, name: str) -> Tensor:
 
 
 def _product(layer: Any, name: str, kept: Tensor | None, dtype: torch.dtype) -> Tensor:
-    with torch.autocast(next(layer.parameters()).device.type, enabled=False):
+    with without_autocast(next(layer.parameters()).device):
         delta: Tensor = type(layer).get_delta_weight(layer, name).to(dtype)
     if kept is None:
         return delta

@@ -48,6 +48,10 @@ class GradientRule:
         """Whether a part of the rule acts only through the optimizer's weight decay."""
         return False
 
+    def trains(self, name: str) -> bool:
+        """Whether the model's own parameter of this name goes on learning."""
+        return self.trains_weights
+
     def parametrization(self, weight: Tensor, generator: torch.Generator) -> Mask:
         """Make the mask for one weight. `generator` is for any random starting values."""
         return Mask(weight)
