@@ -102,6 +102,10 @@ benchmarks: # Zero-shot accuracy by lm-eval, after each stage. A finished run ca
   include_path: null # A folder with task files of your own.
   batch_size: 8
 
+lora: # Train adapters under the masks, with the other weights fixed. The result is the merged model.
+  rank: null # null trains the weights themselves.
+  alpha: null # The product is scaled by alpha / rank. By default, twice the rank.
+
 checkpoint:
   seconds: 30 # Time between checkpoints.
   every: null # Also at this interval, such as 1ep or 500it.

@@ -20,6 +20,7 @@ USUAL_NAMES = {
     "grasp": "GraSP",
     "lamp": "LAMP",
     "magnitude": "Magnitude",
+    "maskllm": "MaskLLM",
     "mest": "MEST",
     "movement": "Movement",
     "obd": "OBD",

@@ -2,13 +2,14 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
 from torch import nn
 
 from sparsetrain.errors import UsageError
+from sparsetrain.experiments.adapters import LoraSettings, check_trains_new_tensors
 from sparsetrain.experiments.method_fit import check_can_start, narrowing_selection
 from sparsetrain.experiments.stage_log import Stage
 from sparsetrain.experiments.stages import StageRunner
@@ -31,8 +32,9 @@ _STAGE = Stage("train")
 
 @dataclass(frozen=True)
 class SingleRunSettings:
-    """A single run has no keys of its own."""
+    """A single run has no section of its own, but it alone takes `lora`."""
 
+    lora: LoraSettings = field(default_factory=LoraSettings)
     has_tickets = False
 
     def stage_names(self) -> Iterator[str]:
@@ -57,7 +59,8 @@ class SingleRun:
             architecture = narrowed(bench.architecture, method, bench.selection)
             bench, method = replace(bench, architecture=architecture), Method()
         check_can_start(bench, method)
-        self._bench, self._method = bench, bench.starting(method)
+        self._bench, self._method = bench, settings.lora.applied_to(bench.starting(method), bench)
+        check_trains_new_tensors(self._method, bench)
         if (flops := bench.recipe.settings.flops) is not None:
             trial = bench.with_settings(steps=TRIAL_STEPS, compile=False, backend="masked")
             trial = replace(trial, recipe=replace(trial.recipe, callbacks=()))

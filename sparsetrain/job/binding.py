@@ -10,7 +10,9 @@ from sparsetrain.base.seeds import derive_seed, seeded
 from sparsetrain.config.binding import Section, bind, bind_target, check_type, load_target
 from sparsetrain.config.limits import check_numbers
 from sparsetrain.errors import UsageError, check_at_least, repeating_saved_run, suggest
+from sparsetrain.experiments.adapters import LoraSettings
 from sparsetrain.experiments.kinds import KINDS, SINGLE_RUN, Kind, kind_of, kinds_in
+from sparsetrain.experiments.single_run import SingleRunSettings
 from sparsetrain.experiments.workbench import MaskSelection
 from sparsetrain.job import sections
 from sparsetrain.job.ancestors import recorded_stages
@@ -79,7 +81,10 @@ def _bound(
     # Those masks join the starting point, where a dense method keeps them as they are.
     method = Method() if fixed_masks else _method(config["method"], kind, untyped)
     settings = bind(TrainSettings, "train", config["train"])()
-    dtype_choice = DtypeChoice(settings, method.rule.trains_weights, method.may_use_loss)
+    lora = bind(LoraSettings, "lora", config["lora"])()
+    lora.check_combines(method, kind is SINGLE_RUN)
+    trains_weights = method.rule.trains_weights and lora.rank is None
+    dtype_choice = DtypeChoice(settings, trains_weights, method.may_use_loss)
     if architecture.func is models.hf:
         dtype_choice.check(config["model"]["dtype"])
     builder = WorkbenchBuilder(
@@ -110,7 +115,9 @@ def _bound(
         wandb=bind(WandbSettings, "wandb", config["wandb"])(),
         benchmarks=bind_benchmarks(config),
         kind=kind,
-        settings=bind(kind.settings, kind.name, own_section)(),
+        settings=SingleRunSettings(lora)
+        if kind is SINGLE_RUN
+        else bind(kind.settings, kind.name, own_section)(),
     )
 
 

@@ -25,6 +25,7 @@ class TopLevel:
     start: Section
     distill: Section
     benchmarks: Section
+    lora: Section
     callbacks: list[Any]
     checkpoint: Section
     wandb: Section

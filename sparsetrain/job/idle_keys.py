@@ -22,6 +22,8 @@ def idle_keys(config: Config, method: Method, typed: Collection[str]) -> dict[st
         "train.mixup": ("training", length == 0),
         "train.cutmix": ("training", length == 0),
         "distill.teacher": ("training", length == 0 and not method.may_use_loss),
+        "lora.rank": ("training", length == 0),
+        "lora.alpha": ("lora.rank", config["lora"]["rank"] is None),
         "data.subset": ("data.name", is_ours(data["_target_"]) and not data.get("name")),
         "data.reflect": ("data.crop_padding", data.get("crop_padding") == 0),
         "data.url": ("data.download=true", data.get("download") is False),

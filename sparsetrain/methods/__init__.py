@@ -23,6 +23,7 @@ from sparsetrain.methods.gradual import acdc, gmp, slimming
 from sparsetrain.methods.latent import (
     dpf,
     edge_popup,
+    maskllm,
     movement,
     soft_threshold,
     srste,
@@ -60,6 +61,7 @@ __all__ = [
     "grasp",
     "lamp",
     "magnitude",
+    "maskllm",
     "mest",
     "movement",
     "obd",

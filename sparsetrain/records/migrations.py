@@ -41,6 +41,8 @@ _BEFORE_IT_EXISTED: dict[str, Any] = {
     "train.calibration_order": "random",
     "train.validate_every": None,
     "train.replay": "auto",  # Steps were eager, but a replay gives the same result.
+    "lora.rank": None,
+    "lora.alpha": None,
     "start.run": None,
     "start.stage": None,
     "start.take": "trained",

@@ -42,7 +42,7 @@ def test_every_method_stays_under_the_starting_masks_at_every_step(name, half):
     for _ in made.steps():
         assert not any((mask & ~half[key]).any() for key, mask in made.sparsifier.masks.items())
     assert not any(made.result().state_dict()[key][~mask].any() for key, mask in half.items())
-    if name not in ("str", "variational_dropout", "srste", "sste", "srigl"):
+    if name not in ("str", "variational_dropout", "srste", "sste", "srigl", "maskllm"):
         assert made.report().sparsity == pytest.approx(0.8, abs=2e-4)
 
 

@@ -97,7 +97,7 @@ def test_it_learns_a_language_with_exact_counts(name):
     [*product(METHODS, ["sgd", "adamw"]), *product(WITHOUT_NORMS, ["language"])],
 )
 def test_resume_is_bit_identical_and_baking_changes_nothing(name, problem, tmp_path):
-    if (name, problem) == ("variational_dropout", "sgd"):
+    if name in ("variational_dropout", "maskllm") and problem == "sgd":
         problem = "adam"
     overrides = LANGUAGE if problem == "language" else (*CONVNET, f"optim={problem}")
     if name in ("rigl", "srigl", "granet"):

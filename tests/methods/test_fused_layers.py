@@ -60,7 +60,7 @@ def test_an_encoder_has_the_zeros_that_its_report_gives():
 )
 def test_every_method_masks_them_in_every_kind_of_pass(name):
     options = {"iterations": 1} if name == "synflow" else {}
-    method = getattr(st.methods, name)(*(() if name == "str" else (0.5,)), **options)
+    method = getattr(st.methods, name)(*(() if name in ("maskllm", "str") else (0.5,)), **options)
     optimizer = torch.optim.Adam((model := Mixed()).parameters(), 0.01)
     given = {"calibration": [TOKENS]} if method.needs_calibration else {}
     loss = lambda scored: (scored(TOKENS) - 1).square().mean()[None]  # noqa: E731
@@ -74,7 +74,8 @@ def test_every_method_masks_them_in_every_kind_of_pass(name):
         optimizer.step()
     stock = stock_twin(model)
     assert not any(stock.get_parameter(n)[~mask].any() for n, mask in sparsifier.masks.items())
-    torch.testing.assert_close(model(TOKENS), stock(TOKENS))
+    if name != "maskllm":  # It trains on soft masks.
+        torch.testing.assert_close(model(TOKENS), stock(TOKENS))
     with torch.no_grad():  # The encoder now takes its fast path, on nested tensors.
         expected = stock.eval()(TOKENS)
         torch.testing.assert_close(model.eval()(TOKENS), expected)

@@ -16,6 +16,7 @@ from tests.support.small_models import adamw, batch, convnet, loss_of, mlp, trai
 ONE_SHOT = {"grasp", "lamp", "magnitude", "obd", "random", "snip", "static", "synflow"}
 CALIBRATED = {"ria", "sparsegpt", "wanda"}
 LATENT = {"dpf", "edge_popup", "movement", "srste", "sste", "str", "topkast", "variational_dropout"}
+LATENT |= {"maskllm"}
 MOVING = {"acdc", "gmp", "granet", "mest", "rigl", "set", "slimming", "snfs", "srigl"}
 HOLDS_FOR = {
     "is_dense": {"dense", "small_dense"},
@@ -24,7 +25,7 @@ HOLDS_FOR = {
     "updates_masks": LATENT | MOVING,
     "keeps_pruned_values": LATENT,
     "needs_calibration": CALIBRATED,
-    "needs_trained_weights": CALIBRATED | {"obd"},
+    "needs_trained_weights": CALIBRATED | {"maskllm", "obd"},
     "refits_weights": {"sparsegpt"},
     "may_use_loss": {"grasp", "obd", "snip"},
     "edits_gradients": {"slimming", "variational_dropout"},
@@ -38,7 +39,7 @@ HOLDS_FOR = {
 
 
 def named(name):
-    has_sparsity = name not in ("dense", "str", "soft_threshold", "variational_dropout")
+    has_sparsity = name not in ("dense", "maskllm", "str", "soft_threshold", "variational_dropout")
     return getattr(st.methods, name)(*([{}] if name == "fixed" else [0.5] * has_sparsity))
 
 

@@ -39,7 +39,7 @@ def as_released(folder):
 def test_every_method_takes_a_language_models_blocks_and_not_its_head(name):
     model = language_model("llama")
     blocks = [f"{n}.weight" for n, m in model.named_modules() if n.endswith("_proj")]
-    learns_sparsity = name in ("str", "variational_dropout")
+    learns_sparsity = name in ("maskllm", "str", "variational_dropout")
     options = {"iterations": 1} if name == "synflow" else {}
     method = getattr(st.methods, name)(*(() if learns_sparsity else (0.5,)), **options)
     loss = (lambda m: language_loss(m)[None]) if name == "obd" else language_loss

@@ -20,7 +20,7 @@ SIMULATED = (
 )
 MASKING = [name for name in METHODS if name != "small_dense"]
 #: Their pruned weights keep their values, and most of them choose new masks at every step.
-NEVER_WAITING = ("dpf", "edge_popup", "movement", "srste", "sste", "str", "topkast")
+NEVER_WAITING = ("dpf", "edge_popup", "maskllm", "movement", "srste", "sste", "str", "topkast")
 
 
 @functools.cache

@@ -50,6 +50,7 @@ CASES = {
 #: The CPU has another kernel for attention, gives S-STE's weights another layout, and takes Adam's
 #: learning rate in float64.
 ROUNDED_OTHERWISE = {"model=gpt", "method=sste", "method=variational_dropout", "optim=adamw"}
+ROUNDED_OTHERWISE |= {"method=maskllm"}
 
 
 def assert_as_on_the_cpu(monkeypatch, *overrides, replays=True):
@@ -90,6 +91,11 @@ def test_distillation_and_pruning_further(monkeypatch):
     run(*MLP, *SHORT, "method=magnitude", "method.sparsity=0.5", out="half")
     further = ("start.run=half", "method=gmp", "method.interval=4")
     assert_as_on_the_cpu(monkeypatch, *MLP, "distill.teacher=teacher", *further)
+
+
+def test_lora(monkeypatch):
+    run(*MLP, *SHORT, "method=magnitude", "method.sparsity=0.5", out="half")
+    assert_as_on_the_cpu(monkeypatch, *MLP, "start.run=half", "lora.rank=2")
 
 
 def test_auto_takes_it_and_says_so(capsys):

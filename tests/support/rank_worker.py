@@ -18,7 +18,7 @@ def every_method():
     for name in sorted(set(METHODS) - {"small_dense"}):
         half = (
             ()
-            if name in ("dense", "str", "variational_dropout", "srste")
+            if name in ("dense", "str", "variational_dropout", "srste", "maskllm")
             else ("method.sparsity=0.5",)
         )
         made = finished(

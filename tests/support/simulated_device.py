@@ -158,6 +158,10 @@ class _Module(backend_registration._DummyBackendModule, simulated_graphs.Functio
             _count("graph", starts=True)
             super().replay()
 
+    def get_amp_supported_dtype(self):
+        """Activation checkpointing enters an autocast block, though one that is switched off."""
+        return [torch.float16, torch.bfloat16]
+
     def manual_seed_all(self, seed):
         self.default_generators[0].state.manual_seed(seed)
 

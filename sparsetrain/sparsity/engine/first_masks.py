@@ -154,6 +154,8 @@ def first_masks(
     # mask is simply held.
     bounds = checked_masks(method.bounds, tensors, aliases)
     allowed = {name: bounds.pop(name) for name in names if name in bounds}
+    if not method.stays_within_bounds:
+        allowed = {}
     held = {name: mask for name, mask in bounds.items() if name not in targets.followers}
     slots = {name: slots[name] for name in (*names, *targets.followers, *held)}
     for name in (*targets.followers, *held):

@@ -31,7 +31,7 @@ from sparsetrain.sparsity.engine.saved_targets import SavedTargets
 from sparsetrain.sparsity.engine.scheduling import Scheduling
 from sparsetrain.sparsity.engine.update_counts import MaskUpdate, UncountedStep
 from sparsetrain.sparsity.inspection.layer_report import Report
-from sparsetrain.sparsity.layers.names import wrappers
+from sparsetrain.sparsity.layers.names import named_tensors, wrappers
 from sparsetrain.sparsity.layers.sharding import check_parallelism, reshard
 from sparsetrain.sparsity.masking import interop, peft_layers
 from sparsetrain.sparsity.masking.baking import restore_forward
@@ -87,8 +87,8 @@ class MaskEngine(MaskedStep):
         # Every check is above this line and every change below it, so an error changes nothing.
         self._stopped = [
             parameter
-            for parameter in self.model.parameters()
-            if parameter.requires_grad and not method.rule.trains_weights
+            for name, parameter in named_tensors(self.model).items()
+            if parameter.requires_grad and not method.rule.trains(name)
         ]
         for parameter in self._stopped:
             parameter.requires_grad_(False).grad = None

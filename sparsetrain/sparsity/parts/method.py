@@ -40,6 +40,9 @@ class Method:
         True
     """
 
+    #: Whether the masks of `under` limit what it keeps in the tensors that it prunes.
+    stays_within_bounds = True
+
     def __init__(
         self,
         *schedulers: PruningScheduler,
