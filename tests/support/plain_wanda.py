@@ -23,7 +23,8 @@ def _see_experts(seen, name, experts, args):
             hidden = rows @ (weight if experts.is_transposed else weight.T)
             if experts.has_bias:
                 hidden = hidden + getattr(experts, f"{first}_bias")[number]
-            hidden = experts._apply_gate(hidden) if experts.has_gate else experts.act_fn(hidden)
+            activation = getattr(experts, "_apply_gate" if experts.has_gate else "act_fn")
+            hidden = activation(hidden)
         seen[f"{name}.{first}", number].append(rows)
         seen[f"{name}.down_proj", number].append(hidden)
 

@@ -21,13 +21,18 @@ from sparsetrain.sparsity.layers.names import Slot
 from sparsetrain.sparsity.layers.sharding import offloading_hook
 
 
+def is_offloaded(slot: Slot) -> bool:
+    """Whether Accelerate fetches the weight for each call. A failed call leaves it loaded."""
+    return offloading_hook(slot.module) is not None
+
+
 def stored_or_stand_in(name: str, slot: Slot, may_be_offloaded: bool) -> Tensor:
     """Return a weight or, for an offloaded one, a CPU tensor of its shape that takes no memory.
 
     A mask is made on the device of this tensor. Its values are NaN, so that none is used unnoticed.
     """
     weight = slot.parameter.detach()
-    if not weight.is_meta:
+    if not is_offloaded(slot):
         return weight
     if not may_be_offloaded:
         raise UsageError(

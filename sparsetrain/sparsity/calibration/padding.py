@@ -17,6 +17,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
+from torch.nn import functional
 
 from sparsetrain.base.torch_internals.dispatch import observing_operators
 from sparsetrain.base.torch_internals.tensors import has_storage, map_leaves
@@ -134,6 +135,8 @@ class DataFlow:
 
     def __init__(self) -> None:
         self._sides: WeakKeyDictionary[Any, Side] = WeakKeyDictionary()
+        self.lengthened: dict[Side, int] = {}
+        """The length to which the model itself pads a sequence, as Longformer does."""
 
     def marked(self, side: Side | None, tensor: Tensor) -> Tensor:
         """Return a copy that counts as that side's. The source and target may be one tensor."""
@@ -148,10 +151,12 @@ class DataFlow:
 
     @contextmanager
     def following(self) -> Iterator[None]:
-        def pass_on(_operator: str, args: Any, result: Any) -> None:
+        def pass_on(operator: str, args: Any, result: Any) -> None:
             if (side := self.side_of(args)) is not None:
                 for tensor in filter(has_storage, tensors_in(result)):
                     self._sides[tensor.untyped_storage()] = side
+                if operator == "constant_pad_nd" and result.dim() == 2 and args[1][0] == 0:
+                    self.lengthened.setdefault(side, result.shape[1])
 
         with observing_operators(pass_on):
             yield
@@ -172,12 +177,15 @@ class Placement:
         """A weight that reads a padded sequence, in rows that cannot be matched with its tokens."""
 
     def note(
-        self, name: str, rows: tuple[int, ...] | None, side: Side | None, tokens: Tokens
+        self, name: str, inputs: Tensor, has_rows: bool, flow: DataFlow, tokens: Tokens
     ) -> None:
-        """Add a weight's next use. `rows` is the shape of its input's rows, if they are plain."""
+        """Add a weight's next use. Without `has_rows`, its inputs are images or routed tokens."""
+        side, rows = flow.side_of(inputs), tuple(inputs.shape[:-1]) if has_rows else None
         place, mask = None, None if side is None else tokens.masks.get(side)
         if side is not None and mask is not None:
             size, length = mask.shape
+            if rows is not None and (longer := flow.lengthened.get(side, 0)) in rows:
+                length = max(length, longer)
             if rows in ((size, length), (size * length,), (length, size)):
                 place = _Place(side, is_time_first=rows == (length, size) and size != length)
                 is_known = size != length or rows == (size * length,)
@@ -189,15 +197,21 @@ class Placement:
 
     def real(self, name: str, number: int, inputs: Tensor, tokens: Tokens) -> Tensor | None:
         """Mark the real rows of a weight's `number`th input in a pass. None stands for all."""
-        if not tokens.padded:
-            return None
         if not (places := self._places.get(name)):
-            raise _not_matched(name)
-        place = places[min(number, len(places) - 1)]
-        if place is None or place.side not in tokens.padded:
+            if tokens.padded:
+                raise _not_matched(name)
             return None
-        if (mask := tokens.masks[place.side]).numel() != inputs.shape[:-1].numel():
-            raise _not_matched(name)
+        place = places[min(number, len(places) - 1)]
+        if place is None or (mask := tokens.masks.get(place.side)) is None:
+            return None
+        length, rest = divmod(inputs.shape[:-1].numel(), len(mask))
+        if rest or length < mask.shape[1]:
+            if place.side in tokens.padded:
+                raise _not_matched(name)
+            return None
+        if length == mask.shape[1] and place.side not in tokens.padded:
+            return None
+        mask = functional.pad(mask, (0, length - mask.shape[1]))  # The model's own padding.
         return (mask.T if place.is_time_first else mask).to(inputs.device)
 
 

@@ -76,20 +76,20 @@ class Passes:
     def device_of(self, name: str) -> torch.device:
         """Return the device on which a weight's layer runs."""
         slot = self.slots[name]
-        if slot.parameter.is_meta:
+        if offloading.is_offloaded(slot):
             return offloading.execution_device(slot)
         return slot.parameter.device if self._streaming is None else self._streaming.device
 
     def weight(self, name: str) -> Tensor:
         """Return a weight on the device of its layer. It must not be changed in place."""
         slot = self.slots[name]
-        values = offloading.read(slot) if slot.parameter.is_meta else slot.parameter.detach()
+        values = offloading.read(slot) if offloading.is_offloaded(slot) else slot.parameter.detach()
         return values.to(self.device_of(name))
 
     def overwrite(self, name: str, values: Tensor) -> None:
         """Change a weight, so that later passes see it and an error puts it back."""
         slot, undo = self.slots[name], self._calibration.undo
-        if slot.parameter.is_meta:
+        if offloading.is_offloaded(slot):
             offloading.overwrite(slot, values, undo)
         else:
             undo.overwrite(slot.parameter, values)
@@ -220,8 +220,7 @@ class Passes:
 
         def note(name: str, inputs: Tensor, has_rows: bool) -> None:
             assert self._running is not None
-            rows = tuple(inputs.shape[:-1]) if has_rows else None
-            placement.note(name, rows, flow.side_of(inputs), self._running[1])
+            placement.note(name, inputs, has_rows, flow, self._running[1])
 
         def see(use: Use) -> None:
             if use.real is None:

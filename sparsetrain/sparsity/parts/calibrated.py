@@ -184,7 +184,11 @@ class Calibrated(PruningScheduler):
         stored = network.weights
 
         def values(name: str) -> Tensor:
-            return offloading.read(slots[name]) if slots[name].parameter.is_meta else stored[name]
+            return (
+                offloading.read(slot)
+                if offloading.is_offloaded(slot := slots[name])
+                else stored[name]
+            )
 
         view = rows.by_rows(replace(network, weights=OnDemand(network.sizes, values)))
         quotas = quotas_of(self.budget, view, self.sparsity)
