@@ -1,6 +1,11 @@
 """How pretrained weights expect their images."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
+
+#: Where an odd margin leaves the middle between two pixels, torchvision rounds and transformers
+#: floors. `first` cuts the same share out of the image before it is scaled, as for Perceiver.
+Crop = Literal["rounded", "floored", "first"]
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,9 @@ class Preprocessing:
     squashes: bool = False
     #: The switch of this name in torchvision's Inception and GoogLeNet.
     transform_input: bool = False
+    crop: Crop = "rounded"
+    #: Whether the channels are blue, green and red. The mean and std are then in that order too.
+    bgr: bool = False
 
     def at_size(self, size: int) -> "Preprocessing":
         """Return this preprocessing for another size, cutting out the same share of the image."""
@@ -28,4 +36,5 @@ class Preprocessing:
     def __str__(self) -> str:
         mean, std = (", ".join(f"{v:.3g}" for v in values) for values in (self.mean, self.std))
         cut = "" if self.resize == self.size else f" cut from {self.resize}"
-        return f"{self.size} px{cut}, {self.interpolation}, mean ({mean}), std ({std})"
+        order = ", BGR" if self.bgr else ""
+        return f"{self.size} px{cut}, {self.interpolation}{order}, mean ({mean}), std ({std})"

@@ -15,6 +15,8 @@ from sparsetrain.errors import UsageError, advice_for_extra, warn
 from sparsetrain.integrations.callback import BaseCallback, engines_on
 from sparsetrain.integrations.progress import Outlook
 from sparsetrain.integrations.restarts import Restart
+from sparsetrain.models.hf_source import checkpoint_files
+from sparsetrain.models.hf_tensors import is_of_transformers, under_todays_names
 from sparsetrain.sparsity.engine import packed_state
 from sparsetrain.sparsity.engine.mask_engine import MaskEngine
 from sparsetrain.sparsity.engine.options import Framework
@@ -24,7 +26,8 @@ from sparsetrain.sparsity.layers.sharding import DEEPSPEED, count_kept
 from sparsetrain.sparsity.masking.stand_ins import saves_only_adapters
 
 try:
-    from transformers import TrainerCallback
+    from transformers import Trainer, TrainerCallback
+    from transformers.modeling_utils import load_state_dict
     from transformers.trainer import OPTIMIZER_NAME
     from transformers.trainer_callback import CallbackHandler
 except ModuleNotFoundError as error:
@@ -193,7 +196,7 @@ def _take_checkpoint(engine: MaskEngine, folder: Path) -> None:
 
 
 # A callback is handed neither the wrapper that Trainer puts around the model, nor the list of
-# callbacks. The rest of this module sees each of them where it is made or used.
+# callbacks, nor the checkpoint. The rest of this module sees each where it is made or used.
 _replicas: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]]" = (
     weakref.WeakKeyDictionary()
 )
@@ -226,6 +229,43 @@ def _with_ours_first(begin: Any) -> Any:
     return on_train_begin
 
 
+def _with_renamed_weights(load: Any) -> Any:
+    """Trainer saves some weights under the hub's older names, and passes over those as it loads."""
+
+    @functools.wraps(load)
+    def load_all(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        loaded = load(trainer, *args, **kwargs)
+        is_ours = any(isinstance(c, BaseCallback) for c in trainer.callback_handler.callbacks)
+        if is_ours and not trainer.is_fsdp_enabled:  # FSDP's own files have the model's names.
+            named = args[0] if args else kwargs.get("resume_from_checkpoint")
+            _load_renamed(trainer.model, Path(named or trainer.state.best_model_checkpoint))
+        return loaded
+
+    return load_all
+
+
+def _load_renamed(model: nn.Module, folder: Path) -> None:
+    if not is_of_transformers(model) or not (folder / "config.json").is_file():
+        return
+    stored: dict[str, torch.Tensor] = {}
+    for path in checkpoint_files(str(folder)):
+        stored |= load_state_dict(str(path))
+    own = model.state_dict(keep_vars=True)
+    if stored.keys() <= own.keys():
+        return
+    renamed = under_todays_names(stored, model)
+    if unknown := sorted(renamed.keys() - own.keys()):
+        if not (lacking := sorted(own.keys() - renamed.keys())):
+            return
+        raise UsageError(
+            f"The weights in {folder} do not fit this model, so it would not resume as it was "
+            f"saved: they have {unknown[0]}, and lack {lacking[0]}."
+        )
+    model.load_state_dict(renamed, strict=False)
+
+
+for _loader in ("_load_from_checkpoint", "_load_best_model"):
+    setattr(Trainer, _loader, _with_renamed_weights(getattr(Trainer, _loader)))
 register_module_module_registration_hook(_note_wrapper)
 _handler: Any = CallbackHandler
 _handler.on_train_begin = _with_ours_first(_handler.on_train_begin)

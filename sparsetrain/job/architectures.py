@@ -39,6 +39,9 @@ def fitted_to(
     if target is models.torchvision and inputs.get("preprocessing", {}).get("transform_input"):
         own = architecture.keywords.get("options") or {}
         arguments["options"] = {"transform_input": True, **own}
+    if target is models.hf and "padding" in inputs:
+        own = architecture.keywords.get("options") or {}
+        arguments["options"] = {**own, "pad_token_id": inputs["padding"]}
     fitted = partial(architecture, **arguments)
     # Only our own architectures are known to build on the meta device, which takes no memory.
     if "width" in takes and getattr(target, "__module__", "").startswith("sparsetrain."):

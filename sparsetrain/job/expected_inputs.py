@@ -12,8 +12,9 @@ from sparsetrain.data.dataset import Dataset, Normalisation, Split
 from sparsetrain.data.images.in_memory import TensorSplit
 from sparsetrain.data.images.streaming import FileSplit
 from sparsetrain.data.renumbering import RenumberedSplit
-from sparsetrain.errors import import_extra
-from sparsetrain.models import hf_models, timm_models
+from sparsetrain.job.image_processors import preprocessing_of
+from sparsetrain.job.tokenizers import are_alike, tokenizer_of
+from sparsetrain.models import hf_source, timm_models
 from sparsetrain.models.zoo import torchvision_preprocessing
 from sparsetrain.records.identity import Config
 
@@ -40,7 +41,7 @@ def own_preprocessing(
         return None
     if target is models.timm:
         return timm_models.preprocessing(model["name"], model["options"])
-    return hf_models.preprocessing(model["name"])
+    return preprocessing_of(model["name"], is_measured=model["match_inputs"])
 
 
 def saved_preprocessing(config: Config) -> Preprocessing | None:
@@ -91,14 +92,14 @@ def scored_images(split: Split, expected: Preprocessing | None) -> dict[str, Any
         crop, stats = split.cropping, split.normalisation
         geometry = crop.size, crop.short_side, crop.interpolation
         found = Preprocessing(*geometry, *_statistics(stats), crop.squashes)
+        found = replace(found, crop=crop.crop, bgr=crop.bgr)
     elif isinstance(split, TensorSplit):
         (height, width), stats = split.images.shape[2:], split.normalisation
         if (wanted := split.preprocessing) is not None:  # What is held is then scaled whole.
             mode = "bilinear" if wanted.interpolation == "bilinear" else "bicubic"
             mode = "bilinear" if (height, width) == (wanted.size,) * 2 else mode
-            found = replace(
-                wanted, resize=wanted.size, interpolation=mode, squashes=height != width
-            )
+            whole = replace(wanted, resize=wanted.size, crop="rounded")
+            found = replace(whole, interpolation=mode, squashes=height != width)
         elif expected is not None:  # The files were cut in that way as they were read.
             found = expected
         elif height == width:
@@ -113,12 +114,15 @@ def _statistics(normalisation: Normalisation) -> tuple[tuple[float, ...], tuple[
 
 def _as_record(preprocessing: Preprocessing) -> dict[str, Any]:
     mean, std = list(preprocessing.mean), list(preprocessing.std)
-    return asdict(preprocessing) | {"mean": mean, "std": std}
+    record = asdict(preprocessing) | {"mean": mean, "std": std}
+    # The record is in a run's identity, so it names these only where they make a difference.
+    usual = {"crop": "rounded", "bgr": False}
+    return {key: value for key, value in record.items() if (key, value) not in usual.items()}
 
 
 def config_checksum(target: Callable[..., Any], model: Config) -> dict[str, str]:
     """What the identity gains for a model that is described by a file."""
-    library = {models.hf: hf_models, models.timm: timm_models}.get(target)
+    library = {models.hf: hf_source, models.timm: timm_models}.get(target)
     found = None if library is None else library.config_checksum(model["name"])
     return {} if found is None else {"model": found}
 
@@ -126,13 +130,6 @@ def config_checksum(target: Callable[..., Any], model: Config) -> dict[str, str]
 def takes_same_inputs(first: str, second: str, data: Dataset) -> bool:
     """Whether two models of transformers have one vocabulary, or one way to prepare images."""
     if data.test.input_kind == "images":
-        return hf_models.preprocessing(first) == hf_models.preprocessing(second)
-    tokenizers = import_extra("transformers", "transformers", "model=hf").AutoTokenizer
-    try:
-        one, other = (
-            tokenizers.from_pretrained(name, trust_remote_code=False).get_vocab()
-            for name in (first, second)
-        )
-    except (OSError, ValueError, TypeError):  # A folder may have no tokenizer.
-        return False
-    return bool(one == other)
+        return preprocessing_of(first) == preprocessing_of(second)
+    one, other = tokenizer_of(first), tokenizer_of(second)
+    return one is not None and other is not None and are_alike(one, other)

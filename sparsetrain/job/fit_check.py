@@ -12,7 +12,10 @@ from sparsetrain.data.loading import moved
 from sparsetrain.errors import UsageError, described
 from sparsetrain.sparsity.layers.examples import run_example
 from sparsetrain.sparsity.masking.preservation import preserved_generators
+from sparsetrain.tasks.causal_lm import CausalLM
+from sparsetrain.tasks.classification import Classification
 from sparsetrain.tasks.protocol import Task
+from sparsetrain.tasks.regression import Regression
 from sparsetrain.tasks.supervised import shape_of
 from sparsetrain.training.evaluation import checked_scores
 
@@ -46,7 +49,8 @@ def _check_own_task(task: Task, model: nn.Module, doubled: Batch, once: float) -
 
 
 def _summed_loss(task: Task, model: nn.Module, batch: Batch) -> float:
-    with torch.enable_grad():  # The loss itself may take a gradient.
+    # A user's loss may take a gradient itself. Ours do not, and so need hold no activations.
+    with torch.set_grad_enabled(type(task) not in (CausalLM, Classification, Regression)):
         loss = task.loss(model, batch)
     if not isinstance(loss, Tensor) or loss.dim():
         raise UsageError(f"The task's loss must be a tensor of one value, not {shape_of(loss)}.")

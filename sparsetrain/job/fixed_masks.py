@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from sparsetrain.errors import UsageError
 from sparsetrain.experiments.workbench import MaskSelection
+from sparsetrain.models.hf_tensors import masks_under_todays_names
 from sparsetrain.models.weights import read_tensors, without_wrappers
 from sparsetrain.sparsity.inspection.ends import chosen_targets
 from sparsetrain.sparsity.layers.names import (
@@ -69,7 +70,8 @@ def _read_masks(path: Path, model: nn.Module) -> Masks:
         for name, mask in saved.items()
         if (found := _MASK_KEY.fullmatch(name)) and not name.endswith("backward_mask")
     }
-    masks = without_wrappers(named_as_masks or saved, tensors)
+    renamed = masks_under_todays_names(named_as_masks or saved, dict, model)
+    masks = without_wrappers(dict(renamed), tensors)
     for name, mask in masks.items():
         if not ((mask == 0) | (mask == 1)).all():
             raise UsageError(

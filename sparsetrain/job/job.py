@@ -93,7 +93,8 @@ class Job:
     def data_key(self) -> str:
         """Jobs that agree in this load the same data, with the same warnings."""
         windows = self.builder.data_source.keywords.get("train_windows")  # `auto`, as settled.
-        return repr((self.config["data"], windows, self.repeat is None))
+        tokenizer = self.builder.model_source.inherited_tokenizer
+        return repr((self.config["data"], windows, tokenizer, self.repeat is None))
 
     def run(self, console: Console, present: Presenter | None = None) -> RunFolder:
         """Run or resume, in `out`, or in a folder that is named for the config."""
@@ -118,6 +119,7 @@ class Job:
             loaded = process.data(self.data_key, self.load_data, self.device)
             join_ranks(self.device, self.config["rank_timeout"])
             data, bench = loaded.on_host, self._workbench(loaded.on_device(), self.device)
+            keep_files = self.builder.model_source.keeper(bench)
             experiment = self.kind.experiment(bench, self.method, self.settings)
             reservation = self._reservation(bench, None if self.config["out"] else DEFAULT_PARENT)
             learnt = self._learnt_examples(data, bench, reservation.folder)
@@ -138,7 +140,9 @@ class Job:
                 "measures": [asdict(measure) for measure in reservation.measures],
             }
             config = {**reservation.identity.config, **recorded}
-            recorder = Recorder(reservation, config, learnt.digests, self.wandb, console)
+            recorder = Recorder(
+                reservation, config, learnt.digests, self.wandb, console, keep_files
+            )
             precision = bench.recipe.settings.precision
             score = partial(self.benchmarks.score, recorder, precision)
             runner = StageRunner(recorder, self.checkpoint, process.interruptions, score)

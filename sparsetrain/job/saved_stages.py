@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from sparsetrain import methods, models
@@ -16,7 +17,8 @@ from sparsetrain.experiments.workbench import MaskSelection
 from sparsetrain.job.architectures import fitted_to
 from sparsetrain.job.pretrained_folder import model_section
 from sparsetrain.job.sections import bind_model
-from sparsetrain.models.weights import fitted, load_weights
+from sparsetrain.models.hf_tensors import holding, masks_under_todays_names
+from sparsetrain.models.weights import Weights, fitted, load_weights
 from sparsetrain.records.identity import Config
 from sparsetrain.records.run_folder import RunFolder
 from sparsetrain.records.saved_run import Run, load_run
@@ -54,7 +56,8 @@ def load_stage(
     run = load_run(RunFolder(path.expanduser()))
     config, stage = run.config, str(run.result(stage or None)["name"])
     model, build = rebuilt(run, stage, Consent(allow_import, on_code_change, *_ON_THE_COMMAND_LINE))
-    masks = {name: m for name, m in run.masks(stage).items() if not m.all()}
+    stored = masks_under_todays_names(run.masks(stage), partial(run.weights, stage), model)
+    masks = {name: mask for name, mask in stored.items() if not mask.all()}
     sparsify(model, None, methods.fixed(masks))
     architecture = None
     if not needing_consent({"model": config["model"]}) and build.func not in models.FROM_ELSEWHERE:
@@ -84,13 +87,25 @@ def rebuilt(run: Run, stage: str, consent: Consent) -> tuple[nn.Module, "partial
             if (sparsity := narrowed_sparsity(config)) is not None:
                 selection = MaskSelection(**config["masks"])
                 build = narrowed(build, methods.small_dense(sparsity), selection)
-            model = build()
-        load_weights(model, {**model.state_dict(), **fitted(weights, model, key=f"stage {stage}")})
+            model = _with_weights(build, weights, f"stage {stage}")
     except UsageError as error:
         raise UsageError(
             f"The model that {run.path / 'config.yaml'} describes cannot be rebuilt. {error}"
         ) from None
     return model.eval(), build
+
+
+def _with_weights(build: "partial[nn.Module]", weights: Weights, key: str) -> nn.Module:
+    if build.func is models.hf:  # It may be large, so no weights are drawn for it.
+        with torch.device("meta"):
+            skeleton = build()
+        weights = fitted(weights, skeleton, key=key)
+        model = holding(skeleton, weights)
+    else:
+        model = build()
+        weights = fitted(weights, model, key=key)
+    load_weights(model, {**model.state_dict(), **weights}, adopt=build.func is models.hf)
+    return model
 
 
 def _check_code(run: Run, consent: Consent) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from sparsetrain.experiments.starting_weights import StartingWeights
 from sparsetrain.experiments.workbench import Workbench
 from sparsetrain.job.ancestors import Ancestor
 from sparsetrain.job.start_settings import StartSettings
+from sparsetrain.models.hf_tensors import masks_under_todays_names
 from sparsetrain.models.large_models import is_large
 from sparsetrain.models.weights import Weights, fitted, load_weights, read_weights
 from sparsetrain.records.history import INHERITED_FLOPS, History
@@ -87,6 +89,8 @@ def from_run(
     start = bench.start
     assert start is not None
     saved = {} if settings.take == "weights" else folder.load_compactly(stage["name"], "masks")
+    weights = partial(folder.load_tensors, *source)
+    saved = masks_under_todays_names(saved, weights, bench.inspected_model())
     masks = {name: mask for name, mask in saved.items() if name in start.names and not mask.all()}
     if settings.take == "masks" and not masks:
         raise UsageError(f"start.take=masks would do nothing: {stage['name']} of {path} is dense.")

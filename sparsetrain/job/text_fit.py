@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from sparsetrain import models
 from sparsetrain.data.batches import inputs_and_targets
 from sparsetrain.data.dataset import Dataset
-from sparsetrain.errors import UsageError, refuse_in_new_runs
+from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.layers.examples import run_example
 from sparsetrain.sparsity.masking.preservation import preserved_generators
-from sparsetrain.tasks.supervised import logits_of
 
 Inputs = Tensor | Mapping[str, Any]
 """Tokens as (texts, length), or a mapping that has them under `input_ids`."""
@@ -43,14 +42,12 @@ def check_texts_fit(model: object, data: Dataset) -> None:
         model.eval()
         _check_vocabulary(model, max(candidates, key=lambda text: int(_tokens_of(text).max())))
         longest = max(candidates, key=lambda text: (_mask_of(text).numel(), int(_lengths(text))))
-        if _takes(model, longest):
-            _check_padding(model, max(candidates, key=lambda text: int((~_mask_of(text)).sum())))
-        else:
+        if not _takes(model, longest):
             _explain_length(model, longest)
 
 
 def _extreme_texts(data: Dataset) -> Iterator[Inputs]:
-    """From each batch, the longest text, the shortest, and the one with the highest token."""
+    """From each batch, the longest text, and the one with the highest token."""
     for split in data.splits().values():
         for batch in split.batches(split.evaluation_order().split(_BATCH_SIZE)):
             inputs = inputs_and_targets(batch)[0]
@@ -58,7 +55,7 @@ def _extreme_texts(data: Dataset) -> Iterator[Inputs]:
             if not isinstance(tokens, Tensor) or tokens.dim() != 2:
                 return
             lengths = _lengths(inputs)
-            rows = (lengths.argmax(), lengths.argmin(), tokens.amax(1).argmax())
+            rows = (lengths.argmax(), tokens.amax(1).argmax())
             yield from (_one_text(inputs, int(row)) for row in rows)
 
 
@@ -92,24 +89,6 @@ def _explain_length(model: nn.Module, text: Inputs) -> None:
         raise UsageError(
             f"The data has a text of {length:,} tokens, and the model has positions for only "
             f"{most:,}. Cut the texts off there, as data.length={most} does."
-        )
-
-
-def _check_padding(model: nn.Module, text: Inputs) -> None:
-    """A decoder classifies a text at its last token, which it finds by the padding it knows."""
-    tokens, length = _tokens_of(text)[0], int(_lengths(text))
-    known = getattr(getattr(model, "config", None), "pad_token_id", None)
-    if known is None or length == len(tokens) or known == (padding := int(tokens[-1])):
-        return
-    if not _mask_of(text)[0, :length].all():
-        return  # The padding is on the left, where it does no harm.
-    padded = logits_of(run_example(model, text))
-    plain = logits_of(run_example(model, _one_text(text, 0, range(length))))
-    is_comparable = isinstance(plain, Tensor) and plain.shape == padded.shape
-    if is_comparable and not torch.allclose(padded, plain, rtol=1e-3, atol=1e-5):
-        refuse_in_new_runs(
-            f"The texts are padded with the token {padding}, and the model expects {known}, so it "
-            f"would classify the padding. Set 'model.options={{pad_token_id:{padding}}}'."
         )
 
 

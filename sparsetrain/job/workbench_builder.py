@@ -32,6 +32,9 @@ from sparsetrain.job.export_lineage import ExportedRun
 from sparsetrain.job.fit_check import check_fit
 from sparsetrain.job.fixed_masks import FixedMasks, share_of_pruned_weights
 from sparsetrain.job.model_dtype import HALF, DtypeChoice
+from sparsetrain.job.model_source import ModelSource
+from sparsetrain.job.padding import with_agreed_padding
+from sparsetrain.job.probes import check_sound
 from sparsetrain.job.sections import loaded_data
 from sparsetrain.job.start_settings import StartSettings
 from sparsetrain.job.starting_point import Ordering, from_run, from_weights
@@ -39,6 +42,7 @@ from sparsetrain.job.task_choice import TaskChoice
 from sparsetrain.job.teachers import Teacher
 from sparsetrain.job.text_fit import check_takes_labels, check_texts_fit
 from sparsetrain.models import hf_models, hf_source, timm_models
+from sparsetrain.models.hf_options import dtype_option
 from sparsetrain.records.identity import is_ours
 from sparsetrain.records.run_folder import RunFolder
 from sparsetrain.records.sources import edited_architecture
@@ -70,9 +74,14 @@ class WorkbenchBuilder:
     def ancestors(self) -> dict[str, Ancestor]:
         return ancestors_of(self.config)
 
+    @cached_property
+    def model_source(self) -> ModelSource:
+        return ModelSource(self.config, self.ancestors)
+
     def whole_data(self) -> Dataset:
         """Load the data with nothing held out. A loader's random draws are always the same."""
-        return loaded_data(self.data_source, self.config["data"]["hold_out_by"])
+        source = self.model_source.data_source(self.data_source)
+        return loaded_data(source, self.config["data"]["hold_out_by"])
 
     def workbench(self, data: Dataset, device: torch.device) -> Workbench:
         target, model = self.architecture.func, self.config["model"]
@@ -80,7 +89,11 @@ class WorkbenchBuilder:
         data = suited_to_task(data, self.task, sets_outputs)
         if not self.task.is_own:
             check_takes_labels(target, data)
-        inputs, note = expected_inputs.config_checksum(target, model), None
+        architecture, note = self.model_source.architecture(self.architecture), None
+        inputs: dict[str, Any] = self.model_source.inputs(target)
+        if model["match_inputs"]:
+            data, padding = with_agreed_padding(architecture, data)
+            inputs |= padding
         if (preprocessing := self._preprocessing(data)) is not None:
             typed = self.config.get("typed_preprocessing", ())
             data, recorded, note = expected_inputs.preprocessed(
@@ -88,7 +101,7 @@ class WorkbenchBuilder:
             )
             inputs |= recorded
         data = self._in_classifiers_classes(self._augmented(data))
-        architecture = fitted_to(self.architecture, model_inputs(data) | inputs, data.class_names)
+        architecture = fitted_to(architecture, model_inputs(data) | inputs, data.class_names)
         if target is models.hf:
             architecture = partial(architecture, dtype=self.dtype(data))
         seed = self.config["seed"]
@@ -103,6 +116,8 @@ class WorkbenchBuilder:
             check_texts_fit(bench.inspected_model(), data)
             check_fit(task, bench.inspected_model(), data.test, self.task.is_own)
             check_values(data, task, bench.inspected_model)
+            if model["probe"]:
+                check_sound(bench.inspected_model(), task, data)
         if bench.start is not None and bench.start.warning is not None:
             warn(bench.start.warning)
         bench = self._with_masks(bench)
@@ -120,7 +135,10 @@ class WorkbenchBuilder:
         """That of the weights, with `auto` settled."""
         if self.architecture.func is not models.hf:
             return "float32"
-        asked = self.config["model"]["dtype"]
+        asked = self.config["model"]["dtype"] or "auto"
+        if asked == "auto":
+            asked = dtype_option(self.config["model"]["options"]) or asked
+            self.dtype_choice.check(asked)
         # A task of the user's gives the model its inputs itself, which are float32 if not tokens.
         if asked == "auto" and self.task.is_own and data.test.input_kind not in _TEXT:
             return "float32"

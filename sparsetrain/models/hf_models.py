@@ -1,18 +1,20 @@
 """The models of Hugging Face's transformers, by their name on the hub or from a folder."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import torch
-from PIL import Image
 from torch import nn
 
-from sparsetrain.base import files
-from sparsetrain.base.preprocessing import Preprocessing
-from sparsetrain.errors import UsageError, refuse_in_new_runs, suggest
-from sparsetrain.models.hf_source import checkpoint_dtype, library
-from sparsetrain.models.output_order import ordered_outputs
+from sparsetrain.errors import UsageError, refuse_in_new_runs
+from sparsetrain.models.hf_options import config_of, dtype_option
+from sparsetrain.models.hf_source import (
+    checkpoint_dtype,
+    generation_settings,
+    library,
+    note_untied_head,
+)
+from sparsetrain.models.output_order import are_placeholders, ordered_outputs
 from sparsetrain.models.weights import classifier_names
 
 _AUTO_CLASSES = {
@@ -32,7 +34,7 @@ def hf(
     pretrained: bool = True,
     auto_class: str | None = None,
     options: Mapping[str, Any] | None = None,
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "float32",
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] | None = None,
 ) -> nn.Module:
     """Build a model of Hugging Face's transformers. Needs the `transformers` extra.
 
@@ -50,7 +52,8 @@ def hf(
         auto_class: The name of a class of transformers, such as `AutoModelForMaskedLM`, to use
             whatever the `input_kind`.
         options: Changes to the model's config, such as `{"n_layer": 2}`.
-        dtype: That of the weights. `auto` is the checkpoint's own.
+        dtype: That of the weights. `auto` is the checkpoint's own. By default it is float32, or
+            the `dtype` among the `options`.
 
     Raises:
         UsageError: If the model cannot be loaded, lacks that head or one of the options, or
@@ -67,18 +70,18 @@ def hf(
             raise UsageError(
                 "Name a class of transformers, such as AutoModel, in model.auto_class."
             )
-        config = _config_of(name, options)
+        config = config_of(name, options)
         known_names = _class_names(config)
         classifies = auto_class.endswith("Classification")
         if classifies:
             _fit_to_classes(config, classes, class_names, known_names)
         builder = getattr(transformers, auto_class)
-        resolved = checkpoint_dtype(name) if dtype == "auto" else getattr(torch, dtype)
+        resolved = _resolved_dtype(name, dtype, dtype_option(options))
         try:
             model: nn.Module = (
                 _loaded(builder, address, config, resolved)
                 if pretrained
-                else builder.from_config(config, dtype=resolved, trust_remote_code=False)
+                else _drawn(builder, name, config, resolved)
             )
         except ValueError as error:
             if "Unrecognized configuration class" not in str(error):
@@ -109,6 +112,21 @@ def untrained_tensors(model: nn.Module) -> set[str]:
     return set(getattr(model, _UNTRAINED, ()))
 
 
+def _resolved_dtype(name: str, asked: str | None, option: str | None) -> torch.dtype:
+    chosen = (option or asked or "float32") if asked in (None, "auto") else asked
+    if option not in (None, "auto", chosen):
+        refuse_in_new_runs(f"model.options asks for {option}, and model.dtype for {asked}.")
+    dtype: torch.dtype = checkpoint_dtype(name) if chosen == "auto" else getattr(torch, str(chosen))
+    return dtype
+
+
+def _drawn(builder: Any, name: str, config: Any, dtype: torch.dtype) -> Any:
+    model = builder.from_config(config, dtype=dtype, trust_remote_code=False)
+    if model.can_generate():
+        model.generation_config = generation_settings(name)
+    return model
+
+
 def _loaded(builder: Any, address: str, config: Any, dtype: torch.dtype) -> Any:
     model, report = builder.from_pretrained(
         address,
@@ -123,113 +141,52 @@ def _loaded(builder: Any, address: str, config: Any, dtype: torch.dtype) -> Any:
     # A tied tensor is reported under only one of its names.
     drawn = {id(state[key]) for key in lacking if key in state}
     setattr(model, _UNTRAINED, sorted(key for key in state if id(state[key]) in drawn))
-    # A checkpoint with a head of its own is loaded untied, whatever its config says. The config is
-    # corrected, so that a model that is built from it can hold these weights.
-    head = model.get_output_embeddings()
-    if head is not None and head.weight is not model.get_input_embeddings().weight:
-        for part in (model.config, model.config.get_text_config()):
-            if getattr(part, "tie_word_embeddings", False):
-                part.tie_word_embeddings = False
+    note_untied_head(model)
     return model
 
 
 def classifier_classes(name: str, options: Mapping[str, Any] | None) -> list[str] | None:
     """Name a trained classifier's classes, or return None if the model is none."""
-    config = _config_of(name, options)
+    config = config_of(name, options)
     is_classifier = any(kind.endswith("Classification") for kind in config.architectures or ())
     return _class_names(config) if is_classifier else None
-
-
-def preprocessing(name: str) -> Preprocessing | None:
-    """Read a model's image preprocessing, or return None if it has no image processor."""
-    with library(name) as (transformers, address):
-        try:
-            processor = transformers.AutoImageProcessor.from_pretrained(
-                address, trust_remote_code=False
-            )
-        except OSError:
-            return None
-    short_side = processor.size.get("shortest_edge")
-    size = resize = short_side or processor.size.get("height")
-    squashes = short_side is None
-    if getattr(processor, "do_center_crop", False):
-        size = processor.crop_size.get("height")
-    elif getattr(processor, "crop_pct", None):  # ConvNeXt's processor crops only under 384 pixels.
-        squashes = size >= 384
-        resize = size if squashes else int(size / processor.crop_pct)
-    mean, std = (0.0,) * 3, (1.0,) * 3
-    if getattr(processor, "do_normalize", False):
-        mean, std = processor.image_mean, processor.image_std
-    # Some processors do more than their mean and std say, such as swapping the channels.
-    colour = (200, 120, 30)
-    pixels = processor(Image.new("RGB", (64, 64), colour), return_tensors="pt")["pixel_values"]
-    expected = (torch.tensor(colour) / 255 - torch.tensor(mean)) / torch.tensor(std)
-    if not torch.allclose(pixels.flatten(-2).median(-1).values, expected, atol=0.05):
-        refuse_in_new_runs(
-            f"The image processor of {name} does more than scale, crop and normalise, so the model "
-            "would get other images than it expects. Apply the processor in a dataset of your "
-            "own, and set preprocessing=data."
-        )
-    interpolation = Image.Resampling(processor.resample).name.lower()
-    return Preprocessing(size, resize, interpolation, tuple(mean), tuple(std), squashes)
-
-
-def save_with_tokenizer(model: Any, folder: str, source: str | None) -> None:
-    """Save a model, and the tokenizer of `source` if that names one."""
-    source = None if source == "bytes" else source
-    with library(source or "the model") as (transformers, address):
-        model.save_pretrained(folder)
-        if source is not None:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(address, trust_remote_code=False)
-            tokenizer.save_pretrained(folder)
-
-
-def save_image_processor(wanted: Preprocessing, folder: str) -> None:
-    """Save a processor that does just this. A model's own class of processor may do more."""
-    whole = {"height": wanted.resize, "width": wanted.resize}
-    with library("the image processor") as (transformers, _):
-        transformers.BitImageProcessor(
-            size=whole if wanted.squashes else {"shortest_edge": wanted.resize},
-            crop_size={"height": wanted.size, "width": wanted.size},
-            resample=Image.Resampling[wanted.interpolation.upper()],
-            image_mean=list(wanted.mean),
-            image_std=list(wanted.std),
-        ).save_pretrained(folder)
-
-
-def config_checksum(name: str) -> str:
-    """Take a checksum of a model's config, which may change while its name stays the same."""
-    with library(name) as (transformers, address):
-        saved = transformers.PretrainedConfig.get_config_dict(address)[0]
-    counted = {k: v for k, v in saved.items() if k[0] != "_" and k != "transformers_version"}
-    return files.checksum([json.dumps(counted, sort_keys=True, default=str)])
-
-
-def _config_of(name: str, options: Mapping[str, Any] | None) -> Any:
-    with library(name) as (transformers, address):
-        config = transformers.AutoConfig.from_pretrained(address, trust_remote_code=False)
-        for key, value in (options or {}).items():
-            if not hasattr(config, key):
-                raise UsageError(f"{name} has no option {key!r}. {suggest(key, config.to_dict())}")
-            if key == "id2label":  # A config that has been through JSON has strings as keys.
-                value = {int(number): str(label) for number, label in value.items()}
-            setattr(config, key, value)
-    return config
 
 
 def _class_names(config: Any) -> list[str]:
     return [str(config.id2label[number]) for number in sorted(config.id2label or ())]
 
 
+def name_classes(config: Any, names: Sequence[str]) -> None:
+    config.id2label = dict(enumerate(names))
+    config.label2id = {name: number for number, name in enumerate(names)}
+
+
 def _fit_to_classes(
     config: Any, classes: int, names: Sequence[str] | None, known: Sequence[str]
 ) -> None:
     if config.num_labels != classes:
-        config.num_labels = classes
+        config.num_labels, config.problem_type, known = classes, None, ()
     # Mere numbers would replace names that say more.
-    if names and (sorted(names) == sorted(known) or not all(name.isdigit() for name in names)):
-        config.id2label = dict(enumerate(names))
-        config.label2id = {name: number for number, name in enumerate(names)}
-    if getattr(config, "pad_token_id", 0) is None:  # A decoder finds the end of a text by it.
-        ends = getattr(config, "eos_token_id", None)
-        config.pad_token_id = ends[0] if isinstance(ends, list) else ends
+    says_less = names and all(name.isdigit() for name in names) and not are_placeholders(known)
+    if names and (sorted(names) == sorted(known) or not says_less):
+        name_classes(config, names)
+    if hasattr(text := config.get_text_config(), "pad_token_id"):
+        text.pad_token_id = usual_padding(config)
+
+
+def usual_padding(config: Any) -> int | None:
+    """The token that a classifier takes for padding: its config's, or else the end of a text."""
+    text = config.get_text_config()
+    ends = getattr(text, "eos_token_id", None)
+    known = (getattr(text, "pad_token_id", None), *(ends if isinstance(ends, list) else [ends]))
+    return next((token for token in known if token is not None), None)
+
+
+def finds_end_by_padding(config: Any) -> bool:
+    """Whether a classifier of this family reads a text at the last token that is no padding."""
+    with library("the model") as (transformers, _):
+        family = type(config.get_text_config())
+        is_decoder = family in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        # BERT and its kin have a causal head too, but their classifiers read the first token.
+        is_encoder = family in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    return is_decoder and not is_encoder and not getattr(config, "is_encoder_decoder", False)

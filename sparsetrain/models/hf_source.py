@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 
+from sparsetrain.base import files
 from sparsetrain.errors import UsageError, described, import_extra
 
+GENERATION_FILE = "generation_config.json"
 #: In the order in which `from_pretrained` prefers them.
 _WEIGHTS_FILES = (
     *("model.safetensors", "model.safetensors.index.json"),
@@ -77,3 +79,29 @@ def checkpoint_dtype(name: str) -> torch.dtype:
             shapes = transformers.modeling_utils.load_state_dict(str(paths[0]), map_location="meta")
             dtype = next((t.dtype for t in shapes.values() if t.is_floating_point()), None)
     return dtype if isinstance(dtype, torch.dtype) else torch.float32
+
+
+def generation_settings(name: str) -> Any:
+    """The generation config that `from_pretrained` gives a model."""
+    with library(name) as (transformers, address):
+        load = transformers.GenerationConfig.from_pretrained
+        if file_of(name, GENERATION_FILE):
+            return load(address)
+        return load(address, config_file_name="config.json", _from_model_config=True)
+
+
+def note_untied_head(model: Any) -> None:
+    """Correct a config that says tied, since `from_pretrained` unties a head that differs."""
+    head = model.get_output_embeddings()
+    if head is not None and head.weight is not model.get_input_embeddings().weight:
+        for part in (model.config, model.config.get_text_config()):
+            if getattr(part, "tie_word_embeddings", False):
+                part.tie_word_embeddings = False
+
+
+def config_checksum(name: str) -> str:
+    """Take a checksum of a model's config, which may change while its name stays the same."""
+    with library(name) as (transformers, address):
+        saved = transformers.PretrainedConfig.get_config_dict(address)[0]
+    counted = {k: v for k, v in saved.items() if k[0] != "_" and k != "transformers_version"}
+    return files.checksum([json.dumps(counted, sort_keys=True, default=str)])

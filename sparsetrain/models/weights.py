@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from sparsetrain.base.files import DamagedFileError, each_tensor, header_of, load_tensors
 from sparsetrain.base.torch_internals.modules import COMPILED_CHILD
 from sparsetrain.errors import UsageError, refuse_in_new_runs
+from sparsetrain.models.hf_tensors import under_todays_names
 from sparsetrain.models.pruned_weights import unpacked, with_masks_applied
 from sparsetrain.models.zoo import torchvision_weights
 
@@ -97,6 +98,7 @@ def fitted(
     """
     wanted = model.state_dict()
     weights = without_wrappers(with_masks_applied(weights, wanted, key), wanted)
+    weights = under_todays_names(weights, model)
     # A file may hold a tied weight under only one of its names, as transformers saves it.
     ties = {name: id(tensor) for name, tensor in model.state_dict(keep_vars=True).items()}
     tied = {ties[name]: tensor for name, tensor in weights.items() if name in ties}

@@ -40,7 +40,9 @@ class Recorder:
         learnt: Tensor,
         wandb: WandbSettings,
         console: Console,
+        keep_files: Callable[[RunFolder, Config], None],
     ) -> None:
+        self._keep_files = keep_files
         self.folder, self.history = reservation.folder, reservation.history
         self._reservation, self._learnt, self._console = reservation, learnt, console
         self._config = {**config, "sources": asdict(reservation.sources)}
@@ -187,6 +189,7 @@ class Recorder:
         if resumes is not None:
             log.forget_after(*resumes)
         if self._log is None:
+            self._keep_files(self.folder, self._config)
             self._log = log
             self.folder.write_config(self._config)
             leave_notes(self.folder, self._config)

@@ -110,6 +110,7 @@ def test_a_relative_model_name_is_found_from_another_folder(is_recorded, monkeyp
     Path("project").mkdir()
     monkeypatch.chdir("project")
     folder = language_run(out="../scratch/run" if is_recorded else "runs/a").resolve()
+    shutil.rmtree(folder / "model_files")  # Earlier releases kept none.
     if not is_recorded:
         edit(folder / "config.yaml", lambda config: config.update(working_directory=None))
     monkeypatch.chdir("..")
@@ -125,6 +126,7 @@ def test_a_relative_model_name_is_found_from_another_folder(is_recorded, monkeyp
 
 def test_a_model_folder_that_was_changed_or_removed_is_named():
     (saved,) = load_runs(language_run(name="./tiny"))
+    shutil.rmtree("out/model_files")
     edit("tiny/config.json", lambda config: config.update(activation_function="relu"))
     with pytest.raises(UsageError, match=r"tiny has another config\.json"):
         saved.model()

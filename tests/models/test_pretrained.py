@@ -149,9 +149,6 @@ def test_a_vision_model_of_transformers_gets_what_its_processor_gives():
     image, _ = first_test_image("model=hf", "model.name=vit")
     expected = processor(photo(), return_tensors="pt")["pixel_values"][0]
     torch.testing.assert_close(image, expected, atol=2.1 / 255, rtol=0)
-    transformers.MobileViTImageProcessor().save_pretrained("vit")  # It gives BGR.
-    with pytest.raises(UsageError, match="does more than scale, crop and normalise"):
-        first_test_image("model=hf", "model.name=vit")
 
 
 def test_both_heads_of_a_distilled_model_follow_the_names_of_the_classes():

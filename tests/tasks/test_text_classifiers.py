@@ -143,15 +143,6 @@ def test_a_model_that_needs_the_end_of_a_text_gets_it_in_every_trial():
         check_texts_fit(model, data.labelled_text(test=write_labels("ab", texts=["z.", "abcdef."])))
 
 
-def test_a_decoder_is_not_left_to_classify_padding(capsys):
-    saved_gpt2("bert")
-    write_labels("aba")
-    write_labels("ab", "train.csv", ["so", "film"])
-    both = (*BERT, "data.train=train.csv", "data.test=test.csv", "train.steps=1")
-    message = refusal(capsys, *both, "model.options={pad_token_id:5}")
-    assert "Set 'model.options={pad_token_id:0}'" in message
-
-
 def test_the_example_of_a_long_text_keeps_its_last_token():
     split = data.labelled_text(test=write_labels("aba", texts=["abcdefg.", "a.", "b."])).test
     assert bytes(split.example()["input_ids"][0].tolist()) == b"abc."

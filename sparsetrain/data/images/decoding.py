@@ -14,6 +14,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from sparsetrain.base.files import DamagedFileError
+from sparsetrain.base.preprocessing import Crop
 from sparsetrain.errors import UsageError, refuse_in_new_runs
 
 MAX_PIXELS = 100_000_000
@@ -161,11 +162,17 @@ def centre_crop(
     resize: int,
     size: int,
     resampling: Image.Resampling = Image.Resampling.BILINEAR,
+    crop: Crop = "rounded",
 ) -> Image.Image:
-    """Scale the short side to `resize` and cut out the middle, as torchvision does."""
+    """Scale the short side to `resize` and cut out the middle."""
     short = min(image.size)
+    if crop == "first":
+        side = max(int(size / resize * short), 1)
+        left, top = (int((length - side) / 2) for length in image.size)
+        return image.crop((left, top, left + side, top + side)).resize((size, size), resampling)
     width, height = (int(resize * side / short) for side in image.size)
-    left, top = round((width - size) / 2), round((height - size) / 2)
+    halves = (width - size) / 2, (height - size) / 2
+    left, top = (round(half) if crop == "rounded" else int(half) for half in halves)
     if width * height > MAX_PIXELS:  # A thin strip: scale only the part that is kept.
         scale = short / resize
         box = (left * scale, top * scale, (left + size) * scale, (top + size) * scale)

@@ -178,4 +178,5 @@ def _scaled(pixels: Tensor, wanted: Preprocessing) -> Tensor:
     """Scale images to the wanted size, and repeat a grey channel if colours are wanted."""
     mode = "bilinear" if wanted.interpolation == "bilinear" else "bicubic"
     scaled = functional.interpolate(pixels, (wanted.size,) * 2, mode=mode, antialias=True)
+    scaled = scaled.flip(1) if wanted.bgr else scaled
     return scaled.clamp_(0, 255).expand(-1, len(wanted.mean), -1, -1).contiguous()

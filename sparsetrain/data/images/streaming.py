@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from sparsetrain.base.files import checksum
-from sparsetrain.base.preprocessing import Preprocessing
+from sparsetrain.base.preprocessing import Crop, Preprocessing
 from sparsetrain.base.seeds import derive_seed
 from sparsetrain.data.dataset import Batch, ImageTransform, Normalisation, Split
 from sparsetrain.data.images.decoding import (
@@ -42,6 +42,8 @@ class Cropping:
     resize: int | None = None
     interpolation: str = "bilinear"
     squashes: bool = False
+    crop: Crop = "rounded"
+    bgr: bool = False
 
     def __post_init__(self) -> None:
         if self.size < 1 or not 0 < self.min_area <= 1 or self.max_aspect < 1:
@@ -54,6 +56,8 @@ class Cropping:
             resize=wanted.resize,
             interpolation=wanted.interpolation,
             squashes=wanted.squashes,
+            crop=wanted.crop,
+            bgr=wanted.bgr,
         )
 
     @property
@@ -63,18 +67,24 @@ class Cropping:
 
     def read(self, path: ImageFile, seed: int | None, whites: WhiteLevels) -> Tensor:
         """Decode an image as uint8. With a `seed` its crop is random, and otherwise the centre."""
-        image = read_rgb(path, self.upright, whites)
+        return self.cut(read_rgb(path, self.upright, whites), seed)
+
+    def cut(self, image: Image.Image, seed: int | None) -> Tensor:
+        pixels = as_tensor(self._square(image, seed))
+        return pixels.flip(0) if self.bgr else pixels
+
+    def _square(self, image: Image.Image, seed: int | None) -> Image.Image:
         resampling = Image.Resampling[self.interpolation.upper()]
         if seed is None:
             if self.squashes:
                 image = image.resize((self.short_side, self.short_side), resampling)
-            return as_tensor(centre_crop(image, self.short_side, self.size, resampling))
+            return centre_crop(image, self.short_side, self.size, resampling, self.crop)
         draw = random.Random(seed)
         crop = image.crop(self._box(*image.size, draw))
         crop = crop.resize((self.size, self.size), resampling)
         if self.flip and draw.random() < 0.5:
             crop = crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-        return as_tensor(crop)
+        return crop
 
     def _box(self, width: int, height: int, draw: random.Random) -> tuple[int, int, int, int]:
         """Draw a crop that fits the image. After ten misses, take the largest central one."""
