@@ -10,7 +10,7 @@ from sparsetrain.base.out_of_memory import is_out_of_memory
 from sparsetrain.base.torch_internals.tensors import map_leaves
 from sparsetrain.errors import UsageError, described
 from sparsetrain.sparsity.layers.examples import run_example, tensors_in
-from sparsetrain.sparsity.masking.baking import bake
+from sparsetrain.sparsity.masking.baking import bake, stock_view
 
 # The sizes that both of PyTorch's backends take in half precision.
 _OUTPUT_MULTIPLE, _INPUT_MULTIPLE = 32, 64
@@ -43,7 +43,7 @@ def semi_structured_layers(model: nn.Module) -> dict[str, str | None]:
         >>> deploy.semi_structured_layers(model)
         {'0': None, '1': 'it is 2:4, but 10×32 is no multiple of 32×64'}
     """
-    modules = dict(bake(model).named_modules())
+    modules = dict(stock_view(model).named_modules())
     read_directly = {
         layer
         for module in modules.values()
@@ -167,7 +167,8 @@ def _obstacle(layer: nn.Linear) -> str | None:
     outputs, inputs = layer.weight.shape
     if inputs % 4:
         return "its inputs are no multiple of 4"
-    if crowded := int(((layer.weight != 0).reshape(-1, 4).sum(1) > 2).sum()):
+    kept = (layer.weight != 0).reshape(-1, 4)
+    if crowded := int((kept.sum(1, dtype=torch.uint8) > 2).count_nonzero()):
         return f"{crowded:,} groups of 4 keep more than 2"
     if outputs % _OUTPUT_MULTIPLE or inputs % _INPUT_MULTIPLE:
         multiple = f"{_OUTPUT_MULTIPLE}×{_INPUT_MULTIPLE}"

@@ -1,11 +1,14 @@
 """The base of the tasks whose batches hold inputs and targets."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from sparsetrain.base.measures import LOSS, Measure
+from sparsetrain.base.torch_internals.tensors import map_leaves
 from sparsetrain.data.batches import inputs_and_targets
 from sparsetrain.data.dataset import Batch, Dataset
 from sparsetrain.errors import UsageError
@@ -81,11 +84,18 @@ class Supervised:
 
 
 def call(model: nn.Module, inputs: Any) -> Any:
+    # A model of transformers names its dtype, and in half precision it needs images in that too.
+    if (dtype := getattr(model, "dtype", None)) in (torch.bfloat16, torch.float16):
+        inputs = map_leaves(partial(_in_dtype, dtype), inputs)
     if isinstance(inputs, Tensor):
         return model(inputs)
     if isinstance(inputs, Mapping):
         return model(**inputs)
     return model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
+
+
+def _in_dtype(dtype: Any, value: Any) -> Any:
+    return value.to(dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
 def logits_of(output: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from sparsetrain.base import ranks
 from sparsetrain.base.seeds import seeded_generator
 from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError, warn
@@ -187,6 +188,8 @@ def first_masks(
     check_suits_pattern(allowed, method.pattern, network.layouts)
     for scheduler in schedulers:
         scheduler.prepare(view_for(scheduler, network))
+    # With several ranks, the masks that are installed are rank 0's. A resume may bring others too.
+    is_final = ranks.world_size() == 1 and resumed is None
     for scheduler in schedulers:
         if resumed is not None and not isinstance(scheduler, Fixed):
             masks = {name: resumed.first_mask(weights[name], masks[name]) for name in masks}
@@ -196,6 +199,10 @@ def first_masks(
                 wanted = {n: mask for n, mask in batch.items() if n in weights or n not in given}
                 for name, mask in checked_masks(wanted, weights, {}).items():
                     masks[name] = placed_like(mask, weights[name])
+                    # It is written in place, so that each mask is in memory only once.
+                    own = parametrizations[name]
+                    if type(own) is Mask and is_final and not own.is_sharded:
+                        masks[name] = own.mask.copy_(masks[name])
             network = replace(network, masks=gathering(masks))
     bounds = {name: mask for name, mask in bounds.items() if name in targets.followers}
     return Setup(

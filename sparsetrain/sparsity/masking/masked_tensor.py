@@ -101,7 +101,8 @@ class MaskedTensor:
             self.latent.refresh(parameter.detach())
             return
         mask = placed_like(mask, self.mask)
-        changed = local_part(mask) != local_part(self.mask)
+        # A first mask is worked out in this very buffer, which kept everything until then.
+        changed = ~mask if mask is self.mask else local_part(mask) != local_part(self.mask)
         self.parametrization.write(mask)
         local_part(parameter).data.masked_fill_(changed, 0)
         self.restrict_gradient()

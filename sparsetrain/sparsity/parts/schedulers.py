@@ -39,6 +39,8 @@ from sparsetrain.sparsity.parts.unit_selection import select_units
 from sparsetrain.sparsity.parts.unit_view import unit_scores
 from sparsetrain.sparsity.structure.groups import Group
 
+_MOST_SCORES = 1 << 24
+
 
 class PruningScheduler:
     """The base of everything that produces masks. A subclass implements `update`.
@@ -339,7 +341,18 @@ class Prune(PruningScheduler):
                 if network.is_sharded and len(names) > 1:
                     yield from self._streamed(network, names, sum(own.values()))
                     continue
-                if isinstance(self.pattern, NOfM) and amount == 1 and not network.allowed:
+                is_n_of_m = isinstance(self.pattern, NOfM) and amount == 1 and not network.allowed
+                if len(groups) == 1 < len(names) and _is_large_at_start(network, names):
+                    if self.pattern == Pattern() and not network.allowed:
+                        yield from self._streamed(network, names, sum(own.values()))
+                        continue
+                    if is_n_of_m:
+                        for layer in (network.only([name]) for name in names):
+                            yield self._select(
+                                scores.evaluate(self.score, layer), dict(layer.masks), 0
+                            )
+                        continue
+                if is_n_of_m:
                     # At full N:M sparsity every group keeps N, so one call can serve all layers.
                     own = {names: sum(own.values())}
                 yield self.prune_to(network.only(names), own)
@@ -384,7 +397,7 @@ class Prune(PruningScheduler):
         }
 
     def _streamed(self, network: Network, names: Sequence[str], count: int) -> Iterator[Masks]:
-        """Rank several sharded layers together, while gathering only one of them at a time."""
+        """Rank several layers together, while gathering and scoring only one at a time."""
 
         def score_each() -> Iterator[Tensor]:
             for name in names:
@@ -420,6 +433,15 @@ class Prune(PruningScheduler):
 
 def _evaluate(score: Score, network: Network) -> dict[str, Tensor]:
     return unit_scores(score, network) if network.is_by_units else scores.evaluate(score, network)
+
+
+def _is_large_at_start(network: Network, names: Sequence[str]) -> bool:
+    """Whether the scores of all these layers could be what fills the memory.
+
+    Once training is under way, its gradients and optimizer state take more.
+    """
+    sizes = network.sizes
+    return network.step == 0 and sum(sizes[name].numel() for name in names) > _MOST_SCORES
 
 
 def _pop(ranked: dict[str, Tensor], name: str) -> Tensor:
