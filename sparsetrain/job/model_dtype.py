@@ -18,6 +18,10 @@ class DtypeChoice:
     """Whether a step would change the model's own weights, and not only masks or adapters."""
     scores_by_gradient: bool
 
+    @property
+    def changes_weights(self) -> bool:
+        return self._takes_steps and self.trains_weights
+
     def check(self, asked: str) -> None:
         if (obstacle := self._obstacle(asked)) is not None:
             raise UsageError(f"model.dtype={asked} {obstacle}")
@@ -34,7 +38,7 @@ class DtypeChoice:
     def _obstacle(self, dtype: str) -> str | None:
         if dtype not in HALF:
             return None
-        if self._takes_steps and self.trains_weights:
+        if self.changes_weights:
             return (
                 "cannot be trained, since most of an optimizer's updates would be rounded away. "
                 "Leave model.dtype at auto, and set train.precision=bf16 for speed."

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from sparsetrain import models
+from sparsetrain.base import accelerators
 from sparsetrain.base.preprocessing import Preprocessing
 from sparsetrain.base.seeds import derive_seed, seeded
 from sparsetrain.config.consent import needing_consent
@@ -31,6 +32,7 @@ from sparsetrain.job.data_check import check_values, suited_to_task
 from sparsetrain.job.export_lineage import ExportedRun
 from sparsetrain.job.fit_check import check_fit
 from sparsetrain.job.fixed_masks import FixedMasks, share_of_pruned_weights
+from sparsetrain.job.memory_check import check_model_fits
 from sparsetrain.job.model_dtype import HALF, DtypeChoice
 from sparsetrain.job.model_source import ModelSource
 from sparsetrain.job.padding import with_agreed_padding
@@ -104,6 +106,9 @@ class WorkbenchBuilder:
         architecture = fitted_to(architecture, model_inputs(data) | inputs, data.class_names)
         if target is models.hf:
             architecture = partial(architecture, dtype=self.dtype(data))
+            on_cpu = self.config["device"] == "cpu" or accelerators.registered() is None
+            trains_on_cpu = on_cpu and self.dtype_choice.changes_weights
+            check_model_fits(architecture, model["name"], self.prunes, trains_on_cpu)
         seed = self.config["seed"]
         with seeded(derive_seed(seed, "task"), device):
             task = self.task.made_for(data, self.recipe.settings)
