@@ -1,7 +1,7 @@
 """Peak memory of pruning random bf16 Llamas through the runner, and of exporting them.
 
-Each command runs in a process of its own. What Python and the libraries take is the same for any
-model, so the figure is the growth from the smaller model to the larger, for each byte of checkpoint.
+Each command runs in a process of its own. Python and the libraries take as much for any model, so
+the figure is the growth from the smaller model to the larger, for each byte of checkpoint.
 """
 
 import argparse
