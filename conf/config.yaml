@@ -77,6 +77,7 @@ train:
   # auto: on a GPU, deterministic kernels wherever they exist, and a warning for each that does not.
   deterministic: auto # true stops at such an operation. false is faster, and not repeatable.
   backend: auto # sparse or masked; auto is sparse for uncompiled fp32 on the CPU.
+  streaming: auto # Without training, a model too large for the GPU goes there block by block. Or true, false.
 
 start:
   run: null # A run folder to start from, or a folder with one run for each seed.

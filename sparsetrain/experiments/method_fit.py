@@ -28,6 +28,7 @@ from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.network import Network
 from sparsetrain.sparsity.parts.patterns import Units
 from sparsetrain.sparsity.parts.targeting import Targets, fitting_pattern
+from sparsetrain.training.placement import streams_blocks
 from sparsetrain.training.scoring import Scoring
 
 
@@ -131,8 +132,12 @@ def masks_for(
     is_rehearsal: bool = False,
 ) -> Masks:
     """The masks that a one-shot method gives `model`, with the run's data and the round's draws."""
-    options = scoring_of(bench).options_for(method, is_quiet=True, is_rehearsal=is_rehearsal)
-    model.to(bench.device)
+    scoring, takes_steps = scoring_of(bench), bench.timeline.total_steps != 0
+    if streams_blocks(model, bench.device, bench.recipe.settings, takes_steps):
+        scoring = replace(scoring, streams_to=bench.device)
+    else:
+        model.to(bench.device)
+    options = scoring.options_for(method, is_quiet=True, is_rehearsal=is_rehearsal)
     context = Network(
         model, {}, {}, seed=bench.seed, step=round, initial_weights=initial_weights, **options
     )

@@ -93,6 +93,9 @@ class StageRunner:
         position = (stage.name, trainer.start, trainer.step - owes_row, trainer.end)
         ranks.on_main(lambda: self._recorder.begin_stage(*position))
         ranks.on_main(lambda: self._recorder.say_once(trainer.replay_note))
+        if trainer.streams:
+            note = f"The model stays on the CPU, and goes to {trainer.device} block by block."
+            ranks.on_main(lambda: self._recorder.say_once(note))
         log = StageLog(stage, trainer, self._recorder, intervals, stopwatch)
         with self._interruptions.deferred():
             saved_at = time.monotonic()

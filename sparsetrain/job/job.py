@@ -144,11 +144,11 @@ class Job:
                 reservation, config, learnt.digests, self.wandb, console, keep_files
             )
             precision = bench.recipe.settings.precision
-            score = partial(self.benchmarks.score, recorder, precision)
+            score = partial(self.benchmarks.score, recorder, self.device, precision)
             runner = StageRunner(recorder, self.checkpoint, process.interruptions, score)
             is_own = partial(is_own_fault, side_by_side=side_by_side, device=self.device)
             with recorder.recording(experiment.stage_lengths(), present, is_own):
-                self.benchmarks.score_finished_stages(recorder, self.device, precision)
+                self.benchmarks.score_finished_stages(recorder, self.device, self.recipe.settings)
                 yield from experiment.steps(runner)
         return reservation.folder
 

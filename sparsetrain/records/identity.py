@@ -36,7 +36,7 @@ CIRCUMSTANCES = (
     *("data.hold_out_by", "masks.by_method", "masks.all_matrices"),
     *("train.accumulate", "train.eval_every", "train.log_every", "train.eval_batch_size"),
     *("train.tf32", "train.channels_last", "train.fused", "train.compile"),
-    *("train.deterministic", "train.backend", "train.replay"),
+    *("train.deterministic", "train.backend", "train.replay", "train.streaming"),
     *("distill.teacher", "distill.stage", "distill.other_data", "distill.allow_import"),
     *("lottery.rounds", "lottery.controls", "lottery.control_rounds"),
 )

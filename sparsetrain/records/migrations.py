@@ -43,6 +43,7 @@ _BEFORE_IT_EXISTED: dict[str, Any] = {
     "train.replay": "auto",  # Steps were eager, but a replay gives the same result.
     "lora.rank": None,
     "lora.alpha": None,
+    "train.streaming": "auto",  # Models went to the device whole, which gives the same result.
     "start.run": None,
     "start.stage": None,
     "start.take": "trained",

@@ -36,8 +36,11 @@ class Scoring:
     task: Task
     settings: TrainSettings
     seed: int
+    streams_to: torch.device | None = None
+    """The device of the data, if the model is not there but goes there block by block."""
 
     def __call__(self, model: nn.Module) -> Tensor:
+        self._check_has_gradients()
         one_batch = replace(self.settings, batch_size=self._size, accumulate=1)
         step = next(training_data(self._train, one_batch, derive_seed(self.seed, "scoring"), 0, 1))
         (batch,) = step.pieces
@@ -46,6 +49,7 @@ class Scoring:
 
     def by_example(self, model: nn.Module) -> Iterator[Tensor]:
         """Yield the loss of each of this rank's examples by itself, as OBD needs."""
+        self._check_has_gradients()
         own = self._drawn(self._size, "scoring")[ranks.rank() :: ranks.world_size()]
         for batch in self._train.batches(own.split(1) if len(own) else []):
             yield self.task.loss(model, batch) / max(self.task.count(batch), 1)
@@ -60,7 +64,11 @@ class Scoring:
             # The model is called by the task's loss, which alone knows what a batch holds.
             calls = [partial(_called_on, self.task, batch) for batch in self._calibration_batches()]
             options["calibration"] = Calibration(
-                calls, Undo(), how_to_shrink=_SMALLER_CALIBRATION, **calibrating
+                calls,
+                Undo(),
+                how_to_shrink=_SMALLER_CALIBRATION,
+                device=self.streams_to,
+                **calibrating,
             )
         if method.edits_gradients and self.data.train:
             sample = self._drawn(_EXAMPLES_TO_COUNT, "counting")
@@ -77,6 +85,14 @@ class Scoring:
             "order": self.settings.calibration_order,
             "input_shape": list(self._train.input_shape),
         }
+
+    def _check_has_gradients(self) -> None:
+        if self.streams_to is not None:
+            raise UsageError(
+                f"This score needs gradients, and the model goes to {self.streams_to} only block "
+                "by block. Use a calibrated method such as wanda, or device=cpu, or, if it fits "
+                "after all, train.streaming=false."
+            )
 
     @property
     def _train(self) -> Split:

@@ -41,6 +41,7 @@ class TrainSettings:
     replay: Literal["auto"] | bool = "auto"
     deterministic: bool | Literal["auto"] = "auto"
     backend: Literal["auto", "masked", "sparse"] = "auto"
+    streaming: Literal["auto"] | bool = "auto"
     flops: float | None = None
 
     def __post_init__(self) -> None:

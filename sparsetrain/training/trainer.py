@@ -1,6 +1,7 @@
 """The one trainer. It runs from one step to another, and knows nothing of rounds or files."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ from sparsetrain.base.torch_internals.modules import batch_norms
 from sparsetrain.data.dataset import Dataset, Split
 from sparsetrain.errors import UsageError, refuse_in_new_runs
 from sparsetrain.models.weights import load_weights
+from sparsetrain.sparsity.calibration.streaming import streamed
 from sparsetrain.sparsity.inspection.flops import weight_uses
 from sparsetrain.sparsity.inspection.layer_report import Report, build_report
 from sparsetrain.sparsity.layers.names import Masks, named_tensors
@@ -32,6 +34,7 @@ from sparsetrain.training.learning_rates import RateSchedule
 from sparsetrain.training.meters import EverActive, FlopsMeter, LossMeter
 from sparsetrain.training.objective import Objective
 from sparsetrain.training.optimizers import OptimizerRecipe
+from sparsetrain.training.placement import streams_blocks
 from sparsetrain.training.replaying import StepParts
 from sparsetrain.training.scoring import Scoring
 from sparsetrain.training.settings import TrainSettings
@@ -88,7 +91,9 @@ class Trainer:
         self._seed, self._is_foreign = seed, recipe.runs_foreign_code
         self.data_seed = seed if settings.data_seed is None else settings.data_seed
         channels_last = uses_channels_last(model, device, settings.channels_last)
-        self.model = model.to(device).train()
+        self.streams = streams_blocks(model, device, settings, takes_steps=self.end > start)
+        """Whether the model stays on the CPU, and goes to the device one block at a time."""
+        self.model = (model if self.streams else model.to(device)).train()
         if channels_last:
             model.to(memory_format=torch.channels_last)
         self._uses = weight_uses(model, task.example())
@@ -96,7 +101,7 @@ class Trainer:
 
         self._updater = Updater(model, recipe.optimizer, settings, device)
         self.optimizer, self.scaler = self._updater.optimizers[0], self._updater.scaler
-        self.scoring = Scoring(data, task, settings, seed)
+        self.scoring = Scoring(data, task, settings, seed, device if self.streams else None)
         self.is_calibrated = method.needs_calibration
         self.sparsifier = sparsify(
             model,
@@ -213,7 +218,8 @@ class Trainer:
                 if name == "test":
                     self.details = {f"test_{k}": value for k, value in evaluation.details.items()}
         if "test" in only:
-            self.callbacks.see_scores(self.step, model.eval(), scores)
+            with self.on_device(model):
+                self.callbacks.see_scores(self.step, model.eval(), scores)
             model.train()
         return scores
 
@@ -221,12 +227,17 @@ class Trainer:
         self._seed_generators("evaluation")
         sums = partial(self._objective.sums, model.eval())
         try:
-            evaluation = evaluate(self.task, sums, split, self.settings.eval_batch_size)
+            with self.on_device(model):
+                evaluation = evaluate(self.task, sums, split, self.settings.eval_batch_size)
         finally:
             model.train()
         if evaluation.has_diverged and not may_diverge:
             raise DivergedError(self.step)
         return evaluation
+
+    def on_device(self, model: nn.Module) -> AbstractContextManager[None]:
+        """A block in which this form of the model runs on the trainer's device, to be scored."""
+        return streamed(model, self.device) if self.streams else nullcontext()
 
     def report(self) -> Report:
         """Count weights and FLOPs under the present masks. Connectivity is left out, for speed."""

@@ -21,6 +21,9 @@ from sparsetrain.records.benchmark_scores import Protocol
 from sparsetrain.records.recorder import Recorder
 from sparsetrain.records.run_folder import Result
 from sparsetrain.records.saved_run import load_run
+from sparsetrain.sparsity.calibration.streaming import streamed
+from sparsetrain.training.placement import streams_blocks
+from sparsetrain.training.settings import TrainSettings
 
 
 @dataclass(frozen=True)
@@ -105,7 +108,7 @@ class Benchmarks:
         ]
 
     def score_finished_stages(
-        self, recorder: Recorder, device: torch.device, precision: str
+        self, recorder: Recorder, device: torch.device, settings: TrainSettings
     ) -> None:
         """Score the stages that were trained before these benchmarks were asked for."""
         folder = recorder.folder
@@ -121,21 +124,30 @@ class Benchmarks:
             def saved_model(stage: str = stage) -> nn.Module:
                 # The job has this run's identity, so the code that it names is the user's choice.
                 model = load_run(folder).model(stage, allow_import=True, on_code_change="keep")
-                return model.to(device)
+                streams = streams_blocks(model, device, settings, takes_steps=False)
+                return model if streams else model.to(device)
 
-            self.score(recorder, precision, stage, saved_model)
+            self.score(recorder, device, settings.precision, stage, saved_model)
 
     def score(
-        self, recorder: Recorder, precision: str, stage: str, model: Callable[[], nn.Module]
+        self,
+        recorder: Recorder,
+        device: torch.device,
+        precision: str,
+        stage: str,
+        model: Callable[[], nn.Module],
     ) -> None:
         """Add the scores that a finished stage lacks to its record. Every rank takes a share."""
         if not self._loaded:
             return
         names = ranks.on_main(lambda: self._unscored(recorder.folder.result(stage) or {}))
         tokenizer, size = Pretrained(self.tokenizer), self.settings.batch_size
-        with harness.language_model(
-            model(), tokenizer, self.forces_bos, size, precision
-        ) as answering:
+        with (
+            streamed(scored := model(), device),
+            harness.language_model(
+                scored, tokenizer, self.forces_bos, size, precision
+            ) as answering,
+        ):
             for name in names:
                 self._score_one(recorder, stage, self._loaded[name], answering)
         ranks.on_main(recorder.mirror_final_row)
