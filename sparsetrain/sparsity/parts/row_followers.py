@@ -126,7 +126,7 @@ def _leaders(
 def _factors(steps: Sequence[Step]) -> set[str]:
     """Name the stored tensors that something is multiplied by. A norm's shift is not."""
     views: dict[Value, str] = {}
-    factors = set()
+    factors: set[str] = set()
     for step in steps:
         stored = {v: name for v in step.inputs if (name := v.tensor or views.get(v))}
         if len(step.inputs) == len(stored) == 1:

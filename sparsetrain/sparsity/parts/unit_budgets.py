@@ -64,7 +64,7 @@ def choose_units(
 ) -> dict[str, Tensor]:
     """Say which units each group keeps, given a vector of scores on the CPU for each group."""
     assert view.units is not None
-    chosen = {}
+    chosen: dict[str, Tensor] = {}
     for names, count in quotas_in(view, budget, sparsity).items():
         chosen |= select_units(view.units, {n: scores[n] for n in names}, view.masks, count)
     return chosen
@@ -112,7 +112,8 @@ def _as_dense_as_writers(view: Network, budget: Budget, sparsity: float) -> Quot
     }
     stored = view.as_stored.only([tensor for own in writers.values() for tensor in own])
     sizes = {name: size.numel() for name, size in stored.sizes.items()}
-    kept, pools = {name: float(size) for name, size in sizes.items()}, {}
+    kept = {name: float(size) for name, size in sizes.items()}
+    pools: dict[str, tuple[str, ...]] = {}
     for names, count in quotas_of(budget, stored, sparsity).items():
         kept |= {name: count * sizes[name] / sum(sizes[n] for n in names) for name in names}
         pools |= dict.fromkeys(names, names) if len(names) > 1 else {}

@@ -91,7 +91,8 @@ def random_units(
     """Make masks that keep as many units as `masks` do, at random places within `allowed`."""
     limits = {name: allowed.get(name, torch.ones_like(mask)) for name, mask in masks.items()}
     counts = {name: int(flags.sum()) for name, flags in units.kept(masks).items()}
-    possible, chosen = units.kept(limits), {}
+    possible = units.kept(limits)
+    chosen: dict[str, Tensor] = {}
     pools: dict[str, list[str]] = {}
     for name, group in units.groups.items():
         pools.setdefault(group.kind if across_groups else name, []).append(name)

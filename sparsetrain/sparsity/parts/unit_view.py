@@ -111,7 +111,7 @@ def _sums(score: Score, stored: Network, groups: Sequence[Group]) -> Scores:
             # Magnitudes add up as squares, which makes a unit's score its squared length.
             values = values.square() if score is scores.magnitude else values
             rows += [(g, m, m.by_index(values).sum(1)) for g, m in members[name]]
-    # SynFlow's scores need float64, which no other score should be charged for.
+    # A score of the user's may mix dtypes, and the sums travel to the host as one tensor.
     if len({values.dtype for _, _, values in rows}) > 1:
         rows = [(group, member, values.cpu().double()) for group, member, values in rows]
     return summed_by_unit(rows)
