@@ -24,7 +24,7 @@ from sparsetrain.sparsity.layers.targets import names_an_end, select_targets
 from sparsetrain.sparsity.masking.interop import refresh_ddp_exclusions
 from sparsetrain.sparsity.parts.budgets import Global
 from sparsetrain.sparsity.parts.method import Method
-from sparsetrain.sparsity.parts.patterns import Pattern
+from sparsetrain.sparsity.parts.patterns import Pattern, Units
 from sparsetrain.sparsity.parts.schedulers import Fixed, Prune
 from sparsetrain.sparsity.sparsifier import Sparsifier, check_is_method, engine_of, start_engine
 from sparsetrain.sparsity.stepping.wrappers import as_optimizers
@@ -61,7 +61,9 @@ def _masks_to_go_on_from(earlier: MaskEngine, method: Method, timeline: Timeline
 
     They hold until its schedule passes them. A method that could not keep them is refused.
     """
-    now = earlier.mask_set.report(example=None).masked_sparsity
+    report = earlier.mask_set.report(example=None)
+    is_by_units = isinstance(method.pattern, Units)
+    now = (report.unit_sparsity or 0.0) if is_by_units else report.masked_sparsity
     for part in method.schedulers:
         if not isinstance(part, Prune) or method.bounds:
             continue
@@ -289,7 +291,8 @@ class BaseCallback:
         """Warn, as training ends, if the schedule has not reached its sparsity."""
         if (engine := self._engine) is None:
             return
-        target, now = engine.scheduling.unreached_sparsity(), self._sparsities()["masked_sparsity"]
+        target, reached = engine.scheduling.unreached_sparsity(), self._sparsities()
+        now = reached.get("unit_sparsity", reached["masked_sparsity"])
         if target is not None and now < target - 1e-4:
             warn(
                 f"Training stopped at step {engine.step}, before the schedule's end. The masked "
@@ -324,5 +327,7 @@ class BaseCallback:
         if self._measured_at != (revision := (id(engine), engine.revision)):
             report = engine.mask_set.report(example=None)
             values = {"sparsity": report.sparsity, "masked_sparsity": report.masked_sparsity}
+            if report.unit_sparsity is not None:
+                values["unit_sparsity"] = report.unit_sparsity
             self._measured_at, self._measured = revision, values
         return self._measured
