@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from sparsetrain.base.torch_internals.fake_tensors import without_failure_logs
+from sparsetrain.base.torch_internals.fake_tensors import without_tracebacks
 from sparsetrain.base.torch_internals.operators import as_operator
 from sparsetrain.sparsity.masking.preservation import preserved_generators
 from sparsetrain.sparsity.structure.couplings import Step, Value
@@ -34,7 +34,7 @@ def passes_without_effects() -> Iterator[None]:
         stack.enter_context(preserved_generators())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
-        stack.enter_context(without_failure_logs())
+        stack.enter_context(without_tracebacks())
         stack.enter_context(redirect_stderr(io.StringIO()))  # Export prints graphs when it fails.
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")

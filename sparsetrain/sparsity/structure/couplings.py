@@ -149,6 +149,8 @@ class Couplings:
         self.atom_count = 0
         self.ties: list[tuple[Indices, Indices]] = []
         self.pins: list[tuple[Indices, Reason]] = []
+        #: Pins that the trial adds. They have no say in what the units are.
+        self.late_pins: list[tuple[Indices, Reason]] = []
         self.heads: list[Indices] = []
         self.products: list[Product] = []
         self.sharings: list[Sharing] = []
@@ -199,7 +201,9 @@ class Couplings:
         self.tie(step, inputs, weight)
         if not self.give_role(weight, "reader"):
             # A mask need not leave zeros in a weight that is computed, as by weight norm.
-            self.pin(step.reason("fixed"), inputs, weight)
+            is_computed = weight is not None and weight.stored is None
+            computed = Reason("unknown", f"{step.name} with a computed weight", step.module)
+            self.pin(computed if is_computed else step.reason("fixed"), inputs, weight)
             return
         assert weight is not None
         assert weight.stored is not None

@@ -35,6 +35,8 @@ class Units:
         self._choose_factors()
         #: The repeats whose copies are query heads, which can go one by one.
         self.sharings = self._settle_sharings()
+        for atoms, reason in found.late_pins:
+            self.pin(atoms, reason)
 
     def _join(self, ties: list[tuple[Indices, Indices]]) -> None:
         pairs = [(self.of[first], self.of[second]) for first, second in ties]
@@ -91,16 +93,19 @@ class Units:
 
         One that only a norm's statistics hold counts too, so that its group has all its members.
         """
-        ranked = []
+        ranked, whole = [], self.of[product.atoms]
         for dim, factor in enumerate(product.factors):
             if factor and (rank := self.rank[units := self.of[factor.atoms]].min()) <= 1:
+                if (whole == whole.take([0], dim)).all():
+                    continue  # It runs within the units, as an image's rows do within a channel.
                 is_head = self.is_head[units].any()
                 ranked.append((rank, not is_head, 0 if is_head else -len(units), dim))
         return [dim for *_, dim in sorted(ranked)]
 
     def _why_closed(self, product: Product) -> Reason:
         units = [self.of[factor.atoms[0]] for factor in product.factors if factor]
-        return self.reason(max(units, key=lambda unit: self.rank[unit])) or product.reason
+        telling = max(units, key=lambda unit: (self.is_head[unit], self.rank[unit]))
+        return self.reason(telling) or product.reason
 
     def _settle_sharings(self) -> list[Sharing]:
         """Keep the sharings of keys and values among query heads. In others, copies go together."""

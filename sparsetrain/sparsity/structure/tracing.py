@@ -1,7 +1,7 @@
 """Finding a model's groups."""
 
 import traceback
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,10 +10,10 @@ from torch import nn
 
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.layers.copying import copy_of
-from sparsetrain.sparsity.layers.names import find_slots
+from sparsetrain.sparsity.layers.names import Slot, find_slots
 from sparsetrain.sparsity.layers.roles import adapters
 from sparsetrain.sparsity.structure.capture import Capture, export_steps, passes_without_effects
-from sparsetrain.sparsity.structure.couplings import Couplings
+from sparsetrain.sparsity.structure.couplings import Couplings, StoredAxis
 from sparsetrain.sparsity.structure.grouping import Grouping
 from sparsetrain.sparsity.structure.groups import Graph, Reason
 from sparsetrain.sparsity.structure.resizing import resize
@@ -54,13 +54,13 @@ def trace_groups(model: nn.Module, example: Any) -> Graph:
     def faked(plain: nn.Module) -> FakeModel:
         return FakeModel(plain, example, device)
 
-    # Each use gets its own copy, since a pass may leave caches on the modules.
-    passes = _capture_passes(lambda: faked(copy_of(skeleton)))
+    passes = _capture_passes(lambda: faked(skeleton))
     found = Couplings({name for name, slot in slots.items() if slot.parameter.is_floating_point()})
     for one in passes:
         apply_rules(found, one.capture)
     unused = [n for n, slot in slots.items() if slot.is_layer_weight and n not in found.shapes]
     _pin_around_unseen_layers(found, passes, unused)
+    _list_unfollowed_layers(found, slots)
     added = adapters(skeleton, slots)
     while (trial := Trial(grouping := Grouping(found, added))).removed:
         narrow = copy_of(skeleton)
@@ -147,6 +147,16 @@ def _pin_around_unseen_layers(
                     found.pin(reason, *(axis for value in step.inputs for axis in value.axes))
 
 
+def _list_unfollowed_layers(found: Couplings, slots: Mapping[str, Slot]) -> None:
+    """Give a kept group to each layer whose weight is no operator's weight as it is stored."""
+    followed = {key.tensor for key in found.roles}
+    for name, slot in slots.items():
+        if slot.is_layer_weight and name in found.shapes and name not in followed:
+            rows = found.stored_axis(StoredAxis(name, int(slot.kind.layout.is_transposed)))
+            found.give_role(rows, "writer")
+            found.pin(Reason("unknown", "the making of a weight", name.rpartition(".")[0]), rows)
+
+
 def _failures(trial: Trial, narrow: FakeModel, passes: Sequence[_Pass]) -> dict[str, Reason]:
     for one in passes:
         narrow.set_mode(one.training, one.in_eval_mode)
@@ -159,7 +169,7 @@ def _give_way(found: Couplings, grouping: Grouping, name: str, reason: Reason) -
     """Ask less of a group that failed the trial: whole key-value groups only, or else nothing."""
     units, placement = grouping.units, grouping.placements[name]
     if placement.shared is None:
-        found.pins.append((np.flatnonzero(np.isin(units.of, placement.units)), reason))
+        found.late_pins.append((np.flatnonzero(np.isin(units.of, placement.units)), reason))
         return
     for sharing in units.sharings:
         if units.of[sharing.originals[0]] == placement.shared[0]:

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sparsetrain.base.torch_internals.fake_tensors import as_if_exporting
+from sparsetrain.base.torch_internals.fake_tensors import value_of_constant
 from sparsetrain.base.torch_internals.operators import Operator, routing_operators
 from sparsetrain.sparsity.layers.examples import tensors_in
 from sparsetrain.sparsity.structure import layout_rules
@@ -73,10 +73,16 @@ def rehearse(fake: FakeModel) -> Rehearsal:
         name = operator.name
         if entered or name.startswith("prim::"):
             return proceed()
-        result = proceed()
+        # PyTorch takes long to work out that these give a tensor like their input.
+        if name == "batch_norm":
+            result = fake.faker.like(arguments["input"])
+        elif operator.is_pointwise and operator.written and len([*tensors_in(arguments)]) == 1:
+            result = arguments["self"]
+        else:
+            result = proceed()
         settings = [v for k, v in arguments.items() if k not in _FREE_ARGUMENTS and _is_plain(v)]
         if name == "lift_fresh" and arguments["self"].numel() == 1:  # As in torch.tensor(width).
-            name, settings = "tensor", [arguments["self"].tolist()]
+            name, settings = "tensor", [value_of_constant(arguments["self"])]
         shapes = tuple(map(shape_of, tensors_in([arguments, result])))
         makers.update(dict.fromkeys(tensors_in(result), len(rehearsal.calls)))
         rehearsal.calls.append(Call(name, shapes, tuple(map(repr, settings))))
@@ -96,7 +102,7 @@ def rehearse(fake: FakeModel) -> Rehearsal:
         stack.enter_context(passes_without_effects())
         # In inference mode operators arrive whole, as in an export: `linear`, and not `addmm`.
         stack.enter_context(torch.inference_mode())
-        stack.enter_context(as_if_exporting(next(fake.parameters())))
+        stack.enter_context(fake.faker.as_if_exporting())
         stack.enter_context(routing_operators(record))
         try:
             outputs = fake(*fake.inputs)

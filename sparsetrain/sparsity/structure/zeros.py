@@ -21,7 +21,7 @@ Indices = NDArray[np.int64]
 class Zeros:
     #: For each formula: its operation, the earlier formulas that it takes, and its settings.
     _formulas: list[tuple[str, Sequence[Formula], Any]] = field(default_factory=list)
-    #: For a reader's tensor and axis, each of its uses: the indices, and when their inputs are zero.
+    #: For a reader's tensor and axis, each use: the indices, and when their inputs are zero.
     reads: dict[tuple[str, int], list[tuple[Indices, Formula]]] = field(default_factory=dict)
 
     def _add(self, operation: str, operands: Sequence[Formula], settings: Any = None) -> int:
