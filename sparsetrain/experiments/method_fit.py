@@ -189,7 +189,7 @@ def starts_trained(bench: Workbench) -> bool:
     if bench.start is None:
         first = _drawn_checksums(bench, 0)
         return not first.items().isdisjoint(_drawn_checksums(bench, 1).items())
-    if bench.start.is_pretrained:
+    if not bench.start.landmarks:
         return True
     seed = bench.origin["seed"] if bench.origin else None
     drawn = _random_looking(replace(bench, seed=bench.seed if seed is None else seed).drawn_model())

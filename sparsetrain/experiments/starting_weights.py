@@ -23,7 +23,8 @@ class StartingWeights:
     """Whether its library builds the model with them. That may differ from a drawn one in more than
     its weights, such as in which of them are tied."""
     landmarks: Mapping[str, tuple[Tensor, Tensor]]
-    """For each layer, the place and the value of the largest weight in each row."""
+    """For each layer, the place and the value of the largest weight in each row. It is empty if
+    the weights are known to be trained."""
     warning: str | None = None
     """What the user is told of them, once the run has passed its checks."""
 

@@ -1,13 +1,16 @@
 """Starting a run from a weights file, or from a stage of another run."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
+from sparsetrain import models
 from sparsetrain.base import files
 from sparsetrain.errors import UsageError, refuse_in_new_runs
 from sparsetrain.experiments.kinds import experiment_of, kind_of
@@ -16,7 +19,7 @@ from sparsetrain.experiments.starting_weights import StartingWeights
 from sparsetrain.experiments.workbench import Workbench
 from sparsetrain.job.ancestors import Ancestor
 from sparsetrain.job.start_settings import StartSettings
-from sparsetrain.models.hf_tensors import masks_under_todays_names
+from sparsetrain.models.hf_tensors import holding, masks_under_todays_names
 from sparsetrain.models.large_models import is_large
 from sparsetrain.models.weights import Weights, fitted, load_weights, read_weights
 from sparsetrain.records.history import INHERITED_FLOPS, History
@@ -41,35 +44,56 @@ def from_weights(
         weights = fitted(weights, model, section["new_classifier"])
         return weights if ordered is None else ordered(weights, model)
 
-    bench = _reading(bench, read, f"model.weights={section['weights']}")
+    bench = _reading(
+        bench, read, f"model.weights={section['weights']}", not section["new_classifier"]
+    )
     if source is not None and not section["new_classifier"]:
         _compare_classes(source, bench)
     return bench
 
 
-def _reading(bench: Workbench, read: Callable[[nn.Module], Weights], key: str) -> Workbench:
-    """Start from the weights that `read` gives for a model.
+def _reading(
+    bench: Workbench, read: Callable[[nn.Module], Weights], key: str, is_whole: bool
+) -> Workbench:
+    """Start from the weights that `read` gives for a model, which lack nothing if `is_whole`.
 
     A large model's are not kept beside it, and are read again for each stage that needs them.
     """
+    # transformers makes a model of the tensors themselves, so none need be drawn or copied.
+    is_made_of_them = is_whole and getattr(bench.architecture, "func", None) is models.hf
 
-    def load(model: nn.Module, weights: Weights) -> None:
-        adopts = kept is None and hasattr(model, "save_pretrained")
-        load_weights(model, {**model.state_dict(), **weights}, adopts)
+    def blank() -> nn.Module:
+        with torch.device("meta") if is_made_of_them else nullcontext():
+            return bench.drawn_model()
 
-    def again() -> nn.Module:
-        model = bench.drawn_model()
-        weights = read(model) if kept is None else kept
-        if kept is None and files.tensors_checksum(weights) != start.checksum:
-            raise UsageError(f"The weights of {key} have changed since this run began.")
-        load(model, weights)
+    def filled(model: nn.Module, weights: Weights) -> nn.Module:
+        if is_made_of_them:
+            _convert(weights, next(model.parameters()).dtype)
+            model = holding(model, weights).train()
+        load_weights(model, {**model.state_dict(), **weights}, adopt=is_made_of_them)
         return model
 
-    weights = read(model := bench.drawn_model())
-    kept = None if is_large(model) else weights
-    load(model, weights)
-    start = StartingWeights.of(model, weights, again)
+    def again() -> nn.Module:
+        model = blank()
+        weights = read(model) if kept is None else kept
+        if kept is None and files.tensors_checksum(weights) != checksum:
+            raise UsageError(f"The weights of {key} have changed since this run began.")
+        return filled(model, weights)
+
+    weights = read(model := blank())
+    checksum = files.tensors_checksum(weights)
+    kept = None if is_made_of_them or is_large(model) else weights
+    model = filled(model, weights)
+    start = replace(StartingWeights.of(model, weights, again), checksum=checksum)
     return bench.starting_from(start, model)
+
+
+def _convert(weights: Weights, dtype: torch.dtype) -> None:
+    """Convert them one by one. Those in `dtype` may have a few that were kept wider on purpose."""
+    floats = [name for name in weights if weights[name].is_floating_point()]
+    if weights[max(floats, key=lambda name: weights[name].numel())].dtype != dtype:
+        for name in floats:
+            weights[name] = weights[name].to(dtype)
 
 
 def from_run(
@@ -85,7 +109,7 @@ def from_run(
     def read(model: nn.Module) -> Weights:
         return fitted(folder.load_tensors(*source), model, new_classifier, "start.run")
 
-    bench = _reading(bench, read, f"start.run={path}")
+    bench = _reading(bench, read, f"start.run={path}", not new_classifier)
     start = bench.start
     assert start is not None
     saved = {} if settings.take == "weights" else folder.load_compactly(stage["name"], "masks")
@@ -94,6 +118,9 @@ def from_run(
     masks = {name: mask for name, mask in saved.items() if name in start.names and not mask.all()}
     if settings.take == "masks" and not masks:
         raise UsageError(f"start.take=masks would do nothing: {stage['name']} of {path} is dense.")
+    if _began_pretrained(config):  # They are no seed's draw, so none need be made to compare.
+        start = replace(start, landmarks={})
+        bench = bench.starting_from(start, bench.inspected_model())
     taken = None if settings.take == "masks" else start
     if taken is not None and not new_classifier:
         _compare_classes(folder, bench)
@@ -107,6 +134,12 @@ def from_run(
     }
     history = _history(config, stage, settings)
     return replace(bench, start=taken, given_masks=masks, origin=origin, history=history)
+
+
+def _began_pretrained(config: Config) -> bool:
+    model = config["model"]
+    is_of_hub = model["_target_"] == "sparsetrain.models.hf" and model["pretrained"]
+    return bool(is_of_hub and model["weights"] is None and config["start"]["run"] is None)
 
 
 def _history(config: Config, stage: Result, settings: StartSettings) -> History:
