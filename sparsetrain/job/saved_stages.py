@@ -1,5 +1,6 @@
 """Rebuilding a finished stage's network from its run folder, without the data."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -56,9 +57,8 @@ def load_stage(
     run = load_run(RunFolder(path.expanduser()))
     config, stage = run.config, str(run.result(stage or None)["name"])
     model, build = rebuilt(run, stage, Consent(allow_import, on_code_change, *_ON_THE_COMMAND_LINE))
-    stored = masks_under_todays_names(run.masks(stage), partial(run.weights, stage), model)
-    masks = {name: mask for name, mask in stored.items() if not mask.all()}
-    sparsify(model, None, methods.fixed(masks))
+    stored = run.folder.load_compactly(stage, "masks")
+    _put_under(masks_under_todays_names(stored, partial(run.weights, stage), model), model)
     architecture = None
     if not needing_consent({"model": config["model"]}) and build.func not in models.FROM_ELSEWHERE:
         architecture = {
@@ -67,6 +67,15 @@ def load_stage(
             "class_names": run.class_names,
         }
     return SavedStage(stage, model, config, architecture)
+
+
+def _put_under(masks: Mapping[str, torch.Tensor], model: nn.Module) -> None:
+    """Large masks are stored as bits, and are unpacked and set one at a time to spare memory."""
+    shapes = {name: mask.shape for name, mask in masks.items() if not mask.all()}
+    whole = {name: torch.tensor(True).expand(shape) for name, shape in shapes.items()}
+    sparsifier = sparsify(model, None, methods.fixed(whole))
+    for name in shapes:
+        sparsifier.set_masks({name: masks[name]})
 
 
 def rebuilt(run: Run, stage: str, consent: Consent) -> tuple[nn.Module, "partial[nn.Module]"]:
