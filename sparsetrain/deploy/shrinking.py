@@ -102,6 +102,25 @@ def shrunk_view(model: nn.Module, example: Any) -> Shrunk | None:
     return Shrunk(smaller, kept_indices(graph, removed))
 
 
+def masks_whole_units(model: nn.Module) -> bool:
+    """Whether the masks are those of the channel and head patterns, as far as they alone show.
+
+    Such masks take only whole rows and whole columns, and some of them take columns.
+    """
+    takes_columns = False
+    for slot in find_slots(model).values():
+        if slot.mask is None or not slot.is_layer_weight:
+            continue
+        blocks = slot.module.groups if isinstance(slot.module, CONVOLUTIONS) else 1
+        for weight in slot.kind.layout.to_rows(slot.mask.mask):
+            kept = weight.reshape(blocks, -1, weight.shape[1], weight.shape[2:].numel())
+            rows, columns = kept.flatten(2).any(2), kept.any(1).any(2)
+            if (rows.sum(1) * columns.sum(1)).sum() * kept.shape[3] != kept.count_nonzero():
+                return False
+            takes_columns |= not columns[rows.any(1)].all()
+    return takes_columns
+
+
 def _has_empty_slice(module: nn.Module) -> bool:
     """Whether a weight has a row or a column of zeros. Without any, tracing can be spared."""
     for weight in (p.detach() for p in module.parameters(recurse=False) if p.dim() > 1):

@@ -2,7 +2,7 @@
 
 import importlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from sparsetrain.base import files
 from sparsetrain.deploy.file_header import Architecture, PathLike, read_export, write_export
-from sparsetrain.deploy.stock_configs import is_of_transformers, update_configs, why_undescribed
+from sparsetrain.deploy.stock_configs import update_configs, why_undescribed
 from sparsetrain.errors import UsageError
 from sparsetrain.models.hf_source import library
+from sparsetrain.models.hf_tensors import is_of_transformers
 from sparsetrain.models.weights import load_weights
 from sparsetrain.sparsity.masking.baking import stock_view
 from sparsetrain.sparsity.structure.depth import KEPT_BLOCKS, keep_blocks
@@ -106,6 +107,14 @@ def narrow(model: nn.Module, tensors: Mapping[str, Tensor], sizes: Sizes) -> Non
     update_configs(model)
 
 
+def undrawn(build: Callable[[], Any]) -> Any:
+    """Build a model of transformers without drawing its weights, whose memory is then not taken."""
+    with importlib.import_module("transformers.initialization").no_init_weights():
+        model = build()
+    model.tie_weights()
+    return model
+
+
 def _fitted(model: nn.Module, name: str, tensor: Tensor) -> Tensor:
     """Check that a tensor can be a part of the model's, and give it that one's dtype and device."""
     path, _, key = name.rpartition(".")
@@ -153,10 +162,7 @@ def _built(description: Mapping[str, Any], path: PathLike) -> nn.Module:
         if not issubclass(kind, transformers.PreTrainedModel):
             raise files.DamagedFileError(f"{path} describes no valid model.")
         config = kind.config_class.from_dict(_without_code(description["config"]))
-        # Memory that is never written to is never taken, so the full size costs nothing.
-        with importlib.import_module("transformers.initialization").no_init_weights():
-            model: Any = kind(config)
-        model.tie_weights()
+        model = undrawn(lambda: kind(config))
         for parameter in model.parameters():
             dtype = getattr(torch, description["dtype"])
             parameter.data = torch.empty_like(parameter, dtype=dtype)

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from sparsetrain.errors import UsageError, described
+from sparsetrain.models.hf_tensors import is_of_transformers
 from sparsetrain.sparsity.structure.resizing import replace_tensors
 from sparsetrain.sparsity.structure.size_attributes import sizes_of
 
@@ -66,10 +67,6 @@ def why_undescribed(model: nn.Module) -> str | None:
     """Say why no stock config describes a shrunk model, or return None if its config does."""
     refusal = vars(model).get("save_pretrained")
     return refusal.reason if isinstance(refusal, _Refusal) else None
-
-
-def is_of_transformers(module: nn.Module) -> bool:
-    return any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)
 
 
 def _describe(model: Any) -> str | None:

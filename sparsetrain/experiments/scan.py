@@ -14,6 +14,7 @@ from sparsetrain import methods
 from sparsetrain.base import files
 from sparsetrain.base.seeds import derive_seed
 from sparsetrain.errors import UsageError, check_fraction, refuse_in_new_runs
+from sparsetrain.experiments.full_size import against_full_size
 from sparsetrain.experiments.method_fit import (
     check_score_sees_change,
     rehearsed_masks,
@@ -166,4 +167,4 @@ class Scan:
             if split is not None:
                 scores = trainer.evaluate_on(model, split, may_diverge=True).scores
                 point |= {f"{name}_{key}": value for key, value in scores.items()}
-        return point
+        return against_full_size(point, trainer.model, report)

@@ -9,6 +9,7 @@ import torch
 from sparsetrain.base import ranks
 from sparsetrain.errors import UsageError, warn
 from sparsetrain.experiments.early_stop import EarlyStop
+from sparsetrain.experiments.full_size import against_full_size
 from sparsetrain.experiments.intervals import Intervals
 from sparsetrain.experiments.stopwatch import Stopwatch
 from sparsetrain.records.history import INHERITED_FLOPS
@@ -105,6 +106,7 @@ class StageLog:
             "total_training_flops": earlier["total_training_flops"] + trainer.flops.total(),
             "layer_sparsity": {layer.name: layer.sparsity for layer in report.layers},
         }
+        row = against_full_size(row, trainer.model, report)
         if taken := row.keys() & trainer.callbacks.pending:
             raise UsageError(
                 f"A callback returns {min(taken)!r}, which every row has already. Rename it."
@@ -145,6 +147,7 @@ class StageLog:
             **measured,
             "layers": {layer.name: _layer_entry(layer) for layer in report.layers},
         }
+        result = against_full_size(result, trainer.model, report)
         dense = {layer.name: torch.tensor(True).expand(layer.shape) for layer in report.layers}
         self._recorder.flush()
         self._recorder.folder.finish_stage(result, weights, dense | trainer.masks)

@@ -64,6 +64,8 @@ class Workbench:
     """What else the identity holds, such as the teacher."""
     notes: Sequence[str] = ()
     """What the user is told when the run starts."""
+    narrowing: Callable[[nn.Module], None] | None = None
+    """Cuts each model that is built down to size, if the run goes on from a shrunk one."""
     _held: HeldModel = field(default_factory=HeldModel, repr=False, compare=False)
 
     @property
@@ -126,6 +128,10 @@ class Workbench:
         """This workbench, for making a model that exists beside the inspected one."""
         return replace(self, _held=HeldModel())
 
+    def at_full_size(self) -> "Workbench":
+        """This workbench, for making a model that is not shrunk, as a teacher from a file is."""
+        return self if self.narrowing is None else replace(self.apart(), narrowing=None, start=None)
+
     def drawn_model(self, *stream: object) -> nn.Module:
         """A new model whose weights depend on the seed and `stream` alone."""
         self._held.drop()
@@ -134,6 +140,9 @@ class Workbench:
             model = self.architecture()
         if not isinstance(model, nn.Module):
             raise UsageError(f"model._target_ must return a module, not {type(model).__name__}.")
+        if self.narrowing is not None:
+            with preserved_generators():
+                self.narrowing(model)
         return model
 
     def inspected_model(self) -> nn.Module:

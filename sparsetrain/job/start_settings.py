@@ -12,7 +12,7 @@ class StartSettings:
 
     run: str | None = None
     stage: str | None = None
-    take: Literal["trained", "ticket", "weights", "masks"] = "trained"
+    take: Literal["trained", "ticket", "weights", "masks", "shrunk"] = "trained"
     zeros: Literal["keep", "fill"] | None = None
 
     def __post_init__(self) -> None:

@@ -18,6 +18,7 @@ from sparsetrain.experiments.lottery import stage_name
 from sparsetrain.experiments.starting_weights import StartingWeights
 from sparsetrain.experiments.workbench import Workbench
 from sparsetrain.job.ancestors import Ancestor
+from sparsetrain.job.shrunk_start import shrinking, with_sizes_of
 from sparsetrain.job.start_settings import StartSettings
 from sparsetrain.models.hf_tensors import holding, masks_under_todays_names
 from sparsetrain.models.large_models import is_large
@@ -61,6 +62,7 @@ def _reading(
     """
     # transformers makes a model of the tensors themselves, so none need be drawn or copied.
     is_made_of_them = is_whole and getattr(bench.architecture, "func", None) is models.hf
+    is_made_of_them &= bench.narrowing is None  # It does so only in the shapes of a config.
 
     def blank() -> nn.Module:
         with torch.device("meta") if is_made_of_them else nullcontext():
@@ -109,6 +111,7 @@ def from_run(
     def read(model: nn.Module) -> Weights:
         return fitted(folder.load_tensors(*source), model, new_classifier, "start.run")
 
+    bench = with_sizes_of(bench, folder, stage, new_classifier)
     bench = _reading(bench, read, f"start.run={path}", not new_classifier)
     start = bench.start
     assert start is not None
@@ -133,7 +136,13 @@ def from_run(
         "checksum": files.checksum([of_weights, files.tensors_checksum(masks)]),
     }
     history = _history(config, stage, settings)
-    return replace(bench, start=taken, given_masks=masks, origin=origin, history=history)
+    bench = replace(bench, start=taken, given_masks=masks, origin=origin, history=history)
+    if settings.take == "shrunk":
+        bench, read_shrunk = shrinking(bench, f"{stage['name']} of {path}")
+        bench = _reading(bench, read_shrunk, f"start.run={path}", not new_classifier)
+    if bench.narrowing is None:
+        return bench
+    return replace(bench, origin=origin | {"masked": bool(bench.given_masks), "shrunk": True})
 
 
 def _began_pretrained(config: Config) -> bool:

@@ -51,7 +51,7 @@ class Teacher:
             raise UsageError("distill.stage needs a run folder as distill.teacher.")
         if folder is None:
             load = self._from_pretrained if self.path.is_dir() else self._from_file
-            model, weights = load(bench, config["model"])
+            model, weights = load(bench.at_full_size(), config["model"])
             uses, tensors = weight_uses(model, bench.task.example()), named_tensors(model)
             flops = sum(2 * round(count) * tensors[name].numel() for name, count in uses.items())
             origin: dict[str, Any] = {"weights": files.tensors_checksum(weights)}
