@@ -60,6 +60,7 @@ nav:
       - docs/library.md
       - docs/frameworks.md
       - docs/freezing.md
+      - docs/structured.md
       - docs/kernels.md
   - Evidence:
       - docs/papers.md

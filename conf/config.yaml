@@ -82,7 +82,7 @@ train:
 start:
   run: null # A run folder to start from, or a folder with one run for each seed.
   stage: null # By default, the last finished stage of its main line.
-  take: trained # Its weights and masks. Or ticket (masks, rewind weights), weights, masks.
+  take: trained # Its weights and masks. Or shrunk (without its pruned units), ticket, weights, masks.
   zeros: null # If the starting weights were pruned and bring no masks: keep their zeros, or fill.
 
 distill:

@@ -15,10 +15,12 @@ from sparsetrain.deploy import onnx_files
 from sparsetrain.deploy.file_header import Architecture
 from sparsetrain.deploy.packed import load_packed, save_packed
 from sparsetrain.deploy.semi_structured import semi_structured_layers, to_semi_structured
-from sparsetrain.deploy.shrinking import shrink
+from sparsetrain.deploy.shrinking import masks_whole_units, shrunk_view
 from sparsetrain.deploy.shrunk_files import save_shrunk
 from sparsetrain.deploy.state_files import save_state_dict
+from sparsetrain.deploy.stock_configs import why_undescribed
 from sparsetrain.errors import UsageError
+from sparsetrain.models.large_models import stop_caching
 from sparsetrain.sparsity.inspection.flops import weight_uses
 from sparsetrain.sparsity.layers.examples import tensors_in
 from sparsetrain.sparsity.layers.names import find_slots
@@ -51,6 +53,8 @@ class Source:
     formats: Collection[str]
     text_inputs: Sequence[str] = ()
     """What a text classifier takes beside `input_ids`, such as `attention_mask`."""
+    full_size: Callable[[], nn.Module] | None = None
+    """If the model was shrunk before it trained, this builds one of its first size."""
 
     def path(self, format: str) -> Path:
         return self.folder / FILE_NAMES[format]
@@ -74,19 +78,38 @@ class Source:
 
     @cached_property
     def dense(self) -> nn.Module:
-        return _channels_last(stock_view(self.model))
+        return _for_timing(self.model)
 
     @cached_property
-    def smaller(self) -> nn.Module:
+    def baseline(self) -> nn.Module:
+        """The network that all are compared with. Its weights may be untrained."""
+        return self.dense if self.full_size is None else _for_timing(self.full_size())
+
+    @cached_property
+    def is_structured(self) -> bool:
+        """Whether the run pruned whole units, so that the model to export is the shrunk one."""
+        return masks_whole_units(self.model)
+
+    @cached_property
+    def smaller(self) -> nn.Module | None:
+        """The stock model without its pruned units, or None if it has its full size."""
         try:
-            smaller = _channels_last(shrink(self.model, self.inputs[:2]))
+            shrunk = shrunk_view(self.model, self.inputs[:2])
         except UsageError as error:
             raise NotApplicableError(str(error)) from None
-        if flops(smaller, self.inputs) == self.flops_of(self.dense):
+        if shrunk is None:
+            return None if self.full_size is None else stock_view(self.model)
+        return shrunk.model
+
+    def for_save_pretrained(self) -> nn.Module:
+        smaller = self.smaller if self.is_structured else None
+        model = stock_view(self.model) if smaller is None else smaller
+        if (reason := why_undescribed(model)) is not None:
             raise NotApplicableError(
-                "No channel is always zero. Train with method.pattern=channel."
+                f"from_pretrained could not load this shrunk model: {reason} Use --format shrunk, "
+                "and load that file with sparsetrain.deploy.load_shrunk."
             )
-        return smaller
+        return model
 
 
 @dataclass(frozen=True)
@@ -104,17 +127,22 @@ class Export:
 
 
 def dense(source: Source) -> Export:
-    size = sum(tensor.nbytes for tensor in source.dense.state_dict().values())
-    return Export(size, source.flops_of(source.dense), source.dense, "PyTorch")
+    model = source.baseline
+    size = sum(tensor.nbytes for tensor in model.state_dict().values())
+    cost = source.flops_of(model) if model is source.dense else flops(model, source.inputs)
+    return Export(size, cost, model, "PyTorch")
 
 
 def state_dict(source: Source) -> Export:
+    if source.full_size is not None:
+        raise NotApplicableError("The stock model cannot load a shrunk one. Use --format shrunk.")
     save_state_dict(source.model, path := source.path("state_dict"))
     return Export(path.stat().st_size, source.flops_of(source.dense), source.dense, "PyTorch")
 
 
 def packed(source: Source) -> Export:
-    save_packed(source.model, path := source.path("packed"), architecture=source.architecture)
+    architecture = source.architecture if source.full_size is None else None
+    save_packed(source.model, path := source.path("packed"), architecture=architecture)
     size = path.stat().st_size
     if source.why_not_copied:
         return Export(size, source.flops_of(source.model), source.dense, "PyTorch")
@@ -123,7 +151,10 @@ def packed(source: Source) -> Export:
 
 
 def onnx(source: Source) -> Export:
-    """Export to ONNX. If the `shrunk` format is asked for too, this is the shrunk network."""
+    """Export to ONNX. The file is of the shrunk network, if the run pruned whole units.
+
+    So it is under other masks, if the `shrunk` format is asked for too.
+    """
     if not onnx_files.is_available():
         raise NotApplicableError(onnx_files.INSTALL_ADVICE)
 
@@ -142,22 +173,29 @@ def onnx(source: Source) -> Export:
         size, cost = sum(file.stat().st_size for file in parts), flops(model, source.inputs)
         return Export(size, cost, lambda inputs: run(as_named(inputs)), runs_on)
 
-    export = baseline = saved(stock_view(source.model), "onnxruntime")
-    if "shrunk" in source.formats:
+    smaller = None
+    if "shrunk" in source.formats or source.is_structured or source.full_size is not None:
         with suppress(NotApplicableError):
-            export = saved(source.smaller, "onnxruntime, shrunk")
+            smaller = source.smaller
+    full = source.model if source.full_size is None else source.baseline
+    export = baseline = saved(_without_cache(full), "onnxruntime")
+    if smaller is not None or source.full_size is not None:
+        model = _without_cache(source.model if smaller is None else smaller)
+        export = saved(model, "onnxruntime, shrunk")
     return replace(export, own_baseline=baseline)
 
 
 def shrunk(source: Source) -> Export:
-    smaller = source.smaller
-    save_shrunk(smaller, path := source.path("shrunk"), architecture=source.architecture)
+    if source.smaller is None:
+        raise NotApplicableError("No channel is always zero. Train with method.pattern=channel.")
+    save_shrunk(source.smaller, path := source.path("shrunk"), architecture=source.architecture)
+    smaller = _for_timing(source.smaller)
     return Export(path.stat().st_size, flops(smaller, source.inputs), smaller, "PyTorch")
 
 
 def semi_structured(source: Source) -> Export:
     try:
-        converted = to_semi_structured(source.model, example=source.inputs)
+        converted = to_semi_structured(_without_cache(source.model), example=source.inputs)
     except UsageError as error:
         raise NotApplicableError(str(error)) from None
     plain, inputs = bake(source.dense).cuda().half(), source.inputs.cuda()
@@ -210,5 +248,10 @@ def _kept_flops(model: nn.Module, uses: Mapping[str, float]) -> float:
     return sum(2 * count * kept(name) for name, count in uses.items())
 
 
-def _channels_last(model: nn.Module) -> nn.Module:
-    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return, unused-ignore]
+def _without_cache(model: nn.Module) -> nn.Module:
+    stop_caching(view := stock_view(model).eval())
+    return view
+
+
+def _for_timing(model: nn.Module) -> nn.Module:
+    return _without_cache(model).to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return, unused-ignore]

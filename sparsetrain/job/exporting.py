@@ -30,7 +30,7 @@ from sparsetrain.job.export_lineage import (
 )
 from sparsetrain.job.pretrained_folder import save_pretrained
 from sparsetrain.job.saved_stages import SavedStage, load_stage
-from sparsetrain.models.large_models import is_large, stop_caching
+from sparsetrain.models.large_models import is_large
 from sparsetrain.records.identity import Config
 from sparsetrain.records.learnt_examples import read_learnt_examples
 from sparsetrain.records.own_files import OwnFiles
@@ -67,17 +67,22 @@ def export_and_time(arguments: argparse.Namespace) -> int:
         del formats["onnx"]
     timed = [name for name in formats if name != "hf"]
     with folder.writing(console) as drafts:
-        if "hf" in formats and (note := save_pretrained(stock_view(stage.model), run, drafts)):
-            console.print(note)
-        if timed:
-            stop_caching(stage.model)
-            inputs = _random_inputs(stage.config["inputs"], arguments.batch_size)
-            if inputs.is_floating_point():
-                inputs = inputs.to(next(stage.model.parameters()).dtype)
-            is_text = stage.config["inputs"].get("input_kind") == "sentences"
-            text_inputs = ["attention_mask"] if is_text else []
-            source = Source(stage.model, inputs, stage.architecture, drafts, timed, text_inputs)
-            exports = _exports(source, console, skips=not arguments.format)
+        # Nothing can be shrunk or timed without an input, but the weights can still be saved.
+        has_inputs = bool(timed) or stage.config["inputs"].get("input_kind") != "other"
+        source = _source(stage, arguments.batch_size, drafts, timed) if has_inputs else None
+        if "hf" in formats:
+            try:
+                model = source.for_save_pretrained() if source else stock_view(stage.model)
+            except measured_formats.NotApplicableError as refusal:
+                if arguments.format:
+                    raise
+                console.print(f"Skipped hf: {refusal}")
+                del formats["hf"]
+            else:
+                if note := save_pretrained(model, run, drafts):
+                    console.print(note)
+        if source and timed:
+            inputs, exports = source.inputs, _exports(source, console, skips=not arguments.format)
     _keep_learnt_examples(run, folder.checksum, console)
     if timed:
         seconds = measured_formats.latencies([export for _, export in exports], inputs)
@@ -91,6 +96,17 @@ def export_and_time(arguments: argparse.Namespace) -> int:
     else:
         console.print(f"The files of {stage.name} are in {folder.path}")
     return 0
+
+
+def _source(stage: SavedStage, batch_size: int | None, folder: Path, formats: list[str]) -> Source:
+    inputs = _random_inputs(stage.config["inputs"], batch_size if formats else 2)
+    if inputs.is_floating_point():
+        inputs = inputs.to(next(stage.model.parameters()).dtype)
+    is_text = stage.config["inputs"].get("input_kind") == "sentences"
+    text_inputs = ["attention_mask"] if is_text else []
+    return Source(
+        stage.model, inputs, stage.architecture, folder, formats, text_inputs, stage.full_size
+    )
 
 
 def _keep_learnt_examples(run: RunFolder, weights: str, console: Console) -> None:

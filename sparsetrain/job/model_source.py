@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from sparsetrain.errors import refuse_in_new_runs
@@ -72,6 +73,9 @@ class ModelSource:
         if section["_target_"] != HF:
             return partial(self._keep, None, None, kind)
         model: Any = bench.inspected_model()
+        if bench.narrowing is not None:  # The sizes that it is cut to are in the stage's result.
+            with torch.device("meta"):
+                model = bench.at_full_size().drawn_model()
         config = copy.deepcopy(model.config)
         if section["new_classifier"] and kind != "tokens" and bench.data.class_names:
             name_classes(config, bench.data.class_names)

@@ -1,6 +1,6 @@
 """Rebuilding a finished stage's network from its run folder, without the data."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,11 +13,13 @@ from sparsetrain import methods, models
 from sparsetrain.config.consent import needing_consent
 from sparsetrain.config.limits import check_numbers
 from sparsetrain.errors import UsageError
+from sparsetrain.experiments.full_size import SHRUNK_SIZES
 from sparsetrain.experiments.single_run import narrowed, narrowed_sparsity
 from sparsetrain.experiments.workbench import MaskSelection
 from sparsetrain.job.architectures import fitted_to
 from sparsetrain.job.pretrained_folder import model_section
 from sparsetrain.job.sections import bind_model
+from sparsetrain.job.shrunk_start import narrowed_to
 from sparsetrain.models.hf_tensors import holding, masks_under_todays_names
 from sparsetrain.models.weights import Weights, fitted, load_weights
 from sparsetrain.records.identity import Config
@@ -48,6 +50,8 @@ class SavedStage:
     """The stage's network under its masks, in eval mode."""
     config: Config
     architecture: dict[str, Any] | None
+    full_size: Callable[[], nn.Module] | None
+    """If the stage's network is a shrunk one, this builds the architecture that it was cut from."""
 
 
 def load_stage(
@@ -66,7 +70,8 @@ def load_stage(
             "arguments": build.keywords,
             "class_names": run.class_names,
         }
-    return SavedStage(stage, model, config, architecture)
+    full_size = build if SHRUNK_SIZES in run.result(stage) else None
+    return SavedStage(stage, model, config, architecture, full_size)
 
 
 def _put_under(masks: Mapping[str, torch.Tensor], model: nn.Module) -> None:
@@ -93,6 +98,8 @@ def rebuilt(run: Run, stage: str, consent: Consent) -> tuple[nn.Module, "partial
         _check_code(run, consent)
         build = fitted_to(architecture, config["inputs"], run.class_names)
         with preserved_generators():
+            if (sizes := run.result(stage).get(SHRUNK_SIZES)) is not None:
+                return narrowed_to(build, weights, sizes).eval(), build
             if (sparsity := narrowed_sparsity(config)) is not None:
                 selection = MaskSelection(**config["masks"])
                 build = narrowed(build, methods.small_dense(sparsity), selection)

@@ -151,6 +151,7 @@ class StageResult(_OfAStage):
     benchmarks: dict[str, _Benchmark] = {}
     effective_inference_flops: _Cost | None = None
     full_width_inference_flops: _Cost | None = None
+    shrunk_sizes: dict[str, dict[str, int | list[int]]] = {}
 
     @pydantic.model_validator(mode="wrap")
     @classmethod

@@ -32,7 +32,8 @@ def choices_of(config: Config) -> Settings:
     experiment = next((name for name in EXPERIMENT_SECTIONS if name in config), "train")
     settings = {"experiment": experiment} | {group: choice(config, group) for group in CHOICES}
     inputs = config["inputs"]
-    if inputs.get("start", {}).get("masked") and settings["method"] == "dense":
+    start = inputs.get("start", {})
+    if (start.get("masked") or start.get("shrunk")) and settings["method"] == "dense":
         settings["method"] = "fixed"
     teacher = inputs.get("teacher")
     return settings | {"teacher": "none" if teacher is None else teacher.get("model", "file")}
