@@ -3,7 +3,9 @@
 import gzip
 import json
 import random
+import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import datasets
@@ -158,6 +160,29 @@ def test_the_cache_goes_by_contents_and_mends_itself(monkeypatch):
     assert len(cached_files()) == 3
     monkeypatch.setenv("XDG_CACHE_HOME", str(Path("b.txt").resolve()))  # It cannot be written.
     assert flat(data.text(test="b.txt", **options | {"tokenizer": "moved"}).test) == expected
+
+
+def test_of_two_readers_at_once_one_tokenises_and_the_other_waits(monkeypatch):
+    calls, stream = [], tokenizing.Bytes.stream
+
+    def slow_stream(self, pieces):
+        calls.append(time.sleep(0.2))
+        return stream(self, pieces)
+
+    monkeypatch.setattr(tokenizing.Bytes, "stream", slow_stream)
+    texts = [token_files.Text("a.txt", lambda: ["abc"])] * 2
+    with ThreadPoolExecutor(2) as pool:
+        found = list(pool.map(token_files.tokens_of, texts, [tokenizing.Bytes()] * 2))
+    assert ([bytes(tokens.ids) for tokens in found], len(calls)) == ([b"abc"] * 2, 1)
+
+
+def test_a_tokenizer_that_is_written_in_python_works_too(small_pieces):
+    tokenizer, text = transformers.ByT5Tokenizer(), prose(300)
+    tokenizer.save_pretrained("byt5")
+    expected = tokenizer(text)["input_ids"]
+    for _ in range(2):
+        found = data.text(test=written("a.txt", text), tokenizer="byt5", length=len(expected))
+        assert (flat(found.test), len(cached_files())) == (expected, 1)
 
 
 def test_a_text_that_is_interrupted_or_changes_leaves_nothing_in_the_cache():

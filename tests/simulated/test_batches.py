@@ -39,6 +39,16 @@ def test_a_batch_is_assembled_by_the_same_operations_and_equals_the_cpus(name):
     assert operations[0].total() < 200
 
 
+def test_a_corpus_that_is_too_large_for_the_device_is_sent_a_batch_at_a_time(monkeypatch):
+    monkeypatch.setattr("sparsetrain.data.texts.window_split._MOST_HELD", 10)
+    on_host, indices = SPLITS["windows"]().subset(torch.arange(3, 20)), torch.arange(9).chunk(3)
+    split = on_host.to(torch.device("sim"))
+    assert split.held is None
+    for plan, expected in zip(split.plans(indices), on_host.batches(indices), strict=True):
+        assert plan.device.type == "sim"
+        assert torch.equal(split.assembled(plan).cpu(), expected)
+
+
 def test_mixup_and_cutmix_run_the_same_operations_from_a_vector_and_equal_those_of_a_list():
     task, operations = Classification(toy_data()), []
     task.softening = Softening(label_smoothing=0.1, mixup=1.0, cutmix=1.0)
