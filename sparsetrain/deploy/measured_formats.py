@@ -189,8 +189,13 @@ def shrunk(source: Source) -> Export:
     if source.smaller is None:
         raise NotApplicableError("No channel is always zero. Train with method.pattern=channel.")
     save_shrunk(source.smaller, path := source.path("shrunk"), architecture=source.architecture)
-    smaller = _for_timing(source.smaller)
-    return Export(path.stat().st_size, flops(smaller, source.inputs), smaller, "PyTorch")
+    return replace(smallest(source), size=path.stat().st_size)
+
+
+def smallest(source: Source) -> Export:
+    """The network without its pruned units, if it has any, in PyTorch and with no file."""
+    model = source.dense if source.smaller is None else _for_timing(source.smaller)
+    return Export(None, flops(model, source.inputs), model, "PyTorch")
 
 
 def semi_structured(source: Source) -> Export:

@@ -95,6 +95,8 @@ class Paper(_Strict):
     """What the claims and the figure go by: by default the task's leading measure, on test."""
     test_examples: int | None = None
     """The size of the real test set, so that a run on other data does not count."""
+    latency_batch_size: pydantic.PositiveInt | None = None
+    """If given, the record has the time that each run's last network takes for such a batch."""
     untrained: Untrained | None = None
     claims: list[Claim] = []
 

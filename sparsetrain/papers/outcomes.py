@@ -17,6 +17,7 @@ from sparsetrain.config.group_files import key_of
 from sparsetrain.job.job import Job
 from sparsetrain.papers.claims import Paper, check_selectors, describe_stage
 from sparsetrain.papers.flop_counts import count_flops
+from sparsetrain.papers.latencies import with_latencies
 from sparsetrain.papers.overrides import Command, describe_job
 from sparsetrain.papers.progress import JobProgress, gather_record
 from sparsetrain.papers.record import Record
@@ -40,6 +41,8 @@ def from_runs(
     command: Command, paper: Paper, jobs: Sequence[JobProgress], recipe: str | None
 ) -> Outcome:
     record = gather_record(command, paper, jobs, recipe)
+    if paper.latency_batch_size is not None:
+        record = with_latencies(record, [job.run for job in jobs], paper.latency_batch_size)
     if not record.values or any(job.is_from_record for job in jobs):
         return _from_values(record, by_recorded_key(record.task_measures)[str(paper.measure)])
     report = RunsReport([job.run for job in jobs if job.run], command.name, paper.measure)

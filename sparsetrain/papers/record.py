@@ -34,6 +34,19 @@ class RecordedRun:
 
 
 @dataclass(frozen=True)
+class Latency:
+    """What one batch takes in a run's last network."""
+
+    run: int
+    """Its place in the record's `runs`."""
+    parameters: int
+    flops: float
+    """Those of one example, where the zeros that the network still stores count."""
+    seconds: float
+    threads: int
+
+
+@dataclass(frozen=True)
 class Record:
     command: str
     changes: list[str]
@@ -46,6 +59,7 @@ class Record:
     runs: list[RecordedRun]
     recipe: str | None = None
     """The `recipe_digest` of the paper's sweep as it was run, if that is known."""
+    latencies: Sequence[Latency] = ()
 
     @property
     def task_measures(self) -> Sequence[Measure]:

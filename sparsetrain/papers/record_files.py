@@ -14,7 +14,7 @@ from sparsetrain.cli.table_formats import Column, Table, as_markdown, markdown_t
 from sparsetrain.config.group_files import CONF
 from sparsetrain.errors import UsageError
 from sparsetrain.papers.claims import Paper, Verdict
-from sparsetrain.papers.record import Record, listed
+from sparsetrain.papers.record import Record, counted, listed
 from sparsetrain.records import migrations
 from sparsetrain.records.own_files import OwnFiles
 
@@ -56,6 +56,8 @@ def _checked(content: dict[str, Any]) -> Record:
         run = runs.get(row["run"])
         if run is None or not run.job.items() <= row.items() or row["stage"] in run.remaining:
             raise ValueError(f"a row of seed {row['seed']} does not agree with its run.")
+    if any(latency.run not in runs for latency in record.latencies):
+        raise ValueError("a latency is of a run that is not there.")
     places = range(len(record.environments))
     if any(place not in places for run in record.runs for place in run.environments):
         raise ValueError("a run names an environment that is not there.")
@@ -182,14 +184,36 @@ def _page(record: Record, paper: Paper, table: Table, plot: Plot) -> str:
     parts += [
         *("## Results", f"![{plot.title}](figure.png)", as_markdown(table)),
         f"{markdown_text(table.caption)} [values.json](values.json) has each seed's values.",
+        *(_latency_section(record, paper) if record.latencies else ()),
         *("## How it was made", f"```sh\n{record.command}\n```", as_markdown(_made_with(record))),
     ]
     return "\n\n".join(part.strip() for part in parts) + "\n"
+
+
+def _latency_section(record: Record, paper: Paper) -> list[str]:
+    first = record.latencies[0]
+    rows = [
+        asdict(own)
+        | {"job": record.label(record.runs[own.run]), "milliseconds": 1e3 * own.seconds}
+        | {"flops_ratio": own.flops / first.flops, "time_ratio": own.seconds / first.seconds}
+        for own in record.latencies
+    ]
+    columns = [
+        *(Column("job", "job"), Column("parameters", "parameters", ",d")),
+        Column("flops_ratio", "FLOPs (× first)", ".3f"),
+        Column("milliseconds", "latency (ms)", ".1f"),
+        Column("time_ratio", "latency (× first)", ".2f"),
+    ]
+    caption = (
+        f"The median for a batch of {paper.latency_batch_size}, in PyTorch on "
+        f"{counted(first.threads, 'CPU thread')}. The networks were timed in turn."
+    )
+    return ["## Measured latency", as_markdown(Table("", columns, rows)), caption]
 
 
 def _made_with(record: Record) -> Table:
     rows = [dict(environment) for environment in record.environments]
     for place, row in enumerate(rows if len(rows) > 1 and record.runs else ()):
         row["runs"] = "; ".join(record.label(r) for r in record.runs if place in r.environments)
-    keys = dict.fromkeys(key for row in rows for key in row)
+    keys = dict.fromkeys(key for row in rows for key in row if row[key] != [])
     return Table("", [Column(key, key) for key in keys], rows)

@@ -10,6 +10,7 @@ from sparsetrain import reproduce
 from sparsetrain.analysis import load_runs
 from sparsetrain.base import files
 from sparsetrain.config.composing import compose_config, composer
+from sparsetrain.deploy import measured_formats
 from sparsetrain.job.binding import bind_job
 from sparsetrain.papers import claims, record_files
 from sparsetrain.papers.claims import Claim
@@ -106,6 +107,20 @@ def test_a_reproduction_is_recorded_and_a_shortened_one_never_counts(capsys):
     record.write_text(re.sub(r'"sparsity": 0\.[89]\d*', '"sparsity": 0.5', record.read_text()))
     assert reproduce.main(["-cd", "mine", "toy", "--recorded"]) == 0
     assert "0 of 2 claims held" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_paper_can_ask_for_latencies(monkeypatch):
+    paper = TOY_PAPER.replace("seed: 0,1", "seed: 0") + "  latency_batch_size: 7\n"
+    files.write_text(Path("mine/sweep/papers/toy.yaml"), paper)
+    timed = lambda exports, inputs: [len(inputs) / 1000 / (n + 1) for n in range(len(exports))]  # noqa: E731
+    monkeypatch.setattr(measured_formats, "latencies", timed)
+    assert reproduce.main(TOY_COMMAND) == 0
+    count = sum(each.numel() for each in load_runs("results/runs/toy")[0].model().parameters())
+    page = Path("results/toy/README.md").read_text()
+    assert f"| method=dense | {count:,} | 1.000 | 7.0 | 1.00 |" in page
+    assert re.search(r"method=static .* 3\.5 \| 0\.50 ", page)
+    assert record_files.record_in(Path("results/toy")).latencies[0].seconds == 0.007
 
 
 @pytest.mark.slow
