@@ -17,7 +17,7 @@ from sparsetrain.base.out_of_memory import is_out_of_memory
 from sparsetrain.deploy.file_header import FORMAT, ONNX_FORMAT_KEY, PathLike, free_path
 from sparsetrain.errors import UsageError, described
 from sparsetrain.sparsity.layers.examples import as_arguments
-from sparsetrain.sparsity.masking.baking import bake
+from sparsetrain.sparsity.masking.baking import stock_view
 
 INSTALL_ADVICE = "ONNX needs the onnx extra: pip install '.[onnx]'."
 #: One protobuf file holds under 2 GiB, and the graph needs some of that.
@@ -141,7 +141,7 @@ def _taking_tensors(model: nn.Module, example: Inputs) -> tuple[nn.Module, _Name
         raise UsageError("The example must be a batch: one tensor, or a mapping of tensors.")
     if "labels" in given:
         raise UsageError("Leave the labels out of the example, or the ONNX file would need them.")
-    plain = bake(model).cpu().eval()
+    plain = stock_view(model).cpu().eval()
     for tensor in (*plain.parameters(), *plain.buffers()):
         tensor.data = _widened(tensor.data)
     inputs = {name: _widened(tensor.detach().cpu()) for name, tensor in given.items()}

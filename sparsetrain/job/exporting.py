@@ -28,10 +28,10 @@ from sparsetrain.job.export_lineage import (
     lineage_of,
     read_label,
 )
+from sparsetrain.job.export_source import source_of
 from sparsetrain.job.pretrained_folder import save_pretrained
 from sparsetrain.job.saved_stages import SavedStage, load_stage
 from sparsetrain.models.large_models import is_large
-from sparsetrain.records.identity import Config
 from sparsetrain.records.learnt_examples import read_learnt_examples
 from sparsetrain.records.own_files import OwnFiles
 from sparsetrain.records.run_folder import RunFolder
@@ -59,17 +59,12 @@ def export_and_time(arguments: argparse.Namespace) -> int:
     )
     if "hf" in formats and not is_hf:
         raise UsageError("--format hf is for a run of model=hf.")
-    if "onnx" in formats and _reads_pairs(stage.config["data"]):
-        reason = "An ONNX file takes the tokens alone, without the token types of sentence pairs."
-        if arguments.format:
-            raise UsageError(f"{reason} Use --format hf.")
-        console.print(f"onnx is left out. {reason}")
-        del formats["onnx"]
     timed = [name for name in formats if name != "hf"]
     with folder.writing(console) as drafts:
         # Nothing can be shrunk or timed without an input, but the weights can still be saved.
         has_inputs = bool(timed) or stage.config["inputs"].get("input_kind") != "other"
-        source = _source(stage, arguments.batch_size, drafts, timed) if has_inputs else None
+        batch_size = arguments.batch_size if timed else 2
+        source = source_of(stage, run, batch_size, drafts, timed) if has_inputs else None
         if "hf" in formats:
             try:
                 model = source.for_save_pretrained() if source else stock_view(stage.model)
@@ -98,17 +93,6 @@ def export_and_time(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _source(stage: SavedStage, batch_size: int | None, folder: Path, formats: list[str]) -> Source:
-    inputs = _random_inputs(stage.config["inputs"], batch_size if formats else 2)
-    if inputs.is_floating_point():
-        inputs = inputs.to(next(stage.model.parameters()).dtype)
-    is_text = stage.config["inputs"].get("input_kind") == "sentences"
-    text_inputs = ["attention_mask"] if is_text else []
-    return Source(
-        stage.model, inputs, stage.architecture, folder, formats, text_inputs, stage.full_size
-    )
-
-
 def _keep_learnt_examples(run: RunFolder, weights: str, console: Console) -> None:
     risk = "so a copy of this export cannot be kept from being scored on them"
     if (digests := read_learnt_examples(run)) is None:
@@ -121,11 +105,6 @@ def _keep_learnt_examples(run: RunFolder, weights: str, console: Console) -> Non
         cache_learnt_examples(weights, digests)
     except OSError as error:
         console.print(f"The examples that were learnt from were not cached ({error}), {risk}.")
-
-
-def _reads_pairs(data: Config) -> bool:
-    columns = data["text_column"] if data["_target_"] == "sparsetrain.data.labelled_text" else ""
-    return isinstance(columns, list) and len(columns) == 2
 
 
 class _ExportFolder:
@@ -248,19 +227,6 @@ def _exports(source: Source, console: Console, skips: bool) -> list[tuple[str, E
         else:
             in_others += [("dense", export.own_baseline), (name, export)]
     return [*(in_pytorch if len(in_pytorch) > 1 else []), *in_others]
-
-
-def _random_inputs(recorded: Config, count: int | None) -> torch.Tensor:
-    kind = recorded.get("input_kind", "images")
-    shape = (count or (1 if kind == "tokens" else 128), *recorded["input_shape"])
-    if kind == "other":
-        raise UsageError(
-            "This run's model does not take one tensor, so it cannot be timed here. In Python, "
-            "give Run.model() to the functions of sparsetrain.deploy."
-        )
-    if kind in ("tokens", "sentences"):  # Every vocabulary has these two tokens.
-        return torch.randint(2, shape, generator=torch.Generator())
-    return torch.randn(shape, generator=torch.Generator())
 
 
 def _table(exports: list[tuple[str, Export]], seconds: list[float]) -> Table:

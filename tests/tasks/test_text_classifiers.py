@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import onnxruntime
 import pytest
 import torch
 import transformers
@@ -83,7 +84,8 @@ def test_labels_that_cannot_be_matched_are_refused(known, labels, message, capsy
     assert message in refusal(capsys, *SCORED)
 
 
-def test_pairs_are_scored_as_transformers_scores_them(capsys):
+@pytest.mark.slow
+def test_pairs_are_scored_and_exported_as_transformers_scores_them():
     model = saved_bert(labels=["no", "yes"])
     words = [*WORDS[:7], "[CLS]", "[SEP]", "[MASK]"]
     tokenizer = transformers.BertTokenizer({word: number for number, word in enumerate(words)})
@@ -93,8 +95,10 @@ def test_pairs_are_scored_as_transformers_scores_them(capsys):
     batch = tokenizer(first, second, padding=True, return_tensors="pt")
     expected = model(**batch, labels=torch.tensor([1, 0])).loss.item()
     assert loss_of(*SCORED, "data.text_column=[a,b]", "out=out") == pytest.approx(expected, 1e-5)
-    assert export.main(["out", "--format", "onnx"]) == 1
-    assert "without the token types" in capsys.readouterr().err
+    assert export.main(["out", "--format", "onnx", "--batch-size", "2"]) == 0
+    session = onnxruntime.InferenceSession("out/exports/train/model.onnx")
+    found = session.run(None, {name: tensor.numpy() for name, tensor in batch.items()})[0]
+    torch.testing.assert_close(torch.from_numpy(found), model(**batch).logits)
     one_type = transformers.BertModel(transformers.BertConfig(type_vocab_size=1, **SIZES))
     pairs = data.labelled_text(test="test.csv", text_column=["a", "b"], tokenizer="bert")
     with pytest.raises(UsageError, match="token types for pairs"):
