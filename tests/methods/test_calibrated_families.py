@@ -9,7 +9,7 @@ from torch import nn
 from torchvision.models import SwinTransformer
 
 import sparsetrain as st
-from sparsetrain.sparsity.calibration.passes import Calibration
+from sparsetrain.sparsity.calibration.batches import Calibration
 from sparsetrain.sparsity.layers.blocks import block_names
 from sparsetrain.sparsity.layers.names import find_slots
 from sparsetrain.sparsity.parts.calibrated import passes_over
@@ -34,6 +34,14 @@ FAMILIES = {
     "phimoe": MIXTURE,
     "gpt_oss": MIXTURE,
     "llama4_text": MIXTURE | {"intermediate_size_mlp": 24},
+    "jetmoe": {
+        key: MIXTURE[key] for key in MIXTURE if key not in ("head_dim", "num_attention_heads")
+    },
+    "dbrx": {
+        **{"vocab_size": 64, "d_model": 16, "n_heads": 2, "n_layers": 1},
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 16, "ffn_hidden_size": 24, "moe_num_experts": 3},
+    },
     "mamba": SIZES | {"state_size": 4, "time_step_rank": 4},
     "qwen3_5_text": SIZES | LINEAR_HEADS | {"layer_types": ["linear_attention", "full_attention"]},
     "xlnet": {"vocab_size": 64, "d_model": 16, "d_inner": 24, "n_head": 2, "n_layer": 2},
@@ -156,6 +164,23 @@ def test_weights_that_are_used_outside_their_layers_get_their_inputs():
     torch.testing.assert_close(found[f"{prefix}.dt_proj.weight"][0].norms, steps.norm(dim=(0, 1)))
     taps = torch.stack([inputs.norms for inputs in found[f"{prefix}.conv1d.weight"]])
     torch.testing.assert_close(taps[:, -1], channels.norm(dim=(0, 1)))
+
+
+def test_experts_that_are_joined_in_one_matrix_or_sorted_beforehand_get_their_own_tokens():
+    dbrx, jetmoe, calls = build("dbrx"), build("jetmoe", kv_channels=8, num_hidden_layers=1), []
+    glu = dbrx.transformer.blocks[0].ffn.experts.mlp
+    for module in (glu, jetmoe.model.layers[0].mlp.input_linear):
+        module.register_forward_pre_hook(lambda _, args: calls.append(args))
+    with torch.no_grad():
+        dbrx(tokens()), jetmoe(tokens())
+    *by_expert, (rows, sizes) = calls
+    hidden = [glu.activation_fn(x @ w1.T) * (x @ v1.T) for x, w1, v1, _ in by_expert]
+    for model, name, expected in (
+        (dbrx, "transformer.blocks.0.ffn.experts.mlp.w2", hidden),
+        (jetmoe, "model.layers.0.mlp.input_linear.weight", rows.split(sizes)),
+    ):
+        found = [inputs.norms for inputs in inputs_seen(model, [tokens()])[name]]
+        torch.testing.assert_close(found, [own.norm(dim=0) for own in expected])
 
 
 def test_torchvisions_swin_prunes_in_one_call():

@@ -200,10 +200,16 @@ class Passes:
     def _place_padding(self) -> None:
         """Give each batch its `Placement`, and split those whose padding must be cut off."""
         placements: dict[object, Placement] = {}
-        batches, found = [], list[Tokens]()
+        batches: list[Batch] = []
+        found: list[Tokens] = []
+
+        def keep_and_end(tokens: Tokens) -> None:
+            found.append(tokens)
+            end_pass()
+
         for batch in self._batches:
             found.clear()
-            batch.run(self._model, lambda tokens: end_pass(found.append(tokens)))
+            batch.run(self._model, keep_and_end)
             if not found or not found[0].masks:
                 batches.append(batch)
                 continue

@@ -32,7 +32,9 @@ class Grid:
 
     def nearest(self, column: Tensor) -> Tensor:
         # Adding 0 turns -0 into 0, so that a row has no more bit patterns than grid points.
-        return (column / self._step).round().clamp(self._lowest, self._highest) * self._step + 0.0
+        places: Tensor = (column / self._step).round().clamp(self._lowest, self._highest) + 0.0
+        values: Tensor = places * self._step
+        return values
 
 
 def factor(hessian: Tensor, damping: float, name: str) -> Tensor:

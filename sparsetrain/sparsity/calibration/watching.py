@@ -161,7 +161,7 @@ def _shares_storage(factor: Tensor, weight: Tensor) -> bool:
 
 def _uses(use: Use, factor: Tensor, weight: Tensor, slot: Slot) -> Iterator[Use]:
     """Yield the use if `factor` is one of the weight's matrices or all of them, and not turned."""
-    offset = factor.storage_offset() - weight.storage_offset()
+    offset = int(factor.storage_offset()) - int(weight.storage_offset())
     if use.window is not None or isinstance(slot.module, CONVOLUTIONS):
         groups = getattr(slot.module, "groups", 1)
         if use.window and use.window.groups == groups and not offset and _alike(factor, weight):
