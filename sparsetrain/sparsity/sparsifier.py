@@ -12,7 +12,7 @@ from torch.amp.grad_scaler import GradScaler
 from sparsetrain.base import ranks
 from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError
-from sparsetrain.sparsity.calibration.passes import Calibration
+from sparsetrain.sparsity.calibration.batches import Calibration
 from sparsetrain.sparsity.engine.first_masks import set_up
 from sparsetrain.sparsity.engine.followed_optimizers import label_among
 from sparsetrain.sparsity.engine.mask_engine import MaskEngine

@@ -13,7 +13,7 @@ from sparsetrain.base import ranks
 from sparsetrain.base.seeds import derive_seed, seeded_generator
 from sparsetrain.data.dataset import Batch, Dataset, Split
 from sparsetrain.errors import UsageError
-from sparsetrain.sparsity.calibration.passes import Calibration
+from sparsetrain.sparsity.calibration.batches import Calibration
 from sparsetrain.sparsity.calibration.undoing import Undo
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.tasks.protocol import Task

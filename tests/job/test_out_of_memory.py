@@ -7,7 +7,7 @@ from torch import nn
 import sparsetrain as st
 from sparsetrain.cli.messages import explain
 from sparsetrain.run import run
-from sparsetrain.sparsity.calibration.layer_inputs import InputStatistics
+from sparsetrain.sparsity.calibration.statistics import InputStatistics
 from sparsetrain.training import evaluation
 from sparsetrain.training.trainer import Trainer
 from tests.support import QUICK, refusal

@@ -10,8 +10,8 @@ from sparsetrain.base import ranks
 from sparsetrain.base.seeds import seeded_generator
 from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError, warn
+from sparsetrain.sparsity.calibration.batches import Calibration
 from sparsetrain.sparsity.calibration.offloading import stored_or_stand_in
-from sparsetrain.sparsity.calibration.passes import Calibration
 from sparsetrain.sparsity.engine.resuming import Resumed, remember_budgets
 from sparsetrain.sparsity.layers.names import (
     Masks,

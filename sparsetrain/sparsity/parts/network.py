@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from sparsetrain.base.seeds import seeded_generator
 from sparsetrain.durations import Timeline
-from sparsetrain.sparsity.calibration.passes import Calibration
+from sparsetrain.sparsity.calibration.batches import Calibration
 from sparsetrain.sparsity.layers.batched import grouped, is_batchable
 from sparsetrain.sparsity.layers.names import named_tensors, present_names
 from sparsetrain.sparsity.layers.sharding import is_sharded, whole
