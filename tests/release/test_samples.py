@@ -26,7 +26,7 @@ from tests.support.run_files import file_contents, sheet
 RELEASES = ("release_1", "release_2")
 #: These commands now make another run, or are refused. CHANGELOG.md says why.
 CORRECTED = {
-    *("refilled", "idle", "unsplit", "llama", "text"),
+    *("refilled", "idle", "unsplit", "llama", "text", "narrow", "channels"),
     *("rigl", "srigl", "granet", "variational_dropout", "wanda", "sparsegpt", "obd"),
 }
 
@@ -105,6 +105,7 @@ def test_a_command_finds_its_run_unless_a_default_was_corrected(sample, name):
         ("refilled", "start.zeros=fill"),
         ("interrupted unsplit", "data.hold_out_by=position"),
         ("interrupted llama", "masks.by_method=true"),
+        ("narrow", "method.pattern=rows"),
         ("interrupted rigl", "method.interval=null"),
     ],
 )
