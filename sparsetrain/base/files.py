@@ -251,20 +251,27 @@ def checksum(parts: Iterable[Tensor | str]) -> str:
 
 
 def tensors_checksum(tensors: Mapping[str, Tensor]) -> str:
-    return _checksum_in_order((name, tensors[name]) for name in sorted(tensors))
+    return checksum(
+        part
+        for name, tensor in ((name, tensors[name]) for name in sorted(tensors))
+        for part in (f"{name}{tuple(tensor.shape)}{tensor.dtype}", tensor)
+    )
 
 
 def checksum_of_file(path: Path) -> str:
-    """The `tensors_checksum` of a file's tensors, of which only one is in memory at a time."""
-    return _checksum_in_order(each_tensor(path))
-
-
-def _checksum_in_order(tensors: Iterable[tuple[str, Tensor]]) -> str:
-    return checksum(
-        part
-        for name, tensor in tensors
-        for part in (f"{name}{tuple(tensor.shape)}{tensor.dtype}", tensor)
-    )
+    """The `tensors_checksum` of an intact file's tensors, none of which is loaded."""
+    dtypes, value = {stored: name for name, stored in _DTYPE_NAMES.items()}, 0
+    with path.open("rb") as file:
+        index = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        first = file.tell()
+        for name in sorted(index.keys() - {"__metadata__"}):
+            entry = index[name]
+            form = f"{name}{tuple(entry['shape'])}torch.{dtypes[entry['dtype']]}"
+            value, (start, end) = zlib.crc32(form.encode(), value), entry["data_offsets"]
+            file.seek(first + start)
+            for place in range(start, end, _PIECE_BYTES):
+                value = zlib.crc32(file.read(min(end - place, _PIECE_BYTES)), value)
+    return f"{value:08x}"
 
 
 def _pieces_of(tensor: Tensor) -> Iterator[memoryview]:

@@ -64,7 +64,7 @@ def _kept(slot: Slot, tensor: Tensor) -> Tensor:
     if slot.mask is not None:
         return slot.mask.mask.cpu().flatten()
     # -0.0 is kept, so that every bit comes back.
-    return ((tensor != 0) | tensor.signbit()).cpu().flatten()
+    return (tensor != 0).logical_or_(tensor.signbit()).cpu().flatten()
 
 
 def _part(part: str, slot: Slot, tensor: Tensor) -> Tensor:

@@ -215,6 +215,12 @@ def _exports(source: Source, console: Console, skips: bool) -> list[tuple[str, E
                 "--format onnx writes it."
             )
             continue
+        may_be_costly = name == "shrunk" and source.why_not_copied and source.full_size is None
+        if skips and may_be_costly and not source.is_structured:
+            console.print(
+                "Skipped shrunk: The run pruned no whole units. --format shrunk tries it."
+            )
+            continue
         try:
             export = measured_formats.FORMATS[name](source)
         except measured_formats.NotApplicableError as reason:

@@ -34,6 +34,7 @@ def test_the_library_reads_what_was_written_in_pieces(tensors, tmp_path):
     loaded, header = files.load_tensors(path)
     assert_same_tensors(loaded, tensors)
     assert header == {"format": 1}
+    assert files.checksum_of_file(path) == files.tensors_checksum(tensors)
 
 
 def test_a_checksum_in_pieces_is_that_of_the_whole(tensors):

@@ -1,7 +1,7 @@
 """Trying one training step to see what it really changes."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -109,7 +109,8 @@ def audit(
         raise UsageError(f"audit needs a function that takes one training step, not {step!r}.")
     model, optimizers = unwrap(model), as_optimizers(optimizer)
     parameters = named_tensors(model)
-    before = {name: parameter.detach().clone() for name, parameter in parameters.items()}
+    held = [p for owner in optimizers for p in groups_by_parameter(owner)]
+    before = {p: p.detach().clone() for p in dict.fromkeys([*model.parameters(), *held])}
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
     owners = {p: owner for owner in optimizers for p in groups_by_parameter(owner)}
     groups = {p: group for owner in optimizers for p, group in groups_by_parameter(owner).items()}
@@ -123,7 +124,7 @@ def audit(
             if p.grad is not None and (p not in owners or owners[p] is stepping):
                 gradients[p] = p.grad.detach().to_dense().clone()
 
-    with _undone(model, optimizers, also) as cleanup:
+    with _undone(model, optimizers, also, before) as cleanup:
         for owner in optimizers:
             cleanup.callback(owner.register_step_post_hook(record).remove)
         step()
@@ -132,9 +133,7 @@ def audit(
         drifts: list[Drift] = []
         for name, p in parameters.items():
             decays = p in groups and _decays(groups[p])
-            drifts += _drifts(
-                name, before[name], p.detach(), gradients.get(p), momenta.get(p), decays
-            )
+            drifts += _drifts(name, before[p], p.detach(), gradients.get(p), momenta.get(p), decays)
         changed = [
             name
             for name, buffer in model.named_buffers()
@@ -195,27 +194,30 @@ def _drifts(
 
 @contextmanager
 def _undone(
-    model: nn.Module, optimizers: list[Optimizer], also: Sequence[Any]
+    model: nn.Module,
+    optimizers: list[Optimizer],
+    also: Sequence[Any],
+    before: Mapping[Tensor, Tensor],
 ) -> Iterator[ExitStack]:
-    """Restore the model, its optimizers and their Sparsifiers on leaving."""
-    stepped = [
-        parameter for optimizer in optimizers for parameter in groups_by_parameter(optimizer)
-    ]
+    """Restore the model, its optimizers and their Sparsifiers on leaving.
+
+    `before` has the values of each parameter that any of them holds.
+    """
     listeners = [listener for optimizer in optimizers for listener in listeners_of(optimizer)]
     with ExitStack() as stack:
         for listener in listeners:
             stack.enter_context(listener.rewound_afterwards())
         for stateful in also:
             stack.callback(stateful.load_state_dict, copy.deepcopy(stateful.state_dict()))
-        for tensor in (*model.parameters(), *stepped):
-            stack.callback(put_back, tensor, tensor.detach().clone())
+        for tensor, values in before.items():
+            stack.callback(put_back, tensor, values)
         for module in model.modules():
             if isinstance(module, Mask):
                 for buffer in module.buffers():
                     stack.callback(buffer.copy_, buffer.clone())
         for optimizer in optimizers:
             stack.enter_context(_on_scratch_state(optimizer))
-        for parameter in dict.fromkeys([*model.parameters(), *stepped]):
+        for parameter in before:
             stack.callback(setattr, parameter, "grad", parameter.grad)
             parameter.grad = None if parameter.grad is None else parameter.grad.clone()
         stack.enter_context(preserved_generators())
