@@ -47,9 +47,8 @@ class Grouping:
         is_written, is_read = self._lie_in(self._writers), self._lie_in(self._with_role("reader"))
         for sharing in units.sharings:
             is_read[units.of[sharing.originals]] = True
-        self._pin(~is_written, Reason("fixed", "a tensor that no layer writes", ""))
         # What no layer reads may be there for a hook, or be stored on a module.
-        self._pin(~is_read, Reason("output", "output", ""))
+        self._pin(~(is_written & is_read), Reason("fixed", "something other than a layer", ""))
         for key in found.stored:
             uses = [StoredAxis(key.tensor, 1, blocks) for blocks in self._blocks(key)]
             if sum(use in found.roles for use in uses) > 1:

@@ -238,7 +238,13 @@ def prelu(found: Couplings, step: Step) -> None:
 
 
 def unknown(found: Couplings, step: Step) -> None:
-    found.pin(step.reason("unknown"), *(axis for value in step.inputs for axis in value.axes))
+    axes = [axis for value in step.inputs for axis in value.axes if axis]
+    found.pin(step.reason("unknown"), *axes)
+    if any(not axis.stored or axis.stored.tensor in found.parameters for axis in axes):
+        # Whatever is later added to its results stays too, and should name the same culprit.
+        for result in step.results:
+            result.axes = [found.new_axis(size) for size in result.shape]
+            found.pin(step.reason("unknown"), *result.axes)
 
 
 RULES = {

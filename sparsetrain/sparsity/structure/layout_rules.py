@@ -187,7 +187,8 @@ def _cut(found: Couplings, step: Step, ends: Sequence[int], taken: Sequence[Indi
     if axis := step.source.axes[dim]:
         pieces = [axis.atoms[start:end] for start, end in pairwise(ends) if end > start]
         is_chunk = step.name in ("chunk", "unsafe_chunk") or "sections" in step.arguments
-        found.balances.append(Balance(pieces, step.reason("fixed"), has_sizes=not is_chunk))
+        reason = step.reason("fixed" if is_chunk else "size")
+        found.balances.append(Balance(pieces, reason, has_sizes=not is_chunk))
         if is_chunk and len({len(piece) for piece in pieces}) > 1:
             found.pin(step.reason("fixed"), axis)
     for result, indices in zip(step.results, taken, strict=True):

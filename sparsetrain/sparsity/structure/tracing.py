@@ -3,9 +3,11 @@
 import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from sparsetrain.errors import UsageError
@@ -111,15 +113,15 @@ def _exported(fake: FakeModel, training: bool, in_eval_mode: Collection[str]) ->
 
 def _refusal(error: Exception) -> UsageError:
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if frame.name == "forward" and "/torch/" not in frame.filename]
-    # The first is that of `FakeModel`.
-    where = f" at {own[-1].filename}:{own[-1].lineno}" if len(own) > 1 else ""
+    packages = (Path(torch.__file__).parent, Path(__file__).parents[2])
+    own = [f for f in frames if not any(map(Path(f.filename).is_relative_to, packages))]
+    where = f", at {own[-1].filename}:{own[-1].lineno}" if own else ""
     what = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
     if "DataDependent" in type(error).__name__:
         what = "it branches on the values in a tensor"
     return UsageError(
         "Channels and heads are found with torch.export, which cannot capture this model's forward "
-        f"pass on example={where} ({what}). Check that the model takes the example, or prune a "
+        f"pass{where} ({what}). Check that the model takes example=, or prune a "
         "part of the model that can be exported."
     )
 
