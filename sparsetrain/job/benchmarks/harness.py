@@ -183,7 +183,8 @@ def language_model(
         # An example's choices stay on one rank, where they can share a forward pass.
         count = ranks.world_size()
         own = [request for request in requests if request.doc_id % count == ranks.rank()]
-        shares = list(map(iter, ranks.gathered(getattr(harnessed, kind)(own) if own else [])))
+        found: list[Any] = getattr(harnessed, kind)(own) if own else []
+        shares = [iter(share) for share in ranks.gathered(found)]
         return [next(shares[request.doc_id % count]) for request in requests]
 
     with ExitStack() as stack:
