@@ -12,13 +12,13 @@ from sparsetrain.deploy.constant_units import constant_inputs, fold_constants, w
 from sparsetrain.deploy.output_check import check_same_outputs
 from sparsetrain.deploy.stock_configs import update_configs
 from sparsetrain.errors import warn
-from sparsetrain.sparsity.layers.names import find_slots
+from sparsetrain.sparsity.layers.names import Slot, find_slots
 from sparsetrain.sparsity.masking.baking import stock_view
 from sparsetrain.sparsity.structure.groups import Graph
+from sparsetrain.sparsity.structure.piecewise import trace_whole_or_parts
 from sparsetrain.sparsity.structure.removal import kept_indices, narrowed, removed_units
 from sparsetrain.sparsity.structure.resizing import held_tensors, resize
 from sparsetrain.sparsity.structure.size_attributes import CONVOLUTIONS
-from sparsetrain.sparsity.structure.tracing import trace_groups
 
 _INSTANCE_NORMS = {nn.InstanceNorm1d: -2, nn.InstanceNorm2d: -3, nn.InstanceNorm3d: -4}
 _MOST_NAMED = 8
@@ -55,7 +55,7 @@ def shrink(model: nn.Module, example: Any) -> nn.Module:
         A copy of the same class, in eval mode and without masks.
 
     Raises:
-        UsageError: If the forward pass cannot be captured, or if the copy's outputs differ.
+        UsageError: If no part of the forward pass can be captured, or if the copy's outputs differ.
 
     Examples:
         >>> from sparsetrain import deploy
@@ -82,9 +82,9 @@ def shrunk_view(model: nn.Module, example: Any) -> Shrunk | None:
     Returns None if nothing can be removed.
     """
     full = stock_view(model).eval()
-    if not any(map(_has_empty_slice, full.modules())):
+    if not any(map(_has_empty_slice, find_slots(full).values())):
         return None
-    graph = trace_groups(full, example)
+    graph = trace_whole_or_parts(full, example)
     values = {name: tensor.detach() for name, tensor in full.named_parameters()}
     values |= dict(full.named_buffers())
     constants = constant_inputs(full, graph, example, removed_units(graph, values))
@@ -121,14 +121,14 @@ def masks_whole_units(model: nn.Module) -> bool:
     return takes_columns
 
 
-def _has_empty_slice(module: nn.Module) -> bool:
+def _has_empty_slice(slot: Slot) -> bool:
     """Whether a weight has a row or a column of zeros. Without any, tracing can be spared."""
-    for weight in (p.detach() for p in module.parameters(recurse=False) if p.dim() > 1):
-        is_used = weight.flatten(2).any(2) if weight.dim() > 2 else weight
-        blocks = module.groups if isinstance(module, CONVOLUTIONS) else 1
-        if not (is_used.any(1).all() and is_used.unflatten(0, (blocks, -1)).any(1).all()):
-            return True
-    return False
+    weight = slot.parameter.detach()
+    if weight.dim() < 2 or slot.is_embedding:  # The row of a padding token is zero by design.
+        return False
+    is_used = weight.flatten(2).any(2) if weight.dim() > 2 else weight
+    blocks = slot.module.groups if isinstance(slot.module, CONVOLUTIONS) else 1
+    return not (is_used.any(1).all() and is_used.unflatten(0, (blocks, -1)).any(1).all())
 
 
 @contextmanager
@@ -155,9 +155,10 @@ def _warn_of_what_stays(model: nn.Module, graph: Graph) -> None:
     }
     left: dict[str, list[str]] = {}
     for name, slot in find_slots(model).items():
-        if not slot.is_layer_weight or slot.kind.rowless or slot.kind.channelless:
+        kind = slot.kind
+        if not slot.is_layer_weight or slot.is_embedding or kind.rowless or kind.channelless:
             continue
-        weights = slot.kind.layout.to_rows(slot.parameter)
+        weights = kind.layout.to_rows(slot.parameter)
         if count := sum(int((~rows.flatten(1).any(1)).sum()) for rows in weights):
             reason = reasons.get(name, "they still carry a value, or go only together with others")
             left.setdefault(reason, []).append(f"{name.removesuffix('.weight')} ({count:,})")

@@ -104,3 +104,20 @@ def test_a_file_of_another_architecture_is_refused():
     for other, fault in ((nn.Linear(4, 6), "has the shape"), (nn.Conv1d(4, 8, 1), "see 'weight'")):
         with pytest.raises(st.UsageError, match=f"another architecture.*{fault}"):
             deploy.load_shrunk("small", other)
+
+
+class Deciding(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mlp = nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.Linear(8, 4))
+
+    def forward(self, tokens):
+        return tokens + self.mlp(tokens) if tokens.any() else tokens
+
+
+def test_the_mlps_of_a_model_that_branches_on_its_data_get_narrower():
+    model, inputs = nn.Sequential(Deciding(), Deciding()), torch.randn(2, 5, 4)
+    model[1].mlp[0].weight.data[:3] = 0
+    smaller = deploy.shrink(model, inputs[:1])
+    assert [block.mlp[2].in_features for block in smaller] == [8, 5]
+    torch.testing.assert_close(smaller(inputs), model(inputs))
