@@ -243,7 +243,8 @@ class Mask(Masking):
             return None
         if values.is_cpu and not (self._has_trained or self.kernel):
             # Only training repays a gate's memory, which is as much again as the weight's.
-            return own_buffers(self)["mask"]
+            itself: Tensor = own_buffers(self)["mask"]
+            return itself
         if values.is_cpu:
             return None if self._gives_way(values) else self._gate_of(integer)
         return self._gate_of(integer) if is_batchable(values) and values.numel() < _LARGE else None
