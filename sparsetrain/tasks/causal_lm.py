@@ -128,7 +128,9 @@ class CausalLM(Supervised):
     def summed_loss(self, outputs: Any, targets: Tensor) -> Tensor:
         self._check_logits(outputs, targets)
         logits, wanted = outputs.flatten(0, 1), targets.flatten()
-        size = max((_PIECE_ON_CPU if logits.is_cpu else _PIECE_ON_ACCELERATOR) // len(logits[0]), 1)
+        size = max(
+            (_PIECE_ON_CPU if logits.is_cpu else _PIECE_ON_ACCELERATOR) // logits.shape[1], 1
+        )
         is_cheap_to_keep = logits.requires_grad and logits.numel() <= _PIECE_ON_ACCELERATOR
         if size >= len(logits) or is_cheap_to_keep or torch.compiler.is_compiling():
             return _cross_entropy(logits, wanted)

@@ -16,7 +16,8 @@ from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.calibration.batches import Calibration
 from sparsetrain.sparsity.calibration.undoing import Undo
 from sparsetrain.sparsity.parts.method import Method
-from sparsetrain.tasks.protocol import Task
+from sparsetrain.tasks.causal_lm import CausalLM
+from sparsetrain.tasks.protocol import Task, TaskWrapper
 from sparsetrain.training.batching import training_data
 from sparsetrain.training.settings import TrainSettings
 
@@ -117,8 +118,12 @@ class Scoring:
         is_random = self.settings.calibration_order == "random"
         indices = self._drawn(count, "calibration") if is_random else torch.arange(count)
         size = min(self.settings.eval_batch_size, self.settings.batch_size)
-        pieces = getattr(self.task, "pieces", lambda batch: [batch])
-        return chain.from_iterable(map(pieces, self._train.batches(indices.split(size))))
+        batches, task = self._train.batches(indices.split(size)), self.task
+        while isinstance(task, TaskWrapper):
+            task = task.inner
+        if isinstance(task, CausalLM):
+            return chain.from_iterable(map(task.pieces, batches))
+        return batches
 
 
 def _called_on(task: Task, batch: Batch, model: nn.Module) -> None:
