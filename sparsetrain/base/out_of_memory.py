@@ -10,8 +10,8 @@ _REMEDY = "sparsetrain_remedy"
 
 IN_A_RUN = (
     "Raise train.accumulate, which keeps the batch size, or set train.precision=bf16, or lower "
-    "train.batch_size or the size of the model or its inputs. A run that only prunes can set "
-    "train.streaming=true, and a model of transformers model.dtype=bfloat16."
+    "train.batch_size or the size of the model or its inputs. If nothing trains, set "
+    "train.streaming=true."
 )
 
 
