@@ -8,8 +8,10 @@ from torch import nn
 
 import sparsetrain as st
 from sparsetrain.sparsity.calibration import input_scores
+from tests.support import QUICK, run
 from tests.support.comparisons import assert_same_tensors
 from tests.support.language_models import language_model, tokens
+from tests.support.run_files import stages
 
 
 def layer_of(rows):
@@ -121,3 +123,15 @@ def test_quantisation_equals_the_column_loop_of_the_paper(sparsity, pattern):
 def test_bad_bits_are_refused(bits):
     with pytest.raises(st.UsageError, match="bits must be a whole number"):
         st.methods.sparsegpt(0.5, bits=bits)
+
+
+@pytest.mark.filterwarnings("ignore:.*rows to fit them on")
+def test_a_run_takes_a_score_by_its_path_and_keeps_the_masks_of_quantised_weights():
+    start = (*QUICK, f"start.run={run(*QUICK, out='dense')}", "train.steps=0")
+    own = ("method=wanda", f"method.score={input_scores.__name__}.ria", "method.compare=layer")
+    results = [
+        stages(run(*start, *keys, out=f"run{number}"))["train"]
+        for number, keys in enumerate([own, ["method=ria"], ["method=sparsegpt", "method.bits=2"]])
+    ]
+    assert results[0]["test"] == results[1]["test"]
+    assert len({result["sparsity"] for result in results}) == 1
