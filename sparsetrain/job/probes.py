@@ -27,7 +27,7 @@ _SHORT = 16
 _TO_GO_ON = "If that is intended, set model.probe=false."
 
 
-def check_sound(model: nn.Module, task: Task, data: Dataset) -> None:
+def check_sound(model: nn.Module, task: Task, data: Dataset, role: str = "The model") -> None:
     """Refuse a language model that sees the future, and outputs that depend on the batch."""
     while isinstance(task, TaskWrapper):
         task = task.inner
@@ -43,11 +43,13 @@ def check_sound(model: nn.Module, task: Task, data: Dataset) -> None:
         if is_of_transformers(model):
             remedy = "Use a decoder, or train an encoder with 'model.options={is_decoder:true}'."
         refuse_in_new_runs(
-            "This model sees the future: changing later tokens changes what it predicts before "
+            f"{role} sees the future: changing later tokens changes what it predicts before "
             f"them, so its perplexity would mean nothing. {remedy} {_TO_GO_ON}"
         )
     elif dependence:
-        refuse_in_new_runs(f"{dependence} Its scores would depend on the batch size. {_TO_GO_ON}")
+        refuse_in_new_runs(
+            f"{role}'s scores would depend on the batch size. {dependence} {_TO_GO_ON}"
+        )
 
 
 def _tried(probe: Callable[..., Any], model: nn.Module, task: Supervised, split: Split) -> Any:
@@ -127,13 +129,14 @@ def _dependence(model: nn.Module, task: Supervised, split: Split, length: int | 
         return None
     if not verdicts[0]:
         return (
-            "In eval mode, this model's outputs for one example change with the other examples in "
+            "In eval mode, its outputs for one example change with the other examples in "
             "its batch, as under a BatchNorm without running statistics."
         )
     known = getattr(getattr(model, "config", None), "pad_token_id", None)
-    padding = int(beside["input_ids"][beside["attention_mask"] == 0][0]) if is_padded else known
+    padded = _unpacked(task, split, [others[0], longest], length)[0]
+    padding = int(padded["input_ids"][padded["attention_mask"] == 0][0])
     if known in (None, padding):
-        return "This model's outputs for a text change with the padding that its batch adds to it."
+        return "Its outputs for a text change with the padding that its batch adds to it."
     return (
         f"The texts are padded with the token {padding}, and the model expects {known}, so it "
         f"reads the padding. Pad them with {known}."

@@ -16,6 +16,8 @@ from sparsetrain.experiments.workbench import Workbench
 from sparsetrain.job import expected_inputs, pretrained
 from sparsetrain.job.ancestors import Ancestor, is_pretrained_folder
 from sparsetrain.job.class_matching import classes_of_weights, in_order_of_data
+from sparsetrain.job.padding import with_agreed_padding
+from sparsetrain.job.probes import check_sound
 from sparsetrain.job.saved_stages import Consent, rebuilt
 from sparsetrain.models.weights import Weights, fitted, read_weights
 from sparsetrain.records.identity import Config, Identity, choice
@@ -76,6 +78,8 @@ class Teacher:
         has_floats = bench.data.test.input_kind not in ("tokens", "sentences")
         if has_floats and hasattr(model, "save_pretrained"):  # Both models get the same tensors.
             model.to(next(bench.inspected_model().parameters()).dtype)
+        if config["model"]["probe"]:
+            check_sound(model, bench.task, bench.data, "The teacher")
         settings, blocks = self.settings, []
         if settings.outputs == "auto":
             is_regression = isinstance(bench.task, Regression) or bench.data.task == "regression"
@@ -118,6 +122,8 @@ class Teacher:
                 "and both models get the same batch. If that suits it, set distill.other_data=true."
             )
         architecture = partial(bench.architecture, name=folder, options=None)
+        if section["match_inputs"] and (told := with_agreed_padding(architecture, bench.data)[1]):
+            architecture = partial(architecture, options={"pad_token_id": told["padding"]})
         model, drawn = pretrained.loaded(replace(bench.apart(), architecture=architecture))
         if drawn:
             raise UsageError(f"{key} has no {min(drawn)} that fits this data, so it cannot teach.")
@@ -138,7 +144,9 @@ class Teacher:
         for key, noun in (("input_shape", "inputs of shape"), ("classes", "outputs that number")):
             if theirs[key] != ours[key] and ours.get("input_kind") != "sentences":
                 raise UsageError(f"{other}: it has {noun} {theirs[key]}, and this run {ours[key]}.")
-        if theirs.get("preprocessing") != ours.get("preprocessing"):
+        # A crop that lies one pixel further makes no other image to a teacher.
+        one, two = ({**own.get("preprocessing", {}), "crop": None} for own in (theirs, ours))
+        if one != two:
             raise UsageError(
                 f"{other}: its images were preprocessed for other pretrained weights, and both "
                 "models get the same batch. Train it with preprocessing=data, and this too."

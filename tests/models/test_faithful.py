@@ -149,6 +149,18 @@ def test_a_decoder_classifies_a_text_alike_in_any_batch(tokens):
     assert plain_loss(exported("out"), head, in_one_batch=True) == loss_of(result)
 
 
+def test_a_teacher_is_told_of_the_padding_and_is_probed(capsys):
+    save_source("gpt2", "SequenceClassification")
+    shutil.copytree("source", "teacher")
+    written("b.csv", table(zip(["so film", "plot"], NUMBERS, strict=True)))
+    taught = ("data.train=b.csv", "train.epochs=1", "distill.teacher=teacher")
+    assert run(*TEXTS, *taught).finished
+    Path("b.txt").write_text("so plot film very " * 6)
+    tiny("bert").save_pretrained("teacher")
+    save_source("gpt2")
+    assert "The teacher sees the future" in refusal(capsys, *TEXT, *taught, "data.train=b.txt")
+
+
 def test_an_encoder_is_refused_as_a_language_model(capsys):
     save_source("bert")
     assert "sees the future" in refusal(capsys, *TEXT, "out=out")
