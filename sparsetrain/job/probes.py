@@ -109,7 +109,7 @@ def _has_gradient_from_future(model: nn.Module, inputs: Any, place: int) -> bool
 def _dependence(model: nn.Module, task: Supervised, split: Split, length: int | None) -> str | None:
     """Say what an example's outputs depend on, other than the example."""
     *others, longest = split.evaluation_order().tolist()
-    verdicts = []
+    verdicts: list[bool] = []
     for index in others[:_TRIALS]:
         alone, beside = (_unpacked(task, split, [index, n], length)[0] for n in (index, longest))
         is_padded = _is_padded(beside)
