@@ -4,7 +4,7 @@ The layer runs on the very weight that a merge would store, so merging changes n
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sparsetrain.base.precision import without_autocast
-from sparsetrain.base.torch_internals.modules import convolve, own_modules, own_parameters
+from sparsetrain.base.torch_internals.modules import (
+    convolve,
+    is_offloaded,
+    own_modules,
+    own_parameters,
+)
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.layers.names import Masking, masked_attributes
 from sparsetrain.sparsity.layers.sharding import is_sharded, whole
@@ -128,16 +133,31 @@ def product(layer: Any, name: str) -> Tensor:
     if (chain := chain_under(layer)) is None:
         delta: Tensor = type(layer).get_delta_weight(layer, name)
         return delta
-    kept = chain[0].mask if name in masked_adapters(layer) else None
-    return _product(layer, name, kept, chain.original.dtype)
+    mask = chain[0] if name in masked_adapters(layer) else None
+    return _product(layer, name, mask, chain.original.dtype)
 
 
-def _product(layer: Any, name: str, kept: Tensor | None, dtype: torch.dtype) -> Tensor:
-    with without_autocast(next(layer.parameters()).device):
-        delta: Tensor = type(layer).get_delta_weight(layer, name).to(dtype)
-    if kept is None:
-        return delta
-    return torch.where(kept if is_sharded(delta) else whole(kept), delta, 0)
+def _product(layer: Any, name: str, mask: Masking | None, dtype: torch.dtype) -> Tensor:
+    factors = [part[name] for part in (layer.lora_A, layer.lora_B) if name in part]
+    with _fetched([*factors, *([] if mask is None else [mask])]):
+        factor = factors[0].weight if factors else layer.lora_embedding_A[name]
+        with without_autocast(factor.device):
+            delta: Tensor = type(layer).get_delta_weight(layer, name).to(dtype)
+        if mask is None:
+            return delta
+        return torch.where(mask.mask if is_sharded(delta) else whole(mask.mask), delta, 0)
+
+
+@contextmanager
+def _fetched(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Fetch what Accelerate has offloaded. It would do so only for a call of these modules."""
+    with ExitStack() as stack:
+        for module in filter(is_offloaded, modules):
+            if any(tensor.is_meta for tensor in (*module.parameters(), *module.buffers())):
+                hook = vars(module)["_hf_hook"]
+                hook.pre_forward(module)
+                stack.callback(hook.post_forward, module, None)
+        yield
 
 
 def _applied(layer: Any) -> list[str]:
@@ -229,13 +249,13 @@ class _AddProducts(nn.Module):
     def __init__(self, merged: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
         self._merged = merged
-        self._result: Tensor | None = None
+        self._results: list[Tensor] = []
 
     def forward(self, weight: Tensor) -> Tensor:
-        if self._result is None:
-            self._result = weight  # PEFT reads the weight itself, to learn its dtype.
-            self._result = self._merged(weight)
-        return self._result
+        if not self._results:
+            self._results.append(weight)  # PEFT reads the weight itself, to learn its dtype.
+            self._results.append(self._merged(weight))
+        return self._results[-1]
 
 
 @contextmanager
@@ -269,7 +289,7 @@ def products_in(model: nn.Module) -> dict[Masking, Callable[[Tensor], Tensor]]:
     @torch.no_grad()
     def add(layer: Any, names: Sequence[str], mask: Masking, weight: Tensor) -> Tensor:
         for name in names:
-            delta = _product(layer, name, mask.mask, weight.dtype)
+            delta = _product(layer, name, mask, weight.dtype)
             weight = weight + (delta if is_sharded(weight) else whole(delta))
         return weight
 
