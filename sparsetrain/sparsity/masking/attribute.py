@@ -32,7 +32,7 @@ def read(module: nn.Module, key: str) -> Tensor:
     links = own_modules(own_modules(own_modules(module)["parametrizations"])[key])
     mask, stored = links["0"], own_parameters(module)[key]
     weight: Tensor
-    if len(links) > 1:
+    if len(links) > 1 and not stored.is_meta:  # Accelerate reads a weight before it fetches it.
         weight = stored
         for link in links.values():
             weight = link(weight)
