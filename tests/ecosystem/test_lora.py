@@ -4,6 +4,7 @@ import copy
 import json
 from pathlib import Path
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -136,6 +137,12 @@ def test_a_compiled_model_masks_the_product_too():
     output = torch.compile(wrapped, backend="eager")(inputs)
     output.sum().backward()
     assert torch.equal(output, st.bake(wrapped)(inputs))
+
+
+def test_an_offloaded_model_masks_the_product_too():
+    model, _ = adapted()
+    expected = logits(model)
+    assert torch.equal(logits(accelerate.cpu_offload(model, "cpu")), expected)
 
 
 def test_several_adapters_run_together_or_one_for_each_example():
