@@ -133,5 +133,5 @@ def test_a_run_takes_a_score_by_its_path_and_keeps_the_masks_of_quantised_weight
         stages(run(*start, *keys, out=f"run{number}"))["train"]
         for number, keys in enumerate([own, ["method=ria"], ["method=sparsegpt", "method.bits=2"]])
     ]
-    assert results[0]["test"] == results[1]["test"]
+    assert results[0]["test_loss"] == results[1]["test_loss"]
     assert len({result["sparsity"] for result in results}) == 1

@@ -89,6 +89,17 @@ def offloading_hook(module: nn.Module) -> Any:
     return next((hook for hook in hooks if not hook.place_submodules), None)
 
 
+def has_offloaded_weights(model: nn.Module) -> bool:
+    return any(offloading_hook(module) is not None for module in model.modules())
+
+
+def check_not_offloaded(model: nn.Module, what_fails: str) -> None:
+    if has_offloaded_weights(model):
+        raise UsageError(
+            f"{what_fails} while Accelerate offloads the weights. Load it without offloading."
+        )
+
+
 def check_placement(
     name: str, module: nn.Module, parameter: Any, may_be_offloaded: bool = False
 ) -> None:
