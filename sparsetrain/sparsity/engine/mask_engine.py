@@ -32,7 +32,7 @@ from sparsetrain.sparsity.engine.scheduling import Scheduling
 from sparsetrain.sparsity.engine.update_counts import MaskUpdate, UncountedStep
 from sparsetrain.sparsity.inspection.layer_report import Report
 from sparsetrain.sparsity.layers.names import named_tensors, wrappers
-from sparsetrain.sparsity.layers.sharding import check_parallelism, reshard
+from sparsetrain.sparsity.layers.sharding import check_parallelism, has_offloaded_weights, reshard
 from sparsetrain.sparsity.masking import interop, peft_layers
 from sparsetrain.sparsity.masking.baking import restore_forward
 from sparsetrain.sparsity.masking.stand_ins import refresh_stand_ins
@@ -206,7 +206,9 @@ class MaskEngine(MaskedStep):
         self.is_removed = True
 
     def report(self, example: Any = None) -> Report:
-        return self.mask_set.report(self.options.example if example is None else example)
+        if example is None and not has_offloaded_weights(self.model):
+            example = self.options.example
+        return self.mask_set.report(example)
 
     def state_dict(self) -> dict[str, Any]:
         return self.saved.state_dict()

@@ -25,7 +25,7 @@ from sparsetrain.sparsity.layers.names import (
     find_slots,
     present_names,
 )
-from sparsetrain.sparsity.layers.sharding import is_sharded
+from sparsetrain.sparsity.layers.sharding import check_not_offloaded, is_sharded
 from sparsetrain.sparsity.masking.mask import Mask, mask_of
 from sparsetrain.sparsity.masking.masked_tensor import MaskedTensor, OptimizerGroups
 from sparsetrain.sparsity.masking.zeroing import has_hooks, watch_forward_passes, zero_together
@@ -178,6 +178,7 @@ class MaskSet:
         return {name: torch.ones_like(self.tensors[name].mask) for name in self._followers}
 
     def checked(self, masks: Mapping[str, Tensor]) -> Masks:
+        check_not_offloaded(self._model, "Masks cannot be changed")
         parameters = {name: tensor.parameter for name, tensor in self.tensors.items()}
         aliases = self._aliases
         if isinstance(masks, Mapping) and not masks.keys() <= aliases.keys():

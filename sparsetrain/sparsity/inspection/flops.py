@@ -17,6 +17,7 @@ from sparsetrain.sparsity.layers.examples import as_arguments, tensors_in
 from sparsetrain.sparsity.layers.fused import FusedProducts, Product
 from sparsetrain.sparsity.layers.names import find_slots
 from sparsetrain.sparsity.layers.roles import is_counted
+from sparsetrain.sparsity.layers.sharding import check_not_offloaded
 from sparsetrain.sparsity.layers.weight_kinds import kind_of_weight
 from sparsetrain.sparsity.masking.baking import stock_view
 from sparsetrain.sparsity.masking.preservation import preserved_generators
@@ -34,6 +35,7 @@ def weight_uses(model: nn.Module, example: Any) -> dict[str, float]:
 
     The first dimension of `example` is the batch.
     """
+    check_not_offloaded(model, "FLOPs cannot be counted")
     uses, _ = trace_weights(model, example)
     return uses
 
