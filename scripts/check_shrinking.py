@@ -24,7 +24,7 @@ sys.path.append(str(Path(__file__).parents[1]))
 from tests.support.random_networks import as_if_trained, counted_flops
 
 MODELS = {
-    "torchvision": "resnet50 mobilenet_v2 densenet121 efficientnet_b0 vit_b_32 alexnet vgg11_bn "
+    "torchvision": "resnet50 mobilenet_v2 densenet121 efficientnet_b0 vit_b_32 alexnet resnet18 "
     "squeezenet1_1 googlenet resnext50_32x4d regnet_y_400mf mnasnet0_5 mobilenet_v3_small "
     "shufflenet_v2_x0_5 convnext_tiny swin_t lraspp_mobilenet_v3_large",
     "timm": "vit_tiny_patch16_224 deit_tiny_distilled_patch16_224 resnest14d seresnet18 "

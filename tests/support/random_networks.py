@@ -41,9 +41,9 @@ def _around(middle, c, inputs, outputs=None):
     return nn.Sequential(conv(c, inputs), middle, conv(outputs or inputs, c))
 
 
-def _shuffled(x):
+def _shuffled(x, groups=2):
     n, c, h, w = x.shape
-    return x.view(n, 2, c // 2, h, w).transpose(1, 2).reshape(n, c, h, w)
+    return x.view(n, groups, c // groups, h, w).transpose(1, 2).reshape(n, c, h, w)
 
 
 def _added_to_a_half(a, b):
@@ -160,6 +160,8 @@ KEPT = {
     "constant": ("fixed", lambda c, w: _around(lambda x: x + torch.arange(w).view(w, 1, 1), c, w)),
     "fixed view": ("size", lambda c, w: _around(lambda x: x.view(-1, w, 4, 4), c, w)),
     "fixed slice": ("size", lambda c, w: _around(lambda x: x[:, :4], c, w, 4)),
+    "fixed shuffle": ("size", lambda c, w: _around(lambda x: _shuffled(x, w // 2), c, w)),
+    "fixed groups": ("size", lambda c, w: _around(lambda x: F.group_norm(x, 2), c, w)),
     "width as a factor": ("size", lambda c, w: _around(lambda x: x / x.shape[1], c, w)),
 }
 POOL = REMOVABLE | {name: make for name, (_, make) in KEPT.items()}
@@ -188,7 +190,7 @@ def as_if_trained(model):
         if name.endswith("running_var"):
             tensor.uniform_(0.5, 1.5)
         elif name.endswith("running_mean") or (
-            tensor.requires_grad and tensor.unique().numel() == 1
+            tensor.requires_grad and tensor.min() == tensor.max()
         ):
             tensor.add_(torch.rand_like(tensor) * 0.2 + 0.01)
     return model.eval()

@@ -28,7 +28,7 @@ class Faker:
             empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
             fake = FakeTensor(self._mode, empty, self._device)
         if isinstance(tensor, nn.Parameter):
-            fake._is_param = True  # type: ignore[attr-defined]
+            fake._is_param = True
         return fake
 
     @contextmanager

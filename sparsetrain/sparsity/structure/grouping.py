@@ -148,7 +148,8 @@ class Grouping:
                 held = held[group_of[held] == number]
                 own = held[np.sort(np.unique(held, return_index=True)[1])]
                 placement, parts = Placement(own), self._parts(own)
-                if sharing := sharings.get(number):
+                if number in sharings:
+                    sharing = sharings[number]
                     originals = units.of[sharing.originals]
                     shared = originals if group_of[originals[0]] == number else None
                     placement = Placement(units.of[sharing.copies].ravel(), shared)

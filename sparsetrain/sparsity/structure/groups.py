@@ -95,7 +95,8 @@ class Member:
     def by_index(self, values: Tensor) -> Tensor:
         """Rearrange a tensor of the member's shape into a matrix with one row for each index."""
         if self.blocks > 1:
-            return values.unflatten(0, (self.blocks, -1)).transpose(1, 2).reshape(self.length, -1)
+            blocks = torch.unflatten(values, 0, (self.blocks, -1))
+            return blocks.transpose(1, 2).reshape(self.length, -1)
         return values.movedim(self.axis, 0).reshape(self.length, -1)
 
     def unit_sums(self, values: Tensor, size: int) -> Tensor:

@@ -27,8 +27,9 @@ def apply_rules(found: Couplings, capture: Capture) -> None:
             for result in step.results:
                 result.is_statistic = inputs[0].is_statistic
                 result.is_normalised = inputs[0].is_normalised
-        # In eval mode a dropout returns its very input, though its schema does not say so.
-        if step.operator and inputs and (step.operator.returns_alias or "dropout" in step.name):
+        # These two can return their very input, though their schemas do not say so.
+        may_return_input = "dropout" in step.name or step.name == "type_as"
+        if step.operator and inputs and (step.operator.returns_alias or may_return_input):
             memory = inputs[0].memory
             memory.writes += bool(step.operator.written)
             for result in step.results:

@@ -18,7 +18,9 @@ from sparsetrain.sparsity.layers.examples import as_arguments
 from sparsetrain.sparsity.layers.names import unwrap
 from sparsetrain.sparsity.layers.sharding import is_sharded
 from sparsetrain.sparsity.masking.baking import bake
-from sparsetrain.sparsity.structure.resizing import held_tensors, meta_copy
+from sparsetrain.sparsity.structure.resizing import held_tensors
+
+_HOOK = "_hf_hook"
 
 
 def skeleton_of(model: nn.Module) -> nn.Module:
@@ -28,7 +30,7 @@ def skeleton_of(model: nn.Module) -> nn.Module:
         raise UsageError("The model has lazy layers. Run one forward pass first.")
     if any(map(is_sharded, model.parameters())):
         raise UsageError("Channels and heads cannot be traced in a sharded model.")
-    skeleton = bake(meta_copy(model))
+    skeleton = bake(_weightless_copy(model))
     for module in list(skeleton.modules()):
         children = own_modules(module)
         children.update({key: unwrap(c) for key, c in children.items() if c is not None})
@@ -36,6 +38,21 @@ def skeleton_of(model: nn.Module) -> nn.Module:
         if getattr(config := getattr(module, "config", None), "use_cache", False):
             config.use_cache = False  # type: ignore[union-attr]
     return skeleton
+
+
+def _weightless_copy(model: nn.Module) -> nn.Module:
+    """Accelerate's hooks are left out. They hold offloaded weights, and would fetch them."""
+    memo: dict[int, Any] = {}
+    for _, _, tensor in held_tensors(model):
+        empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        is_parameter = isinstance(tensor, nn.Parameter)
+        memo[id(tensor)] = nn.Parameter(empty, requires_grad=False) if is_parameter else empty
+    hooked = [vars(module) for module in model.modules() if _HOOK in vars(module)]
+    weightless = copy_of(model, memo | {id(attributes[_HOOK]): None for attributes in hooked})
+    for attributes in map(vars, weightless.modules()):
+        if _HOOK in attributes:
+            attributes["forward"] = attributes.pop("_old_forward")
+    return weightless
 
 
 class FakeModel(nn.Module):

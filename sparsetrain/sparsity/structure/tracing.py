@@ -51,7 +51,7 @@ def trace_groups(model: nn.Module, example: Any) -> Graph:
     skeleton = skeleton_of(model)
     if not (slots := find_slots(skeleton)):
         return Graph()
-    device = next(model.parameters()).device
+    device = next((p.device for p in model.parameters() if not p.is_meta), torch.device("cpu"))
 
     def faked(plain: nn.Module) -> FakeModel:
         return FakeModel(plain, example, device)
@@ -131,7 +131,7 @@ def _failing_modules(model: nn.Module, error: Exception) -> set[str]:
     modules = dict(model.named_modules())
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         owner = frame.f_locals.get("self")
-        if any(owner is module and module.training for module in modules.values()):
+        if isinstance(owner, nn.Module) and owner.training and owner in modules.values():
             return {name for name, module in modules.items() if type(module) is type(owner)}
     return set()
 

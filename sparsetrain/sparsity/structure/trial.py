@@ -53,10 +53,14 @@ class Rehearsal:
     outputs: list[int | None] = field(default_factory=list)
     error: Exception | None = field(default=None, compare=False)
 
-    @property
-    def calculations(self) -> list[Call]:
-        """Leaves out rearrangements, which may change with the sizes, as `repeat_kv` does."""
-        return [call for call in self.calls if _calculates(call.name)]
+    def stretches(self) -> list[list[int]]:
+        """The calls' numbers, in runs of rearrangements that each end with one calculation."""
+        runs: list[list[int]] = [[]]
+        for number, call in enumerate(self.calls):
+            runs[-1].append(number)
+            if _calculates(call.name):
+                runs.append([])
+        return runs[:-1]
 
 
 def _calculates(name: str) -> bool:
@@ -81,6 +85,8 @@ def rehearse(fake: FakeModel) -> Rehearsal:
         else:
             result = proceed()
         settings = [v for k, v in arguments.items() if k not in _FREE_ARGUMENTS and _is_plain(v)]
+        if name == "group_norm":  # It may lose groups, but each must stay as it is.
+            settings.append(arguments["input"].shape[1] // arguments["num_groups"])
         if name == "lift_fresh" and arguments["self"].numel() == 1:  # As in torch.tensor(width).
             name, settings = "tensor", [value_of_constant(arguments["self"])]
         shapes = tuple(map(shape_of, tensors_in([arguments, result])))
@@ -149,31 +155,37 @@ class Trial:
         names = list(self.removed)
         return {names[n] for v in values for lost in self._losses(v) for n in set(lost.tolist())}
 
-    def _misshapen(self, step: Step, call: Call) -> list[Value]:
+    def _is_misshapen(self, step: Step, call: Call) -> bool:
         values = [*step.inputs, *step.results]
-        if len(values) != len(call.shapes):
-            return values
-        return [
-            value
+        if [value.ndim for value in values] != [len(shape) for shape in call.shapes]:
+            return True
+        return any(
+            new != old - len(lost)
             for value, shape in zip(values, call.shapes, strict=True)
             # Stored tensors were cut by the graph itself, a grouped weight in a way of its own.
             if not any(axis and axis.stored for axis in value.axes)
-            if shape != tuple(np.subtract(value.shape, [*map(len, self._losses(value))]))
-        ]
+            for axis, old, new, lost in zip(
+                value.axes, value.shape, shape, self._losses(value), strict=True
+            )
+            # How often a key is repeated follows from the heads, which are checked.
+            if not (axis and axis.is_repeat)
+        )
 
     def failures(self, capture: Capture, before: Rehearsal, after: Rehearsal) -> dict[str, Reason]:
         """Name the groups to blame for the first thing that went wrong, if anything did."""
-        steps, calls = capture.steps, before.calculations
-        last = -1
-        for old, new, at in zip_longest(calls, after.calculations, _aligned(steps, calls)):
-            if new is None:
+        steps, places, last = capture.steps, _aligned(capture.steps, before.calls), -1
+        for olds, news in zip_longest(before.stretches(), after.stretches()):
+            at = places.get(olds[-1]) if olds else None
+            if news is None:
                 return self._blame_for_error(steps, last, len(steps) - 1 if at is None else at)
+            old, new = before.calls[olds[-1]] if olds else None, after.calls[news[-1]]
             if old is None or (old.name, old.settings) != (new.name, new.settings):
                 return self._blame(steps, last if at is None else at)
+            for number, call in _paired(before, olds, after, news):
+                if number in places and self._is_misshapen(steps[places[number]], call):
+                    return self._blame(steps, places[number])
             if old.name == "output" and old.shapes != new.shapes:
                 return self._blame(steps, len(steps) - 1)
-            if at is not None and (wrong := self._misshapen(steps[at], new)):
-                return self._blame(steps, _cause_of(steps, at, wrong[0]))
             last = last if at is None else at
         return {}
 
@@ -205,8 +217,25 @@ def _touched(step: Step) -> list[Value]:
     return step.inputs or step.results
 
 
-def _aligned(steps: Sequence[Step], calls: Sequence[Call]) -> list[int | None]:
-    """For each call, the number of the exported step that is the same call, if that is certain."""
+def _paired(
+    before: Rehearsal, olds: Sequence[int], after: Rehearsal, news: Sequence[int]
+) -> list[tuple[int, Call]]:
+    """Pair the numbers of one stretch's calls with those calls in the narrower model.
+
+    Rearrangements may come and go with the sizes: keys that are no longer shared need no repeating.
+    So an operator's calls are paired only if there are still as many.
+    """
+    pairs: list[tuple[int, Call]] = []
+    for name in {before.calls[number].name for number in olds}:
+        numbers = [number for number in olds if before.calls[number].name == name]
+        calls = [after.calls[number] for number in news if after.calls[number].name == name]
+        if len(numbers) == len(calls):
+            pairs += zip(numbers, calls, strict=True)
+    return sorted(pairs, key=lambda pair: pair[0])
+
+
+def _aligned(steps: Sequence[Step], calls: Sequence[Call]) -> dict[int, int]:
+    """Map the number of each call to that of the same step in the export, where that is certain."""
     exported: dict[tuple[str, Shapes], list[int]] = defaultdict(list)
     rehearsed: dict[tuple[str, Shapes], list[int]] = defaultdict(list)
     for number, step in enumerate(steps):
@@ -219,7 +248,7 @@ def _aligned(steps: Sequence[Step], calls: Sequence[Call]) -> list[int | None]:
     for key, numbers in rehearsed.items():
         if len(numbers) == len(exported[key]):
             matches.update(zip(numbers, exported[key], strict=True))
-    return [matches.get(number) for number in range(len(calls))]
+    return matches
 
 
 def _cause_of(steps: Sequence[Step], at: int, value: Value) -> int:

@@ -182,3 +182,16 @@ def test_an_adapter_goes_with_its_layer_and_its_rank_is_no_group():
     (group,) = trace_groups(peft.get_peft_model(mlp(nn.ReLU()), config), ROWS).removable()
     short = {(name.removeprefix("base_model.model."), axis) for name, axis, _ in members(group)}
     assert {("0.lora_B.default.weight", 0), ("2.lora_A.default.weight", 1)} < short
+
+
+def test_a_view_is_checked_even_if_the_next_layer_gets_the_right_width():
+    # The trial leaves 4 of the 6 rows of 3 channels, and those 12 also fit a view as 6 rows.
+    shuffle = Net(lambda _, x: x.view(2, 6, -1).mT.flatten(1))
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 18), shuffle, nn.Linear(18, 2))
+    assert trace_groups(model, ROWS).groups["1.weight"].kept.cause == "size"
+
+
+def test_an_offloaded_model_with_a_tensor_as_attribute_is_traced():
+    accelerate = pytest.importorskip("accelerate")
+    model = mlp(Net(lambda m, x: x * m.factor, factor=torch.ones(1)))
+    assert sizes(trace_groups(accelerate.cpu_offload(model, "cpu"), ROWS)) == {"0.weight": 6}
