@@ -67,3 +67,13 @@ def test_an_error_puts_the_offloaded_weights_back(where, tmp_path):
     with pytest.raises(st.UsageError, match="Only wanda, ria and sparsegpt"):
         st.sparsify(model, None, st.methods.magnitude(0.5))
     assert torch.equal(model(tokens()).logits, resident(tokens()).logits)
+
+
+def test_what_needs_the_weights_at_hand_is_refused(tmp_path):
+    model, method = offloaded(language_model("llama"), "cpu", tmp_path), st.methods.wanda(0.5)
+    sparsifier = st.sparsify(model, None, method, calibration=BATCHES, example=tokens())
+    assert sparsifier.report().flops is None
+    with pytest.raises(st.UsageError, match="FLOPs cannot be counted while Accelerate"):
+        sparsifier.report(tokens())
+    with pytest.raises(st.UsageError, match="Masks cannot be changed while Accelerate"):
+        sparsifier.set_masks(sparsifier.masks)

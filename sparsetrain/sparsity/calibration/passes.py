@@ -30,8 +30,6 @@ from sparsetrain.sparsity.layers.blocks import block_names
 from sparsetrain.sparsity.layers.examples import tensors_in
 from sparsetrain.sparsity.layers.names import Slot
 
-__all__ = ["CalibratedBlock", "Calibration", "Passes"]
-
 _Gatherer = TypeVar("_Gatherer", bound=Gatherer)
 #: For one batch, the saved outputs by the number of their block.
 _Saved = dict[int, SavedOutput]
