@@ -26,8 +26,10 @@ def keep_blocks(model: nn.Module, name: str, kept: Sequence[int]) -> None:
         del blocks[place]
     setattr(blocks, KEPT_BLOCKS, [places[place] for place in kept])
     for new, (old, block) in enumerate(zip(kept, blocks, strict=True)):
-        for own in map(vars, block.modules()):
-            own.update({key: new for key in own if _PLACE.fullmatch(key) and own[key] == old})
+        for module in block.modules():
+            for key in filter(_PLACE.fullmatch, list(vars(module))):
+                if getattr(module, key) == old:
+                    setattr(module, key, new)
     path = name.split(".")
     around = [model.get_submodule(".".join(path[:length])) for length in range(len(path))]
     configs = [vars(module).get("config") for module in (*around, *blocks.modules())]

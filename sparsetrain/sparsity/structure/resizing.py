@@ -15,7 +15,8 @@ from sparsetrain.sparsity.structure.size_attributes import CONVOLUTIONS, mending
 
 def resize(model: nn.Module, graph: Graph, removed: Removed) -> None:
     """Delete units from the model's tensors, and mend its modules' size attributes."""
-    kept, groups = kept_indices(graph, removed), {}
+    kept = kept_indices(graph, removed)
+    groups: dict[nn.Module, int] = {}
     for name, axes in kept.items():
         layer, key = _holder(model, name)
         if isinstance(layer, CONVOLUTIONS) and key == "weight" and 0 in axes:
