@@ -1,7 +1,8 @@
 """The peak memory of a whole run on 10 MB and on 100 MB of text, with nothing cached. Linux only.
 
 The text is Tiny Shakespeare's words in a random order, and the tokenizer is DistilGPT-2's, which is
-downloaded. A run trains a tiny model for two steps, and scores eight windows.
+downloaded. A run trains a tiny model for two steps or only calibrates one, and scores
+eight windows.
 """
 
 import gzip
@@ -22,9 +23,13 @@ from sparsetrain import data, run
 
 MEGABYTES = (10, 100)
 TOKENIZER = "data.tokenizer=distilbert/distilgpt2"
-COMMON = (
-    *("+exp=train", "data=text", "data.test_windows=8", "wandb.mode=disabled", "device=cpu"),
-    *("model=gpt", "model.features=16", "model.heads=2", "train.batch_size=2"),
+COMMON = (*("+exp=train", "data=text", "data.test_windows=8", "wandb.mode=disabled", "device=cpu"),)
+TRAINING = (
+    "model=gpt",
+    "model.features=16",
+    "model.heads=2",
+    "train.batch_size=2",
+    "train.steps=2",
 )
 
 
@@ -70,16 +75,22 @@ def _compare(label: str, name: str, *overrides: str) -> None:
 
 
 def as_bytes() -> None:
-    _compare("Bytes", "train.txt", "train.steps=2")
+    _compare("Bytes", "train.txt", *TRAINING)
 
 
 def with_tokenizer() -> None:
-    _compare("A tokenizer, on a gzipped shard", "train.json.gz", TOKENIZER, "train.steps=2")
+    _compare("A tokenizer, on a gzipped shard", "train.json.gz", TOKENIZER, *TRAINING)
 
 
 def calibrating() -> None:
+    import transformers  # Not at the top, where it would add to the peak of a run on bytes.
+
     wanda = ("train.epochs=0", "method=wanda", "train.calibration_examples=8", "data.test=test.txt")
-    _compare("Only calibrating, on a gzipped shard", "train.json.gz", TOKENIZER, *wanda)
+    config = transformers.GPT2Config(n_embd=16, n_layer=1, n_head=2, n_positions=256)
+    with tempfile.TemporaryDirectory() as folder:
+        transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+        model = ("model=hf", f"model.name={folder}", TOKENIZER)
+        _compare("Only calibrating, on a gzipped shard", "train.json.gz", *model, *wanda)
 
 
 if __name__ == "__main__":
