@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from sparsetrain.base.out_of_memory import is_out_of_memory
 from sparsetrain.deploy.output_check import changing_outputs, outputs_of
+from sparsetrain.sparsity.layers.names import find_slots
 from sparsetrain.sparsity.layers.weight_kinds import stock_class_of
 from sparsetrain.sparsity.structure.groups import Graph, Group, Member, Removed
 from sparsetrain.sparsity.structure.removal import kept_indices
@@ -43,10 +44,14 @@ def constant_inputs(
     """
     suspects: dict[str, Tensor] = {}
     readers: dict[str, Member] = {}
+    # Layers that share a weight or a bias may each get other constants.
+    slots = find_slots(model).values()
+    tied = {layer for slot in slots if len(slot.owners) > 1 for layer, _ in slot.owners}
     for group in graph.removable():
         units = _unwritten(model, group) & ~unused.get(group.name, torch.tensor(False))
         for member in group.with_role("reader") if units.any() else ():
-            if _channel_axis(_layer(model, member.tensor)) is not None and member.blocks == 1:
+            layer = _layer(model, member.tensor)
+            if _channel_axis(layer) is not None and member.blocks == 1 and layer not in tied:
                 flags = ~member.kept_indices(units)
                 suspects[member.tensor] = flags | suspects.get(member.tensor, flags)
                 readers[member.tensor] = member

@@ -8,6 +8,7 @@ import sparsetrain as st
 from sparsetrain import deploy, models
 from sparsetrain.deploy.output_check import check_same_outputs
 from tests.support.language_models import tokens
+from tests.support.random_networks import random_network
 
 IMAGES = torch.linspace(-1, 1, 4 * 3 * 8 * 8).view(4, 3, 8, 8).mul(99).sin()
 
@@ -121,3 +122,17 @@ def test_the_mlps_of_a_model_that_branches_on_its_data_get_narrower():
     smaller = deploy.shrink(model, inputs[:1])
     assert [block.mlp[2].in_features for block in smaller] == [8, 5]
     torch.testing.assert_close(smaller(inputs), model(inputs))
+
+
+@pytest.mark.parametrize("seed", [36, 37, 38])
+@pytest.mark.filterwarnings("ignore:These keep pruned channels")
+def test_a_random_network_with_dead_rows_and_columns_keeps_its_outputs(seed):
+    model = random_network(seed)
+    example, other = torch.randn(3, 3, 4, 4).split([1, 2])
+    for weight in (parameter.data for parameter in model.parameters() if parameter.dim() > 1):
+        weight[torch.rand(len(weight)) < 0.4] = 0
+        weight[:, torch.rand(weight.shape[1]) < 0.2] = 0
+    deploy.save_shrunk(deploy.shrink(model, example), "small")
+    loaded = deploy.load_shrunk("small", model)
+    assert loaded.head.in_channels < model.head.in_channels
+    torch.testing.assert_close(loaded(other), model(other))
