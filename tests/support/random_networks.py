@@ -142,7 +142,7 @@ REMOVABLE = {
     ),
     "channel shuffle": lambda c, w: _around(_shuffled, c, w),
     "flatten": lambda c, w: Net(
-        lambda m, x: x * m.b(m.a(x).view(len(x), -1))[:, :, None, None],
+        lambda m, x: x * m.b(m.a(x).reshape(len(x), -1))[:, :, None, None],
         a=conv(c, w),
         b=nn.Linear(16 * w, c),
     ),
