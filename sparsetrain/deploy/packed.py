@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from sparsetrain.base.added_biases import add_biases
 from sparsetrain.base.files import LazyTensors, packed_bits
 from sparsetrain.deploy.file_header import Architecture, PathLike, read_export, write_export
 from sparsetrain.errors import UsageError
@@ -100,6 +101,8 @@ def load_packed(path: PathLike, model: nn.Module | None = None) -> nn.Module:
     """
     tensors, header, model = read_export(path, "packed", model)
     model, shapes = bake(model), packed_shapes(Path(path), header)
+    if lacking := {name.partition(":")[0] for name in (*tensors, *shapes)} - {*model.state_dict()}:
+        add_biases(model, lacking, trainable=True)  # Pruning may have added some.
     stock = model.state_dict()
     for name, wanted in stock.items():
         if name not in shapes and name not in tensors:

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sparsetrain.deploy.constant_units import constant_inputs, fold_constants, without_constants
+from sparsetrain.deploy.dropping import delete_blocks, idle_blocks, masks_whole_blocks
 from sparsetrain.deploy.output_check import check_same_outputs
 from sparsetrain.deploy.stock_configs import update_configs
 from sparsetrain.errors import warn
@@ -29,15 +30,19 @@ class Shrunk:
     model: nn.Module
     #: For each tensor that got smaller, and each axis that did, which indices it has kept.
     kept: Mapping[str, Mapping[int, Tensor]]
+    #: If blocks were deleted, the new name of each parameter that is left. `kept` goes by those.
+    renamed: Mapping[str, str] | None = None
 
     def masks_left(self, masks: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Narrow the full model's masks, and return those that still prune something."""
+        if self.renamed is not None:
+            masks = {new: masks[old] for old, new in self.renamed.items() if old in masks}
         left = {name: narrowed(mask, self.kept.get(name, {})) for name, mask in masks.items()}
         return {name: mask for name, mask in left.items() if not mask.all()}
 
 
 def shrink(model: nn.Module, example: Any) -> nn.Module:
-    """Make a smaller dense model, by deleting the channels, neurons and heads that are pruned.
+    """Make a smaller dense model, by deleting the channels, heads and blocks that are pruned.
 
     A unit goes if no layer reads it, or if it is always zero. One that is always some other
     constant moves into the bias of the layers that read it, where they have one. A warning names
@@ -82,6 +87,16 @@ def shrunk_view(model: nn.Module, example: Any) -> Shrunk | None:
     Returns None if nothing can be removed.
     """
     full = stock_view(model).eval()
+    if not (idle := idle_blocks(full, example)):
+        return _without_units(full, example)
+    shallower = stock_view(full)
+    renamed = delete_blocks(shallower, idle)
+    update_configs(shallower)
+    check_same_outputs(shallower, full, example)
+    return replace(_without_units(shallower, example) or Shrunk(shallower, {}), renamed=renamed)
+
+
+def _without_units(full: nn.Module, example: Any) -> Shrunk | None:
     if not any(map(_has_empty_slice, find_slots(full).values())):
         return None
     graph = trace_whole_or_parts(full, example)
@@ -105,8 +120,11 @@ def shrunk_view(model: nn.Module, example: Any) -> Shrunk | None:
 def masks_whole_units(model: nn.Module) -> bool:
     """Whether the masks are those of the channel and head patterns, as far as they alone show.
 
-    Such masks take only whole rows and whole columns, and some of them take columns.
+    Such masks take only whole rows and whole columns, and some of them take columns. Masks that
+    drop a block count too.
     """
+    if masks_whole_blocks(model):
+        return True
     takes_columns = False
     for slot in find_slots(model).values():
         if slot.mask is None or not slot.is_layer_weight:

@@ -89,12 +89,17 @@ def load_shrunk(path: PathLike, model: nn.Module | None = None) -> nn.Module:
     return smaller
 
 
-def narrow(model: nn.Module, tensors: Mapping[str, Tensor], sizes: Sizes) -> None:
-    """Give a stock model the whole state of a shrunk one, in place. The tensors are not copied."""
+def shorten(model: nn.Module, sizes: Sizes) -> None:
+    """Delete from a stock model the blocks that a shrunk one lacks, unless it has lost them too."""
     for name, module in list(model.named_modules()):
         kept = sizes.get(name, {}).get(KEPT_BLOCKS)
         if kept and isinstance(module, nn.ModuleList | nn.Sequential) and len(module) > max(kept):
             keep_blocks(model, name, kept)
+
+
+def narrow(model: nn.Module, tensors: Mapping[str, Tensor], sizes: Sizes) -> None:
+    """Give a stock model the whole state of a shrunk one, in place. The tensors are not copied."""
+    shorten(model, sizes)
     state = model.state_dict()
     if lacking := state.keys() - tensors.keys():
         raise UsageError(f"see {min(lacking)!r}.")

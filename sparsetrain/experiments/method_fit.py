@@ -23,6 +23,7 @@ from sparsetrain.sparsity.inspection.ends import (
 from sparsetrain.sparsity.layers.names import Masks, find_slots
 from sparsetrain.sparsity.layers.roles import steering_tensors
 from sparsetrain.sparsity.layers.targets import names_an_end
+from sparsetrain.sparsity.parts.block_targets import WholeBlocks
 from sparsetrain.sparsity.parts.calibrated import Calibrated
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.network import Network
@@ -41,7 +42,7 @@ def with_targets(bench: Workbench, method: Method) -> Workbench:
     bench = _with_ends(bench)
     if method.narrows_to is None and method.is_dense:
         return bench
-    if isinstance(method.pattern, Units):  # Its groups follow from the graph, under either key.
+    if isinstance(method.pattern, Units | WholeBlocks):  # Neither key changes its targets.
         return bench
     model, chosen, example = bench.inspected_model(), bench.selection, bench.task.example()
 

@@ -95,6 +95,8 @@ class Scan:
             bench.inspected_model(), method, selection.include, selection.exclude, example
         )
         self._names, self._is_by_units = targets.names, targets.units is not None
+        if targets.blocks:
+            self._names = [names[0] for names in targets.blocks.values()]
         if targets.units is not None:  # Each group goes by the first weight that writes it.
             firsts = (group.with_role("writer")[0] for group in targets.units.groups.values())
             self._names = list(dict.fromkeys(member.tensor for member in firsts))
@@ -125,7 +127,9 @@ class Scan:
                     finally:
                         state = model.state_dict()
                         for name, tensor in files.each_tensor(dense):
-                            state[name].copy_(tensor)
+                            state.pop(name).copy_(tensor)
+                        for bias in state.values():  # The method has added these.
+                            bias.zero_()
                     if is_large(model):
                         gc.collect()  # The point's masks are held in cycles.
                     runner.after_point(f"{layer or 'All layers'} at {sparsity:.1%}", points[-1])

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from sparsetrain import models
 from sparsetrain.deploy.shrinking import Shrunk, shrunk_view
-from sparsetrain.deploy.shrunk_files import narrow, undrawn
+from sparsetrain.deploy.shrunk_files import narrow, shorten, undrawn
 from sparsetrain.errors import UsageError
 from sparsetrain.experiments.full_size import SHRUNK_SIZES, FullSize, mark_as_shrunk
 from sparsetrain.experiments.workbench import Workbench
@@ -28,7 +28,9 @@ class Narrowing:
     has_new_classifier: bool
 
     def __call__(self, model: nn.Module) -> None:
-        state, classifier, before = model.state_dict(), classifier_names(model), sizes_of(model)
+        before = sizes_of(model)
+        shorten(model, self.sizes)
+        state, classifier = model.state_dict(), classifier_names(model)
         tensors = {}
         for name, shape in self.shapes.items():
             if name not in state:  # Pruning has added this bias, or narrowed an unsaved buffer.

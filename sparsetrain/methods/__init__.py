@@ -46,6 +46,7 @@ from sparsetrain.methods.one_shot import (
     synflow,
     wanda,
 )
+from sparsetrain.methods.structured import flap, shortgpt
 
 #: The paper calls it STR, so `method=str` on the command line is `st.methods.str` in Python.
 str = soft_threshold
@@ -56,6 +57,7 @@ __all__ = [
     "dpf",
     "edge_popup",
     "fixed",
+    "flap",
     "gmp",
     "granet",
     "grasp",
@@ -69,6 +71,7 @@ __all__ = [
     "ria",
     "rigl",
     "set",
+    "shortgpt",
     "slimming",
     "small_dense",
     "snfs",

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparsetrain.base.added_biases import add_stored_biases
 from sparsetrain.base.files import DamagedFileError, each_tensor, header_of, load_tensors
 from sparsetrain.base.torch_internals.modules import COMPILED_CHILD
 from sparsetrain.errors import UsageError, refuse_in_new_runs
@@ -48,6 +49,7 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], adopt: bool = 
     With `adopt`, the model takes the tensors' own memory where it can, so the caller must not use
     them afterwards.
     """
+    add_stored_biases(model, weights)
     _untie(model, weights)
     if adopt:
         for name, own in model.named_parameters():
@@ -95,7 +97,9 @@ def fitted(
     """`weights` under the model's own names, or an error that says what does not fit.
 
     With `new_classifier`, the last linear or conv layer is left out, and keeps its fresh values.
+    The model is given any biases that pruning has added to the weights.
     """
+    add_stored_biases(model, weights)
     wanted = model.state_dict()
     weights = without_wrappers(with_masks_applied(weights, wanted, key), wanted)
     weights = under_todays_names(weights, model)

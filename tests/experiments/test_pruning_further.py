@@ -7,7 +7,7 @@ from hypothesis import given, strategies
 
 import sparsetrain as st
 from sparsetrain.config.composing import compose_config
-from tests.support import METHODS, TOY_CONVNET, refusal, run
+from tests.support import METHODS, STRUCTURED, TOY_CONVNET, refusal, run
 from tests.support.run_files import assert_same_run, stages, tensors
 from tests.support.small_models import coin_flips, mlp, sgd, train
 from tests.support.trainers import MLP, interrupt, trainer
@@ -33,7 +33,9 @@ def half(made_once):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*(start sparser|rows to fit them on|cannot take the pattern)")
-@pytest.mark.parametrize("name", sorted(set(METHODS) - {"dense", "small_dense", "slimming"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(METHODS) - STRUCTURED - {"dense", "small_dense", "slimming"})
+)
 def test_every_method_stays_under_the_starting_masks_at_every_step(name, half):
     keys = compose_config([f"method={name}"])["method"]
     wanted = {"sparsity": 0.8, "budget": "uniform", "init": "null"}

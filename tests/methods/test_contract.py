@@ -12,7 +12,7 @@ from sparsetrain import models
 from sparsetrain.job.binding import bind_job
 from sparsetrain.sparsity.parts.patterns import FanIn, NOfM
 from sparsetrain.training.checkpoints import Checkpoints
-from tests.support import METHODS, ROOT, TOY, run
+from tests.support import METHODS, ROOT, STRUCTURED, TOY, deep_enough, run
 from tests.support.comparisons import assert_same_tensors
 from tests.support.own_code import save_module
 from tests.support.own_problem import LANGUAGE, VOCABULARY
@@ -51,7 +51,7 @@ def test_slimming_learns_and_ends_with_its_share_of_the_channels():
     assert masks["1.weight"].sum() + masks["5.weight"].sum() == 8
 
 
-@pytest.mark.parametrize("name", WITHOUT_NORMS)
+@pytest.mark.parametrize("name", [name for name in WITHOUT_NORMS if name not in STRUCTURED])
 def test_it_learns_and_ends_with_exact_counts_in_a_valid_pattern(name):
     overrides = ("+exp=train", "train.epochs=2")
     result = stages(run(f"method={name}", *overrides, *start_for(name, *overrides)))["train"]
@@ -88,7 +88,9 @@ def test_it_learns_a_language_with_exact_counts(name):
     assert result["test_perplexity"] < VOCABULARY / 2  # A guess has the whole vocabulary's.
     weights, masks = tensors("out"), tensors("out", kind="masks")
     assert not any(weights[key][~mask].any() for key, mask in masks.items())
-    if sparsity and name != "small_dense":
+    if name in STRUCTURED:
+        assert result["unit_sparsity"] == 0.5
+    elif sparsity and name != "small_dense":
         assert result["masked_sparsity"] == pytest.approx(0.5, abs=0.03 if name == "srigl" else 0)
 
 
@@ -99,7 +101,8 @@ def test_it_learns_a_language_with_exact_counts(name):
 def test_resume_is_bit_identical_and_baking_changes_nothing(name, problem, tmp_path):
     if name in ("variational_dropout", "maskllm") and problem == "sgd":
         problem = "adam"
-    overrides = LANGUAGE if problem == "language" else (*CONVNET, f"optim={problem}")
+    convnet = (*TOY, *deep_enough(name)) if name == "shortgpt" else CONVNET
+    overrides = LANGUAGE if problem == "language" else (*convnet, f"optim={problem}")
     if name in ("rigl", "srigl", "granet"):
         overrides += ("method.interval=2",)
     if "sparsity" in (made := job(name)).config["method"] and name not in ("srste", "sste"):

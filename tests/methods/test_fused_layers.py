@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import sparsetrain as st
 from sparsetrain.sparsity.layers.fused import FusedProducts
-from tests.support import METHODS
+from tests.support import METHODS, STRUCTURED
 from tests.support.plain_sparsegpt import plain_sparsegpt
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nested tensors", "ignore:LSTM with projections")
@@ -56,7 +56,8 @@ def test_an_encoder_has_the_zeros_that_its_report_gives():
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*rows to fit them on", "ignore:No weight is left")
 @pytest.mark.parametrize(
-    "name", sorted(set(METHODS) - {"dense", "small_dense", "slimming", "variational_dropout"})
+    "name",
+    sorted(set(METHODS) - STRUCTURED - {"dense", "small_dense", "slimming", "variational_dropout"}),
 )
 def test_every_method_masks_them_in_every_kind_of_pass(name):
     options = {"iterations": 1} if name == "synflow" else {}

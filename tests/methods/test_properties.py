@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import sparsetrain as st
+from sparsetrain import models
 from sparsetrain.config.composing import compose_config
 from sparsetrain.durations import Timeline
 from tests.support import METHODS, QUICK, TOY, networks, refusal, run
@@ -14,7 +15,7 @@ from tests.support.run_files import edit, stages
 from tests.support.small_models import adamw, batch, convnet, loss_of, mlp, train
 
 ONE_SHOT = {"grasp", "lamp", "magnitude", "obd", "random", "snip", "static", "synflow"}
-CALIBRATED = {"ria", "sparsegpt", "wanda"}
+CALIBRATED = {"flap", "ria", "shortgpt", "sparsegpt", "wanda"}
 LATENT = {"dpf", "edge_popup", "movement", "srste", "sste", "str", "topkast", "variational_dropout"}
 LATENT |= {"maskllm"}
 MOVING = {"acdc", "gmp", "granet", "mest", "rigl", "set", "slimming", "snfs", "srigl"}
@@ -26,7 +27,7 @@ HOLDS_FOR = {
     "keeps_pruned_values": LATENT,
     "needs_calibration": CALIBRATED,
     "needs_trained_weights": CALIBRATED | {"maskllm", "obd"},
-    "refits_weights": {"sparsegpt"},
+    "refits_weights": {"flap", "sparsegpt"},
     "may_use_loss": {"grasp", "obd", "snip"},
     "edits_gradients": {"slimming", "variational_dropout"},
     "sets_initial_values": set(),
@@ -70,7 +71,10 @@ def test_a_property_follows_the_arguments(method, fact):
 @pytest.mark.filterwarnings("ignore:No weight is left")
 @pytest.mark.parametrize("name", sorted(set(METHODS) - {"small_dense"}))
 def test_the_masks_and_weights_behave_as_the_properties_say(name):
-    model, calls = convnet(), []
+    model, calls = (
+        models.resnet((4, 5, 5), 4, depth=14, width=0.25) if name == "shortgpt" else convnet(),
+        [],
+    )
     method = st.methods.str(logit=-3.0) if name == "str" else named(name)
     before = {key: weight.clone() for key, weight in model.state_dict().items()}
 

@@ -7,7 +7,7 @@ from torch import nn
 
 import sparsetrain as st
 from sparsetrain import analysis
-from tests.support import METHODS, QUICK, TOY, refusal, run
+from tests.support import METHODS, QUICK, STRUCTURED, TOY, refusal, run
 from tests.support.language_models import Untied, language_loss, language_model, tokens
 from tests.support.run_files import edit, stages, tensors
 from tests.support.small_models import mlp
@@ -35,7 +35,9 @@ def as_released(folder):
 
 
 @pytest.mark.filterwarnings("ignore:.*rows to fit them on", "ignore:No weight is left")
-@pytest.mark.parametrize("name", sorted(set(METHODS) - {"dense", "small_dense", "slimming"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(METHODS) - STRUCTURED - {"dense", "small_dense", "slimming"})
+)
 def test_every_method_takes_a_language_models_blocks_and_not_its_head(name):
     model = language_model("llama")
     blocks = [f"{n}.weight" for n, m in model.named_modules() if n.endswith("_proj")]

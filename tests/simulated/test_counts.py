@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from sparsetrain.sparsity.sparsifier import engine_of
-from tests.support import METHODS, TOY_CONVNET
+from tests.support import METHODS, TOY_CONVNET, deep_enough
 from tests.support.simulated_device import counted
 from tests.support.step_counts import step_counts
 from tests.support.trainers import composed, trainer
@@ -51,7 +51,7 @@ def waits_by_step(name, *overrides):
         overrides += ("method.interval=3",)
     if name == "synflow":
         overrides += ("method.iterations=2",)
-    made = trainer(*SIMULATED, f"method={name}", *overrides)
+    made = trainer(*SIMULATED, *deep_enough(name), f"method={name}", *overrides)
     steps, masks, found = made.steps(), engine_of(made.sparsifier).mask_set, []
     next(steps)  # It sends the epoch's order to the device.
     for _ in range(12 if name == "slimming" else 6):

@@ -8,7 +8,7 @@ from torch import nn
 from sparsetrain import models
 from sparsetrain.base.determinism import deterministic_kernels
 from sparsetrain.base.torch_internals.dispatch import observing_operators
-from tests.support import METHODS, QUICK, TOY, TOY_CONVNET, refusal, run
+from tests.support import METHODS, QUICK, TOY, TOY_CONVNET, deep_enough, refusal, run
 from tests.support.trainers import composed, interrupt, trainer
 
 #: CUDA has no deterministic kernel for these in at least one PyTorch that we support.
@@ -50,6 +50,7 @@ def obstacles_in(action):
 @pytest.mark.filterwarnings("ignore::sparsetrain.errors.SparsetrainWarning")
 def test_every_method_has_deterministic_kernels(name):
     problem = TOY_CONVNET if name == "slimming" else (*TOY, "model.width=0.04")
+    problem += deep_enough(name)
     keys = (*problem, "device=sim", "train.batch_size=4", "train.steps=3", f"method={name}")
     if composed(f"method={name}")["method"].get("interval", 1) != 1:
         keys += ("method.interval=1",)

@@ -8,7 +8,7 @@ import torch
 import yaml
 
 from sparsetrain.run import run as run_from_python
-from tests.support import METHODS, TOY_CONVNET, run
+from tests.support import METHODS, TOY_CONVNET, deep_enough, run
 from tests.support.own_problem import LANGUAGE, OWN_TASK, REGRESSION
 from tests.support.run_files import assert_same_run, tensors
 from tests.support.simulated_device import counted
@@ -75,9 +75,11 @@ def test_a_method(name, monkeypatch):
     options = ["method.interval=4"] if is_periodic else []
     options += ["method.phase=5"] if name == "acdc" else []
     options += ["method.iterations=2"] if name == "synflow" else []
-    options += ["train.calibration_examples=8"] if name in ("wanda", "ria", "sparsegpt") else []
+    is_calibrated = name in ("wanda", "ria", "sparsegpt", "flap", "shortgpt")
+    options += ["train.calibration_examples=8"] if is_calibrated else []
     options += ["train.score_examples=4"] if name in ("snip", "grasp", "obd") else []
-    options += start_for(name, *TOY_CONVNET, *SHORT, "device=cpu")
+    options += deep_enough(name)
+    options += start_for(name, *TOY_CONVNET, *deep_enough(name), *SHORT, "device=cpu")
     assert_as_on_the_cpu(monkeypatch, *TOY_CONVNET, f"method={name}", *options)
 
 

@@ -19,6 +19,13 @@ QUICK_KEYS = ("model.width=0.05", "train.steps=8", "train.backend=masked", "wand
 QUICK = (*TOY, *QUICK_KEYS)
 #: Every method that brings its own masks. `fixed` needs them given.
 METHODS = [name for name in groups()["method"] if name != "fixed"]
+#: Their sparsity is a share of the units or blocks, and they mask biases and norms too.
+STRUCTURED = {"flap", "shortgpt"}
+
+
+def deep_enough(name):
+    """The keys that give a method on images blocks to drop, if it needs them."""
+    return ("model=resnet20", "model.depth=14", "model.width=0.25") * (name == "shortgpt")
 
 
 def toy_data(train: int = 200, test: int = 101, seed: int = 0):

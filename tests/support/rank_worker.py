@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import sparsetrain as st
-from tests.support import METHODS, TOY_CONVNET
+from tests.support import METHODS, TOY_CONVNET, deep_enough
 from tests.support.own_problem import LANGUAGE
 from tests.support.small_models import convnet, loss_of, mlp, sgd, train
 from tests.support.torch_probes import recorded_broadcasts
@@ -22,7 +22,12 @@ def every_method():
             else ("method.sparsity=0.5",)
         )
         made = finished(
-            *TOY_CONVNET, f"method={name}", *half, "train.accumulate=2", "train.steps=8"
+            *TOY_CONVNET,
+            *deep_enough(name),
+            f"method={name}",
+            *half,
+            "train.accumulate=2",
+            "train.steps=8",
         )
         seen[name] = made.sparsifier.masks | dict(st.bake(made.model).named_parameters())
     return seen

@@ -29,7 +29,9 @@ def skip_without(precision):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize("method", [name for name in METHODS if name != "slimming"])
+@pytest.mark.parametrize(
+    "method", [name for name in METHODS if name not in ("slimming", "shortgpt")]
+)
 def test_every_method_trains(method, precision):
     skip_without(precision)
     overrides = ("device=cuda", f"method={method}", f"train.precision={precision}")

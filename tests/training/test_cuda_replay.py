@@ -9,7 +9,7 @@ import torch
 import sparsetrain as st
 from sparsetrain.base import graphs
 from sparsetrain.base.streams import Stream
-from tests.support import METHODS, TOY, TOY_CONVNET, run
+from tests.support import METHODS, TOY, TOY_CONVNET, deep_enough, run
 from tests.support.graphed_loops import Loop, OwnLoops, replayed_as_eager
 from tests.support.own_problem import LANGUAGE, REGRESSION
 from tests.support.run_files import assert_same_run
@@ -43,7 +43,8 @@ def assert_replayed_as_eager(monkeypatch, *overrides):
 def test_a_method_is_replayed_exactly(name, monkeypatch):
     is_periodic = composed(f"method={name}")["method"].get("interval", 1) != 1
     options = ["method.interval=8"] if is_periodic else []
-    options += start_for(name, *TOY_CONVNET, *SHORT)
+    options += deep_enough(name)
+    options += start_for(name, *TOY_CONVNET, *deep_enough(name), *SHORT)
     assert_replayed_as_eager(monkeypatch, *TOY_CONVNET, f"method={name}", *options)
 
 

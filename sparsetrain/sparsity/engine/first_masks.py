@@ -4,6 +4,7 @@ import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from sparsetrain.base import ranks
@@ -33,9 +34,11 @@ from sparsetrain.sparsity.masking.mask import Mask
 from sparsetrain.sparsity.parts.bounds import check_suits_pattern
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.network import Loss, Network, gathering
+from sparsetrain.sparsity.parts.patterns import Units
 from sparsetrain.sparsity.parts.running import new_masks, view_for
 from sparsetrain.sparsity.parts.schedulers import Fixed, PruningScheduler
 from sparsetrain.sparsity.parts.targeting import Targets, find_targets
+from sparsetrain.sparsity.structure.dropped_blocks import emptied, listed_blocks
 
 
 @dataclass(frozen=True)
@@ -84,9 +87,13 @@ def set_up(
         check_works_on_shards(method)
     if calibration is not None and not method.needs_calibration:
         raise UsageError(
-            "calibration= does nothing here. It is for wanda, sparsegpt and the owl budget."
+            "calibration= does nothing here. It is for wanda, ria, sparsegpt, flap, shortgpt and "
+            "the owl budget."
         )
-    targets = find_targets(model, method, include, exclude, example)
+    traced = example
+    if example is None and calibration is not None and isinstance(method.pattern, Units):
+        traced = next((batch for batch in calibration.batches if not callable(batch)), None)
+    targets = find_targets(model, method, include, exclude, traced)
     context = Network(
         model,
         {},
@@ -104,7 +111,10 @@ def set_up(
     network, slots = setup.network, setup.slots
     weights = {name: slots[name].parameter.detach() for name in targets.names}
     masks = {name: setup.masks[name] for name in targets.names}
-    warn_of_empty_layers([name for name, m in masks.items() if m.numel() and not count_kept(m)])
+    if empty := [name for name, m in masks.items() if m.numel() and not count_kept(m)]:
+        blocks = {} if is_sharding else listed_blocks(model)
+        dropped = {name for block in emptied(blocks, setup.masks) for name in blocks[block]}
+        warn_of_empty_layers([name for name in empty if name not in dropped])
     redrawn: dict[str, Tensor] = {}
     if resumed is None:
         if method.init:
@@ -142,7 +152,12 @@ def first_masks(
     `context` holds the model and all else that a score may read, but no weights or masks yet. Call
     this with gradients off. Nothing is scored for a run that is `resumed`.
     """
-    model, names = context.model, targets.names
+    model, names, written = context.model, targets.names, []
+    for scheduler in method.schedulers:
+        if targets.units is not None:
+            units, own_tensors = scheduler.add_tensors(context, targets.units)
+            targets = replace(targets, units=units)
+            written += own_tensors
     slots = find_slots(model)
     tensors, aliases = named_tensors(model), aliases_of(slots)
     schedulers = [copy.copy(scheduler) for scheduler in method.schedulers]
@@ -157,7 +172,8 @@ def first_masks(
     allowed = {name: bounds.pop(name) for name in names if name in bounds}
     if not method.stays_within_bounds:
         allowed = {}
-    held = {name: mask for name, mask in bounds.items() if name not in targets.followers}
+    held = {name: torch.ones_like(tensors[name], dtype=torch.bool) for name in written} | bounds
+    held = {name: mask for name, mask in held.items() if name not in targets.followers}
     slots = {name: slots[name] for name in (*names, *targets.followers, *held)}
     for name in (*targets.followers, *held):
         check_maskable(name, slots[name])

@@ -13,6 +13,7 @@ from sparsetrain.base import ranks
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.engine.first_masks import Setup
 from sparsetrain.sparsity.engine.loaded_weights import LoadedWeights
+from sparsetrain.sparsity.inspection.block_report import with_blocks
 from sparsetrain.sparsity.inspection.connectivity import connected_masks
 from sparsetrain.sparsity.inspection.flops import weight_uses
 from sparsetrain.sparsity.inspection.layer_report import GroupReport, Report, build_report
@@ -151,9 +152,9 @@ class MaskSet:
 
     def with_groups(self, report: Report) -> Report:
         """Add to a report the groups of units, and the sizes that `shrink` will leave."""
-        if (units := self._chosen.units) is None:
-            return report
         masks = {name: tensor.mask for name, tensor in self.tensors.items()}
+        if (units := self._chosen.units) is None:
+            return with_blocks(report, self._chosen.blocks, masks, self.present_names)
         kept = {name: int(flags.sum()) for name, flags in units.kept(masks).items()}
         groups = tuple(
             GroupReport(name, g.kind, g.size, kept.get(name, g.size), units.spared.get(name))

@@ -50,7 +50,7 @@ class LayerReport:
 
 @dataclass(frozen=True)
 class GroupReport:
-    """One group of channels or heads, named after the first weight that writes them."""
+    """One group of channels or heads, named after their first writer, or a list of blocks."""
 
     name: str
     kind: str
@@ -107,7 +107,8 @@ class Report:
 
     @property
     def empty_layers(self) -> list[str]:
-        return [layer.name for layer in self.layers if layer.total and not layer.kept]
+        """The layers that keep no weight, but for those of dropped blocks."""
+        return [row.name for row in self.layers if row.total and not row.kept and row.shrunk != 0]
 
     @property
     def flops(self) -> float | None:
@@ -252,7 +253,7 @@ def _sparsity(layers: list[LayerReport]) -> float:
 
 def _remark(layer: LayerReport) -> str:
     if layer.total and not layer.kept:
-        return "EMPTY"
+        return "dropped" if layer.shrunk == 0 else "EMPTY"
     if layer.connected is not None and layer.connected < layer.kept:
         return f"{layer.kept - layer.connected:,} disconnected"
     if layer.masked:

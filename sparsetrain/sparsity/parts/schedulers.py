@@ -35,6 +35,7 @@ from sparsetrain.sparsity.parts.schedules import (
 from sparsetrain.sparsity.parts.scores import Score
 from sparsetrain.sparsity.parts.selection import streamed_top_count
 from sparsetrain.sparsity.parts.unit_budgets import check_prunes_units, quotas_in
+from sparsetrain.sparsity.parts.unit_groups import UnitGroups
 from sparsetrain.sparsity.parts.unit_selection import select_units
 from sparsetrain.sparsity.parts.unit_view import unit_scores
 from sparsetrain.sparsity.structure.groups import Group
@@ -116,6 +117,14 @@ class PruningScheduler:
     def group_obstacle(self, group: Group) -> str | None:
         """Say why it cannot prune a group of units, which then keeps them all, or return None."""
         return None
+
+    def add_tensors(self, context: Network, units: UnitGroups) -> tuple[UnitGroups, list[str]]:
+        """Add to the model any tensors that pruning its units needs, also on a resume.
+
+        Returns the groups with those tensors, and the names of all that it will write to besides
+        the weights. They get masks that keep everything, so that checkpoints hold their values.
+        """
+        return units, []
 
     def prepare(self, network: Network) -> None:
         """Create any state, and check all that can be checked before the first step.

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from glob import escape
 from typing import Any
 
@@ -33,6 +33,7 @@ from sparsetrain.sparsity.layers.targets import (
     warn_of_unknown_matrices,
 )
 from sparsetrain.sparsity.layers.weight_kinds import Layout
+from sparsetrain.sparsity.parts.block_targets import WholeBlocks, find_blocks
 from sparsetrain.sparsity.parts.budgets import ByHand
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.network import Network
@@ -58,6 +59,8 @@ class Targets:
     """What `names` would be if the default were every conv and linear weight, as it once was."""
     units: UnitGroups | None = None
     """The groups that `names` write and read, under the channel and head patterns."""
+    blocks: dict[str, list[str]] = field(default_factory=dict)
+    """The blocks that `names` make up, if the method drops whole blocks."""
 
     @property
     def disputed(self) -> list[str]:
@@ -92,6 +95,12 @@ def find_targets(
         for name in names:
             check_maskable(name, slots[name])
         return Targets(names, layers, dict(units.followers), {}, names, units)
+    if isinstance(method.pattern, WholeBlocks):
+        blocks = find_blocks(model, include, exclude, layers)
+        names = [name for own in blocks.values() for name in own]
+        for name in names:
+            check_maskable(name, slots[name])
+        return Targets(names, layers, {}, {}, names, blocks=blocks)
     fixed = [scheduler for scheduler in method.schedulers if isinstance(scheduler, Fixed)]
     if method.is_dense:
         if include is not None or exclude:  # A glob that matches nothing is still a mistake.
@@ -139,7 +148,7 @@ def include_to_resume(
     """What to include to go on with a run whose `saved` masks are not those of the default."""
     if not saved or method.is_dense or any(isinstance(part, Fixed) for part in method.schedulers):
         return None
-    if isinstance(method.pattern, Units):  # Its default has never been another.
+    if isinstance(method.pattern, Units | WholeBlocks):  # Its default has never been another.
         return None
     usual: list[list[str]] = []
     for choose, all_matrices in ((targets_to_prune, True), (chosen_targets, False)):

@@ -27,6 +27,7 @@ def keep_blocks(model: nn.Module, name: str, kept: Sequence[int]) -> None:
     setattr(blocks, KEPT_BLOCKS, [places[place] for place in kept])
     for new, (old, block) in enumerate(zip(kept, blocks, strict=True)):
         for module in block.modules():
+            _keep_attention_scale(module, old, new)
             for key in filter(_PLACE.fullmatch, list(vars(module))):
                 if getattr(module, key) == old:
                     setattr(module, key, new)
@@ -35,6 +36,21 @@ def keep_blocks(model: nn.Module, name: str, kept: Sequence[int]) -> None:
     configs = [vars(module).get("config") for module in (*around, *blocks.modules())]
     for holder in (*around, *(config for config in configs if hasattr(config, "to_dict"))):
         _shorten(vars(holder), path, depth, kept)
+
+
+def _keep_attention_scale(attention: Any, old: int, new: int) -> None:
+    """GPT-2 may divide attention's scores by the block's number, so its queries take up a move."""
+    if old == new or not vars(attention).get("scale_attn_by_inverse_layer_idx"):
+        return
+    if type(attention).__name__ != "GPT2Attention" or attention.is_cross_attention:
+        return  # It keeps its old scale, and no stock config describes the model.
+    factor = (new + 1) / (old + 1)
+    unnumbered = attention.head_dim**-0.5 if attention.scale_attn_weights else 1.0
+    attention.scaling = unnumbered / (new + 1)
+    for key, tensor in list(attention.c_attn.named_parameters()):
+        scaled = tensor.detach().clone()  # The tensor's memory may be another model's too.
+        scaled[..., : attention.split_size] *= factor
+        setattr(attention.c_attn, key, nn.Parameter(scaled, tensor.requires_grad))
 
 
 def _shorten(options: dict[str, Any], path: list[str], depth: int, kept: list[int]) -> None:
