@@ -1,0 +1,4 @@
+_target_: sparsetrain.methods.flap
+sparsity: 0.25
+pattern: channel
+refit: true

@@ -1,0 +1,2 @@
+_target_: sparsetrain.methods.shortgpt
+sparsity: 0.25
