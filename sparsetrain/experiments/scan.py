@@ -37,7 +37,8 @@ from sparsetrain.training.trainer import Trainer
 _STAGE = "dense"
 NOT_ONE_SHOT = (
     "A scan needs a method that prunes in one shot: magnitude, lamp, random, snip, grasp, synflow, "
-    "obd, wanda or sparsegpt, without at=, init= or an N:M pattern, which has only one sparsity."
+    "obd, wanda, ria, sparsegpt, flap or shortgpt, without at=, init= or an N:M pattern, which has "
+    "only one sparsity."
 )
 
 

@@ -189,6 +189,14 @@ def test_adapters_resume_over_a_fresh_base_and_over_one_that_was_pruned_further(
         assert_same_tensors(plain(again), end)
 
 
+@pytest.mark.parametrize("build", [adapted, lambda: language_model("llama")])
+def test_the_biases_of_flap_resume_on_a_fresh_model(build):
+    given = {"calibration": [{"input_ids": tokens(n)} for n in range(4)]}
+    adapt(model := build(), st.methods.flap(0.5), **given)
+    adapt(fresh := build(), st.methods.flap(0.5), "out/checkpoint-2", "b", **given)
+    assert_same_tensors(plain(fresh), plain(model))
+
+
 @pytest.mark.parametrize("name", ["gmp", "set", "sparsegpt"])
 def test_an_earlier_releases_adapter_checkpoint_says_what_it_lacks(name):
     method, given = getattr(st.methods, name)(0.5), {}

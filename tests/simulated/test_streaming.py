@@ -57,6 +57,15 @@ def test_one_block_is_on_the_device_and_the_result_is_the_same(method, monkeypat
     torch.testing.assert_close(model.state_dict(), resident.state_dict())
 
 
+@pytest.mark.parametrize("method", [st.methods.flap(0.5), st.methods.shortgpt(0.5)])
+def test_units_and_blocks_are_pruned_as_on_the_cpu(method):
+    model = language_model("llama").double()
+    resident = copy.deepcopy(model)
+    st.sparsify(model, None, method, calibration=BATCHES, calibration_device="sim")
+    st.sparsify(resident, None, method, calibration=BATCHES)
+    torch.testing.assert_close(model.state_dict(), resident.state_dict())
+
+
 def test_a_masked_model_is_evaluated_block_by_block_and_comes_back_after_an_error():
     model = models.gpt((12,), 64, layers=3, features=8).eval()
     st.sparsify(model, None, st.methods.magnitude(0.5))
