@@ -281,3 +281,28 @@ def test_a_file_on_the_hub_is_fetched_by_its_library(monkeypatch):
     assert bytes(flat(data.text(test="hf://datasets/a/b@v1/en/c.txt", length=3).test)) == b"abc"
     with pytest.raises(UsageError, match=r"cannot be fetched\. Set data\.test to a copy"):
         data.text(test="hf://datasets/a/b/d.txt")
+
+
+def test_a_datasets_split_goes_with_a_file():
+    splits = {name: datasets.Dataset.from_dict({"text": [name] * 4}) for name in ("train", "other")}
+    datasets.DatasetDict(splits).save_to_disk("rows")
+    written("a.txt", "a file")
+    found = data.text("train[:2]", "a.txt", name="rows", length=6)
+    assert (bytes(flat(found.train)), bytes(flat(found.test))) == (b"train\n\ntrain", b"a file")
+    found = data.text("a.txt", "other[:1]", name="rows", length=5)
+    assert (bytes(flat(found.train)), bytes(flat(found.test))) == (b"a fil", b"other")
+    with pytest.raises(UsageError, match="name=rows does nothing"):
+        data.text("a.txt", "hf://datasets/a/b/c.txt", name="rows")
+
+
+def test_two_stars_find_the_shards_at_every_depth():
+    Path("all/b/c").mkdir(parents=True)
+    for name in ("all/a", "all/b/b", "all/b/c/c"):
+        written(f"{name}.txt", name[-1])
+    assert bytes(flat(data.text(test="all/**/*.txt", length=7).test)) == b"a\n\nb\n\nc"
+
+
+def test_the_protocol_says_whether_lines_were_joined():
+    written("a.txt", "one\ntwo\n")
+    notes = [data.text(test="a.txt", length=4, lines_as_rows=how).note for how in (False, True)]
+    assert ["joined by blank lines" in note for note in notes] == [False, True]

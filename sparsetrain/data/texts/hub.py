@@ -38,6 +38,7 @@ def hub_tables(
     can_be_scored: Callable[[Parts], bool] = lambda _: True,
     in_parts: bool = False,
     needs_only_start: bool = False,
+    needs_test: bool = True,
 ) -> tuple[dict[str, Parts], list[str]]:
     """Open a dataset of the hub, or a folder. Returns its tables by role, and notes for the user.
 
@@ -52,7 +53,7 @@ def hub_tables(
     }
     if train is None and "train" in splits:
         found = {"train": splits["train"]} | found
-    if test is not None:
+    if test is not None or not needs_test:
         return found, []
     others = {split: splits[split] for split in splits if split not in _names_in(train or "train")}
     notes = []

@@ -30,6 +30,12 @@ def existing_files(
     return {key: _files_named(key, name) for key, name in names.items() if name}
 
 
+def names_files(choice: str) -> bool:
+    """Whether a `data.train` or `data.test` is a file or a glob, and not the name of a split."""
+    path = Path(choice).expanduser()
+    return "/" in choice or "*" in choice or (bool(path.suffix) and path.is_file())
+
+
 def _files_named(key: str, name: str) -> list[Path]:
     if name.startswith("hf://"):
         return [_downloaded(key, name)]
@@ -37,7 +43,8 @@ def _files_named(key: str, name: str) -> list[Path]:
         raise UsageError(f"data.{key}={path} is a folder. Name a file, or set data.name={path}.")
     if path.is_file():
         return [path]
-    matches = map(Path, sorted(glob.glob(str(path))))  # noqa: PTH207 (It may be absolute.)
+    found = glob.glob(str(path), recursive=True)  # noqa: PTH207 (It may be absolute.)
+    matches = map(Path, sorted(set(found)))
     if not (shards := [shard for shard in matches if shard.is_file()]):
         raise UsageError(f"data.{key}={path} is missing.")
     return shards

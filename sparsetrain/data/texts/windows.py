@@ -1,6 +1,6 @@
 """Text for language modelling, cut into disjoint windows of tokens."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from sparsetrain.data.images.caching import cache_file, recalled, remember
 from sparsetrain.data.texts import tables
 from sparsetrain.data.texts.hub import hub_tables
 from sparsetrain.data.texts.passages import window_digests
-from sparsetrain.data.texts.text_files import existing_files, lines_of, text_pieces
+from sparsetrain.data.texts.text_files import existing_files, lines_of, names_files, text_pieces
 from sparsetrain.data.texts.token_files import Text, Tokens, text_cache, tokens_of
 from sparsetrain.data.texts.tokenizing import Tokenizer, load_tokenizer
 from sparsetrain.data.texts.window_split import WindowSplit
@@ -58,7 +58,7 @@ def text(
             each byte of UTF-8 is a token. A run with `model=hf` passes that model's.
         name: A dataset on the Hugging Face hub, or its folder. `train` and `test` then name its
             splits, which by default are those so called, or slices such as `train[:10%]`. Without
-            a test split, that for validation is taken.
+            a test split, that for validation is taken. One of the two may still name files.
         subset: The configuration of that dataset, such as `wikitext-2-raw-v1`.
         text_column: The heading of the text in a table.
         lines_as_rows: Whether to join a text file's lines by blank lines, as is done for the
@@ -87,32 +87,21 @@ def text(
     for key, count in (("train_windows", train_windows), ("test_windows", test_windows)):
         if count is not None:
             check_at_least(f"data.{key}", count, 1)
-    if name is not None:
-        wanted, is_limited = {text_column: "text_column"}, train_windows is not None
-        found, notes = hub_tables(
-            name, subset, train, test, wanted, in_parts=True, needs_only_start=is_limited
-        )
-        texts = {
-            role: Text(f"The {role} text of {name}", partial(_rows_joined, parts, text_column))
-            for role, parts in found.items()
-        }
-    elif train or test:
-        paths, notes = existing_files(train, test, subset), []
-        are_tables = [tables.is_table(path) for shards in paths.values() for path in shards]
-        if lines_as_rows is True and all(are_tables):
-            refuse_in_new_runs("data.lines_as_rows does nothing for a table.")
-        if text_column != "text" and not any(are_tables):
-            refuse_in_new_runs(
-                "data.text_column does nothing for plain text. The name of a table ends in .csv, "
-                ".tsv, .jsonl, .json or .parquet."
-            )
-        places = {"train": str(train), "test": str(test)}
-        texts = {
-            role: Text(places[role], partial(_read, shards, text_column, bool(lines_as_rows)))
-            for role, shards in paths.items()
-        }
-    else:
+    if not (name or train or test):
         raise UsageError("data=text needs files in data.train and data.test, or a data.name.")
+    choices = {"train": train, "test": test}
+    files = {role: own for role, own in choices.items() if own and (not name or names_files(own))}
+    texts: dict[str, Text] = {}
+    notes: list[str] = []
+    if name:
+        texts, notes = _splits(name, subset, choices, files, text_column, train_windows is not None)
+    paths = existing_files(files.get("train"), files.get("test"), None if name else subset)
+    if not name:
+        _check_reading_keys(paths, text_column, lines_as_rows)
+    for role, shards in paths.items():
+        texts[role] = Text(files[role], partial(_read, shards, text_column, bool(lines_as_rows)))
+    scored = paths.get("test" if "test" in texts else "train", [])
+    joins_lines = bool(lines_as_rows) and not all(map(tables.is_table, scored))
     if "test" not in texts:
         notes.append("There is no data.test, so the last tenth of the text is held out for it.")
     encoder, limits = load_tokenizer(tokenizer), {"train": train_windows, "test": test_windows}
@@ -122,7 +111,55 @@ def text(
         # One window more shows whether the text goes on.
         needed = None if limit is None else (limit + 1) * length
         streams[role] = own.place, tokens_of(own, encoder, needed)
-    return cutter.dataset(name or Path(train or test or "").name, streams, limits, notes)
+    called = Path(files["train"]).name if "train" in files else name or Path(test or "").name
+    return replace(cutter, joins_lines=joins_lines).dataset(called, streams, limits, notes)
+
+
+def _splits(
+    name: str,
+    subset: str | None,
+    choices: Mapping[str, str | None],
+    in_files: Collection[str],
+    column: str,
+    needs_only_start: bool,
+) -> tuple[dict[str, Text], list[str]]:
+    """A dataset's texts for the roles that no file takes, and notes for the user."""
+    train, test = (None if role in in_files else choices[role] for role in ("train", "test"))
+    found: dict[str, tables.Parts] = {}
+    notes: list[str] = []
+    if len(in_files) < len(choices):
+        found, notes = hub_tables(
+            name,
+            subset,
+            train,
+            test,
+            {column: "text_column"},
+            in_parts=True,
+            needs_only_start=needs_only_start,
+            needs_test="test" not in in_files,
+        )
+    texts = {
+        role: Text(f"The {role} text of {name}", partial(_rows_joined, parts, column))
+        for role, parts in found.items()
+        if role not in in_files
+    }
+    if not texts:
+        raise UsageError(
+            f"data.name={name} does nothing, since only files are read. Name one of its splits in "
+            "data.train or data.test."
+        )
+    return texts, notes
+
+
+def _check_reading_keys(paths: dict[str, list[Path]], column: str, lines_as_rows: object) -> None:
+    are_tables = [tables.is_table(path) for shards in paths.values() for path in shards]
+    if lines_as_rows is True and all(are_tables):
+        refuse_in_new_runs("data.lines_as_rows does nothing for a table.")
+    if column != "text" and not any(are_tables):
+        refuse_in_new_runs(
+            "data.text_column does nothing for plain text. The name of a table ends in .csv, "
+            ".tsv, .jsonl, .json or .parquet."
+        )
 
 
 def tiny_shakespeare(length: int = 64, tokenizer: str | None = None, bos: Bos = "auto") -> Dataset:
@@ -169,6 +206,8 @@ class _Cutter:
     """The tokens that the tokenizer has put before the whole text."""
     start_of_window: tuple[int, ...]
     """Those that each window gets in their place, if any."""
+    joins_lines: bool = False
+    """Whether blank lines were put between those of the test file, which changes its perplexity."""
 
     @classmethod
     def of(cls, encoder: Tokenizer, length: int, bos: Bos) -> "_Cutter":
@@ -239,9 +278,10 @@ class _Cutter:
             bos = f"each starts with {start}"
         else:
             bos = f"only the text starts with {start}" if self.start_of_text else "no BOS token"
+        lines = " The file's lines are joined by blank lines." if self.joins_lines else ""
         return (
             f"Protocol: {windows:,} disjoint test windows of {self.length:,} tokens ({bos}), in "
-            f"which {windows * (self.length - 1):,} tokens are scored."
+            f"which {windows * (self.length - 1):,} tokens are scored.{lines}"
         )
 
 
