@@ -1,14 +1,14 @@
 """The keys of `data=text` that follow from the model, and from whether the run trains."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from sparsetrain import data, models
 from sparsetrain.config.binding import Section, load_target
 from sparsetrain.data.texts.windows import USUAL_LENGTH
 from sparsetrain.errors import UsageError
+from sparsetrain.job.ancestors import ancestors_of
+from sparsetrain.job.model_source import ModelSource
 from sparsetrain.models.hf_source import library
 
 #: The length at which the papers on pruning language models calibrate and score.
@@ -26,7 +26,7 @@ def fill_in_length(config: Section) -> None:
     is_text = load_target("data", section) is data.text
     if section.get("length") is None and (is_text or "data.length" in config.get("untyped", ())):
         is_hf = is_text and load_target("model", model) is models.hf
-        section["length"] = _length_for(model) if is_hf else USUAL_LENGTH
+        section["length"] = _length_for(config) if is_hf else USUAL_LENGTH
 
 
 def reading_what_is_needed(source: "partial[object]", config: Section) -> "partial[object]":
@@ -48,12 +48,22 @@ def reading_what_is_needed(source: "partial[object]", config: Section) -> "parti
     return partial(source, train_windows=most)
 
 
-def _length_for(model: Mapping[str, Any]) -> int:
-    options, positions = model.get("options") or {}, []
-    # A model that cannot be found is reported when it is built.
-    with suppress(UsageError), library(str(model.get("name"))) as (transformers, address):
+def _length_for(config: Section) -> int:
+    options, positions = config["model"].get("options") or {}, []
+    # A model or a run that cannot be found is reported when the model is built.
+    with suppress(UsageError), library(described_by(source_of(config))) as (transformers, address):
         whole = transformers.AutoConfig.from_pretrained(address, trust_remote_code=False)
         own = whole.get_text_config(decoder=True)
         given = [options[key] for key in _POSITION_KEYS if key in options]
         positions = given or [getattr(own, key, None) for key in _POSITION_KEYS]
     return min([_PAPERS_LENGTH, *(n for n in positions if isinstance(n, int) and n > 1)])
+
+
+def source_of(config: Section) -> ModelSource:
+    return ModelSource(config, ancestors_of(config))
+
+
+def described_by(source: ModelSource) -> str:
+    """Where the model's files are: with the run that it continues, or else under `model.name`."""
+    named = partial(models.hf, name=source.config["model"].get("name"))
+    return str(source.architecture(named).keywords["name"])

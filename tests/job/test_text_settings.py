@@ -2,6 +2,7 @@ import gzip
 import json
 import math
 import random
+import shutil
 from pathlib import Path
 
 import pytest
@@ -31,6 +32,7 @@ def test_a_window_has_the_papers_length_or_as_many_tokens_as_fit(positions, opti
     transformers.LlamaConfig(max_position_embeddings=positions).save_pretrained("llama")
     model = {"_target_": "sparsetrain.models.hf", "name": "llama", "options": options}
     config = {"data": {"_target_": "sparsetrain.data.text", "length": None}, "model": model}
+    config |= {"method": {}, "start": {"take": "trained"}, "distill": {}}
     text_settings.fill_in_length(config)
     assert config["data"]["length"] == length
 
@@ -63,3 +65,15 @@ def test_another_model_keeps_windows_of_256_tokens():
     found = run("data=text", "data.test=a.txt", "model=gpt", "model.features=8", "train.epochs=0")
     assert stages(found)["train"]["test_tokens"] % 255 == 0
     assert analysis.load_runs("out")[0].config["data"]["length"] == 256
+
+
+def test_a_continued_run_takes_its_length_from_the_config_that_its_parent_kept():
+    saved_gpt2()
+    Path("a.txt").write_text("\n".join(lines(9, seed=0)))
+    words = ["+exp=oneshot_lm", "model.name=gpt2", "data.train=null", "data.test=a.txt"]
+    assert not main([*words, "wandb.mode=disabled", "out=first"])
+    shutil.rmtree("gpt2")
+    assert not main([*words, "wandb.mode=disabled", "start.run=first", "out=second"])
+    first, second = (analysis.load_runs(name)[0] for name in ("first", "second"))
+    assert second.config["data"]["length"] == 16
+    assert second.result()["test_loss"] == first.result()["test_loss"]
