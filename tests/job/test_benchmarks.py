@@ -155,6 +155,29 @@ def test_a_finished_run_gains_scores_without_training_and_keeps_them(examples, m
     assert "test toy acc" in capsys.readouterr().out
 
 
+def test_a_continued_run_is_scored_with_its_parents_tokenizer_and_a_limit_of_all(examples):
+    finished(*RUN, out="parent")
+    other = json.loads(Path("gpt2/tokenizer.json").read_text())
+    other["model"]["vocab"] |= dict(zip(WORDS[2:], range(len(WORDS) - 1, 1, -1), strict=True))
+    Path("gpt2/tokenizer.json").write_text(json.dumps(other))
+    run = finished(*RUN, *TOY, "start.run=parent", "benchmarks.limit=1.0")
+    assert scores(run.result()) == accuracies(run.model(), examples)
+    assert run.result()["benchmarks"]["toy"]["examples"] == len(examples)
+
+
+def test_the_digest_follows_how_answers_are_marked_and_averaged():
+    def digest(weight_by_size=True, **changes):
+        write_task(**changes)
+        mean = {"metric": "acc", "weight_by_size": weight_by_size}
+        group = {"group": "all", "task": ["toy"], "aggregate_metric_list": [mean]}
+        Path("tasks/all.yaml").write_text(yaml.safe_dump(group))
+        return harness.load_benchmarks(("all",), 2, "tasks")["all"].protocol["digest"]
+
+    median = [{"metric": "acc", "aggregation": "median", "higher_is_better": True}]
+    others = [digest(doc_to_target="{{2 - answer}}"), digest(metric_list=median), digest(False)]
+    assert len({digest(), digest(), *others}) == 4
+
+
 def test_a_finished_sweep_gains_scores_and_other_protocols_are_not_averaged():
     grid = [*RUN, "seed=0,1", "out=sweep", "launcher=basic"]
     assert not sweep.main(grid)
@@ -215,6 +238,8 @@ def test_ranks_share_the_examples(monkeypatch):
         (["benchmarks.tasks=[absent]"], "The benchmark absent cannot be loaded."),
         (["benchmarks.tasks=[broken]"], "The benchmark broken cannot be loaded."),
         (["benchmarks.tasks=[unsafe]"], "would run code that the model writes"),
+        (["benchmarks.tasks=[to_y,to-y]"], "would both be recorded as test_to_y_acc"),
+        (["+exp=curve"], "would score only the dense network"),
         (["benchmarks.tasks=[]"], "benchmarks.include_path does nothing without benchmarks.tasks"),
         (["benchmarks.include_path=none"], "is no folder"),
         (["benchmarks.limit=2.5"], "a count of examples or a fraction"),
@@ -227,6 +252,8 @@ def test_ranks_share_the_examples(monkeypatch):
 def test_a_mistake_is_refused_before_training(arguments, message, capsys, monkeypatch):
     write_task("absent", dataset_kwargs={"data_files": {"test": "absent.jsonl"}})
     write_task("broken", doc_to_text="{{no_such_column}}")
+    write_task("to_y")
+    write_task("to-y")
     write_task("unsafe", unsafe_code=True)
     Path("a.csv").write_text(
         "text,label\n" + "".join(f"{w} film,{len(w) % 2}\n" for w in WORDS[2:9] * 2)

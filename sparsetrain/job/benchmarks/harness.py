@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import inspect
 import io
 import json
 import logging
@@ -9,9 +10,9 @@ import math
 import numbers
 import random
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,8 @@ _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _SHARES = re.compile(r"acc(_\w+)?|exact_match")
 #: What a stand-in for a model answers to each kind of request.
 _STAND_IN_ANSWERS = {"loglikelihood": (-1.0, False), "loglikelihood_rolling": -1.0}
+#: The settings of a task that turn the same answers to the same requests into another score.
+_MARKING_KEYS = ("doc_to_target", "process_results", "filter_list", "metric_list")
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +91,18 @@ def _benchmarks(
         parts = {own: {"tasks": {own: task}} for own, task in loaded["tasks"].items()}
         for own, tasks in ({name: loaded} if group and group.has_aggregation else parts).items():
             found[own] = _tried(own, tasks, limit)
+    _check_keys_differ(found.values())
     return found
+
+
+def _check_keys_differ(benchmarks: Iterable[Benchmark]) -> None:
+    labels: dict[str, str] = {}
+    for measure in (measure for own in benchmarks for measure in own.measures.values()):
+        if (other := labels.setdefault(measure.key, measure.label)) != measure.label:
+            raise UsageError(
+                f"The scores {other!r} and {measure.label!r} would both be recorded as "
+                f"test_{measure.key}. Rename one of them in its task's file."
+            )
 
 
 _built_in_benchmarks = functools.lru_cache(maxsize=1)(_benchmarks)
@@ -120,10 +134,7 @@ def _tried(name: str, tasks: Mapping[str, Any], limit: float | None) -> Benchmar
 
     def stand_in(kind: str, requests: list[Any]) -> list[Any]:
         for request in requests:  # The example itself holds the right answer.
-            asked = json.dumps(
-                [request.args, request.doc], default=lambda value: type(value).__name__
-            )
-            digest.update(asked.encode())
+            digest.update(_spelt([request.args, request.doc]))
         return [_STAND_IN_ANSWERS.get(kind, "")] * len(requests)
 
     with _blaming(f"lm-eval cannot score a model on {name}."):
@@ -136,7 +147,7 @@ def _tried(name: str, tasks: Mapping[str, Any], limit: float | None) -> Benchmar
     if not measures:
         raise UsageError(f"The benchmark {name} has no metric that is a single number.")
     group = tasks.get("groups", {}).get(name)
-    digest.update(repr(sorted(trial["versions"].items())).encode())
+    digest.update(_spelt([sorted(trial["versions"].items()), _marking(tasks)]))
     protocol = {
         "version": str(trial["versions"][name] if group is None else group.version),
         "limit": limit,
@@ -146,6 +157,29 @@ def _tried(name: str, tasks: Mapping[str, Any], limit: float | None) -> Benchmar
         "measures": [measure.key for measure in measures.values()],
     }
     return Benchmark(name, tasks, protocol, measures)
+
+
+def _marking(tasks: Mapping[str, Any]) -> dict[str, Any]:
+    """How each task marks the answers, and how each group averages its members' scores."""
+    rules: dict[str, Any] = {
+        name: [getattr(task.config, key) for key in _MARKING_KEYS]
+        for name, task in tasks["tasks"].items()
+    }
+    for name, group in tasks.get("groups", {}).items():
+        rules[name] = [asdict(mean) for mean in group.aggregate_metric_list or ()]
+    return dict(sorted(rules.items()))
+
+
+def _spelt(value: object) -> bytes:
+    """The same bytes in every process, so with a function's source in place of its address."""
+
+    def in_words(part: Any) -> str:
+        if inspect.isfunction(part):
+            with suppress(OSError):
+                return inspect.getsource(part)
+        return type(part).__name__
+
+    return json.dumps(value, default=in_words).encode()
 
 
 def _measure(task: str, key: str, higher_is_better: Mapping[str, bool | None]) -> Measure:

@@ -16,6 +16,7 @@ from sparsetrain.data.dataset import Dataset
 from sparsetrain.data.texts.tokenizing import Pretrained
 from sparsetrain.errors import UsageError, check_at_least, warn
 from sparsetrain.job.benchmarks import harness
+from sparsetrain.job.text_settings import described_by, source_of
 from sparsetrain.records import benchmark_scores
 from sparsetrain.records.benchmark_scores import Protocol
 from sparsetrain.records.recorder import Recorder
@@ -52,45 +53,62 @@ class BenchmarkSettings:
 def bind_benchmarks(config: Section) -> "Benchmarks":
     """Check what can be checked without the data. The `data` section must have been bound."""
     settings = bind(BenchmarkSettings, "benchmarks", config["benchmarks"])()
-    # A user's own data names no tokenizer, and can only have used the model's.
-    tokenizer = config["data"].get("tokenizer", config["model"].get("name"))
     if settings.names:
         if load_target("model", config["model"]) is not models.hf:
             raise UsageError("benchmarks.tasks needs a language model of transformers: model=hf.")
-        if tokenizer in (None, "bytes"):
+        if "scan" in config:
             raise UsageError(
-                "benchmarks.tasks needs a model that reads a tokenizer's tokens, and this one "
-                "reads bytes or characters. Name one in data.tokenizer."
+                "benchmarks.tasks would score only the dense network of a scan, and none of its "
+                "points. Sweep single runs instead, as in method.sparsity=0.5,0.7."
             )
         if (path := settings.include_path) is not None and not Path(path).expanduser().is_dir():
             raise UsageError(
                 f"benchmarks.include_path={path} is no folder of lm-eval's task files."
             )
         harness.lm_eval()
-    return Benchmarks(settings, str(tokenizer), config["data"].get("bos") == "each")
+    return Benchmarks(settings, config)
 
 
 @dataclass(frozen=True, eq=False)
 class Benchmarks:
     settings: BenchmarkSettings
-    tokenizer: str
-    forces_bos: bool
+    config: Section
+
+    @cached_property
+    def _tokenizer(self) -> str:
+        """The one that the data is read with, which a continued run has from its parent."""
+        section, source = self.config["data"], source_of(self.config)
+        if "tokenizer" not in section:  # A user's own data can only have used the model's.
+            Pretrained(name := described_by(source))  # It raises if there is none.
+            return name
+        if (given := source.inherited_tokenizer or section["tokenizer"]) in (None, "bytes"):
+            raise UsageError(
+                "benchmarks.tasks needs a model that reads a tokenizer's tokens, and this one "
+                "reads bytes or characters. Name one in data.tokenizer."
+            )
+        return str(given)
 
     @cached_property
     def _loaded(self) -> Mapping[str, harness.Benchmark]:
         if not self.settings.names:
             return {}
-        settings = self.settings
-        return harness.load_benchmarks(settings.names, settings.limit, settings.include_path)
+        names, limit = self.settings.names, self.settings.limit
+        # lm-eval would take the fraction 1.0 for a count, and score a single example.
+        is_whole = isinstance(limit, float) and limit == 1
+        return harness.load_benchmarks(
+            names, None if is_whole else limit, self.settings.include_path
+        )
 
     def check(self, data: Dataset) -> None:
         """Fetch the tasks and try them without a model, so that no fault shows after training."""
-        if self.settings.names and data.test.input_kind != "tokens" and data.task != "causal_lm":
+        if not self.settings.names:
+            return
+        if data.test.input_kind != "tokens" and data.task != "causal_lm":
             raise UsageError(
                 f"benchmarks.tasks needs a model that predicts the next token, and {data.name} "
                 "makes this one a classifier or a regressor. Use data=text."
             )
-        _ = self._loaded
+        _ = self._tokenizer, self._loaded
 
     @property
     def protocols(self) -> dict[str, Protocol]:
@@ -111,6 +129,8 @@ class Benchmarks:
         self, recorder: Recorder, device: torch.device, settings: TrainSettings
     ) -> None:
         """Score the stages that were trained before these benchmarks were asked for."""
+        if not self._loaded:
+            return
         folder = recorder.folder
 
         def owing() -> list[str]:
@@ -119,7 +139,7 @@ class Benchmarks:
                 warn(f"The weights of {', '.join(freed)} were freed, so they get no benchmarks.")
             return [name for name in names if name not in freed]
 
-        for stage in ranks.on_main(owing) if self._loaded else ():
+        for stage in ranks.on_main(owing):
 
             def saved_model(stage: str = stage) -> nn.Module:
                 # The job has this run's identity, so the code that it names is the user's choice.
@@ -141,12 +161,11 @@ class Benchmarks:
         if not self._loaded:
             return
         names = ranks.on_main(lambda: self._unscored(recorder.folder.result(stage) or {}))
-        tokenizer, size = Pretrained(self.tokenizer), self.settings.batch_size
+        tokenizer, size = Pretrained(self._tokenizer), self.settings.batch_size
+        forces_bos = self.config["data"].get("bos") == "each"
         with (
             streamed(scored := model(), device),
-            harness.language_model(
-                scored, tokenizer, self.forces_bos, size, precision
-            ) as answering,
+            harness.language_model(scored, tokenizer, forces_bos, size, precision) as answering,
         ):
             for name in names:
                 self._score_one(recorder, stage, self._loaded[name], answering)
