@@ -181,7 +181,8 @@ def all_groups(runs: Iterable[Run]) -> list[Group]:
     changed = lineage.version_settings(versions)
     lineage.warn_of_versions(changed.values())
     settings, members = dict[str, Settings](), dict[str, dict[int, Run]]()
-    for run in sorted(versions, key=lambda run: -len(run.stages)):
+    # Of two copies of a run, one may have got further, or have been scored on more benchmarks.
+    for run in sorted(versions, key=lambda run: (-len(run.stages), -len(run.measures))):
         own = lineage.settings_of(run.config) | changed[run]
         settings[as_key(own)] = own
         if (first := members.setdefault(as_key(own), {}).setdefault(run.seed, run)) is not run:
