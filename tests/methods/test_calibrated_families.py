@@ -134,6 +134,23 @@ def test_tokens_are_found_when_time_comes_first_or_the_model_pads_them_again(kin
         torch.testing.assert_close(inputs.norms, together[name][0].norms, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("kind", "is_added"), [("mixtral", False), ("mixtral", True), ("bert", True)]
+)
+def test_a_mask_by_pairs_of_tokens_marks_padding_too(kind, is_added):
+    batch = {"input_ids": tokens(), "attention_mask": real(SOURCE)}
+    pairs = batch["attention_mask"].bool()[:, None, None]
+    if kind == "bert":
+        model = transformers.BertModel(transformers.BertConfig(**SIZES)).eval()
+    else:
+        model, pairs = build(kind), pairs & torch.ones(12, 12).tril().bool()
+    given = batch | {"attention_mask": (~pairs) * -1e9 if is_added else pairs}
+    found = inputs_seen(copy.deepcopy(model), [given])
+    for name, matrices in inputs_seen(model, alone(batch)).items():
+        for own, expected in zip(found[name], matrices, strict=True):
+            torch.testing.assert_close(own.norms, expected.norms, rtol=1e-4, atol=1e-4)
+
+
 def test_images_with_as_many_patches_as_the_text_has_tokens_have_no_padding():
     class Towers(nn.Module):
         def __init__(self):

@@ -39,6 +39,8 @@ _MASKS = {
     "decoder_attention_mask": Side.TARGET,
 }
 _IGNORED_LABEL = -100
+#: An additive mask hides a token by a value such as -10,000 or -inf.
+_BLOCKED = -1000
 
 
 class Tokens:
@@ -50,6 +52,7 @@ class Tokens:
         self._positional = [*names, *map(str, range(len(args)))][: len(args)]
         self._given = given = dict(zip(self._positional, args, strict=True)) | dict(kwargs)
         self.masks: dict[Side, Tensor] = {}
+        is_of_transformers = hasattr(model, "save_pretrained")  # Others may mask the other way.
         for key, side in _MASKS.items():
             if isinstance(mask := given.get(key), Tensor) and mask.dim() == 2:
                 if not ((mask == 0) | (mask == 1)).all():
@@ -58,6 +61,9 @@ class Tokens:
                         "than 0 and 1. If those are labels, leave them out."
                     )
                 self.masks[side] = mask.bool()
+            elif is_of_transformers and side is not Side.CONTEXT and _is_by_pairs(mask):
+                is_real = _attending_to_themselves(given[key])
+                self.masks |= {} if is_real.all() else {side: is_real}
         self._targets = {key for key in given if key.startswith("decoder_")}
         if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
             self._targets.add("labels")
@@ -89,12 +95,16 @@ class Tokens:
         size = len(next(iter(self.masks.values())))
 
         def cut(side: Side | None, value: Tensor) -> Tensor:
+            is_by_pairs = _is_by_pairs(value) and any(value is self._given.get(k) for k in _MASKS)
             if value.dim() and len(value) == size:
                 value = value[example : example + 1]
             mask = None if side is None else self.masks.get(side)
-            if mask is not None and value.shape[:2] == (1, mask.shape[1]):
-                value = value[:, mask[example].to(value.device)]
-            return value
+            if mask is None:
+                return value
+            real = mask[example].to(value.device)
+            if is_by_pairs:
+                return value[..., real] if value.shape[2] == 1 else value[..., real, :][..., real]
+            return value[:, real] if value.shape[:2] == (1, len(real)) else value
 
         return self.converted(cut)
 
@@ -128,6 +138,17 @@ class Tokens:
             return Side.CONTEXT
         is_source = key in self._sources or not self._sources
         return Side.SOURCE if is_source else None
+
+
+def _is_by_pairs(mask: object) -> bool:
+    """Whether this has the shape of transformers' masks of (examples, heads, queries, keys)."""
+    return isinstance(mask, Tensor) and mask.dim() == 4 and mask.shape[2] in (1, mask.shape[3])
+
+
+def _attending_to_themselves(mask: Tensor) -> Tensor:
+    """Find the real tokens of a mask by pairs. One of floats is added to the attention's scores."""
+    own = mask.expand(-1, -1, mask.shape[3], -1).diagonal(dim1=2, dim2=3)
+    return (own > _BLOCKED if own.is_floating_point() else own != 0).any(1)
 
 
 class DataFlow:
