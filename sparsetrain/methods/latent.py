@@ -1,14 +1,16 @@
 """Methods in which a pruned weight keeps a stored value, and can return with it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
 from sparsetrain.durations import Duration
-from sparsetrain.errors import UsageError, check_at_least
+from sparsetrain.errors import UsageError, check_at_least, suggest
+from sparsetrain.methods.one_shot import ria, sparsegpt, wanda
 from sparsetrain.sparsity.parts import rules
 from sparsetrain.sparsity.parts.budgets import BudgetLike
+from sparsetrain.sparsity.parts.calibrated import Calibrated
 from sparsetrain.sparsity.parts.learned_pattern import GumbelMasks, LikeliestMasks, MaskLearning
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.patterns import NOfM, Pattern, Transposable, as_pattern
@@ -18,6 +20,11 @@ from sparsetrain.sparsity.parts.soft_rules import GaussianNoise, KlPenalty, Soft
 
 #: MaskLLM has a logit for each mask of a group. 4:8 has 70, and 8:16 would have 12,870.
 _MOST_CANDIDATES = 128
+_CALIBRATED_PRIORS: dict[str, Callable[..., Method]] = {
+    "sparsegpt": sparsegpt,
+    "wanda": wanda,
+    "ria": ria,
+}
 
 
 def dpf(
@@ -300,7 +307,7 @@ def edge_popup(
 def maskllm(
     pattern: str | Pattern = "2:4",
     *,
-    prior: Mapping[str, Tensor] | None = None,
+    prior: str | Mapping[str, Tensor] | None = None,
     prior_strength: float = 3.0,
     logit_lr: float = 5e-4,
     weight_reward: float = 1e-5,
@@ -315,8 +322,10 @@ def maskllm(
 
     Args:
         pattern: An N:M pattern.
-        prior: Masks to start near, by name, such as those that SparseGPT gave a copy of the model.
-            `under(masks)` sets them too. A tensor that has none starts near its largest weights.
+        prior: The masks to start near. `"sparsegpt"`, as in the paper, `"wanda"` and `"ria"` find
+            them from `calibration=` in `st.sparsify`, and leave the weights as they were. You can
+            also give masks by name, as `under(masks)` does. The default is `"magnitude"`, also for
+            a tensor that is given no mask.
         prior_strength: A logit starts as noise of deviation 0.01, and gains this many deviations
             for each entry that its mask shares with the prior. At 0 there is no prior.
         logit_lr: The learning rate of the logits.
@@ -351,7 +360,22 @@ def maskllm(
     check_at_least("logit_lr", logit_lr, 0)
     check_at_least("weight_reward", weight_reward, 0)
     rule = GumbelMasks(pattern, logit_lr, weight_reward)
-    return MaskLearning(LikeliestMasks(pattern, prior, prior_strength), rule=rule)
+    return MaskLearning(LikeliestMasks(pattern, _prior(prior, pattern), prior_strength), rule=rule)
+
+
+def _prior(
+    prior: str | Mapping[str, Tensor] | None, pattern: NOfM
+) -> Mapping[str, Tensor] | Calibrated:
+    if not isinstance(prior, str):
+        return prior or {}
+    if prior == "magnitude":
+        return {}
+    if prior not in _CALIBRATED_PRIORS:
+        names = ["magnitude", *_CALIBRATED_PRIORS]
+        raise UsageError(f"maskllm has no prior {prior!r}. {suggest(prior, names)}")
+    (scheduler,) = _CALIBRATED_PRIORS[prior](pattern.sparsity, pattern=pattern).schedulers
+    assert isinstance(scheduler, Calibrated)
+    return scheduler
 
 
 def variational_dropout(

@@ -4,11 +4,15 @@ import copy
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import sparsetrain as st
-from tests.support.language_models import language_model, train_on_tokens
+from sparsetrain.integrations.transformers import SparsityCallback
+from tests.support import QUICK, run
+from tests.support.language_models import language_model, tokens, train_on_tokens
+from tests.support.run_files import stages, tensors
 
 PRIOR = {"weight": torch.tensor([[True, True, False, False]])}
 
@@ -35,6 +39,61 @@ def test_the_prior_adds_three_deviations_for_each_shared_entry():
         gain = mask_of(layer).logits - mask_of(without).logits
         torch.testing.assert_close(gain, torch.tensor([[0.03, 0, 0, 0, 0, -0.03]]))
         assert layer.parametrizations.weight.original.all()
+
+
+@pytest.mark.filterwarnings("ignore:.*rows to fit them on")
+@pytest.mark.parametrize(("name", "kind"), [("sparsegpt", "gpt2"), ("wanda", "llama")])
+def test_a_named_prior_is_that_methods_masks_on_the_dense_weights(name, kind):
+    given, pruned, named = (copy.deepcopy(m) for m in [language_model(kind)] * 3)
+    options, one_shot = {"total_steps": 2, "seed": 0}, getattr(st.methods, name)(0.5, pattern="2:4")
+    masks = st.sparsify(pruned, None, one_shot, calibration=[tokens()]).masks
+    st.sparsify(given, None, st.methods.maskllm(prior=masks), **options)
+    method = st.methods.maskllm(prior=name)
+    with pytest.raises(st.UsageError, match="needs calibration="):
+        st.sparsify(named, None, method, **options)
+    with pytest.raises(st.UsageError, match="two priors"):
+        method.under(masks)
+    st.sparsify(named, None, method, calibration=[tokens()], **options)
+    torch.testing.assert_close(named.state_dict(), given.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("prior", ["wanda", "masks"])
+def test_trainer_resumes_it_from_a_checkpoint_of_pruned_weights(prior, tmp_path):
+    rows, dense = [{"input_ids": row, "labels": row} for row in tokens()], language_model("llama")
+    options = {"calibration": [tokens()]}
+    if prior == "masks":  # Its zeros must stay pruned after the resume too.
+        sparsifier = st.sparsify(dense, None, st.methods.magnitude(0.3, "uniform"))
+        prior, options = sparsifier.masks, {}
+        sparsifier.remove()
+
+    def train(checkpoint=None):
+        arguments = transformers.TrainingArguments(
+            str(tmp_path), max_steps=3, save_steps=1, use_cpu=True, disable_tqdm=True
+        )
+        callback = SparsityCallback(st.methods.maskllm(prior=prior, logit_lr=0.05), **options)
+        model = copy.deepcopy(dense)
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows, callbacks=[callback])
+        trainer.train(checkpoint)
+        return callback.sparsifier.masks, dict(model.named_parameters())
+
+    torch.testing.assert_close(train(), train(str(tmp_path / "checkpoint-1")), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*rows to fit them on")
+def test_the_runner_calibrates_a_prior_and_keeps_the_dense_weights():
+    start = (
+        *QUICK,
+        f"start.run={run(*QUICK, out='dense')}",
+        "method.pattern=2:4",
+        "masks.include=fc1",
+    )
+    run(*start, "method=sparsegpt", "train.steps=null", "train.epochs=0", out="pruned")
+    held = ("method.prior_strength=100", "train.steps=2")
+    run(*start, "method=maskllm", "method.prior=sparsegpt", *held)
+    mask = tensors("pruned", kind="masks")["fc1.weight"]
+    assert tensors("out")["fc1.weight"].equal(tensors("dense")["fc1.weight"] * mask)
+    assert stages("out")["train"]["calibration"] == stages("pruned")["train"]["calibration"]
 
 
 def test_equal_logits_without_noise_keep_half_of_every_weight(monkeypatch):
@@ -73,9 +132,9 @@ def test_the_noise_is_gumbel_and_new_in_each_step_and_layer():
 def test_activation_checkpointing_changes_no_gradient(is_reentrant):
     masked(layer := nn.Linear(8, 8))
     inputs, found = torch.randn(3, 8, requires_grad=True), []
-    for run in (layer, lambda x: checkpoint(layer, x, use_reentrant=is_reentrant)):
+    for call in (layer, lambda x: checkpoint(layer, x, use_reentrant=is_reentrant)):
         layer.zero_grad()
-        run(inputs).square().sum().backward()
+        call(inputs).square().sum().backward()
         found.append(mask_of(layer).logits.grad)
     assert torch.equal(*found)
 
@@ -118,6 +177,8 @@ def test_what_it_cannot_learn_is_refused():
     for pattern, cause in (("unstructured", "needs an N:M"), ("8:16", "12,870 logits")):
         with pytest.raises(st.UsageError, match=cause):
             st.methods.maskllm(pattern)
+    with pytest.raises(st.UsageError, match=r"no prior 'sparsgpt'.*sparsegpt"):
+        st.methods.maskllm(prior="sparsgpt")
     st.sparsify(layer := nn.Linear(4, 2), None, st.methods.magnitude(0.5, pattern="2:4")).remove()
     with pytest.raises(st.UsageError, match="2:4 already"):
         masked(layer)

@@ -33,6 +33,14 @@ class Undo:
             finally:
                 self._file, self._changed, self._after_error = None, [], []
 
+    @contextmanager
+    def in_any_case(self) -> Iterator[None]:
+        """Restore the weights after the block, also if it succeeds."""
+        with self.on_error():
+            yield
+            assert self._file is not None
+            self._restore(self._file)
+
     def overwrite(self, weight: Tensor, values: Tensor) -> None:
         assert self._file is not None
         place = self._file.tell()

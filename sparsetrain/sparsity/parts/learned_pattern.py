@@ -1,7 +1,7 @@
 """MaskLLM: each group of M frozen weights learns a distribution over its N:M masks."""
 
 from collections.abc import Container, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 import torch
@@ -11,10 +11,12 @@ from sparsetrain.base.precision import without_autocast
 from sparsetrain.base.torch_internals.dispatch import may_be_differentiated
 from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError
+from sparsetrain.sparsity.calibration.undoing import Undo
 from sparsetrain.sparsity.layers.names import Masks, aliases_of, checked_masks, find_slots
 from sparsetrain.sparsity.layers.weight_kinds import Layout
 from sparsetrain.sparsity.masking.latent_mask import LatentMask
 from sparsetrain.sparsity.masking.mask import Mask
+from sparsetrain.sparsity.parts.calibrated import Calibrated
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.network import Network
 from sparsetrain.sparsity.parts.patterns import NOfM
@@ -146,10 +148,17 @@ class LikeliestMasks(PruningScheduler):
     may_use_loss = False
 
     def __init__(
-        self, pattern: NOfM, prior: Mapping[str, Tensor] | None, prior_strength: float
+        self, pattern: NOfM, prior: Mapping[str, Tensor] | Calibrated, prior_strength: float
     ) -> None:
         super().__init__(_EveryStep())
-        self.pattern, self.prior, self._strength = pattern, prior or {}, prior_strength
+        self.pattern, self.prior, self._strength = pattern, prior, prior_strength
+
+    @property
+    def needs_calibration(self) -> bool:
+        return isinstance(self.prior, Calibrated)
+
+    def obstacles(self, network: Network) -> Mapping[str, str | None]:
+        return self.prior.obstacles(network) if isinstance(self.prior, Calibrated) else {}
 
     @property
     def needs_trained_weights(self) -> bool:
@@ -161,26 +170,64 @@ class LikeliestMasks(PruningScheduler):
 
     def prepare(self, network: Network) -> None:
         super().prepare(network)
-        slots = find_slots(network.model)
-        tensors = {name: slot.parameter for name, slot in slots.items()}
-        priors, choices = checked_masks(self.prior, tensors, aliases_of(slots)), []
-        self._allowed: Masks = {}
+        self._allowed: Masks | None = None
         for name, mask in self._masks_in(network).items():
-            mask.layout, weight = network.layouts.get(name, Layout()), network.weights[name]
-            choices.append((mask.to_groups(weight != 0).sum(1) > self.pattern.n).any().cpu())
-            if name not in priors:
-                rows = mask.layout.to_rows(weight.abs())
-                priors[name] = mask.layout.from_rows(list(map(self.pattern.best, rows)))
-            elif not (allowed := priors[name] | (weight != 0)).all():
-                self._allowed[name] = allowed  # A weight that the prior has zeroed cannot return.
-            mask.favour(priors[name], self._strength)
-        self.prior = {}  # The logits hold it now.
-        if not any(choices):
+            mask.layout = network.layouts.get(name, Layout())
+        if not isinstance(self.prior, Calibrated):
+            slots = find_slots(network.model)
+            tensors = {name: slot.parameter for name, slot in slots.items()}
+            self.prior = checked_masks(self.prior, tensors, aliases_of(slots))
+        # A resumed run loads its logits. Until then, the model may hold the pruned weights.
+        if network.step == 0:
+            self._check_has_choices(network)
+            self._favour(network, self._prior_masks(network))
+
+    def _check_has_choices(self, network: Network) -> None:
+        if not any(
+            (mask.to_groups(network.weights[name] != 0).sum(1) > self.pattern.n).any()
+            for name, mask in self._masks_in(network).items()
+        ):
             raise UsageError(
                 f"These weights are {self.pattern.n}:{self.pattern.m} already, so maskllm has "
-                "nothing to choose from. Give it the dense weights, and the masks as its prior: "
-                "prior=masks in Python, or start.take=masks with a pretrained model."
+                "nothing to choose from. Give it the dense weights, and name a prior such as "
+                "sparsegpt, or give the masks as its prior."
             )
+
+    def _prior_masks(self, network: Network) -> Mapping[str, Tensor]:
+        if not isinstance(self.prior, Calibrated):
+            return self.prior
+        if network.calibration is None:
+            raise UsageError(
+                f"maskllm needs calibration=, some batches of the model's inputs, for its "
+                f"{self.prior.name} prior."
+            )
+        # Each block is calibrated on the pruned ones before it, but only the masks are kept.
+        calibration = replace(network.calibration, undo=Undo())
+        with calibration.undo.in_any_case():
+            found = self.prior.updates(replace(network, calibration=calibration), 1.0)
+            return {name: mask for masks in found for name, mask in masks.items()}
+
+    def _favour(self, network: Network, priors: Mapping[str, Tensor]) -> None:
+        for name, mask in self._masks_in(network).items():
+            if (prior := priors.get(name)) is None:
+                rows = mask.layout.to_rows(network.weights[name].abs())
+                prior = mask.layout.from_rows(list(map(self.pattern.best, rows)))
+            mask.favour(prior, self._strength)
+
+    def _limits(self, network: Network) -> Masks:
+        """Find what may be kept: a weight that a given prior has zeroed cannot return.
+
+        That waits for the first update, when a resumed run has its stored weights again.
+        """
+        if self._allowed is None:
+            self._allowed = {}
+            if not isinstance(self.prior, Calibrated):
+                for name in self.prior.keys() & self._masks_in(network).keys():
+                    weight = network.weights[name]
+                    if not (allowed := self.prior[name].to(weight.device) | (weight != 0)).all():
+                        self._allowed[name] = allowed
+                self.prior = {}  # The logits hold the rest of it.
+        return self._allowed
 
     def update(self, network: Network, amount: float) -> Masks:
         masks = self._masks_in(network)
@@ -191,9 +238,8 @@ class LikeliestMasks(PruningScheduler):
                 mask.clock[0].fill_(network.step)
                 mask.clock[1].fill_(self._length)
         chosen = {name: mask.likeliest() for name, mask in masks.items()}
-        return chosen | {
-            n: chosen[n] & own.to(chosen[n].device) for n, own in self._allowed.items()
-        }
+        limits = self._limits(network)
+        return chosen | {n: chosen[n] & own.to(chosen[n].device) for n, own in limits.items()}
 
     def kind_of_step(self, step: int) -> Hashable:
         return "learning"
@@ -212,6 +258,11 @@ class MaskLearning(Method):
     stays_within_bounds = False
 
     def under(self, masks: Mapping[str, Tensor]) -> Method:
+        if self.needs_calibration:
+            raise UsageError(
+                "maskllm has two priors: the one that is named, and the masks that it starts "
+                "from. Start from dense weights without masks, or name no prior."
+            )
         method = self._copy()
         method.bounds = masks
         for scheduler in method.schedulers:
