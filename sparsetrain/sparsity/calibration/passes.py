@@ -29,6 +29,7 @@ from sparsetrain.sparsity.calibration.watching import Use, Watcher
 from sparsetrain.sparsity.layers.blocks import block_names
 from sparsetrain.sparsity.layers.examples import tensors_in
 from sparsetrain.sparsity.layers.names import Slot
+from sparsetrain.sparsity.masking.peft_layers import trained_products
 
 _Gatherer = TypeVar("_Gatherer", bound=Gatherer)
 #: For one batch, the saved outputs by the number of their block.
@@ -62,6 +63,9 @@ class Passes:
     ) -> None:
         self._model, self.slots, self._calibration = model, slots, calibration
         self._streaming, self._watcher = streaming, Watcher(model)
+        products = trained_products(model)
+        #: They go by name, since Accelerate replaces an offloaded parameter in each pass.
+        self._products = {name: products.get(slot.parameter) for name, slot in slots.items()}
         self._saves_off_device = bool(streaming) or any(p.is_meta for p in model.parameters())
         #: The running batch with its tokens, and how often each weight has been used on it.
         self._running: tuple[Batch, Tokens] | None = None
@@ -79,7 +83,14 @@ class Passes:
         return slot.parameter.device if self._streaming is None else self._streaming.device
 
     def weight(self, name: str) -> Tensor:
-        """Return a weight on the device of its layer. It must not be changed in place."""
+        """Return a weight on the device of its layer, with the products of its adapters.
+
+        It must not be changed in place.
+        """
+        stored, product = self._stored(name), self._products[name]
+        return stored if product is None else stored + product().to(stored.device)
+
+    def _stored(self, name: str) -> Tensor:
         slot = self.slots[name]
         values = offloading.read(slot) if offloading.is_offloaded(slot) else slot.parameter.detach()
         return values.to(self.device_of(name))
@@ -87,6 +98,10 @@ class Passes:
     def overwrite(self, name: str, values: Tensor) -> None:
         """Change a weight, so that later passes see it and an error puts it back."""
         slot, undo = self.slots[name], self._calibration.undo
+        if (product := self._products[name]) is not None:
+            # The layer adds the product again. Entries that stay as they were keep their bits.
+            stored, added = self._stored(name), product().to(values.device)
+            values = torch.where(values == stored + added, stored, values - added)
         if offloading.is_offloaded(slot):
             offloading.overwrite(slot, values, undo)
         else:

@@ -78,7 +78,8 @@ def check_masks(model: nn.Module, name: str, config: Any) -> None:
         raise UsageError(
             f"The adapter {name!r} was trained under other masks than this model has, and would "
             "give another model. Prune the base as it was pruned then, or load the saved base and "
-            "mask it by st.methods.fixed(st.nonzero_masks(base))."
+            "mask it by st.methods.fixed(st.nonzero_masks(base)). If kept weights may be 0, as "
+            "under sparsegpt(bits=), give fixed the saved sparsifier.masks instead."
         )
 
 

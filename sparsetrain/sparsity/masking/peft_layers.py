@@ -3,7 +3,7 @@
 The layer runs on the very weight that a merge would store, so merging changes no output.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -77,6 +77,29 @@ def resume_adapters(model: nn.Module, dense: str | bool) -> None:
     set_dense(model, dense is True)
     for name in filter(None, dense.split(".") if isinstance(dense, str) else ()):
         set_dense(model, True, name)
+
+
+@contextmanager
+def combining(model: nn.Module, names: Collection[str], result: str) -> Iterator[None]:
+    """Inside the block, PEFT may combine adapters into a new one, which is masked as they are.
+
+    It sees their products without the masks, since a masked product has no low rank.
+    """
+    layers = masked_loras(model)
+    kinds = {n in masked_adapters(layer) for layer in layers for n in names if n in layer.r}
+    if len(kinds) > 1:
+        raise UsageError(
+            "Some of these adapters were trained under the masks and some without, so no one "
+            "adapter can stand for them. Activate them together instead."
+        )
+    is_new = not any(result in layer.r for layer in layers)
+    with ExitStack() as stack:
+        for layer in layers:
+            stack.callback(vars(layer).update, get_delta_weight=layer.get_delta_weight)
+            vars(layer)["get_delta_weight"] = partial(type(layer).get_delta_weight, layer)
+        yield
+    if is_new:
+        set_dense(model, kinds == {False}, result)
 
 
 def forget_adapter(layer: nn.Module, name: str) -> None:
@@ -301,10 +324,61 @@ def products_in(model: nn.Module) -> dict[Masking, Callable[[Tensor], Tensor]]:
     }
 
 
+def trained_products(model: nn.Module) -> dict[Tensor, Callable[[], Tensor]]:
+    """For each unmasked weight that running adapters change, a function that sums their products.
+
+    The first masks must be chosen for the merged weights, since those are what they will mask.
+    """
+
+    @torch.no_grad()
+    def total(adapters: Sequence[tuple[Any, str]], dtype: torch.dtype) -> Tensor:
+        first, *others = (whole(_product(layer, name, None, dtype)) for layer, name in adapters)
+        return sum(others, first)
+
+    found: dict[Tensor, list[tuple[Any, str]]] = {}
+    for layer in filter(is_lora, model.modules()):
+        weight = own_parameters(layer.get_base_layer()).get(_key_of(layer))
+        # Any other variant is refused if its weight is to be masked.
+        if weight is None or chain_under(layer) is not None or layer.lora_variant:
+            continue
+        for name in _applied(layer):
+            if (factor := _zero_at_first(layer, name)).is_meta or whole(factor.detach()).any():
+                found.setdefault(weight, []).append((layer, name))
+    return {weight: partial(total, adapters, weight.dtype) for weight, adapters in found.items()}
+
+
+@contextmanager
+def parameters_in_sight(model: nn.Module, weights: Mapping[str, Tensor]) -> Iterator[None]:
+    """Inside the block, these weights run without their idle `target_parameters` adapters.
+
+    Such an adapter hands its module a copy of the weight, whose uses calibration cannot follow.
+    """
+    names, trained = {weight: name for name, weight in weights.items()}, trained_products(model)
+    with ExitStack() as stack:
+        for layer in filter(is_lora, model.modules()):
+            weight = own_parameters(layer.get_base_layer()).get(_key_of(layer))
+            if "parameter_name" not in vars(layer) or weight not in names or not _applied(layer):
+                continue
+            if weight in trained:
+                raise UsageError(
+                    f"{names[weight]} cannot be calibrated under a trained adapter of "
+                    "target_parameters. Merge it first, by merge_and_unload()."
+                )
+            stack.callback(setattr, layer, "_disable_adapters", False)
+            vars(layer)["_disable_adapters"] = True
+        yield
+
+
+def _zero_at_first(layer: Any, name: str) -> Tensor:
+    """The factor of an adapter that starts at zero, and so makes it idle."""
+    factor: Tensor = (
+        layer.lora_B[name].weight if name in layer.lora_B else layer.lora_embedding_A[name]
+    )
+    return factor
+
+
 def _factors_to_clear(layer: Any) -> Iterator[Tensor]:
-    """Yield the factor of each masked adapter that starts at zero, and so makes it idle."""
-    for name in masked_adapters(layer):
-        yield layer.lora_B[name].weight if name in layer.lora_B else layer.lora_embedding_A[name]
+    return (_zero_at_first(layer, name) for name in masked_adapters(layer))
 
 
 @contextmanager

@@ -170,6 +170,19 @@ class _LoadAdapter(_StandIn):
         return result
 
 
+class _CombineAdapters(_StandIn):
+    """Makes a weighted sum of adapters act under the masks as its parts did."""
+
+    method = "add_weighted_adapter"
+
+    def __call__(
+        self, adapters: Any, weights: Any, adapter_name: str, *args: Any, **kw: Any
+    ) -> Any:
+        combine = getattr(type(self._model), self.method)
+        with peft_layers.combining(self._model, adapters, adapter_name):
+            return combine(self._model, adapters, weights, adapter_name, *args, **kw)
+
+
 class _AdapterKeys(_StandIn):
     """PEFT lists the keys that an adapter's file must have for a layer that it trains in full."""
 
@@ -284,7 +297,7 @@ def _is_added(model: nn.Module, name: str) -> bool:
 
 _KINDS = (
     *(SavePretrained, _AddAdapter, _AdapterKeys, _InjectAdapter, _LoadAdapter),
-    *(_MatchTarget, _TunerForward, _LoraProduct, _LoraMerge),
+    *(_MatchTarget, _TunerForward, _LoraProduct, _LoraMerge, _CombineAdapters),
 )
 #: Where Accelerate keeps a module's `forward`, once it has put a hook in its place.
 _HOOKED_FORWARD = "_old_forward"

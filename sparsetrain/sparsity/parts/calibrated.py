@@ -20,6 +20,7 @@ from sparsetrain.sparsity.calibration.statistics import InputStatistics
 from sparsetrain.sparsity.calibration.streaming import streaming_to
 from sparsetrain.sparsity.calibration.watching import eager_experts
 from sparsetrain.sparsity.layers.names import Masks, Slot, find_slots
+from sparsetrain.sparsity.masking.peft_layers import parameters_in_sight
 from sparsetrain.sparsity.masking.preservation import preserved_buffers, preserved_generators
 from sparsetrain.sparsity.parts import bounds, rows
 from sparsetrain.sparsity.parts.budgets import (
@@ -68,6 +69,7 @@ def passes_over(network: Network, blocks: Blocks, user: str) -> Iterator[Passes]
         )
         torch.backends.mha.set_fastpath_enabled(False)
         stack.enter_context(eager_experts(slots))
+        stack.enter_context(parameters_in_sight(model, {n: s.parameter for n, s in slots.items()}))
         streaming = stack.enter_context(streaming_to(model, network.calibration.device))
         yield Passes(model.eval(), slots, network.calibration, blocks, streaming)
 
@@ -181,14 +183,10 @@ class Calibrated(PruningScheduler):
 
     def _counts(self, network: Network, slots: Mapping[str, Slot]) -> dict[str, list[int]]:
         """Work out how many entries each weight keeps or, if it holds experts, each of those."""
-        stored = network.weights
 
         def values(name: str) -> Tensor:
-            return (
-                offloading.read(slot)
-                if offloading.is_offloaded(slot := slots[name])
-                else stored[name]
-            )
+            is_offloaded = offloading.is_offloaded(slot := slots[name])
+            return offloading.read(slot) if is_offloaded else network.weights[name]
 
         view = rows.by_rows(replace(network, weights=OnDemand(network.sizes, values)))
         quotas = quotas_of(self.budget, view, self.sparsity)
