@@ -194,6 +194,7 @@ class Composer:
         OmegaConf.register_new_resolver("implied_sparsity", implied, replace=True)
         OmegaConf.register_new_resolver("usual_budget", _usual_budget, replace=True)
         OmegaConf.register_new_resolver("needed_decay", _needed_decay, replace=True)
+        OmegaConf.register_new_resolver("finetuning_rate", _finetuning_rate, replace=True)
         overrides = [quoted(override) for override in overrides]
         self.check_choices(overrides)
         try:
@@ -270,6 +271,11 @@ def _escaped(found: re.Match[str]) -> str:
 def _needed_decay(explores: object) -> float:
     """The weight decay where no recipe gives one. Top-KAST explores only through it."""
     return 1e-4 if explores is True else 0.0
+
+
+def _finetuning_rate(lora_rank: object) -> float:
+    """At one rate, adapters move the weights far less than full training does."""
+    return 5e-5 if lora_rank is None else 2e-4
 
 
 def _usual_budget(pattern: object) -> str:

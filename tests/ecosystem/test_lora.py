@@ -255,3 +255,45 @@ def test_a_state_from_before_products_were_masked_resumes_with_dense_ones():
     assert sparsifier.state_dict()["dense_adapters"] == "default"
     sparsifier.load_state_dict(state)
     assert torch.equal(logits(model), masked)
+
+
+@pytest.mark.filterwarnings("ignore:.*rows to fit them on")
+@pytest.mark.parametrize(
+    ("name", "case"),
+    [
+        ("magnitude", "linear"),
+        ("wanda", "transposed"),
+        ("sparsegpt", "linear"),
+        ("wanda", "experts"),
+    ],
+)
+def test_a_trained_adapter_is_pruned_as_its_merged_model_is(name, case):
+    kind, options = CASES[case]
+    if case == "experts":  # Only a new one can stay on them while they are calibrated.
+        trained = peft.get_peft_model(language_model(kind), lora(**options))
+        with pytest.raises(st.UsageError, match="Merge it first"):
+            st.sparsify(trained, None, st.methods.wanda(0.5), calibration=[tokens()])
+    config = lora(**options, init_lora_weights=case == "experts")
+    wrapped = peft.get_peft_model(language_model(kind), config)
+    merged = copy.deepcopy(wrapped).merge_and_unload()
+    calibration = None if name == "magnitude" else [{"input_ids": tokens()}]
+    for model in (wrapped, merged):
+        st.sparsify(model, None, getattr(st.methods, name)(0.5), calibration=calibration)
+    torch.testing.assert_close(logits(wrapped), logits(merged), rtol=0, atol=1e-4)
+    assert all(gradient is not None for gradient in gradients(wrapped))
+
+
+@pytest.mark.parametrize("is_dense", [False, True])
+def test_adapters_that_are_combined_by_svd_give_their_sum(is_dense, tmp_path):
+    peft.get_peft_model(language_model("llama"), lora()).save_pretrained(tmp_path)
+    model, _ = adapted()
+    model.add_adapter("masked", lora())
+    model.load_adapter(tmp_path, "dense")
+    names = ["dense"] if is_dense else ["default", "masked"]
+    model.base_model.set_adapter(names)
+    expected = logits(model)
+    model.add_weighted_adapter(names, [1.0] * len(names), "sum", "svd", svd_rank=4)
+    model.set_adapter("sum")
+    torch.testing.assert_close(logits(model), expected, rtol=0, atol=1e-5)
+    with pytest.raises(st.UsageError, match="some without"):
+        model.add_weighted_adapter(["dense", "masked"], [1.0, 1.0], "mixed", "cat")

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import sparsetrain as st
+from sparsetrain.config.composing import compose_config
 from sparsetrain.sparsity.parts.low_rank import LowRank
 from tests.support import refusal, run
 from tests.support.language_models import language_model, tokens, train_on_tokens
@@ -102,3 +103,10 @@ def test_a_new_head_trains_in_full_or_is_refused(capsys):
 )
 def test_what_does_not_combine_is_refused(overrides, cause, capsys):
     assert cause in refusal(capsys, *MLP, *overrides)
+
+
+def test_adapters_get_a_higher_rate_than_full_fine_tuning_unless_one_is_given():
+    def rate(*overrides):
+        return compose_config(["model=hf", "model.name=any", *overrides])["optim"]["lr"]
+
+    assert [rate(), rate("lora.rank=8"), rate("lora.rank=8", "optim.lr=0.1")] == [5e-5, 2e-4, 0.1]

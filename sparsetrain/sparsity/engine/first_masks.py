@@ -1,6 +1,7 @@
 """Working out a method's first masks. Errors here leave the model as it was."""
 
 import copy
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -31,9 +32,10 @@ from sparsetrain.sparsity.layers.targets import (
 from sparsetrain.sparsity.masking.interop import ChoosesForAverage
 from sparsetrain.sparsity.masking.latent_mask import LatentMask
 from sparsetrain.sparsity.masking.mask import Mask
+from sparsetrain.sparsity.masking.peft_layers import trained_products
 from sparsetrain.sparsity.parts.bounds import check_suits_pattern
 from sparsetrain.sparsity.parts.method import Method
-from sparsetrain.sparsity.parts.network import Loss, Network, gathering
+from sparsetrain.sparsity.parts.network import Loss, Network, OnDemand, gathering, shapes_of
 from sparsetrain.sparsity.parts.patterns import Units
 from sparsetrain.sparsity.parts.running import new_masks, view_for
 from sparsetrain.sparsity.parts.schedulers import Fixed, PruningScheduler
@@ -190,7 +192,7 @@ def first_masks(
     kept_initial = names if method.uses_initial_weights else []
     network = replace(
         context,
-        weights=gathering(weights),
+        weights=_with_adapters(gathering(weights), model, slots),
         masks=gathering(masks),
         parametrizations=parametrizations,
         input_layer=targets.layers[0] if targets.layers else None,
@@ -224,6 +226,20 @@ def first_masks(
     return Setup(
         network, masks | held, schedulers, slots, targets.followers, targets, follower_bounds=bounds
     )
+
+
+def _with_adapters(
+    weights: Mapping[str, Tensor], model: nn.Module, slots: Mapping[str, Slot]
+) -> Mapping[str, Tensor]:
+    """The weights to score. One under a trained adapter counts with that adapter's product."""
+    if not (products := trained_products(model)):
+        return weights
+
+    def merged(name: str) -> Tensor:
+        weight, product = weights[name], products.get(slots[name].parameter)
+        return weight if product is None else weight + product().to(weight.device)
+
+    return OnDemand(shapes_of(weights), merged)
 
 
 def check_works_on_shards(method: Method) -> None:
