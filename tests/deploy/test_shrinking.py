@@ -113,7 +113,7 @@ class Deciding(nn.Module):
         self.mlp = nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.Linear(8, 4))
 
     def forward(self, tokens):
-        return tokens + self.mlp(tokens) if tokens.any() else tokens
+        return tokens + self.mlp(tokens) if tokens.detach().numpy().any() else tokens
 
 
 def test_the_mlps_of_a_model_that_branches_on_its_data_get_narrower():

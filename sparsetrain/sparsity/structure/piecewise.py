@@ -1,6 +1,6 @@
 """Finding the groups inside the parts of a model whose whole forward pass cannot be captured.
 
-A model that branches on its data, or routes tokens to experts, still has MLPs and blocks that do
+A model that loops on its data, or routes tokens to experts, still has MLPs and blocks that do
 not. Their inputs and outputs keep their sizes, so what lies between the parts need not be known.
 """
 
@@ -17,6 +17,7 @@ from sparsetrain.base.torch_internals.tensors import leaves_of
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.layers.examples import run_example
 from sparsetrain.sparsity.masking.preservation import preserved_buffers, preserved_generators
+from sparsetrain.sparsity.structure.branches import run_independently
 from sparsetrain.sparsity.structure.groups import Graph
 from sparsetrain.sparsity.structure.tracing import trace_groups
 
@@ -47,8 +48,10 @@ class _SideBySide(nn.Module):
             self.add_module(name, child)
 
     def forward(self, *calls: _Call) -> list[Any]:
-        named = zip(self._names, calls, strict=True)
-        return [self.get_submodule(name)(*args, **kwargs) for name, (args, kwargs) in named]
+        return [
+            run_independently(name, partial(self.get_submodule(name), *args, **kwargs))
+            for name, (args, kwargs) in zip(self._names, calls, strict=True)
+        ]
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """A copy of a model without its values, on which passes cost no arithmetic and change nothing."""
 
 from collections.abc import Collection, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from sparsetrain.sparsity.layers.examples import as_arguments
 from sparsetrain.sparsity.layers.names import unwrap
 from sparsetrain.sparsity.layers.sharding import is_sharded
 from sparsetrain.sparsity.masking.baking import bake
+from sparsetrain.sparsity.structure.branches import Route, Steering
 from sparsetrain.sparsity.structure.resizing import held_tensors
 
 _HOOK = "_hf_hook"
@@ -74,13 +76,23 @@ class FakeModel(nn.Module):
         # It is a copy, since a pass may leave caches on the modules.
         fakes = {id(held): self.faker.like(held) for _, _, held in held_tensors(skeleton)}
         self.model = copy_of(skeleton, fakes)
+        #: The way to take where the pass branches on a tensor. With None, that is an error.
+        self.route: Route | None = None
+        #: Where else the latest pass could have gone.
+        self.other_routes: list[Route] = []
 
     def forward(self, *inputs: Tensor) -> list[Tensor]:
         left = iter(inputs)
         args, kwargs = map_leaves(
             lambda leaf: next(left) if isinstance(leaf, Tensor) else leaf, self._example
         )
-        return list(_tensors_inside(self.model(*args, **kwargs), set()))
+        steering = Steering(self.route or Route())
+        try:
+            with nullcontext() if self.route is None else steering.applied():
+                outputs = self.model(*args, **kwargs)
+        finally:
+            self.other_routes[:] = steering.other_routes()
+        return list(_tensors_inside([outputs, steering.conditions], set()))
 
     def set_mode(self, training: bool, except_in: Collection[str] = ()) -> None:
         """Choose train or eval mode. The modules named in `except_in` stay in eval mode."""

@@ -153,9 +153,9 @@ def test_units_stay_where_a_branch_for_train_mode_cannot_be_seen():
     assert "train mode" in str(trace_groups(model, ROWS).groups["a.weight"].kept)
 
 
-def test_a_model_that_branches_on_its_data_is_refused_with_the_line():
+def test_a_model_that_loops_on_its_data_is_refused_with_the_line():
     with pytest.raises(UsageError, match=r"test_groups.py:\d+ \(it branches on the values"):
-        trace_groups(mlp(Net(lambda _, x: x if x.sum() > 0 else -x)), ROWS)
+        trace_groups(mlp(Net(lambda _, x: sum(x for row in x.flatten() if row > 0) + x)), ROWS)
 
 
 def test_a_masked_compiled_bf16_model_has_the_same_groups_and_is_left_as_it_was():
