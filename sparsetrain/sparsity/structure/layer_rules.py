@@ -67,8 +67,25 @@ def matrix_product(found: Couplings, step: Step) -> None:
         step.result.axes[-2] = _written(found, step, rows, None, zero_of(rows))
     elif min(left.ndim, right.ndim) < 2:
         unknown(found, step)
+    elif not added and (dim := _mixed_channels(left, right)) is not None:
+        carrier = right if dim == -1 else left
+        found.pin(step.reason("fixed"), left.axes[-1], right.axes[-2])
+        step.result.axes[dim] = passed_on(carrier.axes, keeps_zeros=True)[dim]
     else:
         _attend(found, step, step.inputs, factors=[] if added else [left, right])
+
+
+def _mixed_channels(left: Value, right: Value) -> int | None:
+    """The axis of a product that mixes the positions of each channel by itself, if it is one.
+
+    A graph convolution is one, and so is attention with a single head. With several heads, the
+    heads are the units and their size stays.
+    """
+    if max(left.ndim, right.ndim) > 3 or any((*left.axes[:-2], *right.axes[:-2])):
+        return None
+    if _is_stored(left) or _is_stored(right) or bool(left.axes[-2]) == bool(right.axes[-1]):
+        return None
+    return -1 if right.axes[-1] else -2
 
 
 def _is_stored(value: Value) -> bool:
