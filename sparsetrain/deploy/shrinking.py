@@ -15,7 +15,7 @@ from sparsetrain.deploy.stock_configs import update_configs
 from sparsetrain.errors import warn
 from sparsetrain.sparsity.layers.names import Slot, find_slots
 from sparsetrain.sparsity.masking.baking import stock_view
-from sparsetrain.sparsity.structure.groups import Graph
+from sparsetrain.sparsity.structure.groups import Graph, Removed
 from sparsetrain.sparsity.structure.piecewise import trace_whole_or_parts
 from sparsetrain.sparsity.structure.removal import kept_indices, narrowed, removed_units
 from sparsetrain.sparsity.structure.resizing import held_tensors, resize
@@ -111,8 +111,9 @@ def _without_units(full: nn.Module, example: Any) -> Shrunk | None:
     fold_constants(smaller, graph, removed, constants)
     resize(smaller, graph, removed)
     update_configs(smaller)
-    with _learning_widths_of_norms(smaller):
+    with _learning_widths_of_norms(smaller), _noting_calls(smaller) as called:
         check_same_outputs(smaller, full, example)
+    _warn_of_idle_layers(smaller, graph, removed, called)
     _warn_of_what_stays(smaller, graph)
     return Shrunk(smaller, kept_indices(graph, removed))
 
@@ -161,6 +162,36 @@ def _learning_widths_of_norms(model: nn.Module) -> Iterator[None]:
             if type(module) in _INSTANCE_NORMS:
                 stack.enter_context(module.register_forward_pre_hook(learn))
         yield
+
+
+@contextmanager
+def _noting_calls(model: nn.Module) -> Iterator[set[nn.Module]]:
+    called: set[nn.Module] = set()
+    with ExitStack() as stack:
+        for module in model.modules():
+            stack.enter_context(module.register_forward_pre_hook(lambda m, _: called.add(m)))
+        yield called
+
+
+def _warn_of_idle_layers(
+    model: nn.Module, graph: Graph, removed: Removed, called: set[nn.Module]
+) -> None:
+    """Name the layers that the example does not run, if they have a width that others have lost."""
+    widths = {member.length for member, _ in graph.cuts(removed)}
+    traced = {member.tensor for group in graph.groups.values() for member in group.members}
+    idle = [
+        name.removesuffix(".weight")
+        for name, slot in find_slots(model).items()
+        if slot.is_layer_weight and name not in traced
+        if not any(module in called for module, _ in slot.owners)
+        if widths & set(slot.parameter.shape[:2])
+    ]
+    if idle:
+        warn(
+            "The example does not run these layers, so they keep their sizes and may no longer fit "
+            f"the others: {_some(idle, ', ')}. If other inputs run them, prune and shrink with "
+            "such an example."
+        )
 
 
 @torch.no_grad()

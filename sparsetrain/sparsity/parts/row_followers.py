@@ -13,7 +13,12 @@ from torch import nn
 
 from sparsetrain.errors import UsageError, refuse_in_new_runs
 from sparsetrain.sparsity.layers.names import Slot, find_slots
-from sparsetrain.sparsity.structure.capture import export_steps, passes_without_effects
+from sparsetrain.sparsity.masking.baking import stock_view
+from sparsetrain.sparsity.structure.capture import (
+    export_steps,
+    observed_steps,
+    passes_without_effects,
+)
 from sparsetrain.sparsity.structure.couplings import Step, Value
 from sparsetrain.sparsity.structure.skeleton import FakeModel, skeleton_of
 
@@ -55,7 +60,7 @@ def row_links(model: nn.Module, weights: Sequence[str], example: Any) -> RowLink
             layer := module.out_proj if isinstance(module, nn.MultiheadAttention) else module
         ) in owners:
             layers[path] = owners[layer]
-    steps = _captured(skeleton, example, next(model.parameters()).device)
+    steps = _captured(model, skeleton, example)
     before, sums = _leaders(steps, layers, list(norms))
     factors = _factors(steps)
     for path, leader in before.items():
@@ -76,22 +81,19 @@ def row_links(model: nn.Module, weights: Sequence[str], example: Any) -> RowLink
     return links
 
 
-def _captured(skeleton: nn.Module, example: Any, device: Any) -> list[Step]:
+def _captured(model: nn.Module, skeleton: nn.Module, example: Any) -> list[Step]:
     if example is None:
         raise UsageError(
             "The rows pattern needs example=, an input for the model, to find the norm that "
             "follows each layer."
         )
-    fake = FakeModel(skeleton, example, device)
+    fake = FakeModel(skeleton, example, next(model.parameters()).device)
     fake.set_mode(training=False)
     try:
         with passes_without_effects():
             return export_steps(fake).steps
-    except Exception as error:
-        raise UsageError(
-            "The rows pattern finds each layer's norm with torch.export, which cannot capture this "
-            f"model's forward pass on example= ({type(error).__name__}: {error!s:.200})."
-        ) from error
+    except Exception:  # The pass may depend on its data. What it does on the example is enough.
+        return observed_steps(stock_view(model).eval(), example)
 
 
 def _leaders(

@@ -1,18 +1,22 @@
-"""A forward pass as a list of steps, from `torch.export`."""
+"""A forward pass as a list of steps, from `torch.export` or from watching it run."""
 
 import io
 import operator
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from sparsetrain.base.torch_internals.fake_tensors import without_tracebacks
-from sparsetrain.base.torch_internals.operators import as_operator
+from sparsetrain.base.torch_internals.operators import Operator, as_operator, routing_operators
+from sparsetrain.base.torch_internals.tensors import map_leaves
+from sparsetrain.sparsity.layers.examples import run_example, tensors_in
 from sparsetrain.sparsity.masking.preservation import preserved_generators
 from sparsetrain.sparsity.structure.couplings import Step, Value
 from sparsetrain.sparsity.structure.skeleton import FakeModel
@@ -66,6 +70,41 @@ def export_steps(fake: FakeModel) -> Capture:
     steps: list[Step] = []
     outputs = _read_graph(program.graph_module, inputs, modules, steps)
     return Capture(steps, [output for output in outputs if isinstance(output, Value)])
+
+
+def observed_steps(model: nn.Module, example: Any) -> list[Step]:
+    """Run a stock model on real tensors, and list its steps. Other inputs may take other steps."""
+    values: Any = WeakIdKeyDictionary()
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        values[tensor] = Value(shape_of(tensor), name)
+    modules, running = dict(model.named_modules()), [""]
+    steps: list[Step] = []
+
+    def value_of(leaf: Any) -> Any:
+        return values.setdefault(leaf, Value(shape_of(leaf))) if isinstance(leaf, Tensor) else leaf
+
+    def record(called: Operator, arguments: dict[str, Any], proceed: Callable[[], Any]) -> Any:
+        given, result = map_leaves(value_of, arguments), proceed()
+        made = {tensor: Value(shape_of(tensor)) for tensor in tensors_in(result)}
+        values.update(made)
+        path, results = running[-1], list(made.values())
+        steps.append(Step(called.name, called, given, results, path, type(modules[path]), True))
+        return result
+
+    def enter(path: str, *_: Any) -> None:
+        running.append(path)
+
+    def leave(*_: Any) -> None:
+        running.pop()
+
+    with ExitStack() as stack:
+        for path, module in modules.items():
+            stack.enter_context(module.register_forward_pre_hook(partial(enter, path)))
+            stack.enter_context(module.register_forward_hook(leave))
+        # In inference mode operators arrive whole, as in an export.
+        with passes_without_effects(), torch.inference_mode(), routing_operators(record):
+            run_example(model, example)
+    return steps
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:

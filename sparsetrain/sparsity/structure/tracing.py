@@ -3,7 +3,6 @@
 import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,12 @@ from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.layers.copying import copy_of
 from sparsetrain.sparsity.layers.names import Slot, find_slots
 from sparsetrain.sparsity.layers.roles import adapters
+from sparsetrain.sparsity.structure.branches import (
+    Route,
+    TooManyBranchesError,
+    is_model_code,
+    is_raised_by_model,
+)
 from sparsetrain.sparsity.structure.capture import Capture, export_steps, passes_without_effects
 from sparsetrain.sparsity.structure.couplings import Couplings, StoredAxis
 from sparsetrain.sparsity.structure.grouping import Grouping
@@ -26,13 +31,14 @@ from sparsetrain.sparsity.structure.trial import Rehearsal, Trial, rehearse
 
 @dataclass(frozen=True)
 class _Pass:
-    """The forward pass in one mode."""
+    """The forward pass in one mode, and by one route if it branches on its data."""
 
     training: bool
     #: The modules that stay in eval mode, since their train mode cannot be captured.
     in_eval_mode: Collection[str]
     capture: Capture
     rehearsal: Rehearsal
+    route: Route | None = None
 
 
 def trace_groups(model: nn.Module, example: Any) -> Graph:
@@ -77,7 +83,12 @@ def trace_groups(model: nn.Module, example: Any) -> Graph:
 def _capture_passes(new_model: Callable[[], FakeModel]) -> list[_Pass]:
     """Capture the pass in eval mode, and that in train mode if it differs."""
     fake = new_model()
-    capture = _exported(fake, False, ())
+    try:
+        capture = _exported(fake, False, ())
+    except UsageError as refusal:
+        if not _depends_on_data(refusal.__cause__):
+            raise
+        return _passes_by_every_route(new_model)
     fake = new_model()
     fake.set_mode(False)
     if (evaluating := rehearse(fake)).error is not None:
@@ -102,6 +113,52 @@ def _capture_passes(new_model: Callable[[], FakeModel]) -> list[_Pass]:
     ]
 
 
+def _passes_by_every_route(new_model: Callable[[], FakeModel]) -> list[_Pass]:
+    """Capture each way through a model that branches on its data, since other inputs take them."""
+    passes = _routes_in_mode(new_model, False, [])
+    try:
+        return _routes_in_mode(new_model, True, passes)
+    except UsageError:
+        every_module = {name for name, _ in new_model().model.named_modules()}
+        return [replace(one, in_eval_mode=every_module) for one in passes]
+
+
+def _routes_in_mode(
+    new_model: Callable[[], FakeModel], training: bool, known: Sequence[_Pass]
+) -> list[_Pass]:
+    """Add to the `known` passes those that differ from them."""
+
+    def steered(route: Route) -> FakeModel:
+        fake = new_model()
+        fake.route = route
+        fake.set_mode(training)
+        return fake
+
+    rehearsals: dict[Route, Rehearsal] = {}
+    routes = [Route()]
+    while routes:
+        fake = steered(route := routes.pop())
+        rehearsals[route] = rehearse(fake)
+        routes += fake.other_routes
+        if route.rejected_by:
+            rehearsals[route] = rehearse(steered(route))
+        # A route that ends in the model's own `raise` has no outputs to keep, but one must be left.
+        is_hopeless = not routes and all(one.error for one in rehearsals.values())
+        if (error := rehearsals[route].error) and (is_hopeless or not is_raised_by_model(error)):
+            raise _refusal(error) from error
+    passes = list(known)
+    for route, rehearsal in rehearsals.items():
+        is_known = any((one.route, one.rehearsal) == (route, rehearsal) for one in known)
+        if rehearsal.error is None and not is_known:
+            capture = _exported(steered(route), training, ())
+            passes.append(_Pass(training, (), capture, rehearsal, route))
+    return passes
+
+
+def _depends_on_data(error: BaseException | None) -> bool:
+    return "DataDependent" in type(error).__name__
+
+
 def _exported(fake: FakeModel, training: bool, in_eval_mode: Collection[str]) -> Capture:
     fake.set_mode(training, in_eval_mode)
     try:
@@ -113,11 +170,12 @@ def _exported(fake: FakeModel, training: bool, in_eval_mode: Collection[str]) ->
 
 def _refusal(error: Exception) -> UsageError:
     frames = traceback.extract_tb(error.__traceback__)
-    packages = (Path(torch.__file__).parent, Path(__file__).parents[2])
-    own = [f for f in frames if not any(map(Path(f.filename).is_relative_to, packages))]
+    own = [frame for frame in frames if is_model_code(frame.filename)]
     where = f", at {own[-1].filename}:{own[-1].lineno}" if own else ""
     what = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-    if "DataDependent" in type(error).__name__:
+    if isinstance(error, TooManyBranchesError):
+        what = str(error)
+    elif _depends_on_data(error):
         what = "it branches on the values in a tensor"
     return UsageError(
         "Channels and heads are found with torch.export, which cannot capture this model's forward "
@@ -162,6 +220,7 @@ def _list_unfollowed_layers(found: Couplings, slots: Mapping[str, Slot]) -> None
 def _failures(trial: Trial, narrow: FakeModel, passes: Sequence[_Pass]) -> dict[str, Reason]:
     for one in passes:
         narrow.set_mode(one.training, one.in_eval_mode)
+        narrow.route = one.route
         if failures := trial.failures(one.capture, one.rehearsal, rehearse(narrow)):
             return failures
     return {}
