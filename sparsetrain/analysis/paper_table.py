@@ -182,14 +182,18 @@ class PaperTable:
             )
             if target is None or target == sparsity_of(cell.group):
                 continue
-            if masked_share(cell.group) != 1:
+            if any(result.get("groups") for result in cell.group.results):
+                cause = "Sparsity counts weights, and these targets count units or FLOPs"
+            elif masked_share(cell.group) != 1:
                 cause = "Sparsity counts all weight matrices, masked or not"
             elif method == "srigl":
                 cause = "SRigL rounds each layer's fan-in to a whole number"
             else:
                 cause = f"{display_name([method], self._names)} did not end at its target"
             missed.setdefault(cause, []).append(f"{TARGET}={target:g} gives {cell.sparsity}")
-        return [f"{cause}: {listed(cases)}." for cause, cases in missed.items()]
+        return [
+            f"{cause}: {listed(list(dict.fromkeys(cases)))}." for cause, cases in missed.items()
+        ]
 
     def _caption(self) -> str:
         if self._counts == {1}:

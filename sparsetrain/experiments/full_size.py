@@ -39,7 +39,7 @@ def against_full_size(figures: dict[str, Any], model: nn.Module, report: Report)
         return figures
     full, sizes = vars(model)[_ATTRIBUTE]
     of_weights, restated = _weights(report) / full.weights, dict(figures)
-    left = dict.fromkeys(("sparsity", "effective_sparsity"), of_weights)
+    left = dict.fromkeys(("sparsity", "effective_sparsity", "shrunk_sparsity"), of_weights)
     for key, share in (left | {"parameter_sparsity": report.parameters / full.parameters}).items():
         if figures.get(key) is not None:
             restated[key] = 1 - (1 - figures[key]) * share

@@ -1,7 +1,7 @@
 """What is recorded of a stage: its rows while it trains, and its result."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -17,6 +17,8 @@ from sparsetrain.records.metrics_log import Row
 from sparsetrain.records.recorder import Recorder
 from sparsetrain.records.run_folder import Result
 from sparsetrain.sparsity.inspection.layer_report import LayerReport, Report
+from sparsetrain.sparsity.layers.names import find_slots
+from sparsetrain.sparsity.parts.unit_groups import UnitGroups
 from sparsetrain.training.trainer import Trainer
 
 
@@ -31,6 +33,8 @@ class Stage:
     """A step at which to save the weights, for later stages to start from."""
     measure: Callable[[Trainer], Result] | None = None
     """Adds to the result. Every rank calls it once the stage has trained."""
+    units: UnitGroups | None = None
+    """The groups of units that its masks prune, if its method is only given those masks."""
 
 
 class StageLog:
@@ -86,7 +90,7 @@ class StageLog:
         return ranks.on_main(lambda: self._write_result(row, measured, weights))
 
     def _log(self, scores: dict[str, float], may_stop_here: bool) -> Row:
-        stage, trainer, report = self._stage, self._trainer, self._trainer.report()
+        stage, trainer, report = self._stage, self._trainer, self._by_units(self._trainer.report())
         earlier = stage.parent or self._recorder.history.totals()
         row = {
             "stage": stage.name,
@@ -118,7 +122,8 @@ class StageLog:
         return row
 
     def _write_result(self, row: Row, measured: Result, weights: dict[str, Any]) -> Result:
-        stage, trainer, report = self._stage, self._trainer, self._trainer.sparsifier.report()
+        stage, trainer = self._stage, self._trainer
+        report = self._by_units(trainer.sparsifier.report())
         if report.empty_layers:
             emptied = ", ".join(report.empty_layers)
             warn(f"{stage.name} has no weights left in {emptied}.")
@@ -142,7 +147,7 @@ class StageLog:
             "steps": trainer.step - trainer.start,
             "total_steps": row["total_step"],
             "parameters": report.parameters,
-            **_groups(report),
+            **_groups(self._with_groups(report)),
             "empty_layers": report.empty_layers,
             **measured,
             "layers": {layer.name: _layer_entry(layer) for layer in report.layers},
@@ -152,6 +157,23 @@ class StageLog:
         self._recorder.flush()
         self._recorder.folder.finish_stage(result, weights, dense | trainer.masks)
         return result
+
+    def _by_units(self, report: Report) -> Report:
+        """Count biases and norms as following their units, as a method that prunes those does."""
+        if (units := self._stage.units) is None:
+            return report
+        layers = [
+            replace(row, masked=row.masked and row.name not in units.followers)
+            for row in report.layers
+        ]
+        return replace(report, layers=tuple(layers))
+
+    def _with_groups(self, report: Report) -> Report:
+        if (units := self._stage.units) is None:
+            return report
+        masks = {name: torch.tensor(True).expand(shape) for name, shape in units.weights.items()}
+        masks |= {name: mask.cpu() for name, mask in self._trainer.masks.items()}
+        return units.added_to(report, masks, find_slots(self._trainer.model), {})
 
 
 def _sparsities(report: Report) -> dict[str, float]:
@@ -164,6 +186,7 @@ def _groups(report: Report) -> dict[str, Any]:
         return {}
     return {
         "unit_sparsity": report.unit_sparsity,
+        "shrunk_sparsity": report.shrunk_sparsity,
         "shrunk_parameters": report.shrunk_parameters,
         "groups": [asdict(group) for group in report.groups],
     }

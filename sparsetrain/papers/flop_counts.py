@@ -16,6 +16,7 @@ from sparsetrain.sparsity.engine.first_masks import set_up
 from sparsetrain.sparsity.inspection.flops import weight_uses
 from sparsetrain.sparsity.layers.names import Masks, named_tensors
 from sparsetrain.sparsity.parts.method import Method
+from sparsetrain.sparsity.parts.running import new_masks
 from sparsetrain.sparsity.parts.schedulers import Prune
 
 
@@ -29,10 +30,6 @@ def count_flops(job: Job, input_shape: tuple[int, int, int], classes: int) -> di
     example = torch.zeros(1, *input_shape)
     uses, tensors = weight_uses(model, example), named_tensors(model)
 
-    def forward(masks: Masks) -> float:
-        kept = {name: int(mask.count_nonzero()) for name, mask in masks.items()}
-        return sum(2 * n * kept.get(name, tensors[name].numel()) for name, n in uses.items())
-
     setup = set_up(
         model,
         method,
@@ -43,6 +40,15 @@ def count_flops(job: Job, input_shape: tuple[int, int, int], classes: int) -> di
         loss=None,
         example=example,
     )
+    units = setup.targets.units
+
+    def forward(masks: Masks) -> float:
+        if units is None:
+            gone = {name: mask.numel() - int(mask.count_nonzero()) for name, mask in masks.items()}
+        else:
+            gone = units.removed_entries(masks)
+        return sum(2 * n * (tensors[name].numel() - gone.get(name, 0)) for name, n in uses.items())
+
     network, dense, training = setup.network, forward({}), 0.0
     sparse = forward(dict(network.masks))
     for step in range(1, settings.steps + 1):
@@ -50,7 +56,9 @@ def count_flops(job: Job, input_shape: tuple[int, int, int], classes: int) -> di
         training += 2 * sparse + (dense if needs_all else sparse)
         for prune in (scheduler for scheduler in setup.schedulers if isinstance(scheduler, Prune)):
             if (amount := prune.plan(step)) is not None:
-                network = replace(network, masks={**network.masks, **prune.update(network, amount)})
+                batches = new_masks(prune, network, amount)
+                masks = {name: mask for batch in batches for name, mask in batch.items()}
+                network = replace(network, masks={**network.masks, **masks})
                 sparse = forward(dict(network.masks))
     return {
         "inference_flops": sparse,

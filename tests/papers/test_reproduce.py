@@ -152,9 +152,26 @@ def test_a_wrong_claim_is_refused_before_training(old, new, message, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["dense", "static", "rigl", "set", "gmp"])
+@pytest.mark.parametrize(
+    "method",
+    [
+        "dense",
+        "static",
+        "rigl",
+        "set",
+        "gmp",
+        "gmp method.pattern=channel method.sparsity=0.5",
+        "gmp method.pattern=2:4 method.sparsity=0.5",
+    ],
+)
+@pytest.mark.filterwarnings("ignore:These cannot take the pattern")
 def test_counted_flops_are_those_of_a_real_run(method):
-    overrides = (*TOY_CONVNET, f"method={method}", "train.steps=12", "train.drop_last=true")
+    overrides = (
+        *TOY_CONVNET,
+        *f"method={method}".split(),
+        "train.steps=12",
+        "train.drop_last=true",
+    )
     counted = count_flops(bind_job(compose_config(overrides)), (4, 8, 8), 4)
     result = stages(run(*overrides, "train.backend=masked"))["train"]
     for key in ("inference_flops", "training_flops"):

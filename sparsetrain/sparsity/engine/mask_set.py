@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from sparsetrain.sparsity.engine.loaded_weights import LoadedWeights
 from sparsetrain.sparsity.inspection.block_report import with_blocks
 from sparsetrain.sparsity.inspection.connectivity import connected_masks
 from sparsetrain.sparsity.inspection.flops import weight_uses
-from sparsetrain.sparsity.inspection.layer_report import GroupReport, Report, build_report
+from sparsetrain.sparsity.inspection.layer_report import Report, build_report
 from sparsetrain.sparsity.layers.batched import in_batches, is_batchable, kept_counts
 from sparsetrain.sparsity.layers.names import (
     Masks,
@@ -155,24 +154,7 @@ class MaskSet:
         masks = {name: tensor.mask for name, tensor in self.tensors.items()}
         if (units := self._chosen.units) is None:
             return with_blocks(report, self._chosen.blocks, masks, self.present_names)
-        kept = {name: int(flags.sum()) for name, flags in units.kept(masks).items()}
-        groups = tuple(
-            GroupReport(name, g.kind, g.size, kept.get(name, g.size), units.spared.get(name))
-            for name, g in units.graph.groups.items()
-            if name in kept or name in units.spared
-        )
-        now = self.present_names()
-        removed = {now.get(name, name): n for name, n in units.removed_entries(masks).items()}
-        parameters = find_slots(self._model).keys()
-        return replace(
-            report,
-            layers=tuple(
-                replace(layer, shrunk=layer.total - removed.get(layer.name, 0))
-                for layer in report.layers
-            ),
-            groups=groups,
-            shrunk_parameters=report.parameters - sum(removed.get(n, 0) for n in parameters),
-        )
+        return units.added_to(report, masks, find_slots(self._model), self.present_names())
 
     def unpruned_followers(self) -> Masks:
         """Return masks that keep every entry, for the biases and norms that follow channels."""

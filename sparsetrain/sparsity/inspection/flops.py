@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from sparsetrain.base.torch_internals.dispatch import observing_operators
 from sparsetrain.sparsity.layers.examples import as_arguments, tensors_in
@@ -59,6 +60,16 @@ def trace_weights(model: nn.Module, example: Any) -> tuple[dict[str, float], lis
     return {name: counts[name] / batch for name in dict.fromkeys(trace.order)}, trace.order
 
 
+def _source_of(layer: Any) -> Tensor | None:
+    """The parameter that stands for a weight which is computed, as by weight or spectral norm."""
+    if parametrize.is_parametrized(layer, "weight"):
+        sources = list(layer.parametrizations.weight.parameters(recurse=False))
+    else:  # These are the names under PyTorch's older hooks.
+        own = dict(layer.named_parameters(recurse=False))
+        sources = [own[key] for key in ("weight_v", "weight_orig") if key in own]
+    return max(reversed(sources), key=Tensor.numel, default=None)
+
+
 class _Trace:
     """Counts uses in two ways: by what we know of a weight's layer, and by ATen operators."""
 
@@ -70,7 +81,8 @@ class _Trace:
         self._names = {slot.parameter: name for name, slot in self._slots.items()}
         # Views of a weight share its storage. Copies are added as they are made.
         self._stored = {s.parameter.untyped_storage(): {n: 1.0} for n, s in self._slots.items()}
-        for module in dict.fromkeys(m for slot in self._slots.values() for m, _ in slot.owners):
+        owners = {module for slot in self._slots.values() for module, _ in slot.owners}
+        for module in filter(lambda m: m in owners or _source_of(m) is not None, plain.modules()):
             module.register_forward_hook(self._see_call, with_kwargs=True)
 
     def see_operator(self, operator: str, args: Any, result: Any) -> None:
@@ -87,7 +99,10 @@ class _Trace:
             self._count(weight, (inputs if is_transposed else result).numel() * weight[0].numel())
 
     def _see_call(self, module: Any, args: Any, kwargs: Any, output: Any) -> None:
-        for key, weight in module.named_parameters(recurse=False):
+        weights = dict(module.named_parameters(recurse=False))
+        if (source := _source_of(module)) is not None:
+            weights["weight"] = source
+        for key, weight in weights.items():
             kind = kind_of_weight(module, key, weight.dim())
             if kind is not None and kind.count_uses is not None and weight in self._names:
                 self._add(self.by_table, weight, kind.count_uses(module, key, args, kwargs, output))

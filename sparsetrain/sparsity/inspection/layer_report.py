@@ -87,6 +87,18 @@ class Report:
         return _sparsity([layer for layer in self.layers if layer.is_layer_weight])
 
     @property
+    def shrunk_sparsity(self) -> float | None:
+        """The share of those matrices that `shrink` deletes, if units or blocks are pruned.
+
+        It is less than `sparsity` if pruned weights stay as zeros, as they do under a LayerNorm.
+        """
+        counted = [layer for layer in self.layers if layer.is_layer_weight]
+        if not self.groups or not counted:
+            return None
+        deleted = sum(row.total - row.shrunk for row in counted if row.shrunk is not None)
+        return deleted / sum(layer.total for layer in counted)
+
+    @property
     def masked_sparsity(self) -> float:
         """The pruned share of the masked tensors, which is what a method's `sparsity` means."""
         return _sparsity([layer for layer in self.layers if layer.masked])
@@ -165,6 +177,11 @@ class Report:
             lines.append(
                 f"Pruned: {self.unit_sparsity:.2%} of the units. The shrunk model has "
                 f"{self.shrunk_parameters:,} of {self.parameters:,} parameters."
+            )
+        if (deleted := self.shrunk_sparsity) is not None and deleted < self.sparsity:
+            lines.append(
+                f"It lacks {deleted:.2%} of the weight matrices, and keeps the other pruned "
+                "weights as zeros."
             )
         return lines
 

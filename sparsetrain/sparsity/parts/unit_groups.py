@@ -4,14 +4,15 @@ Which units a group keeps is a bool tensor on the CPU, with an entry for each un
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from sparsetrain.base import accelerators
+from sparsetrain.sparsity.inspection.layer_report import GroupReport, Report
 from sparsetrain.sparsity.layers.names import Masks
 from sparsetrain.sparsity.structure.groups import Graph, Group, Member, Role
 from sparsetrain.sparsity.structure.removal import kept_indices, narrowed_shape, removed_units
@@ -85,6 +86,33 @@ class UnitGroups:
             name: math.prod(shapes[name]) - math.prod(narrowed_shape(shapes[name], kept))
             for name, kept in indices.items()
         }
+
+    def added_to(
+        self,
+        report: Report,
+        masks: Mapping[str, Tensor],
+        parameters: Collection[str],
+        present_names: Mapping[str, str],
+    ) -> Report:
+        """Add to a report the groups, and the sizes that `shrink` will leave of the parameters."""
+        kept = {name: int(flags.sum()) for name, flags in self.kept(masks).items()}
+        groups = tuple(
+            GroupReport(name, g.kind, g.size, kept.get(name, g.size), self.spared.get(name))
+            for name, g in self.graph.groups.items()
+            if name in kept or name in self.spared
+        )
+        removed = {
+            present_names.get(name, name): n for name, n in self.removed_entries(masks).items()
+        }
+        return replace(
+            report,
+            layers=tuple(
+                replace(layer, shrunk=layer.total - removed.get(layer.name, 0))
+                for layer in report.layers
+            ),
+            groups=groups,
+            shrunk_parameters=report.parameters - sum(removed.get(n, 0) for n in parameters),
+        )
 
     def _narrowed(
         self, kept: Mapping[str, Tensor], present: Mapping[str, Tensor], roles: Sequence[Role]

@@ -166,6 +166,6 @@ def _warn_of_surprises(wanted: Sequence[Group], chosen: Collection[str]) -> None
         )
     if counted := {g.name: str(g.kept) for g in wanted if g.name in chosen and g.kept is not None}:
         warn(
-            "These layers' units are pruned, but shrink cannot remove them, and the reported FLOPs "
-            f"still count them: {listed_with_reasons(counted)}."
+            "These layers' units are pruned, but shrink cannot remove them, so they raise the "
+            f"sparsity and save no FLOPs or parameters: {listed_with_reasons(counted)}."
         )
