@@ -69,7 +69,7 @@ class Distilled(TaskWrapper):
         teacher_flops: int,
     ) -> None:
         super().__init__(inner)
-        self._teacher = teacher.eval().requires_grad_(False)
+        self.teacher = teacher.eval().requires_grad_(False)
         self._settings, self._blocks = settings, blocks
         self.extra_flops = teacher_flops
         """What the teacher's forward pass adds to the cost of training on one example."""
@@ -79,10 +79,10 @@ class Distilled(TaskWrapper):
             own = self.inner.loss(model, batch)
         if not calls:
             raise UsageError("Distillation needs a task whose loss calls the model as a whole.")
-        if next(self._teacher.parameters()).device != own.device:
-            self._teacher.to(own.device)
-        with torch.no_grad(), _recorded(self._teacher, self._blocks) as (_, wanted_features):
-            wanted = [self._teacher(*call.args, **call.kwargs) for call in calls]
+        if next(self.teacher.parameters()).device != own.device:
+            self.teacher.to(own.device)
+        with torch.no_grad(), _recorded(self.teacher, self._blocks) as (_, wanted_features):
+            wanted = [self.teacher(*call.args, **call.kwargs) for call in calls]
         settings, term = self._settings, own.new_zeros(())
         if settings.output_weight:
             labelled = self.inner.labelled(batch) if hasattr(self.inner, "labelled") else None

@@ -52,7 +52,7 @@ def test_a_teachers_file_is_ordered_too():
         Path("photos/train", name).mkdir(parents=True)
         Image.new("RGB", (8, 8), (50 + shade,) * 3).save(f"photos/train/{name}/1.png")
     words = ("model=timm", "model.name=test_resnet", "distill.teacher=tiny/model.safetensors")
-    teacher = workbench(*words, "train.epochs=1", "train.batch_size=3").task._teacher  # noqa: SLF001
+    teacher = workbench(*words, "train.epochs=1", "train.batch_size=3").task.teacher
     assert torch.equal(teacher.fc.weight, state["fc.weight"][SORTED])
 
 
