@@ -3,6 +3,7 @@
 import importlib.util
 import io
 import logging
+import re
 import tempfile
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 
 from sparsetrain.base.out_of_memory import is_out_of_memory
 from sparsetrain.deploy.file_header import FORMAT, ONNX_FORMAT_KEY, PathLike, free_path
+from sparsetrain.deploy.onnx_operators import translations
 from sparsetrain.errors import UsageError, described
 from sparsetrain.sparsity.layers.examples import as_arguments
 from sparsetrain.sparsity.masking.baking import stock_view
@@ -183,6 +185,7 @@ def _traced(plain: nn.Module, inputs: _Named, texts: Collection[str]) -> Any:
                 input_names=list(inputs),
                 output_names=["output"],
                 dynamic_shapes=(tuple(axes),),
+                custom_translation_table=translations(),
                 dynamo=True,
                 verbose=False,
             )
@@ -251,4 +254,9 @@ def _naming_failure(what: str) -> Iterator[None]:
         cause: BaseException = error
         while cause.__cause__ is not None:  # The outer errors only say how to report a bug.
             cause = cause.__cause__
+        if re.search(r"inferred a static shape .*shape\[1\]", str(cause)):
+            raise UsageError(
+                f"{what}. Its graph would hold for one length of text alone, as that of a model "
+                "which loops over the tokens does."
+            ) from None
         raise UsageError(f"{what}. {described(cause)}") from None

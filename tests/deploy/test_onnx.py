@@ -8,6 +8,7 @@ import sparsetrain as st
 from sparsetrain import deploy
 from sparsetrain.deploy import onnx_files
 from sparsetrain.errors import UsageError
+from tests.support.tiny_families import tiny
 
 pytestmark = pytest.mark.slow
 
@@ -90,3 +91,12 @@ def test_a_model_for_one_length_gets_a_fixed_axis(tmp_path):
     model = _Tokens(nn.Sequential(nn.Flatten(), nn.Linear(24, 2)))
     deploy.save_onnx(model, tmp_path / "m.onnx", torch.randint(5, (2, 8)))
     assert onnxruntime.InferenceSession(tmp_path / "m.onnx").get_inputs()[0].shape == ["batch", 8]
+
+
+def test_a_mixture_of_experts_routes_any_batch(tmp_path):
+    model = tiny("mixtral", num_hidden_layers=1, use_cache=False)
+    deploy.save_onnx(model, tmp_path / "m.onnx", torch.full((1, 4), 3))
+    # One token leaves two of the experts idle, and many reach them all.
+    for tokens in (torch.tensor([[5]]), torch.arange(60).view(3, 20) % 11):
+        found = _run(tmp_path / "m.onnx", input=tokens)
+        torch.testing.assert_close(found, model(tokens).logits, atol=1e-4, rtol=1e-4)
