@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from sparsetrain import models
 from sparsetrain.data.batches import inputs_and_targets
 from sparsetrain.data.dataset import Dataset
-from sparsetrain.errors import UsageError
+from sparsetrain.errors import UsageError, refuse_in_new_runs
 from sparsetrain.sparsity.layers.examples import run_example
 from sparsetrain.sparsity.masking.preservation import preserved_generators
 
@@ -44,6 +44,20 @@ def check_texts_fit(model: object, data: Dataset) -> None:
         longest = max(candidates, key=lambda text: (_mask_of(text).numel(), int(_lengths(text))))
         if not _takes(model, longest):
             _explain_length(model, longest)
+        _check_keeps_its_attention(model, _tokens_of(longest).shape[1])
+
+
+def _check_keeps_its_attention(model: nn.Module, length: int) -> None:
+    """BigBird leaves block-sparse attention for good once it has seen one short batch."""
+    config: Any = getattr(model, "config", None)
+    if getattr(config, "attention_type", None) != "block_sparse":
+        return
+    if length > (short := (5 + 2 * config.num_random_blocks) * config.block_size):
+        refuse_in_new_runs(
+            f"This model changes from block-sparse to full attention at its first batch of up to "
+            f"{short:,} tokens, so its scores on longer texts would not be those of the saved "
+            f"model. Set 'model.options={{attention_type:original_full}}', or data.length={short}."
+        )
 
 
 def _extreme_texts(data: Dataset) -> Iterator[Inputs]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from sparsetrain.errors import UsageError, suggest
+from sparsetrain.errors import UsageError, refuse_in_new_runs, suggest
 from sparsetrain.models.hf_source import library
 
 #: These choose the code that runs a layer. transformers does not save them in a config.json.
@@ -16,6 +16,8 @@ def config_of(name: str, options: Mapping[str, Any] | None) -> Any:
         config = transformers.AutoConfig.from_pretrained(address, trust_remote_code=False)
         if options:
             config = _with_options(config, options, name)
+    if config.model_type == "rwkv":
+        _without_rescaling(config, options or {})
     for key in IMPLEMENTATIONS:
         if "/" in (chosen := str(getattr(config, f"_{key}", None))):
             raise UsageError(
@@ -23,6 +25,19 @@ def config_of(name: str, options: Mapping[str, Any] | None) -> Any:
                 "such as eager."
             )
     return config
+
+
+def _without_rescaling(config: Any, options: Mapping[str, Any]) -> None:
+    """In eval mode RWKV divides its weights in place, and they would be ranked and saved so.
+
+    It divides its activations alike, so the outputs are the same without that.
+    """
+    if options.get("rescale_every"):
+        refuse_in_new_runs(
+            "Under rescale_every, RWKV changes its weights whenever it is scored. Leave that out "
+            "of model.options. If float16 overflows, set model.dtype=bfloat16."
+        )
+    config.rescale_every = 0
 
 
 def dtype_option(options: Mapping[str, Any] | None) -> str | None:
