@@ -72,14 +72,20 @@ class StageRunner:
 
     def load(self, stage: str, kind: str) -> dict[str, Tensor]:
         """A finished stage's `weights`, `masks` or `rewind` tensors."""
-        return ranks.on_main(lambda: self._folder.load_tensors(stage, kind))
+        stored = ranks.on_main(lambda: self._folder.load_tensors(stage, kind))
+        return dict(self._folder.names.todays(stored))
 
     def _train(self, stage: Stage, trainer: Trainer) -> Generator[None, None, Result]:
         intervals = Intervals(trainer.settings, self._checkpoint, trainer.timeline)
         checkpoints = Checkpoints(self._folder.stage(stage.name))
         if (state := ranks.on_main(checkpoints.load)) is not None:
             try:
-                trainer.load_state_dict(state)
+                if self._folder.names.by_todays and isinstance(state["optimizer"], list):
+                    raise UsageError(
+                        "Its optimizer's state goes by the order of the parameters, which "
+                        "transformers has renamed and may have reordered."
+                    )
+                trainer.load_state_dict(self._folder.names.todays(state))
             except (UsageError, RuntimeError, KeyError) as error:
                 raise UsageError(
                     f"The checkpoint in {checkpoints.folder} does not fit this run. Delete that "
@@ -149,7 +155,7 @@ class StageRunner:
     ) -> None:
         state = trainer.state_dict() | {"stopwatch": stopwatch.state_dict(), "owes_row": owes_row}
         ranks.on_main(self._recorder.flush)
-        ranks.on_main(lambda: checkpoints.save(trainer.step, state))
+        ranks.on_main(lambda: checkpoints.save(trainer.step, self._folder.names.stored(state)))
 
 
 def _steps(trainer: Trainer, checkpoints: Checkpoints) -> Iterator[int]:

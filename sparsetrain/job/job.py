@@ -1,5 +1,6 @@
 """One run, with every section of its config checked and bound."""
 
+import glob
 import warnings
 from collections.abc import Collection, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -22,18 +23,21 @@ from sparsetrain.experiments.method_fit import with_targets
 from sparsetrain.experiments.stages import StageRunner
 from sparsetrain.experiments.workbench import Workbench
 from sparsetrain.job.benchmarks.stage_scores import Benchmarks
+from sparsetrain.job.earlier_names import earlier_inputs
 from sparsetrain.job.expected_inputs import saved_preprocessing, scored_images
 from sparsetrain.job.footprint import Footprint, footprint_of
 from sparsetrain.job.idle_keys import idle_keys
 from sparsetrain.job.leaks import Learnt, learnt_examples
 from sparsetrain.job.process import Process, is_own_fault
 from sparsetrain.job.workbench_builder import WorkbenchBuilder
+from sparsetrain.models.hf_tensors import earlier_names
 from sparsetrain.records import provenance
 from sparsetrain.records.identity import Identity, choice
 from sparsetrain.records.recorder import Presenter, Recorder
 from sparsetrain.records.reservation import Reservation
 from sparsetrain.records.run_folder import DEFAULT_PARENT, RunFolder
 from sparsetrain.records.sources import Sources, choose_folder
+from sparsetrain.records.stored_names import StoredNames
 from sparsetrain.records.wandb_mirror import WandbSettings
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.training import hardware
@@ -209,13 +213,9 @@ class Job:
             config["model"] = config["model"] | {"dtype": self.builder.dtype(bench.data)}
         choices = "-".join(choice(self.config, group) for group in ("data", "model", "method"))
         stem = f"{self.kind.name}-{choices}-seed{bench.seed}"
-        if (as_stored := self._with_ancestors_in_clear(config)) != config:
-            name = f"{stem}-{Identity(as_stored).digest_in_clear}"
-            saved = RunFolder(parent / name if parent else Path(config["out"]).expanduser())
-            if saved.is_run() and not Identity(as_stored).differences(saved.config()):
-                config = as_stored
+        config, names, is_exact = self._as_stored(config, bench, parent, stem)
         identity = Identity(config)
-        if self.repeat is not None and not self.repeat.has_other_seed:
+        if self.repeat is not None and not self.repeat.has_other_seed and not is_exact:
             earlier = self.repeat.inputs
             if changed := [key for key in earlier if earlier[key] != config["inputs"].get(key)]:
                 warn(f"This is no exact repeat, since inputs have changed: {', '.join(changed)}.")
@@ -234,7 +234,7 @@ class Job:
                 usual = in_clear
             folder = ranks.on_main(lambda: choose_folder(usual, sources, on_change))
         return Reservation(
-            folder,
+            replace(folder, names=names),
             identity,
             sources,
             on_change,
@@ -243,6 +243,40 @@ class Job:
             (*bench.task.measures, *self.benchmarks.measures),
             self.benchmarks.protocols,
         )
+
+    def _as_stored(
+        self, config: dict[str, Any], bench: Workbench, parent: Path | None, stem: str
+    ) -> tuple[dict[str, Any], StoredNames, bool]:
+        """`config` in the form in which its run is stored already, and that run's tensors' names.
+
+        The last value says whether it exactly repeats a run that had earlier names.
+        """
+
+        def is_stored(form: dict[str, Any]) -> bool:
+            identity, out = Identity(form), Path(config["out"] or "").expanduser()
+            digests = {identity.digest, identity.digest_in_clear}
+            places = [parent / f"{stem}-{digest}" for digest in digests] if parent else [out]
+            runs = [folder for folder in map(RunFolder, places) if folder.is_run()]
+            return any(not identity.differences(run.config()) for run in runs)
+
+        if (in_clear := self._with_ancestors_in_clear(config)) != config and is_stored(in_clear):
+            config = in_clear
+        is_changed = self.repeat is not None and self.repeat.inputs != config["inputs"]
+        if parent is None:
+            has_runs = RunFolder(Path(config["out"]).expanduser()).is_run()
+        else:
+            has_runs = any(parent.glob(f"{glob.escape(stem)}-*"))
+        # The earlier checksums take another pass over the weights.
+        may_be_earlier = self.builder.architecture.func is models.hf and (is_changed or has_runs)
+        if not may_be_earlier or is_stored(config):
+            return config, StoredNames(), False
+        if not (names := earlier_names(bench.inspected_model())):
+            return config, StoredNames(), False
+        earlier = config | {"inputs": earlier_inputs(bench)}
+        is_exact = self.repeat is not None and self.repeat.inputs == earlier["inputs"]
+        if is_stored(earlier):
+            return earlier, StoredNames(names), is_exact
+        return config, StoredNames(), is_exact
 
     def _with_ancestors_in_clear(self, config: dict[str, Any]) -> dict[str, Any]:
         """`config` as it was stored if the runs that it names then had their secrets in clear."""

@@ -71,6 +71,31 @@ def masks_under_todays_names(
     return {name: renamed[name].bool() for name in parameters if name in renamed}
 
 
+def earlier_names(model: nn.Module) -> dict[str, str]:
+    """For each tensor, the name that it has on the hub, and had before transformers renamed it.
+
+    It is empty if no name differs, or if more than the names do, as with stacked experts.
+    """
+    if not is_of_transformers(model):
+        return {}
+    from transformers.core_model_loading import revert_weight_conversion
+
+    shapes = {
+        name: torch.empty_like(own, device="meta") for name, own in model.state_dict().items()
+    }
+    todays = {id(own): name for name, own in shapes.items()}
+    like: Any = copy.copy(model)
+    vars(like).pop("_weight_conversions", None)  # Those would give the names of its checkpoint.
+    try:
+        reverted = revert_weight_conversion(like, dict(shapes))
+    except Exception:  # Not every conversion has a reverse, and each fails in its own way.
+        return {}
+    names = {todays[id(own)]: name for name, own in reverted.items() if id(own) in todays}
+    changed = {earlier for name, earlier in names.items() if earlier != name}
+    is_renaming = names.keys() == shapes.keys() and not changed & shapes.keys()
+    return names if changed and is_renaming else {}
+
+
 def _loaded(like: Any, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> tuple[Any, Any]:
     kind: Any = parametrize.type_before_parametrizations(like)
     with library(f"these weights into a {kind.__name__}"), torch.random.fork_rng(devices=[]):

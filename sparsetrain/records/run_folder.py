@@ -9,7 +9,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +23,7 @@ from sparsetrain.errors import UsageError, warn
 from sparsetrain.records import migrations, schemas
 from sparsetrain.records.identity import Config, Identity
 from sparsetrain.records.migrations import RUN_FORMAT
+from sparsetrain.records.stored_names import StoredNames
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -48,6 +49,8 @@ _MOST_PLAIN_MASKS = 1 << 20
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+    names: StoredNames = field(default_factory=StoredNames, compare=False)
+    """How a job that goes on with this run names the tensors that it writes here."""
 
     def stage(self, name: str) -> Path:
         return self.path / "stages" / name
@@ -162,7 +165,7 @@ class RunFolder:
         self.save_tensors(name, "weights", weights)
         (self.stage(name) / FREED).unlink(missing_ok=True)
         self.save_tensors(name, "masks", masks)
-        self.write_result(result)
+        self.write_result(result | {"layers": self.names.stored(result["layers"])})
 
     def write_result(self, result: Result) -> None:
         files.write_text(self.stage(result["name"]) / "result.json", _as_json(result))
@@ -177,7 +180,9 @@ class RunFolder:
             moved = files.set_aside(path)
             warn(f"{path} was not this run's, and is now {moved.name}.")
         is_many = kind == "masks" and sum(m.numel() for m in tensors.values()) > _MOST_PLAIN_MASKS
-        files.save_tensors(path, tensors, {"format": RUN_FORMAT}, as_bits=is_many)
+        files.save_tensors(
+            path, self.names.stored(tensors), {"format": RUN_FORMAT}, as_bits=is_many
+        )
 
     def load_tensors(self, stage: str, kind: str) -> dict[str, Tensor]:
         return dict(self.load_compactly(stage, kind))
