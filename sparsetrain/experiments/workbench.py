@@ -66,6 +66,8 @@ class Workbench:
     """What the user is told when the run starts."""
     narrowing: Callable[[nn.Module], None] | None = None
     """Cuts each model that is built down to size, if the run goes on from a shrunk one."""
+    check_source: Callable[[], None] | None = None
+    """Raises if the files from which each stage builds the architecture have changed."""
     _held: HeldModel = field(default_factory=HeldModel, repr=False, compare=False)
 
     @property
@@ -135,6 +137,8 @@ class Workbench:
     def drawn_model(self, *stream: object) -> nn.Module:
         """A new model whose weights depend on the seed and `stream` alone."""
         self._held.drop()
+        if self.check_source is not None:
+            self.check_source()
         with preserved_generators():
             seed_every_library(derive_seed(self.seed, "init", *stream))
             model = self.architecture()

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from sparsetrain.errors import refuse_in_new_runs
+from sparsetrain.errors import UsageError, refuse_in_new_runs
 from sparsetrain.experiments.workbench import Workbench
 from sparsetrain.job import expected_inputs
 from sparsetrain.job.ancestors import Ancestor
@@ -54,6 +54,20 @@ class ModelSource:
         if self._inherited is None or self._parent is None:
             return expected_inputs.config_checksum(target, self.config["model"])
         return {"model": self._parent.config()["inputs"]["model"]}
+
+    def guard(self, target: Callable[..., Any]) -> Callable[[], None] | None:
+        """What raises once that file has changed, since later stages build the model from it."""
+        if self._inherited is not None or not (first := self.inputs(target)):
+            return None
+
+        def check() -> None:
+            if self.inputs(target) != first:
+                raise UsageError(
+                    f"The config of {self.config['model']['name']} has changed since this run "
+                    "began. Put the earlier one back, and run the command again to go on."
+                )
+
+        return check
 
     @cached_property
     def inherited_tokenizer(self) -> str | None:
@@ -146,7 +160,10 @@ class ModelSource:
             one, other = tokenizer_of(theirs), tokenizer_of(ours)
             is_alike = one is None or other is None or are_alike(one, other)
         if not is_alike:
+            model, remedy = run.config()["model"], f"data.tokenizer={theirs or 'bytes'}"
+            if run == self._parent and model["_target_"] == HF != self.config["model"]["_target_"]:
+                remedy = f"model=hf model.name={model['name']}, as that run has, or {remedy}"
             refuse_in_new_runs(
                 f"{run.path} was trained with another tokenizer than {ours or 'bytes'}, so the "
-                f"tokens would mean something else to it. Set data.tokenizer={theirs or 'bytes'}."
+                f"tokens would mean something else to it. Set {remedy}."
             )

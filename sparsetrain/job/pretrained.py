@@ -52,13 +52,22 @@ def with_pretrained_weights(
         for key, value in labels.items():
             setattr(model.config, key, value)
         if fresh or ordered is not None:
-            state = dict(model.state_dict())
-            given = {name: own for name, own in state.items() if name not in drawn}
-            load_weights(model, state | fresh | (ordered(given, model) if ordered else {}))
+            in_order = ordered(given(model), model) if ordered else {}
+            load_weights(model, dict(model.state_dict()) | fresh | in_order)
         return model
 
-    given = {n: own for n, own in completed(model).state_dict().items() if n not in drawn}
-    start = StartingWeights.of(model, given, lambda: completed(_load(source)), is_pretrained=True)
+    def given(model: nn.Module) -> Weights:
+        return {name: own for name, own in model.state_dict().items() if name not in drawn}
+
+    def again() -> nn.Module:
+        if files.tensors_checksum(given(model := completed(_load(source)))) != start.checksum:
+            raise UsageError(
+                f"The weights of {section['name']} have changed since this run began. Put the "
+                "earlier ones back, and run the command again to go on."
+            )
+        return model
+
+    start = StartingWeights.of(model, given(completed(model)), again, is_pretrained=True)
     return bench.starting_from(replace(start, warning=warning), model)
 
 

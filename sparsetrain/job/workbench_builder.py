@@ -115,6 +115,7 @@ class WorkbenchBuilder:
             bench = Workbench(
                 data, task, architecture, self._recipe(), self.selection, device, seed
             )
+        bench = replace(bench, check_source=self.model_source.guard(target))
         bench = self._with_weights(self._with_backend(bench).noting(note, **inputs))
         with seeded(derive_seed(seed, "task", "checks"), device):
             self._refuse_idle_keys(bench)

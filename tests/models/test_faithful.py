@@ -12,8 +12,10 @@ from safetensors.torch import load_file
 from torch.nn import functional
 
 from sparsetrain import UsageError, export
+from sparsetrain.base import files
 from sparsetrain.records.run_folder import RunFolder
 from sparsetrain.run import run
+from sparsetrain.training.checkpoints import Checkpoints
 from tests.support import refusal
 from tests.support.comparisons import assert_same_tensors
 from tests.support.hub_folders import WORDS, save_tokenizer
@@ -214,3 +216,87 @@ def test_a_run_under_earlier_names_opens_with_its_masks():
         later = run(*IMAGES, *words.split())
         assert_same_tensors(later.masks(), masks)
         assert later.stages["train"]["test_loss"] == loss_of(first)
+
+
+def test_scoring_rwkv_leaves_its_weights_as_they_were():
+    save_source("rwkv", rescale_every=1)
+    result, stored = run(*TEXT, "out=first"), load_file("source/model.safetensors")
+    assert plain_loss("source", "CausalLM") == pytest.approx(result.result()["test_loss"], 1e-4)
+    assert_same_tensors(result.weights(), stored)
+    assert_same_tensors(load_file(Path(exported("first"), "model.safetensors")), stored)
+
+
+def test_bigbird_is_scored_only_with_the_attention_that_it_keeps(capsys):
+    sizes = {"block_size": 1, "num_random_blocks": 0, "pad_token_id": 0}
+    save_source("big_bird", head := "SequenceClassification", **sizes)
+    assert "data.length=5" in refusal(capsys, *TEXTS)
+    result = run(*TEXTS, "model.options={attention_type:original_full}", "out=first")
+    assert plain_loss(exported("first"), head) == loss_of(result)
+
+
+def test_a_run_under_earlier_names_resumes_in_place(monkeypatch):
+    save_source("vit", "ImageClassification", num_hidden_layers=1)
+    shutil.copytree("photos/val", "photos/train")
+    for path in Path("photos/train").glob("*/*"):
+        Image.open(path).rotate(180).save(path)
+    words = ["+exp=lottery", "lottery.rounds=1", "lottery.controls=[]", "checkpoint.every=1"]
+    words += ["data=folder", "data.root=photos", "data.workers=0", "model=hf", "model.name=source"]
+    words += ["train.steps=3", "train.backend=masked", "distill.teacher=source", SCORED[-1]]
+    save = Checkpoints.save
+
+    def copying(checkpoints, step, state):
+        save(checkpoints, step, state)
+        if (checkpoints.folder.name, step) == ("round_01", 1):
+            shutil.copytree("whole", "early")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpoints, "save", copying)
+        whole = run(*words, "out=whole")
+
+    def earlier(text):  # The names of transformers 5.0.
+        for now, then in {
+            "vit.layers.": "vit.encoder.layer.",
+            **{f"{name[0]}_proj": f"attention.{name}" for name in ("query", "key", "value")},
+            **{
+                "o_proj": "output.dense",
+                "mlp.fc1": "intermediate.dense",
+                "mlp.fc2": "output.dense",
+            },
+        }.items():
+            text = text.replace(now, then)
+        return text
+
+    for path in Path("early/stages").rglob("*.safetensors"):
+        tensors, header = files.load_tensors(path)
+        tensors = {earlier(name): tensor for name, tensor in tensors.items()}
+        files.save_tensors(path, tensors, json.loads(earlier(json.dumps(header))))
+    checksum = files.tensors_checksum(load_file("source/model.safetensors"))
+    config = (folder := RunFolder(Path("early"))).config()
+    assert config["inputs"]["weights"] != checksum
+    config["inputs"] |= {"weights": checksum, "teacher": {"weights": checksum}}
+    folder.write_config(config)
+    resumed = run("early/config.yaml", "out=early")
+    for kind in ("weights", "masks"):
+        wanted = {earlier(name): own for name, own in getattr(whole, kind)().items()}
+        assert_same_tensors(getattr(resumed, kind)(), wanted)
+    assert list(resumed.result()["layers"]) == list(map(earlier, whole.result()["layers"]))
+
+
+@pytest.mark.parametrize(
+    ("what", "changes"), [("config", {"rms_norm_eps": 0.5}), ("weights", {})], ids=str
+)
+def test_a_source_that_changes_between_stages_stops_the_run(what, changes, monkeypatch):
+    save_source("llama", num_hidden_layers=1)
+    finish = RunFolder.finish_stage
+
+    def replacing(*arguments):
+        model = tiny("llama", num_hidden_layers=1, **changes)
+        model.lm_head.weight.data *= 1 if changes else 2
+        model.save_pretrained("source")
+        finish(*arguments)
+
+    monkeypatch.setattr(RunFolder, "finish_stage", replacing)
+    Path("b.txt").write_text("bad " * 16)
+    words = ("+exp=lottery", "data.train=b.txt", "train.steps=1", "train.backend=masked")
+    with pytest.raises(UsageError, match=f"The {what} of source ha.* changed since this run began"):
+        run(*words, *(word for word in TEXT if word != "train.epochs=0"))
