@@ -14,9 +14,9 @@ def translations() -> dict[Any, Callable[..., Any]]:
 
 def _grouped_product(input: Any, weight: Any, offs: Any) -> Any:
     """Multiply each expert's tokens by its weight. They are sorted, and end at its `offs`."""
-    from onnxscript import INT64
-    from onnxscript import opset18 as op
+    from onnxscript import INT64, opset18
 
+    op: Any = opset18  # Its annotations do not let one operator take another's result.
     ends, start, products = op.Cast(offs, to=INT64.dtype), op.Constant(value_ints=[0]), []
     for expert in range(weight.shape[0]):
         end = op.Gather(ends, op.Constant(value_ints=[expert]))
