@@ -151,6 +151,20 @@ def test_a_mask_by_pairs_of_tokens_marks_padding_too(kind, is_added):
             torch.testing.assert_close(own.norms, expected.norms, rtol=1e-4, atol=1e-4)
 
 
+def test_rwkv_keeps_the_scale_of_its_weights():
+    sizes = {"vocab_size": 64, "hidden_size": 16, "num_hidden_layers": 2, "rescale_every": 1}
+    model = transformers.RwkvForCausalLM(transformers.RwkvConfig(**sizes)).eval()
+    for weight in (parameter for parameter in model.parameters() if parameter.dim() == 2):
+        nn.init.normal_(weight, std=0.2)
+    plain = copy.deepcopy(model)
+    masks = st.sparsify(model, None, st.methods.wanda(0.5), calibration=[tokens()]).masks
+    for name, mask in masks.items():
+        plain.get_parameter(name).data.masked_fill_(~mask, 0)
+    assert_same_tensors(st.plain_state_dict(model), plain.state_dict())
+    with torch.no_grad():
+        torch.testing.assert_close(model(tokens()).logits, plain(tokens()).logits)
+
+
 def test_images_with_as_many_patches_as_the_text_has_tokens_have_no_padding():
     class Towers(nn.Module):
         def __init__(self):

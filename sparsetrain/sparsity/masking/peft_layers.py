@@ -44,6 +44,10 @@ def _key_of(layer: nn.Module) -> str:
     return str(vars(layer).get("parameter_name", "weight"))
 
 
+def _parameter_under(layer: Any) -> Tensor | None:
+    return own_parameters(layer.get_base_layer()).get(_key_of(layer))
+
+
 def chain_under(layer: Any) -> Any:
     """The parametrizations of the weight that a LoRA layer adapts, or None if it has no mask."""
     return masked_attributes(layer.get_base_layer()).get(_key_of(layer))
@@ -337,7 +341,7 @@ def trained_products(model: nn.Module) -> dict[Tensor, Callable[[], Tensor]]:
 
     found: dict[Tensor, list[tuple[Any, str]]] = {}
     for layer in filter(is_lora, model.modules()):
-        weight = own_parameters(layer.get_base_layer()).get(_key_of(layer))
+        weight = _parameter_under(layer)
         # Any other variant is refused if its weight is to be masked.
         if weight is None or chain_under(layer) is not None or layer.lora_variant:
             continue
@@ -356,7 +360,7 @@ def parameters_in_sight(model: nn.Module, weights: Mapping[str, Tensor]) -> Iter
     names, trained = {weight: name for name, weight in weights.items()}, trained_products(model)
     with ExitStack() as stack:
         for layer in filter(is_lora, model.modules()):
-            weight = own_parameters(layer.get_base_layer()).get(_key_of(layer))
+            weight = _parameter_under(layer)
             if "parameter_name" not in vars(layer) or weight not in names or not _applied(layer):
                 continue
             if weight in trained:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sparsetrain.base import ranks
 from sparsetrain.base.out_of_memory import if_memory_runs_out
@@ -69,9 +69,26 @@ def passes_over(network: Network, blocks: Blocks, user: str) -> Iterator[Passes]
         )
         torch.backends.mha.set_fastpath_enabled(False)
         stack.enter_context(eager_experts(slots))
+        stack.enter_context(_without_rescaling(model))
         stack.enter_context(parameters_in_sight(model, {n: s.parameter for n, s in slots.items()}))
         streaming = stack.enter_context(streaming_to(model, network.calibration.device))
         yield Passes(model.eval(), slots, network.calibration, blocks, streaming)
+
+
+@contextmanager
+def _without_rescaling(model: nn.Module) -> Iterator[None]:
+    """Keep transformers' RWKV from dividing its weights in place at its first pass in eval mode.
+
+    They would be saved that way, and divided once more after loading.
+    """
+    with ExitStack() as stack:
+        for module in model.modules():
+            if vars(module).get("layers_are_rescaled") is False:
+                config = vars(module)["config"]
+                stack.callback(setattr, module, "layers_are_rescaled", False)
+                stack.callback(setattr, config, "rescale_every", config.rescale_every)
+                config.rescale_every = 0
+        yield
 
 
 def statistics_by_block(
