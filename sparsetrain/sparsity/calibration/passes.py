@@ -65,7 +65,9 @@ class Passes:
         self._streaming, self._watcher = streaming, Watcher(model)
         products = trained_products(model)
         #: They go by name, since Accelerate replaces an offloaded parameter in each pass.
-        self._products = {name: products.get(slot.parameter) for name, slot in slots.items()}
+        self._products = {
+            n: products[s.parameter] for n, s in slots.items() if s.parameter in products
+        }
         self._saves_off_device = bool(streaming) or any(p.is_meta for p in model.parameters())
         #: The running batch with its tokens, and how often each weight has been used on it.
         self._running: tuple[Batch, Tokens] | None = None
@@ -87,7 +89,7 @@ class Passes:
 
         It must not be changed in place.
         """
-        stored, product = self._stored(name), self._products[name]
+        stored, product = self._stored(name), self._products.get(name)
         return stored if product is None else stored + product().to(stored.device)
 
     def _stored(self, name: str) -> Tensor:
@@ -98,7 +100,7 @@ class Passes:
     def overwrite(self, name: str, values: Tensor) -> None:
         """Change a weight, so that later passes see it and an error puts it back."""
         slot, undo = self.slots[name], self._calibration.undo
-        if (product := self._products[name]) is not None:
+        if (product := self._products.get(name)) is not None:
             # The layer adds the product again. Entries that stay as they were keep their bits.
             stored, added = self._stored(name), product().to(values.device)
             values = torch.where(values == stored + added, stored, values - added)
