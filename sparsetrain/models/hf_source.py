@@ -38,7 +38,10 @@ def library(name: str) -> Iterator[tuple[Any, str]]:
     except (UsageError, MemoryError):
         raise
     except Exception as error:  # The hub's errors derive from those of its HTTP client.
-        raise UsageError(f"transformers cannot load {name}. {described(error)}") from None
+        # Whoever mistypes a relative path would otherwise hear only of the hub.
+        is_remote = not is_path and isinstance(error, OSError)
+        where = " from the hub, and no folder has that name" if is_remote else ""
+        raise UsageError(f"transformers cannot load {name}{where}. {described(error)}") from None
     finally:
         log.set_verbosity(verbosity)
         if had_bars:
