@@ -111,9 +111,13 @@ def _step_seconds(trainers: Sequence[Trainer]) -> float:
 def _evaluation_seconds(trainer: Trainer, split: Split | None) -> float:
     if split is None:
         return 0.0
-    count = min(len(split), _EVALUATED_BATCHES * trainer.settings.eval_batch_size)
-    sample = split.subset(torch.arange(count))
-    trainer.evaluate_on(trainer.model, sample, may_diverge=True)  # The warm-up.
-    began = time.perf_counter()
-    trainer.evaluate_on(trainer.model, sample, may_diverge=True)
-    return (time.perf_counter() - began) * len(split) / count
+
+    def timed(batches: int) -> tuple[float, int]:
+        count = min(len(split), batches * trainer.settings.eval_batch_size)
+        sample, began = split.subset(torch.arange(count)), time.perf_counter()
+        trainer.evaluate_on(trainer.model, sample, may_diverge=True)
+        return time.perf_counter() - began, count
+
+    # The first batch warms up. If even that takes long, as in a language model, one more will do.
+    seconds, count = timed(_EVALUATED_BATCHES if timed(1)[0] < _SECONDS else 1)
+    return seconds * len(split) / count

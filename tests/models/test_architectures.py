@@ -11,9 +11,8 @@ from sparsetrain.config.composing import compose_config
 def build(name, shape, classes=10):
     section = compose_config([f"model={name}"])["model"]
     supplied = {"input_shape": shape, "classes": classes}
-    return bind_target("model", section, ("weights", "new_classifier", "match_classes"), supplied)(
-        **supplied
-    )
+    own = ("weights", "new_classifier", "match_classes", "match_inputs", "probe")
+    return bind_target("model", section, own, supplied)(**supplied)
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ params:
   method.pattern: "2:4"
   lora.rank: 16
   optim.lr: 5.0e-4
-  train.steps: 100
+  train.steps: 50
   train.batch_size: 4
 
 paper:
@@ -13,7 +13,7 @@ paper:
   cost: 15 minutes on two CPU cores
   test_examples: 64
   notes: >-
-    SparseGPT prunes as in oneshot_smollm2, and adapters then train on 400 windows of WikiText-2's
+    SparseGPT prunes as in oneshot_smollm2, and adapters then train on 200 windows of WikiText-2's
     validation file. The score is that of the merged model, which is still 2:4. The settings were
     fixed beforehand, and not tuned. Some of the gain comes from meeting Wikipedia's style, which
     would help the dense model too.
