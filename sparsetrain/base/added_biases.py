@@ -2,18 +2,23 @@
 
 A model of transformers gets only those that a switch of its config describes. A switch gives one to
 every layer of its kind, so they come together, and `from_pretrained` can still load the model.
+
+A bias that a model lacks is as likely a sign of the wrong file. So such layers are marked, the
+files that we write of their model say so, and only those files may add biases to another.
 """
 
 import copy
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils import parametrize
 
+#: A file's header has this key, and a layer this attribute, if pruning has added biases.
+ADDED_BIASES = "has_added_biases"
 _SWITCHES = ("mlp_bias", "attention_bias")
 #: A subclass may have a forward pass that ignores its bias.
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -40,22 +45,44 @@ def add_biases(
     for layer in layers.values():
         weight = layer.weight
         layer.bias = nn.Parameter(weight.new_zeros(len(weight)), trainable and weight.requires_grad)
+    mark_added_biases(model, layers)
     for config, key in switches:
         setattr(config, key, True)
 
     def take_away() -> None:
         for layer in layers.values():
             layer.bias = None
+            vars(layer).pop(ADDED_BIASES, None)
         for config, key in switches:
             setattr(config, key, False)
 
     return list(layers), take_away
 
 
-def add_stored_biases(model: nn.Module, stored: Mapping[str, Tensor]) -> None:
-    """Make room for the biases that pruning has added to a stored state of this architecture."""
-    if lacking := {n for n in stored if n.endswith(".bias") and _lacks_bias(_layer(model, n))}:
+def add_stored_biases(model: nn.Module, stored: Collection[str]) -> None:
+    """Make room for the biases that pruning is known to have added to a state of this model."""
+    if lacking := lacking_biases(model, stored):
         add_biases(model, lacking, trainable=True)
+
+
+def lacking_biases(model: nn.Module, names: Collection[str]) -> list[str]:
+    """Those of the names that are the bias of a layer which has none."""
+    return [name for name in names if name.endswith(".bias") and _lacks_bias(_layer(model, name))]
+
+
+def mark_added_biases(model: nn.Module, biases: Collection[str]) -> None:
+    for name in biases:
+        setattr(_layer(model, name), ADDED_BIASES, True)
+
+
+def layers_with_added_biases(model: nn.Module) -> dict[str, Any]:
+    """The marked layers, by the names of their biases."""
+    return {f"{n}.bias": layer for n, layer in model.named_modules() if ADDED_BIASES in vars(layer)}
+
+
+def bias_note(model: nn.Module) -> dict[str, bool]:
+    """What the header of a file with the model's weights must say."""
+    return {ADDED_BIASES: True} if layers_with_added_biases(model) else {}
 
 
 def _layer(model: nn.Module, bias: str) -> Any:

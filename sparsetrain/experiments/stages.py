@@ -12,6 +12,7 @@ from typing import Protocol
 from torch import Tensor, nn
 
 from sparsetrain.base import ranks
+from sparsetrain.base.added_biases import bias_note
 from sparsetrain.errors import Interrupted, UsageError
 from sparsetrain.experiments.intervals import Intervals
 from sparsetrain.experiments.stage_log import Stage, StageLog
@@ -143,8 +144,8 @@ class StageRunner:
 
     def _keep_rewind_point(self, stage: Stage, trainer: Trainer) -> None:
         if trainer.step == stage.rewind_step:
-            weights = stock_view(trainer.model).state_dict()
-            ranks.on_main(lambda: self._folder.save_tensors(stage.name, "rewind", weights))
+            weights, notes = stock_view(trainer.model).state_dict(), bias_note(trainer.model)
+            ranks.on_main(lambda: self._folder.save_tensors(stage.name, "rewind", weights, **notes))
 
     def _save(
         self,

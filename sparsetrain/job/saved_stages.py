@@ -115,11 +115,11 @@ def _with_weights(build: "partial[nn.Module]", weights: Weights, key: str) -> nn
     if build.func is models.hf:  # It may be large, so no weights are drawn for it.
         with torch.device("meta"):
             skeleton = build()
-        weights = fitted(weights, skeleton, key=key)
+        weights = fitted(weights, skeleton, key=key, adds_biases=True)
         model = holding(skeleton, weights)
     else:
         model = build()
-        weights = fitted(weights, model, key=key)
+        weights = fitted(weights, model, key=key, adds_biases=True)
     load_weights(model, {**model.state_dict(), **weights}, adopt=build.func is models.hf)
     return model
 

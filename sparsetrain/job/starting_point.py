@@ -22,7 +22,7 @@ from sparsetrain.job.shrunk_start import shrinking, with_sizes_of
 from sparsetrain.job.start_settings import StartSettings
 from sparsetrain.models.hf_tensors import holding, masks_under_todays_names
 from sparsetrain.models.large_models import is_large
-from sparsetrain.models.weights import Weights, fitted, load_weights, read_weights
+from sparsetrain.models.weights import Weights, fitted, has_added_biases, load_weights, read_weights
 from sparsetrain.records.history import INHERITED_FLOPS, History
 from sparsetrain.records.identity import Config, Identity
 from sparsetrain.records.run_folder import Result, RunFolder
@@ -42,7 +42,8 @@ def from_weights(
 
     def read(model: nn.Module) -> Weights:
         weights = read_weights(section["weights"], section.get("name"))
-        weights = fitted(weights, model, section["new_classifier"])
+        adds_biases = has_added_biases(section["weights"])
+        weights = fitted(weights, model, section["new_classifier"], adds_biases=adds_biases)
         return weights if ordered is None else ordered(weights, model)
 
     bench = _reading(
@@ -109,7 +110,9 @@ def from_run(
     source = (stage_name(0), "rewind") if settings.take == "ticket" else (stage["name"], "weights")
 
     def read(model: nn.Module) -> Weights:
-        return fitted(folder.load_tensors(*source), model, new_classifier, "start.run")
+        adds_biases = has_added_biases(folder.stage(source[0]) / f"{source[1]}.safetensors")
+        weights = folder.load_tensors(*source)
+        return fitted(weights, model, new_classifier, "start.run", adds_biases=adds_biases)
 
     bench = with_sizes_of(bench, folder, stage, new_classifier)
     bench = _reading(bench, read, f"start.run={path}", not new_classifier)

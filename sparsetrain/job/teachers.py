@@ -19,7 +19,7 @@ from sparsetrain.job.class_matching import classes_of_weights, in_order_of_data
 from sparsetrain.job.padding import with_agreed_padding
 from sparsetrain.job.probes import check_sound
 from sparsetrain.job.saved_stages import Consent, rebuilt
-from sparsetrain.models.weights import Weights, fitted, read_weights
+from sparsetrain.models.weights import Weights, fitted, has_added_biases, read_weights
 from sparsetrain.records.identity import Config, Identity, choice
 from sparsetrain.records.run_folder import Result, RunFolder
 from sparsetrain.records.saved_run import load_run
@@ -100,7 +100,8 @@ class Teacher:
             )
         weights = read_weights(source, section.get("name"))
         network = bench.inspected_model()
-        weights = fitted(weights, network, key="distill.teacher")
+        adds_biases = has_added_biases(source)
+        weights = fitted(weights, network, key="distill.teacher", adds_biases=adds_biases)
         if section["match_classes"]:
             known = self.run.class_names() if self.run else classes_of_weights(source, section)
             weights = in_order_of_data(weights, network, source, known, bench.data)

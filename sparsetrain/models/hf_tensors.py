@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from sparsetrain.base.added_biases import layers_with_added_biases, mark_added_biases
 from sparsetrain.models.hf_source import library, note_untied_head
 
 
@@ -26,6 +27,7 @@ def holding(skeleton: Any, tensors: Mapping[str, Tensor]) -> nn.Module:
         sizes[tensor.dtype] += tensor.numel()
     model, _ = _loaded(skeleton, tensors, sizes.most_common(1)[0][0])
     note_untied_head(model)
+    mark_added_biases(model, layers_with_added_biases(skeleton))
     # `save_pretrained` would keep the names that these tensors had. Without that memory it writes
     # those of the hub, which other programs and versions read too.
     vars(model).pop("_weight_conversions", None)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsetrain.base.added_biases import add_stored_biases
+from sparsetrain.base.added_biases import ADDED_BIASES, add_stored_biases
 from sparsetrain.base.files import DamagedFileError, each_tensor, header_of, load_tensors
 from sparsetrain.base.torch_internals.modules import COMPILED_CHILD
 from sparsetrain.errors import UsageError, refuse_in_new_runs
@@ -41,6 +41,11 @@ def read_weights(source: str, torchvision_name: str | None = None) -> Weights:
     # Inception's extra heads stay in a file of the user's, whose model may be built with them.
     is_inception = torchvision_name in ("googlenet", "inception_v3")
     return state if is_inception else _as_torchvision_builds_it(torchvision_name, state)
+
+
+def has_added_biases(source: str | Path) -> bool:
+    """Whether it is a file of ours which says that pruning gave its model biases."""
+    return bool((header_of(Path(source).expanduser()) or {}).get(ADDED_BIASES))
 
 
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor], adopt: bool = False) -> None:
@@ -92,14 +97,20 @@ def _untie(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
 
 
 def fitted(
-    weights: Weights, model: nn.Module, new_classifier: bool = False, key: str = "model.weights"
+    weights: Weights,
+    model: nn.Module,
+    new_classifier: bool = False,
+    key: str = "model.weights",
+    *,
+    adds_biases: bool = False,
 ) -> Weights:
     """`weights` under the model's own names, or an error that says what does not fit.
 
     With `new_classifier`, the last linear or conv layer is left out, and keeps its fresh values.
-    The model is given any biases that pruning has added to the weights.
+    With `adds_biases`, the model is given the biases that pruning has added to the weights.
     """
-    add_stored_biases(model, weights)
+    if adds_biases:
+        add_stored_biases(model, weights)
     wanted = model.state_dict()
     weights = without_wrappers(with_masks_applied(weights, wanted, key), wanted)
     weights = under_todays_names(weights, model)

@@ -159,10 +159,15 @@ class RunFolder:
             return False
 
     def finish_stage(
-        self, result: Result, weights: Mapping[str, Tensor], masks: Mapping[str, Tensor]
+        self,
+        result: Result,
+        weights: Mapping[str, Tensor],
+        masks: Mapping[str, Tensor],
+        **notes: bool,
     ) -> None:
+        """Write a stage's files. The `notes` go into the header of its weights."""
         name = result["name"]
-        self.save_tensors(name, "weights", weights)
+        self.save_tensors(name, "weights", weights, **notes)
         (self.stage(name) / FREED).unlink(missing_ok=True)
         self.save_tensors(name, "masks", masks)
         self.write_result(result | {"layers": self.names.stored(result["layers"])})
@@ -174,14 +179,16 @@ class RunFolder:
     def write_summary(self) -> None:
         files.write_text(self.path / "summary.json", _as_json({"stages": self.results()}))
 
-    def save_tensors(self, stage: str, kind: str, tensors: Mapping[str, Tensor]) -> None:
+    def save_tensors(
+        self, stage: str, kind: str, tensors: Mapping[str, Tensor], **notes: bool
+    ) -> None:
         path = self.stage(stage) / f"{kind}.safetensors"
         if path.exists() and files.header_of(path) is None:
             moved = files.set_aside(path)
             warn(f"{path} was not this run's, and is now {moved.name}.")
         is_many = kind == "masks" and sum(m.numel() for m in tensors.values()) > _MOST_PLAIN_MASKS
         files.save_tensors(
-            path, self.names.stored(tensors), {"format": RUN_FORMAT}, as_bits=is_many
+            path, self.names.stored(tensors), {"format": RUN_FORMAT, **notes}, as_bits=is_many
         )
 
     def load_tensors(self, stage: str, kind: str) -> dict[str, Tensor]:
