@@ -131,6 +131,20 @@ def statistics_by_block(
         )
 
 
+def warn_of_few_rows(sizes: Mapping[str, tuple[int, int]]) -> None:
+    """Warn once of all the refitted weights with fewer calibration rows than inputs, given both."""
+    if not (short := [name for name, (rows, inputs) in sizes.items() if rows < inputs]):
+        return
+    worst = min(short, key=lambda name: sizes[name][0] / sizes[name][1])
+    rows, inputs = sizes[worst]
+    others = [name for name in short if name != worst]
+    warn(
+        f"{worst} has {inputs:,} inputs to refit, and calibration gives only {rows:,} rows to fit "
+        f"them on.{f' There are too few for {_listed(others)} as well.' if others else ''} Give "
+        "more batches."
+    )
+
+
 def _listed(names: Sequence[str]) -> str:
     more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
     return ", ".join(names[:_MOST_LISTED]) + more
@@ -182,13 +196,17 @@ class Calibrated(PruningScheduler):
                 return
             warns = not network.calibration.is_quiet
             products = torch.float32 if self.needs_pairs else None
+            sizes: dict[str, tuple[int, int]] = {}
             for block, statistics in statistics_by_block(passes, products, warns):
                 unseen += [name for name in block.weights if name not in statistics]
+                sizes |= {n: (min(s.counts), s.mean.shape[1]) for n, s in statistics.items()}
                 for name in list(statistics):
                     # The mask is written at once, so that it is in memory only once.
                     masks[name] = network.parametrizations[name].mask.copy_(
                         self._prune(name, passes, network, statistics.pop(name), counts[name])
                     )
+        if self.refits_weights and warns:
+            warn_of_few_rows(sizes)
         if not masks:
             raise UsageError(f"{self.name} cannot see the inputs of {_listed(unseen)}.")
         if unseen:
@@ -246,13 +264,6 @@ class Calibrated(PruningScheduler):
         weight = layer_inputs.as_matrices(passes.weight(name), slot)
         if not weight.isfinite().all():
             raise UsageError(f"{name} has weights that are not finite (NaN or inf).")
-        is_quiet = network.calibration is None or network.calibration.is_quiet
-        if self.refits_weights and min(statistics.counts) < weight.shape[2] and not is_quiet:
-            whom = "one of its experts" if len(counts) > 1 else "it"
-            warn(
-                f"{name} has {weight.shape[2]:,} inputs, and calibration gives {whom} only "
-                f"{min(statistics.counts):,} rows to fit them on. Give more batches, or exclude it."
-            )
         forced = ~layer_inputs.as_matrices(network.masks[name].to(weight.device), slot)
         values, mask = torch.empty_like(weight), torch.empty_like(forced)
         for expert, count in enumerate(counts):

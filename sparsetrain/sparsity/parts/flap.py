@@ -10,14 +10,14 @@ from sparsetrain.base import ranks
 from sparsetrain.base.accelerators import widest_float
 from sparsetrain.base.added_biases import add_biases
 from sparsetrain.base.precision import without_autocast
-from sparsetrain.errors import UsageError, check_fraction, warn
+from sparsetrain.errors import UsageError, check_fraction
 from sparsetrain.sparsity.calibration import layer_inputs
 from sparsetrain.sparsity.calibration.passes import Passes
 from sparsetrain.sparsity.calibration.refitting import compensated
 from sparsetrain.sparsity.calibration.statistics import InputStatistics
 from sparsetrain.sparsity.layers.names import Masks, Slot, aliases_of, find_slots
 from sparsetrain.sparsity.parts.budgets import as_budget
-from sparsetrain.sparsity.parts.calibrated import passes_over, statistics_by_block
+from sparsetrain.sparsity.parts.calibrated import passes_over, statistics_by_block, warn_of_few_rows
 from sparsetrain.sparsity.parts.network import Network
 from sparsetrain.sparsity.parts.patterns import Pattern, Units, as_pattern
 from sparsetrain.sparsity.parts.schedulers import PruningScheduler
@@ -112,11 +112,14 @@ class Flap(PruningScheduler):
                     make_up(name, statistics)
             else:
                 widest = widest_float(passes.device_of(next(iter(readers))))
+                sizes = {}
                 for _, gathered in statistics_by_block(passes, widest, warns=False):
                     for name in list(gathered):
-                        if not is_quiet:
-                            _warn_of_few_rows(name, gathered[name], self.sparsity)
+                        inputs = round(gathered[name].mean.shape[1] * (1 - self.sparsity))
+                        sizes[name] = min(gathered[name].counts), inputs
                         make_up(name, gathered.pop(name))
+                if not is_quiet:
+                    warn_of_few_rows(sizes)
         yield kept
 
     def _make_up(
@@ -184,15 +187,6 @@ def _scores_and_means(
             rows += [(g, member, member.by_index(entries).sum(1)) for g, member in readers[name]]
             means[name] = own
     return summed_by_unit(rows), means
-
-
-def _warn_of_few_rows(name: str, statistics: InputStatistics, sparsity: float) -> None:
-    inputs, rows = round(statistics.mean.shape[1] * (1 - sparsity)), min(statistics.counts)
-    if rows < inputs:
-        warn(
-            f"{name} keeps about {inputs:,} inputs, and calibration gives it only {rows:,} rows to "
-            "fit them on. Give more batches."
-        )
 
 
 def _readers(units: UnitGroups) -> _Readers:
