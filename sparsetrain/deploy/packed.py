@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from sparsetrain.base.added_biases import add_biases
+from sparsetrain.base.added_biases import ADDED_BIASES, add_stored_biases, bias_note
 from sparsetrain.base.files import LazyTensors, packed_bits
 from sparsetrain.deploy.file_header import Architecture, PathLike, read_export, write_export
 from sparsetrain.errors import UsageError
@@ -58,7 +58,8 @@ def save_packed(
         shapes[name] = list(tensor.shape)
         places = "indices" if 32 * int(kept.count_nonzero()) < len(kept) < 2**31 else "bits"
         parts |= {f"{name}:{p}": partial(_part, p, slot, tensor) for p in ("values", places)}
-    write_export(path, "packed", LazyTensors(parts), architecture, shapes=shapes)
+    more = {"shapes": shapes, **bias_note(model)}
+    write_export(path, "packed", LazyTensors(parts), architecture, **more)
 
 
 def _kept(slot: Slot, tensor: Tensor) -> Tensor:
@@ -101,8 +102,9 @@ def load_packed(path: PathLike, model: nn.Module | None = None) -> nn.Module:
     """
     tensors, header, model = read_export(path, "packed", model)
     model, shapes = bake(model), packed_shapes(Path(path), header)
-    if lacking := {name.partition(":")[0] for name in (*tensors, *shapes)} - {*model.state_dict()}:
-        add_biases(model, lacking, trainable=True)  # Pruning may have added some.
+    names = {name.partition(":")[0] for name in (*tensors, *shapes)}
+    if header.get(ADDED_BIASES):
+        add_stored_biases(model, names)
     stock = model.state_dict()
     for name, wanted in stock.items():
         if name not in shapes and name not in tensors:
@@ -113,7 +115,7 @@ def load_packed(path: PathLike, model: nn.Module | None = None) -> nn.Module:
                 f"{path} is for another architecture: {name!r} has shape {shape}, not "
                 f"{list(wanted.shape)}."
             )
-    if extra := {name.partition(":")[0] for name in (*tensors, *shapes)} - stock.keys():
+    if extra := names - stock.keys():
         raise UsageError(f"{path} is for another architecture: it has {sorted(extra)[0]!r}.")
     state, masks = unpacked(Path(path), tensors, header)
     load_weights(model, state)

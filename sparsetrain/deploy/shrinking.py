@@ -8,16 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparsetrain.base.added_biases import layers_with_added_biases
 from sparsetrain.deploy.constant_units import constant_inputs, fold_constants, without_constants
 from sparsetrain.deploy.dropping import delete_blocks, idle_blocks, masks_whole_blocks
 from sparsetrain.deploy.output_check import check_same_outputs
 from sparsetrain.deploy.stock_configs import update_configs
 from sparsetrain.errors import warn
-from sparsetrain.sparsity.layers.names import Slot, find_slots
+from sparsetrain.sparsity.layers.names import find_slots
+from sparsetrain.sparsity.layers.roles import own_slots
 from sparsetrain.sparsity.masking.baking import stock_view
-from sparsetrain.sparsity.structure.groups import Graph, Removed
+from sparsetrain.sparsity.structure.groups import Graph
 from sparsetrain.sparsity.structure.piecewise import trace_whole_or_parts
-from sparsetrain.sparsity.structure.removal import kept_indices, narrowed, removed_units
+from sparsetrain.sparsity.structure.removal import (
+    has_empty_slices,
+    kept_indices,
+    narrowed,
+    removed_units,
+)
 from sparsetrain.sparsity.structure.resizing import held_tensors, resize
 from sparsetrain.sparsity.structure.size_attributes import CONVOLUTIONS
 
@@ -78,6 +85,8 @@ def shrink(model: nn.Module, example: Any) -> nn.Module:
     for parameter in smaller.parameters():
         if parameter.data_ptr() in shared:
             parameter.data = parameter.data.clone()
+    for layer in layers_with_added_biases(smaller).values():  # A new optimizer can hold them.
+        layer.bias.requires_grad_(layer.weight.requires_grad)
     return smaller
 
 
@@ -97,7 +106,7 @@ def shrunk_view(model: nn.Module, example: Any) -> Shrunk | None:
 
 
 def _without_units(full: nn.Module, example: Any) -> Shrunk | None:
-    if not any(map(_has_empty_slice, find_slots(full).values())):
+    if not has_empty_slices(full, {}):
         return None
     graph = trace_whole_or_parts(full, example)
     values = {name: tensor.detach() for name, tensor in full.named_parameters()}
@@ -111,9 +120,8 @@ def _without_units(full: nn.Module, example: Any) -> Shrunk | None:
     fold_constants(smaller, graph, removed, constants)
     resize(smaller, graph, removed)
     update_configs(smaller)
-    with _learning_widths_of_norms(smaller), _noting_calls(smaller) as called:
+    with _learning_widths_of_norms(smaller):
         check_same_outputs(smaller, full, example)
-    _warn_of_idle_layers(smaller, graph, removed, called)
     _warn_of_what_stays(smaller, graph)
     return Shrunk(smaller, kept_indices(graph, removed))
 
@@ -140,16 +148,6 @@ def masks_whole_units(model: nn.Module) -> bool:
     return takes_columns
 
 
-def _has_empty_slice(slot: Slot) -> bool:
-    """Whether a weight has a row or a column of zeros. Without any, tracing can be spared."""
-    weight = slot.parameter.detach()
-    if weight.dim() < 2 or slot.is_embedding:  # The row of a padding token is zero by design.
-        return False
-    is_used = weight.flatten(2).any(2) if weight.dim() > 2 else weight
-    blocks = slot.module.groups if isinstance(slot.module, CONVOLUTIONS) else 1
-    return not (is_used.any(1).all() and is_used.unflatten(0, (blocks, -1)).any(1).all())
-
-
 @contextmanager
 def _learning_widths_of_norms(model: nn.Module) -> Iterator[None]:
     """An instance norm may have no tensor that shows its width, so it is taken from its input."""
@@ -164,36 +162,6 @@ def _learning_widths_of_norms(model: nn.Module) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _noting_calls(model: nn.Module) -> Iterator[set[nn.Module]]:
-    called: set[nn.Module] = set()
-    with ExitStack() as stack:
-        for module in model.modules():
-            stack.enter_context(module.register_forward_pre_hook(lambda m, _: called.add(m)))
-        yield called
-
-
-def _warn_of_idle_layers(
-    model: nn.Module, graph: Graph, removed: Removed, called: set[nn.Module]
-) -> None:
-    """Name the layers that the example does not run, if they have a width that others have lost."""
-    widths = {member.length for member, _ in graph.cuts(removed)}
-    traced = {member.tensor for group in graph.groups.values() for member in group.members}
-    idle = [
-        name.removesuffix(".weight")
-        for name, slot in find_slots(model).items()
-        if slot.is_layer_weight and name not in traced
-        if not any(module in called for module, _ in slot.owners)
-        if widths & set(slot.parameter.shape[:2])
-    ]
-    if idle:
-        warn(
-            "The example does not run these layers, so they keep their sizes and may no longer fit "
-            f"the others: {_some(idle, ', ')}. If other inputs run them, prune and shrink with "
-            "such an example."
-        )
-
-
 @torch.no_grad()
 def _warn_of_what_stays(model: nn.Module, graph: Graph) -> None:
     reasons = {
@@ -203,7 +171,7 @@ def _warn_of_what_stays(model: nn.Module, graph: Graph) -> None:
         for writer in group.with_role("writer")
     }
     left: dict[str, list[str]] = {}
-    for name, slot in find_slots(model).items():
+    for name, slot in own_slots(model).items():
         kind = slot.kind
         if not slot.is_layer_weight or slot.is_embedding or kind.rowless or kind.channelless:
             continue

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsetrain.base import files
+from sparsetrain.base.added_biases import ADDED_BIASES, bias_note, lacking_biases, mark_added_biases
 from sparsetrain.deploy.file_header import Architecture, PathLike, read_export, write_export
 from sparsetrain.deploy.stock_configs import update_configs, why_undescribed
 from sparsetrain.errors import UsageError
@@ -49,7 +50,7 @@ def save_shrunk(
         torch.Size([3, 4])
     """
     plain = stock_view(model)
-    more = {"sizes": sizes_of(plain), "transformers": _description(plain)}
+    more = {"sizes": sizes_of(plain), "transformers": _description(plain), **bias_note(plain)}
     write_export(path, "shrunk", plain.state_dict(), architecture, **more)
 
 
@@ -77,13 +78,14 @@ def load_shrunk(path: PathLike, model: nn.Module | None = None) -> nn.Module:
         >>> deploy.load_shrunk("shrunk.safetensors", model)[0]
         Linear(in_features=4, out_features=3, bias=False)
     """
-    file = Path(path).expanduser()
+    file, is_own_model = Path(path).expanduser(), model is None
     if model is None and (description := (files.header_of(file) or {}).get("transformers")):
         model = _built(description, path)
     tensors, header, full = read_export(path, "shrunk", model)
     smaller = stock_view(full).eval()
+    adds_biases = is_own_model or bool(header.get(ADDED_BIASES))
     try:
-        narrow(smaller, tensors, header.get("sizes") or {})
+        narrow(smaller, tensors, header.get("sizes") or {}, adds_biases)
     except UsageError as error:
         raise UsageError(f"{path} is for another architecture: {error}") from None
     return smaller
@@ -97,9 +99,17 @@ def shorten(model: nn.Module, sizes: Sizes) -> None:
             keep_blocks(model, name, kept)
 
 
-def narrow(model: nn.Module, tensors: Mapping[str, Tensor], sizes: Sizes) -> None:
-    """Give a stock model the whole state of a shrunk one, in place. The tensors are not copied."""
+def narrow(
+    model: nn.Module, tensors: Mapping[str, Tensor], sizes: Sizes, adds_biases: bool = True
+) -> None:
+    """Give a stock model the whole state of a shrunk one, in place. The tensors are not copied.
+
+    With `adds_biases`, those that the model lacks are taken for ones that pruning has added.
+    """
     shorten(model, sizes)
+    if (added := lacking_biases(model, tensors)) and not adds_biases:
+        raise UsageError(f"it has {added[0]!r}.")
+    mark_added_biases(model, added)
     state = model.state_dict()
     if lacking := state.keys() - tensors.keys():
         raise UsageError(f"see {min(lacking)!r}.")
@@ -128,7 +138,7 @@ def _fitted(model: nn.Module, name: str, tensor: Tensor) -> Tensor:
         old = getattr(module, key)
     except AttributeError:
         raise UsageError(f"see {name!r}.") from None
-    if old is None and key == "bias" and tensor.dim() == 1:  # Pruning may have added it.
+    if old is None and key == "bias" and tensor.dim() == 1 and ADDED_BIASES in vars(module):
         old = module.weight
     elif not isinstance(old, Tensor) or old.dim() != tensor.dim():
         raise UsageError(f"see {name!r}.")

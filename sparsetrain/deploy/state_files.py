@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from sparsetrain.base.added_biases import bias_note
 from sparsetrain.deploy.file_header import PathLike, write_export
 from sparsetrain.sparsity.masking.baking import stock_view
 
@@ -25,4 +26,4 @@ def save_state_dict(model: nn.Module, path: PathLike) -> None:
         >>> models.lenet_300_100().load_state_dict(load_file("weights.safetensors"))
         <All keys matched successfully>
     """
-    write_export(path, "state_dict", stock_view(model).state_dict(), None)
+    write_export(path, "state_dict", stock_view(model).state_dict(), None, **bias_note(model))

@@ -153,8 +153,8 @@ class Lottery:
         return bench.trainer(bench.initial_model(), methods.fixed(self._given))
 
     def steps(self, runner: StageRunner) -> Iterator[None]:
-        units = self._targets.units
-        dense = Stage(stage_name(0), rewind_step=self._rewind, units=units)
+        targets = self._targets
+        dense = Stage(stage_name(0), rewind_step=self._rewind, targets=targets)
         previous = yield from runner.run(dense, self.first_trainer)
         measure = self._calibration_protocol if self._method.needs_calibration else None
         for round in range(1, self._settings.rounds + 1):
@@ -162,7 +162,7 @@ class Lottery:
             try:
                 for control in (None, *self._settings.controls_in(round)):
                     name = stage_name(round, control)
-                    stage = Stage(name, round, control, previous, measure=measure, units=units)
+                    stage = Stage(name, round, control, previous, measure=measure, targets=targets)
                     make_trainer = partial(self._trainer, runner, round, control)
                     results.append((yield from runner.run(stage, make_trainer)))
             except NothingToPruneError as end:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from sparsetrain.base import ranks
+from sparsetrain.base.added_biases import bias_note
 from sparsetrain.errors import UsageError, warn
 from sparsetrain.experiments.early_stop import EarlyStop
 from sparsetrain.experiments.full_size import against_full_size
@@ -16,9 +17,9 @@ from sparsetrain.records.history import INHERITED_FLOPS
 from sparsetrain.records.metrics_log import Row
 from sparsetrain.records.recorder import Recorder
 from sparsetrain.records.run_folder import Result
+from sparsetrain.sparsity.engine.shrunk_sizes import with_shrunk_sizes
 from sparsetrain.sparsity.inspection.layer_report import LayerReport, Report
-from sparsetrain.sparsity.layers.names import find_slots
-from sparsetrain.sparsity.parts.unit_groups import UnitGroups
+from sparsetrain.sparsity.parts.targeting import Targets
 from sparsetrain.training.trainer import Trainer
 
 
@@ -33,8 +34,8 @@ class Stage:
     """A step at which to save the weights, for later stages to start from."""
     measure: Callable[[Trainer], Result] | None = None
     """Adds to the result. Every rank calls it once the stage has trained."""
-    units: UnitGroups | None = None
-    """The groups of units that its masks prune, if its method is only given those masks."""
+    targets: Targets | None = None
+    """What its masks prune, if its method is only given those masks."""
 
 
 class StageLog:
@@ -155,12 +156,13 @@ class StageLog:
         result = against_full_size(result, trainer.model, report)
         dense = {layer.name: torch.tensor(True).expand(layer.shape) for layer in report.layers}
         self._recorder.flush()
-        self._recorder.folder.finish_stage(result, weights, dense | trainer.masks)
+        notes = bias_note(trainer.model)
+        self._recorder.folder.finish_stage(result, weights, dense | trainer.masks, **notes)
         return result
 
     def _by_units(self, report: Report) -> Report:
         """Count biases and norms as following their units, as a method that prunes those does."""
-        if (units := self._stage.units) is None:
+        if (targets := self._stage.targets) is None or (units := targets.units) is None:
             return report
         layers = [
             replace(row, masked=row.masked and row.name not in units.followers)
@@ -169,11 +171,12 @@ class StageLog:
         return replace(report, layers=tuple(layers))
 
     def _with_groups(self, report: Report) -> Report:
-        if (units := self._stage.units) is None:
+        if (targets := self._stage.targets) is None or (units := targets.units) is None:
             return report
         masks = {name: torch.tensor(True).expand(shape) for name, shape in units.weights.items()}
         masks |= {name: mask.cpu() for name, mask in self._trainer.masks.items()}
-        return units.added_to(report, masks, find_slots(self._trainer.model), {})
+        model = self._trainer.model
+        return with_shrunk_sizes(report, model, targets, masks, lambda: {n: n for n in masks})
 
 
 def _sparsities(report: Report) -> dict[str, float]:

@@ -85,12 +85,24 @@ def test_channels_shrink_through_a_product_that_mixes_positions(mix):
     torch.testing.assert_close(smaller(longer), model(longer))
 
 
-def test_shrink_names_a_layer_that_only_inputs_of_another_size_run():
-    model = Net(lambda net, x: (net.c if len(x) < 4 else net.d)(net.a(x)))
-    model.c.weight.data[:, :3] = 0
-    del model.b
-    with pytest.warns(st.SparsetrainWarning, match="does not run these layers.*others: d\\."):
-        deploy.shrink(model, INPUTS)
+@pytest.mark.parametrize("role", ["reader", "writer", "norm"])
+def test_what_a_layer_for_inputs_of_another_size_may_use_stays_whole(role):
+    def forward(net, x):
+        is_long = len(x) > 3
+        hidden = (net.other.writer if is_long and role == "writer" else net.inner)(x)
+        hidden = net.other.norm(hidden) if is_long and role == "norm" else hidden
+        return (net.other.reader if is_long and role == "reader" else net.c)(hidden)
+
+    model, longer = Net(forward), torch.randn(5, 3, 4)
+    layers = {"reader": model.d, "writer": model.b, "norm": nn.LayerNorm(8)}
+    model.inner = nn.Sequential(model.a, nn.Tanh(), nn.Linear(8, 8))
+    model.other = nn.ModuleDict({role: layers[role]})
+    del model.a, model.b, model.d
+    with pytest.warns(st.SparsetrainWarning, match=f"other.{role}, which the example does not run"):
+        st.sparsify(model, None, HALF, example=INPUTS)
+    smaller = deploy.shrink(model, INPUTS)
+    assert smaller.inner[2].weight.shape == (8, 4)
+    torch.testing.assert_close(smaller(longer), model(longer))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """FLAP, against hand-worked values and least squares, and with the biases that it adds."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 import sparsetrain as st
 from sparsetrain import deploy, export
 from sparsetrain.analysis import load_runs
+from sparsetrain.models import weights
 from sparsetrain.sparsity.calibration.refitting import compensated
 from tests.support import run
 from tests.support.hub_folders import WORDS, save_tokenizer
@@ -155,6 +157,36 @@ def test_what_it_cannot_make_up_for_is_refused_by_name():
             st.sparsify(model, None, st.methods.flap(0.5), calibration=[torch.randn(9, 4, 4)])
 
 
+@pytest.mark.parametrize("kind", ["state_dict", "packed", "shrunk"])
+def test_only_a_file_that_flap_gave_biases_adds_them_to_a_model(kind):
+    def loaded(model):
+        getattr(deploy, f"save_{kind}")(model, "file")
+        if kind != "state_dict":
+            return getattr(deploy, f"load_{kind}")("file", mlp(bias=False))
+        adds_biases, fresh = weights.has_added_biases("file"), mlp(bias=False)
+        state = weights.fitted(weights.read_weights("file"), fresh, adds_biases=adds_biases)
+        weights.load_weights(fresh, state)
+        return fresh
+
+    with pytest.raises(st.UsageError, match=r"another architecture.*0\.bias"):
+        loaded(mlp(bias=True))
+    model, inputs = mlp(bias=False), torch.randn(32, 8)
+    st.sparsify(model, None, st.methods.flap(0.5), calibration=[inputs])
+    smaller = deploy.shrink(model, inputs)
+    assert smaller[2].bias.requires_grad
+    again = loaded(loaded(smaller if kind == "shrunk" else model))
+    torch.testing.assert_close(again(inputs), model(inputs))
+
+
+@pytest.mark.parametrize("method", [st.methods.flap(0.25), st.methods.sparsegpt(0.5)])
+def test_too_few_rows_are_one_warning_for_all_layers(method):
+    model = nn.Sequential(nn.Linear(2, 8), nn.Linear(8, 16), nn.Linear(16, 2))
+    with pytest.warns(st.SparsetrainWarning) as caught:
+        st.sparsify(model, None, method, calibration=[torch.randn(3, 2)])
+    (message,) = [str(each.message) for each in caught]
+    assert re.match(r"2.weight has 1[26] inputs.* only 3 rows.* for 1.weight as well", message)
+
+
 @pytest.mark.slow
 def test_a_runs_added_biases_are_resumed_stored_exported_and_trained_on(tmp_path, monkeypatch):
     tiny("llama").save_pretrained("llama")
@@ -169,6 +201,10 @@ def test_a_runs_added_biases_are_resumed_stored_exported_and_trained_on(tmp_path
     for take in ("trained", "shrunk"):
         keys = (*common[:-1], "start.run=pruned", f"start.take={take}", "train.steps=0")
         assert stages(run(*keys, out=take))["train"]["test_loss"] == pytest.approx(
+            pruned["test_loss"]
+        )
+        further = (*common[:-1], f"start.run={take}", "train.steps=0")
+        assert stages(run(*further, out=f"after_{take}"))["train"]["test_loss"] == pytest.approx(
             pruned["test_loss"]
         )
     assert export.main(["pruned", "--format", "hf", "--out", "small"]) == 0

@@ -2,6 +2,7 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 import transformers
@@ -153,3 +154,40 @@ def test_a_run_is_exported_shallow_and_goes_on_from_that(tmp_path):
     stored = load_runs("out")[0].model(allow_import=True)
     assert len(loaded.transformer.h) == len(stored.transformer.h) == 1
     torch.testing.assert_close(loaded(TOKENS).logits, stored(TOKENS).logits)
+
+
+def residual_network():
+    torch.manual_seed(0)
+    blocks = [Residual(torch.randn(2, 2).tolist()) for _ in range(3)]
+    for block in blocks:
+        block.first, block.second = nn.Linear(2, 8), nn.Linear(8, 2)
+    return nn.Sequential(*blocks)
+
+
+@pytest.mark.parametrize("order", ["flap blocks", "blocks flap", "blocks magnitude"])
+@pytest.mark.parametrize("by_masks", [False, True])
+def test_the_report_counts_dropped_blocks_and_pruned_units_together(order, by_masks):
+    model, inputs, masks = residual_network(), torch.randn(16, 2), {}
+    methods = {
+        "flap": st.methods.flap(0.5),
+        "blocks": st.methods.shortgpt(1 / 3),
+        "magnitude": st.methods.magnitude(0.5, pattern="channel"),
+    }
+    for name in order.split():
+        if masks:
+            model = residual_network() if by_masks else st.bake(model)
+        method = methods[name].under(masks) if masks and by_masks else methods[name]
+        given = {"example": inputs} if name == "magnitude" else {"calibration": [inputs]}
+        masks = (sparsifier := st.sparsify(model, None, method, **given)).masks
+    # Two blocks of four neurons are left, each with two matrices of 8 entries and 6 of biases.
+    report, smaller = sparsifier.report(example=inputs), deploy.shrink(model, inputs)
+    assert report.shrunk_parameters == sum(p.numel() for p in smaller.parameters()) == 44
+    assert report.flops == 64
+
+
+def test_a_dropped_block_takes_its_adapters_along():
+    config = peft.LoraConfig(r=1, target_modules=["first", "second"])
+    model, inputs = peft.get_peft_model(residual_network(), config), torch.randn(16, 2)
+    report = st.sparsify(model, None, st.methods.shortgpt(1 / 3), calibration=[inputs]).report()
+    smaller = deploy.shrink(model, inputs)  # The zeros of lora_B are no pruned channels to warn of.
+    assert report.shrunk_parameters == sum(p.numel() for p in smaller.parameters()) == 2 * (42 + 20)

@@ -33,6 +33,7 @@ from sparsetrain.sparsity.masking.interop import ChoosesForAverage
 from sparsetrain.sparsity.masking.latent_mask import LatentMask
 from sparsetrain.sparsity.masking.mask import Mask
 from sparsetrain.sparsity.masking.peft_layers import trained_products
+from sparsetrain.sparsity.parts.block_targets import WholeBlocks
 from sparsetrain.sparsity.parts.bounds import check_suits_pattern
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.network import Loss, Network, OnDemand, gathering, shapes_of
@@ -93,7 +94,8 @@ def set_up(
             "the owl budget."
         )
     traced = example
-    if example is None and calibration is not None and isinstance(method.pattern, Units):
+    is_structured = isinstance(method.pattern, Units | WholeBlocks)
+    if example is None and calibration is not None and is_structured:
         traced = next((batch for batch in calibration.batches if not callable(batch)), None)
     targets = find_targets(model, method, include, exclude, traced)
     context = Network(

@@ -12,7 +12,7 @@ from sparsetrain.base import ranks
 from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.engine.first_masks import Setup
 from sparsetrain.sparsity.engine.loaded_weights import LoadedWeights
-from sparsetrain.sparsity.inspection.block_report import with_blocks
+from sparsetrain.sparsity.engine.shrunk_sizes import with_shrunk_sizes
 from sparsetrain.sparsity.inspection.connectivity import connected_masks
 from sparsetrain.sparsity.inspection.flops import weight_uses
 from sparsetrain.sparsity.inspection.layer_report import Report, build_report
@@ -152,9 +152,7 @@ class MaskSet:
     def with_groups(self, report: Report) -> Report:
         """Add to a report the groups of units, and the sizes that `shrink` will leave."""
         masks = {name: tensor.mask for name, tensor in self.tensors.items()}
-        if (units := self._chosen.units) is None:
-            return with_blocks(report, self._chosen.blocks, masks, self.present_names)
-        return units.added_to(report, masks, find_slots(self._model), self.present_names())
+        return with_shrunk_sizes(report, self._model, self._chosen, masks, self.present_names)
 
     def unpruned_followers(self) -> Masks:
         """Return masks that keep every entry, for the biases and norms that follow channels."""

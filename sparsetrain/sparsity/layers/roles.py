@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from sparsetrain.sparsity.layers.names import Slot, plain_modules
+from sparsetrain.sparsity.layers.names import Slot, find_slots, plain_modules
 from sparsetrain.sparsity.layers.weight_kinds import kind_of_weight
 
 _TABLE = re.compile(
@@ -83,6 +83,13 @@ def adapters(model: nn.Module, slots: Mapping[str, Slot], with_copies: bool = Fa
         if with_copies or child != _COPIES
     )
     return {name for name in slots if name.startswith(prefixes)}
+
+
+def own_slots(model: nn.Module) -> dict[str, Slot]:
+    """The model's slots, less those that adapters or a method have added."""
+    slots = find_slots(model)
+    added = adapters(model, slots)
+    return {n: slot for n, slot in slots.items() if n not in added and not slot.added_by_method}
 
 
 def running_slots(model: nn.Module, slots: Mapping[str, Slot]) -> dict[str, Slot]:

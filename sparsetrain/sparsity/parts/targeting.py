@@ -42,6 +42,10 @@ from sparsetrain.sparsity.parts.row_followers import row_links
 from sparsetrain.sparsity.parts.schedulers import Fixed
 from sparsetrain.sparsity.parts.unit_groups import UnitGroups
 from sparsetrain.sparsity.parts.unit_targets import find_unit_groups, listed_with_reasons
+from sparsetrain.sparsity.structure.dropped_blocks import dropped_earlier
+from sparsetrain.sparsity.structure.groups import Graph
+from sparsetrain.sparsity.structure.removal import has_empty_slices
+from sparsetrain.sparsity.structure.tracing import trace_groups
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,10 @@ class Targets:
     """The groups that `names` write and read, under the channel and head patterns."""
     blocks: dict[str, list[str]] = field(default_factory=dict)
     """The blocks that `names` make up, if the method drops whole blocks."""
+    dropped: dict[str, list[str]] = field(default_factory=dict)
+    """The blocks that were dropped before, if the method prunes units or blocks."""
+    narrowed: Graph | None = None
+    """The model's groups, if the method drops blocks and units were pruned before."""
 
     @property
     def disputed(self) -> list[str]:
@@ -90,17 +98,22 @@ def find_targets(
     needs_ends = isinstance(method.pattern, Rows | FanIn) or names_an_end(include, exclude, by_hand)
     layers = layer_order(model, slots, example, certain=needs_ends)
     if isinstance(method.pattern, Units):
-        units = find_unit_groups(model, method, include, exclude, example, layers)
+        dropped = dropped_earlier(model, method.bounds)
+        units = find_unit_groups(model, method, include, exclude, example, layers, dropped)
         names = [name for name in slots if name in units.weights]
         for name in names:
             check_maskable(name, slots[name])
-        return Targets(names, layers, dict(units.followers), {}, names, units)
+        return Targets(names, layers, dict(units.followers), {}, names, units, dropped=dropped)
     if isinstance(method.pattern, WholeBlocks):
         blocks = find_blocks(model, include, exclude, layers)
         names = [name for own in blocks.values() for name in own]
         for name in names:
             check_maskable(name, slots[name])
-        return Targets(names, layers, {}, {}, names, blocks=blocks)
+        dropped, graph = dropped_earlier(model, method.bounds), None
+        if has_empty_slices(model, method.bounds):
+            with suppress(UsageError):  # No pattern can have pruned the units of such a model.
+                graph = trace_groups(model, example)
+        return Targets(names, layers, {}, {}, names, None, blocks, dropped, graph)
     fixed = [scheduler for scheduler in method.schedulers if isinstance(scheduler, Fixed)]
     if method.is_dense:
         if include is not None or exclude:  # A glob that matches nothing is still a mistake.

@@ -3,19 +3,18 @@
 Which units a group keeps is a bool tensor on the CPU, with an entry for each unit.
 """
 
-import math
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from sparsetrain.base import accelerators
-from sparsetrain.sparsity.inspection.layer_report import GroupReport, Report
+from sparsetrain.sparsity.inspection.layer_report import GroupReport
 from sparsetrain.sparsity.layers.names import Masks
 from sparsetrain.sparsity.structure.groups import Graph, Group, Member, Role
-from sparsetrain.sparsity.structure.removal import kept_indices, narrowed_shape, removed_units
+from sparsetrain.sparsity.structure.removal import removed_entries
 
 _WEIGHTS: tuple[Role, ...] = ("writer", "reader")
 _FOLLOWERS: tuple[Role, ...] = ("scale", "shift")
@@ -80,38 +79,14 @@ class UnitGroups:
 
     def removed_entries(self, masks: Mapping[str, Tensor]) -> dict[str, int]:
         """Count the entries that `shrink` will take out of each tensor."""
-        shapes = {m.tensor: m.shape for g in self.graph.removable() for m in g.members}
-        indices = kept_indices(self.graph, removed_units(self.graph, masks))
-        return {
-            name: math.prod(shapes[name]) - math.prod(narrowed_shape(shapes[name], kept))
-            for name, kept in indices.items()
-        }
+        return removed_entries(self.graph, masks)
 
-    def added_to(
-        self,
-        report: Report,
-        masks: Mapping[str, Tensor],
-        parameters: Collection[str],
-        present_names: Mapping[str, str],
-    ) -> Report:
-        """Add to a report the groups, and the sizes that `shrink` will leave of the parameters."""
+    def reports(self, masks: Mapping[str, Tensor]) -> tuple[GroupReport, ...]:
         kept = {name: int(flags.sum()) for name, flags in self.kept(masks).items()}
-        groups = tuple(
+        return tuple(
             GroupReport(name, g.kind, g.size, kept.get(name, g.size), self.spared.get(name))
             for name, g in self.graph.groups.items()
             if name in kept or name in self.spared
-        )
-        removed = {
-            present_names.get(name, name): n for name, n in self.removed_entries(masks).items()
-        }
-        return replace(
-            report,
-            layers=tuple(
-                replace(layer, shrunk=layer.total - removed.get(layer.name, 0))
-                for layer in report.layers
-            ),
-            groups=groups,
-            shrunk_parameters=report.parameters - sum(removed.get(n, 0) for n in parameters),
         )
 
     def _narrowed(

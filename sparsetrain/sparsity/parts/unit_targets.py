@@ -32,8 +32,12 @@ def find_unit_groups(
     exclude: Globs,
     example: Any,
     layers: Sequence[str],
+    dropped: Collection[str],
 ) -> UnitGroups:
-    """Choose the groups to prune. `layers` says which layers are `first` and `last`."""
+    """Choose the groups to prune. `layers` says which layers are `first` and `last`.
+
+    The groups inside the blocks that were `dropped` before have no units left to rank.
+    """
     pattern = method.pattern
     assert isinstance(pattern, Units)
     aliases = aliases_of(find_slots(model))
@@ -47,7 +51,10 @@ def find_unit_groups(
     graph = trace_groups(model, _example_or_stand_in(model, example))
     groups = {n: g for n, g in graph.groups.items() if g.kind in pattern.kinds and _writers(g)}
     obstacles = {name: _obstacle(group, method) for name, group in groups.items()}
+    inside = tuple(f"{block}." for block in dropped)
+    gone = [n for n, g in groups.items() if all(w.startswith(inside) for w in _writers(g))]
     spared = {name: why for name, why in obstacles.items() if why is not None}
+    spared |= dict.fromkeys(gone, "their block is dropped")
     unwanted = {name for name, group in groups.items() if _writers(group) & excluded}
     spared = dict.fromkeys(unwanted, _EXCLUDED) | spared
     if included is None:
@@ -157,7 +164,7 @@ def _warn_of_surprises(wanted: Sequence[Group], chosen: Collection[str]) -> None
     stuck = {
         group.name: str(group.kept)
         for group in wanted
-        if group.kept is not None and group.kept.cause in ("unknown", "size")
+        if group.kept is not None and group.kept.cause in ("unknown", "size", "idle")
     }
     if stuck:
         warn(

@@ -88,7 +88,8 @@ def observed_steps(model: nn.Module, example: Any) -> list[Step]:
         made = {tensor: Value(shape_of(tensor)) for tensor in tensors_in(result)}
         values.update(made)
         path, results = running[-1], list(made.values())
-        steps.append(Step(called.name, called, given, results, path, type(modules[path]), True))
+        kind, callers = type(modules[path]), tuple(filter(None, running))
+        steps.append(Step(called.name, called, given, results, path, kind, True, callers))
         return result
 
     def enter(path: str, *_: Any) -> None:
@@ -144,7 +145,8 @@ def _read_graph(
             known[node] = _read_graph(args[at], args[at + 1 :], modules, steps)
         else:
             known[node] = result = _values_like(node.meta.get("val"))
-            called, module = as_operator(node.target), _module_of(node, modules)
+            called, callers = as_operator(node.target), _callers_of(node, modules)
+            module = callers[-1] if callers else ""
             results = result if isinstance(result, list) else [result]
             steps.append(
                 Step(
@@ -155,13 +157,13 @@ def _read_graph(
                     module=module,
                     module_class=type(modules[module]),
                     is_used=bool(node.users),
+                    callers=callers,
                 )
             )
     raise AssertionError("A graph ends with its outputs.")
 
 
-def _module_of(node: fx.Node, modules: Mapping[str, nn.Module]) -> str:
-    for path, _ in reversed(node.meta.get("nn_module_stack", {}).values()):
-        if (name := path.removeprefix("model.")) != path and name in modules:
-            return str(name)
-    return ""
+def _callers_of(node: fx.Node, modules: Mapping[str, nn.Module]) -> tuple[str, ...]:
+    paths = (path for path, _ in node.meta.get("nn_module_stack", {}).values())
+    names = (path.removeprefix("model.") for path in paths if path.startswith("model."))
+    return tuple(name for name in names if name in modules)

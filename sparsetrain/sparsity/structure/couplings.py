@@ -83,6 +83,8 @@ class Step:
     module: str
     module_class: type
     is_used: bool
+    #: The modules inside the model whose calls lead to it, from the outermost to `module`.
+    callers: tuple[str, ...]
 
     @property
     def inputs(self) -> list[Value]:

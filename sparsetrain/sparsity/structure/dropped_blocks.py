@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from sparsetrain.base.torch_internals.modules import own_parameters
 from sparsetrain.sparsity.layers.blocks import block_names
 from sparsetrain.sparsity.layers.examples import tensors_in
-from sparsetrain.sparsity.layers.names import find_slots
-from sparsetrain.sparsity.layers.roles import adapters
+from sparsetrain.sparsity.layers.names import named_tensors
+from sparsetrain.sparsity.layers.roles import own_slots
 
 
 def listed_blocks(model: nn.Module) -> dict[str, list[str]]:
@@ -24,10 +24,7 @@ def listed_blocks(model: nn.Module) -> dict[str, list[str]]:
 
     Adapters are left out, since their products go by their layers' masks.
     """
-    slots = find_slots(model)
-    added = adapters(model, slots)
-    slots = {n: slot for n, slot in slots.items() if n not in added and not slot.added_by_method}
-    blocks = {}
+    slots, blocks = own_slots(model), {}
     for block in block_names(model):
         holder = model.get_submodule(list_of(block))
         if not isinstance(holder, nn.ModuleList | nn.Sequential):
@@ -51,6 +48,13 @@ def emptied(blocks: Mapping[str, list[str]], tensors: Mapping[str, Tensor]) -> l
         for block, names in blocks.items()
         if all(name in tensors for name in names) and not any(tensors[n].any() for n in names)
     ]
+
+
+def dropped_earlier(model: nn.Module, masks: Mapping[str, Tensor]) -> dict[str, list[str]]:
+    """The blocks that are all zeros already, in the model or in its starting `masks`."""
+    blocks = listed_blocks(model)
+    values = {name: each for name, each in named_tensors(model).items() if not each.is_meta}
+    return {block: blocks[block] for each in (values, masks) for block in emptied(blocks, each)}
 
 
 @contextmanager

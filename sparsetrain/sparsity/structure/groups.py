@@ -37,7 +37,8 @@ MASKED_ROLES: tuple[Role, ...] = ("writer", "reader", "scale", "shift")
 #: - `statistics`: a norm or a mean counts them, so that zeroing one differs from deleting it.
 #: - `unknown`: they enter an operation for which there is no rule.
 #: - `size`: the forward pass does not follow when their number changes.
-Cause = Literal["output", "fixed", "statistics", "unknown", "size"]
+#: - `idle`: a layer that the example does not run may use them, for other inputs.
+Cause = Literal["output", "fixed", "statistics", "unknown", "size", "idle"]
 
 #: For each group's name, the units that go. A group that loses none may be missing.
 Removed = Mapping[str, Tensor]
@@ -48,7 +49,7 @@ class Reason:
     """Why a group keeps all its units."""
 
     cause: Cause
-    #: Such as `layer_norm`.
+    #: Such as `layer_norm`, or the name of an idle layer.
     operation: str
     #: The plain name of the module whose forward pass runs it. The model's own is empty.
     module: str
@@ -61,6 +62,7 @@ class Reason:
             "statistics": f"{where} counts them in its statistics",
             "unknown": f"they enter {where}, an operation that sparsetrain cannot follow",
             "size": f"{where} has a size that does not follow their number",
+            "idle": f"{self.operation}, which the example does not run, may use them",
         }[self.cause]
 
 

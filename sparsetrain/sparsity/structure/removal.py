@@ -1,13 +1,30 @@
 """Which units really go, given a model's masks or zeros, and what is left of its tensors."""
 
+import math
 from collections.abc import Collection, Mapping
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from sparsetrain.sparsity.layers.roles import own_slots
 from sparsetrain.sparsity.structure.groups import MASKED_ROLES, Graph, Group, Member, Removed, Role
+from sparsetrain.sparsity.structure.size_attributes import CONVOLUTIONS
 from sparsetrain.sparsity.structure.zeros import Flags
+
+
+def has_empty_slices(model: nn.Module, masks: Mapping[str, Tensor]) -> bool:
+    """Whether a weight or its mask has a row or a column of zeros. If not, no unit can go."""
+    for name, slot in own_slots(model).items():
+        # The row of a padding token is zero by design.
+        if slot.parameter.dim() < 2 or slot.is_embedding or slot.parameter.is_meta:
+            continue
+        blocks = slot.module.groups if isinstance(slot.module, CONVOLUTIONS) else 1
+        for weight in (slot.parameter.detach(), *([masks[name]] if name in masks else [])):
+            is_used = weight.flatten(2).any(2) if weight.dim() > 2 else weight
+            if not (is_used.any(1).all() and is_used.unflatten(0, (blocks, -1)).any(1).all()):
+                return True
+    return False
 
 
 def removed_units(graph: Graph, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -86,6 +103,15 @@ def kept_indices(graph: Graph, removed: Removed) -> dict[str, dict[int, Tensor]]
             axes = found.setdefault(member.tensor, {})
             axes[member.axis] = axes.get(member.axis, kept) & kept
     return found
+
+
+def removed_entries(graph: Graph, tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    """Count the entries that `shrink` will take out of each tensor, given masks or values."""
+    shapes = {m.tensor: m.shape for g in graph.removable() for m in g.members}
+    return {
+        name: math.prod(shapes[name]) - math.prod(narrowed_shape(shapes[name], kept))
+        for name, kept in kept_indices(graph, removed_units(graph, tensors)).items()
+    }
 
 
 def narrowed_shape(shape: tuple[int, ...], kept: Mapping[int, Tensor]) -> tuple[int, ...]:

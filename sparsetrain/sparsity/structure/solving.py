@@ -11,7 +11,7 @@ from sparsetrain.sparsity.structure.groups import Reason
 from sparsetrain.sparsity.structure.zeros import Flags, Indices
 
 #: Of several reasons to keep a unit, the one that comes last here is given.
-_CAUSES = ("statistics", "size", "fixed", "unknown", "output")
+_CAUSES = ("idle", "statistics", "size", "fixed", "unknown", "output")
 
 
 def components(count: int, pairs: list[tuple[Indices, Indices]]) -> Indices:

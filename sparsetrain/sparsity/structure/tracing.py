@@ -23,6 +23,7 @@ from sparsetrain.sparsity.structure.capture import Capture, export_steps, passes
 from sparsetrain.sparsity.structure.couplings import Couplings, StoredAxis
 from sparsetrain.sparsity.structure.grouping import Grouping
 from sparsetrain.sparsity.structure.groups import Graph, Reason
+from sparsetrain.sparsity.structure.idle_layers import pin_around_idle_layers
 from sparsetrain.sparsity.structure.resizing import resize
 from sparsetrain.sparsity.structure.rules import apply_rules
 from sparsetrain.sparsity.structure.skeleton import FakeModel, skeleton_of
@@ -68,6 +69,7 @@ def trace_groups(model: nn.Module, example: Any) -> Graph:
         apply_rules(found, one.capture)
     unused = [n for n, slot in slots.items() if slot.is_layer_weight and n not in found.shapes]
     _pin_around_unseen_layers(found, passes, unused)
+    pin_around_idle_layers(found, [step for one in passes for step in one.capture.steps], slots)
     _list_unfollowed_layers(found, slots)
     added = adapters(skeleton, slots)
     while (trial := Trial(grouping := Grouping(found, added))).removed:
