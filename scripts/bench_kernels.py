@@ -178,16 +178,6 @@ def inference() -> None:
                 report(f"{name} at 90%, inference at batch {batch}", actions, timings)
 
 
-def shrunk() -> None:
-    model, inputs = built("ResNet-20")
-    method = st.methods.magnitude(0.5, "uniform", pattern="channel")
-    st.sparsify(model.eval(), None, method, exclude=["last"], example=inputs[:1])
-    smaller = deploy.shrink(model, inputs[:1]).to(memory_format=torch.channels_last)
-    with torch.no_grad():
-        actions = {"dense": partial(st.bake(model), inputs), "shrunk": partial(smaller, inputs)}
-        report("ResNet-20 with half its channels, inference at batch 128", actions, 15)
-
-
 if __name__ == "__main__":
     run_chosen(
         __doc__,
@@ -199,5 +189,4 @@ if __name__ == "__main__":
         against_masked,
         memory,
         inference,
-        shrunk,
     )
