@@ -25,7 +25,8 @@ from sparsetrain.sparsity.masking.interop import refresh_ddp_exclusions
 from sparsetrain.sparsity.parts.budgets import Global
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.patterns import Pattern, Units
-from sparsetrain.sparsity.parts.schedulers import Fixed, Prune
+from sparsetrain.sparsity.parts.prune import Prune
+from sparsetrain.sparsity.parts.schedulers import Fixed
 from sparsetrain.sparsity.sparsifier import Sparsifier, check_is_method, engine_of, start_engine
 from sparsetrain.sparsity.stepping.wrappers import as_optimizers
 

@@ -18,6 +18,7 @@ mean the same wherever they appear:
   methods whose updates cost a dense gradient, shrinks only while those add at most 5% to the FLOPs.
 """
 
+from sparsetrain.methods.calibrated import ria, sparsegpt, wanda
 from sparsetrain.methods.dynamic import granet, mest, rigl, set, snfs, srigl, static
 from sparsetrain.methods.gradual import acdc, gmp, slimming
 from sparsetrain.methods.latent import (
@@ -39,12 +40,9 @@ from sparsetrain.methods.one_shot import (
     magnitude,
     obd,
     random,
-    ria,
     small_dense,
     snip,
-    sparsegpt,
     synflow,
-    wanda,
 )
 from sparsetrain.methods.structured import flap, shortgpt
 

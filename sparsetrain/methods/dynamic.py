@@ -8,8 +8,8 @@ from sparsetrain.sparsity.parts.budgets import BudgetLike, Global, as_budget
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.mutation import Mutate, Stepped
 from sparsetrain.sparsity.parts.patterns import FanIn, Pattern
+from sparsetrain.sparsity.parts.prune import Prune
 from sparsetrain.sparsity.parts.regrowth import Redistribute, Regrow, RegrowFanIn
-from sparsetrain.sparsity.parts.schedulers import Prune
 from sparsetrain.sparsity.parts.schedules import Cosine, Cubic, affordable_interval
 from sparsetrain.sparsity.parts.scores import Score
 

@@ -5,7 +5,7 @@ from sparsetrain.errors import UsageError
 from sparsetrain.sparsity.parts.budgets import BudgetLike
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.patterns import Pattern, Rows, Units, as_pattern
-from sparsetrain.sparsity.parts.schedulers import Prune
+from sparsetrain.sparsity.parts.prune import Prune
 from sparsetrain.sparsity.parts.schedules import Alternating, Cubic
 from sparsetrain.sparsity.parts.scores import Score
 from sparsetrain.sparsity.parts.slimming import SlimGroups, SlimRows

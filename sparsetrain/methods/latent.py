@@ -7,14 +7,14 @@ from torch import Tensor
 
 from sparsetrain.durations import Duration
 from sparsetrain.errors import UsageError, check_at_least, suggest
-from sparsetrain.methods.one_shot import ria, sparsegpt, wanda
+from sparsetrain.methods.calibrated import ria, sparsegpt, wanda
 from sparsetrain.sparsity.parts import rules
 from sparsetrain.sparsity.parts.budgets import BudgetLike
 from sparsetrain.sparsity.parts.calibrated import Calibrated
 from sparsetrain.sparsity.parts.learned_pattern import GumbelMasks, LikeliestMasks, MaskLearning
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.patterns import NOfM, Pattern, Transposable, as_pattern
-from sparsetrain.sparsity.parts.schedulers import Prune
+from sparsetrain.sparsity.parts.prune import Prune
 from sparsetrain.sparsity.parts.schedules import Cubic
 from sparsetrain.sparsity.parts.soft_rules import GaussianNoise, KlPenalty, SoftStraightThrough
 

@@ -16,8 +16,8 @@ from sparsetrain.sparsity.engine.first_masks import set_up
 from sparsetrain.sparsity.inspection.flops import weight_uses
 from sparsetrain.sparsity.layers.names import Masks, named_tensors
 from sparsetrain.sparsity.parts.method import Method
+from sparsetrain.sparsity.parts.prune import Prune
 from sparsetrain.sparsity.parts.running import new_masks
-from sparsetrain.sparsity.parts.schedulers import Prune
 
 
 @torch.no_grad()

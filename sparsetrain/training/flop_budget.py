@@ -10,8 +10,8 @@ from itertools import cycle
 from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError, refuse_in_new_runs, warn
 from sparsetrain.sparsity.parts import scores
+from sparsetrain.sparsity.parts.prune import Prune
 from sparsetrain.sparsity.parts.running import new_masks
-from sparsetrain.sparsity.parts.schedulers import Prune
 from sparsetrain.sparsity.sparsifier import engine_of
 from sparsetrain.training.batching import batch_sizes
 from sparsetrain.training.trainer import Trainer

@@ -15,7 +15,7 @@ from sparsetrain.errors import UsageError
 from sparsetrain.job import memory_check
 from sparsetrain.job.model_dtype import DtypeChoice
 from sparsetrain.run import run
-from sparsetrain.sparsity.parts import schedulers
+from sparsetrain.sparsity.parts import prune
 from sparsetrain.tasks import causal_lm
 from sparsetrain.training.settings import TrainSettings
 from tests.support.comparisons import assert_same_tensors
@@ -149,7 +149,7 @@ def test_a_token_that_the_head_lacks_is_refused_only_if_it_occurs():
 def test_a_large_model_is_ranked_layer_by_layer_to_the_same_masks(pattern, monkeypatch):
     found = []
     for most in (1 << 30, 0):
-        monkeypatch.setattr(schedulers, "_MOST_SCORES", most)
+        monkeypatch.setattr(prune, "_MOST_SCORES", most)
         model = saved_model("model")  # In bfloat16 many weights are equal.
         masks = st.sparsify(model, None, st.methods.magnitude(0.5, "global", pattern=pattern)).masks
         found.append(masks)

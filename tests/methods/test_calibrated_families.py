@@ -12,7 +12,7 @@ import sparsetrain as st
 from sparsetrain.sparsity.calibration.batches import Calibration
 from sparsetrain.sparsity.layers.blocks import block_names
 from sparsetrain.sparsity.layers.names import find_slots
-from sparsetrain.sparsity.parts.calibrated import passes_over
+from sparsetrain.sparsity.parts.calibrating import passes_over
 from tests.support.comparisons import assert_same_tensors
 from tests.support.language_models import language_model, tokens
 from tests.support.plain_sparsegpt import plain_sparsegpt

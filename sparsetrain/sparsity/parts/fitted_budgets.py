@@ -14,7 +14,7 @@ from sparsetrain.sparsity.inspection.flops import weight_uses
 from sparsetrain.sparsity.layers.names import find_slots, named_tensors
 from sparsetrain.sparsity.parts import scores
 from sparsetrain.sparsity.parts.budgets import NAMED, FittedBudget, Quotas, kept_count
-from sparsetrain.sparsity.parts.calibrated import Blocks, passes_over, statistics_by_block
+from sparsetrain.sparsity.parts.calibrating import Blocks, passes_over, statistics_by_block
 from sparsetrain.sparsity.parts.network import Network
 from sparsetrain.sparsity.parts.selection import apportion
 

@@ -17,7 +17,11 @@ from sparsetrain.sparsity.calibration.refitting import compensated
 from sparsetrain.sparsity.calibration.statistics import InputStatistics
 from sparsetrain.sparsity.layers.names import Masks, Slot, aliases_of, find_slots
 from sparsetrain.sparsity.parts.budgets import as_budget
-from sparsetrain.sparsity.parts.calibrated import passes_over, statistics_by_block, warn_of_few_rows
+from sparsetrain.sparsity.parts.calibrating import (
+    passes_over,
+    statistics_by_block,
+    warn_of_few_rows,
+)
 from sparsetrain.sparsity.parts.network import Network
 from sparsetrain.sparsity.parts.patterns import Pattern, Units, as_pattern
 from sparsetrain.sparsity.parts.schedulers import PruningScheduler

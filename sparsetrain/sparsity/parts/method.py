@@ -11,8 +11,9 @@ from sparsetrain.sparsity.parts.budgets import Budget, FittedBudget
 from sparsetrain.sparsity.parts.initialisers import Initialiser, as_initialiser
 from sparsetrain.sparsity.parts.narrowing import narrowed_width
 from sparsetrain.sparsity.parts.patterns import Pattern, Rows, Units
+from sparsetrain.sparsity.parts.prune import Prune
 from sparsetrain.sparsity.parts.rules import GradientRule
-from sparsetrain.sparsity.parts.schedulers import Prune, PruningScheduler
+from sparsetrain.sparsity.parts.schedulers import PruningScheduler
 
 
 class Method:

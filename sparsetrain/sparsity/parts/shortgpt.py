@@ -21,7 +21,7 @@ from sparsetrain.sparsity.layers.names import Masks, find_slots
 from sparsetrain.sparsity.parts.block_targets import WholeBlocks
 from sparsetrain.sparsity.parts.bounds import NothingToPruneError
 from sparsetrain.sparsity.parts.budgets import kept_count
-from sparsetrain.sparsity.parts.calibrated import passes_over
+from sparsetrain.sparsity.parts.calibrating import passes_over
 from sparsetrain.sparsity.parts.network import Network
 from sparsetrain.sparsity.parts.schedulers import PruningScheduler
 from sparsetrain.sparsity.parts.schedules import Once
