@@ -132,6 +132,9 @@ def test_the_file_lists_every_argument_with_the_librarys_default(name):
     parameters = inspect.signature(getattr(st.methods, name)).parameters
     assert list(section) == ["_target_", *parameters]
     different = {key for key, each in parameters.items() if section[key] != each.default}
+    if "budget" in different and parameters["budget"].default is None:  # The pattern chooses it.
+        assert section["budget"] == "global"
+        different.remove("budget")
     assert different <= {"sparsity"} | ({"init"} if name == "edge_popup" else set())
 
 

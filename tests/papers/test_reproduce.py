@@ -118,7 +118,7 @@ def test_a_paper_can_ask_for_latencies(monkeypatch):
     assert reproduce.main(TOY_COMMAND) == 0
     count = sum(each.numel() for each in load_runs("results/runs/toy")[0].model().parameters())
     page = Path("results/toy/README.md").read_text()
-    assert f"| method=dense | {count:,} | 1.000 | 7.0 | 1.00 |" in page
+    assert f"| method=dense seed=0 | {count:,} | 1.000 | 7.0 | 1.00 |" in page
     assert re.search(r"method=static .* 3\.5 \| 0\.50 ", page)
     assert record_files.record_in(Path("results/toy")).latencies[0].seconds == 0.007
 

@@ -102,7 +102,8 @@ class MaskedTensor:
             return
         mask = placed_like(mask, self.mask)
         # A first mask is worked out in this very buffer, which kept everything until then.
-        changed = ~mask if mask is self.mask else local_part(mask) != local_part(self.mask)
+        kept = local_part(mask)
+        changed = ~kept if mask is self.mask else kept != local_part(self.mask)
         self.parametrization.write(mask)
         local_part(parameter).data.masked_fill_(changed, 0)
         self.restrict_gradient()
