@@ -97,11 +97,11 @@ def test_a_mistake_gets_a_short_message_and_leaves_nothing(line, capsys):
     ],
 )
 def test_every_shipped_file_composes_and_needs_no_default_filled_in(choice):
-    needs_a_name = choice.partition("=")[2] in ("torchvision", "timm", "hf", "torch")
+    needs_a_name = choice.partition("=")[2] in ("torchvision", "timm", "hf", "torch", "oneshot_lm")
     name = "optim.name=Adam" if choice == "optim=torch" else "model.name=resnet18"
     config = compose_config([choice, name] if needs_a_name else [choice])
-    if config["data"].get("length", 0) is None:  # It would follow from the model.
-        config["data"]["length"] = 64
+    if config["data"]["_target_"] == "sparsetrain.data.text":  # These would follow from the model.
+        config["data"] |= {"length": 64, "tokenizer": "bytes"}
     assert bind_job(config).config == {key: config[key] for key in config if key != "typed"}
 
 
