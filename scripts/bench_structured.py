@@ -63,7 +63,7 @@ def flops(model: nn.Module, example: Tensor) -> int:
 
 def share_for_half(prune: Prune, dense: nn.Module, example: Tensor) -> float:
     low, high, misses = 0.2, 0.6, {}
-    for _ in range(7):
+    for _ in range(6):
         share = (low + high) / 2
         kept = flops(prune(copy.deepcopy(dense), example, share), example) / flops(dense, example)
         misses[share] = abs(kept - 0.5)
@@ -85,7 +85,7 @@ def compare(name: str, dense: nn.Module) -> None:
 
     to_prune = in_turn({key: pruning(key) for key in libraries}, 3, warmup=0)
     ratios: dict[str, list[str]] = {key: [] for key in libraries}
-    for batch_size, rounds in ((1, 40), (16, 12)):
+    for batch_size, rounds in ((1, 25), (8, 7)):
         inputs = torch.randn(batch_size, 3, 224, 224).contiguous(memory_format=torch.channels_last)
         passes = {
             key: partial(network.to(memory_format=torch.channels_last), inputs)

@@ -13,7 +13,7 @@ cases:
 
 paper:
   title: "No paper: the shallow convnet at half its FLOPs, on CIFAR-10"
-  cost: 10 minutes on two CPU cores, after 30 for the dense network
+  cost: 6 minutes on one CPU core with bf16 instructions, after 35 for the dense network
   test_examples: 10000
   latency_batch_size: 128
   notes: >-

@@ -8,7 +8,7 @@ cases:
 
 paper:
   title: "No paper: SmolLM2-135M-Instruct pruned to 2:4 in one shot, on WikiText-2"
-  cost: 10 minutes on two CPU cores
+  cost: 15 minutes on one CPU core
   test_examples: 64
   notes: >-
     WikiText-2's raw rows (Merity et al. 2016) are joined by blank lines and cut into windows of

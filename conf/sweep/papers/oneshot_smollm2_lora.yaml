@@ -10,7 +10,7 @@ params:
 
 paper:
   title: "No paper: SmolLM2-135M-Instruct at 2:4, recovered with LoRA under the masks"
-  cost: 15 minutes on two CPU cores
+  cost: 20 minutes on one CPU core
   test_examples: 64
   notes: >-
     SparseGPT prunes as in oneshot_smollm2, and adapters then train on 200 windows of WikiText-2's
