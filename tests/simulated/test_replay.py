@@ -290,6 +290,8 @@ def test_a_capture_that_fails_leaves_no_trace(monkeypatch):
 
 def test_a_graph_is_made_only_if_memory_is_free(monkeypatch):
     monkeypatch.setattr(torch.sim, "free_memory", 1000)
+    # The weights are taken to have fitted, and to have left that little.
+    monkeypatch.setattr("sparsetrain.training.placement._free_bytes", lambda device: None)
     with pytest.warns(SparsetrainWarning, match="memory"):
         assert assert_as_eager(*MLP).replayed_steps == 0
 

@@ -33,7 +33,9 @@ def preserved_buffers(model: nn.Module) -> Iterator[None]:
             stack.callback(setattr, module, "training", module.training)
             if isinstance(module, Mask):  # Pruning is meant to last.
                 continue
-            stack.callback(own_buffers(module).update, dict(own_buffers(module)))
+            # One at a time, since a TorchScript module's listing is no real dict.
+            for name, buffer in own_buffers(module).items():
+                stack.callback(own_buffers(module).__setitem__, name, buffer)
             written: list[Tensor] = list(module.buffers(recurse=False))
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
                 written.append(module.weight)
