@@ -1,4 +1,9 @@
-"""SparseGPT's time and memory. DistilGPT-2 is downloaded, and calibrates on Tiny Shakespeare."""
+"""SparseGPT's time and memory. DistilGPT-2 is downloaded, and calibrates on Tiny Shakespeare.
+
+`depth` prunes random models of 2, 4 and 8 blocks on 16 windows. Calibration holds the statistics of
+one block at a time, so apart from the masks its memory grows by only about half a byte for each
+weight.
+"""
 
 import multiprocessing
 import os

@@ -1,4 +1,13 @@
-"""What masks cost: in a training step, in mask updates, and in one global selection."""
+"""What masks cost: in a training step, in mask updates, and in one global selection.
+
+The models are 90% sparse and run on the masked backend. LeNet's step is so short that masking the
+gradient, and the weights after the step, both show. `torch.nn.utils.prune` does less: it leaves the
+stored weights alone, so an optimizer can move their pruned entries.
+
+RigL's update needs little memory on the CPU, because layers are updated one at a time and the dense
+gradient takes the place of the 32-bit copy of each mask. Other devices keep no such copy of a large
+mask, so there the dense gradient should add one copy of the weights.
+"""
 
 import multiprocessing
 import os

@@ -1,7 +1,12 @@
 """Peak memory of pruning random bf16 Llamas through the runner, and of exporting them.
 
 Each command runs in a process of its own. Python and the libraries take as much for any model, so
-the figure is the growth from the smaller model to the larger, for each byte of checkpoint.
+the figure is the growth from the smaller model to the larger, for each byte of checkpoint. The
+weights account for 1 of that, and the masks for nearly 0.5. Without --billion, the allocator's
+noise moves the figure by some tenths between runs.
+
+A run prunes to 50% on four windows of text, and the export writes the default formats. The peak is
+the resident size, mapped files included. docs/results.md has figures that were taken on one thread.
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""What the runner adds to bare PyTorch. MNIST is read from $DATA_ROOT, or downloaded."""
+"""What the runner adds to bare PyTorch. MNIST is read from $DATA_ROOT, or downloaded.
+
+The bare loop trains a dense model on tensors in memory. Our augmentation works on whole batches,
+and is compared with torchvision's transforms, which take one image at a time.
+"""
 
 import multiprocessing
 import os

@@ -1,7 +1,8 @@
 """Structured pruning to half the FLOPs, beside torch-pruning: the time to prune, and the result.
 
 Both rank by group magnitude, give every group the same share and round widths to 8. For each, the
-share is searched beforehand, so that the network comes nearest to half of the dense FLOPs.
+share is searched beforehand, so that the network comes nearest to half of the dense FLOPs. The
+networks have random weights, and latency is measured in PyTorch on images of 224 pixels.
 """
 
 import copy

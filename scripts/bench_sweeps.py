@@ -1,4 +1,8 @@
-"""How quickly commands and jobs start, and how reports and listings scale."""
+"""How quickly commands and jobs start, and how reports and listings scale.
+
+The process that forks a sweep's jobs does its imports at the same time as the sweep does its own,
+so the figures for starting jobs need a second core.
+"""
 
 import os
 import shutil
