@@ -31,6 +31,13 @@ def replayable(code: Code) -> Code:
     must be in a tensor on the device that is written in place. A callback may do anything in its
     hooks, as long as it changes no Python value that a step reads.
 
+    An optimizer must accept `group["lr"]` as a tensor, and keep all its state in tensors on the
+    device. For a loss that changes with the step, give the task a method `augmented`, which runs
+    before each replay, and put the changing value into the batch there as a tensor. A scheduler
+    with `edit_gradient` or `observe` must do the same in every step, or say in `kind_of_step` which
+    steps are alike. A score needs a declaration only under a method that updates its masks at every
+    step, since other updates run eagerly.
+
     Args:
         code: A class, a function or an object: a model, task, penalty, optimizer, gradient rule,
             scheduler or callback. A model's declaration covers all of its layers and hooks. A
