@@ -68,7 +68,8 @@ class Callback:
     A callback needs only the methods that it uses, and need not be a subclass of this. Each stage
     of a run makes a new one on every rank. A hook returns None, or values by name, which are
     logged. A name such as `norm/fc1` shares a panel of the report with the others that begin with
-    `norm/`.
+    `norm/`. Only rank 0's values are logged. A plain function counts as a callback with `on_step`.
+    The callbacks are part of a run's identity.
 
     On a GPU, a run with a callback of yours is replayed only if `st.replayable` declares it. If it
     has `on_step`, it also needs a method `needs_step(step)`, which says in which steps that hook

@@ -5,4 +5,4 @@ lr: 0.003
 weight_decay: 0.01
 decay_all: false
 adjust_lr_fn: match_rms_adamw # So that AdamW's learning rates suit it.
-adamw_lr: 0.001
+adamw_lr: 0.001 # For the parameters that Muon does not take.

@@ -40,7 +40,10 @@ def from_torch(
     Whole numbers as targets mean classification, floats regression, and tokens alone a language
     model. Each example is read under a seed of its own, so random transforms repeat after a resume.
     An `IterableDataset` is read into memory. `ImageFolder`s, and Hugging Face datasets with a
-    `ClassLabel`, have their classes matched by name.
+    `ClassLabel`, have their classes matched by name, also inside a `Subset`, a `ConcatDataset` or a
+    wrapper that keeps their order and labels. Other datasets that have `.classes` must agree on
+    them. Unless you give `collate`, doubles become float32, and Pillow's images become floats from
+    0 to 1.
 
     Args:
         train: The training set, or None for data that is only evaluated on.
@@ -103,7 +106,11 @@ def from_torch(
 
 
 def as_dataset(returned: object) -> Dataset:
-    """Make a `Dataset` of what a `data._target_` returns: one set, a tuple or a mapping of sets."""
+    """Make a `Dataset` of what a `data._target_` returns: one set, a tuple or a mapping of sets.
+
+    In a mapping, `val`, `valid` and `dev` also mean `validation`. If there is no `test`, the
+    validation set is scored as the test split.
+    """
     if isinstance(returned, Dataset):
         return returned
     if isinstance(returned, Mapping) and returned and all(key in _ROLES for key in returned):

@@ -40,7 +40,13 @@ def hf(
 
     The model is in training mode. No code from its repository is run. If a trained
     classifier has the same class names as the data, its outputs are put in the data's order. Other
-    names are refused, unless those of one side are mere numbers.
+    names are refused, unless those of one side are mere numbers. A head that the weights lack, or
+    have for another number of classes, starts untrained. RWKV is built with `rescale_every=0`,
+    because it would otherwise change its weights when it is evaluated.
+
+    In a run, a decoder that classifies texts is given the tokenizer's padding token, in its export
+    too. A run from before transformers renamed the model's tensors still resumes, but random masks
+    and controls that have yet to be drawn may differ.
 
     Args:
         classes: The number of outputs, if the model is a classifier.

@@ -88,9 +88,14 @@ class Untrained(_Strict):
 
 
 class Paper(_Strict):
+    """The `paper` section of a sweep file. The recipe is in `exp/papers/NAME.yaml`, and settings
+    that only one method takes are in `recipe/exp/papers/NAME-METHOD.yaml`.
+    """
+
     title: str
     cost: str
     notes: str | None = None
+    """Text for the record's page, such as how the recipe departs from the authors'."""
     measure: str | None = None
     """What the claims and the figure go by: by default the task's leading measure, on test."""
     test_examples: int | None = None
@@ -98,6 +103,9 @@ class Paper(_Strict):
     latency_batch_size: pydantic.PositiveInt | None = None
     """If given, the record has the time that each run's last network takes for such a batch."""
     untrained: Untrained | None = None
+    """If given, as in `{input_shape: [3, 224, 224], classes: 1000}`, nothing trains. FLOPs are
+    counted from the masks and the schedule, and claims may name them as shares of dense:
+    `inference_flops_share` and `training_flops_share`."""
     claims: list[Claim] = []
 
     def for_task(self, measures: Sequence[Measure]) -> "Paper":

@@ -118,7 +118,8 @@ def squarehead(student: Sequence[Tensor], teacher: Sequence[Tensor], real: Tenso
     """Compute the SquareHead loss from the outputs of both models' blocks.
 
     Each block adds the mean squared difference of its two outputs, divided by the mean square of
-    the teacher's. `real` marks the tokens that are no padding.
+    the teacher's. `real` marks the tokens that are no padding. The ratio is taken in each
+    micro-batch, so it depends a little on `train.accumulate` and on the number of ranks.
     """
     student_shapes = [tuple(output.shape) for output in student]
     teacher_shapes = [tuple(output.shape) for output in teacher]

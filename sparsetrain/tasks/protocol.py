@@ -56,6 +56,11 @@ class Task(Protocol):
     - `unit` is a plural noun for what it counts. By default that is `"examples"`.
     - `augmented(batch, seed, step)` returns a changed copy of each batch that is trained on.
 
+    In a run, the constructor is given `data`, `input_shape` and `classes` if it has such arguments.
+    A task is not checkpointed, so it must keep no state. The generators of torch, NumPy and Python
+    are seeded at every step, so its random draws repeat after a resume. A measure that is NaN or
+    infinite is left out of the results. If one of the evaluator's sums is, the run stops.
+
     Examples:
         >>> from sparsetrain.tasks import Evaluator, Measure
         >>> class Reconstruction:

@@ -43,6 +43,16 @@ def imagenet(
     numbers. Worker processes decode the images. A training image gets a random resized crop and
     mirror. For evaluation, the short side is scaled to 256/224 of `size` and the centre is cut out.
 
+    The label file of a flat `val` folder is one of these:
+
+    - A table of each image and its class name or 0-based number, in either order, such as
+      `LOC_val_solution.csv`, `val.txt` or `val_map.txt`. If several columns hold numbers, give the
+      right one the heading `label`.
+    - `imagenet_2012_validation_synset_labels.txt`, with a WNID for each image in name order.
+    - `ILSVRC2012_validation_ground_truth.txt`, with the devkit's `meta.mat` in the same folder.
+
+    If `train` has none of the classes in `val`, it can still be used for calibration.
+
     Args:
         root: The folder that holds `train` and `val`. It must be given.
         labels: The label file of a flat `val` folder, if it is not beside that folder.
@@ -126,6 +136,15 @@ def folder(
     becomes RGB. Up to a size of 96 pixels, the images are decoded once, cached, and held on the
     device. Larger ones are streamed and cropped as for `imagenet`.
 
+    The test split may lack some classes. A `test` folder without class folders, as on Kaggle, is
+    ignored if there is a `val`. If a model with ImageNet's 1,000 outputs is only evaluated, folders
+    that are named by WordNet id are matched to those outputs.
+
+    Any format that Pillow reads is used, and other files are counted and ignored. EXIF rotation is
+    applied. Transparent pixels become white, or black if the image would otherwise be one colour.
+    In a float or 16-bit image, the largest value decides whether white is 1, 255 or 65,535. Other
+    ranges, such as 12 bits, are refused, and all images must agree on the range.
+
     Args:
         root: The folder that holds the splits. It must be given.
         size: The side of the square that the model is given. By default the images' usual short
@@ -137,7 +156,8 @@ def folder(
         std: What each channel is then divided by.
         workers: The number of processes that decode streamed images. By default, this rank's share
             of the cores, up to 16.
-        cache: The folder for decoded images. By default `~/.cache/sparsetrain/images`.
+        cache: The folder for decoded images, file lists and digests, which is safe to delete. By
+            default `~/.cache/sparsetrain/images`.
         fit_to_weights: Whether small images are scaled and cut from their files as pretrained
             weights expect. Otherwise the central square of each is scaled to the weights' size.
 

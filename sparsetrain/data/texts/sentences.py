@@ -107,6 +107,15 @@ def labelled_text(
     `token_type_ids`, if the tokenizer gives them. Parquet, the hub and tokenizers need the `text`
     extra.
 
+    A file is in UTF-8 or UTF-16. Its cells are divided by commas, semicolons, tabs or bars, and its
+    headings match in upper or lower case. Quotation marks quote a cell, except in a TSV file where
+    they are unbalanced, as in GLUE. For CSV and JSON files on the hub, the `datasets` library
+    decides the columns' types.
+
+    A label counts as it is written, so `01` and `1` are two classes, but `1` and `1.0` are one.
+    Test labels are matched to the training classes by name, or by number if those are bare numbers.
+    Without a tokenizer, the byte 255 separates the two texts of a pair.
+
     Args:
         train: The file of the training table. Without one, a run can only evaluate.
         test: The file of the test table. Without one, about a tenth of the rows is held out.
@@ -123,7 +132,8 @@ def labelled_text(
         unlabelled: The label of the rows to leave out, such as -1 in SNLI.
         check_labels: Whether to refuse labels that are likelier to be mistakes than to be meant,
             such as -1, `nan`, a list or a total.
-        verbatim: Whether each text keeps the whitespace around it.
+        verbatim: Whether each text keeps the whitespace around it. It is always dropped if the
+            headings are spaced, as in `label, text`.
 
     Raises:
         UsageError: If a row cannot be read as it is written. The message names its line.

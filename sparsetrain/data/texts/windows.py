@@ -46,7 +46,13 @@ def text(
     A text file is read as it stands. The rows of a table (CSV, TSV, JSON Lines, a JSON list or
     Parquet) are joined by blank lines. Either may be gzipped. Tokens after the last whole window
     are dropped. The text is read in pieces, and its tokens are kept in a file under
-    `~/.cache/sparsetrain/texts`. Parquet, the hub and tokenizers need the `text` extra.
+    `~/.cache/sparsetrain/texts`, which is safe to delete. Parquet, the hub and tokenizers need the
+    `text` extra. A window has one prediction fewer than it has tokens.
+
+    To find overlap between splits, a window is recognised by one passage of 64 characters or 32 of
+    a tokenizer's tokens, or by one shorter line with at least 20 letters and digits. Reordered
+    lines go unnoticed if they have fewer letters than that, or if the tokenizer drops line breaks,
+    as BERT's does.
 
     Args:
         train: The file to train on, a glob of shards, or `hf://datasets/OWNER/NAME/FILE`. Without

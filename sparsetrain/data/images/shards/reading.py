@@ -64,6 +64,22 @@ def shards(
     A sample is an image and a label with the same name, as in `17.jpg` and `17.cls`. Each shard
     is read through once, to note where its images lie. They are then read in any order, and are
     cropped as for `imagenet`. Nothing is downloaded, and nothing is written beside the shards.
+    EXIF rotation is applied, unless the classes are ImageNet's. A run is identified by the images,
+    labels and class names, however the samples are divided into shards.
+
+    Class names are read from `_info.json`, `classes.txt` or `classnames.txt`. A text file has one
+    name on each line, with or without its number. A split may have its own file, in its folder or
+    named like `val_classes.txt`. Its labels are then matched to the training classes by name.
+
+    Labels become the model's outputs as follows:
+
+    - Numbers from 0 are the outputs' numbers. If all of 1 to N occur, label 1 is output 0.
+    - Names go in the order of the file of class names, or else in sorted order.
+    - ImageNet's classes get their usual 1,000 numbers. They are recognised by WordNet ids in the
+      keys or class names, or by `imagenet1k` in the shards' names. A renumbered subset keeps its
+      own numbers for training, and is matched by WordNet id if a 1,000-class model is only scored.
+
+    Test shards without any labels are ignored if there are validation shards.
 
     Args:
         root: The folder that holds the shards, or a pattern for them with braces or wildcards.
