@@ -51,18 +51,22 @@ train:
   drop_last: false # Whether to drop an epoch's short last batch.
   data_seed: null # If given, every round sees the same order and augmentation.
   label_smoothing: 0.0
-  mixup: 0.0 # The Beta distribution's parameter; 0 is off. It mixes within a micro-batch.
+  # Mixup and CutMix mix within a micro-batch, so accumulate and the ranks change the pairs.
+  mixup: 0.0 # The Beta distribution's parameter; 0 is off.
   cutmix: 0.0 # The same for CutMix.
   rand_augment: null # RandAugment's magnitude, from 0 to 30. 9 is usual.
   random_erasing: 0.0 # The probability for each image. 0.25 is usual.
   clip_norm: null
+  # The average is what is evaluated and saved, under the current masks.
   weight_average: null # A decay such as 0.999, or uniform.
   average_start: 0
-  bn_batches: 0 # Re-estimate BatchNorm statistics on this many batches before evaluating.
+  bn_batches: 0 # Re-estimate BatchNorm statistics of a copy on this many batches, to evaluate.
   score_examples: null # Examples for SNIP, GraSP and OBD. By default, one batch.
   calibration_examples: 128 # Training examples for Wanda, SparseGPT and OWL.
   calibration_order: random # Or first, for those at the start of the training split.
-  validate_every: null # Such as 100it: also record the step of the lowest validation loss.
+  # Records where early stopping would have ended: the step of the lowest validation loss, with its
+  # test score. Training still runs to the end.
+  validate_every: null # Such as 100it.
   precision: fp32 # bf16 or fp16 for autocast.
   # The rest may change when a run is resumed.
   accumulate: 1 # Micro-batches in each step.
@@ -79,10 +83,14 @@ train:
   backend: auto # sparse or masked; auto is sparse for uncompiled fp32 on the CPU.
   streaming: auto # Without training, a model too large for the GPU goes there block by block. Or true, false.
 
+# Under starting masks, a gradual schedule runs from their sparsity to method.sparsity, and excluded
+# tensors keep their masks. Total FLOPs and steps include the source's, except that a lottery
+# round's ticket or masks do not count that round's own training.
 start:
   run: null # A run folder to start from, or a folder with one run for each seed.
   stage: null # By default, the last finished stage of its main line.
   take: trained # Its weights and masks. Or shrunk (without its pruned units), ticket, weights, masks.
+  # A run that neither trains nor prunes keeps the zeros without being told.
   zeros: null # If the starting weights were pruned and bring no masks: keep their zeros, or fill.
 
 distill:
@@ -111,11 +119,15 @@ checkpoint:
   seconds: 30 # Time between checkpoints.
   every: null # Also at this interval, such as 1ep or 500it.
 
-wandb: # What is not set here follows wandb's own settings, such as `wandb offline` or WANDB_PROJECT.
-  mode: auto # Online if logged in, and otherwise offline. Or online, offline, disabled.
-  project: null # By default, sparsetrain.
-  entity: null
-  name: null
-  group: null
-  tags: []
+# What is not set here follows wandb's own settings, such as `wandb offline`, or the variable that
+# is named below. When a saved config is repeated, those settings win over its project, group and
+# tags. WANDB_DIR moves wandb's files out of the run folder. WANDB_RUN_ID counts only under an
+# agent. Offline, each resume replaces the previous offline run with a complete one.
+wandb:
+  mode: auto # WANDB_MODE, or else online if logged in. Or online, offline, disabled.
+  project: null # WANDB_PROJECT, or else sparsetrain.
+  entity: null # WANDB_ENTITY, or else your default entity.
+  name: null # WANDB_NAME, or else the folder's name. In a sweep, the job's swept values.
+  group: null # WANDB_RUN_GROUP, or else the sweep's name.
+  tags: [] # WANDB_TAGS.
   timeout: 60 # Seconds to wait for the server at the start and at the end.

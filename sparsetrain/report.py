@@ -10,6 +10,25 @@ from sparsetrain.cli.imports import lasting_imports
 from sparsetrain.cli.messages import make_console
 from sparsetrain.cli.statuses import exit_status
 
+_FILES = """\
+files, each written only if the runs give it something to show:
+  report.html             a summary, every table and figure, and each run's settings
+  report/by_sparsity.*    the paper's table, as .csv, .md and .tex
+  report/results.*        a row for each stage, with its mean, deviation, seeds and FLOPs
+  report/differences.*    the differences from --baseline
+  report/candidates.csv   everything that --over chose from
+  report/seeds.csv        every number of every stage and seed
+  report/structure.csv    effective sparsity, dead units and collapsed layers
+  report/overlap.csv      the overlap of masks between rounds, seeds and methods
+  report/classes.csv      the classes that lose the most accuracy to sparsity
+  report/scan.csv         the points of curves and sensitivity scans
+  report/callbacks.csv    the last values that callbacks returned
+  report/NAME.png, .pdf   the figures sparsity, flops, training, layers, interpolation,
+                          callbacks and scan
+
+CSV files hold unrounded fractions. A statistic has the columns KEY_mean, KEY_std,
+KEY_count and KEY_note."""
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
@@ -38,7 +57,7 @@ def _report(arguments: argparse.Namespace) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = command_parser(
-        "report", "Tables and figures over seeds, from runs and sweeps, finished or not."
+        "report", "Tables and figures over seeds, from runs and sweeps, finished or not.", _FILES
     )
     parser.add_argument("folders", nargs="*", type=Path, metavar="DIR", help="a run, or many")
     parser.add_argument(

@@ -10,4 +10,6 @@ signal_delay_s: 120 # How long before that a job saves a checkpoint and is reque
 max_num_timeout: 100 # The most requeues at the time limit.
 array_parallelism: 256 # The most jobs that run at once.
 ranks: null # Processes in each job. By default one for each GPU.
+# A number puts that many jobs into each element of the array. auto does so only if there are more
+# jobs than array_parallelism. joblib.yaml has the other rules.
 side_by_side: auto # Runs that share a process and its device. auto: up to 4 on CUDA, else 1.

@@ -82,11 +82,16 @@ def load_report(
         where: Filters that must all hold, such as `"method=rigl,set"` or `"optim.lr<0.1"`.
         select: The measure whose best mean chooses among the values of `over`. By default the
             task's leading measure on validation. A test measure is refused.
-        over: The keys to choose, such as `"optim.lr"`, once for each other setting.
-        baseline: Filters that name the result to subtract, such as `"method=static"`.
+        over: The keys to choose, such as `"optim.lr"`, once for each other setting. Candidates
+            are compared on the seeds that they share. Under `"method"`, methods compete if they
+            reach one sparsity, or have one target and keep within 10% of its number of weights.
+            Settings that a method brings, such as Top-KAST's weight decay, count as part of it.
+        baseline: Filters that name the result to subtract, such as `"method=static"`. Settings
+            that `over` chose need not agree. If several results fit, add a filter to narrow them.
         confidence: The level of the differences' intervals. By default 0.95.
-        names: New names for lines, or for parts of their names, by the old ones.
-        order: The lines that come first.
+        names: New names for lines, or for parts of their names, by the old ones. A whole name
+            looks like `"rigl, optim.lr=0.1"`. An empty new name drops a part.
+        order: The lines that come first. A figure draws at most 24 lines.
         columns: The key that goes across the paper's table in place of sparsity, such as `data`.
 
     Raises:
