@@ -16,6 +16,16 @@ mean the same wherever they appear:
   (`"75%"`). Shares need `total_steps=` in `st.sparsify`, and epochs need `steps_per_epoch=`.
   `interval=None` is 100 steps, or fewer in a run too short for 20 updates. `"auto"`, for the
   methods whose updates cost a dense gradient, shrinks only while those add at most 5% to the FLOPs.
+  For `rigl` that is down to 27 steps at 80% sparsity and 60 at 90%. A run too short even for that
+  gets one update, half way to `end`.
+- `init` redraws the weights once the first masks are known. `"sparse_fan_in"` gives each unit the
+  variance 2 / its kept inputs, and `"signed_constant"` is ±√(2 / the dense fan-in).
+- `supar` ([Dey et al. 2024](https://arxiv.org/abs/2405.15743)) divides each layer's initial weights
+  by the root of its density, and its learning rate by the density. It is for Adam and for training
+  from scratch, and its derivation assumes a static random mask. μP's rules for width are left out.
+- `seed_moments` starts a revived weight's second moment from its first gradient, or from its
+  layer's mean if that is larger. Without it, Adam's bias correction misses that weight, which takes
+  steps of up to 6.5 times the learning rate, or 1.1 times if β₂ is 0.95.
 """
 
 from sparsetrain.methods.calibrated import ria, sparsegpt, wanda

@@ -34,6 +34,9 @@ def wanda(
             gets a matrix of (outputs, inputs) and its `LayerInputs`. The highest are kept.
         compare: Whether weights compete within each `"output"`, or over the whole `"layer"`.
 
+    Differences from the paper:
+        Each layer meets its count exactly, where the authors round each row down.
+
     Reference:
         Sun et al. 2024, [A Simple and Effective Pruning Approach for Large Language
         Models](https://arxiv.org/abs/2306.11695)
@@ -108,6 +111,9 @@ def sparsegpt(
         block_size: The number of columns for which masks are chosen at a time.
         bits: Round the kept weights too, to this many bits on a grid for each output. They keep
             their dtype. Some round to zero and still count as kept. Training leaves the grid.
+
+    Differences from the paper:
+        Counts are exact, where the authors' threshold removes a few more weights.
 
     Reference:
         Frantar and Alistarh 2023, [SparseGPT](https://arxiv.org/abs/2301.00774)

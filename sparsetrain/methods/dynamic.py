@@ -83,6 +83,10 @@ def rigl(
         seed_moments: Whether to keep Adam from taking oversized steps on revived weights.
         supar: Whether to scale each layer's initial weights and Adam's steps by its density.
 
+    Differences from the paper:
+        An update follows the optimizer step instead of replacing it, so the first comes after one
+        interval. No noise is added to the scores.
+
     Reference:
         Evci et al. 2020, [Rigging the Lottery](https://arxiv.org/abs/1911.11134)
 
@@ -187,6 +191,10 @@ def snfs(
         init: `"sparse_fan_in"` or `"signed_constant"` redraws the weights under the first masks.
         seed_moments: Whether to keep Adam from taking oversized steps on revived weights.
 
+    Differences from the paper:
+        Counts are exact, the average is kept apart from the optimizer's momentum, and grown weights
+        start without momentum. The paper updates once an epoch, as `interval="1ep"` does.
+
     Reference:
         Dettmers and Zettlemoyer 2019,
         [Sparse Networks from Scratch](https://arxiv.org/abs/1907.04840)
@@ -239,6 +247,9 @@ def srigl(
             far as the updates' dense gradients then add no more than 5% to its FLOPs.
         init: `"sparse_fan_in"` or `"signed_constant"` redraws the weights under the first masks.
         seed_moments: Whether to keep Adam from taking oversized steps on revived weights.
+
+    Differences from the paper:
+        Updates are timed as in `rigl`. A unit with too many weights loses its smallest.
 
     Reference:
         Lasby et al. 2024,
@@ -350,6 +361,9 @@ def mest(
         gradient_weight: How much the gradient counts in the choice of weights to drop.
         end: When the last update comes. It leaves the masks at exactly `sparsity`.
         interval: The time between mask updates. By default 100 steps, or fewer in a short run.
+
+    Differences from the paper:
+        No training examples are dropped. The default `gradient_weight` is unverified.
 
     Reference:
         Yuan et al. 2021, [MEST](https://arxiv.org/abs/2110.14032)

@@ -65,7 +65,8 @@ def acdc(
 
     Training is dense until `start`, alternates until `end`, is dense until `final`, and is sparse
     from there on. A sparse phase begins by pruning the smallest weights. A dense phase begins by
-    releasing them at zero and clearing the optimizer's momentum.
+    releasing them at zero and clearing the optimizer's momentum. The default times are those of the
+    paper's ImageNet runs, as shares of the run.
 
     Args:
         sparsity: The fraction of the masked weights to prune.

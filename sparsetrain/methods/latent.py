@@ -49,7 +49,7 @@ def dpf(
         pattern: The shape that the masks must have, such as `"2:4"` or `"block4x4"`.
         start: When pruning starts, in steps, epochs or a share of the run.
         end: When the full sparsity is reached.
-        interval: The time between mask updates.
+        interval: The time between mask updates. The default is unverified against the paper.
 
     Reference:
         Lin et al. 2020, [Dynamic Model Pruning with Feedback](https://arxiv.org/abs/2006.07253)
@@ -91,7 +91,8 @@ def topkast(
         backward_sparsity: The fraction of each layer that does not learn. It cannot exceed
             `sparsity`. By default it is 0.5, or `sparsity` if that is lower.
         explore: Whether the optimizer's weight decay is 1/density times as strong on the weights
-            that learn but are pruned. Without weight decay it does nothing.
+            that learn but are pruned. Without weight decay it does nothing, so the runner's default
+            decay is then 1e-4. The factor is unverified against the paper. SparseML has 1/sparsity.
         interval: The time between mask updates.
 
     Reference:
@@ -166,7 +167,7 @@ def sste(
     In the forward pass, each group of M weights shrinks towards zero by its largest pruned
     magnitude. So a weight is near zero when it enters or leaves the mask. One scale for each
     tensor, fitted at the start and then fixed, makes up for the shrinkage. Every stored weight
-    takes the dense gradient.
+    takes the dense gradient. Unlike in the paper, the output's gradient is not sparsified.
 
     Args:
         sparsity: The pattern implies it. If it is given, it must agree.
@@ -237,7 +238,8 @@ def movement(
     Each weight has a score that starts at 0 and learns straight through the mask, so it rises while
     the gradient pushes the weight away from zero. The highest scores are kept. The sparsity rises
     on the cubic schedule of `gmp`, and updates go on after `end`. The scores join your optimizer,
-    so call `st.sparsify` before you build a learning-rate scheduler or DDP.
+    so call `st.sparsify` before you build a learning-rate scheduler or DDP. This is the paper's
+    top-k form, and not its soft one.
 
     Args:
         sparsity: The fraction of the masked weights to prune.
@@ -277,8 +279,8 @@ def edge_popup(
 
     Each weight has a score that starts at random and learns straight through the mask. After every
     step, those with the highest |score| are kept. All of the model's own parameters, biases and
-    norms included, stop learning. The scores join your optimizer, so call `st.sparsify` before you
-    build a learning-rate scheduler or DDP.
+    norms included, stop learning. (The paper's networks have no biases or norm scales.) The scores
+    join your optimizer, so call `st.sparsify` before you build a learning-rate scheduler or DDP.
 
     Args:
         sparsity: The fraction of the masked weights to prune.
@@ -318,7 +320,8 @@ def maskllm(
     those masks under softmax((scale × logits + Gumbel noise) / temperature). Over the run the scale
     rises from 100 to 500, and the temperature falls from 4 to 0.05. Evaluation and the result use
     the mask of the largest logit. The logits join your optimizer, which must be like Adam, so call
-    `st.sparsify` before you build a learning-rate scheduler or DDP.
+    `st.sparsify` before you build a learning-rate scheduler or DDP. At 2:4, they and their state
+    take 24 bytes for each weight. They have weight decay only under AdamW.
 
     Args:
         pattern: An N:M pattern.
@@ -391,7 +394,8 @@ def variational_dropout(
     Each weight learns a variance σ². Training is dense and noisy, and a KL term rewards more noise.
     In eval mode, a weight is pruned once log(σ² / weight²) reaches `threshold`, so the sparsity is
     an outcome of training. It needs Adam, and `training_examples=` in `st.sparsify`. Call that
-    before you build a learning-rate scheduler or DDP.
+    before you build a learning-rate scheduler or DDP. A training pass counts as two dense ones in
+    the FLOPs. The learning rate follows your schedule, and not the paper's.
 
     Args:
         kl_weight: The final weight of the KL term. A higher one ends sparser.

@@ -99,6 +99,9 @@ def magnitude(
         score: What to rank the weights by in place of their magnitude. The highest are kept.
         at: When to prune, in steps (`500`), epochs (`"2ep"`) or a share of the run (`"75%"`).
 
+    Differences from the paper:
+        It prunes by count, and not by a multiple of each layer's standard deviation.
+
     Reference:
         Han et al. 2015, [Learning both Weights and Connections](https://arxiv.org/abs/1506.02626)
 
@@ -189,6 +192,11 @@ def snip(
         batch_norm: The mode of BatchNorm layers while scoring, `"train"` or `"eval"`. By default
             they stay in their present mode. The authors use `"eval"`.
 
+    Differences from the paper:
+        Biases stay dense, and the weights that are scored are the ones that then train. The runner
+        scores in train mode unless `batch_norm` is `"eval"`, and the two give quite different
+        masks.
+
     Reference:
         Lee et al. 2019, [SNIP](https://arxiv.org/abs/1810.02340)
 
@@ -221,6 +229,10 @@ def grasp(
         budget: How the kept weights are shared out among the layers, such as `"uniform"`.
         pattern: The shape that the masks must have, such as `"2:4"` or `"block4x4"`.
         init: `"sparse_fan_in"` or `"signed_constant"` redraws the weights under the first masks.
+
+    Differences from the paper:
+        The runner scores on one random batch, and not on ten examples of each class. Linear layers
+        are not redrawn for scoring.
 
     Reference:
         Wang et al. 2020,

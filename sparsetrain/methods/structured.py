@@ -21,7 +21,10 @@ def flap(sparsity: float, *, pattern: str | Pattern = "channel", refit: bool = T
         sparsity: The share of each group's units to prune.
         pattern: `"channel"`, `"head"`, `"channel+head"`, or one such as `"channel8"`.
         refit: Whether the readers' kept weights also take over what the kept channels can predict
-            of the removed ones, by least squares. The paper has no refit.
+            of the removed ones, by least squares.
+
+    Differences from the paper:
+        The authors rank the units of the whole model together, and have no refit.
 
     Reference:
         An et al. 2024, [Fluctuation-based Adaptive Structured Pruning for Large Language
@@ -45,7 +48,7 @@ def shortgpt(sparsity: float) -> Method:
     A block's influence is 1 minus the mean, over the tokens of `calibration=` in `st.sparsify`, of
     the cosine between its input and its output. Those with the least have all their parameters
     masked, so that they return their input, and `deploy.shrink` deletes them. Blocks that would
-    not return it, such as BERT's, cannot be dropped.
+    not return it, such as BERT's, cannot be dropped. Every list of blocks keeps at least one.
 
     Args:
         sparsity: The share of the blocks to drop, which is rounded to a whole number of them.

@@ -33,7 +33,8 @@ class Budget(Protocol):
         """Share the kept weights out among the tensors.
 
         Args:
-            sizes: The shape of each tensor to prune, by name.
+            sizes: The shape of each tensor to prune, by name, as (outputs, inputs, *kernel). Under
+                the unstructured pattern, a transposed matrix keeps the shape that it is stored in.
             sparsity: The method's sparsity.
 
         Returns:

@@ -27,7 +27,7 @@ class Owl(FittedBudget):
 
     A block's density rises linearly with its share of outliers, and the mean density, weighted by
     size, meets the method's sparsity. It works with any score, and needs `calibration=` in
-    `st.sparsify`. `budget="owl"` is this with its defaults.
+    `st.sparsify`. `budget="owl"` is this with its defaults. A lottery fits it again in every round.
 
     Args:
         outlier_factor: A score over this many times its block's mean is an outlier. The paper's M.
@@ -112,7 +112,7 @@ class Flops(FittedBudget):
     """`sparsity` is the share of the whole model's inference FLOPs to remove.
 
     Each layer's count comes from one ranking of the starting weights, by their LAMP score for each
-    multiply-add that they cost.
+    multiply-add that they cost. A lottery fits it again in every round.
     """
 
     def quotas_for(self, network: Network, sparsity: float) -> Quotas:

@@ -19,7 +19,8 @@ from sparsetrain.sparsity.parts.schedulers import PruningScheduler
 class Method:
     """What `st.sparsify` applies: some pruning schedulers and a gradient rule.
 
-    It holds no training state, so one method can be applied to several models.
+    It holds no training state, so one method can be applied to several models. Its properties, such
+    as `is_one_shot` and `takes_any_sparsity`, tell the runner whether it suits a scan or a lottery.
 
     Args:
         *schedulers: They produce the masks, and must share one pattern. Those that are due at the
@@ -155,6 +156,7 @@ class Method:
 
     @property
     def needs_calibration(self) -> bool:
+        """Whether it needs `calibration=` in `st.sparsify`."""
         return any(scheduler.needs_calibration for scheduler in self.schedulers)
 
     @property
@@ -165,6 +167,7 @@ class Method:
 
     @property
     def is_dense(self) -> bool:
+        """Whether it makes no masks."""
         return not self.schedulers and not self.keeps_pruned_values
 
     @property

@@ -30,6 +30,9 @@ class PruningScheduler:
     Each Sparsifier works on a shallow copy of the scheduler. So create any state in `prepare`, and
     not in the constructor, and save it through `state_dict` and `load_state_dict`.
 
+    Set `revives` to True if a pruned weight can return. Set `uses_gradients` to True to get the
+    dense gradient, which `observe` then sees at the steps that `wants_gradients` names.
+
     Args:
         schedule: Says at which steps `update` is called, and with what amount.
 
