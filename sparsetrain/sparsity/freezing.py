@@ -51,6 +51,10 @@ def freeze(
     Frozen entries keep their exact bits and their optimizer state. Their gradient is zero too, so
     they do not count in clipping. Freezing a tensor again replaces its earlier frozen set.
 
+    Optimizer state that entries share, such as Adam's step count or Adafactor's factors, still
+    advances. An optimizer that you did not pass is held to the frozen sets too. A deep copy of the
+    model stays frozen, and so does a layer that PEFT copies. An entry that is also pruned is zero.
+
     Args:
         model: A module, or a mapping from names to bare tensors.
         optimizer: One optimizer, several or None.

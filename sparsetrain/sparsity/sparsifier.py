@@ -55,7 +55,8 @@ class Sparsifier:
         """The number of optimizer steps that have been applied.
 
         A step that a GradScaler skips does not count. With several optimizers, a step counts once
-        every one that holds a masked tensor has stepped.
+        every one that holds a masked tensor has stepped. If one of them stops stepping, the count
+        catches up and goes on without it, with a warning.
         """
         return self._engine.step
 
@@ -64,7 +65,8 @@ class Sparsifier:
         """The `step` of the latest mask update, and how many weights it `pruned` and had `grown`.
 
         It is None until the method's schedule has updated the masks. The first masks and
-        `set_masks` do not count as updates.
+        `set_masks` do not count as updates. An update whose dense gradient is missing or not finite
+        waits for the next step, with a warning.
         """
         return self._engine.last_update
 
@@ -80,7 +82,8 @@ class Sparsifier:
         """Replace the masks of the named tensors, at once.
 
         An entry that is revived starts from zero, with fresh optimizer state, unless the method
-        keeps pruned values. With several ranks, rank 0's masks count.
+        keeps pruned values. If `backward()` has already run, it learns from the next one. With
+        several ranks, rank 0's masks count.
 
         Args:
             masks: For some or all masked tensors, a bool tensor that is True where kept.
@@ -104,6 +107,11 @@ class Sparsifier:
 
         It takes the masks that were saved with the state. If there are none, it prunes the zeros.
 
+        `model.load_state_dict` differs for a rewind, which is a state that keeps all the present
+        weights and more: the present masks then stay. A rewind does bring its masks if a scheduled
+        method has taken no step yet, or if the optimizer's state from the same moment is loaded
+        too, unless `set_masks` was called since the last step.
+
         Args:
             state: A state dict of the masked model, or of a stock one.
             strict: As for `model.load_state_dict`.
@@ -122,6 +130,10 @@ class Sparsifier:
 
         The masks and the count of steps carry on. Use it when the optimizer is built after
         `st.sparsify`, or is replaced during training.
+
+        An optimizer that was never passed keeps the masks too, with a warning. It drives the
+        schedule only if no other was passed. Otherwise its steps do not count, and it is an error
+        for it to step twice in a row while mask updates are still to come.
 
         Args:
             optimizer: One optimizer, several or None.
@@ -157,6 +169,20 @@ class Sparsifier:
 
     def report(self, example: Any = None) -> Report:
         """Count what each layer keeps. Print the result for a table.
+
+        The effective values count a kept weight only if what it multiplies varies with the input,
+        and the output in eval mode depends on the product. The masks alone decide this:
+
+        - A bias starts no path. A fixed table that a layer reads in place of the input does.
+        - In a product or gate, a factor with only its bias left lets the other factor through, and
+          a factor that is always zero closes the path.
+        - Every branch of an activation, maximum or `where` is open, and a condition is a path too.
+        - Batch norm acts on each unit alone. The statistics of other norms, of softmax and of
+          `F.normalize` are paths, so a unit that feeds only the mean is still connected.
+
+        They are None for recurrence, embeddings, PyTorch's attention, a masked softmax, indices or
+        branches that depend on the data, a weight that is not used as a factor, and operators
+        without an exact rule, such as `fft`. `analysis.effective_sparsity` then names the cause.
 
         Args:
             example: An input batch, with which the report also has FLOPs and effective sparsity. By
@@ -250,7 +276,8 @@ def sparsify(
         steps_per_epoch: The length of an epoch, for schedules given in epochs.
         include: Globs of the tensors or modules to mask. By default, all layers' weights but
             a language model's head, routers and adapters.
-        exclude: Globs of those to leave dense. `"first"` and `"last"` name those layers.
+        exclude: Globs of those to leave dense. `"first"` and `"last"` name the layers that run
+            first and last, as `example`, `torch.fx` or the names of transformers and timm show.
         seed: The seed of random masks. By default, rank 0's `torch.initial_seed()`.
         scaler: Your GradScaler, so that captured gradients are unscaled.
         loss: `loss(model)` gives a scalar to score by, for SNIP, GraSP and `taylor`. For OBD it
