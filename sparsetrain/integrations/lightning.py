@@ -34,7 +34,20 @@ class SparsityCallback(BaseCallback, Callback):
     masks in the optimizer's state, so a run resumes from them.
 
     A `ModelCheckpoint` with a `monitor` chooses its best among the checkpoints at the latest
-    sparsity, and `EarlyStopping` starts to count afresh whenever the sparsity changes.
+    sparsity, and `EarlyStopping` starts to count afresh whenever the sparsity changes. Under a
+    method that learns its sparsity, such as `str`, all checkpoints compete. One that Lightning
+    loads by `ckpt_path=` comes with its own masks. The averages of `WeightAveraging`,
+    `EMAWeightAveraging` and `StochasticWeightAveraging` have the model's masks and frozen values.
+
+    The schedule is fitted again whenever the run's length changes, unless you give `total_steps` or
+    `steps_per_epoch`. It follows accumulation, `max_time`, a raised `max_epochs` and the measured
+    pace of manual optimization. A stream without a length needs `max_steps`, `limit_train_batches`,
+    `max_time` or `total_steps`.
+
+    If the model is trained again, the masks and the count of steps carry on, also under a new
+    callback with the same method. An unfinished schedule then spans both runs, and a finished one
+    stays over. Another method starts from the pruned weights. If it starts denser, as `gmp(0.9)`
+    does after `gmp(0.8)`, the earlier masks hold until its schedule passes them.
 
     Args:
         method: The method to prune by, if any.

@@ -44,6 +44,17 @@ class SparsityCallback(BaseCallback, TrainerCallback):
 
     Under `metric_for_best_model`, the best checkpoint is chosen among those at the sparsity that
     the schedule ends on, and early stopping starts to count afresh whenever the sparsity changes.
+    Under a method that learns its sparsity, such as `str`, all checkpoints compete. The one that
+    `load_best_model_at_end` loads comes with its own masks.
+
+    The schedule is fitted again whenever the run's length changes, unless you give `total_steps` or
+    `steps_per_epoch`. If `auto_find_batch_size` runs out of memory, a run with a method starts
+    again from a temporary copy of its first state, which waits in `output_dir`.
+
+    If the model is trained again, the masks and the count of steps carry on, also under a new
+    callback with the same method. An unfinished schedule then spans both runs, and a finished one
+    stays over. Another method starts from the pruned weights. If it starts denser, as `gmp(0.9)`
+    does after `gmp(0.8)`, the earlier masks hold until its schedule passes them.
 
     Args:
         method: The method to prune by, if any.
