@@ -32,7 +32,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--out", type=Path, help="by default RUN/exports/STAGE")
     parser.add_argument(
-        "--batch-size", type=int, help="for the latency; by default 128, or one window of text"
+        "--batch-size",
+        type=int,
+        help="for the latency and the choice of 2:4 layers; by default 128, or one window of text",
     )
     parser.add_argument(
         "--allow-import", action="store_true", help="build a model that is not ours"

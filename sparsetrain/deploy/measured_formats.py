@@ -1,11 +1,9 @@
 """Writing a network in each format, and measuring all of them beside dense."""
 
-import statistics
-import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -14,15 +12,17 @@ from torch import Tensor, nn
 from sparsetrain.deploy import onnx_files
 from sparsetrain.deploy.file_header import Architecture
 from sparsetrain.deploy.packed import load_packed, save_packed
-from sparsetrain.deploy.semi_structured import semi_structured_layers, to_semi_structured
+from sparsetrain.deploy.semi_structured import half_precision_copy
+from sparsetrain.deploy.semi_structured_trials import convert_faster
 from sparsetrain.deploy.shrinking import masks_whole_units, shrunk_view
 from sparsetrain.deploy.shrunk_files import save_shrunk
 from sparsetrain.deploy.state_files import save_state_dict
 from sparsetrain.deploy.stock_configs import why_undescribed
+from sparsetrain.deploy.timing import median_seconds
 from sparsetrain.errors import UsageError
 from sparsetrain.models.large_models import stop_caching
 from sparsetrain.sparsity.inspection.flops import weight_uses
-from sparsetrain.sparsity.layers.examples import tensors_in
+from sparsetrain.sparsity.layers.examples import as_arguments
 from sparsetrain.sparsity.layers.names import find_slots
 from sparsetrain.sparsity.masking.baking import bake, stock_view
 
@@ -124,6 +124,7 @@ class Export:
     runs_on: str
     own_baseline: "Export | None" = None
     """The dense network in the same runtime, if that is not PyTorch on the CPU."""
+    note: str = ""
 
 
 def dense(source: Source) -> Export:
@@ -199,43 +200,41 @@ def smallest(source: Source) -> Export:
 
 
 def semi_structured(source: Source) -> Export:
+    # Activations of a model that was trained in bfloat16 can overflow in float16.
+    is_bf16 = any(weight.dtype == torch.bfloat16 for weight in source.model.parameters())
+    dtype, runs_on = (torch.bfloat16, "GPU, bf16") if is_bf16 else (torch.float16, "GPU, fp16")
     try:
-        converted = to_semi_structured(_without_cache(source.model), example=source.inputs)
+        converted, names = half_precision_copy(source.dense, dtype)
+        outcome = convert_faster(converted, names, source.inputs)
     except UsageError as error:
         raise NotApplicableError(str(error)) from None
-    plain, inputs = bake(source.dense).cuda().half(), source.inputs.cuda()
-    inputs = inputs.half() if inputs.is_floating_point() else inputs
-    uses, cost = weight_uses(plain, inputs[:1]), flops(plain, inputs)
-    halved = [name for name, why in semi_structured_layers(plain).items() if why is None]
-    saved = sum(uses[f"{n}.weight"] * plain.get_parameter(f"{n}.weight").numel() for n in halved)
-    baseline = Export(None, cost, lambda _: plain(inputs), "GPU, fp16")
-    return Export(None, cost - saved, lambda _: converted(inputs), "GPU, fp16", baseline)
+    (inputs,), _ = as_arguments(source.inputs, converted)
+    cost = source.flops_of(source.dense)
+    if not outcome.converted:
+        baseline = Export(None, cost, lambda _: converted(inputs), runs_on)
+        note = f"{outcome.summary} All layers stay dense. --batch-size sets the input's size."
+        return replace(baseline, runs_on=f"{runs_on}, dense", own_baseline=baseline, note=note)
+    plain = bake(source.dense).to(inputs.device, dtype)
+    halved = set(map(source.dense.get_submodule, outcome.converted))
+    saved = sum(
+        source.uses.get(name, 0) * slot.parameter.numel()
+        for name, slot in find_slots(source.dense).items()
+        if any(module in halved and key == "weight" for module, key in slot.owners)
+    )
+    baseline = Export(None, cost, lambda _: plain(inputs), runs_on)
+    return Export(
+        None, cost - saved, lambda _: converted(inputs), runs_on, baseline, outcome.summary
+    )
 
 
 FORMATS = {save.__name__: save for save in (state_dict, packed, onnx, shrunk, semi_structured)}
 
 
-@torch.no_grad()
 def latencies(exports: Sequence[Export], inputs: Tensor) -> list[float]:
-    """Return each export's median time for a batch, in seconds.
-
-    They are timed in turn, so that a change in the machine's load affects all of them alike.
-    """
-
-    def seconds(predict: Predict) -> float:
-        # The first call compiles kernels, builds indices and fills the processor's caches.
-        next(tensors_in(predict(inputs))).cpu()
-        began = time.perf_counter()
-        next(tensors_in(predict(inputs))).cpu()
-        return time.perf_counter() - began
-
-    times: dict[Predict, list[float]] = {export.predict: [] for export in exports}
-    for round in range(200):
-        if round >= 3 and sum(map(sum, times.values())) >= _TIMING_SECONDS * len(times):
-            break
-        for predict, seen in times.items():
-            seen.append(seconds(predict))
-    return [statistics.median(times[export.predict]) for export in exports]
+    """Return each export's median time for a batch, in seconds."""
+    calls = {export.predict: partial(export.predict, inputs) for export in exports}
+    times = dict(zip(calls, median_seconds(list(calls.values()), _TIMING_SECONDS), strict=True))
+    return [times[export.predict] for export in exports]
 
 
 def flops(model: nn.Module, inputs: Tensor) -> float:

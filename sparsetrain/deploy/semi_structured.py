@@ -1,21 +1,17 @@
 """2:4 linear layers as PyTorch's semi-structured tensors, for sparse tensor cores."""
 
-from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sparsetrain.base.out_of_memory import is_out_of_memory
-from sparsetrain.base.torch_internals.tensors import map_leaves
-from sparsetrain.errors import UsageError, described
-from sparsetrain.sparsity.layers.examples import run_example, tensors_in
+from sparsetrain.deploy.semi_structured_trials import convert_all, convert_faster
+from sparsetrain.errors import UsageError, warn
+from sparsetrain.sparsity.layers.weight_kinds import stock_class_of
 from sparsetrain.sparsity.masking.baking import bake, stock_view
 
 # The sizes that both of PyTorch's backends take in half precision.
 _OUTPUT_MULTIPLE, _INPUT_MULTIPLE = 32, 64
-#: Rounding in bf16 moves a deep model's outputs by a few percent. A wrong product is far off.
-_TOLERANCE = 0.1
 #: In inference these modules pass their layers' weights to kernels that take only dense ones.
 _READ_BY_FUSED_KERNELS = {
     nn.MultiheadAttention: ("out_proj",),
@@ -24,7 +20,7 @@ _READ_BY_FUSED_KERNELS = {
 
 
 def semi_structured_layers(model: nn.Module) -> dict[str, str | None]:
-    """Check which linear layers `to_semi_structured` would convert. This needs no GPU.
+    """Check which linear layers `to_semi_structured` can convert. This needs no GPU.
 
     A layer qualifies if each group of 4 neighbouring inputs has at most 2 nonzero weights in each
     row, its outputs are a multiple of 32, and its inputs a multiple of 64. The layers of PyTorch's
@@ -34,7 +30,8 @@ def semi_structured_layers(model: nn.Module) -> dict[str, str | None]:
         model: A masked or stock model.
 
     Returns:
-        For each `nn.Linear` by name, why it cannot be converted, or None if it can.
+        For each `nn.Linear` and transformers' `Conv1D` by name, why it cannot be converted, or None
+        if it can.
 
     Examples:
         >>> from sparsetrain import deploy
@@ -56,22 +53,31 @@ def semi_structured_layers(model: nn.Module) -> dict[str, str | None]:
         if layer in read_directly
         else _obstacle(layer)
         for name, layer in modules.items()
-        if isinstance(layer, nn.Linear)
+        if stock_class_of(layer) not in (None, nn.Conv2d)
     }
 
 
 def to_semi_structured(
     model: nn.Module, dtype: torch.dtype = torch.float16, *, example: Any = None
 ) -> nn.Module:
-    """Copy a model to CUDA for inference, with its 2:4 linear layers on sparse tensor cores.
+    """Copy a model to CUDA for inference, with 2:4 layers on sparse tensor cores where they gain.
 
-    Each layer that `semi_structured_layers` accepts gets one of PyTorch's semi-structured tensors
-    as its weight, and is checked against its dense form. The other layers stay dense.
+    Each layer that `semi_structured_layers` accepts is timed on the shapes that `example` gives it.
+    It gets a `torch.sparse.SparseSemiStructuredTensor` as its weight if that saves 5% of its time,
+    and if the whole model is then faster too. If no layer does, a warning says so and the copy is
+    dense. Each converted layer, and the whole copy, is checked against its dense form.
+
+    The copy takes inputs of any size, but small ones, such as the steps of `generate`, are much
+    slower in a converted layer. A converted weight is read-only. Code that uses it for anything but
+    its layer's product gets a dense copy, which is made anew each time. safetensors cannot store
+    it, so save the original model, and convert that after loading.
 
     Args:
         model: A masked or stock model, which is left as it is.
-        dtype: The half-precision type of the copy, which its inputs must have too.
-        example: An input of the model, on which to check the whole copy as well.
+        dtype: `torch.float16` or `torch.bfloat16`, which the copy's inputs must have too.
+        example: An input of the size that the copy will get: a tensor, a tuple of arguments or a
+            mapping of keywords. Without one, nothing can be timed. Every layer that qualifies is
+            then converted, which saves 7/16 of its memory, and a warning says that it may be slow.
 
     Returns:
         The copy, in eval mode and without gradients.
@@ -88,16 +94,38 @@ def to_semi_structured(
         >>> from sparsetrain import deploy
         >>> model = nn.Sequential(nn.Linear(64, 32))
         >>> _ = st.sparsify(model, None, st.methods.magnitude(0.5, "uniform", pattern="2:4"))
-        >>> if torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0):
-        ...     outputs = deploy.to_semi_structured(model)(torch.rand(64, 64).cuda().half())
+        >>> batch = torch.rand(8192, 64)
+        >>> fast = deploy.to_semi_structured(model, example=batch)  # doctest: +SKIP
+        >>> outputs = fast(batch.cuda().half())  # doctest: +SKIP
     """
+    copy, names = half_precision_copy(model, dtype)
+    if example is None:
+        convert_all(copy, names)
+        warn(
+            "Without example=, every 2:4 layer is converted untimed. That saves memory, but is "
+            "many times slower than dense unless a call has thousands of tokens. Pass example= to "
+            "convert only the layers that are faster."
+        )
+    elif not (outcome := convert_faster(copy, names, example)).converted:
+        warn(f"{outcome.summary} The copy is dense.")
+    return copy
+
+
+def half_precision_copy(model: nn.Module, dtype: torch.dtype) -> tuple[nn.Module, list[str]]:
+    """Return a dense copy on the GPU, and the names of its layers that can be converted."""
+    if dtype not in (torch.float16, torch.bfloat16):
+        given = "a tensor. Pass an input as example=" if isinstance(dtype, Tensor) else repr(dtype)
+        raise UsageError(f"dtype must be torch.float16 or torch.bfloat16, not {given}.")
     obstacles = semi_structured_layers(model)
-    if None not in obstacles.values():
-        example = ""
-        if obstacles:
-            name, why = next(iter(obstacles.items()))
-            example = f" In {name!r}, {why}."
-        raise UsageError(f"No linear layer can be a 2:4 tensor.{example}")
+    names = [name for name, why in obstacles.items() if why is None]
+    if not names:
+        first = [f" In {name!r}, {why}." for name, why in obstacles.items()][:1]
+        raise UsageError(f"No linear layer can be a 2:4 tensor.{''.join(first)}")
+    device = _gpu()
+    return bake(model).to(device, dtype).eval().requires_grad_(False), names
+
+
+def _gpu() -> torch.device:
     if not torch.cuda.is_available():
         raise UsageError("The 2:4 pattern is valid, but semi-structured tensors need a CUDA GPU.")
     if (capability := torch.cuda.get_device_capability()) < (8, 0):
@@ -106,68 +134,18 @@ def to_semi_structured(
             "The 2:4 pattern is valid, but sparse tensor cores need compute capability 8.0, and "
             f"this GPU has {major}.{minor}."
         )
-    converted = bake(model).to("cuda", dtype).eval().requires_grad_(False)
-    compress_layers(converted, [name for name, why in obstacles.items() if why is None], example)
-    return converted
+    return torch.device("cuda")
 
 
-@torch.no_grad()
-def compress_layers(model: nn.Module, names: Sequence[str], example: Any) -> None:
-    """Give the named layers semi-structured weights, and check that the outputs stay the same."""
-    whole = None if example is None else run_example(model, example)
-    for name in names:
-        layer = cast(nn.Linear, model.get_submodule(name))
-        # It is a slice, as a language model gives its head, and small enough not to overflow.
-        drawn = torch.rand(2, 8, layer.in_features, generator=torch.Generator().manual_seed(0))
-        probe = (drawn - 0.5).to(layer.weight)[:, 1:]
-        expected = layer(probe)
-        compressed = torch.sparse.to_sparse_semi_structured(layer.weight.contiguous())
-        layer.weight = nn.Parameter(compressed, requires_grad=False)
-        layer.register_forward_pre_hook(_with_plain_strides, with_kwargs=True)
-        layer.register_forward_hook(_contiguous_output)
-        _check(f"The layer {name!r}", layer, probe, expected)
-    if example is not None:
-        _check("The model", model, example, whole)
-
-
-def _with_plain_strides(_layer: nn.Module, args: Any, kwargs: Any) -> Any:
-    """Lay the input out so that PyTorch takes it as one matrix, which the sparse product needs.
-
-    `contiguous` alone would leave the strides of a dimension of size 1, such as the last token's.
-    """
-    return map_leaves(lambda t: t.reshape(-1).contiguous().view(t.shape), (args, kwargs))
-
-
-def _contiguous_output(_layer: nn.Module, _args: Any, output: Tensor) -> Tensor:
-    """The sparse product comes transposed, and models call `view` on a linear layer's output."""
-    return output.contiguous()
-
-
-def _check(what: str, module: nn.Module, example: Any, expected: Any) -> None:
-    try:
-        found = run_example(module, example)
-    except Exception as error:  # PyTorch's sparse tensors support few operations.
-        if is_out_of_memory(error):
-            raise
-        raise UsageError(
-            f"{what} does not run with semi-structured weights: {described(error)}. A weight that "
-            "is used outside its layer's forward pass must be left out of the 2:4 pruning."
-        ) from None
-    for ours, dense in zip(tensors_in(found), tensors_in(expected), strict=True):
-        if dense.is_floating_point() and (finite := dense.isfinite()).any():
-            gap, size = ((v[finite].float().norm().item()) for v in (ours - dense, dense))
-            if not gap <= _TOLERANCE * size:
-                raise UsageError(
-                    f"{what} gives other outputs with semi-structured weights: they differ by "
-                    f"{gap:.3g}, where their norm is {size:.3g}. Use st.bake(model) on this GPU."
-                )
-
-
-def _obstacle(layer: nn.Linear) -> str | None:
-    outputs, inputs = layer.weight.shape
+def _obstacle(layer: nn.Module) -> str | None:
+    weight = dict(layer.named_parameters(recurse=False)).get("weight")
+    if weight is None:
+        return "its weight is computed from other tensors"
+    rows = weight if isinstance(layer, nn.Linear) else weight.t()
+    outputs, inputs = rows.shape
     if inputs % 4:
         return "its inputs are no multiple of 4"
-    kept = (layer.weight != 0).reshape(-1, 4)
+    kept = (rows != 0).reshape(-1, 4)
     if crowded := int((kept.sum(1, dtype=torch.uint8) > 2).count_nonzero()):
         return f"{crowded:,} groups of 4 keep more than 2"
     if outputs % _OUTPUT_MULTIPLE or inputs % _INPUT_MULTIPLE:

@@ -228,6 +228,8 @@ def _exports(source: Source, console: Console, skips: bool) -> list[tuple[str, E
                 raise
             console.print(f"Skipped {name}: {reason}")
             continue
+        if export.note:
+            console.print(f"{name}: {export.note}")
         if export.own_baseline is None:
             in_pytorch.append((name, export))
         else:
