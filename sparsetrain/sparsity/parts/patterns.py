@@ -116,7 +116,9 @@ class Block(_Pooled):
         return matrix[: size[0], : size[1:].numel()].reshape(size)
 
     def unit_sizes(self, size: torch.Size) -> Tensor:
-        return self._tile_sums(torch.ones(size[0], size[1:].numel(), dtype=torch.long))
+        heights = torch.arange(size[0], 0, -self.rows).clamp(max=self.rows)
+        widths = torch.arange(size[1:].numel(), 0, -self.columns).clamp(max=self.columns)
+        return heights.outer(widths).flatten()
 
     def _tile_sums(self, matrix: Tensor) -> Tensor:
         height, width = matrix.shape
