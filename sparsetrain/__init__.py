@@ -12,6 +12,7 @@ from sparsetrain.errors import SparsetrainWarning, UsageError
 if TYPE_CHECKING:
     from sparsetrain import methods, parts
     from sparsetrain.sparsity.adoption import nonzero_masks, take_torch_masks
+    from sparsetrain.sparsity.backends.registry import register_backend
     from sparsetrain.sparsity.calibration.streaming import streamed
     from sparsetrain.sparsity.freezing import freeze
     from sparsetrain.sparsity.gradient_edits import edit_grads
@@ -38,6 +39,7 @@ __all__ = [
     "nonzero_masks",
     "parts",
     "plain_state_dict",
+    "register_backend",
     "register_weight",
     "replayable",
     "replayed",
@@ -57,6 +59,7 @@ _MODULES = {
     "freeze": "freezing",
     "nonzero_masks": "adoption",
     "plain_state_dict": "masking.saving",
+    "register_backend": "backends.registry",
     "register_weight": "layers.weight_kinds",
     "replayable": "replaying",
     "replayed": "replaying",

@@ -15,6 +15,7 @@ Examples:
     [[1.0, 0.0, 2.0, 0.0]]
 """
 
+from sparsetrain.sparsity.backends.kernel import Kernel, MaskedLayer
 from sparsetrain.sparsity.calibration.input_scores import LayerInputs, uses_input_products
 from sparsetrain.sparsity.masking.latent_mask import LatentMask
 from sparsetrain.sparsity.masking.mask import straight_through
@@ -36,8 +37,10 @@ __all__ = [
     "Cosine",
     "Cubic",
     "GradientRule",
+    "Kernel",
     "LatentMask",
     "LayerInputs",
+    "MaskedLayer",
     "Method",
     "Network",
     "Once",

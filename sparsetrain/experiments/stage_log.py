@@ -196,7 +196,8 @@ def _groups(report: Report) -> dict[str, Any]:
 
 
 def _layer_entry(layer: LayerReport) -> dict[str, Any]:
-    entry = {"kept": layer.kept, "total": layer.total, "kernel": layer.kernel}
+    entry: dict[str, Any] = {"kept": layer.kept, "total": layer.total, "kernel": layer.kernel}
+    entry |= {"backend": layer.backend, "reason": layer.reason}
     if layer.dead_units is None:
         return entry
     return entry | {

@@ -284,8 +284,8 @@ def sparsify(
             gives one for each example.
         example: An input batch, a tuple of arguments or a mapping of keywords, for SynFlow, pruning
             channels or heads, FLOPs and finding the output layer.
-        backend: `"masked"`, or `"sparse"` to run each layer on the sparse CPU kernels where they
-            are faster.
+        backend: `"masked"`; `"sparse"` for the sparse kernels of each layer's device; `"auto"` for
+            those only where they are known to be faster; or one from `st.register_backend`.
         process_group: The ranks that train this model together. By default, all of them.
         calibration: Batches of the model's inputs, each in a form that `example` takes, for Wanda,
             SparseGPT and the `owl` budget.
@@ -375,13 +375,4 @@ def start_engine(
             training_examples=options.training_examples,
             resumed=resumed,
         )
-        if options.backend == "sparse" and setup.network.is_sharded:
-            raise UsageError('The sparse kernels do not run under FSDP2. Use backend="masked".')
-        engine = MaskEngine(model, optimizer, method, setup, options, framework, resumed)
-    layers = [layer for tensor in engine.targets.values() if (layer := tensor.plain_layer())]
-    if options.backend == "sparse" and layers:
-        from sparsetrain.sparsity import sparse_backend  # Loads Numba.
-
-        sparse_backend.enable(setup.network.model, layers)
-        engine.updates_early = True
-    return engine
+        return MaskEngine(model, optimizer, method, setup, options, framework, resumed)

@@ -31,7 +31,7 @@ from sparsetrain.sweeps.side_by_side import QueuedJob, run_side_by_side
 #: What a job would import only once it needs it.
 _LATE_IMPORTS = (
     "torch._dynamo",
-    "sparsetrain.sparsity.sparse_backend",
+    "sparsetrain.sparsity.backends.cpu_layouts",
     "sparsetrain.analysis.styled_figure",
     "matplotlib.backends.backend_agg",
     "matplotlib.backends.backend_svg",

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,8 @@ from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sparsetrain.base.torch_internals.modules import COMPILED_CHILD
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def without_function_modes() -> AbstractContextManager[Any]:
@@ -154,3 +156,12 @@ def may_be_differentiated() -> bool:
     if torch.is_grad_enabled():
         return True
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def while_tracing(function: Function) -> Function:
+    """Have torch.compile call `function` once, as it traces, and keep the result as a constant.
+
+    This is `torch.compiler.assume_constant_result`, which would import the whole compiler.
+    """
+    vars(function)["_dynamo_marked_constant"] = True
+    return function

@@ -13,6 +13,8 @@ from torch.optim import Optimizer
 from sparsetrain.base import ranks
 from sparsetrain.durations import Timeline
 from sparsetrain.errors import UsageError, refuse_in_new_runs, warn
+from sparsetrain.sparsity.backends import registry
+from sparsetrain.sparsity.backends.binding import bind_layers
 from sparsetrain.sparsity.engine import added_parameters, packed_state
 from sparsetrain.sparsity.engine.first_masks import Setup, check_works_on_shards
 from sparsetrain.sparsity.engine.followed_optimizers import (
@@ -78,6 +80,8 @@ class MaskEngine(MaskedStep):
                 "This method adds parameters, which an existing DistributedDataParallel would "
                 "not average. Call sparsify before you wrap the model."
             )
+        if setup.network.is_sharded and options.backend not in (registry.MASKED, registry.AUTO):
+            raise UsageError('The sparse kernels do not run under FSDP2. Use backend="masked".')
         masked = {name: slot.parameter for name, slot in setup.slots.items()}
         peft_layers.check_tuners(self.model, masked.values())
         timeline = setup.network.timeline
@@ -107,6 +111,7 @@ class MaskEngine(MaskedStep):
                 setup.slots[name].parameter.copy_(values)
             self.mask_set.write(setup.masks, agreed=setup.network.is_sharded)
         self.mask_set.loads.is_under_way = False
+        self._bind_kernels()
         interop.refresh_ddp_exclusions(model)
         interop.support_later_wrappers()
         refresh_stand_ins(self._wrapped)
@@ -245,7 +250,8 @@ class MaskEngine(MaskedStep):
             return None
         # Our own writes reach the cached forms of a mask in place. Any other write
         # raises its version, and only an eager step may bring those up to date.
-        return kind, sum(tensor.parametrization.revision()[1] for tensor in self.tensors.values())
+        versions = sum(tensor.parametrization.revision()[1] for tensor in self.tensors.values())
+        return kind, versions, *(kernel.kind_of_pass() for kernel in self.mask_set.kernels())
 
     @contextmanager
     def uncounted_step(self, numbers: Tensor | None) -> Iterator[UncountedStep]:
@@ -396,7 +402,13 @@ class MaskEngine(MaskedStep):
         self.scheduling.arm()
         watch_all_optimizers(self)
 
+    def _bind_kernels(self) -> None:
+        if self.options.backend != registry.MASKED:
+            bind_layers(self.model, self.targets, self.method.pattern, self.options.backend)
+            self.updates_early = any(t.parametrization.binding for t in self.targets.values())
+
     def _follow_targets(self) -> None:
+        self._bind_kernels()
         interop.refresh_ddp_exclusions(self._wrapped)
         self._start_step()
 

@@ -26,7 +26,7 @@ from sparsetrain.sparsity.layers.names import (
     present_names,
 )
 from sparsetrain.sparsity.layers.sharding import check_not_offloaded, is_sharded
-from sparsetrain.sparsity.masking.mask import Mask, mask_of
+from sparsetrain.sparsity.masking.mask import Kernel, Mask, mask_of
 from sparsetrain.sparsity.masking.masked_tensor import MaskedTensor, OptimizerGroups
 from sparsetrain.sparsity.masking.zeroing import has_hooks, watch_forward_passes, zero_together
 
@@ -124,6 +124,9 @@ class MaskSet:
     def added(self) -> dict[Tensor, Sequence[Tensor]]:
         """Map each weight to the parameters that the method adds beside it, if there are any."""
         return {t.parameter: own for t, mask in self.latent if (own := list(mask.parameters()))}
+
+    def kernels(self) -> list[Kernel]:
+        return [k for tensor in self.targets.values() if (k := tensor.parametrization.kernel)]
 
     def present_names(self) -> dict[str, str]:
         """Map the original name of each tensor still in the model to its present name."""

@@ -7,6 +7,7 @@ from typing import Any
 from torch.amp.grad_scaler import GradScaler
 
 from sparsetrain.errors import UsageError
+from sparsetrain.sparsity.backends.registry import MASKED, check_backend
 from sparsetrain.sparsity.layers.targets import Globs
 from sparsetrain.sparsity.parts.network import Loss
 
@@ -23,15 +24,14 @@ class Options:
     scaler: GradScaler | None = None
     loss: Loss | None = None
     example: Any = None
-    backend: str = "masked"
+    backend: str = MASKED
     process_group: Any = None
     calibration: Any = None
     calibration_device: Any = None
     training_examples: int | None = None
 
     def __post_init__(self) -> None:
-        if self.backend not in ("masked", "sparse"):
-            raise UsageError(f"There is no backend {self.backend!r}. Choose 'masked' or 'sparse'.")
+        check_backend(self.backend)
         for name, count, least in (
             ("total_steps", self.total_steps, 0),
             ("steps_per_epoch", self.steps_per_epoch, 1),

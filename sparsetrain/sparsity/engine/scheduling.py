@@ -170,6 +170,8 @@ class Scheduling:
 
     def follow_targets(self) -> None:
         """Prepare the schedulers again for other tensors, before a state is loaded."""
+        for capture in self._masks.captures:
+            capture.armed = self.armed
         targets, initial = self._masks.targets.items(), self._base.initial_weights
         self._base = replace(
             self._base,
@@ -189,6 +191,7 @@ class Scheduling:
 
     def arm(self) -> None:
         """Have the next step capture the dense gradient if any scheduler will want it."""
+        was_armed = self.armed
         self.armed = bool(self._masks.captures) and any(
             scheduler.wants_gradients(step)
             for scheduler in self.schedulers
@@ -197,6 +200,9 @@ class Scheduling:
         )
         for capture in self._masks.captures:
             capture.armed, capture.is_wanted_later = self.armed, self._wants_later_gradients
+        if self.armed != was_armed:
+            for kernel in self._masks.kernels():
+                kernel.follow_capture(self.armed)
 
     def has_updates_left(self) -> bool:
         if self._postponed is not None:

@@ -1,7 +1,9 @@
 """The per-layer account of a masked model."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -12,6 +14,7 @@ from sparsetrain.sparsity.masking.mask import mask_of
 
 #: A matrix with this share of the parameters is listed, whatever it is.
 _LARGE_SHARE = 0.001
+_NAMES_SHOWN = 4
 
 
 @dataclass(frozen=True)
@@ -30,13 +33,17 @@ class LayerReport:
     uses: float | None
     """Multiply-adds for each kept weight and example. Needs an example."""
     kernel: str
-    """`sparse` or `dense`: what the layer runs on."""
+    """`sparse` or `dense`: what the layer ran on in its latest training pass, or else any other."""
     dead_units: int | None = None
     """Rows of the weight with no connected entry. Needs an example."""
     connected_inputs: int | None = None
     """Input features or channels that a connected entry reads. Needs an example."""
     shrunk: int | None = None
     """The entries that `shrink` leaves, under the channel and head patterns. FLOPs count those."""
+    backend: str = "masked"
+    """The backend whose kernel ran that pass, or `masked` if it ran dense."""
+    reason: str | None = None
+    """Why it ran dense, if another backend than `masked` was asked for."""
 
     @property
     def sparsity(self) -> float:
@@ -163,7 +170,20 @@ class Report:
             ).rstrip()
             for name, *numbers, remark in rows
         ]
-        return "\n".join([*lines, "", *self._groups(), *self._totals()])
+        return "\n".join([*lines, "", *self._kernels(), *self._groups(), *self._totals()])
+
+    def _kernels(self) -> list[str]:
+        """Name the backends that ran, and the layers that ran dense for each reason."""
+        backends = Counter(layer.backend for layer in self.layers if layer.kernel == "sparse")
+        declined: dict[str, list[str]] = {}
+        for layer in self.layers:
+            if layer.reason is not None:
+                declined.setdefault(layer.reason, []).append(layer.name)
+        lines = [f"Layers on the {name} backend: {count}." for name, count in backends.items()]
+        for why, names in declined.items():
+            rest = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+            lines.append(f"Dense, since {why}: {', '.join(names[:_NAMES_SHOWN])}{rest}.")
+        return lines
 
     def _groups(self) -> list[str]:
         lines, spared = [], dict[str, list[str]]()
@@ -234,7 +254,7 @@ def build_report(
             masked=name in targets,
             is_layer_weight=is_counted(slot),
             connected=int(connected[name].count_nonzero()) if name in connected else None,
-            kernel=mask.kernel.choice() if (mask := mask_of(slot)) and mask.kernel else "dense",
+            **_what_ran(slot),
             dead_units=_dead_units(slot, connected[name]) if name in connected else None,
             connected_inputs=_live_inputs(slot, connected[name]) if name in connected else None,
             uses=None if uses is None else uses.get(name, 0.0),
@@ -246,6 +266,14 @@ def build_report(
         or _is_large_matrix(slot, parameters)
     )
     return Report(layers, parameters)
+
+
+def _what_ran(slot: Slot) -> dict[str, Any]:
+    if (mask := mask_of(slot)) is None or mask.kernel is None:
+        return {"kernel": "dense", "reason": None if mask is None else mask.declined}
+    if (reason := mask.kernel.reason()) is not None:
+        return {"kernel": "dense", "reason": reason}
+    return {"kernel": "sparse", "backend": mask.kernel.backend}
 
 
 def _is_large_matrix(slot: Slot, parameters: int) -> bool:

@@ -91,13 +91,19 @@ def _extend_class(generated: Any) -> None:
     generated.state_dict = saving.state_dict_of_masked
     set_state_loader(generated, loading.load_into_masked)
     # A conversion such as `.to()`, or a load, may swap a parameter's contents and lose its hooks.
-    after_conversions(generated, _renew_guards)
+    after_conversions(generated, _follow_conversion)
     after_loads(generated, _renew_guards)
 
 
 def _renew_guards(module: nn.Module) -> None:
     for chain in masked_attributes(module).values():
         chain[0].guard(chain.original)
+
+
+def _follow_conversion(module: nn.Module) -> None:
+    _renew_guards(module)
+    for chain in masked_attributes(module).values():
+        chain[0].update_kernel()
 
 
 def uninstall(module: nn.Module, key: str) -> None:

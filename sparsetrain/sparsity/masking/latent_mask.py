@@ -47,6 +47,16 @@ class LatentMask(Mask):
         """Return the entries whose gradient must be computed, or None for all of them."""
         return None
 
+    def why_dense(self) -> str | None:
+        """Say why `effective` may now be non-zero where pruned. With None, kernels may run it."""
+        return f"{type(self).__name__} does not say that its weight is zero where pruned"
+
+    def kernel_obstacle(self) -> str | None:
+        return super().kernel_obstacle() or self.why_dense()
+
+    def needs_dense_gradient(self) -> bool:
+        return super().needs_dense_gradient() or self.learners() is not self.mask
+
     def held(self) -> Tensor | None:
         """Return the entries that an optimizer step must not move, or None if all may."""
         return None

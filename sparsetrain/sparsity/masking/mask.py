@@ -1,6 +1,6 @@
 """The parametrization that turns a stored weight into the weight that the forward pass uses."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -36,14 +36,30 @@ _BEYOND_CACHE = 1 << 16
 class Kernel(Protocol):
     """What runs a masked layer in place of its dense forward pass."""
 
+    backend: str
+
     def choice(self) -> str:
-        """Say "sparse" or "dense": what the latest ordinary pass ran on, or else the likely one."""
+        """Say "sparse" or "dense": what the latest training pass ran on, or else any other."""
+
+    def reason(self) -> str | None:
+        """Say why that pass ran dense, if it did."""
+
+    def follow_capture(self, is_armed: bool) -> None: ...
+
+    def kind_of_pass(self) -> Hashable: ...
 
     def has_masked(self, gradient: Tensor) -> bool:
         """Whether the kernel computed this gradient, which is then already zero where pruned."""
 
     def update(self, step: Step, weight: Tensor) -> bool:
         """Do the optimizer's work on the weight if it can do so faster, and say whether it did."""
+
+
+class Binding(Protocol):
+    """What gives a mask its kernel."""
+
+    def follow(self) -> None:
+        """Catch up with a write to the mask, or with the layer's move to a device or dtype."""
 
 
 class Loads(Protocol):
@@ -89,6 +105,8 @@ class Mask(Masking):
     """
 
     keeps_pruned_values = False
+    #: Whether a write to the weight can make it non-zero where pruned, until the mask catches up.
+    may_lag = False
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
@@ -102,7 +120,10 @@ class Mask(Masking):
         self.editing = False
         self.owner: Owner | None = None
         self.capture: GradientCapture | None = None
+        self.binding: Binding | None = None
         self.kernel: Kernel | None = None
+        self.declined: str | None = None
+        """Why the layer has no kernel, although a backend was asked for."""
         self.is_in_stock_layer = False
         """Other layers may ask for write access just to read, so watching for writes is in vain."""
         self.resting: RestingWeight | None = None
@@ -157,11 +178,27 @@ class Mask(Masking):
         elif self.capture is not None:
             self._guard = GradientGuard(parameter, lambda whole: whole, self.capture, self.mask)
 
-    def use_kernel(self, kernel: Kernel, parameter: Tensor) -> None:
+    def use_kernel(self, kernel: Kernel | None, parameter: Tensor) -> None:
         """Have a kernel run the layer. The gradients that it makes need no masking."""
         self.kernel = kernel
         self.stop_guarding()
         self.guard(parameter)
+
+    def update_kernel(self) -> None:
+        if self.binding is not None:
+            self.binding.follow()
+
+    def kernel_obstacle(self) -> str | None:
+        """Say why the weight of a pass that starts now may be non-zero where pruned, if it may."""
+        if self.editing:
+            return "st.editing has lifted its mask"
+        if own_buffers(self)["mask"] is not self._own_buffer[0]:
+            return "functional_call has replaced its mask"
+        return None
+
+    def needs_dense_gradient(self) -> bool:
+        """Whether the gradient of the forward pass's weight is needed at pruned entries too."""
+        return self.capture is not None and self.capture.armed
 
     def _masked_gradient(self, gradient: Tensor) -> Tensor:
         if self.kernel is not None and self.kernel.has_masked(gradient):
@@ -258,6 +295,7 @@ class Mask(Masking):
             gate, source, _ = self._gate
             if source is self.mask:
                 gate.data.copy_(self.mask)
+        self.update_kernel()
 
     def note_load(self) -> None:
         """Bring what was cached of the mask up to date at once. A graph would not ask for that."""
@@ -265,11 +303,14 @@ class Mask(Masking):
         self.note_own_buffer()
         if self._gate is not None:
             self._gate_of(self._gate[0].dtype)
+        self.update_kernel()
 
     def shard_like(self, parameter: Tensor) -> None:
         """Follow a weight that FSDP2 has sharded since it was masked."""
         self.register_buffer("mask", placed_like(self.mask, parameter))
-        self.is_sharded, self._gate, self.kernel = True, None, None
+        self.is_sharded, self._gate = True, None
+        if self.binding is not None:
+            self.binding, self.kernel, self.declined = None, None, "FSDP2 has sharded it"
 
     def revision(self) -> tuple[int, int, int]:
         """Return a value that differs whenever the mask may have changed."""
@@ -321,10 +362,9 @@ class Mask(Masking):
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the links to the Sparsifier and the caches out of a copy, which belongs to none."""
-        links = dict.fromkeys(
-            ("owner", "capture", "kernel", "on_read", "resting", "_guard", "_gate", "_zero")
-        )
-        return {**vars(self), **links, "editing": False}
+        links = ("owner", "capture", "binding", "kernel", "declined", "on_read")
+        caches = ("resting", "_guard", "_gate", "_zero")
+        return {**vars(self), **dict.fromkeys(links + caches), "editing": False}
 
 
 after_conversions(Mask, Mask.note_conversion)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from sparsetrain.base import ranks
@@ -40,7 +40,7 @@ class MaskedTensor:
     ) -> None:
         self.parametrization = parametrization
         self.latent = parametrization if isinstance(parametrization, LatentMask) else None
-        self._owners = slot.owners
+        self.owners = slot.owners
         parametrization.owner, parametrization.is_tied = owner, len(slot.owners) > 1
         parametrization.capture = GradientCapture() if captures_gradient else None
         for module, key in slot.owners:
@@ -77,21 +77,12 @@ class MaskedTensor:
             check_placement(name, self._module, self.parameter)
 
     def check_removable(self) -> None:
-        for module, key in self._owners:
+        for module, key in self.owners:
             check_removable(module, key)
 
     @property
     def mask(self) -> Tensor:
         return self.parametrization.mask
-
-    def plain_layer(self) -> tuple[nn.Module, Mask] | None:
-        """Return the module and its mask if the sparse kernels could run it, or else None.
-
-        That needs an untied `weight` of which only the kept entries learn.
-        """
-        (module, key), *others = self._owners
-        plain = key == "weight" and not others and self.latent is None
-        return (module, self.parametrization) if plain else None
 
     def write(self, mask: Tensor, optimizer_groups: OptimizerGroups) -> None:
         """Change the mask. Entries that change start from zero, with fresh optimizer state."""
@@ -132,9 +123,11 @@ class MaskedTensor:
         return self.mask if self.latent is None else self.latent.learners()
 
     def remove(self) -> None:
-        unmask(Slot(self.parameter, self.parametrization, owners=self._owners))
+        unmask(Slot(self.parameter, self.parametrization, owners=self.owners))
         self.parametrization.stop_guarding()
-        self.parametrization.owner = None
+        self.parametrization.owner = self.parametrization.binding = self.parametrization.kernel = (
+            None
+        )
 
 
 def take_dense_gradients(tensors: Mapping[str, MaskedTensor], scale: float) -> dict[str, Tensor]:

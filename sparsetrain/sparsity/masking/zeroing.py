@@ -54,7 +54,12 @@ class _ForwardPass:
             # A hook may write through `.data`, which leaves no trace.
             if mask.owner.has_inner_hooks():
                 return False
-            weights = [(m, w) for m, w in mask.owner.stored_weights() if m.can_hand_out(w)]
+            # A layer that runs on a kernel may never read its weight.
+            weights = [
+                (other, weight)
+                for other, weight in mask.owner.stored_weights()
+                if other.can_hand_out(weight) and not (other.kernel and not other.kernel.reason())
+            ]
             zero_together(weights)
             self._zeroed |= {zeroed: _state_of(zeroed, weight) for zeroed, weight in weights}
         return self._zeroed.pop(mask, None) == _state_of(mask, stored)
