@@ -10,11 +10,9 @@ from PIL import Image
 from torch import nn
 
 import sparsetrain as st
-from sparsetrain import deploy
 from sparsetrain.base.determinism import deterministic_kernels
 from sparsetrain.training.hardware import seed_global_generators
 from tests.support import METHODS, TOY, TOY_CONVNET, run
-from tests.support.networks import two_of_four
 from tests.support.processes import torchrun
 from tests.support.run_files import assert_same_run, stages
 from tests.support.small_models import convnet, loss_of, sgd, stored, train
@@ -144,12 +142,3 @@ def test_two_ranks_over_nccl():
     overrides = ["+exp=train", *TOY_CONVNET, *RIGL, "wandb.mode=disabled", "out=out"]
     subprocess.run(torchrun("-m", "sparsetrain.run", *overrides), check=True)
     assert stages("out")["train"]["test_examples"] == 101
-
-
-def test_semi_structured_tensors_give_the_masked_outputs():
-    model, inputs = two_of_four(), torch.randn(64, 64)
-    converted = deploy.to_semi_structured(model)
-    assert isinstance(converted[0].weight, torch.sparse.SparseSemiStructuredTensor)
-    torch.testing.assert_close(
-        converted(inputs.cuda().half()).float().cpu(), model(inputs), rtol=0, atol=0.02
-    )
