@@ -1,5 +1,6 @@
 """Which pixels a sliding window joins. Tables of these make padding and strides free of cost."""
 
+import math
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -55,17 +56,17 @@ class Route(NamedTuple):
     order: Any
     table: Any
     """For each written pixel and each tap, the pixel that is read, or `OUTSIDE`."""
+    pixels_read: int
 
 
-#: A linear layer is a convolution with one tap, on one pixel.
-ONE_PIXEL = Route(np.zeros(1, np.int32), np.zeros((1, 1), np.int32))
-
-
-@lru_cache(maxsize=256)
-def routes(geometry: Geometry, size: Pair) -> tuple[Route, Route]:
-    """The routes of the forward and of the backward pass."""
+@lru_cache(maxsize=512)
+def route(geometry: Geometry, size: Pair, strip: int, is_backward: bool) -> Route:
+    """Return a route that goes down the image in strips of at most this many pixels."""
     reads, feeds = pixel_tables(geometry, size)
+    table, other = (feeds, reads) if is_backward else (reads, feeds)
+    width = size[1] if is_backward else geometry.output_size(size)[1]
+    row, column = np.divmod(np.arange(len(table)), width)
     # Under a stride, only input pixels of one residue meet the same taps, so they go together.
-    row, column = np.divmod(np.arange(len(feeds)), size[1])
-    by_residue = np.lexsort((column % geometry.stride[1], row)).astype(np.int32)
-    return Route(np.arange(len(reads), dtype=np.int32), reads), Route(by_residue, feeds)
+    residue = column % (geometry.stride[1] if is_backward else 1)
+    order = np.lexsort((residue, row, column * math.ceil(width / strip) // width))
+    return Route(order.astype(np.int32), table, len(other))

@@ -1,6 +1,7 @@
 """What the kernels know of one mask."""
 
 import math
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,11 +12,17 @@ from torch.utils.weak import TensorWeakRef
 
 from sparsetrain.base.torch_internals.tensors import version_of
 from sparsetrain.base.write_watch import Memo
-from sparsetrain.kernels import kept_values
+from sparsetrain.kernels import kept_values, plans
+from sparsetrain.kernels.compiler import thread_count
 from sparsetrain.kernels.geometry import Geometry
+from sparsetrain.kernels.layout import kernel_steps
+from sparsetrain.kernels.machine import FLOAT_BYTES
+from sparsetrain.kernels.plans import Plan
 from sparsetrain.kernels.rows import WIDEST_BLOCK, Entries, SparseRows, block_width, sparse_rows
+from sparsetrain.kernels.tiles import Steps
 
 Array = Any
+_MOST_PLANS = 64
 
 
 class SparseWeight:
@@ -35,12 +42,15 @@ class SparseWeight:
         with torch.inference_mode(False):  # A later training pass may save it.
             self.mask = torch.empty_like(weight, dtype=torch.bool).copy_(mask)
         self.geometry, self.groups, self.is_transposed = geometry, groups, is_transposed
+        self.is_linear = mask.dim() == 2
         self._as_rows = self.mask.t() if is_transposed else self.mask
         self.outputs, self.inputs = self._as_rows.shape[0], self._as_rows.shape[1] * groups
-        self.flat_window = [side for pair in geometry for side in pair]
         self._flat_mask = self.mask.as_strided([mask.numel()], [1]).numpy()
         self.size = mask.numel()
         self.kept = int(np.count_nonzero(self._flat_mask))
+        self.surcharge = 0.0
+        """What the cost rule adds to the sparse side, such as a share of building this index."""
+        self._plans: dict[Hashable, Plan] = {}
         self._resting_values: dict[int, Memo[Array]] = {}
         self._latest_gradient: TensorWeakRef | None = None
 
@@ -62,20 +72,34 @@ class SparseWeight:
         """The entries by output, in one block. A single example gains nothing from blocks."""
         return self._sorted(backward=False, width=WIDEST_BLOCK)
 
-    def zero_pruned(self, weight: Tensor) -> None:
-        kept_values.zero_pruned(weight, self._flat_mask)
+    def plan(self, shape: torch.Size, is_backward: bool = False) -> Plan:
+        """Return the plan of the forward or the backward product, for an input of this shape."""
+        key = shape, is_backward, thread_count()
+        if (plan := self._plans.get(key)) is None:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            plan = self._plans[key] = self._planned(*key)
+        return plan
+
+    def output_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        if self.is_linear:
+            return *shape[:-1], self.outputs
+        return shape[0], self.outputs, *self.geometry.output_size((shape[2], shape[3]))
+
+    def kept_values(self, weight: Tensor, may_write: bool = False) -> Array:
+        """Return the weight's kept values, in the order of `positions`.
+
+        With `may_write`, its pruned entries are zeroed, as when a masked layer reads it.
+        """
+        return kept_values.gathered(weight, self.positions, may_write)
 
     def resting_values(self, weight: Tensor, rows: SparseRows, may_write: bool) -> Array:
         """Return the kept values for inference. They are gathered again only after a write."""
-
-        def gather() -> Array:
-            if may_write:
-                self.zero_pruned(weight)
-            return kept_values.gathered(weight, rows)
-
-        if id(rows) not in self._resting_values:
-            self._resting_values[id(rows)] = Memo()
-        return self._resting_values[id(rows)].get(weight, gather)
+        if (memo := self._resting_values.get(id(rows))) is None:
+            memo = self._resting_values[id(rows)] = Memo()
+        return memo.get(
+            weight, lambda: kept_values.reordered(self.kept_values(weight, may_write), rows)
+        )
 
     def note_gradient(self, gradient: Tensor) -> Tensor:
         """Remember that a kernel made this gradient, for `has_made`, and return it."""
@@ -87,6 +111,17 @@ class SparseWeight:
         latest, self._latest_gradient = self._latest_gradient, None
         return latest is not None and latest() is gradient and version_of(gradient) == 0
 
+    def _planned(self, shape: torch.Size, is_backward: bool, parts: int) -> Plan:
+        if self.is_linear:
+            batch, size = math.prod(shape[:-1]), (1, 1)
+            steps = [Steps(n, 0, FLOAT_BYTES, n * FLOAT_BYTES) for n in (self.inputs, self.outputs)]
+        else:
+            batch, size = shape[0], (shape[2], shape[3])
+            steps = [kernel_steps(shape), kernel_steps(self.output_shape(shape))]
+        source, written = reversed(steps) if is_backward else steps
+        rows = self.by_input if is_backward else self.by_output
+        return plans.plan(rows, source, written, batch, self.geometry, size, is_backward, parts)
+
     def _sorted(self, backward: bool, width: int | None = None) -> SparseRows:
         sizes, strides = (*self._as_rows.shape, 1, 1), (*self._as_rows.stride(), 1, 1)
         output, within, row, column = (
@@ -97,5 +132,7 @@ class SparseWeight:
         written, read = (source, output) if backward else (output, source)
         entries = Entries(self.positions, written, read, row * sizes[3] + column)
         rows, channels = (self.inputs, self.outputs) if backward else (self.outputs, self.inputs)
-        width = width or block_width(self.kept, rows, channels * math.prod(self.geometry.kernel))
+        width = width or block_width(
+            self.kept, rows, channels * math.prod(self.geometry.kernel), backward
+        )
         return sparse_rows(entries, rows, channels, self.geometry, width, backward)

@@ -14,8 +14,7 @@ from sparsetrain.kernels.geometry import Geometry
 from sparsetrain.kernels.index import SparseWeight
 from sparsetrain.kernels.layout import entered, in_kernel_layout, is_plain_float, is_stock, left
 from sparsetrain.kernels.layout_mode import LayoutMode, needs_stock_operations
-from sparsetrain.kernels.linear import linear
-from sparsetrain.kernels.operators import conv2d
+from sparsetrain.kernels.operators import product
 
 
 def geometry_of(conv: nn.Conv2d) -> Geometry | None:
@@ -82,7 +81,7 @@ def sparse_linear(
         return None
     if mode is not None:
         mode.tracker.settle(inputs)
-    return linear(inputs, weight, bias, index, may_write)
+    return product(inputs, weight, bias, index, may_write)
 
 
 def sparse_conv2d(
@@ -124,13 +123,13 @@ def sparse_conv2d(
         if wins(relayouts + for_next, is_training, slowed):
             mode.is_idle = False
             inputs = mode.tracker.lend(inputs) if is_unsettled else entered(inputs, channels_last)
-            outputs = conv2d(inputs, weight, bias, index, may_write)
+            outputs = product(inputs, weight, bias, index, may_write)
             return mode.tracker.adopt(outputs, channels_last)
     if not wins(relayouts + to_settle, is_training):
         return None
     if mode is not None and is_unsettled:
         inputs = mode.tracker.lend(inputs)
-    outputs = conv2d(entered(inputs, channels_last), weight, bias, index, may_write)
+    outputs = product(entered(inputs, channels_last), weight, bias, index, may_write)
     return left(outputs, channels_last)
 
 

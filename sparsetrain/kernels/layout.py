@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from sparsetrain.base.torch_internals.tensors import has_own_memory
+from sparsetrain.kernels.machine import FLOAT_BYTES
 from sparsetrain.kernels.memory import allocate
-from sparsetrain.kernels.simd import FLOAT_BYTES
 from sparsetrain.kernels.stock_gradients import is_ordinary
-from sparsetrain.kernels.tiles import Operand
-from sparsetrain.kernels.transposing import Steps, transpose
+from sparsetrain.kernels.tiles import Steps
+from sparsetrain.kernels.transposing import Strides, transpose
 
 SMALLEST_BATCH_LAST = 16
 
@@ -63,15 +63,9 @@ def empty_in_kernel_layout(shape: Sequence[int]) -> Tensor:
     return allocate(shape, kernel_strides(shape))
 
 
-def as_operand(tensor: Tensor) -> Operand:
-    """Describe a tensor that is in the kernels' layout by its address and its steps."""
-    return Operand(tensor.data_ptr(), *_operand_fields(tensor.shape))
-
-
-@lru_cache(maxsize=1024)
-def _operand_fields(shape: Sequence[int]) -> tuple[int, int, int, int]:
+def kernel_steps(shape: Sequence[int]) -> Steps:
     example, channel, _, pixel = (FLOAT_BYTES * stride for stride in kernel_strides(shape))
-    return shape[1], pixel, channel, example
+    return Steps(shape[1], pixel, channel, example)
 
 
 def as_array(tensor: Tensor) -> Any:
@@ -88,12 +82,12 @@ def to_kernel_layout(tensor: Tensor) -> Tensor:
     pixels, result = height * width, empty_in_kernel_layout(tensor.shape)
     example = channels * pixels
     if batch < SMALLEST_BATCH_LAST:
-        steps = Steps(example, pixels), Steps(example, channels)
+        steps = Strides(example, pixels), Strides(example, channels)
         transpose(tensor.contiguous(), result, *steps, (batch, channels, pixels))
     elif tensor.is_contiguous(memory_format=torch.channels_last):
-        transpose(tensor, result, Steps(0, example), Steps(0, batch), (1, batch, example))
+        transpose(tensor, result, Strides(0, example), Strides(0, batch), (1, batch, example))
     else:
-        steps = Steps(pixels, example), Steps(batch, channels * batch)
+        steps = Strides(pixels, example), Strides(batch, channels * batch)
         transpose(tensor.contiguous(), result, *steps, (channels, batch, pixels))
     return result
 
@@ -107,12 +101,12 @@ def to_stock_layout(tensor: Tensor, channels_last: bool) -> Tensor:
         return tensor
     result = allocate(tensor.shape, _stock_strides(tensor.shape, channels_last))
     if batch < SMALLEST_BATCH_LAST:
-        steps = Steps(example, channels), Steps(example, pixels)
+        steps = Strides(example, channels), Strides(example, pixels)
         transpose(tensor, result, *steps, (batch, pixels, channels))
     elif channels_last:
-        transpose(tensor, result, Steps(0, batch), Steps(0, example), (1, example, batch))
+        transpose(tensor, result, Strides(0, batch), Strides(0, example), (1, example, batch))
     else:
-        steps = Steps(batch, channels * batch), Steps(pixels, example)
+        steps = Strides(batch, channels * batch), Strides(pixels, example)
         transpose(tensor, result, *steps, (channels, pixels, batch))
     return result
 

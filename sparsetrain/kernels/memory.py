@@ -14,9 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparsetrain.kernels.machine import CACHE_LINE
+
 _SMALLEST_RECYCLED = 1 << 20
-_CACHE_LINE = 64
 _SPARE_SHARE = 0.15
+#: On Linux, NumPy asks for huge pages for blocks of twice this size. Addresses within one such page
+#: are translated faster, and spread evenly over the cache.
+_HUGE_PAGE = 2 << 20
 
 
 class _Pool:
@@ -58,9 +62,33 @@ def allocate(shape: Sequence[int], strides: Sequence[int]) -> Tensor:
     size = 4 * math.prod(shape)
     if size < _SMALLEST_RECYCLED:
         return torch.empty_strided(shape, strides, dtype=torch.float32, device="cpu")
-    block = _pool.take(size + _CACHE_LINE)
-    offset = -block.ctypes.data % _CACHE_LINE
+    block = _pool.take(size + CACHE_LINE)
+    offset = -block.ctypes.data % CACHE_LINE
     array = np.ndarray(shape, np.float32, block, offset, [4 * stride for stride in strides])
     # The tensor's storage keeps the array alive for as long as any view of it exists.
     weakref.finalize(array, _pool.give_back, block).atexit = False
     return torch.from_numpy(array)
+
+
+def contiguous_empty(shape: Sequence[int]) -> Tensor:
+    strides = [1]
+    for size in shape[:0:-1]:
+        strides.append(strides[-1] * size)
+    return allocate(shape, strides[::-1])
+
+
+class _Scratch(threading.local):
+    block: Any = None
+    address = size = 0
+
+
+_scratch = _Scratch()
+
+
+def scratch(size: int) -> int:
+    """Return the address of this many bytes, which are the calling thread's until its next call."""
+    if size > _scratch.size:
+        _scratch.block = np.empty(size + 2 * _HUGE_PAGE, np.uint8)
+        start = _scratch.block.ctypes.data
+        _scratch.address, _scratch.size = start + -start % _HUGE_PAGE, size + _HUGE_PAGE
+    return _scratch.address

@@ -1,9 +1,10 @@
-"""The sparse convolution, and the `torch.library` operators that train it.
+"""The sparse linear layer and the sparse convolution, with their gradients.
 
-They trust their index, so only a `SparseWeight` made for the same weight may supply it.
+A linear layer takes inputs of any shape, and gives contiguous results. A convolution gives its
+results in the kernels' layout. Both trust their index, which must be made for the same weight.
 """
 
-from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,170 +12,132 @@ from torch import Tensor
 from torch.nn import functional
 
 from sparsetrain.kernels import products
-from sparsetrain.kernels.geometry import Geometry, routes
 from sparsetrain.kernels.index import SparseWeight
-from sparsetrain.kernels.kept_values import gathered
-from sparsetrain.kernels.layout import (
-    as_operand,
-    empty_in_kernel_layout,
-    is_batch_last,
-    kernel_strides,
-    to_kernel_layout,
-)
-from sparsetrain.kernels.rows import SparseRows
+from sparsetrain.kernels.kept_values import reordered
+from sparsetrain.kernels.layout import empty_in_kernel_layout, is_batch_last, to_kernel_layout
+from sparsetrain.kernels.memory import contiguous_empty
+from sparsetrain.kernels.rows import WIDEST_BLOCK
 from sparsetrain.kernels.stock_gradients import is_ordinary, stock_gradients
-from sparsetrain.kernels.tiles import ABSENT
 
 Array = Any
-_library = torch.library.Library("sparsetrain", "DEF")
-_library.define(
-    "conv2d(Tensor input, Tensor weight, Tensor? bias, Tensor[] rows, int[] geometry) -> Tensor"
-)
-_library.define(
-    "conv2d_backward(Tensor gradient, Tensor input, Tensor weight, Tensor[] rows, int[] geometry, "
-    "bool for_input) -> (Tensor, Tensor)"
-)
+#: Up to this many examples go one by one, since they would leave most of a tile empty.
+MOST_ONE_BY_ONE = 3
 
 
-def conv2d(
+def product(
     inputs: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     index: SparseWeight,
     may_write: bool = False,
 ) -> Tensor:
-    """The result is in the kernels' layout. `may_write` is as for `linear`."""
-    if not torch.is_grad_enabled():
-        values = index.resting_values(weight, index.by_output, may_write)
-        return _convolved(inputs, index.outputs, bias, index.by_output, values, index.geometry)
-    if may_write:
-        index.zero_pruned(weight)
-    result: Tensor = _Convolution.apply(inputs, weight, bias, index)
-    return result
+    """Run a layer on its kept weights.
+
+    With `may_write`, the weight's pruned entries are zeroed, as when a masked layer reads it.
+    """
+    if torch.is_grad_enabled():
+        result: Tensor = _Product.apply(inputs, weight, bias, index, may_write)
+        return result
+    is_few = index.is_linear and inputs.numel() <= MOST_ONE_BY_ONE * index.inputs
+    if is_few and index.inputs <= WIDEST_BLOCK:
+        outputs, rows = _empty(index.output_shape(inputs.shape), index), index.in_whole_rows
+        values = index.resting_values(weight, rows, may_write)
+        products.multiply_each(inputs.contiguous(), outputs, rows, values, bias)
+        return outputs
+    return _forward(inputs, index.resting_values(weight, index.by_output, may_write), bias, index)
 
 
-def as_tensors(rows: SparseRows) -> list[Tensor]:
-    return [torch.from_numpy(array) for array in rows]
-
-
-def _as_rows(tensors: Sequence[Tensor]) -> SparseRows:
-    return SparseRows(*(tensor.numpy() for tensor in tensors))
-
-
-def _geometry(sides: Sequence[int]) -> Geometry:
-    return Geometry(*zip(sides[::2], sides[1::2], strict=True))
-
-
-def _convolved(
-    inputs: Tensor,
-    channels: int,
-    bias: Tensor | None,
-    rows: SparseRows,
-    values: Array,
-    geometry: Geometry,
-) -> Tensor:
-    inputs, (batch, _, height, width) = to_kernel_layout(inputs), inputs.shape
-    outputs = empty_in_kernel_layout((batch, channels, *geometry.output_size((height, width))))
-    route, _ = routes(geometry, (height, width))
-    products.multiply(as_operand(inputs), as_operand(outputs), batch, route, rows, values, bias)
-    return outputs
-
-
-def _forward(
-    inputs: Tensor, weight: Tensor, bias: Tensor | None, tensors: list[Tensor], geometry: list[int]
-) -> Tensor:
-    rows = _as_rows(tensors)
-    return _convolved(inputs, len(weight), bias, rows, gathered(weight, rows), _geometry(geometry))
-
-
-def _backward(
+def gradients(
     gradient: Tensor,
     inputs: Tensor,
     weight: Tensor,
-    tensors: list[Tensor],
-    geometry: list[int],
+    index: SparseWeight,
     for_input: bool,
-) -> tuple[Tensor, Tensor]:
-    """The rows go by input if the input's gradient is wanted, and otherwise by output."""
-    gradient, inputs = to_kernel_layout(gradient), to_kernel_layout(inputs)
-    forward, backward = routes(_geometry(geometry), (inputs.shape[2], inputs.shape[3]))
-    if for_input:
-        of_input, route = empty_in_kernel_layout(inputs.shape), backward
-        operands = as_operand(gradient), as_operand(of_input), as_operand(inputs)
-    else:
-        of_input, route = inputs.new_empty(0), forward
-        operands = as_operand(inputs), ABSENT, as_operand(gradient)
-    rows = _as_rows(tensors)
-    return of_input, products.weight_gradient(*operands, len(inputs), route, rows, weight)
+    for_weight: bool,
+    kept: Array | None = None,
+) -> tuple[Tensor | None, Tensor | None]:
+    """Return the gradients of the input and of the weight, or None for one that is not wanted.
+
+    Without `for_weight`, only the shape of `inputs` is read. `kept` spares gathering the weight's
+    kept values again.
+    """
+    gradient = _laid_out(gradient, index)
+    if not for_input:
+        if not for_weight:
+            return None, None
+        plan = index.plan(inputs.shape)
+        return None, products.weight_gradient(plan, _laid_out(inputs, index), gradient, weight)
+    plan, of_input = index.plan(inputs.shape, is_backward=True), _empty(inputs.shape, index)
+    values = reordered(index.kept_values(weight) if kept is None else kept, plan.rows)
+    if not for_weight:
+        products.multiply(plan, gradient, of_input, values)
+        return of_input, None
+    inputs = _laid_out(inputs, index)
+    return of_input, products.both_gradients(plan, gradient, of_input, inputs, values, weight)
 
 
-def _fake_output(inputs: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-    batch, _, height, width = inputs.shape
-    shape = batch, len(weight), *_geometry(rest[-1]).output_size((height, width))
-    return inputs.new_empty_strided(shape, kernel_strides(shape))
+def _forward(inputs: Tensor, values: Array, bias: Tensor | None, index: SparseWeight) -> Tensor:
+    outputs = _empty(index.output_shape(inputs.shape), index)
+    products.multiply(index.plan(inputs.shape), _laid_out(inputs, index), outputs, values, bias)
+    return outputs
 
 
-def _fake_gradients(_: Tensor, inputs: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    of_input = inputs.new_empty_strided(inputs.shape, kernel_strides(inputs.shape))
-    return of_input if rest[-1] else inputs.new_empty(0), torch.empty_like(weight)
+def _laid_out(tensor: Tensor, index: SparseWeight) -> Tensor:
+    return tensor.contiguous() if index.is_linear else to_kernel_layout(tensor)
 
 
-_library.impl("conv2d", _forward, "CPU")
-_library.impl("conv2d_backward", _backward, "CPU")
-torch.library.register_fake("sparsetrain::conv2d", _fake_output, lib=_library)
-torch.library.register_fake("sparsetrain::conv2d_backward", _fake_gradients, lib=_library)
-_conv2d = torch.ops.sparsetrain.conv2d.default
-_conv2d_backward = torch.ops.sparsetrain.conv2d_backward.default
+def _empty(shape: tuple[int, ...], index: SparseWeight) -> Tensor:
+    return contiguous_empty(shape) if index.is_linear else empty_in_kernel_layout(shape)
 
 
-class _Convolution(torch.autograd.Function):
+class _Product(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, index: SparseWeight
-    ) -> Any:
-        ctx.save_for_backward(inputs, weight, bias)
-        ctx.index = index
-        return _conv2d(inputs, weight, bias, as_tensors(index.by_output), index.flat_window)
+        ctx: Any,
+        inputs: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        index: SparseWeight,
+        may_write: bool,
+    ) -> Tensor:
+        # Like PyTorch's own linear layer, a frozen layer does not keep its input.
+        ctx.save_for_backward(inputs if weight.requires_grad else None, weight, bias)
+        ctx.index, ctx.shape, ctx.kept = index, inputs.shape, index.kept_values(weight, may_write)
+        return _forward(inputs, reordered(ctx.kept, index.by_output), bias, index)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         (inputs, weight, bias), index = ctx.saved_tensors, ctx.index
-        for_input, for_weight, for_bias, _ = ctx.needs_input_grad
+        for_input, for_weight, for_bias, *_ = ctx.needs_input_grad
+        if inputs is None:  # It was not saved, and its gradient is the same at zero.
+            inputs = weight.new_zeros(()).expand(ctx.shape).requires_grad_()
         if not is_ordinary(gradient):
-
-            def dense(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-                weight, (_, stride, padding, dilation) = (
-                    torch.where(index.mask, weight, 0),
-                    index.geometry,
-                )
-                return functional.conv2d(
-                    inputs.contiguous(),
-                    weight.contiguous(),
-                    bias,
-                    stride,
-                    padding,
-                    dilation,
-                    index.groups,
-                )
-
-            return *stock_gradients(
-                dense, (inputs, weight, bias), ctx.needs_input_grad, gradient
-            ), None
-
-        gradient = to_kernel_layout(gradient)
-        rows = as_tensors(index.by_input if for_input else index.by_output)
-        of_input, of_weight = _conv2d_backward(
-            gradient, inputs, weight, rows, index.flat_window, for_input
+            dense, tensors = partial(_dense, index), (inputs, weight, bias)
+            return *stock_gradients(dense, tensors, ctx.needs_input_grad, gradient), None, None
+        gradient = _laid_out(gradient, index)
+        of_input, of_weight = gradients(
+            gradient, inputs, weight, index, for_input, for_weight, ctx.kept
         )
         return (
-            of_input if for_input else None,
-            index.note_gradient(of_weight) if for_weight else None,
-            _sum_by_channel(gradient) if for_bias else None,
+            of_input,
+            None if of_weight is None else index.note_gradient(of_weight),
+            _sum_by_channel(gradient, index) if for_bias else None,
+            None,
             None,
         )
 
 
-def _sum_by_channel(gradient: Tensor) -> Tensor:
+def _dense(index: SparseWeight, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    weight = torch.where(index.mask, weight, 0)
+    if index.is_linear:
+        return functional.linear(inputs, weight.t() if index.is_transposed else weight, bias)
+    settings = *index.geometry[1:], index.groups
+    return functional.conv2d(inputs.contiguous(), weight.contiguous(), bias, *settings)
+
+
+def _sum_by_channel(gradient: Tensor, index: SparseWeight) -> Tensor:
+    if index.is_linear:
+        return gradient.view(-1, index.outputs).sum(0)
     if is_batch_last(gradient):  # In the order of memory, which is several times as fast.
         return gradient.permute(2, 3, 1, 0).sum((0, 1)).sum(1)
     return gradient.sum((0, 2, 3))

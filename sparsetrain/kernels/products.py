@@ -12,11 +12,14 @@ from torch import Tensor
 from sparsetrain.kernels import spans
 from sparsetrain.kernels.compiler import prange, thread_count, threaded
 from sparsetrain.kernels.geometry import Route
-from sparsetrain.kernels.kept_values import gathered, scattered
+from sparsetrain.kernels.kept_values import scattered
+from sparsetrain.kernels.machine import FLOAT_BYTES
+from sparsetrain.kernels.memory import scratch
+from sparsetrain.kernels.plans import Plan
 from sparsetrain.kernels.rows import SparseRows
 from sparsetrain.kernels.simd import floats_at
-from sparsetrain.kernels.sweep import Product, sweep_part, workspace
-from sparsetrain.kernels.tiles import ABSENT, Operand
+from sparsetrain.kernels.sweep import Product, Schedule, sweep_part, workspace
+from sparsetrain.kernels.tiles import Steps, operand
 
 Array = Any
 _NO_VALUES = np.empty(0, np.float32)
@@ -26,69 +29,60 @@ _GAP_BETWEEN_THREADS = 1024
 
 
 def multiply(
-    source: Operand,
-    target: Operand,
-    batch: int,
-    route: Route,
-    rows: SparseRows,
-    values: Array,
-    bias: Tensor | None = None,
+    plan: Plan, source: Tensor, target: Tensor, values: Array, bias: Tensor | None = None
 ) -> None:
     """Write the product of `source` and the sparse weight to `target`, plus any bias."""
-    start = 0 if bias is None else bias.data_ptr()
-    no_sums = np.empty((thread_count(), 0), np.float32)
-    _sweep(source, target, ABSENT, batch, start, route, rows, values, no_sums)
+    addresses = source.data_ptr(), target.data_ptr(), 0, 0 if bias is None else bias.data_ptr()
+    _run(plan, addresses, values, np.empty((plan.parts, 0), np.float32))
 
 
-def weight_gradient(
-    source: Operand,
-    target: Operand,
-    partner: Operand,
-    batch: int,
-    route: Route,
-    rows: SparseRows,
-    weight: Tensor,
+def weight_gradient(plan: Plan, source: Tensor, partner: Tensor, weight: Tensor) -> Tensor:
+    """Return the weight's gradient from the layer's input and the output's gradient."""
+    return _correlated(plan, (source.data_ptr(), 0, partner.data_ptr(), 0), _NO_VALUES, weight)
+
+
+def both_gradients(
+    plan: Plan, source: Tensor, target: Tensor, partner: Tensor, values: Array, weight: Tensor
 ) -> Tensor:
-    """Return the weight's gradient, and write the input's gradient to `target`.
+    """Write the input's gradient to `target`, and return the weight's.
 
-    `source` is the output's gradient and `partner` the layer's input. If `target` is `ABSENT`, the
-    two may be swapped, with `rows` sorted by output.
+    `source` is the output's gradient, and `partner` the layer's input.
     """
-    values = gathered(weight, rows) if target.address else _NO_VALUES
-    sums = np.empty((thread_count(), len(rows.slots) + _GAP_BETWEEN_THREADS), np.float32)
-    _sweep(source, target, partner, batch, 0, route, rows, values, sums)
-    return scattered(sums, rows, weight)
+    addresses = source.data_ptr(), target.data_ptr(), partner.data_ptr(), 0
+    return _correlated(plan, addresses, values, weight)
+
+
+def _correlated(plan: Plan, addresses: tuple[int, ...], values: Array, weight: Tensor) -> Tensor:
+    sums = np.empty((plan.parts, len(plan.rows.slots) + _GAP_BETWEEN_THREADS), np.float32)
+    _run(plan, addresses, values, sums)
+    return scattered(sums, plan.rows, weight)
+
+
+def _run(plan: Plan, addresses: tuple[int, ...], values: Array, sums: Array) -> None:
+    source, written, route, schedule, rows, parts, panel_bytes = plan
+    panels = scratch(parts * panel_bytes), panel_bytes
+    _sweep(addresses, panels, source, written, route, schedule, rows, values, sums)
 
 
 def multiply_each(
-    source: Operand,
-    target: Operand,
-    batch: int,
-    rows: SparseRows,
-    values: Array,
-    bias: Tensor | None,
+    source: Tensor, target: Tensor, rows: SparseRows, values: Array, bias: Tensor | None
 ) -> None:
     """Run a linear layer on very few examples, one by one. `rows` must have a single block."""
-    start = 0 if bias is None else bias.data_ptr()
-    _sweep_each(source, target, batch, rows, values, start, thread_count())
+    addresses = source.data_ptr(), target.data_ptr(), 0 if bias is None else bias.data_ptr()
+    width = source.shape[-1]
+    _sweep_each(addresses, source.numel() // width, width, rows, values, thread_count())
 
 
 @threaded
 def _sweep_each(
-    source: Operand,
-    target: Operand,
-    batch: int,
-    rows: SparseRows,
-    values: Array,
-    bias: int,
-    parts: int,
+    addresses: Any, batch: int, width: int, rows: SparseRows, values: Array, parts: int
 ) -> None:
-    count = len(rows.span_rows)
+    (source, target, bias), count = addresses, len(rows.span_rows)
     for example in range(batch):
-        inputs = floats_at(source.address + example * source.example_step, source.channels)
-        totals = floats_at(target.address + example * target.example_step, target.channels)
-        for row in range(len(totals)):
-            totals[row] = floats_at(bias, len(totals))[row] if bias else 0
+        inputs = floats_at(source + example * width * FLOAT_BYTES, width)
+        totals = floats_at(target + example * count * FLOAT_BYTES, count)
+        for row in range(count):
+            totals[row] = floats_at(bias, count)[row] if bias else 0
         for part in prange(parts):
             first, last = count * np.int64(part) // parts, count * np.int64(part + 1) // parts
             spans.multiply_one(rows, first, last, inputs, values, totals)
@@ -96,12 +90,12 @@ def _sweep_each(
 
 @threaded
 def _sweep(
-    source: Operand,
-    target: Operand,
-    partner: Operand,
-    batch: int,
-    bias: int,
+    addresses: Any,
+    panels: Any,
+    source: Steps,
+    written: Steps,
     route: Route,
+    schedule: Schedule,
     rows: SparseRows,
     values: Array,
     sums: Array,
@@ -112,6 +106,13 @@ def _sweep(
     tuples.
     """
     for part in prange(len(sums)):
-        product = Product(source, target, partner, batch, bias)
-        own = workspace(product, len(route.order), rows.block_starts, len(sums))
-        sweep_part(product, route, rows, values, sums[part], own, np.int64(part), len(sums))
+        product = Product(
+            operand(addresses[0], source),
+            operand(addresses[1], written),
+            operand(addresses[2], written),
+            addresses[3],
+        )
+        own = workspace(product, route, schedule, panels[0] + np.int64(part) * panels[1])
+        sweep_part(
+            product, route, schedule, rows, values, sums[part], own, np.int64(part), len(sums)
+        )

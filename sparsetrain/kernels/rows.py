@@ -11,14 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparsetrain.kernels.geometry import Geometry
+from sparsetrain.kernels.machine import L1_BYTES, REGISTER_LANES
+from sparsetrain.kernels.tiles import RUN_BYTES
 
 Array = Any
 BAND = 128
 #: The most columns that a 16-bit slot can tell apart.
 WIDEST_BLOCK = 1 << 16
-_COLUMNS_IN_CACHE = 96  # They take 24 KiB.
-#: Each span loads and stores its row's totals. With fewer entries than this, that cost dominates.
-_SHORTEST_MEAN_SPAN = 20
+#: The runs that fit the first-level cache, beside the entries and totals that stream through it.
+COLUMNS_IN_CACHE = (L1_BYTES - (4 << 10)) // RUN_BYTES
+#: Each span loads and stores its row's totals, and backwards also loads its partner. With fewer
+#: entries than these, that costs more than it does to read runs from the second-level cache.
+_MEAN_SPAN_FORWARD, _MEAN_SPAN_BACKWARD = 20, 26
 
 
 class Entries(NamedTuple):
@@ -35,9 +39,8 @@ class SparseRows(NamedTuple):
     """The order of the taps among the columns."""
     block_starts: Array
     """Each block's first column. As in the other starts, a last element says where all end."""
-    band_starts: Array
-    """The first span of each band of each block."""
     span_rows: Array
+    """Each span's row. Every block has a span for every row, band after band."""
     span_starts: Array
     """Each span's first entry."""
     slots: Array
@@ -48,10 +51,10 @@ class SparseRows(NamedTuple):
     """Where the kept entries lie in the weight's memory, in ascending order."""
 
 
-def block_width(kept: int, rows: int, columns: int) -> int:
+def block_width(kept: int, rows: int, columns: int, backward: bool) -> int:
     """Choose a block's number of columns: what fits the cache, or more if spans would be short."""
-    for_long_spans = _SHORTEST_MEAN_SPAN * rows * columns // max(kept, 1)
-    return min(max(_COLUMNS_IN_CACHE, for_long_spans), WIDEST_BLOCK)
+    mean_span = _MEAN_SPAN_BACKWARD if backward else _MEAN_SPAN_FORWARD
+    return min(max(COLUMNS_IN_CACHE, mean_span * rows * columns // max(kept, 1)), WIDEST_BLOCK)
 
 
 def sparse_rows(
@@ -63,16 +66,15 @@ def sparse_rows(
     most columns of a block.
     """
     taps, block_starts = _blocks(geometry, channels, width, backward)
-    blocks, bands = len(block_starts) - 1, math.ceil(rows / BAND)
+    blocks = len(block_starts) - 1
     columns = np.argsort(taps)[entries.taps] * channels + entries.read
     block_of_entry = np.repeat(np.arange(blocks), np.diff(block_starts))[columns]
 
     span_of_entry = block_of_entry * rows + entries.written
     lengths = np.bincount(span_of_entry, minlength=blocks * rows)
-    spans = np.flatnonzero(lengths)
-    band_of_span = spans // rows * bands + spans % rows // BAND
+    block_of_span, row_of_span = np.divmod(np.arange(len(lengths)), rows)
     # With spans of equal length side by side, the processor foresees where each loop ends.
-    spans = spans[np.lexsort((lengths[spans], band_of_span))]
+    spans = np.lexsort((lengths, row_of_span // BAND, block_of_span))
     place_of_span = np.empty_like(lengths)
     place_of_span[spans] = np.arange(len(spans))
     # Sorting numbers that carry their own index is several times as fast as a stable argsort.
@@ -80,17 +82,12 @@ def sparse_rows(
     return SparseRows(
         taps=taps.astype(np.int32),
         block_starts=block_starts.astype(np.int32),
-        band_starts=_starts(np.bincount(band_of_span, minlength=blocks * bands)),
-        span_rows=(spans % rows).astype(np.uint32),
-        span_starts=_starts(lengths[spans]),
+        span_rows=row_of_span[spans].astype(np.uint32),
+        span_starts=np.concatenate([[0], lengths[spans].cumsum()]).astype(np.uint32),
         slots=(columns - block_starts[block_of_entry]).astype(np.uint16)[ranks],
         ranks=ranks.astype(np.uint32),
         positions=entries.positions,
     )
-
-
-def _starts(counts: Array) -> Array:
-    return np.concatenate([[0], counts.cumsum()]).astype(np.uint32)
 
 
 def _blocks(geometry: Geometry, channels: int, width: int, backward: bool) -> tuple[Array, Array]:
@@ -103,7 +100,7 @@ def _blocks(geometry: Geometry, channels: int, width: int, backward: bool) -> tu
     if height * across * channels <= 2 * width:
         keys = [0 * row]
     else:
-        keys = [row] if channels < 2 * width else [row, column]
+        keys = [row] if 2 * channels < width else [row, column]
     if backward:  # Under a stride, an input pixel meets only the taps of one residue.
         keys += [
             tap * d % s
@@ -114,6 +111,8 @@ def _blocks(geometry: Geometry, channels: int, width: int, backward: bool) -> tu
     first = 0
     for size in np.bincount(group_of_tap) * channels:
         even_width = math.ceil(size / math.ceil(size / width))
-        starts += range(first, first + size, 8 * math.ceil(even_width / 8))
+        starts += range(
+            first, first + size, REGISTER_LANES * math.ceil(even_width / REGISTER_LANES)
+        )
         first += size
     return np.argsort(group_of_tap, kind="stable"), np.array([*starts, first])

@@ -8,17 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, models, register_model
 
 from sparsetrain.kernels.compiler import Kernel, allocating
+from sparsetrain.kernels.machine import FLOAT_BYTES, REGISTER_LANES
 
-FLOAT_BYTES = 4
-CACHE_LINE = 64
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
-_FEATURES = numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()
-REGISTER_LANES = 16 if "+avx512f" in _FEATURES else 8
 _typed: Callable[[Kernel], Kernel] = intrinsic
 
 
@@ -109,6 +106,14 @@ def load(_context: Any, address: Any, like: Any) -> Any:
         return _load(builder, args[0], args[1].type)
 
     return like(types.int64, like), emit
+
+
+@_typed
+def value_at(_context: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _load(builder, args[0], _FLOAT)
+
+    return types.float32(types.int64), emit
 
 
 @_typed

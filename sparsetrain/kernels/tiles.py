@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 from sparsetrain.kernels.compiler import helper, inlined
 from sparsetrain.kernels.geometry import OUTSIDE, Route
+from sparsetrain.kernels.machine import FLOAT_BYTES, REGISTER_LANES
 from sparsetrain.kernels.simd import (
-    FLOAT_BYTES,
-    REGISTER_LANES,
     copy_first,
     load,
     store,
@@ -24,20 +23,26 @@ RUN_BYTES = LANES * FLOAT_BYTES
 OWN_PIXEL = -1
 
 
-class Operand(NamedTuple):
-    """Activations in memory. The steps are in bytes, and an address of 0 means that there are none.
+class Steps(NamedTuple):
+    """How activations lie in memory: their channels, and the bytes to the next of each thing.
 
     Either the channels or the examples lie side by side.
     """
+
+    channels: int
+    pixel: int
+    channel: int
+    example: int
+
+
+class Operand(NamedTuple):
+    """Activations at an address, with their `Steps`. An address of 0 means that there are none."""
 
     address: int
     channels: int
     pixel_step: int
     channel_step: int
     example_step: int
-
-
-ABSENT = Operand(0, 0, 0, 0, 0)
 
 
 class Tile(NamedTuple):
@@ -47,6 +52,12 @@ class Tile(NamedTuple):
     examples: Array
     widths: Array
     addresses: Array
+
+
+@helper
+def operand(address: int, steps: Steps) -> Operand:
+    channels = steps.channels if address else 0
+    return Operand(address, channels, steps.pixel, steps.channel, steps.example)
 
 
 @helper

@@ -10,7 +10,6 @@ from sparsetrain.kernels.geometry import Geometry
 from sparsetrain.kernels.index import SparseWeight
 from sparsetrain.kernels.layout import in_kernel_layout, to_kernel_layout, to_stock_layout
 from sparsetrain.kernels.layout_mode import LayoutMode
-from sparsetrain.kernels.linear import linear
 from tests.support.comparisons import same_bits
 
 pytestmark = pytest.mark.slow
@@ -99,7 +98,7 @@ def test_convolution(batch, size, channels, groups, geometry, density, flags, la
 
     def sparse():
         tensors = (inputs, weight, bias)
-        return results(lambda *t: operators.conv2d(*t, index), tensors, layout=layouts[1])
+        return results(lambda *t: operators.product(*t, index), tensors, layout=layouts[1])
 
     def dense(inputs, weight, bias):
         return functional.conv2d(
@@ -109,7 +108,7 @@ def test_convolution(batch, size, channels, groups, geometry, density, flags, la
     expected = results(dense, (inputs, weight, bias), torch.float64)
     assert_close(sparse(), expected)
     with torch.no_grad():
-        assert_close([operators.conv2d(inputs, weight, bias, index)], expected[:1])
+        assert_close([operators.product(inputs, weight, bias, index)], expected[:1])
     assert all(map(same_bits, sparse(), sparse()))
 
 
@@ -138,12 +137,12 @@ def test_linear(leading, features, density, flags, threads):
     def dense(inputs, weight, bias):
         return functional.linear(inputs, (weight * mask).t() if transposed else weight * mask, bias)
 
-    ours = results(lambda *t: linear(*t, index), tensors)
+    ours = results(lambda *t: operators.product(*t, index), tensors)
     expected = results(dense, tensors, torch.float64)
     assert_close(ours, expected)
     assert ours[0].is_contiguous()
     with torch.no_grad():
-        assert_close([linear(*tensors, index)], expected[:1])
+        assert_close([operators.product(*tensors, index)], expected[:1])
 
 
 @given(BATCHES, strategies.integers(1, 20), pairs(1, 9), LAYOUTS, strategies.booleans(), THREADS)
@@ -218,34 +217,6 @@ def test_nan_passes_through_pooling_and_batch_norm():
         inputs
     )
     assert normalised.isnan().all((0, 2, 3)).tolist() == [False, True]
-
-
-def test_the_operators_pass_torchs_own_checks():
-    weight, bias, mask = random_weight((5, 3, 3, 3), 0.4, True)
-    index, inputs = SparseWeight(mask, weight, Geometry((3, 3))), torch.randn(4, 3, 5, 6)
-    weight, gradient = weight.detach(), torch.randn(4, 5, 3, 4)
-    calls = {
-        torch.ops.sparsetrain.conv2d: (
-            inputs,
-            weight,
-            bias.detach(),
-            operators.as_tensors(index.by_output),
-            index.flat_window,
-        ),
-        torch.ops.sparsetrain.conv2d_backward: (
-            gradient,
-            inputs,
-            weight,
-            operators.as_tensors(index.by_input),
-            index.flat_window,
-            True,
-        ),
-    }
-    for operator, arguments in calls.items():
-        checks = torch.library.opcheck(
-            operator.default, arguments, test_utils=("test_schema", "test_faketensor")
-        )
-        assert set(checks.values()) == {"SUCCESS"}
 
 
 def test_an_in_place_relu_joins_the_batch_norm_before_it():

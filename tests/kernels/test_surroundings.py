@@ -206,12 +206,12 @@ def output_of(script, **environment):
 
 def test_the_kernels_compile_where_no_cache_can_be_written():
     script = """
-import numba.core.caching, torch
+import numba.core.caching, numpy, torch
 def refuse(_): raise PermissionError
 numba.core.caching._CacheLocator.ensure_cache_path = refuse
 from sparsetrain.kernels import kept_values
 weight = torch.ones(3)
-kept_values.zero_pruned(weight, torch.tensor([True, False, True]).numpy())
+kept_values.gathered(weight, numpy.array([0, 2], "uint32"), zeroes_pruned=True)
 print(weight.tolist())
 """
     output = output_of(script)
