@@ -40,6 +40,10 @@ def save_onnx(model: nn.Module, path: PathLike, example: Inputs) -> None:
     second file, `path` with `.data` added. Nothing is written unless onnxruntime agrees with
     PyTorch on `example`, and on shorter, longer and padded batches that are made from it.
 
+    A mixture of experts runs only the routed ones. A model that loops over its tokens, such as
+    Mamba, is refused. The `export` command gives a text classifier the inputs `input_ids`,
+    `attention_mask` and, for sentence pairs, any `token_type_ids`.
+
     Args:
         model: A masked or stock model that returns one tensor, or has `logits` in its output. That
             is named `output`.

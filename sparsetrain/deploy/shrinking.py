@@ -55,6 +55,11 @@ def shrink(model: nn.Module, example: Any) -> nn.Module:
     constant moves into the bias of the layers that read it, where they have one. A warning names
     the layers that keep pruned channels, and says why.
 
+    Both sides of an `if` on a tensor's values are followed, for up to four in a pass. If
+    `torch.export` cannot capture the whole model, units are deleted inside each module that it can
+    capture. An `nn.MultiheadAttention` that loses heads becomes a subclass with the same arguments
+    and keys.
+
     A model of transformers gets a config with its new sizes. If no config of its class can describe
     them, its `save_pretrained` raises, and `save_shrunk` is the way to save it.
 

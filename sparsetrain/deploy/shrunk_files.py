@@ -60,8 +60,9 @@ def load_shrunk(path: PathLike, model: nn.Module | None = None) -> nn.Module:
     Args:
         path: The file to read.
         model: A stock model of the full size, which is left as it is. The result has its device
-            and dtype. It is not needed for a model of transformers, or if the file names its
-            architecture, as a run's export of one of our models does.
+            and dtype. It is not needed if the file names its architecture, as a run's export of
+            one of our models does. Nor is it for a model of transformers, unless that has lost
+            blocks and no config describes what is left.
 
     Returns:
         A new model in eval mode.

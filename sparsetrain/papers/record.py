@@ -49,14 +49,19 @@ class Latency:
 @dataclass(frozen=True)
 class Record:
     command: str
+    """That of the whole sweep, with `PATH` for each path but a local `--config-dir`."""
     changes: list[str]
     """How the run departs from the paper's sweep. With any, it is no reproduction."""
     environments: list[dict[str, Any]]
     measures: list[dict[str, Any]]
     """The measures of the runs' task."""
     values: list[dict[str, Any]]
-    """If the record lists its runs, each row's `run` is a place in that list."""
+    """If the record lists its runs, each row's `run` is a place in that list.
+
+    A layer's numbers have keys of the form `LAYER/MEASURE`.
+    """
     runs: list[RecordedRun]
+    """A record with none, such as one of counted FLOPs, is complete."""
     recipe: str | None = None
     """The `recipe_digest` of the paper's sweep as it was run, if that is known."""
     latencies: Sequence[Latency] = ()

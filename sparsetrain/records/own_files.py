@@ -1,7 +1,12 @@
 """Writing reports and exports into a folder that may also hold the user's files.
 
 A ledger in the folder has a checksum of each file that sparsetrain wrote there. Only a file that
-still matches it is replaced or removed, so a table that the user has edited is safe too.
+still matches it is replaced or removed, so a table that the user has edited is safe too. In a
+folder without a ledger, our reports are known by their form and time.
+
+Other files are known to be ours in other ways. A checkpoint, a stage's tensors and an export from
+Python have sparsetrain's metadata. An offline wandb run has the run's id. A leftover
+`.NAME.PID.partial` lies where we write `NAME`, and its process is gone.
 """
 
 import hashlib
