@@ -62,6 +62,7 @@ nav:
       - docs/freezing.md
       - docs/structured.md
       - docs/kernels.md
+      - docs/export.md
   - Evidence:
       - docs/papers.md
       - docs/results.md

@@ -25,6 +25,11 @@ def wanda(
     `calibration=` in `st.sparsify`. Kept weights do not change. The model is pruned block by block,
     so each block is measured on the outputs of the pruned blocks before it.
 
+    Padding is left out. It is what an `attention_mask`, `decoder_attention_mask`,
+    `encoder_attention_mask` or `key_padding_mask` marks, or the -100 that ends an encoder-decoder's
+    labels. If a layer regroups the tokens, as experts and convolutions do, each example of a padded
+    batch runs alone, which is slower.
+
     Args:
         sparsity: The fraction of the masked weights to prune.
         budget: How the kept weights are shared out among the layers. It cannot be `"global"`.
@@ -100,7 +105,8 @@ def sparsegpt(
 
     Each layer is pruned one input column at a time, and the columns still to come are adjusted so
     that its outputs on `calibration=` in `st.sparsify` change as little as possible. As in `wanda`,
-    the model is pruned block by block.
+    the model is pruned block by block. Weights that were zero stay zero. In a lottery it needs
+    `lr_rewind` or `finetune`, because rewinding the weights would discard its updates.
 
     Args:
         sparsity: The fraction of the masked weights to prune.

@@ -69,6 +69,24 @@ class _Failure(_Strict):
 
 
 class RunConfig(_Strict):
+    """`config.yaml`: the resolved config, and what the run has added to it.
+
+    A run is finished when each of its `stages` has a `result.json` or is in `skipped_stages`.
+
+    Attributes:
+        inputs: Checksums and sizes of the data, the starting weights and masks, and the teacher.
+        sources: Digests of the user's `code`, the ancestors' `inherited_code`, sparsetrain's
+            `own_code` at its `version`, and the contents of the `data`.
+        environment: The versions, commit and hardware, the settings that were in force, how many
+            runs ran `side_by_side`, and whether the run is `repeatable`.
+        scored_images: The test images' `preprocessing`, for an `hf` export's image processor.
+        working_directory: Where the run's relative paths start.
+        measures: What the task reports.
+        concluded: Whether the report has been written too.
+        leaks: A sentence for each overlap of splits that a resumed or repeated run has.
+        failure: The `reason` why the last attempt ended early, and whether it `diverged`.
+    """
+
     seed: int
     data: _Choice
     model: _Choice
@@ -132,6 +150,34 @@ class _Benchmark(_Strict):
 
 
 class StageResult(_OfAStage):
+    """A stage's `result.json`. docs/formats.md has the main keys, and these are the others.
+
+    Commands read `summary.json` in its place only for a copy of a run that has no `stages` folder.
+
+    Attributes:
+        measures: The keys of the task's measures, including any whose value was not finite.
+        test_examples: The size of the test split. A language model has `test_tokens` too.
+        test_class_accuracy: A list by class index, with null for a class that the split lacks.
+        early_stop_validation_loss: The loss at `early_stop_step`. The leading measure is recorded
+            likewise, as in `early_stop_validation_accuracy`.
+        ever_active: The share of the weights that any of the stage's masks kept.
+        interpolation: In `copy_2`, the lists `test_error` and `train_error`, and `batch_norm`.
+            `test_instability` and `train_instability` stand beside it.
+        full_width_inference_flops: For `small_dense`, the FLOPs before the network was narrowed.
+        effective_inference_flops: The FLOPs without dead channels, or null.
+        inherited_training_flops: The part of the total that the runs behind `start.run` spent, or
+            null if the total leaves them out.
+        groups: As in the sparsifier's report, if channels or heads are pruned. So are
+            `unit_sparsity`, `shrunk_sparsity` and `shrunk_parameters`.
+        calibration: Its `data`, `split`, `examples`, `order` and `input_shape`.
+        scan: For each point, the `layer` or null, the `target`, `sparsity`, FLOPs and scores.
+        examples_per_second: The throughput without evaluations. For text, `tokens_per_second`.
+        callbacks: The last value that the callbacks returned under each name.
+        parameters: The number of the model's parameters.
+        layers: Each also has its `units`, `dead_units` and `connected_inputs`.
+        empty_layers: The layers that keep no weight.
+    """
+
     name: str
     measures: list[str]
     inherited_training_flops: _Cost | None
@@ -178,6 +224,13 @@ class Summary(_Strict):
 
 
 class LoggedRow(_OfAStage):
+    """A row of `metrics.jsonl`, the one file that is not written whole.
+
+    A row that a crash cut short is dropped on resume. Beside the keys in docs/formats.md, a row has
+    `total_step`, `layer_sparsity` and `wall_seconds`. Each of its `mask_updates` has the `step`,
+    and the counts `pruned` and `grown`.
+    """
+
     stage: str
     step: int
     test_accuracy: float = 0
