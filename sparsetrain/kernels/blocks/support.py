@@ -1,6 +1,5 @@
 """Where the block kernels can run. Each obstacle is a reason that a report can show."""
 
-import functools
 import importlib.util
 import math
 import os
@@ -58,7 +57,6 @@ def device_obstacle(device: torch.device) -> str | None:
     return _triton_obstacle()
 
 
-@functools.cache
 def _triton_obstacle() -> str | None:
     if importlib.util.find_spec("triton") is None:
         return "the block kernels need Triton, which is not installed"
