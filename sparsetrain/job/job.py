@@ -12,7 +12,7 @@ from typing import Any, cast
 import torch
 from rich.console import Console
 
-from sparsetrain import models
+from sparsetrain import methods, models
 from sparsetrain.base import ranks, secrets
 from sparsetrain.base.streams import Stream
 from sparsetrain.data.dataset import Dataset
@@ -42,6 +42,7 @@ from sparsetrain.records.wandb_mirror import WandbSettings
 from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.training import hardware
 from sparsetrain.training.checkpoints import CheckpointSettings
+from sparsetrain.training.hardware import choose_backend
 from sparsetrain.training.process_group import join_ranks
 from sparsetrain.training.trainer import Recipe
 
@@ -128,7 +129,7 @@ class Job:
             reservation = self._reservation(bench, None if self.config["out"] else DEFAULT_PARENT)
             learnt = self._learnt_examples(data, bench, reservation.folder)
             environment = provenance.environment(self.device, bench.recipe.settings)
-            environment["side_by_side"] = side_by_side
+            environment |= {"backend": self._backend_in_force(bench), "side_by_side": side_by_side}
             notes = (*bench.data.description(), *learnt.notes, *bench.notes, *self.benchmarks.notes)
             for line in (*notes, provenance.describe(environment)):
                 console.print(line)
@@ -185,6 +186,12 @@ class Job:
     def _workbench(self, data: Dataset, device: torch.device) -> Workbench:
         self.benchmarks.check(data)
         return with_targets(self.builder.workbench(data, device), self.method)
+
+    def _backend_in_force(self, bench: Workbench) -> str:
+        method, given = self.method, bench.given_masks
+        method = methods.fixed(given) if given and method.is_dense else method
+        weights = getattr(torch, self.builder.dtype(bench.data))
+        return choose_backend(self.device, bench.recipe.settings, method, weights)
 
     def _learnt_examples(self, data: Dataset, bench: Workbench, folder: RunFolder) -> Learnt:
         """All that this run and its ancestors learn from.

@@ -48,6 +48,7 @@ from sparsetrain.models.hf_options import dtype_option
 from sparsetrain.records.identity import is_ours
 from sparsetrain.records.run_folder import RunFolder
 from sparsetrain.records.sources import edited_architecture
+from sparsetrain.sparsity.backends.registry import AUTO, MASKED, SPARSE, check_backend
 from sparsetrain.tasks.classification import Classification
 from sparsetrain.tasks.distillation import DistillSettings
 from sparsetrain.training.batching import timeline_of
@@ -161,13 +162,15 @@ class WorkbenchBuilder:
         return str(hf_source.checkpoint_dtype(model["name"])).removeprefix("torch.")
 
     def _with_backend(self, bench: Workbench) -> Workbench:
-        """The sparse kernels need float32, and their indices are a large model's size again."""
+        """The CPU kernels need float32, and their indices are a large model's size again."""
+        # By now the user's modules are imported, and have registered any backends of their own.
+        check_backend(backend := self.recipe.settings.backend)
         is_from_hub = self.architecture.func in models.FROM_ELSEWHERE
-        is_half, backend = self.dtype(bench.data) in HALF, self.recipe.settings.backend
-        if is_half and backend == "sparse":
-            raise UsageError("train.backend=sparse needs model.dtype=float32.")
-        if backend == "auto" and is_from_hub and (is_half or bench.timeline.total_steps == 0):
-            return bench.with_settings(backend="masked")
+        is_half_on_cpu = self.dtype(bench.data) in HALF and bench.device.type == "cpu"
+        if is_half_on_cpu and backend == SPARSE:
+            raise UsageError("On the CPU, train.backend=sparse needs model.dtype=float32.")
+        if backend == AUTO and is_from_hub and bench.timeline.total_steps == 0:
+            return bench.with_settings(backend=MASKED)
         return bench
 
     def _refuse_idle_keys(self, bench: Workbench) -> None:

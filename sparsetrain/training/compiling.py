@@ -10,6 +10,8 @@ from torch import nn
 
 from sparsetrain.base.determinism import note_compilation
 from sparsetrain.errors import UsageError, suggest
+from sparsetrain.sparsity.backends.binding import shared_class
+from sparsetrain.sparsity.backends.kernel import Kernel, Outcome
 from sparsetrain.sparsity.engine.mask_set import MaskSet
 from sparsetrain.sparsity.layers.names import masked_attributes
 from sparsetrain.sparsity.masking.install import posing_as_stock
@@ -23,6 +25,8 @@ _MODES_WITH_CUDA_GRAPHS = {
 _MODES = ("default", *_MODES_WITH_CUDA_GRAPHS, "max-autotune-no-cudagraphs")
 #: The model and settings whose graphs PyTorch's cache now holds. Another stage may reuse them.
 _latest: list[object] = []
+#: What those graphs run each layer on, by its weight's name. It is known only as they are traced.
+_traced: dict[str, Outcome] = {}
 _is_shared = ContextVar("is_shared", default=False)
 
 
@@ -62,11 +66,17 @@ def compiled(
     shows_stock = not masks.latent
     shapes = sorted(parameter.shape for parameter in model.parameters())
     # The stages of a run share one object of settings. Holding it keeps its id from being reused.
-    signature = [type(model), shapes, id(settings), settings, shows_stock]
+    kernels = [kernel for kernel in masks.kernels() if isinstance(kernel, Kernel)]
+    bound = [(kernel.layer.name, type(kernel)) for kernel in kernels]
+    signature = [type(model), shapes, id(settings), settings, shows_stock, bound]
+    may_reuse = shows_stock and all(kernel.shares_graphs for kernel in kernels)
     is_in_use = _is_shared.get() and _latest
-    if not is_in_use and (not shows_stock or signature != _latest):
+    if not is_in_use and (not may_reuse or signature != _latest):
         # Other models' graphs would use up the recompile limit and leave this one uncompiled.
         torch.compiler.reset()
+        _traced.clear()
+    for kernel in kernels if may_reuse else ():
+        kernel.traced = _traced.setdefault(kernel.layer.name, Outcome())
     _latest[:] = signature
     note_compilation(next(model.parameters()).device)
     wrapper = cast(nn.Module, torch.compile(model, dynamic=False, **options))
@@ -103,14 +113,14 @@ def _hide_masks(wrapper: nn.Module, model: nn.Module, masks: MaskSet) -> None:
 
     Each masked module has a class of its own, for which PyTorch would compile afresh. So the graph
     gets stock modules with the stored weights, whose pruned entries are zeroed just before. Their
-    gradients are masked by hooks, outside the graph.
+    gradients are masked by hooks, outside the graph. A layer that has a kernel keeps it.
     """
     stack = ExitStack()
     layers = [module for module in model.modules() if masked_attributes(module)]
 
     def before(*_: object) -> None:
         masks.project()
-        stack.enter_context(posing_as_stock(layers))
+        stack.enter_context(posing_as_stock(layers, shared_class))
 
     wrapper.register_forward_pre_hook(before)
     wrapper.register_forward_hook(lambda *_: stack.close(), always_call=True)

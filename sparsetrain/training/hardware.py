@@ -13,6 +13,9 @@ from sparsetrain.base.determinism import deterministic_kernels
 from sparsetrain.base.precision import allowing_tf32
 from sparsetrain.base.seeds import seed_every_library
 from sparsetrain.errors import UsageError, check_at_least, warn
+from sparsetrain.sparsity.backends.registry import AUTO, MASKED, SPARSE, device_obstacle, pattern_of
+from sparsetrain.sparsity.parts.method import Method
+from sparsetrain.sparsity.parts.patterns import Pattern
 from sparsetrain.training.settings import TrainSettings
 
 _NVIDIA_DRIVER = Path("/proc/driver/nvidia/version")
@@ -115,11 +118,25 @@ def _check_gpu(device: torch.device, settings: TrainSettings) -> None:
         raise UsageError("This GPU has no bf16. Use train.precision=fp16.")
 
 
-def choose_backend(device: torch.device, settings: TrainSettings) -> str:
-    if settings.backend != "auto":
+def choose_backend(
+    device: torch.device,
+    settings: TrainSettings,
+    method: Method | None = None,
+    weights: torch.dtype = torch.float32,
+) -> str:
+    """Name the backend in force, with `auto` settled for this method and dtype of the weights."""
+    if settings.backend != AUTO:
         return settings.backend
-    suits_kernels = device.type == "cpu" and settings.precision == "fp32" and not settings.compile
-    return "sparse" if suits_kernels else "masked"
+    return MASKED if kernels_obstacle(device, settings, method, weights) else SPARSE
+
+
+def kernels_obstacle(
+    device: torch.device, settings: TrainSettings, method: Method | None, weights: torch.dtype
+) -> str | None:
+    """Say why the device's kernels could take no layer of this run, or return None."""
+    pattern = Pattern() if method is None else pattern_of(method)
+    halves = {"bf16": torch.bfloat16, "fp16": torch.float16}
+    return device_obstacle(device, pattern, halves.get(settings.precision, weights))
 
 
 def uses_channels_last(model: nn.Module, device: torch.device, asked: bool | None) -> bool:

@@ -40,7 +40,7 @@ class TrainSettings:
     compile: bool | str = False
     replay: Literal["auto"] | bool = "auto"
     deterministic: bool | Literal["auto"] = "auto"
-    backend: Literal["auto", "masked", "sparse"] = "auto"
+    backend: str = "auto"
     streaming: Literal["auto"] | bool = "auto"
     flops: float | None = None
 

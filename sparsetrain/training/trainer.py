@@ -15,6 +15,7 @@ from sparsetrain.base.torch_internals.modules import batch_norms
 from sparsetrain.data.dataset import Dataset, Split
 from sparsetrain.errors import UsageError, refuse_in_new_runs
 from sparsetrain.models.weights import load_weights
+from sparsetrain.sparsity.backends.registry import AUTO, MASKED
 from sparsetrain.sparsity.calibration.streaming import streamed
 from sparsetrain.sparsity.inspection.flops import weight_uses
 from sparsetrain.sparsity.inspection.layer_report import Report, build_report
@@ -29,7 +30,11 @@ from sparsetrain.training.any_optimizer import AnyOptimizer
 from sparsetrain.training.averaging import WeightAverage
 from sparsetrain.training.callback_list import CallbackList, MakeCallback
 from sparsetrain.training.evaluation import Evaluation, evaluate
-from sparsetrain.training.hardware import choose_backend, seed_global_generators, uses_channels_last
+from sparsetrain.training.hardware import (
+    kernels_obstacle,
+    seed_global_generators,
+    uses_channels_last,
+)
 from sparsetrain.training.learning_rates import RateSchedule
 from sparsetrain.training.meters import EverActive, FlopsMeter, LossMeter
 from sparsetrain.training.objective import Objective
@@ -103,6 +108,7 @@ class Trainer:
         self.optimizer, self.scaler = self._updater.optimizers[0], self._updater.scaler
         self.scoring = Scoring(data, task, settings, seed, device if self.streams else None)
         self.is_calibrated = method.needs_calibration
+        declined = self._why_no_kernels(method)
         self.sparsifier = sparsify(
             model,
             self._updater.optimizers,
@@ -113,10 +119,13 @@ class Trainer:
             exclude=exclude,
             seed=seed,
             scaler=self.scaler,
-            backend=choose_backend(device, settings),
+            backend=MASKED if declined else settings.backend,
             **self.scoring.options_for(method, is_rehearsal=recipe.is_rehearsal),
         )
         self._engine = engine_of(self.sparsifier)
+        if declined:
+            for tensor in self._engine.targets.values():
+                tensor.parametrization.declined = declined
         self._updater.note_parameters()
         groups = [group for built in self._updater.optimizers for group in built.param_groups]
         has_decay = any(group.get("weight_decay") for group in groups)
@@ -160,6 +169,15 @@ class Trainer:
             may_replay=not recipe.is_rehearsal,
         )
         self.forward, self.replay_note = self._stepper.forward, self._stepper.replay_note
+
+    def _why_no_kernels(self, method: Method) -> str | None:
+        """Say why `auto` should offer no layer to the device's kernels, and so not load them."""
+        if self.settings.backend != AUTO:
+            return None
+        if self.streams and self.device.type != "cpu":
+            return "the model is streamed to the device one block at a time"
+        dtypes = (parameter.dtype for parameter in self.model.parameters() if parameter.dim() > 1)
+        return kernels_obstacle(self.device, self.settings, method, next(dtypes, torch.float32))
 
     @property
     def replayed_steps(self) -> int:

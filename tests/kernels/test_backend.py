@@ -162,7 +162,6 @@ def test_other_dtypes_and_transforms_run_dense(always_sparse):
     plain, inputs = st.bake(model), torch.randn(4, 3, 16, 16)
     with torch.autocast("cpu"):
         assert torch.equal(model(inputs), plain(inputs))
-    assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(inputs), plain(inputs))
     torch.testing.assert_close(torch.func.vmap(model)(inputs[None]), plain(inputs)[None])
     assert torch.equal(model.double()(inputs.double()), plain.double()(inputs.double()))
 

@@ -50,3 +50,8 @@ def counted_compilations():
     ):
         torch.compiler.reset()
         yield counter
+
+
+def graphs_limited_to(count):
+    """Inside the block, a function that is compiled with `fullgraph` fails if it needs more."""
+    return torch._dynamo.config.patch(cache_size_limit=count)

@@ -125,6 +125,21 @@ def forward_through_kernel(stock: type[nn.Module]) -> Callable[..., Any]:
     return forward
 
 
+def shared_class(module: nn.Module) -> type:
+    """Return a class for a masked module that reads its stored weights, and still has its kernel.
+
+    Unlike the module's own class, it is the same for all such modules, so they can share a graph.
+    """
+    base: type = type(module).__bases__[0]
+    has_kernel = "forward" in vars(type(module)) and stock_class_of(module) is not None
+    return _with_kernel(base, stock_class_of(module)) if has_kernel else base
+
+
+@functools.cache
+def _with_kernel(base: type, stock: type[nn.Module]) -> type:
+    return type(base.__name__, (base,), {"forward": forward_through_kernel(stock)})
+
+
 def _recomputing(forward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(forward)
     def recomputing_forward(module: Any, *args: Any, **kwargs: Any) -> Any:

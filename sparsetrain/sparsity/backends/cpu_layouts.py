@@ -2,7 +2,6 @@
 
 import copy
 import functools
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from sparsetrain.sparsity.masking.baking import ForwardWrapper
 from sparsetrain.sparsity.masking.mask import Mask
 
 _USUAL_BATCH = 128
+_OPAQUE = (torch.jit.ScriptModule, nn.TransformerEncoder)
 
 
 def keep_layout_between_layers(convolution: MaskedLayer) -> None:
@@ -37,8 +37,10 @@ class _ForwardInLayoutMode(ForwardWrapper):
         functools.update_wrapper(self, model.forward, updated=())
         self.convolutions: dict[Mask, None] = {}
         """The masks of the convolutions that have had a CPU kernel, in order."""
-        self._idle_call: Hashable = None
+        self._idle_call: object = None
         """The signature of the latest call if the mode gained nothing, so the next skips it."""
+        self._latest: tuple[object, float] = None, 0
+        """The signature of the latest call, and the share of convolutions that may win in it."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or function_modes() or needs_stock_operations():
@@ -46,7 +48,10 @@ class _ForwardInLayoutMode(ForwardWrapper):
         given = (*args, *kwargs.values())
         tensors = [value for value in given if type(value) is Tensor and not value.is_nested]
         call = self._call(tensors)
-        if call == self._idle_call or not (share := self._share_that_may_win(tensors)):
+        if call != self._latest[0]:
+            self._latest = call, self._share_that_may_win(tensors)
+        share = self._latest[1]
+        if call == self._idle_call or not share or _has_opaque_part(self.model):
             self._idle_call = call
             return self.inner(*args, **kwargs)
         with LayoutMode(share) as mode:
@@ -57,25 +62,23 @@ class _ForwardInLayoutMode(ForwardWrapper):
                 mode.tracker.settle(leaf)
         return output
 
-    def _call(self, tensors: list[Tensor]) -> Hashable:
+    def _call(self, tensors: list[Tensor]) -> object:
         """Sum up what decides whether any convolution runs faster on the sparse kernels."""
         return (
             tuple((tensor.shape, tensor.dtype, tensor.is_cpu) for tensor in tensors),
-            tuple((mask.revision(), mask.needs_dense_gradient()) for mask in self.convolutions),
+            [(m.revision(), m.needs_dense_gradient(), m.lifetime) for m in self.convolutions],
             torch.is_grad_enabled(),
             self.model.training,
         )
 
     def _share_that_may_win(self, tensors: list[Tensor]) -> float:
-        """Return the share of convolutions that may run sparse, or 0 without a LayoutMode."""
+        """Return the share of convolutions that may run sparse in a LayoutMode."""
         batch = next(
             (len(tensor) for tensor in tensors if tensor.dim() == 4 and len(tensor)), _USUAL_BATCH
         )
         kernels = (mask.kernel for mask in self.convolutions)
         winners = sum(isinstance(k, CpuKernel) and k.may_keep_layout(batch) for k in kernels)
-        if not winners or _has_opaque_part(self.model):
-            return 0
-        return winners / len(self.convolutions)
+        return winners / max(len(self.convolutions), 1)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_ForwardInLayoutMode":
         """A copy of the model has no kernels, so its wrapper only passes calls on."""
@@ -91,12 +94,9 @@ def _has_opaque_part(module: nn.Module) -> bool:
 
     A LayoutMode cannot see into compiled code, and PyTorch's encoder takes another path under one.
     """
-    return any(
-        child is not None
-        and (
-            isinstance(child, torch.jit.ScriptModule | nn.TransformerEncoder)
-            or is_compiled_module(child)
-            or (name != "parametrizations" and _has_opaque_part(child))
-        )
-        for name, child in own_modules(module).items()
-    )
+    for name, child in own_modules(module).items():
+        if child is None or name == "parametrizations":
+            continue
+        if isinstance(child, _OPAQUE) or is_compiled_module(child) or _has_opaque_part(child):
+            return True
+    return False

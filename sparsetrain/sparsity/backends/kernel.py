@@ -175,6 +175,8 @@ class Kernel:
         is_guarded = torch.compiler.is_compiling() or mask.guards(weight)
         if mask.keeps_pruned_values or not (self.applies_mask and is_guarded):
             weight = layer.module.weight
+        elif mask.on_read is not None and not torch.compiler.is_compiling():
+            mask.on_read(weight)
         return self.forward(inputs, weight, layer.module.bias)
 
     def follow_mask(self) -> None:

@@ -8,7 +8,10 @@ import torch
 
 from sparsetrain.errors import UsageError, resolved, suggest
 from sparsetrain.sparsity.backends.kernel import Backend
+from sparsetrain.sparsity.layers.sharding import is_sharded
+from sparsetrain.sparsity.parts.method import Method
 from sparsetrain.sparsity.parts.patterns import Block, Pattern
+from sparsetrain.sparsity.parts.schedulers import Fixed
 
 MASKED, SPARSE, AUTO = "masked", "sparse", "auto"
 """No kernels; the kernels of each layer's device; and those kernels only where they are faster."""
@@ -30,6 +33,7 @@ _OURS = {
         "sparsetrain.sparsity.backends.block.bind", "cuda", (torch.bfloat16, torch.float16), Block
     ),
 }
+_BLOCK_SIDES = (128, 64, 32, 16)
 _registered: dict[str, Backend] = {}
 
 
@@ -99,6 +103,34 @@ def device_obstacle(
         taken = " or ".join(str(own_dtype).removeprefix("torch.") for own_dtype in own.dtypes)
         return f"the kernels for {device.type} compute in {taken}"
     return None
+
+
+def pattern_of(method: Method) -> Pattern:
+    """Return a method's pattern. Given masks, such as a lottery ticket, are searched for blocks."""
+    given = [
+        mask
+        for part in method.schedulers
+        if isinstance(part, Fixed)
+        for mask in part.masks.values()
+    ]
+    matrices = [
+        mask
+        for mask in given
+        if isinstance(mask, torch.Tensor) and mask.dim() == 2 and mask.dtype == torch.bool
+        if not (mask.is_meta or is_sharded(mask))
+    ]
+    if type(method.pattern) is not Pattern or all(mask.all() for mask in matrices):
+        return method.pattern
+    for side in _BLOCK_SIDES:
+        tiled = [mask for mask in matrices if not (len(mask) % side or mask.shape[1] % side)]
+        if all(_has_blocks(mask, side) for mask in tiled) and not all(mask.all() for mask in tiled):
+            return Block(side, side)
+    return method.pattern
+
+
+def _has_blocks(mask: torch.Tensor, side: int) -> bool:
+    tiles = mask.unflatten(0, (-1, side)).unflatten(2, (-1, side))
+    return torch.equal(tiles, tiles[:, :1, :, :1].expand_as(tiles))
 
 
 def _checked(name: str, bind: Backend) -> Backend:

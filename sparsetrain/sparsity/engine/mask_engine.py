@@ -404,8 +404,10 @@ class MaskEngine(MaskedStep):
 
     def _bind_kernels(self) -> None:
         if self.options.backend != registry.MASKED:
-            bind_layers(self.model, self.targets, self.method.pattern, self.options.backend)
-            self.updates_early = any(t.parametrization.binding for t in self.targets.values())
+            pattern = registry.pattern_of(self.method)
+            bind_layers(self.model, self.targets, pattern, self.options.backend)
+            is_offered = any(t.parametrization.binding for t in self.targets.values())
+            self.updates_early = self.mask_set.has_backend = is_offered
 
     def _follow_targets(self) -> None:
         self._bind_kernels()

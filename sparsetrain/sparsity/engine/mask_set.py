@@ -61,6 +61,8 @@ class MaskSet:
         self._projecting: RemovableHandle | None = None
         self._inner_modules: list[nn.Module] = []
         self.writes = 0
+        self.has_backend = False
+        """Whether any layer was offered to a backend, and so may have a kernel."""
         self.must_be_checked = True
         """Frameworks shard and replace layers just before they train, so the next step looks."""
         self._captures_gradients = any(scheduler.uses_gradients for scheduler in setup.schedulers)

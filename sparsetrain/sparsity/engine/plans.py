@@ -1,6 +1,7 @@
 """The schedulers' plans, and fitting them again when the run's length changes."""
 
 import copy
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
@@ -12,6 +13,8 @@ from sparsetrain.sparsity.parts.schedules import Cosine, Cubic, Plan
 
 #: How far ahead to look for an update, in a run whose length we were not told.
 _LONGEST_RUN = 1_000_000
+#: Masks that last for more steps than this count as lasting for good.
+_LONG_LIFETIME = 32
 
 
 class Plans:
@@ -65,6 +68,15 @@ class Plans:
     def steps_after(self, step: int) -> range:
         total = self.timeline.total_steps
         return range(step + 1, (step + _LONGEST_RUN if total is None else total) + 1)
+
+    def lifetime(self, step: int) -> tuple[float, range]:
+        """Count the steps between the updates around `step`, and say for which steps that holds."""
+        following = next(filter(self.is_due, self.steps_after(step)[: 2 * _LONG_LIFETIME]), None)
+        if following is None:
+            return math.inf, range(step, step + _LONG_LIFETIME)
+        earlier = range(step, max(following - _LONG_LIFETIME, 0) - 1, -1)
+        latest = next(filter(self.is_due, earlier), None)
+        return math.inf if latest is None else following - latest, range(step, following)
 
     def last_due(self, scheduler: PruningScheduler, step: int, since: int = 0) -> int | None:
         return next(filter(scheduler.is_due, range(step, since - 1, -1)), None)

@@ -157,6 +157,8 @@ class Scheduling:
         """Drop what was worked out from the plans as they were."""
         self._base = replace(self._base, timeline=self._plans.timeline)
         self._over_after, end = math.inf, self.timeline.total_steps
+        #: The steps for which the masks know their lifetime.
+        self._lifetime_holds = range(0)
         self._numbers = PlannedNumbers(self._step_numbers, None if end is None else end + 1)
 
     def _make_up(self, scheduler: PruningScheduler, since: int) -> None:
@@ -172,6 +174,7 @@ class Scheduling:
         """Prepare the schedulers again for other tensors, before a state is loaded."""
         for capture in self._masks.captures:
             capture.armed = self.armed
+        self._lifetime_holds = range(0)
         targets, initial = self._masks.targets.items(), self._base.initial_weights
         self._base = replace(
             self._base,
@@ -203,6 +206,11 @@ class Scheduling:
         if self.armed != was_armed:
             for kernel in self._masks.kernels():
                 kernel.follow_capture(self.armed)
+        if self.step not in self._lifetime_holds and self._masks.has_backend:
+            lifetime, self._lifetime_holds = self._plans.lifetime(self.step)
+            for tensor in self._masks.targets.values():
+                is_derived = tensor.latent is not None and tensor.latent.is_derived
+                tensor.parametrization.lifetime = 1 if is_derived else lifetime
 
     def has_updates_left(self) -> bool:
         if self._postponed is not None:

@@ -5,7 +5,7 @@ masks need live on that class, so they vanish with it and leave a stock module b
 """
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -122,8 +122,13 @@ def uninstall(module: nn.Module, key: str) -> None:
 
 
 @contextmanager
-def posing_as_stock(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Inside the block these masked modules have their stock class, and the stored weights."""
+def posing_as_stock(
+    modules: Iterable[nn.Module], class_for: Callable[[nn.Module], type] | None = None
+) -> Iterator[None]:
+    """Inside the block these masked modules have their stock class, and the stored weights.
+
+    `class_for` may name a subclass of it for a module to have instead.
+    """
     changed = []
     try:
         for module in modules:
@@ -133,7 +138,8 @@ def posing_as_stock(modules: Iterable[nn.Module]) -> Iterator[None]:
             is_ours = all(isinstance(chain, _Chain) for chain in chains.values())
             if is_ours and all(isinstance(link, Mask) for link in links):
                 changed.append((module, generated))
-                object.__setattr__(module, "__class__", generated.__bases__[0])
+                stock = generated.__bases__[0] if class_for is None else class_for(module)
+                object.__setattr__(module, "__class__", stock)
         yield
     finally:
         for module, generated in changed:

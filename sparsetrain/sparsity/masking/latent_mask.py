@@ -14,7 +14,8 @@ class LatentMask(Mask):
 
     A `GradientRule` makes one for each weight. In a subclass, override `effective(weight)` to give
     the weight of the forward pass. There `self.mask` is the bool mask, and `self.select` zeroes the
-    pruned entries of a tensor. Its buffers and parameters are saved with the model.
+    pruned entries of a tensor. Its buffers and parameters are saved with the model. If that weight
+    is always zero where pruned, return None from `why_dense`, and sparse kernels may run the layer.
 
     Args:
         weight: The weight to be masked, which gives the mask its shape and device.
@@ -31,6 +32,7 @@ class LatentMask(Mask):
     """
 
     keeps_pruned_values = True
+    is_stored_where_kept = False
     #: Whether `edit_gradient` and `edit_own_gradients` are called in each step.
     edits_gradient = False
     #: Whether the mask follows from the parameters after every step, and so cannot be set.

@@ -1,5 +1,6 @@
 """The parametrization that turns a stored weight into the weight that the forward pass uses."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple, Protocol
 
@@ -107,6 +108,8 @@ class Mask(Masking):
     keeps_pruned_values = False
     #: Whether a write to the weight can make it non-zero where pruned, until the mask catches up.
     may_lag = False
+    #: Whether a pass without gradients uses the kept entries just as they are stored.
+    is_stored_where_kept = True
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
@@ -124,6 +127,8 @@ class Mask(Masking):
         self.kernel: Kernel | None = None
         self.declined: str | None = None
         """Why the layer has no kernel, although a backend was asked for."""
+        self.lifetime = math.inf
+        """The steps between the updates around the present one, if they are few."""
         self.is_in_stock_layer = False
         """Other layers may ask for write access just to read, so watching for writes is in vain."""
         self.resting: RestingWeight | None = None

@@ -92,10 +92,15 @@ class StraightThrough(GradientRule):
 
 
 class _StraightThroughMask(LatentMask):
+    is_stored_where_kept = True
+
     def __init__(self, weight: Tensor, pruned_decay: float) -> None:
         super().__init__(weight)
         self.pruned_decay = pruned_decay
         self.edits_gradient = pruned_decay > 0
+
+    def why_dense(self) -> None:
+        return None
 
     def effective(self, weight: Tensor) -> Tensor:
         return straight_through(self.select(weight.detach()), weight)
@@ -138,6 +143,7 @@ class WiderSet(GradientRule):
 
 
 class _WiderSetMask(LatentMask):
+    is_stored_where_kept = True
     backward_mask: Tensor
 
     def __init__(self, weight: Tensor, rule: WiderSet) -> None:
@@ -145,6 +151,9 @@ class _WiderSetMask(LatentMask):
         self.register_buffer("backward_mask", self.mask.clone())
         self.backward_count = kept_count(weight.numel(), rule.sparsity)
         self.edits_gradient = rule.explore
+
+    def why_dense(self) -> None:
+        return None
 
     def effective(self, weight: Tensor) -> Tensor:
         learning = torch.where(self.backward_mask, weight, 0)
@@ -200,6 +209,8 @@ class Supermask(GradientRule):
 
 
 class _ScoredMask(LatentMask):
+    is_stored_where_kept = True
+
     def __init__(self, weight: Tensor, scores: Tensor, absolute: bool) -> None:
         super().__init__(weight)
         self.scores = nn.Parameter(scores)
@@ -207,6 +218,9 @@ class _ScoredMask(LatentMask):
 
     def ranking(self) -> Tensor:
         return self.scores.abs() if self.absolute else self.scores
+
+    def why_dense(self) -> None:
+        return None
 
     def effective(self, weight: Tensor) -> Tensor:
         return weight * straight_through(self.mask.to(weight.dtype), self.ranking())
@@ -248,11 +262,14 @@ class SoftThreshold(GradientRule):
 
 
 class _SoftThresholdMask(LatentMask):
-    is_derived = True
+    is_derived = may_lag = True
 
     def __init__(self, weight: Tensor, logit: float) -> None:
         super().__init__(weight)
         self.logit = nn.Parameter(weight.new_full((1, 1), logit))  # Muon takes only matrices.
+
+    def why_dense(self) -> None:
+        return None
 
     def effective(self, weight: Tensor) -> Tensor:
         return weight.sign() * (weight.abs() - self.logit.sigmoid().squeeze()).relu()

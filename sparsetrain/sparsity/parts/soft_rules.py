@@ -58,6 +58,9 @@ class _SoftMask(LatentMask):
         if (size := shrunk.square().sum()) > 0:
             self.scale.copy_((weight * shrunk).sum() / size)
 
+    def why_dense(self) -> None:
+        return None
+
     def effective(self, weight: Tensor) -> Tensor:
         return straight_through(self.scale * self.select(self._shrunk(weight.detach())), weight)
 
@@ -107,7 +110,7 @@ class GaussianNoise(GradientRule):
 
 
 class _NoisyMask(LatentMask):
-    is_derived = True
+    is_derived = is_stored_where_kept = True
     dense_products = 2
 
     def __init__(self, weight: Tensor, threshold: float) -> None:
@@ -144,6 +147,9 @@ class _NoisyMask(LatentMask):
 
     def _log_ratio(self, squares: Tensor) -> Tensor:
         return self.log_variance.float() - squares.log()
+
+    def why_dense(self) -> str | None:
+        return "variational dropout trains on every weight" if self._learns() else None
 
     def effective(self, weight: Tensor) -> Tensor:
         """Training uses every weight, so that one which is drowned in noise can come back."""
