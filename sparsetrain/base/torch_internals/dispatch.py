@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from sparsetrain.base.torch_internals.modules import COMPILED_CHILD
 
@@ -77,7 +77,7 @@ def observing_tensors(observe: Callable[[Tensor, bool], None]) -> AbstractContex
     """A block that calls `observe(tensor, is_written)` for each operator's inputs and results."""
 
     class Observer(TorchDispatchMode):
-        supports_higher_order_operators = True
+        supports_higher_order_operators = takes_any_operator = True
 
         @classmethod
         def ignore_compile_internals(cls) -> bool:
@@ -130,9 +130,15 @@ def is_transforming() -> bool:
 
 
 def is_intercepted() -> bool:
-    """Whether a transform, the JIT's tracer or a dispatch mode sees the operations."""
-    is_transformed = torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
-    return is_transformed or torch._C._len_torch_dispatch_stack() > 0
+    """Whether a transform, the JIT's tracer or a dispatch mode sees the operations.
+
+    `observing_tensors` does not count, since the step that it watches must run as any other does.
+    """
+    if torch._C._are_functorch_transforms_active() or torch._C._is_tracing():
+        return True
+    return torch._C._len_torch_dispatch_stack() > 0 and not all(
+        hasattr(mode, "takes_any_operator") for mode in _get_current_dispatch_mode_stack()
+    )
 
 
 def is_under_torch_func() -> bool:
