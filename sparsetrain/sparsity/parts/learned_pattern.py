@@ -55,7 +55,7 @@ class GumbelMask(LatentMask):
     """Training uses a noisy mean of each group's candidate masks, and all else the likeliest."""
 
     dense_products = 1
-    is_recomputed = True
+    is_recomputed = is_stored_where_kept = True
     candidates: Tensor
     #: The applied steps, the run's length, and this tensor's seed. The noise follows from them
     #: alone, so it is the same on every rank, in a recomputed pass and after a resume.
@@ -82,8 +82,12 @@ class GumbelMask(LatentMask):
     def likeliest(self) -> Tensor:
         return self.from_groups(self.candidates[self.logits.detach().argmax(1)])
 
+    def why_dense(self) -> str | None:
+        is_soft = self.training and may_be_differentiated()
+        return "MaskLLM trains on a soft mask, which keeps every weight" if is_soft else None
+
     def effective(self, weight: Tensor) -> Tensor:
-        if not (self.training and may_be_differentiated()):
+        if self.why_dense() is None:
             return torch.where(self.mask, weight, 0)
         with without_autocast(weight.device):
             soft = self.shares(self.noise()) @ self.candidates.float()

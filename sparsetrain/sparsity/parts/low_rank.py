@@ -53,6 +53,9 @@ class _LowRankMask(LatentMask):
         self.down = nn.Parameter(down.to(weight.device))
         self.up = nn.Parameter(weight.new_zeros(len(rows) * outputs, self._rank, dtype=wide))
 
+    def why_dense(self) -> None:
+        return None
+
     def effective(self, weight: Tensor) -> Tensor:
         return torch.where(self.mask, weight + self._product(weight), 0)
 
