@@ -37,7 +37,7 @@ from sparsetrain.sparsity.stepping.hooks import Step
 
 _ONE_TAP = Geometry()
 _SLOWER = "the dense kernel is faster"
-_SHORT_LIVED = "its mask changes too often for a new index to pay"
+_SHORT_LIVED = "the dense kernel is faster, counting a new index for each mask"
 
 
 class CpuKernel(Kernel):
@@ -102,7 +102,7 @@ class CpuKernel(Kernel):
     def may_keep_layout(self, batch: int) -> bool:
         """Whether this convolution could gain from a LayoutMode in a pass that starts now."""
         is_training = torch.is_grad_enabled()
-        if not self._runs_on_stored(is_training) or self.mask.kernel_obstacle() is not None:
+        if not self._runs_on_stored(is_training):
             return False
         return (index := self.priced_index(is_training)) is not None and costs.may_win(index, batch)
 
