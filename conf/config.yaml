@@ -80,7 +80,7 @@ train:
   replay: auto # Replay ordinary steps as one CUDA graph wherever that is safe. Or true, or false.
   # auto: on a GPU, deterministic kernels wherever they exist, and a warning for each that does not.
   deterministic: auto # true stops at such an operation. false is faster, and not repeatable.
-  backend: auto # sparse or masked; auto is sparse for uncompiled fp32 on the CPU.
+  backend: auto # The kernels of the device where they win; or sparse, masked, or a backend of your own.
   streaming: auto # Without training, a model too large for the GPU goes there block by block. Or true, false.
 
 # Under starting masks, a gradual schedule runs from their sparsity to method.sparsity, and excluded

@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import numba
+import numpy as np
 import torch
 
 Kernel = Callable[..., Any]
 prange: Any = numba.prange
+#: For such an index, Numba emits no test of whether it counts from the end.
+unsigned: Any = np.uint64
 
 if sys.platform == "darwin":
     # There Numba's OpenMP would be a second copy beside PyTorch's, which is reported to crash.

@@ -16,8 +16,8 @@ from sparsetrain.kernels.tiles import LANES
 
 _VECTORS = LANES // REGISTER_LANES  # In one run.
 _MULTIPLY_ADD = 1 / (2 * REGISTER_LANES)  # One of a dense kernel, which is bound by these alone.
-#: A sparse entry is bound by its loads: the run, and its value, its slot and its run's address.
-_ENTRY = (_VECTORS + 3) / 2
+#: A sparse entry is bound by its loads: the run, its value, its slot and at times its address.
+_ENTRY = (_VECTORS + 2.5) / 2
 #: Both gradients together are bound by two multiply-adds for each vector, and the sum of lanes.
 _ENTRY_BACKWARD = _VECTORS + 1.75 * max(1, _VECTORS // 4)
 _ENTRY_OF_ONE = 1  # For a single example, which fills no vector.
@@ -28,15 +28,16 @@ _FROM_MEMORY = FLOAT_BYTES / 8  # Streaming one number from memory.
 _RELAYOUT = 4 * _FROM_MEMORY  # Moving one activation from one layout to another.
 _GATHER = 8  # Gathering one kept weight and scattering its gradient, in training.
 _FULL_VECTOR = 8  # No cost, but the number of input channels that fill a dense kernel's vector.
-_CALL = 2.5e5  # The Python around one pass of a kernel.
-_FLOW = 15 * _CALL  # What a LayoutMode adds to a pass that stays dense.
+#: The Python around one pass of a kernel.
+CALL = 2.5e5
+_FLOW = 15 * CALL  # What a LayoutMode adds to a pass that stays dense.
 #: Leaving the kernels' layout and coming back takes two calls, which equal this many activations.
-DETOUR = int(2 * _CALL / _RELAYOUT)
+DETOUR = int(2 * CALL / _RELAYOUT)
 
 
 def linear_wins(index: SparseWeight, batch: int, is_training: bool) -> bool:
     if batch <= MOST_ONE_BY_ONE and not is_training:
-        sparse = index.kept * batch * _ENTRY_OF_ONE + _CALL / 2
+        sparse = index.kept * batch * _ENTRY_OF_ONE + CALL / 2
     else:
         sparse = _in_tiles(index, batch, _TRANSPOSE, is_training)
     return sparse + index.surcharge < _dense(index, batch, is_training)
@@ -64,26 +65,19 @@ def convolution_wins(
     else:
         sparse = _in_tiles(index, batch * pixels, _move(batch), is_training)
         # The normalisation and the activation that follow then run through Python too.
-        sparse += _RELAYOUT * relayouts + _CALL * (2 if is_training else 1)
+        sparse += _RELAYOUT * relayouts + CALL * (2 if is_training else 1)
         sparse += _FLOW * slowed
     return sparse + index.surcharge < _dense(index, batch * pixels, is_training)
 
 
 def indexing(index: SparseWeight) -> float:
     """Return what building the index of a new mask adds to each pass of one training step."""
-    return index.size + 100 * index.kept + 10 * _CALL
+    return index.size + 100 * index.kept + 10 * CALL
 
 
 def may_win(index: SparseWeight, batch: int) -> bool:
     """Whether a convolution wins on the largest of images, with no change of layout."""
     return convolution_wins(index, batch, 1 << 20, 0, is_training=False)
-
-
-def usually_wins(index: SparseWeight) -> bool:
-    """Whether the sparse kernel wins in typical training: at batch 128, on maps of 8×8."""
-    if index.is_linear:
-        return linear_wins(index, 128, is_training=True)
-    return convolution_wins(index, 128, 64, 0, is_training=True)
 
 
 def _move(batch: int) -> float:
@@ -105,10 +99,10 @@ def _in_tiles(index: SparseWeight, lanes: int, move: float, is_training: bool) -
     entry = _ENTRY + misses * max(0, _FROM_L2 - _ENTRY)
     spans = index.outputs * math.ceil(columns / width)
     for_each_tile = index.kept * entry + spans * _FROM_L2 + (columns + index.outputs) * move
-    for_each_call = _CALL
+    for_each_call = CALL
     if is_training:  # One more walk, which moves and computes more, serves two passes.
         for_each_tile *= (1 + _ENTRY_BACKWARD / _ENTRY) / 3
-        for_each_call = index.kept * _GATHER + 2 * _CALL
+        for_each_call = index.kept * _GATHER + 2 * CALL
     return for_each_tile * math.ceil(lanes / LANES) + for_each_call
 
 

@@ -1,5 +1,6 @@
 """ReLU and the residual sum, into recycled memory. Fresh memory would cost more than they do."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +14,11 @@ _pass_where_positive = torch.ops.aten.threshold_backward
 
 class Relu(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, in_place: bool) -> Tensor:
+    def forward(
+        ctx: Any, inputs: Tensor, in_place: bool, is_hidden: Callable[[], bool] | None
+    ) -> Tensor:
+        """`is_hidden` is given if a BatchNorm made the input. See `backward`."""
+        ctx.is_hidden = is_hidden
         if in_place:
             ctx.mark_dirty(outputs := inputs.relu_())
         else:
@@ -22,13 +27,18 @@ class Relu(torch.autograd.Function):
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, None]:
         (outputs,) = ctx.saved_tensors
         if not is_ordinary(gradient):
-            return _pass_where_positive(gradient, outputs, 0), None
+            return _pass_where_positive(gradient, outputs, 0), None, None
+        if ctx.is_hidden is not None and ctx.is_hidden():
+            # Nobody else can see the input's gradient. BatchNorm's own pass over the memory
+            # then does this work too.
+            ctx.next_functions[0][0].from_relu = gradient, outputs
+            return None, None, None
         result = empty_in_kernel_layout(outputs.shape)
         _pass_where_positive(to_kernel_layout(gradient), outputs, 0, grad_input=result)
-        return result, None
+        return result, None, None
 
 
 class Sum(torch.autograd.Function):

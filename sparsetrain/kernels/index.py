@@ -15,11 +15,8 @@ from sparsetrain.base.write_watch import Memo
 from sparsetrain.kernels import kept_values, plans
 from sparsetrain.kernels.compiler import thread_count
 from sparsetrain.kernels.geometry import Geometry
-from sparsetrain.kernels.layout import kernel_steps
-from sparsetrain.kernels.machine import FLOAT_BYTES
 from sparsetrain.kernels.plans import Plan
 from sparsetrain.kernels.rows import WIDEST_BLOCK, Entries, SparseRows, block_width, sparse_rows
-from sparsetrain.kernels.tiles import Steps
 
 Array = Any
 _MOST_PLANS = 64
@@ -50,6 +47,8 @@ class SparseWeight:
         self.kept = int(np.count_nonzero(self._flat_mask))
         self.surcharge = 0.0
         """What the cost rule adds to the sparse side, such as a share of building this index."""
+        self.stock_win: Hashable = None
+        """The latest call that the kernels won with no change of layout."""
         self._plans: dict[Hashable, Plan] = {}
         self._resting_values: dict[int, Memo[Array]] = {}
         self._latest_gradient: TensorWeakRef | None = None
@@ -78,7 +77,12 @@ class SparseWeight:
         if (plan := self._plans.get(key)) is None:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
-            plan = self._plans[key] = self._planned(*key)
+            rows, shapes = (
+                self.by_input if is_backward else self.by_output,
+                (tuple(shape), self.output_shape(shape)),
+            )
+            geometry = None if self.is_linear else self.geometry
+            plan = self._plans[key] = plans.plan(rows, shapes, geometry, is_backward, key[-1])
         return plan
 
     def output_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
@@ -110,17 +114,6 @@ class SparseWeight:
         """Whether the gradient is as a kernel left it, and therefore zero where pruned."""
         latest, self._latest_gradient = self._latest_gradient, None
         return latest is not None and latest() is gradient and version_of(gradient) == 0
-
-    def _planned(self, shape: torch.Size, is_backward: bool, parts: int) -> Plan:
-        if self.is_linear:
-            batch, size = math.prod(shape[:-1]), (1, 1)
-            steps = [Steps(n, 0, FLOAT_BYTES, n * FLOAT_BYTES) for n in (self.inputs, self.outputs)]
-        else:
-            batch, size = shape[0], (shape[2], shape[3])
-            steps = [kernel_steps(shape), kernel_steps(self.output_shape(shape))]
-        source, written = reversed(steps) if is_backward else steps
-        rows = self.by_input if is_backward else self.by_output
-        return plans.plan(rows, source, written, batch, self.geometry, size, is_backward, parts)
 
     def _sorted(self, backward: bool, width: int | None = None) -> SparseRows:
         sizes, strides = (*self._as_rows.shape, 1, 1), (*self._as_rows.stride(), 1, 1)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from sparsetrain.kernels.compiler import helper, loops, prange, thread_count, threaded
+from sparsetrain.kernels.compiler import helper, loops, prange, thread_count, threaded, unsigned
 from sparsetrain.kernels.memory import allocate
 from sparsetrain.kernels.rows import SparseRows
 from sparsetrain.kernels.simd import floats_at
@@ -72,7 +72,7 @@ def _bounds(chunk: int, positions: Array, size: int) -> tuple[Any, Any, Any, Any
     last = min(first + _ENTRIES_AT_ONCE, len(positions))
     start = positions[first - 1] + 1 if first else 0
     end = positions[last - 1] + 1 if last - first == _ENTRIES_AT_ONCE else size
-    return np.uint64(first), np.uint64(last), np.uint64(start), np.uint64(end)
+    return unsigned(first), unsigned(last), unsigned(start), unsigned(end)
 
 
 @helper

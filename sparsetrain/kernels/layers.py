@@ -96,6 +96,10 @@ def sparse_conv2d(
 
     Under an open `mode` the output may stay in the kernels' layout. Otherwise it is settled now.
     """
+    # At a small batch, asking the rule again would take a tenth of the layer's time.
+    call = inputs.shape, inputs.stride(), torch.is_grad_enabled(), index.surcharge
+    if mode is None and call == index.stock_win:
+        return product(inputs, weight, bias, index, may_write)
     if inputs.dim() != 4:
         return None
     batch, channels, *size = inputs.shape
@@ -129,6 +133,8 @@ def sparse_conv2d(
         return None
     if mode is not None and is_unsettled:
         inputs = mode.tracker.lend(inputs)
+    elif not (relayouts or to_settle):
+        index.stock_win = call
     outputs = product(entered(inputs, channels_last), weight, bias, index, may_write)
     return left(outputs, channels_last)
 

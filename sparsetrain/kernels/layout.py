@@ -68,12 +68,6 @@ def kernel_steps(shape: Sequence[int]) -> Steps:
     return Steps(shape[1], pixel, channel, example)
 
 
-def as_array(tensor: Tensor) -> Any:
-    """A batch-last tensor's memory as a NumPy array of (pixels, channels, batch)."""
-    batch, channels, height, width = tensor.shape
-    return tensor.detach().numpy().transpose(2, 3, 1, 0).reshape(height * width, channels, batch)
-
-
 def to_kernel_layout(tensor: Tensor) -> Tensor:
     """Copy a tensor into the kernels' layout if it is not in it. Autograd does not see this."""
     if in_kernel_layout(tensor):

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sparsetrain.base.torch_internals.tensors import as_pair, looks_channels_last
-from sparsetrain.kernels.batch_norm import BatchNorm, fold_relu
+from sparsetrain.kernels.batch_norm import BatchNorm, claim_relu, fold_relu
 from sparsetrain.kernels.elementwise import Relu, Sum
 from sparsetrain.kernels.geometry import Geometry
 from sparsetrain.kernels.layout import SMALLEST_BATCH_LAST, entered, is_plain_float
@@ -48,10 +48,11 @@ def _relu(tracker: LayoutTracker, func: Function, inputs: Tensor, inplace: bool 
     if len(inputs) < SMALLEST_BATCH_LAST:
         return _elementwise(tracker, Tensor.relu_ if in_place else Tensor.relu, inputs)
     if not in_place:  # It saves only its output, so the input need not be lent.
-        return tracker.adopt(Relu.apply(inputs, False), tracker.is_channels_last(inputs))
+        is_hidden = tracker.stays_unsettled(inputs) if claim_relu(inputs) else None
+        return tracker.adopt(Relu.apply(inputs, False, is_hidden), tracker.is_channels_last(inputs))
     if not tracker.may_overwrite(inputs):
         return NotImplemented
-    return inputs if fold_relu(inputs) else Relu.apply(inputs, True)
+    return inputs if fold_relu(inputs) else Relu.apply(inputs, True, None)
 
 
 def _sum(tracker: LayoutTracker, func: Function, first: Any, *args: Any, **kwargs: Any) -> Any:
@@ -134,7 +135,8 @@ def _batch_norm(
     statistics = [tensor for tensor in (running_mean, running_var) if tensor is not None]
     given = [tensor for tensor in (*statistics, weight, bias) if tensor is not None]
     if (
-        not all(is_plain_float(tensor) and tensor.shape == inputs.shape[1:2] for tensor in given)
+        not all(is_plain_float(tensor) and tensor.is_contiguous() for tensor in given)
+        or any(tensor.shape != inputs.shape[1:2] for tensor in given)
         or any(tensor.requires_grad for tensor in statistics)
         or len(statistics) not in ((0, 2) if training else (2,))
         or eps <= 0

@@ -5,6 +5,7 @@ that it would have on dense kernels. No view is ever taken of an unsettled tenso
 it sees every later write, as they would have.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -32,6 +33,7 @@ class _Entry:
     channels_last: bool
     """Whether dense kernels would have made it channels-last."""
     is_lent: bool = False
+    is_hidden: bool = True
     settled: Tensor | None = None
 
 
@@ -68,6 +70,14 @@ class LayoutTracker:
     def is_channels_last(self, tensor: Tensor) -> bool:
         return self._entries[tensor.untyped_storage()].channels_last
 
+    def stays_unsettled(self, tensor: Tensor) -> Callable[[], bool]:
+        """Return a later test of whether the tensor was ever settled.
+
+        If it was not by the end of the pass, no other code has hooked it or still holds it.
+        """
+        entry = self._entries[tensor.untyped_storage()]
+        return lambda: entry.is_hidden
+
     def lend(self, tensor: Tensor) -> Tensor:
         """Return an alias to give to an operation that may save it for the backward pass.
 
@@ -101,6 +111,7 @@ class LayoutTracker:
     def _settle(self, entry: _Entry, source: Tensor) -> None:
         if entry.settled is not None:
             return
+        entry.is_hidden = False
         with torch.inference_mode(source.is_inference()):
             entry.settled = to_stock_layout(source.detach(), entry.channels_last)
         if (tensor := entry.tensor()) is None:

@@ -1,12 +1,14 @@
-"""Recycling the kernels' large outputs.
+"""Recycling the kernels' large outputs, and their scratch memory.
 
 The C allocator hands large blocks back to the system, and faulting them in again at every step
 would cost as much as the sparse products themselves.
 """
 
+import bisect
 import math
 import threading
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,67 +16,77 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsetrain.kernels.machine import CACHE_LINE
+from sparsetrain.kernels.machine import CACHE_LINE, FLOAT_BYTES
 
 _SMALLEST_RECYCLED = 1 << 20
-_SPARE_SHARE = 0.15
+#: The system backs only the pages that are written to, so an arena's unused end costs nothing.
+_ARENA_BYTES = 256 << 20
 #: On Linux, NumPy asks for huge pages for blocks of twice this size. Addresses within one such page
 #: are translated faster, and spread evenly over the cache.
 _HUGE_PAGE = 2 << 20
 
 
-class _Pool:
-    """Keeps freed blocks for reuse, up to a little more than was ever in use at once."""
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._free: list[Any] = []
-        self._in_use = self._most_in_use = 0
-
-    def take(self, size: int) -> Any:
-        with self._lock:
-            self._in_use += size
-            self._most_in_use = max(self._most_in_use, self._in_use)
-            for index in reversed(range(len(self._free))):  # The latest is likeliest in cache.
-                if len(self._free[index]) == size:
-                    return self._free.pop(index)
-            room = (1 + _SPARE_SHARE) * self._most_in_use - self._in_use
-            while sum(map(len, self._free)) > room:
-                del self._free[0]
-            return np.empty(size, np.uint8)
-
-    def give_back(self, block: Any) -> None:
-        with self._lock:
-            self._in_use -= len(block)
-            self._free.append(block)
-
-    def clear(self) -> None:
-        with self._lock:
-            self._free, self._most_in_use = [], self._in_use
+def _aligned_bytes(size: int) -> Any:
+    block = np.empty(size + _HUGE_PAGE, np.uint8)
+    return block[-block.ctypes.data % _HUGE_PAGE :][:size]
 
 
-_pool = _Pool()
-release_spare_memory = _pool.clear
+class _Arena:
+    """One large block, which tensors of any size share."""
+
+    def __init__(self, size: int) -> None:
+        self.block = _aligned_bytes(size)
+        self._gaps = [(0, size)]
+        self.returned: deque[tuple[int, int]] = deque()
+        """The start and end of each freed tensor. One may be freed in the middle of `take`."""
+
+    def take(self, size: int) -> int | None:
+        """Return the start of the first gap that has room, or None if none has."""
+        while self.returned:
+            self._merge(*self.returned.popleft())
+        for place, (start, end) in enumerate(self._gaps):
+            if start + size <= end:
+                self._gaps[place : place + 1] = [(start + size, end)] if start + size < end else []
+                return start
+        return None
+
+    def _merge(self, start: int, end: int) -> None:
+        gaps = self._gaps
+        first = last = bisect.bisect(gaps, (start, end))
+        if last < len(gaps) and gaps[last][0] == end:
+            end, last = gaps[last][1], last + 1
+        if first and gaps[first - 1][1] == start:
+            start, first = gaps[first - 1][0], first - 1
+        gaps[first:last] = [(start, end)]
+
+
+_arenas: list[_Arena] = []
+_lock = threading.Lock()
+
+
+def release_spare_memory() -> None:
+    """Forget the arenas. Each goes back to the system with the last of its tensors."""
+    _arenas.clear()
 
 
 def allocate(shape: Sequence[int], strides: Sequence[int]) -> Tensor:
     """An uninitialised float32 tensor whose `strides` leave no gaps."""
-    size = 4 * math.prod(shape)
+    size = FLOAT_BYTES * math.prod(shape)
     if size < _SMALLEST_RECYCLED:
         return torch.empty_strided(shape, strides, dtype=torch.float32, device="cpu")
-    block = _pool.take(size + CACHE_LINE)
-    offset = -block.ctypes.data % CACHE_LINE
-    array = np.ndarray(shape, np.float32, block, offset, [4 * stride for stride in strides])
+    size += -size % CACHE_LINE
+    with _lock:
+        for arena in _arenas:
+            if (start := arena.take(size)) is not None:
+                break
+        else:
+            _arenas.append(arena := _Arena(max(size, _ARENA_BYTES)))
+            start = arena.take(size)
+    assert start is not None
+    array = np.ndarray(shape, np.float32, arena.block, start, [FLOAT_BYTES * s for s in strides])
     # The tensor's storage keeps the array alive for as long as any view of it exists.
-    weakref.finalize(array, _pool.give_back, block).atexit = False
+    weakref.finalize(array, arena.returned.append, (start, start + size)).atexit = False
     return torch.from_numpy(array)
-
-
-def contiguous_empty(shape: Sequence[int]) -> Tensor:
-    strides = [1]
-    for size in shape[:0:-1]:
-        strides.append(strides[-1] * size)
-    return allocate(shape, strides[::-1])
 
 
 class _Scratch(threading.local):
@@ -88,7 +100,7 @@ _scratch = _Scratch()
 def scratch(size: int) -> int:
     """Return the address of this many bytes, which are the calling thread's until its next call."""
     if size > _scratch.size:
-        _scratch.block = np.empty(size + 2 * _HUGE_PAGE, np.uint8)
-        start = _scratch.block.ctypes.data
-        _scratch.address, _scratch.size = start + -start % _HUGE_PAGE, size + _HUGE_PAGE
+        _scratch.size = size + -size % _HUGE_PAGE
+        _scratch.block = _aligned_bytes(_scratch.size)
+        _scratch.address = _scratch.block.ctypes.data
     return _scratch.address

@@ -14,8 +14,8 @@ from torch.nn import functional
 from sparsetrain.kernels import products
 from sparsetrain.kernels.index import SparseWeight
 from sparsetrain.kernels.kept_values import reordered
-from sparsetrain.kernels.layout import empty_in_kernel_layout, is_batch_last, to_kernel_layout
-from sparsetrain.kernels.memory import contiguous_empty
+from sparsetrain.kernels.layout import is_batch_last, to_kernel_layout
+from sparsetrain.kernels.memory import allocate
 from sparsetrain.kernels.rows import WIDEST_BLOCK
 from sparsetrain.kernels.stock_gradients import is_ordinary, stock_gradients
 
@@ -40,7 +40,7 @@ def product(
         return result
     is_few = index.is_linear and inputs.numel() <= MOST_ONE_BY_ONE * index.inputs
     if is_few and index.inputs <= WIDEST_BLOCK:
-        outputs, rows = _empty(index.output_shape(inputs.shape), index), index.in_whole_rows
+        outputs, rows = inputs.new_empty(index.output_shape(inputs.shape)), index.in_whole_rows
         values = index.resting_values(weight, rows, may_write)
         products.multiply_each(inputs.contiguous(), outputs, rows, values, bias)
         return outputs
@@ -67,7 +67,8 @@ def gradients(
             return None, None
         plan = index.plan(inputs.shape)
         return None, products.weight_gradient(plan, _laid_out(inputs, index), gradient, weight)
-    plan, of_input = index.plan(inputs.shape, is_backward=True), _empty(inputs.shape, index)
+    plan = index.plan(inputs.shape, is_backward=True)
+    of_input = allocate(plan.shape, plan.strides)
     values = reordered(index.kept_values(weight) if kept is None else kept, plan.rows)
     if not for_weight:
         products.multiply(plan, gradient, of_input, values)
@@ -77,17 +78,14 @@ def gradients(
 
 
 def _forward(inputs: Tensor, values: Array, bias: Tensor | None, index: SparseWeight) -> Tensor:
-    outputs = _empty(index.output_shape(inputs.shape), index)
-    products.multiply(index.plan(inputs.shape), _laid_out(inputs, index), outputs, values, bias)
+    plan = index.plan(inputs.shape)
+    outputs = allocate(plan.shape, plan.strides)
+    products.multiply(plan, _laid_out(inputs, index), outputs, values, bias)
     return outputs
 
 
 def _laid_out(tensor: Tensor, index: SparseWeight) -> Tensor:
     return tensor.contiguous() if index.is_linear else to_kernel_layout(tensor)
-
-
-def _empty(shape: tuple[int, ...], index: SparseWeight) -> Tensor:
-    return contiguous_empty(shape) if index.is_linear else empty_in_kernel_layout(shape)
 
 
 class _Product(torch.autograd.Function):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sparsetrain.kernels.compiler import loops, prange, thread_count, threaded
 from sparsetrain.kernels.geometry import Geometry, pixel_tables
-from sparsetrain.kernels.layout import as_array, empty_in_kernel_layout, to_kernel_layout
+from sparsetrain.kernels.layout import empty_in_kernel_layout, to_kernel_layout
 from sparsetrain.kernels.stock_gradients import is_ordinary
 
 Array = Any
@@ -46,8 +46,8 @@ def _stock_backward(ctx: Any, gradient: Tensor) -> Tensor:
 
 
 def _by_pixel(tensor: Tensor) -> Array:
-    array = as_array(tensor)
-    return array.reshape(len(array), -1)
+    """A batch-last tensor's memory as a NumPy array with a row for each pixel."""
+    return tensor.detach().numpy().transpose(2, 3, 1, 0).reshape(-1, len(tensor) * tensor.shape[1])
 
 
 @threaded

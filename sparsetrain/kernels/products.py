@@ -59,7 +59,7 @@ def _correlated(plan: Plan, addresses: tuple[int, ...], values: Array, weight: T
 
 
 def _run(plan: Plan, addresses: tuple[int, ...], values: Array, sums: Array) -> None:
-    source, written, route, schedule, rows, parts, panel_bytes = plan
+    source, written, route, schedule, rows, parts, panel_bytes, _, _ = plan
     panels = scratch(parts * panel_bytes), panel_bytes
     _sweep(addresses, panels, source, written, route, schedule, rows, values, sums)
 

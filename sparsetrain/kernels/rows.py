@@ -115,4 +115,6 @@ def _blocks(geometry: Geometry, channels: int, width: int, backward: bool) -> tu
             first, first + size, REGISTER_LANES * math.ceil(even_width / REGISTER_LANES)
         )
         first += size
-    return np.argsort(group_of_tap, kind="stable"), np.array([*starts, first])
+    # Backwards, later taps read earlier pixels. In this order a row's runs are evenly spaced.
+    order = np.lexsort((-column if backward else column, row, group_of_tap))
+    return order, np.array([*starts, first])

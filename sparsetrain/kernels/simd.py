@@ -4,6 +4,7 @@ They are LLVM vector types of any length, which LLVM splits into the machine's r
 same source serves AVX2, AVX-512 and NEON. Loads and stores take byte addresses.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -69,9 +70,9 @@ def _pointer(_context: Any, address: Any) -> Any:
 
 
 @allocating
-def floats_at(address: int, count: int) -> Any:
+def floats_at(address: int, shape: Any) -> Any:
     """A tensor's memory as an array. Its address crosses from Python faster than an array does."""
-    return numba.carray(_pointer(address), count)
+    return numba.carray(_pointer(address), shape)
 
 
 @allocating
@@ -114,6 +115,21 @@ def value_at(_context: Any, address: Any) -> Any:
         return _load(builder, args[0], _FLOAT)
 
     return types.float32(types.int64), emit
+
+
+@_typed
+def two_shorts(_context: Any, address: Any) -> Any:
+    """Two unsigned 16-bit numbers, from one load."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word = ir.IntType(64)
+        pointer = builder.inttoptr(args[0], _INT.as_pointer())
+        both = builder.zext(builder.load(pointer, align=2, typ=_INT), word)
+        halves = [builder.and_(both, word(0xFFFF)), builder.lshr(both, word(16))]
+        in_order = halves if sys.byteorder == "little" else halves[::-1]
+        return context.make_tuple(builder, signature.return_type, in_order)
+
+    return types.UniTuple(types.int64, 2)(types.int64), emit
 
 
 @_typed

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparsetrain.kernels import spans
-from sparsetrain.kernels.compiler import allocating, helper, inlined
+from sparsetrain.kernels.compiler import allocating, helper, inlined, unsigned
 from sparsetrain.kernels.geometry import OUTSIDE, Route
 from sparsetrain.kernels.machine import FLOAT_BYTES
 from sparsetrain.kernels.rows import BAND, SparseRows
@@ -137,7 +137,7 @@ def sweep_part(
 
         firsts = Panel(bias, FLOAT_BYTES) if bias else Panel(own.blank, 0)
         for block in range(blocks):
-            has_pixels = _find_runs(source, own, pieces, route, rows, block, source_stays)
+            sources, has_pixels = _find_runs(source, own, pieces, route, rows, block, source_stays)
             # A block of padding adds nothing, but the totals must start in some block.
             if not has_pixels and not (firsts.address and block == blocks - 1):
                 continue
@@ -146,6 +146,7 @@ def sweep_part(
                 rows.span_rows[first : first + height],
                 rows.span_starts[first:],
                 rows.slots,
+                sources,
                 own.runs,
                 own.upcoming[fetched:listed],
                 pace,
@@ -172,11 +173,15 @@ def _find_runs(
     rows: SparseRows,
     block: int,
     stays: bool,
-) -> bool:
-    """Point `own.runs` at a block's activations. Returns False if they are all padding."""
+) -> tuple[Panel, bool]:
+    """Find a block's activations, and say whether any of them is not padding.
+
+    If their runs are evenly spaced, the panel says where. Otherwise it has no address, and they
+    are listed in `own.runs`.
+    """
     width = rows.block_starts[block + 1] - rows.block_starts[block]
     place, channel = divmod(int(rows.block_starts[block]), source.channels)
-    slot, has_pixels = 0, False
+    slot, has_pixels, even = 0, False, Panel(0, 0)
     while slot < width:
         count = min(source.channels - channel, width - slot)
         is_inside = locate(own.tile, pieces, route, rows.taps[place], source, channel, own.blank)
@@ -187,9 +192,15 @@ def _find_runs(
         else:
             start, step = own.sources + slot * RUN_BYTES, RUN_BYTES
             move(own.tile, pieces, source.channel_step, own.blank, start, count, True)
-        _list_runs(own.runs, slot, count, start, step)
+        if slot == 0:
+            even = Panel(start, step)
+        elif even.address and (step != even.step or start != even.address + slot * step):
+            _list_runs(own.runs, 0, slot, even.address, even.step)
+            even = Panel(0, 0)
+        if not even.address:
+            _list_runs(own.runs, slot, count, start, step)
         slot, place, channel, has_pixels = slot + count, place + 1, 0, has_pixels | is_inside
-    return has_pixels
+    return even, has_pixels
 
 
 @inlined
@@ -210,7 +221,9 @@ def _list_upcoming(
     pixel = route.order[place]
     for operand in (target, partner):
         count = _list_tile(own.upcoming, count, operand, pixel, example)
-    for tap in range(route.table.shape[1]):
+    taps = route.table.shape[1]
+    # A tile of many pixels has read all but the last row of its window before.
+    for tap in range(taps - 1 if source.channel_step == FLOAT_BYTES else 0, taps):
         read = route.table[pixel, tap]
         if read != OUTSIDE:
             if place - own.last_reads[read] > schedule.memory:
@@ -235,7 +248,7 @@ def _list_tile(upcoming: Array, count: int, operand: Operand, pixel: int, exampl
 @inlined
 def _list_runs(addresses: Array, first: int, count: int, start: int, step: int) -> None:
     for run in range(count):
-        addresses[np.uint64(first + run)] = start + run * step
+        addresses[unsigned(first + run)] = start + run * step
 
 
 @helper

@@ -6,7 +6,7 @@ for each channel, so one product kernel serves every batch size and both layouts
 
 from typing import Any, NamedTuple
 
-from sparsetrain.kernels.compiler import helper, inlined
+from sparsetrain.kernels.compiler import helper, inlined, unsigned
 from sparsetrain.kernels.geometry import OUTSIDE, Route
 from sparsetrain.kernels.machine import FLOAT_BYTES, REGISTER_LANES
 from sparsetrain.kernels.simd import (
@@ -67,9 +67,9 @@ def cut(tile: Tile, number: int, route: Route, batch: int, operand: Operand) -> 
     widest = 1 if operand.channel_step == FLOAT_BYTES else LANES
     lane = pieces = 0
     while lane < LANES:
-        width = min(widest, batch - example, LANES - lane)
-        tile.pixels[pieces] = route.order[place] if place < len(route.order) else OUTSIDE
-        tile.examples[pieces], tile.widths[pieces] = example, width
+        width, piece = min(widest, batch - example, LANES - lane), unsigned(pieces)
+        tile.pixels[piece] = route.order[unsigned(place)] if place < len(route.order) else OUTSIDE
+        tile.examples[piece], tile.widths[piece] = example, width
         lane, example, pieces = lane + width, example + width, pieces + 1
         if example == batch:
             place, example = place + 1, 0
@@ -85,12 +85,13 @@ def locate(
     Padding, and lanes beyond the last pixel, get the address `spare`.
     """
     start, is_inside = operand.address + channel * operand.channel_step, False
-    for piece in range(pieces):
-        pixel = tile.pixels[piece]
+    pixels, addresses = tile.pixels, tile.addresses
+    for piece in range(unsigned(pieces)):
+        pixel = pixels[piece]
         if pixel != OUTSIDE and tap != OWN_PIXEL:
-            pixel = route.table[pixel, tap]
+            pixel = route.table[unsigned(pixel), unsigned(tap)]
         offset = pixel * operand.pixel_step + tile.examples[piece] * operand.example_step
-        tile.addresses[piece] = spare if pixel == OUTSIDE else start + offset
+        addresses[piece] = spare if pixel == OUTSIDE else start + offset
         is_inside |= pixel != OUTSIDE
     return is_inside
 
@@ -145,7 +146,10 @@ def _transpose(lanes: Array, panel: int, channels: int, inward: bool) -> None:
             else:
                 transpose_square(inner, outer)
     for channel in range(whole, channels):
+        inside = panel + channel * RUN_BYTES
         for lane in range(LANES):
-            outside = lanes[lane] + channel * FLOAT_BYTES
-            inside = panel + channel * RUN_BYTES + lane * FLOAT_BYTES
-            store(inside if inward else outside, load(outside if inward else inside, zeros(1)))
+            outside = lanes[unsigned(lane)] + channel * FLOAT_BYTES
+            if inward:
+                store(inside + lane * FLOAT_BYTES, load(outside, zeros(1)))
+            else:
+                store(outside, load(inside + lane * FLOAT_BYTES, zeros(1)))

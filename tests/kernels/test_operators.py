@@ -1,11 +1,13 @@
 """The kernels against dense PyTorch in float64."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 from hypothesis import assume, given, settings, strategies
 from torch.nn import functional
 
-from sparsetrain.kernels import operators
+from sparsetrain.kernels import memory, operators, plans, rows
 from sparsetrain.kernels.geometry import Geometry
 from sparsetrain.kernels.index import SparseWeight
 from sparsetrain.kernels.layout import in_kernel_layout, to_kernel_layout, to_stock_layout
@@ -222,3 +224,73 @@ def test_nan_passes_through_pooling_and_batch_norm():
 def test_an_in_place_relu_joins_the_batch_norm_before_it():
     normalise = in_flow(lambda x: functional.batch_norm(x, None, None, training=True).relu_())
     assert normalise(torch.randn(16, 2, 2, 2, requires_grad=True)).grad_fn.is_rectified
+
+
+@pytest.mark.parametrize("use", ["alone", "twice", "added", "hooked", "kept", "changed"])
+def test_a_relu_whose_gradient_batch_norm_applies_is_right_for_every_reader(use):
+    torch.manual_seed(0)
+    inputs = torch.randn(16, 3, 2, 2, requires_grad=True)
+
+    def block(inputs):
+        normalised = functional.batch_norm(inputs, None, None, training=True)
+        outputs = normalised.relu()
+        if use == "hooked":
+            normalised.register_hook(seen.append)
+        elif use == "kept":
+            held.append(normalised)
+        elif use == "changed":
+            outputs = outputs + normalised.mul_(3)
+        elif use != "alone":
+            outputs = outputs + (normalised.relu() if use == "twice" else normalised)
+        return outputs
+
+    found = []
+    for function in (in_flow(block), block):
+        seen, held = [], []
+        loss = function(inputs).pow(3).sum()
+        for _ in range(2):
+            seen += torch.autograd.grad(loss, [inputs, *held], retain_graph=True)
+        found.append(seen)
+    assert_close(found[0], [tensor.double() for tensor in found[1]])
+
+
+@pytest.mark.parametrize("cache", [1 << 16, 1 << 19, 1 << 24])
+@pytest.mark.parametrize(("batch", "stride"), [(64, 1), (128, 2), (512, 1), (48, 1), (3, 2)])
+def test_any_size_of_cache_gives_the_same_convolution(cache, batch, stride, monkeypatch):
+    monkeypatch.setattr(plans, "L2_BYTES", cache)
+    monkeypatch.setattr(rows, "COLUMNS_IN_CACHE", cache >> 12)
+    torch.manual_seed(0)
+    torch.set_num_threads(2)
+    weight, bias, mask = random_weight((140, 20, 3, 3), 0.3, True)
+    tensors = torch.randn(batch, 20, 3, 7, requires_grad=True), weight, bias
+    index = SparseWeight(mask, weight, Geometry((3, 3), (stride, stride), (1, 1)))
+    expected = results(
+        lambda x, w, b: functional.conv2d(x, w * mask, b, stride, 1), tensors, torch.float64
+    )
+    assert_close(results(lambda *t: operators.product(*t, index), tensors), expected)
+
+
+@given(strategies.sampled_from([0.0, 0.001, 0.3, 1.0]), strategies.sampled_from([0.0, 0.01, 1.0]))
+def test_gathering_zeroes_every_pruned_entry_and_no_other(density, strays):
+    torch.manual_seed(0)
+    mask, values = torch.rand(64, 40) < density, torch.randn(64, 40).relu()
+    values[3, 5] = torch.nan
+    weight = torch.where(mask | (torch.rand(mask.shape) < strays), values, 0)
+    kept = SparseWeight(mask, weight, Geometry()).kept_values(weight, may_write=True)
+    assert kept.tobytes() == values[mask].numpy().tobytes()
+    assert same_bits(weight, torch.where(mask, values, 0))
+
+
+@given(strategies.lists(strategies.integers(-8, 9), max_size=40))
+def test_recycled_tensors_never_overlap_and_all_memory_comes_back(actions):
+    memory.release_spare_memory()
+    first, alive = memory.allocate([1 << 18], [1]).data_ptr(), []
+    for action in actions:
+        if action > 0:
+            alive.append(memory.allocate([(action << 18) + action], [1])[1:])
+        elif alive:
+            del alive[action % len(alive)]
+        bounds = sorted((t.data_ptr(), t.data_ptr() + t.nbytes) for t in alive)
+        assert all(a[1] <= b[0] for a, b in pairwise(bounds))
+    alive.clear()
+    assert memory.allocate([60 << 20], [1]).data_ptr() == first

@@ -123,7 +123,7 @@ def _may_win(
     mask = torch.zeros(sizes, dtype=torch.bool, device="cpu")
     mask.view(-1)[::_ONE_KEPT_IN] = True
     index = SparseWeight(mask, mask, geometry or Geometry(), groups, is_transposed)
-    index.surcharge = _SPARE_CALLS * costs._CALL  # noqa: SLF001
+    index.surcharge = _SPARE_CALLS * costs.CALL
     is_empty = 0 in shape or 0 in sizes
     return not is_empty and cpu_products.wins(index, shape, True, is_training, False)
 
