@@ -29,6 +29,7 @@ METHODS = {
     "gmp": st.methods.gmp(0.6, "uniform", pattern=BLOCKS, interval=1),
     "rigl": RIGL,
     "set": st.methods.set(0.5, "uniform", pattern=BLOCKS, interval=2, drop_fraction=0.9),
+    "dpf": st.methods.dpf(0.6, "uniform", pattern=BLOCKS, interval=1),
 }
 
 

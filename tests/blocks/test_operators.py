@@ -49,6 +49,9 @@ def test_each_block_size_with_empty_rows_and_columns(device, side, uses_tma, mon
     monkeypatch.setattr(launch, "has_tma", lambda _: uses_tma)
     index = BlockIndex(expanded(WITH_EMPTY_LINES, side).to(device), side)
     assert_as_dense(index, (131,), torch.bfloat16 if uses_tma else torch.float16)
+    ones = torch.ones(index.mask.shape, device=device)
+    column = ones[0, :, None].half()  # Transposed, its one row has a stride of 1.
+    assert_near(operators.linear(column.T, ones, None, index), index.mask.sum(1)[None])
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (2, 0), (1,), (3, 5, 2), (1025,)], ids=str)
@@ -103,6 +106,14 @@ def test_operands_may_be_strided_or_start_anywhere(device):
     assert_near(found, inputs.float() @ (weight * mask).T + bias)
     found.sum().backward()
     assert_near(weight.grad, inputs.float().sum(0) * mask)
+
+
+def test_a_weight_in_half_precision_is_not_kept_twice(device):
+    weight, saved = torch.randn(16, 16, device=device).half(), []
+    inputs = torch.randn_like(weight).requires_grad_()
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        operators.linear(inputs, weight, None, BlockIndex(weight > 0, 16))
+    assert [tensor.data_ptr() for tensor in saved] == [weight.data_ptr()]
 
 
 def test_second_derivatives(device):

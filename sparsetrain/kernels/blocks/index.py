@@ -11,7 +11,7 @@ CUDA graphs and compiled code find it, and the host never waits for the device.
   (-1 for none), and for each block its place among those columns (-1 if it is dropped).
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from weakref import WeakValueDictionary
 
 import torch
@@ -85,7 +85,7 @@ class BlockIndex:
         return latest is not None and latest() is gradient and version_of(gradient) == 0
 
 
-_by_address: WeakValueDictionary[int, BlockIndex] = WeakValueDictionary()
+_by_address: WeakValueDictionary[Hashable, BlockIndex] = WeakValueDictionary()
 
 
 def index_of(mask: Tensor) -> BlockIndex | None:
@@ -98,16 +98,17 @@ def most_groups(shape: Sequence[int], side: int) -> int:
     return shape[0] // side * -(-shape[1] // (side * GRADIENTS[side].group))
 
 
-def _address_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+def _address_of(tensor: Tensor) -> Hashable:
+    return tensor.untyped_storage().data_ptr(), tensor.storage_offset()
 
 
-def _state_of(mask: Tensor) -> tuple[int, int]:
+def _state_of(mask: Tensor) -> Hashable:
     return _address_of(mask), 0 if mask.is_inference() else version_of(mask)
 
 
 def _kept_blocks(mask: Tensor, side: int) -> Tensor:
-    return mask.unflatten(1, (-1, side)).any(2).unflatten(0, (-1, side)).any(1)
+    height, width = mask.shape
+    return mask.reshape(height, -1, side).any(2).reshape(-1, side, width // side).any(1)
 
 
 def _true_first(flags: Tensor) -> Tensor:

@@ -55,7 +55,11 @@ def product(
 
         _bind_context(inputs.device)
         boxes = [tile, step], [side, step] if transposes else [step, side], [tile, side]
-        operands = list(map(TensorDescriptor.from_tensor, operands, boxes))
+        # A matrix of one row counts as contiguous with any first stride, so the strides are ours.
+        operands = [
+            TensorDescriptor(matrix, matrix.shape, (matrix.shape[1], 1), box)
+            for matrix, box in zip(operands, boxes, strict=True)
+        ]
     tiles = _parts(min(tokens, TOKENS_IN_CACHE), tile)
     _start(
         programs.product,

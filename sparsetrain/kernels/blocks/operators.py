@@ -133,33 +133,38 @@ class _Linear(torch.autograd.Function):
     ) -> Any:
         cast = masked_cast(weight, mask, groups, side, inputs.dtype)
         by_output, by_input = (by_column, by_row) if is_transposed else (by_row, by_column)
-        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, cast)
+        for_inputs, for_weight = ctx.needs_input_grad[:2]
+        # Keeping the copy of a weight that is already in half precision would double its memory.
+        keeps_cast = for_inputs and weight.dtype != inputs.dtype
+        ctx.save_for_backward(inputs if for_weight else None, weight, cast if keeps_cast else None)
         # These outlive the pass anyway, so hooks that offload saved tensors should not see them.
-        ctx.weight, ctx.mask, ctx.by_input, ctx.groups = weight, mask, by_input, groups
+        ctx.mask, ctx.by_input, ctx.groups = mask, by_input, groups
         ctx.side, ctx.is_transposed, ctx.note = side, is_transposed, note
         ctx.bias_dtype = None if bias is None else bias.dtype
         return product(inputs, cast, bias, mask, by_output, side, not is_transposed)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        (inputs, cast), gradient = ctx.saved_tensors, gradient.contiguous()
+        (inputs, weight, cast), gradient = ctx.saved_tensors, gradient.contiguous()
         for_inputs, for_weight, for_bias = ctx.needs_input_grad[:3]
         of_inputs = of_weight = of_bias = None
         # Under `create_graph=True` the products need gradients, which only PyTorch's have.
         is_differentiated = torch.is_grad_enabled()
         if for_inputs and is_differentiated:
-            masked = torch.where(ctx.mask, ctx.weight.to(gradient.dtype), 0)
+            masked = torch.where(ctx.mask, weight.to(gradient.dtype), 0)
             of_inputs = gradient @ (masked.T if ctx.is_transposed else masked)
         elif for_inputs:
+            if cast is None:
+                cast = masked_cast(weight, ctx.mask, ctx.groups, ctx.side, gradient.dtype)
             tables = ctx.mask, ctx.by_input, ctx.side
             of_inputs = product(gradient, cast, None, *tables, ctx.is_transposed)
         if for_weight:
             of_rows, of_columns = (inputs, gradient) if ctx.is_transposed else (gradient, inputs)
             if is_differentiated:  # As for a stock layer, the mask's hook on the weight masks it.
-                of_weight = (of_rows.T @ of_columns).to(ctx.weight.dtype)
+                of_weight = (of_rows.T @ of_columns).to(weight.dtype)
             else:
                 tables = ctx.mask, ctx.groups, ctx.side
-                of_weight = weight_gradient(of_rows, of_columns, *tables, ctx.weight.dtype)
+                of_weight = weight_gradient(of_rows, of_columns, *tables, weight.dtype)
                 if ctx.note is not None:
                     ctx.note(of_weight)
         if for_bias:

@@ -166,6 +166,6 @@ def summed_gradient(
         for part in range((tokens - 1) // share + 1):
             program = part * count + slot // group_size
             total += tl.load(partials + program * (group_size * side * side) + in_group)
-        is_dense = tl.load(groups + 1)
-        total = tl.where(tl.load(mask + places) + is_dense != 0, total, 0.0)
+        is_dense = tl.load(groups + 1) != 0
+        total = tl.where((tl.load(mask + places) != 0) | is_dense, total, 0.0)
     tl.store(result + places, total.to(result.dtype.element_ty))

@@ -11,6 +11,7 @@ from sparsetrain.kernels.blocks.index import BlockIndex
 from sparsetrain.sparsity.backends.kernel import Kernel, MaskedLayer
 from sparsetrain.sparsity.layers.deferred_reads import read_later
 from sparsetrain.sparsity.parts.patterns import Block
+from sparsetrain.sparsity.stepping.hooks import Step
 
 _FLOATS = (torch.float32, *support.DTYPES)
 _NOT_IN_HALF = "the block kernels compute in bfloat16 or float16, as under autocast"
@@ -99,6 +100,11 @@ class BlockKernel(Kernel):
 
     def has_masked(self, gradient: Tensor) -> bool:
         return self._index.has_masked(gradient)
+
+    def update(self, step: Step, weight: Tensor) -> bool:
+        # In the compiler's own CUDA graphs, not even the operators' Python runs to notice an edit.
+        self._index.follow_edits()
+        return False
 
     def _follow_need(self) -> None:
         self._index.ask_for_dense_gradient(self.layer.parametrization.needs_dense_gradient())
