@@ -1,6 +1,12 @@
 """Time the trainer's steps, eager, replayed and side by side, beside a plain PyTorch loop.
 
 It takes one model in one setting, on random images. `scripts/check_gpu` runs several.
+
+It runs in bf16 if the GPU has it. The cases take turns in one process, and each is reported as its
+speed over the plain loop, which is dense and eager, reuses one batch, and has PyTorch's fastest
+kernels in every setting. The trainer's steps include gathering and augmenting the batch, but not
+what a sweep does between steps, such as logging. Side by side, the time is for one step of one run.
+The script fails if a graph did not take a step that it calls replayed.
 """
 
 import argparse
@@ -222,13 +228,18 @@ def judged(times: dict[str, float], model: str) -> list[dict[str, Any]]:
     return targets
 
 
+def wait_for_turn(arguments: argparse.Namespace) -> None:
+    """`check_gpu` warms its benchmarks up together, and then lets one at a time have the GPU."""
+    if arguments.wait:
+        print("ready", flush=True)
+        sys.stdin.readline()
+
+
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     device = hardware.choose_device(arguments.device)
     with compiling.shared():
         cases = warm_cases(arguments, device)
-        if arguments.wait:
-            print("ready", flush=True)
-            sys.stdin.readline()
+        wait_for_turn(arguments)
         timings = in_turn(
             {name: name for name in cases},
             arguments.rounds,
@@ -246,16 +257,24 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     }
 
 
+def check_is_new(file: Path | None) -> None:
+    if file and (file.exists() or not file.parent.is_dir()):
+        raise UsageError(f"{file} must be a new file in a folder that exists.")
+
+
+def print_targets(targets: Sequence[dict[str, Any]]) -> None:
+    for target in targets:
+        verdict = "met" if target["is_met"] else "MISSED"
+        print(f"  {verdict:<7}{target['ratio']:6.2f}  {target['target']}")
+
+
 def report(arguments: argparse.Namespace) -> int:
-    if arguments.json and (arguments.json.exists() or not arguments.json.parent.is_dir()):
-        raise UsageError(f"{arguments.json} must be a new file in a folder that exists.")
+    check_is_new(arguments.json)
     result = measure(arguments)
     print(f"In {result['precision']} at batch {result['batch_size']}, one step of one run takes:")
     for name, speed in result["speed_over_plain"].items():
         print(f"  {name:<22}{result['ms_per_step'][name]:9.2f} ms {speed:6.2f}× the plain speed")
-    for target in result["targets"]:
-        verdict = "met" if target["is_met"] else "MISSED"
-        print(f"  {verdict:<7}{target['ratio']:6.2f}  {target['target']}")
+    print_targets(result["targets"])
     if not result["targets"]:
         print("  This device has no graphs, so no step was replayed and no target is judged.")
     if arguments.json:
