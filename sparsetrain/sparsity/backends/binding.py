@@ -72,7 +72,7 @@ class _Binding:
         if self._kernel is not None:
             self._kernel.follow_mask()
             self._kernel.follow_capture(mask.capture is not None and mask.capture.armed)
-            forward = forward_through_kernel(layer.stock_class)
+            forward = _forward_through_kernel(layer.stock_class)
             if getattr(mask, "is_recomputed", False):
                 forward = _recomputing(forward)
             type(layer.module).forward = forward
@@ -100,7 +100,7 @@ class _Binding:
 
 
 @functools.cache
-def forward_through_kernel(stock: type[nn.Module]) -> Callable[..., Any]:
+def _forward_through_kernel(stock: Any) -> Callable[..., Any]:
     """Make a `forward` that tries the layer's kernel, and falls back on the stock class's.
 
     It finds the kernel through the module, since a copy of the model shares it and has no kernels.
@@ -131,13 +131,13 @@ def shared_class(module: nn.Module) -> type:
     Unlike the module's own class, it is the same for all such modules, so they can share a graph.
     """
     base: type = type(module).__bases__[0]
-    has_kernel = "forward" in vars(type(module)) and stock_class_of(module) is not None
-    return _with_kernel(base, stock_class_of(module)) if has_kernel else base
+    forward = vars(type(module)).get("forward")
+    return base if forward is None else _with_forward(base, forward)
 
 
 @functools.cache
-def _with_kernel(base: type, stock: type[nn.Module]) -> type:
-    return type(base.__name__, (base,), {"forward": forward_through_kernel(stock)})
+def _with_forward(base: type, forward: Callable[..., Any]) -> type:
+    return type(base.__name__, (base,), {"forward": forward})
 
 
 def _recomputing(forward: Callable[..., Any]) -> Callable[..., Any]:

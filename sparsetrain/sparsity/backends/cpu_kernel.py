@@ -146,6 +146,7 @@ class CpuKernel(Kernel):
         if not suits_kernels(inputs, bias, index):
             return _why_unsuited()
         stored = own_parameters(self._module)["weight"]
+        output: Tensor | str | None
         if on_stored:
             output = self._run_stored(inputs, stored, bias, index, mask.can_hand_out(stored), mode)
         else:

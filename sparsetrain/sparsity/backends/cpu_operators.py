@@ -5,8 +5,8 @@ run, and ask the cost rule then, so a mask update needs no new graph and leaves 
 Where the rule says dense, or the mask is unknown, they compute the same with PyTorch's kernels.
 """
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 import torch
@@ -30,11 +30,10 @@ from sparsetrain.sparsity.backends.kernel import (
     EVALUATION,
     INTERCEPTED,
     TRAINING,
+    MaskedLayer,
     is_pass_intercepted,
 )
-
-if TYPE_CHECKING:
-    from sparsetrain.sparsity.backends.cpu_kernel import CpuKernel
+from sparsetrain.sparsity.masking.mask import Mask
 
 _TOO_SMALL = "it is too small for the kernels to win inside a compiled graph"
 #: A layer becomes an operator if it would win with one in this many weights kept, even at the cost
@@ -44,15 +43,32 @@ _ONE_KEPT_IN, _SPARE_CALLS = 20, 4
 _USUAL_BATCH, _USUAL_SIDE = 128, 16
 _is_static = getattr(symbolic_shapes, "has_static_value", lambda _: False)
 
-_by_address: "WeakValueDictionary[int, CpuKernel]" = WeakValueDictionary()
+
+class _CpuKernel(Protocol):
+    """What the operators need of a layer's `CpuKernel`."""
+
+    layer: MaskedLayer
+    mask: Mask
+    is_convolution: bool
+
+    def priced_index(self, is_training: bool) -> SparseWeight | None: ...
+
+    def why_it_lost(self, is_training: bool) -> str: ...
+
+    def note(self, reason: str | None, rank: int) -> None: ...
+
+    def note_pass(self, reason: str | None, is_training: bool) -> None: ...
 
 
-def announce(kernel: "CpuKernel") -> None:
+_by_address: WeakValueDictionary[int, _CpuKernel] = WeakValueDictionary()
+
+
+def announce(kernel: _CpuKernel) -> None:
     """Let the operators find this kernel from its mask."""
     _by_address[kernel.mask.mask.data_ptr()] = kernel
 
 
-def traced(kernel: "CpuKernel", inputs: Tensor) -> Tensor | None:
+def traced(kernel: _CpuKernel, inputs: Tensor) -> Tensor | None:
     """Put the layer into the graph that is being traced, or return None to leave it dense."""
     if is_pass_intercepted():
         kernel.note(INTERCEPTED, ASIDE)
@@ -72,8 +88,7 @@ def traced(kernel: "CpuKernel", inputs: Tensor) -> Tensor | None:
         weight = mask.forward(weight)
     options = window, layer.is_transposed, is_computed, is_training
     if not window:
-        outputs: Tensor = _product(inputs.contiguous(), weight, bias, mask.mask, *options)
-        return outputs
+        return _product(inputs.contiguous(), weight, bias, mask.mask, *options)
     # Inductor keeps a network's maps channels-last, and so drops both of these copies.
     channels_last = inputs.contiguous(memory_format=torch.channels_last)
     outputs = _product(channels_last, weight, bias, mask.mask, *options)
@@ -301,5 +316,5 @@ torch.library.register_fake("sparsetrain::masked_gradients", _fake_gradients, li
 torch.library.register_autograd(
     "sparsetrain::masked_product", _differentiate, setup_context=_save, lib=_library
 )
-_product = torch.ops.sparsetrain.masked_product.default
+_product: Callable[..., Tensor] = torch.ops.sparsetrain.masked_product.default
 _gradients = torch.ops.sparsetrain.masked_gradients.default

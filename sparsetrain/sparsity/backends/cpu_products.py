@@ -180,9 +180,16 @@ class _Product(torch.autograd.Function):
         if not is_ordinary(gradient):
             found = stock_gradients(DenseLayer.of(index).output, saved, needed, gradient)
             return *found, None, None, None
+        inputs, weight, _ = saved
         with torch.autocast("cpu", enabled=False):
             of_input, of_weight = gradients(
-                gradient, *saved[:2], index, ctx.channels_last, needed[:2], ctx.is_dense_gradient
+                gradient,
+                inputs,
+                weight,
+                index,
+                ctx.channels_last,
+                needed[:2],
+                ctx.is_dense_gradient,
             )
         of_bias = bias_gradient(gradient, index.is_linear) if needed[2] else None
         return of_input, of_weight, of_bias, None, None, None

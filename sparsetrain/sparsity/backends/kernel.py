@@ -43,7 +43,7 @@ class MaskedLayer:
     name: str
     """The weight's plain name."""
     module: Any
-    stock_class: type[nn.Module]
+    stock_class: type
     """`nn.Linear`, `nn.Conv2d` or transformers' `Conv1D`."""
     parametrization: Mask
     pattern: Pattern
