@@ -43,6 +43,18 @@ def linear_wins(index: SparseWeight, batch: int, is_training: bool) -> bool:
     return sparse + index.surcharge < _dense(index, batch, is_training)
 
 
+def small_batch_wins(
+    index: SparseWeight, lanes: int, channels_last: bool, is_training: bool
+) -> bool:
+    """Judge a convolution in its stock layout, whose output has `lanes` pixels in all examples."""
+    # Too few channels to transpose, or pixels a stride apart, move one number at a time.
+    fills_vectors = (
+        index.inputs >= REGISTER_LANES if channels_last else index.geometry.stride[1] == 1
+    )
+    sparse = _in_tiles(index, lanes, _TRANSPOSE if fills_vectors else 2 * LANES, is_training)
+    return sparse + index.surcharge < _dense(index, lanes, is_training)
+
+
 def convolution_wins(
     index: SparseWeight,
     batch: int,
@@ -51,22 +63,15 @@ def convolution_wins(
     is_training: bool,
     slowed: float = 0,
 ) -> bool:
-    """Whether the sparse kernel is expected to beat the dense one on this convolution.
+    """Whether the sparse kernel is expected to beat the dense one on a batch-last convolution.
 
     `relayouts` is how many more activations change layout for the sparse kernel, and may be
     negative. If it would start a LayoutMode, `slowed` is the share of the model that gains
     nothing from one.
     """
-    if batch < SMALLEST_BATCH_LAST:  # The layout is a stock one, so staying in it gains nothing.
-        # Channels that fill no square are transposed one number at a time.
-        move = _TRANSPOSE if index.inputs >= REGISTER_LANES else 2 * LANES
-        sparse = _in_tiles(index, batch * pixels, move, is_training)
-        sparse += _RELAYOUT * max(relayouts, 0)
-    else:
-        sparse = _in_tiles(index, batch * pixels, _move(batch), is_training)
-        # The normalisation and the activation that follow then run through Python too.
-        sparse += _RELAYOUT * relayouts + CALL * (2 if is_training else 1)
-        sparse += _FLOW * slowed
+    sparse = _in_tiles(index, batch * pixels, _move(batch), is_training)
+    # The normalisation and the activation that follow then run through Python too.
+    sparse += _RELAYOUT * relayouts + CALL * (2 if is_training else 1) + _FLOW * slowed
     return sparse + index.surcharge < _dense(index, batch * pixels, is_training)
 
 
@@ -76,8 +81,10 @@ def indexing(index: SparseWeight) -> float:
 
 
 def may_win(index: SparseWeight, batch: int) -> bool:
-    """Whether a convolution wins on the largest of images, with no change of layout."""
-    return convolution_wins(index, batch, 1 << 20, 0, is_training=False)
+    """Whether a batch-last convolution wins on the largest of images, with no change of layout."""
+    return batch >= SMALLEST_BATCH_LAST and convolution_wins(
+        index, batch, 1 << 20, 0, is_training=False
+    )
 
 
 def _move(batch: int) -> float:

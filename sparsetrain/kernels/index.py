@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.utils.weak import TensorWeakRef
 
-from sparsetrain.base.torch_internals.tensors import version_of
+from sparsetrain.base.torch_internals.tensors import looks_channels_last, version_of
 from sparsetrain.base.write_watch import Memo
 from sparsetrain.kernels import kept_values, plans
 from sparsetrain.kernels.compiler import thread_count
 from sparsetrain.kernels.geometry import Geometry
-from sparsetrain.kernels.plans import Plan
+from sparsetrain.kernels.plans import Call, Plan
 from sparsetrain.kernels.rows import WIDEST_BLOCK, Entries, SparseRows, block_width, sparse_rows
 
 Array = Any
@@ -40,6 +40,7 @@ class SparseWeight:
             self.mask = torch.empty_like(weight, dtype=torch.bool).copy_(mask)
         self.geometry, self.groups, self.is_transposed = geometry, groups, is_transposed
         self.is_linear = mask.dim() == 2
+        self._is_channels_last = not self.is_linear and looks_channels_last(weight)
         self._as_rows = self.mask.t() if is_transposed else self.mask
         self.outputs, self.inputs = self._as_rows.shape[0], self._as_rows.shape[1] * groups
         self._flat_mask = self.mask.as_strided([mask.numel()], [1]).numpy()
@@ -47,8 +48,8 @@ class SparseWeight:
         self.kept = int(np.count_nonzero(self._flat_mask))
         self.surcharge = 0.0
         """What the cost rule adds to the sparse side, such as a share of building this index."""
-        self.stock_win: Hashable = None
-        """The latest call that the kernels won with no change of layout."""
+        self.latest_win: Hashable = None
+        """The latest call with a small batch that the kernels won."""
         self._plans: dict[Hashable, Plan] = {}
         self._resting_values: dict[int, Memo[Array]] = {}
         self._latest_gradient: TensorWeakRef | None = None
@@ -71,19 +72,23 @@ class SparseWeight:
         """The entries by output, in one block. A single example gains nothing from blocks."""
         return self._sorted(backward=False, width=WIDEST_BLOCK)
 
-    def plan(self, shape: torch.Size, is_backward: bool = False) -> Plan:
+    def plan(self, shape: torch.Size, channels_last: bool, is_backward: bool = False) -> Plan:
         """Return the plan of the forward or the backward product, for an input of this shape."""
-        key = shape, is_backward, thread_count()
+        key = shape, channels_last, is_backward, thread_count()
         if (plan := self._plans.get(key)) is None:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
-            rows, shapes = (
-                self.by_input if is_backward else self.by_output,
-                (tuple(shape), self.output_shape(shape)),
-            )
+            rows = self.by_input if is_backward else self.by_output
             geometry = None if self.is_linear else self.geometry
-            plan = self._plans[key] = plans.plan(rows, shapes, geometry, is_backward, key[-1])
+            plan = plans.plan(Call(*key), self.output_shape(shape), rows, geometry)
+            self._plans[key] = plan
         return plan
+
+    def answers_channels_last(self, inputs: Tensor) -> bool:
+        """Whether PyTorch's own layer would give a channels-last output for this input."""
+        if self.is_linear or inputs.dim() != 4:
+            return False
+        return self._is_channels_last or looks_channels_last(inputs)
 
     def output_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         if self.is_linear:

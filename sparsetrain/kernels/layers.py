@@ -12,7 +12,13 @@ from sparsetrain.errors import UsageError
 from sparsetrain.kernels import costs
 from sparsetrain.kernels.geometry import Geometry
 from sparsetrain.kernels.index import SparseWeight
-from sparsetrain.kernels.layout import entered, in_kernel_layout, is_plain_float, is_stock, left
+from sparsetrain.kernels.layout import (
+    SMALLEST_BATCH_LAST,
+    entered,
+    is_batch_last,
+    is_plain_float,
+    left,
+)
 from sparsetrain.kernels.layout_mode import LayoutMode, needs_stock_operations
 from sparsetrain.kernels.operators import product
 
@@ -96,12 +102,12 @@ def sparse_conv2d(
 
     Under an open `mode` the output may stay in the kernels' layout. Otherwise it is settled now.
     """
-    # At a small batch, asking the rule again would take a tenth of the layer's time.
-    call = inputs.shape, inputs.stride(), torch.is_grad_enabled(), index.surcharge
-    if mode is None and call == index.stock_win:
-        return product(inputs, weight, bias, index, may_write)
     if inputs.dim() != 4:
         return None
+    if inputs.shape[0] < SMALLEST_BATCH_LAST:
+        if not _small_batch_wins(inputs, index):
+            return None
+        return product(inputs, weight, bias, index, may_write)
     batch, channels, *size = inputs.shape
     height, width = index.geometry.output_size((size[0], size[1]))
     if channels != index.inputs or min(height, width) < 1:
@@ -114,13 +120,13 @@ def sparse_conv2d(
         if mode is not None:
             mode.tracker.settle(inputs)
         channels_last = looks_channels_last(inputs)
-        relayouts = 0 if in_kernel_layout(inputs) else inputs.numel()
+        relayouts = 0 if is_batch_last(inputs) else inputs.numel()
     channels_last |= looks_channels_last(weight)
-    to_settle = 0 if is_stock(batch, channels_last) else batch * index.outputs * height * width
+    to_settle = batch * index.outputs * height * width
     wins = partial(costs.convolution_wins, index, batch, height * width)
     is_training = torch.is_grad_enabled()
 
-    if mode is not None and to_settle and mode.is_open():
+    if mode is not None and mode.is_open():
         # The output has to change layout if the next layer takes the other kind of kernel.
         for_next = -to_settle if mode.sparse_share > 0.5 else to_settle
         slowed = 1 - mode.sparse_share if mode.is_idle else 0
@@ -133,10 +139,22 @@ def sparse_conv2d(
         return None
     if mode is not None and is_unsettled:
         inputs = mode.tracker.lend(inputs)
-    elif not (relayouts or to_settle):
-        index.stock_win = call
     outputs = product(entered(inputs, channels_last), weight, bias, index, may_write)
     return left(outputs, channels_last)
+
+
+def _small_batch_wins(inputs: Tensor, index: SparseWeight) -> bool:
+    is_training, channels_last = torch.is_grad_enabled(), index.answers_channels_last(inputs)
+    # Asking the rule at each call would take a tenth of the layer's time.
+    if (call := (inputs.shape, channels_last, is_training, index.surcharge)) == index.latest_win:
+        return True
+    batch, _, height, width = index.output_shape(inputs.shape)
+    if inputs.shape[1] != index.inputs or min(height, width) < 1:
+        return False
+    if not costs.small_batch_wins(index, batch * height * width, channels_last, is_training):
+        return False
+    index.latest_win = call
+    return True
 
 
 def suits_kernels(inputs: Tensor, bias: Tensor | None, index: SparseWeight) -> bool:

@@ -1,7 +1,7 @@
 """The kernels' layout of activations, and moving them into and out of it.
 
-It is batch-last where the batch fills a vector. A smaller batch is channels-last, and the kernels
-then fill their vectors with pixels.
+It is batch-last, which needs a batch that fills a vector. A smaller batch keeps its stock layout,
+and the kernels fill their vectors with its pixels.
 """
 
 from collections.abc import Sequence
@@ -12,10 +12,8 @@ import torch
 from torch import Tensor
 
 from sparsetrain.base.torch_internals.tensors import has_own_memory
-from sparsetrain.kernels.machine import FLOAT_BYTES
 from sparsetrain.kernels.memory import allocate
 from sparsetrain.kernels.stock_gradients import is_ordinary
-from sparsetrain.kernels.tiles import Steps
 from sparsetrain.kernels.transposing import Strides, transpose
 
 SMALLEST_BATCH_LAST = 16
@@ -34,21 +32,14 @@ def _is_batch_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return torch.empty_strided(shape, strides, device="meta").permute(2, 3, 1, 0).is_contiguous()
 
 
-def is_stock(batch: int, channels_last: bool) -> bool:
-    """Whether the kernels' layout is the very one that dense kernels would give."""
-    return channels_last and batch < SMALLEST_BATCH_LAST
+def strides_of(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
+    """Return the strides that the kernels work with, for a tensor that has this stock layout."""
+    is_small = shape[0] < SMALLEST_BATCH_LAST
+    return _stock_strides(shape, channels_last) if is_small else _batch_last_strides(shape)
 
 
-def in_kernel_layout(tensor: Tensor) -> bool:
-    if tensor.shape[0] < SMALLEST_BATCH_LAST:
-        return tensor.is_contiguous(memory_format=torch.channels_last)
-    return is_batch_last(tensor)
-
-
-def kernel_strides(shape: Sequence[int]) -> tuple[int, ...]:
+def _batch_last_strides(shape: Sequence[int]) -> tuple[int, ...]:
     batch, channels, _, width = shape
-    if batch < SMALLEST_BATCH_LAST:
-        return _stock_strides(shape, channels_last=True)
     return 1, batch, width * channels * batch, channels * batch
 
 
@@ -60,25 +51,17 @@ def _stock_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]
 
 
 def empty_in_kernel_layout(shape: Sequence[int]) -> Tensor:
-    return allocate(shape, kernel_strides(shape))
-
-
-def kernel_steps(shape: Sequence[int]) -> Steps:
-    example, channel, _, pixel = (FLOAT_BYTES * stride for stride in kernel_strides(shape))
-    return Steps(shape[1], pixel, channel, example)
+    return allocate(shape, _batch_last_strides(shape))
 
 
 def to_kernel_layout(tensor: Tensor) -> Tensor:
     """Copy a tensor into the kernels' layout if it is not in it. Autograd does not see this."""
-    if in_kernel_layout(tensor):
+    if is_batch_last(tensor):
         return tensor
     batch, channels, height, width = tensor.shape
     pixels, result = height * width, empty_in_kernel_layout(tensor.shape)
     example = channels * pixels
-    if batch < SMALLEST_BATCH_LAST:
-        steps = Strides(example, pixels), Strides(example, channels)
-        transpose(tensor.contiguous(), result, *steps, (batch, channels, pixels))
-    elif tensor.is_contiguous(memory_format=torch.channels_last):
+    if tensor.is_contiguous(memory_format=torch.channels_last):
         transpose(tensor, result, Strides(0, example), Strides(0, batch), (1, batch, example))
     else:
         steps = Strides(pixels, example), Strides(batch, channels * batch)
@@ -91,13 +74,8 @@ def to_stock_layout(tensor: Tensor, channels_last: bool) -> Tensor:
     batch, channels, height, width = tensor.shape
     pixels = height * width
     example = channels * pixels
-    if is_stock(batch, channels_last):
-        return tensor
     result = allocate(tensor.shape, _stock_strides(tensor.shape, channels_last))
-    if batch < SMALLEST_BATCH_LAST:
-        steps = Strides(example, channels), Strides(example, pixels)
-        transpose(tensor, result, *steps, (batch, pixels, channels))
-    elif channels_last:
+    if channels_last:
         transpose(tensor, result, Strides(0, batch), Strides(0, example), (1, example, batch))
     else:
         steps = Strides(batch, channels * batch), Strides(pixels, example)
@@ -107,7 +85,7 @@ def to_stock_layout(tensor: Tensor, channels_last: bool) -> Tensor:
 
 def entered(tensor: Tensor, channels_last: bool) -> Tensor:
     """Bring a tensor into the kernels' layout. Its gradient returns in the named stock layout."""
-    if in_kernel_layout(tensor):
+    if is_batch_last(tensor):
         return tensor
     result: Tensor = _Relayout.apply(tensor, channels_last, True)
     return result
@@ -115,8 +93,6 @@ def entered(tensor: Tensor, channels_last: bool) -> Tensor:
 
 def left(tensor: Tensor, channels_last: bool) -> Tensor:
     """Bring a tensor into a stock layout. Its gradient returns in the kernels' layout."""
-    if is_stock(tensor.shape[0], channels_last):
-        return tensor
     result: Tensor = _Relayout.apply(tensor, channels_last, False)
     return result
 
@@ -127,7 +103,7 @@ def gradient_for_kernels(gradient: Tensor) -> Tensor:
 
 def gradient_for_others(gradient: Tensor, channels_last: bool) -> Tensor:
     if is_ordinary(gradient):
-        return to_stock_layout(gradient, channels_last) if in_kernel_layout(gradient) else gradient
+        return to_stock_layout(gradient, channels_last) if is_batch_last(gradient) else gradient
     return gradient.contiguous() if is_batch_last(gradient) else gradient
 
 

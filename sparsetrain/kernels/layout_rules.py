@@ -15,7 +15,7 @@ from sparsetrain.base.torch_internals.tensors import as_pair, looks_channels_las
 from sparsetrain.kernels.batch_norm import BatchNorm, claim_relu, fold_relu
 from sparsetrain.kernels.elementwise import Relu, Sum
 from sparsetrain.kernels.geometry import Geometry
-from sparsetrain.kernels.layout import SMALLEST_BATCH_LAST, entered, is_plain_float
+from sparsetrain.kernels.layout import entered, is_plain_float
 from sparsetrain.kernels.layout_tracker import LayoutTracker
 from sparsetrain.kernels.pooling import MOST_TAPS, MaxPool
 
@@ -45,8 +45,6 @@ def _elementwise(
 
 def _relu(tracker: LayoutTracker, func: Function, inputs: Tensor, inplace: bool = False) -> Any:
     in_place = inplace or func in _IN_PLACE
-    if len(inputs) < SMALLEST_BATCH_LAST:
-        return _elementwise(tracker, Tensor.relu_ if in_place else Tensor.relu, inputs)
     if not in_place:  # It saves only its output, so the input need not be lent.
         is_hidden = tracker.stays_unsettled(inputs) if claim_relu(inputs) else None
         return tracker.adopt(Relu.apply(inputs, False, is_hidden), tracker.is_channels_last(inputs))
@@ -142,10 +140,9 @@ def _batch_norm(
         or eps <= 0
     ):
         return NotImplemented
-    normalise = func if len(inputs) < SMALLEST_BATCH_LAST else BatchNorm.apply
     settings = running_mean, running_var, weight, bias, training, momentum, eps
     return tracker.adopt(
-        normalise(tracker.lend(inputs), *settings), tracker.is_channels_last(inputs)
+        BatchNorm.apply(tracker.lend(inputs), *settings), tracker.is_channels_last(inputs)
     )
 
 
@@ -174,17 +171,12 @@ def _max_pool(
         return _on_a_copy(
             tracker, func, inputs, *given, ceil_mode=ceil_mode, return_indices=return_indices
         )
-    if len(inputs) < SMALLEST_BATCH_LAST:
-        pooled = func(tracker.lend(inputs), *given)
-    else:
-        pooled = MaxPool.apply(tracker.lend(inputs), geometry)
+    pooled = MaxPool.apply(tracker.lend(inputs), geometry)
     return tracker.adopt(pooled, tracker.is_channels_last(inputs))
 
 
 def _mean_of_maps(inputs: Tensor) -> Tensor:
     """Average each map in the order of memory, so the gradient has the kernels' layout."""
-    if len(inputs) < SMALLEST_BATCH_LAST:
-        return inputs.permute(0, 2, 3, 1).mean((1, 2))
     return inputs.permute(2, 3, 1, 0).mean((0, 1)).t()
 
 

@@ -20,7 +20,6 @@ from sparsetrain.kernels.layout import (
     entered,
     gradient_for_kernels,
     gradient_for_others,
-    is_stock,
     left,
     to_stock_layout,
 )
@@ -49,8 +48,6 @@ class LayoutTracker:
     def adopt(self, tensor: Tensor, channels_last: bool) -> Tensor:
         """Track a new result, which nobody else holds yet, and return the tensor to use."""
         tensor = entered(tensor, channels_last)
-        if is_stock(len(tensor), channels_last):
-            return tensor
         # With an axis of length 1 the stock layouts look alike, and only PyTorch knows which of
         # them each later operation would choose.
         if 1 in tensor.shape[1:]:

@@ -1,5 +1,8 @@
 """What the kernels know of this processor. Tile sizes and the choice of kernel follow from it."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numba
 import torch
 from llvmlite import binding
@@ -19,7 +22,7 @@ REGISTER_LANES, REGISTERS = next(
 )
 
 # Older versions of PyTorch do not tell the sizes. Few processors have less than is assumed then.
-_CAPABILITIES = getattr(torch.cpu, "get_capabilities", dict)()
+_CAPABILITIES: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 #: The bytes of one core's first-level data cache, and of its second-level cache.
 L1_BYTES: int = _CAPABILITIES.get("l1d_cache_size") or 32 << 10
 L2_BYTES: int = _CAPABILITIES.get("l2_cache_size") or 512 << 10

@@ -1,7 +1,8 @@
 """The sparse linear layer and the sparse convolution, with their gradients.
 
 A linear layer takes inputs of any shape, and gives contiguous results. A convolution gives its
-results in the kernels' layout. Both trust their index, which must be made for the same weight.
+results in the kernels' layout, or for a small batch in the stock one. Both trust their index, which
+must be made for the same weight.
 """
 
 from functools import partial
@@ -9,12 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from sparsetrain.kernels import products
+from sparsetrain.kernels.dense_layer import DenseLayer, Gradients
 from sparsetrain.kernels.index import SparseWeight
 from sparsetrain.kernels.kept_values import reordered
-from sparsetrain.kernels.layout import is_batch_last, to_kernel_layout
+from sparsetrain.kernels.layout import SMALLEST_BATCH_LAST, to_kernel_layout
 from sparsetrain.kernels.memory import allocate
 from sparsetrain.kernels.rows import WIDEST_BLOCK
 from sparsetrain.kernels.stock_gradients import is_ordinary, stock_gradients
@@ -35,16 +36,35 @@ def product(
 
     With `may_write`, the weight's pruned entries are zeroed, as when a masked layer reads it.
     """
-    if torch.is_grad_enabled():
-        result: Tensor = _Product.apply(inputs, weight, bias, index, may_write)
-        return result
+    channels_last = index.answers_channels_last(inputs)
+    if not torch.is_grad_enabled():
+        return output(inputs, weight, bias, index, channels_last, may_write, is_resting=True)
+    result: Tensor = _Product.apply(inputs, weight, bias, index, channels_last, may_write)
+    return result
+
+
+def output(
+    inputs: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    index: SparseWeight,
+    channels_last: bool,
+    may_write: bool,
+    is_resting: bool,
+) -> Tensor:
+    """Compute the output, unseen by autograd. `is_resting` keeps the values for the next call."""
     is_few = index.is_linear and inputs.numel() <= MOST_ONE_BY_ONE * index.inputs
-    if is_few and index.inputs <= WIDEST_BLOCK:
-        outputs, rows = inputs.new_empty(index.output_shape(inputs.shape)), index.in_whole_rows
+    one_by_one = is_resting and is_few and index.inputs <= WIDEST_BLOCK
+    rows = index.in_whole_rows if one_by_one else index.by_output
+    if is_resting:
         values = index.resting_values(weight, rows, may_write)
-        products.multiply_each(inputs.contiguous(), outputs, rows, values, bias)
-        return outputs
-    return _forward(inputs, index.resting_values(weight, index.by_output, may_write), bias, index)
+    else:
+        values = reordered(index.kept_values(weight, may_write), rows)
+    if not one_by_one:
+        return _forward(inputs, values, bias, index, channels_last)
+    outputs = inputs.new_empty(index.output_shape(inputs.shape))
+    products.multiply_each(inputs.contiguous(), outputs, rows, values, bias)
+    return outputs
 
 
 def gradients(
@@ -52,40 +72,54 @@ def gradients(
     inputs: Tensor,
     weight: Tensor,
     index: SparseWeight,
+    channels_last: bool,
     for_input: bool,
     for_weight: bool,
     kept: Array | None = None,
-) -> tuple[Tensor | None, Tensor | None]:
+) -> Gradients:
     """Return the gradients of the input and of the weight, or None for one that is not wanted.
 
     Without `for_weight`, only the shape of `inputs` is read. `kept` spares gathering the weight's
     kept values again.
     """
-    gradient = _laid_out(gradient, index)
+    if not (for_input or for_weight):
+        return None, None
+    gradient = _laid_out(gradient, index, channels_last)
+    inputs = _laid_out(inputs, index, channels_last) if for_weight else inputs
+    plan = index.plan(inputs.shape, channels_last, is_backward=for_input)
     if not for_input:
-        if not for_weight:
-            return None, None
-        plan = index.plan(inputs.shape)
-        return None, products.weight_gradient(plan, _laid_out(inputs, index), gradient, weight)
-    plan = index.plan(inputs.shape, is_backward=True)
+        return None, products.weight_gradient(plan, inputs, gradient, weight)
     of_input = allocate(plan.shape, plan.strides)
     values = reordered(index.kept_values(weight) if kept is None else kept, plan.rows)
     if not for_weight:
         products.multiply(plan, gradient, of_input, values)
         return of_input, None
-    inputs = _laid_out(inputs, index)
     return of_input, products.both_gradients(plan, gradient, of_input, inputs, values, weight)
 
 
-def _forward(inputs: Tensor, values: Array, bias: Tensor | None, index: SparseWeight) -> Tensor:
-    plan = index.plan(inputs.shape)
+def bias_gradient(gradient: Tensor, is_linear: bool) -> Tensor:
+    if is_linear:
+        return gradient.reshape(-1, gradient.shape[-1]).sum(0)
+    if gradient.stride(0) == 1:  # In the order of memory, which is several times as fast.
+        return gradient.permute(2, 3, 1, 0).sum((0, 1)).sum(1)
+    return gradient.sum((0, 2, 3))
+
+
+def _forward(
+    inputs: Tensor, values: Array, bias: Tensor | None, index: SparseWeight, channels_last: bool
+) -> Tensor:
+    plan = index.plan(inputs.shape, channels_last)
     outputs = allocate(plan.shape, plan.strides)
-    products.multiply(plan, _laid_out(inputs, index), outputs, values, bias)
+    products.multiply(plan, _laid_out(inputs, index, channels_last), outputs, values, bias)
     return outputs
 
 
-def _laid_out(tensor: Tensor, index: SparseWeight) -> Tensor:
-    return tensor.contiguous() if index.is_linear else to_kernel_layout(tensor)
+def _laid_out(tensor: Tensor, index: SparseWeight, channels_last: bool) -> Tensor:
+    if not index.is_linear and tensor.shape[0] >= SMALLEST_BATCH_LAST:
+        return to_kernel_layout(tensor)
+    if channels_last and not index.is_linear:
+        return tensor.contiguous(memory_format=torch.channels_last)
+    return tensor.contiguous()
 
 
 class _Product(torch.autograd.Function):
@@ -96,12 +130,14 @@ class _Product(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         index: SparseWeight,
+        channels_last: bool,
         may_write: bool,
     ) -> Tensor:
         # Like PyTorch's own linear layer, a frozen layer does not keep its input.
         ctx.save_for_backward(inputs if weight.requires_grad else None, weight, bias)
-        ctx.index, ctx.shape, ctx.kept = index, inputs.shape, index.kept_values(weight, may_write)
-        return _forward(inputs, reordered(ctx.kept, index.by_output), bias, index)
+        ctx.index, ctx.shape, ctx.channels_last = index, inputs.shape, channels_last
+        ctx.kept = index.kept_values(weight, may_write)
+        return _forward(inputs, reordered(ctx.kept, index.by_output), bias, index, channels_last)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
@@ -111,31 +147,17 @@ class _Product(torch.autograd.Function):
             inputs = weight.new_zeros(()).expand(ctx.shape).requires_grad_()
         if not is_ordinary(gradient):
             dense, tensors = partial(_dense, index), (inputs, weight, bias)
-            return *stock_gradients(dense, tensors, ctx.needs_input_grad, gradient), None, None
-        gradient = _laid_out(gradient, index)
+            found = stock_gradients(dense, tensors, ctx.needs_input_grad, gradient)
+            return *found, None, None, None
+        gradient = _laid_out(gradient, index, ctx.channels_last)
         of_input, of_weight = gradients(
-            gradient, inputs, weight, index, for_input, for_weight, ctx.kept
+            gradient, inputs, weight, index, ctx.channels_last, for_input, for_weight, ctx.kept
         )
-        return (
-            of_input,
-            None if of_weight is None else index.note_gradient(of_weight),
-            _sum_by_channel(gradient, index) if for_bias else None,
-            None,
-            None,
-        )
+        of_weight = None if of_weight is None else index.note_gradient(of_weight)
+        of_bias = bias_gradient(gradient, index.is_linear) if for_bias else None
+        return of_input, of_weight, of_bias, None, None, None
 
 
 def _dense(index: SparseWeight, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    weight = torch.where(index.mask, weight, 0)
-    if index.is_linear:
-        return functional.linear(inputs, weight.t() if index.is_transposed else weight, bias)
-    settings = *index.geometry[1:], index.groups
-    return functional.conv2d(inputs.contiguous(), weight.contiguous(), bias, *settings)
-
-
-def _sum_by_channel(gradient: Tensor, index: SparseWeight) -> Tensor:
-    if index.is_linear:
-        return gradient.view(-1, index.outputs).sum(0)
-    if is_batch_last(gradient):  # In the order of memory, which is several times as fast.
-        return gradient.permute(2, 3, 1, 0).sum((0, 1)).sum(1)
-    return gradient.sum((0, 2, 3))
+    weight = torch.where(index.mask, weight, 0).contiguous()
+    return DenseLayer.of(index).output(inputs.contiguous(), weight, bias)

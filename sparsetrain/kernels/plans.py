@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sparsetrain.kernels.geometry import Geometry, Route, route
-from sparsetrain.kernels.layout import kernel_steps, kernel_strides
+from sparsetrain.kernels.layout import SMALLEST_BATCH_LAST, strides_of
 from sparsetrain.kernels.machine import FLOAT_BYTES, L2_BYTES
 from sparsetrain.kernels.rows import BAND, SparseRows
 from sparsetrain.kernels.sweep import Schedule
@@ -17,6 +17,17 @@ Shape = tuple[int, ...]
 _READS_WORTH_A_COPY = 12
 #: Runs that lie a multiple of this apart would fight over a few sets of the cache.
 _CONFLICTING_STEP = 2048
+_WHOLE_ROWS = 1 << 30
+
+
+class Call(NamedTuple):
+    """All that a plan depends on, other than its layer."""
+
+    shape: Shape
+    """That of the layer's input."""
+    channels_last: bool
+    is_backward: bool
+    parts: int
 
 
 class Plan(NamedTuple):
@@ -29,76 +40,67 @@ class Plan(NamedTuple):
     parts: int
     panel_bytes: int
     """The memory that each part needs for its panels."""
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    shape: Shape
+    strides: Shape
     """Those of the target."""
 
 
-def plan(
-    rows: SparseRows,
-    shapes: tuple[Shape, Shape],
-    geometry: Geometry | None,
-    is_backward: bool,
-    parts: int,
-) -> Plan:
-    """`shapes` are those of the layer's input and output. A linear layer has no `geometry`."""
-    read, shape = reversed(shapes) if is_backward else shapes
+def plan(call: Call, output_shape: Shape, rows: SparseRows, geometry: Geometry | None) -> Plan:
+    """Plan a convolution, or without a `geometry` a linear layer."""
+    read, shape = (output_shape, call.shape) if call.is_backward else (call.shape, output_shape)
     if geometry is None:
-        geometry, batch, size = Geometry(), math.prod(shape[:-1]), (1, 1)
+        geometry, batch, size, is_batch_last = Geometry(), math.prod(shape[:-1]), (1, 1), False
         source, written = (Steps(s[-1], 0, FLOAT_BYTES, s[-1] * FLOAT_BYTES) for s in (read, shape))
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     else:
-        batch, size = shape[0], (shapes[0][2], shapes[0][3])
-        source, written, strides = kernel_steps(read), kernel_steps(shape), kernel_strides(shape)
-    strip = _strip_width(source, written, geometry, is_backward)
-    path = route(geometry, size, strip, is_backward)
-    tiles = math.ceil(len(path.order) * batch / LANES)
-    schedule = _schedule(rows, source, written, batch, tiles, strip, is_backward, parts)
-    runs = schedule.widest + 2 * schedule.tallest + 2 * schedule.spare_runs
-    return Plan(source, written, path, schedule, rows, parts, runs * RUN_BYTES, shape, strides)
+        batch, size = shape[0], (call.shape[2], call.shape[3])
+        is_batch_last, strides = batch >= SMALLEST_BATCH_LAST, strides_of(shape, call.channels_last)
+        source, written = (_steps(maps, call.channels_last) for maps in (read, shape))
+    strip = _strip_width(source, written, geometry, call) if is_batch_last else _WHOLE_ROWS
+    path = route(geometry, size, strip, call.is_backward)
 
-
-def _schedule(
-    rows: SparseRows,
-    source: Steps,
-    written: Steps,
-    batch: int,
-    tiles: int,
-    strip: int,
-    is_backward: bool,
-    parts: int,
-) -> Schedule:
     bands = math.ceil(written.channels / BAND)
-    # A stack's totals and partners stay in the second-level cache while all blocks pass by.
-    band_bytes = BAND * RUN_BYTES * (2 if is_backward else 1)
-    stacks = math.ceil(bands / max(1, L2_BYTES // 2 // band_bytes))
-    if tiles * stacks < 4 * parts and tiles * stacks % parts:  # Too few to share out evenly.
-        stacks = min(bands, stacks * parts)
+    stacks = _stacks(bands, math.ceil(len(path.order) * batch / LANES), call)
     widest = int(np.diff(rows.block_starts).max())
     tallest = min(written.channels, math.ceil(bands / stacks) * BAND)
     is_read_often = len(rows.slots) >= _READS_WORTH_A_COPY * int(rows.block_starts[-1]) * stacks
     is_conflicting = source.channel % _CONFLICTING_STEP == 0
-    return Schedule(
+    schedule = Schedule(
         batch=batch,
+        is_batch_last=int(is_batch_last),
         stacks=stacks,
         widest=widest,
         tallest=tallest,
         spare_runs=math.ceil(max(widest, tallest) / LANES),
         copies_source=int(source.channel != RUN_BYTES and (is_read_often or is_conflicting)),
         copies_rows=int(is_conflicting),
-        # Neighbours in the next row of a strip are this far along the route.
+        # A pixel's neighbours in the next row of its strip are this far along the route.
         memory=strip + 1 if strip > 1 else 1,
     )
+    panel_bytes = (widest + 2 * tallest + 2 * schedule.spare_runs) * RUN_BYTES
+    return Plan(source, written, path, schedule, rows, call.parts, panel_bytes, shape, strides)
 
 
-def _strip_width(source: Steps, written: Steps, geometry: Geometry, is_backward: bool) -> int:
+def _steps(shape: Shape, channels_last: bool) -> Steps:
+    example, channel, _, pixel = (FLOAT_BYTES * n for n in strides_of(shape, channels_last))
+    return Steps(shape[1], pixel, channel, example)
+
+
+def _stacks(bands: int, tiles: int, call: Call) -> int:
+    """Choose so many stacks that one's totals and partners fit half the second-level cache."""
+    band_bytes = BAND * RUN_BYTES * (2 if call.is_backward else 1)
+    stacks = math.ceil(bands / max(1, L2_BYTES // 2 // band_bytes))
+    is_uneven = tiles * stacks < 4 * call.parts and tiles * stacks % call.parts
+    return min(bands, stacks * call.parts) if is_uneven else stacks
+
+
+def _strip_width(source: Steps, written: Steps, geometry: Geometry, call: Call) -> int:
     """Choose how many pixels wide the strips are in which the route goes down an image.
 
-    The pixels that one row of a strip reads should still be in the cache for the next row.
+    The pixels that one row of a strip reads should still be in the second-level cache for the next.
     """
     height, width = geometry.kernel
-    if source.channel == FLOAT_BYTES or height == 1:  # A tile may have many pixels.
-        return 1 << 30
-    for_each = height * source.pixel + written.pixel * (2 if is_backward else 1)
-    room = L2_BYTES * 0.8 - height * (width - 1) * source.pixel
-    return max(1, int(room // for_each))
+    if height == 1:
+        return _WHOLE_ROWS
+    for_each = height * source.pixel + written.pixel * (2 if call.is_backward else 1)
+    return max(1, (L2_BYTES * 4 // 5 - height * (width - 1) * source.pixel) // for_each)

@@ -39,6 +39,7 @@ class Schedule(NamedTuple):
     """How a product is cut up. `plans` works it out."""
 
     batch: int
+    is_batch_last: int
     stacks: int
     """Into how many stacks of bands the rows are cut."""
     widest: int
@@ -118,7 +119,7 @@ def sweep_part(
         if stack == 0 or pair == begin:
             listed, fetched = _list_upcoming(own, product, route, schedule, number + 1), 0
         pace = _ceil(listed, blocks * row_count)
-        pieces = cut(tile, number, route, schedule.batch, source)
+        pieces = cut(tile, number, route, schedule.batch, schedule.is_batch_last)
         # A tile of one piece can be used where it lies, and any other is copied to a panel.
         rows_stay = pieces == 1 and not schedule.copies_rows
         source_stays = pieces == 1 and not schedule.copies_source
@@ -212,36 +213,38 @@ def _list_upcoming(
     Returns how many runs that is. They are about as much as one tile reads and writes.
     """
     source, target, partner, _ = product
-    batch, count = schedule.batch, 0
-    # The memory of a batch-last pixel is listed in order, over the tiles of the pixel before it.
-    lane = number * LANES + (0 if source.channel_step == FLOAT_BYTES else max(batch - LANES, 0))
-    place, example = divmod(lane, batch)
-    if place >= len(route.order):
+    batch, places, taps = schedule.batch, len(route.order), route.table.shape[1]
+    if schedule.is_batch_last:
+        # A pixel's memory is listed in order, over the tiles of the pixel before it.
+        place, example = divmod(number * LANES + max(batch - LANES, 0), batch)
+    else:
+        example, place = divmod(number * LANES, places)
+    if place >= places or example >= batch:
         return 0
-    pixel = route.order[place]
+    pixel, count = route.order[place], 0
     for operand in (target, partner):
-        count = _list_tile(own.upcoming, count, operand, pixel, example)
-    taps = route.table.shape[1]
+        count = _list_tile(own.upcoming, count, operand, pixel, example, schedule.is_batch_last)
     # A tile of many pixels has read all but the last row of its window before.
-    for tap in range(taps - 1 if source.channel_step == FLOAT_BYTES else 0, taps):
+    for tap in range(0 if schedule.is_batch_last else taps - 1, taps):
         read = route.table[pixel, tap]
-        if read != OUTSIDE:
-            if place - own.last_reads[read] > schedule.memory:
-                count = _list_tile(own.upcoming, count, source, read, example)
-            if example + LANES >= batch:
-                own.last_reads[read] = place
+        if read != OUTSIDE and place - own.last_reads[read] > schedule.memory:
+            count = _list_tile(own.upcoming, count, source, read, example, schedule.is_batch_last)
+        if read != OUTSIDE and schedule.is_batch_last and example + LANES >= batch:
+            own.last_reads[read] = place
     return int(count)
 
 
 @inlined
-def _list_tile(upcoming: Array, count: int, operand: Operand, pixel: int, example: int) -> int:
-    """Append a tile's worth of a pixel's memory to `upcoming`, and return the new count.
-
-    Over all of the pixel's examples, these stretches add up to the whole pixel.
-    """
-    step = max(operand.example_step, operand.channels * FLOAT_BYTES)
-    start = operand.address + pixel * operand.pixel_step + example * step
-    _list_runs(upcoming, count, operand.channels, start, RUN_BYTES)
+def _list_tile(
+    upcoming: Array, count: int, operand: Operand, pixel: int, example: int, is_batch_last: int
+) -> int:
+    """Append about a tile's memory to `upcoming`, and return the new count."""
+    start, step = operand.address + pixel * operand.pixel_step, RUN_BYTES
+    if is_batch_last:  # Over all of the pixel's examples, these stretches make up the pixel.
+        start += example * operand.channels * FLOAT_BYTES
+    else:
+        start, step = start + example * operand.example_step, max(step, operand.channel_step)
+    _list_runs(upcoming, count, operand.channels, start, step)
     return count + operand.channels
 
 

@@ -41,7 +41,7 @@ def test_mask_updates_need_no_new_graph_and_leave_no_stale_index(method, always_
 
 def test_inductor_agrees_while_the_rule_changes_its_mind(always_sparse, monkeypatch):
 
-    for name in ("linear_wins", "convolution_wins"):
+    for name in ("linear_wins", "convolution_wins", "small_batch_wins"):
         monkeypatch.setattr(costs, name, lambda index, *_: index.kept < index.size / 2)
     method = st.methods.gmp(0.8, "uniform", start=1, end=4, interval=1)
     inductor = partial(compiled, backend="inductor")

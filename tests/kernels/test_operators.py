@@ -10,13 +10,14 @@ from torch.nn import functional
 from sparsetrain.kernels import memory, operators, plans, rows
 from sparsetrain.kernels.geometry import Geometry
 from sparsetrain.kernels.index import SparseWeight
-from sparsetrain.kernels.layout import in_kernel_layout, to_kernel_layout, to_stock_layout
+from sparsetrain.kernels.layout import is_batch_last, to_kernel_layout, to_stock_layout
 from sparsetrain.kernels.layout_mode import LayoutMode
 from tests.support.comparisons import same_bits
 
 pytestmark = pytest.mark.slow
 
 BATCHES = strategies.sampled_from([1, 2, 7, 16, 23, 64, 87, 130])
+LARGE_BATCHES = BATCHES.filter(lambda batch: batch >= 16)
 DENSITIES = strategies.sampled_from([0.0, 0.05, 0.4, 1.0])
 LAYOUTS = strategies.sampled_from(["contiguous", "channels_last", "batch_last", "sliced"])
 THREADS = strategies.sampled_from([1, 2, 3])
@@ -73,7 +74,7 @@ def random_weight(shape, density, has_bias):
 @settings(max_examples=250)
 @given(
     batch=BATCHES,
-    size=pairs(1, 7),
+    size=strategies.one_of(pairs(1, 7), strategies.just((2, 70))),
     channels=strategies.one_of(
         pairs(1, 6), strategies.sampled_from([(100, 3), (2, 100), (290, 2), (2, 290)])
     ),
@@ -147,13 +148,15 @@ def test_linear(leading, features, density, flags, threads):
         assert_close([operators.product(*tensors, index)], expected[:1])
 
 
-@given(BATCHES, strategies.integers(1, 20), pairs(1, 9), LAYOUTS, strategies.booleans(), THREADS)
+@given(
+    LARGE_BATCHES, strategies.integers(1, 20), pairs(1, 9), LAYOUTS, strategies.booleans(), THREADS
+)
 def test_layout_changes_keep_every_value(batch, channels, size, layout, channels_last, threads):
     torch.set_num_threads(threads)
     tensor = torch.randn(batch, channels, *size)
     there = to_kernel_layout(laid_out(tensor, layout))
     back = to_stock_layout(there, channels_last)
-    assert in_kernel_layout(there)
+    assert is_batch_last(there)
     assert back.is_contiguous(
         memory_format=torch.channels_last if channels_last else torch.contiguous_format
     )
@@ -170,7 +173,7 @@ def in_flow(function):
 
 
 @given(
-    BATCHES.filter(lambda n: n > 2),
+    LARGE_BATCHES,
     pairs(1, 5),
     strategies.booleans(),
     strategies.booleans(),
@@ -196,7 +199,15 @@ def test_batch_norm(batch, size, training, affine, relu_in_place, threads):
     assert ours[0].is_contiguous()
 
 
-@given(BATCHES, pairs(3, 7), pairs(2, 3), pairs(1, 3), pairs(0, 1), strategies.booleans(), THREADS)
+@given(
+    LARGE_BATCHES,
+    pairs(3, 7),
+    pairs(2, 3),
+    pairs(1, 3),
+    pairs(0, 1),
+    strategies.booleans(),
+    THREADS,
+)
 def test_max_pool_breaks_ties_as_pytorch_does(
     batch, size, kernel, stride, padding, ceil_mode, threads
 ):

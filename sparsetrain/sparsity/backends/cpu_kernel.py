@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from sparsetrain.base.torch_internals.dispatch import function_modes, without_function_modes
 from sparsetrain.base.torch_internals.modules import own_buffers, own_parameters
-from sparsetrain.base.torch_internals.tensors import looks_channels_last
 from sparsetrain.kernels import costs, updates
 from sparsetrain.kernels.compiler import can_run_kernels
 from sparsetrain.kernels.geometry import Geometry
@@ -172,8 +171,7 @@ class CpuKernel(Kernel):
     ) -> Tensor | str | None:
         """Run a pass whose weight is computed or needs its dense gradient, unless it would lose."""
         mask, is_dense = self.mask, self.layer.needs_dense_gradient()
-        channels_last = self.is_convolution and inputs.dim() == 4
-        channels_last = channels_last and any(map(looks_channels_last, (inputs, stored)))
+        channels_last = index.answers_channels_last(inputs)
         if not cpu_products.wins(index, inputs.shape, channels_last, True, is_dense):
             return None
         weight = self._module.weight if mask.can_hand_out(stored) else mask.forward(stored)

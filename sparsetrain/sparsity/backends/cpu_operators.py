@@ -15,15 +15,16 @@ from torch.fx.experimental import symbolic_shapes
 
 from sparsetrain.base.torch_internals.dispatch import while_tracing
 from sparsetrain.kernels import costs
+from sparsetrain.kernels.dense_layer import DenseLayer, Gradients
 from sparsetrain.kernels.geometry import Geometry
 from sparsetrain.kernels.index import SparseWeight
 from sparsetrain.kernels.layers import geometry_of, suits_kernels
+from sparsetrain.kernels.operators import bias_gradient
 from sparsetrain.sparsity.backends import cpu_products
 from sparsetrain.sparsity.backends.cpu_products import (
     NOT_FLOAT32,
     OUTSIDE_MASK,
     UNSUITED,
-    DenseLayer,
 )
 from sparsetrain.sparsity.backends.kernel import (
     ASIDE,
@@ -196,7 +197,7 @@ class _Call:
             return zeroed.detach()
         return self._weight if self._is_computed else self._masked(self._weight)
 
-    def dense_gradients(self, gradient: Tensor, needed: Sequence[bool]) -> cpu_products.Gradients:
+    def dense_gradients(self, gradient: Tensor, needed: Sequence[bool]) -> Gradients:
         weight = self.dense_weight() if needed[0] else self._weight
         of_input, of_weight = self.dense.gradients(gradient, self._inputs, weight, *needed)
         if of_weight is not None and not (self.is_own or self._is_computed):
@@ -293,7 +294,7 @@ def _differentiate(ctx: Any, gradient: Tensor) -> Any:
     return (
         of_input if for_input else None,
         of_weight if for_weight else None,
-        cpu_products.bias_gradient(gradient, layer.geometry is None) if for_bias else None,
+        bias_gradient(gradient, layer.geometry is None) if for_bias else None,
         *[None] * (1 + len(ctx.options)),
     )
 

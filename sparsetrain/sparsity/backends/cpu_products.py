@@ -7,16 +7,15 @@ kernel, and the output and the input's gradient from ours.
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from sparsetrain.kernels import costs, operators
-from sparsetrain.kernels.geometry import Geometry
+from sparsetrain.kernels.dense_layer import DenseLayer, Gradients
 from sparsetrain.kernels.index import SparseWeight
-from sparsetrain.kernels.layout import is_stock, to_stock_layout
+from sparsetrain.kernels.layout import SMALLEST_BATCH_LAST, to_stock_layout
 from sparsetrain.kernels.stock_gradients import is_ordinary, stock_gradients
 
 UNSUITED = "the CPU kernels take only symmetric zero padding, and weights in a stock layout"
@@ -24,46 +23,6 @@ NOT_FLOAT32 = "the CPU kernels take only plain float32 inputs, outside autocast"
 OUTSIDE_MASK = "its weight has changed since its mask was derived from it"
 #: With a dense weight gradient only two of a step's three products gain, and pay for all overheads.
 _FOR_TWO_PRODUCTS = 3 / 2
-
-Gradients = tuple[Tensor | None, Tensor | None]
-"""Those of the input and of the weight."""
-
-
-class DenseLayer(NamedTuple):
-    """A layer's products on PyTorch's kernels."""
-
-    geometry: Geometry | None
-    """None for a linear layer."""
-    groups: int
-    is_transposed: bool
-
-    @classmethod
-    def of(cls, index: SparseWeight) -> "DenseLayer":
-        return cls(None if index.is_linear else index.geometry, index.groups, index.is_transposed)
-
-    def output(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if self.geometry is None:
-            return functional.linear(inputs, weight.t() if self.is_transposed else weight, bias)
-        return functional.conv2d(inputs, weight, bias, *self.geometry[1:], self.groups)
-
-    def gradients(
-        self, gradient: Tensor, inputs: Tensor, weight: Tensor, for_input: bool, for_weight: bool
-    ) -> Gradients:
-        if not (for_input or for_weight):
-            return None, None
-        if self.geometry is not None:
-            window, wanted = self.geometry[1:], (for_input, for_weight, False)
-            of_input, of_weight, _ = torch.ops.aten.convolution_backward(
-                gradient, inputs, weight, None, *window, False, (0, 0), self.groups, wanted
-            )
-            return of_input if for_input else None, of_weight if for_weight else None
-        of_input = of_weight = None
-        if for_input:
-            of_input = gradient @ (weight.t() if self.is_transposed else weight)
-        if for_weight:
-            left, right = (inputs, gradient) if self.is_transposed else (gradient, inputs)
-            of_weight = left.reshape(-1, left.shape[-1]).t() @ right.reshape(-1, right.shape[-1])
-        return of_input, of_weight
 
 
 def wins(
@@ -85,9 +44,10 @@ def wins(
         batch, channels, height, width = index.output_shape(shape)
         if min(height, width) < 1:
             return False
-        moved = math.prod(shape) + batch * channels * height * width
-        relayouts = 0 if is_stock(batch, channels_last) else int(burden * moved)
-        return costs.convolution_wins(index, batch, height * width, relayouts, is_training)
+        if batch < SMALLEST_BATCH_LAST:
+            return costs.small_batch_wins(index, batch * height * width, channels_last, is_training)
+        moved = int(burden * (math.prod(shape) + batch * channels * height * width))
+        return costs.convolution_wins(index, batch, height * width, moved, is_training)
     finally:
         index.surcharge = surcharge
 
@@ -107,16 +67,14 @@ def output(
     is_resting: bool = False,
 ) -> Tensor:
     """Compute the output, unseen by autograd. `is_resting` keeps the values for the next call."""
-    if is_resting:
-        with torch.no_grad():
-            result = operators.product(inputs, weight, bias, index, may_write)
-    else:
-        # Without gradients the index would watch this weight, and so keep it in memory.
-        with torch.enable_grad():
-            bias = None if bias is None else bias.detach()
-            weight = _like_index(weight, index)
-            result = operators.product(inputs.detach(), weight, bias, index, may_write)
-    return result if index.is_linear else to_stock_layout(result, channels_last)
+    weight = weight if is_resting else _like_index(weight, index)
+    result = operators.output(inputs, weight, bias, index, channels_last, may_write, is_resting)
+    return _in_stock_layout(result, index, channels_last)
+
+
+def _in_stock_layout(result: Tensor, index: SparseWeight, channels_last: bool) -> Tensor:
+    is_stock = index.is_linear or len(result) < SMALLEST_BATCH_LAST
+    return result if is_stock else to_stock_layout(result, channels_last)
 
 
 def gradients(
@@ -134,17 +92,13 @@ def gradients(
     of_input = of_weight = None
     if for_input or for_kept:
         of_input, of_weight = operators.gradients(
-            gradient, inputs, _like_index(weight, index), index, for_input, for_kept
+            gradient, inputs, _like_index(weight, index), index, channels_last, for_input, for_kept
         )
     if for_weight and is_dense_gradient:
         _, of_weight = DenseLayer.of(index).gradients(gradient, inputs, weight, False, True)
-    if of_input is not None and not index.is_linear:
-        of_input = to_stock_layout(of_input, channels_last)
+    if of_input is not None:
+        of_input = _in_stock_layout(of_input, index, channels_last)
     return of_input, of_weight
-
-
-def bias_gradient(gradient: Tensor, is_linear: bool) -> Tensor:
-    return gradient.reshape(-1, gradient.shape[-1]).sum(0) if is_linear else gradient.sum((0, 2, 3))
 
 
 def _like_index(weight: Tensor, index: SparseWeight) -> Tensor:
@@ -191,5 +145,5 @@ class _Product(torch.autograd.Function):
                 needed[:2],
                 ctx.is_dense_gradient,
             )
-        of_bias = bias_gradient(gradient, index.is_linear) if needed[2] else None
+        of_bias = operators.bias_gradient(gradient, index.is_linear) if needed[2] else None
         return of_input, of_weight, of_bias, None, None, None
