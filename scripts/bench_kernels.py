@@ -1,7 +1,11 @@
-"""The sparse backend against dense and masked PyTorch. kernel_workloads.py has the settings."""
+"""The CPU kernels against dense and masked PyTorch. kernel_workloads.py has the settings.
+
+`floors` sets the headline speeds beside the least that we accept and what we aim for.
+"""
 
 import importlib.util
 import multiprocessing
+import statistics
 import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import redirect_stdout
@@ -25,6 +29,7 @@ from torch import nn
 
 import sparsetrain as st
 from sparsetrain import deploy
+from sparsetrain.kernels import machine
 from sparsetrain.run import run
 
 
@@ -51,6 +56,41 @@ def _over_dense(name: str, masks: Iterable[tuple[str, float]]) -> None:
     for budget, sparsity in masks:
         actions[f"{budget} {sparsity:.0%}"] = training(name, st.methods.static(sparsity, budget))
     report(name, actions, WORKLOADS[name].timings)
+
+
+def _beside_floor(label: str, ratios: list[float], floor: float, goal: float) -> None:
+    low, ratio, high = statistics.quantiles(ratios)
+    verdicts = [
+        f"{name} {target:g} "
+        + ("met" if ratio >= target else f"missed by {1 - ratio / target:.0%}")
+        for name, target in (("floor", floor), ("goal", goal))
+    ]
+    spread = f"quartiles {low:.2f} to {high:.2f}"
+    print(f"{label}: {ratio:.2f}× dense ({spread}); {', '.join(verdicts)}", flush=True)
+
+
+def _speed_ups(
+    dense: Callable[[], object], sparse: Callable[[], object], rounds: int
+) -> list[float]:
+    times = in_turn({"dense": dense, "sparse": sparse}, rounds)
+    return [slow / fast for slow, fast in zip(*times.values(), strict=True)]
+
+
+def floors() -> None:
+    caches = f"{machine.L1_BYTES >> 10} KiB and {machine.L2_BYTES >> 10} KiB"
+    print(f"{machine.REGISTERS} registers of {machine.REGISTER_LANES} floats, caches of {caches}")
+    for name, budget, floor, goal in (
+        ("VGG-16", "uniform", 4.5, 6.5),
+        ("VGG-16", "erk", 2.8, 3.5),
+        ("Llama", "uniform", 2.3, 4),
+    ):
+        sparse = training(name, st.methods.static(0.9, budget))
+        ratios = _speed_ups(training(name, None), sparse, 15)
+        _beside_floor(f"{name} step, {budget} 90%", ratios, floor, goal)
+    model, image = _resnet50(torch.channels_last)
+    with torch.no_grad():
+        ratios = _speed_ups(partial(model, image), partial(_packed(model), image), 101)
+    _beside_floor("Packed ResNet-50 at batch 1, uniform 90%", ratios, 2, 4)
 
 
 def steps() -> None:
@@ -86,17 +126,23 @@ def _on_onnxruntime(model: nn.Module, inputs: torch.Tensor) -> Callable[[], obje
     return partial(session.run, None, {session.get_inputs()[0].name: inputs.contiguous().numpy()})
 
 
+def _resnet50(layout: torch.memory_format) -> tuple[nn.Module, torch.Tensor]:
+    image = torch.randn(1, 3, 224, 224).contiguous(memory_format=layout)
+    return built("ResNet-50")[0].to(memory_format=layout).eval(), image
+
+
 def packed() -> None:
-    model = built("ResNet-50")[0].eval()
-    image = torch.randn(1, 3, 224, 224).contiguous(memory_format=torch.channels_last)
-    actions = {
-        "dense": partial(model, image),
-        "packed": partial(_packed(model), image),
-        "dense on onnxruntime": _on_onnxruntime(model, image),
-    }
+    for layout in (torch.channels_last, torch.contiguous_format):
+        model, image = _resnet50(layout)
+        actions = {
+            "dense": partial(model, image),
+            "packed": partial(_packed(model), image),
+            "dense on onnxruntime": _on_onnxruntime(model, image),
+        }
+        with torch.no_grad():
+            report(f"ResNet-50 at 90%, one image of 224 px, {layout}", actions, 41)
     language_model = built("Llama")[0].eval()
     with torch.no_grad():
-        report("ResNet-50 at 90%, one image of 224 px", actions, 41)
         actions = {"dense": decoding(language_model), "packed": decoding(_packed(language_model))}
         report("Llama at 90%, one token at a time", actions, 21)
 
@@ -181,6 +227,7 @@ def inference() -> None:
 if __name__ == "__main__":
     run_chosen(
         __doc__,
+        floors,
         steps,
         very_sparse,
         packed,

@@ -1,7 +1,7 @@
 """What the benchmarks share. They report ratios of things timed in turn within one run."""
 
 import argparse
-import platform
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -12,7 +12,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from sparsetrain.records.provenance import processor_name
+
 Times = dict[str, list[float]]
+#: These can keep PyTorch's kernels from the processor's widest instructions.
+_NARROWING = (
+    "ATEN_CPU_CAPABILITY",
+    "ONEDNN_MAX_CPU_ISA",
+    "DNNL_MAX_CPU_ISA",
+    "MKL_ENABLE_INSTRUCTIONS",
+)
 
 
 def seconds(action: Callable[[], object]) -> float:
@@ -85,8 +94,9 @@ def run_chosen(description: str | None, *benchmarks: Callable[[], None]) -> None
     names = parser.parse_args().names or list(named)
     if unknown := set(names) - set(named):
         parser.error(f"no such benchmark: {', '.join(unknown)}")
-    processor = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
-    print(f"torch {torch.__version__}, {processor}, {torch.get_num_threads()} threads")
+    print(f"torch {torch.__version__}, {processor_name()}, {torch.get_num_threads()} threads")
+    if held := [name for name in _NARROWING if os.environ.get(name)]:
+        parser.error(f"unset {', '.join(held)}: speeds are measured against PyTorch as it comes")
     for name in names:
         torch.manual_seed(0)
         named[name]()

@@ -24,7 +24,7 @@ def environment(device: torch.device, settings: TrainSettings) -> dict[str, Any]
         "commit": _own_commit(),
         "torch": str(torch.__version__),
         "device": str(device),
-        "hardware": _processor() if device.type == "cpu" else accelerators.name_of(device),
+        "hardware": processor_name() if device.type == "cpu" else accelerators.name_of(device),
         "ranks": ranks.world_size(),
         "threads": torch.get_num_threads(),
         "backend": choose_backend(device, settings),
@@ -57,7 +57,7 @@ def _own_commit() -> str | None:
     return None
 
 
-def _processor() -> str:
+def processor_name() -> str:
     name = platform.processor() or platform.machine()
     with suppress(OSError):
         if found := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.M):
