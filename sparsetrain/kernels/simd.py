@@ -190,13 +190,15 @@ def sum_each(_context: Any, vectors: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         parts, width = cgutils.unpack_tuple(builder, args[0]), vectors.dtype.lanes
-        while len(parts) > 1:  # Each round folds two vectors into one, with their sums interleaved.
-            gap, half = vectors.count // len(parts), []
-            lanes = [width + lane - gap if lane & gap else lane for lane in range(width)]
-            for pair in zip(parts[::2], parts[1::2], strict=True):
-                others = [lane + gap for lane in lanes]
-                half.append(builder.fadd(*(_shuffle(builder, *pair, s) for s in (lanes, others))))
-            parts = half
+        # Each round folds two vectors into one, with their sums interleaved. It picks lanes within
+        # groups of four, which every instruction set does with its cheapest shuffles.
+        for picks in ((0, width, 1, width + 1), (0, 1, width, width + 1))[: vectors.count // 2]:
+            lanes = [group + pick for group in range(0, width, 4) for pick in picks]
+            others = [lane + 2 for lane in lanes]
+            parts = [
+                builder.fadd(_shuffle(builder, *pair, lanes), _shuffle(builder, *pair, others))
+                for pair in zip(parts[::2], parts[1::2], strict=True)
+            ]
         (total,) = parts
         while (width := width // 2) >= vectors.count:
             total = builder.fadd(*(_slice(builder, total, at, width) for at in (0, width)))

@@ -84,7 +84,7 @@ def move_to_another_machine(monkeypatch):
     shutil.rmtree("results/runs")
     for name in (".sparsetrain-files.json", "figure.png"):  # A blank figure would not pass as ours.
         (RECORD / name).unlink()
-    monkeypatch.setattr(provenance, "_processor", lambda: "Another processor")
+    monkeypatch.setattr(provenance, "processor_name", lambda: "Another processor")
 
 
 @pytest.mark.slow

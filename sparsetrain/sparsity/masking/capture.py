@@ -120,8 +120,13 @@ class GradientGuard:
         capture: GradientCapture | None,
         mask: Tensor,
         zero_pruned: Callable[[Tensor], None] | None = None,
+        is_masked: Callable[[Tensor], bool] | None = None,
     ) -> None:
-        """With `zero_pruned`, `.grad` is masked in place where that is safe, which saves a copy."""
+        """With `zero_pruned`, `.grad` is masked in place where that is safe, which saves a copy.
+
+        A gradient that `is_masked` is left as it is.
+        """
+        self._is_masked = is_masked
         self._select, self._capture, self._zero_pruned = select, capture, zero_pruned
         self._owed: list[Callable[[Tensor], None]] = []
         # The parameter is held only for a capture, since that keeps an offloaded weight in memory.
@@ -165,6 +170,8 @@ class GradientGuard:
                 self._capture.was_skipped = True
                 return gradient
             self._capture.before_accumulation(gradient, self._parameter.grad)
+        if self._is_masked is not None and self._is_masked(gradient):
+            return gradient
         if self._zero_pruned is not None and self._is_unseen(gradient):
             self._owed[:] = [self._zero_pruned]
             return None

@@ -175,10 +175,11 @@ class Mask(Masking):
         if is_sharded(parameter) and not self.is_sharded:
             return
         if not self.keeps_pruned_values:
-            is_large = parameter.is_cpu and parameter.numel() >= _BEYOND_CACHE and not self.kernel
+            is_large = parameter.is_cpu and parameter.numel() >= _BEYOND_CACHE
             in_place = self._mask_in_place if is_large else None
+            is_masked = None if self.kernel is None else self.kernel.has_masked
             self._guard = GradientGuard(
-                parameter, self._masked_gradient, self.capture, self.mask, in_place
+                parameter, self._masked_gradient, self.capture, self.mask, in_place, is_masked
             )
         elif self.capture is not None:
             self._guard = GradientGuard(parameter, lambda whole: whole, self.capture, self.mask)
@@ -206,8 +207,6 @@ class Mask(Masking):
         return self.capture is not None and self.capture.armed
 
     def _masked_gradient(self, gradient: Tensor) -> Tensor:
-        if self.kernel is not None and self.kernel.has_masked(gradient):
-            return gradient
         if not is_plain_backward(gradient) or (gate := self._resting_gate(gradient)) is None:
             return self.select(gradient)
         return gradient.view(gate.dtype).mul(gate).view(gradient.dtype)
