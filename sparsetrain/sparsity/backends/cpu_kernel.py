@@ -108,13 +108,16 @@ class CpuKernel(Kernel):
     def run(self, inputs: Tensor) -> Tensor | None:
         if torch.compiler.is_compiling():
             return cpu_operators.traced(self, inputs)
-        mode = None
-        for mode in function_modes():
+        modes, is_training = function_modes(), torch.is_grad_enabled()
+        # A call like the last one gets the same answer. Asking again would slow a small layer down.
+        if not modes and self._lost_call and self._lost_call == self._call(inputs, is_training):
+            return None
+        self._lost_call = mode = None
+        for mode in modes:
             # Someone else's mode may be there to change or to count the layer's operation.
             if not isinstance(mode, LayoutMode):
                 self.outcome.note(INTERCEPTED, ASIDE)
                 return None
-        is_training = torch.is_grad_enabled()
         with without_function_modes():
             found = self.mask.kernel_obstacle() or self._output(inputs, is_training, mode)
         if isinstance(found, str):
@@ -134,11 +137,6 @@ class CpuKernel(Kernel):
 
     def _output(self, inputs: Tensor, is_training: bool, mode: LayoutMode | None) -> Tensor | str:
         mask, on_stored = self.mask, self._runs_on_stored(is_training)
-        # A call like the last one gets the same answer. Asking again would slow a small layer down.
-        is_as_before = self._lost_call is not None and mode is None
-        if is_as_before and self._lost_call == self._call(inputs, is_training, on_stored):
-            return self.why_it_lost(is_training)
-        self._lost_call = None
         index, bias = self.priced_index(is_training), self._module.bias
         if index is None:
             return UNSUITED
@@ -154,7 +152,7 @@ class CpuKernel(Kernel):
             output = self._on_computed(inputs, stored, bias, index)
         if output is None:
             if mode is None:
-                self._lost_call = self._call(inputs, is_training, on_stored)
+                self._lost_call = self._call(inputs, is_training)
             return self.why_it_lost(is_training)
         if mask.on_read is not None:
             mask.on_read(stored)
@@ -179,10 +177,11 @@ class CpuKernel(Kernel):
             return OUTSIDE_MASK
         return cpu_products.differentiable(inputs, weight, bias, index, channels_last, is_dense)
 
-    def _call(self, inputs: Tensor, is_training: bool, on_stored: bool) -> Hashable:
+    def _call(self, inputs: Tensor, is_training: bool) -> Hashable:
         """Sum up what the cost rule's choice depends on, to compare one call with the next."""
-        shape = None if inputs.is_nested else inputs.shape
-        return shape, is_training, on_stored, self.mask.revision(), self.lifetime(is_training)
+        shape, mask = None if inputs.is_nested else inputs.shape, self.mask
+        lifetime = mask.lifetime, self._module.training
+        return shape, is_training, mask.needs_dense_gradient(), mask.revision(), lifetime
 
 
 def _why_unsuited() -> str:
