@@ -114,14 +114,14 @@ class Kernel:
         'kept_rows'
     """
 
-    #: Whether `forward` gives the weight's gradient at pruned entries too, whenever
-    #: `layer.needs_dense_gradient()`. Otherwise such passes run dense.
     gives_dense_gradient = False
-    #: Whether `forward` ignores the weight's pruned entries, which then need not be zeroed first.
+    """Whether `forward` gives the weight's gradient at pruned entries too, whenever
+    `layer.needs_dense_gradient()`. Otherwise such passes run dense."""
     applies_mask = False
-    #: Whether a graph that was compiled with one such kernel serves another on a layer of the same
-    #: shape. The runner then compiles once for all stages.
+    """Whether `forward` ignores the weight's pruned entries, which then need no zeroing first."""
     shares_graphs = False
+    """Whether a graph that was compiled with one such kernel serves another on a layer of the same
+    shape. The runner then compiles once for all stages."""
 
     def __init__(self, layer: MaskedLayer) -> None:
         self.layer = layer
@@ -134,14 +134,15 @@ class Kernel:
     def refresh(self) -> None:
         """Bring any index up to date. It is called before the first pass and whenever masks change.
 
-        For a compiled graph or a replayed step to see the change, write to the same tensors.
+        A compiled graph or a replayed step sees the change only if you write to the same tensors.
+        If you must replace them, make `kind_of_pass` return a new value, or do not replay steps.
         """
 
     def follow_capture(self, is_armed: bool) -> None:
-        """Hear that the next step needs the dense gradient, as RigL's updates do, or no longer."""
+        """Called with True before a step that needs the dense gradient, and with False after it."""
 
     def kind_of_pass(self) -> Hashable:
-        """Sum up what the choice of operations depends on, other than the inputs, for replay."""
+        """Return a value that changes whenever a replayed graph of `forward` would be stale."""
         return None
 
     def obstacle(self, inputs: Tensor) -> str | None:
