@@ -34,14 +34,14 @@ class GradientRule:
         [[0.0, 1.0, 0.0, 1.0]]
     """
 
-    #: Whether the model's own parameters learn at all.
     trains_weights = True
-    #: Whether a pruned entry keeps its stored value, and so can return with it.
+    """Whether the model's own parameters learn at all."""
     keeps_pruned_values = False
-    #: Whether the rule learns the masks itself, so that they move with or without a scheduler.
+    """Whether a pruned entry keeps its stored value, and so can return with it."""
     learns_masks = False
-    #: Whether it is made for optimizers that normalise their steps, and does little under SGD.
+    """Whether the rule learns the masks itself, so that they move with or without a scheduler."""
     needs_adam = False
+    """Whether it is made for optimizers that normalise their steps, and does little under SGD."""
 
     @property
     def needs_weight_decay(self) -> bool:

@@ -48,29 +48,29 @@ class PruningScheduler:
     """
 
     pattern = Pattern()
-    #: The sparsity that it prunes to, if it has one. A scan varies it.
     sparsity: float | None = None
-    #: How it shares the kept weights out, if by a budget. A lottery sets it for each round.
+    """The sparsity that it prunes to, if it has one. A scan varies it."""
     budget: Budget | None = None
-    #: Whether the dense gradient is ever needed.
+    """How it shares the kept weights out, if by a budget. A lottery sets it for each round."""
     uses_gradients = False
-    #: Whether it reads the network's `initial_weights`.
+    """Whether the dense gradient is ever needed."""
     uses_initial_weights = False
-    #: Whether it changes the values of the weights that it keeps.
+    """Whether it reads the network's `initial_weights`."""
     refits_weights = False
+    """Whether it changes the values of the weights that it keeps."""
     #: Whether it rounds the weights that it keeps to a grid.
     quantises_weights = False
     #: Whether it fetches and writes back the weights that Accelerate has offloaded.
     reads_offloaded = False
-    #: Whether a pruned weight can return.
     revives = False
+    """Whether a pruned weight can return."""
     #: Whether it may call the network's `loss`.
     may_use_loss = True
     #: Whether it is given the view of `rows.by_rows`, or of `unit_view.by_units` under a pattern of
     #: units, and returns masks of that view.
     sees_rows = False
-    #: Whether `edit_gradient` is called in each step.
     edits_gradients = False
+    """Whether `edit_gradient` is called in each step."""
     #: Whether it has `initial_values`, and so is for training from scratch.
     sets_initial_values = False
     #: While a step may be recorded for a graph, its `step_numbers` as a vector on the device.
