@@ -122,7 +122,27 @@ def half_precision_copy(model: nn.Module, dtype: torch.dtype) -> tuple[nn.Module
         first = [f" In {name!r}, {why}." for name, why in obstacles.items()][:1]
         raise UsageError(f"No linear layer can be a 2:4 tensor.{''.join(first)}")
     device = _gpu()
-    return bake(model).to(device, dtype).eval().requires_grad_(False), names
+    copy = bake(model).eval().requires_grad_(False)
+    frequencies = _rotary_frequencies(copy)
+    copy.to(device, dtype)
+    for module, name, values in frequencies:
+        setattr(module, name, values.to(device))
+    return copy, names
+
+
+def _rotary_frequencies(model: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
+    """List the buffers that transformers keeps in float32 when it loads a model in half precision.
+
+    The position multiplies their rounding. In bfloat16 an angle is off by radians at 2,000 tokens.
+    """
+    return [
+        (module, name, values)
+        for module in model.modules()
+        if type(module).__module__.startswith("transformers.")
+        and type(module).__name__.endswith("RotaryEmbedding")
+        for name, values in module.named_buffers(recurse=False)
+        if name.endswith("inv_freq")
+    ]
 
 
 def _gpu() -> torch.device:

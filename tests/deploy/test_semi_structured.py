@@ -124,6 +124,15 @@ def language_model(kind):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("kernel")
+def test_late_positions_are_rotated_as_in_the_original():
+    model, positions = language_model("llama"), torch.arange(2000, 2048)[None]
+    found = untimed(model, torch.bfloat16).model.rotary_emb(torch.ones(1).bfloat16(), positions)
+    for ours, exact in zip(found, model.model.rotary_emb(torch.ones(1), positions), strict=True):
+        assert_near(ours, exact.bfloat16())
+
+
+@pytest.mark.slow
 @pytest.mark.usefixtures("speeds")
 @pytest.mark.parametrize("has_example", [False, True])
 @pytest.mark.parametrize(
