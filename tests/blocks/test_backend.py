@@ -133,7 +133,7 @@ def test_one_compilation_serves_through_mask_updates(device, name, backend, monk
         for loop in (ours, masked):
             loop.model[0].parametrizations.weight[0].mask[:, ::5] = True
         assert_train_alike(ours, masked, steps=1)
-    assert backends(ours.sparsifier)[1] == "block"
+    assert backends(ours.sparsifier) == ["block" if name == "rigl" else "masked", "block"]
 
 
 def test_auto_takes_a_layer_once_it_is_sparse_enough(device, monkeypatch):
@@ -171,6 +171,26 @@ def test_a_shape_is_taken_or_declined_by_name(device, make, pattern, reason):
     assert_near(found, st.bake(layer)(inputs))
     (given,) = reasons(sparsifier)
     assert given is None if reason is None else reason in given
+
+
+def test_a_mask_whose_data_is_replaced_is_followed_at_once(device):
+    layer = nn.Linear(32, 32).to(device)
+    st.sparsify(layer, None, STATIC, backend="sparse")
+    mask = layer.parametrizations.weight[0].mask
+    mask.data = torch.ones_like(mask)
+    with torch.autocast(device.type, torch.float16):
+        layer(torch.ones(3, 32, device=device)).sum().backward()
+    assert (next(layer.parameters()).grad == 3).all()
+
+
+def test_an_interpreter_that_fails_with_this_numpy_is_named(monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("triton"), "__version__", "3.6.0")
+    monkeypatch.setattr(support.np, "__version__", "2.4.0")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert "fails with NumPy 2.4.0" in support.device_obstacle(torch.device("cpu"))
+    monkeypatch.delenv("TRITON_INTERPRET")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    assert support.device_obstacle(torch.device("cuda")) is None
 
 
 def test_a_call_is_declined_by_name(device, monkeypatch):

@@ -35,6 +35,7 @@ def test_a_step_compiles(capability, side, dtype, stored, has_bias):
         assert f".target sm_{capability}" in code
         assert kernel.metadata.shared <= 1024 * SHARED_MEMORY[capability]
         assert "atom." not in code
+        assert not kernel.metadata.global_scratch_size  # A launch would then need an allocator.
         if kernel.name in ("product", "partial_gradients"):  # They use tensor cores, in a pipeline.
             assert ("wgmma" if capability == 90 else "mma.sync") in code
             assert "cp.async" in code

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import sparsetrain as st
+from sparsetrain.kernels.blocks.support import device_obstacle
 from sparsetrain.sparsity.backends import binding
 from tests.support.block_layers import BLOCKS, backends, network
 from tests.support.block_replays import BlockReplays
@@ -12,8 +13,9 @@ from tests.support.simulated_device import SimulatedTensor, counted
 
 @pytest.fixture(autouse=True)
 def interpreted(monkeypatch):
-    pytest.importorskip("triton")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
+    if (obstacle := device_obstacle(torch.device("cpu"))) is not None:
+        pytest.skip(obstacle)
     # Kernels take only plain tensors, and those of this device are a subclass.
     monkeypatch.setattr(binding, "_STOCK_TYPES", (SimulatedTensor,))
 

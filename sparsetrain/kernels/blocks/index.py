@@ -40,7 +40,7 @@ class BlockIndex:
             self._all_groups = _groups(torch.ones_like(kept), side, is_dense=True)
             self.groups = self._kept_groups.clone()
         self._seen = _state_of(mask)
-        _by_address[_address_of(mask)] = self
+        _by_address[_address_of(mask)] = _by_address[_address_of(self.groups)] = self
 
     def rewrite(self, mask: Tensor) -> None:
         """Bring the tables up to date with the mask, or with a tensor that has taken its place."""
@@ -88,9 +88,9 @@ class BlockIndex:
 _by_address: WeakValueDictionary[Hashable, BlockIndex] = WeakValueDictionary()
 
 
-def index_of(mask: Tensor) -> BlockIndex | None:
-    """Find a mask's index, for an operator, which can be given only the index's tensors."""
-    return _by_address.get(_address_of(mask))
+def index_of(tensor: Tensor) -> BlockIndex | None:
+    """Find an index by its mask or its `groups`, for an operator, which is given only tensors."""
+    return _by_address.get(_address_of(tensor))
 
 
 def most_groups(shape: Sequence[int], side: int) -> int:

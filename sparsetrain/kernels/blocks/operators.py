@@ -52,7 +52,8 @@ def _run_masked_cast(weight: Tensor, mask: Tensor, groups: Tensor, *rest: Any) -
     from sparsetrain.kernels.blocks import launch
 
     # Each pass starts here, and compiled code runs no other Python that could notice an edit.
-    if (index := index_of(mask)) is not None:
+    # The mask would not lead to its index if its `.data` had been replaced.
+    if (index := index_of(groups)) is not None:
         index.follow_edits()
     return launch.masked_cast(weight, mask, groups, *rest)
 

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from sparsetrain.kernels.blocks.index import most_groups
@@ -17,6 +18,8 @@ _MOST_ENTRIES = 2**31 - 1
 _LONGEST_AXIS = 65_535
 #: The first version with tensor descriptors that the host makes.
 _OLDEST_TRITON = (3, 4)
+#: Up to this Triton, the interpreter takes `int` of a vector, which this NumPy no longer allows.
+_CLASHING_TRITON, _CLASHING_NUMPY = (3, 6), (2, 4)
 
 
 def is_interpreted() -> bool:
@@ -62,7 +65,15 @@ def _triton_obstacle() -> str | None:
         return "the block kernels need Triton, which is not installed"
     import triton
 
-    if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
+    version = _version(triton.__version__)
+    if version < _OLDEST_TRITON:
         oldest = ".".join(map(str, _OLDEST_TRITON))
         return f"the block kernels need Triton {oldest} or later, and this is {triton.__version__}"
+    clashes = version <= _CLASHING_TRITON and _version(np.__version__) >= _CLASHING_NUMPY
+    if clashes and is_interpreted():
+        return f"the interpreter of Triton {triton.__version__} fails with NumPy {np.__version__}"
     return None
+
+
+def _version(text: str) -> tuple[int, ...]:
+    return tuple(map(int, text.split(".")[:2]))

@@ -102,7 +102,10 @@ class BlockKernel(Kernel):
         return self._index.has_masked(gradient)
 
     def update(self, step: Step, weight: Tensor) -> bool:
-        # In the compiler's own CUDA graphs, not even the operators' Python runs to notice an edit.
+        # Compiled code does not choose again after an edit of the mask. In the compiler's own CUDA
+        # graphs, not even the operators' Python runs to notice it.
+        if self._refreshed_at != self.layer.parametrization.revision():
+            self.follow_mask()
         self._index.follow_edits()
         return False
 
