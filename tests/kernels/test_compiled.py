@@ -17,6 +17,7 @@ pytestmark = pytest.mark.slow
 
 STATIC = st.methods.static(0.7, "uniform")
 RIGL = st.methods.rigl(0.7, "uniform", interval=2)
+ARMED_RIGL = st.methods.rigl(0.7, "uniform", interval=1)
 compiled = partial(torch.compile, backend="aot_eager", fullgraph=True)
 
 
@@ -93,6 +94,25 @@ def test_other_weights_and_masks_may_stand_in(always_sparse):
     for replaces_masks in (False, True):
         found = (gradients(backend, replaces_masks) for backend in ("sparse", "masked"))
         torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*nothing grows")
+@pytest.mark.parametrize(
+    ("backend", "method", "wins"),
+    [("masked", ARMED_RIGL, True), ("sparse", ARMED_RIGL, True), ("sparse", STATIC, False)],
+)
+def test_a_detached_stand_in_gets_the_masked_gradient(
+    backend, method, wins, always_sparse, monkeypatch
+):
+    model, inputs = nn.Linear(8, 8, bias=False), torch.randn(5, 8)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    sparsifier = st.sparsify(model, optimizer, method, total_steps=10, backend=backend)
+    forward = compiled(lambda w: torch.func.functional_call(model, {"weight": w}, inputs))
+    alias = model.weight.detach().requires_grad_()
+    forward(model.weight), forward(alias)
+    monkeypatch.setattr(costs, "linear_wins", lambda *_, **__: wins)
+    forward(alias).sum().backward()
+    torch.testing.assert_close(alias.grad, inputs.sum(0) * sparsifier.masks["weight"])
 
 
 @pytest.mark.parametrize("strict", [False, True])

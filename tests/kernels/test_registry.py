@@ -134,6 +134,43 @@ def test_an_unknown_backend_is_refused_before_anything_changes(backend, message)
     assert type(model) is nn.Linear
 
 
+@pytest.mark.parametrize("method", [HALF, st.methods.rigl(0.5), st.methods.edge_popup()])
+@pytest.mark.parametrize("answer", [lambda: 1 / 0, lambda: None])
+def test_a_backend_that_fails_leaves_the_model_as_it_was(method, answer):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 4))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    before = {name: values.clone() for name, values in model.state_dict().items()}
+    st.register_backend("bad", lambda layer: bind(layer) if layer.name == "0.weight" else answer())
+    with pytest.raises((ZeroDivisionError, st.UsageError), match=r"division|returned None"):
+        st.sparsify(model, optimizer, method, total_steps=1000, backend="bad")
+    torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
+    assert all(type(layer) is nn.Linear and layer.weight.requires_grad for layer in model)
+    st.sparsify(model, optimizer, method, total_steps=1000, backend="own")
+
+
+def test_the_report_names_a_stand_in_and_an_empty_input(always_sparse):
+    model = nn.Linear(4, 4)
+    sparsifier = st.sparsify(model, None, HALF, backend="sparse")
+    torch.func.functional_call(model, {"weight": torch.ones(4, 4)}, torch.ones(2, 4))
+    assert "functional_call" in sparsifier.report().layers[0].reason
+    model(torch.ones(0, 4))
+    assert sparsifier.report().layers[0].reason == "its input is empty"
+
+
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_rigl_says_that_computed_stand_ins_give_it_no_dense_gradient(is_compiled):
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    st.sparsify(model, optimizer, st.methods.rigl(0.5, interval=1), total_steps=10)
+
+    def forward(weight):
+        return torch.func.functional_call(model, {"weight": weight * 2}, torch.ones(2, 4))
+
+    forward = torch.compile(forward, backend="eager", fullgraph=True) if is_compiled else forward
+    with pytest.warns(st.SparsetrainWarning, match="nothing grows"):
+        forward(model.weight)
+
+
 def test_bad_registrations_are_refused():
     for name, given in (("sparse", bind), ("cpu", bind), ("a.b", bind), ("mine", "bind")):
         with pytest.raises(st.UsageError):

@@ -35,6 +35,7 @@ from sparsetrain.sparsity.backends.kernel import (
 from sparsetrain.sparsity.stepping.hooks import Step
 
 _ONE_TAP = Geometry()
+_STAND_IN = "its weight is no plain parameter, as under functional_call"
 _SLOWER = "the dense kernel is faster"
 _SHORT_LIVED = "the dense kernel is faster, counting a new index for each mask"
 
@@ -138,11 +139,11 @@ class CpuKernel(Kernel):
     def _output(self, inputs: Tensor, is_training: bool, mode: LayoutMode | None) -> Tensor | str:
         mask, on_stored = self.mask, self._runs_on_stored(is_training)
         index, bias = self.priced_index(is_training), self._module.bias
-        if index is None:
-            return UNSUITED
-        if not suits_kernels(inputs, bias, index):
-            return _why_unsuited()
         stored = own_parameters(self._module)["weight"]
+        if index is None:
+            return UNSUITED if type(stored) is nn.Parameter else _STAND_IN
+        if not suits_kernels(inputs, bias, index):
+            return _why_unsuited(inputs)
         output: Tensor | str | None
         if on_stored:
             output = self._run_stored(inputs, stored, bias, index, mask.can_hand_out(stored), mode)
@@ -184,9 +185,9 @@ class CpuKernel(Kernel):
         return shape, is_training, mask.needs_dense_gradient(), mask.revision(), lifetime
 
 
-def _why_unsuited() -> str:
+def _why_unsuited(inputs: Tensor) -> str:
     if not can_run_kernels():
         return "the kernels' threads were lost when this process was forked"
     if needs_stock_operations() and not torch.is_autocast_enabled("cpu"):
         return INTERCEPTED
-    return cpu_products.NOT_FLOAT32
+    return cpu_products.NOT_FLOAT32 if inputs.numel() else "its input is empty"

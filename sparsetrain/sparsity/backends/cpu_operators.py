@@ -87,6 +87,9 @@ def traced(kernel: _CpuKernel, inputs: Tensor) -> Tensor | None:
     is_computed = mask.keeps_pruned_values and (is_training or not mask.is_stored_where_kept)
     if is_computed:
         weight = mask.forward(weight)
+    elif mask.capture is not None and not mask.captures(weight):
+        # The operators would take a stand-in that shares the weight's memory for the weight itself.
+        weight = mask.forward(weight)
     options = window, layer.is_transposed, is_computed, is_training
     if not window:
         return _product(inputs.contiguous(), weight, bias, mask.mask, *options)
@@ -200,9 +203,13 @@ class _Call:
     def dense_gradients(self, gradient: Tensor, needed: Sequence[bool]) -> Gradients:
         weight = self.dense_weight() if needed[0] else self._weight
         of_input, of_weight = self.dense.gradients(gradient, self._inputs, weight, *needed)
-        if of_weight is not None and not (self.is_own or self._is_computed):
-            of_weight = self._masked(of_weight)
-        return of_input, of_weight
+        if of_weight is None or self._is_computed or self.is_dense_gradient:
+            return of_input, of_weight
+        # Even the stored weight's may be bound for a detached alias, which has no hook to mask it.
+        if self.kernel is not None and self.is_own:
+            self.kernel.mask.zero_pruned(of_weight)
+            return of_input, of_weight
+        return of_input, self._masked(of_weight)
 
     def _masked(self, values: Tensor) -> Tensor:
         return torch.where(self._mask, values, 0)

@@ -173,7 +173,10 @@ class Kernel:
             return None
         weight = layer.stored
         # A stand-in from `functional_call` has no hook that would mask its gradient.
-        is_guarded = torch.compiler.is_compiling() or mask.guards(weight)
+        if torch.compiler.is_compiling():
+            is_guarded = mask.capture is None or mask.captures(weight)
+        else:
+            is_guarded = mask.guards(weight)
         if mask.keeps_pruned_values or not (self.applies_mask and is_guarded):
             weight = layer.module.weight
         elif mask.on_read is not None and not torch.compiler.is_compiling():

@@ -56,7 +56,7 @@ def register_backend(name: str, bind: Backend) -> None:
     """
     if not isinstance(name, str) or not re.fullmatch(r"[^\W\d][\w-]*", name):
         raise UsageError(f"A backend's name must be a word such as 'my_kernels', not {name!r}.")
-    if name in (MASKED, SPARSE, AUTO, *_OURS):
+    if is_ours(name):
         raise UsageError(f"{name!r} is a backend of sparsetrain's. Choose another name.")
     _registered[name] = _checked(name, bind)
 
@@ -75,6 +75,10 @@ def check_backend(name: object) -> None:
             f"There is no backend {name!r}. {suggest(name, known)} For one of your own, call "
             "st.register_backend first, or give its import path."
         )
+
+
+def is_ours(name: str) -> bool:
+    return name in (MASKED, SPARSE, AUTO, *_OURS)
 
 
 def backend_named(name: str) -> Backend:

@@ -88,6 +88,12 @@ class MaskEngine(MaskedStep):
         attachment = checked_attachment(
             self.model, method, timeline, self.followed, optimizer, masked, added, framework
         )
+        # A user's backend can fail only once it has seen the masks, so that has to be undone.
+        undo = [
+            (weight, weight.detach().to("cpu", copy=True))
+            for weight in masked.values()
+            if not (registry.is_ours(options.backend) or weight.is_meta)
+        ]
         # Every check is above this line and every change below it, so an error changes nothing.
         self._stopped = [
             parameter
@@ -111,7 +117,14 @@ class MaskEngine(MaskedStep):
                 setup.slots[name].parameter.copy_(values)
             self.mask_set.write(setup.masks, agreed=setup.network.is_sharded)
         self.mask_set.loads.is_under_way = False
-        self._bind_kernels()
+        try:
+            self._bind_kernels()
+        except BaseException:
+            if undo:
+                self.remove()
+            for weight, values in undo:
+                weight.detach().copy_(values)
+            raise
         interop.refresh_ddp_exclusions(model)
         interop.support_later_wrappers()
         refresh_stand_ins(self._wrapped)

@@ -130,7 +130,7 @@ class GradientGuard:
         self._select, self._capture, self._zero_pruned = select, capture, zero_pruned
         self._owed: list[Callable[[Tensor], None]] = []
         # The parameter is held only for a capture, since that keeps an offloaded weight in memory.
-        self._parameter = None if capture is None else parameter
+        self.captured = None if capture is None else parameter
         # The garbage collector cannot see into the hooks that run after accumulation. So those
         # must not refer to this guard, which leads back to the model.
         after_accumulation: Any = parameter.register_post_accumulate_grad_hook
@@ -163,13 +163,13 @@ class GradientGuard:
     def __call__(self, gradient: Tensor | None) -> Tensor | None:
         if gradient is None:
             return None
-        if self._capture is not None and self._parameter is not None:
+        if self._capture is not None and self.captured is not None:
             if self._capture.is_in_foreign_graph(gradient):
                 # make_graphed_callables hands the graph's gradient to autograd again at each
                 # replay, and this hook sees and masks it then. Any other graph is refused.
                 self._capture.was_skipped = True
                 return gradient
-            self._capture.before_accumulation(gradient, self._parameter.grad)
+            self._capture.before_accumulation(gradient, self.captured.grad)
         if self._is_masked is not None and self._is_masked(gradient):
             return gradient
         if self._zero_pruned is not None and self._is_unseen(gradient):

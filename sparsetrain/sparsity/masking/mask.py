@@ -7,7 +7,11 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from sparsetrain.base.torch_internals.dispatch import is_transforming, is_under_torch_func
+from sparsetrain.base.torch_internals.dispatch import (
+    is_transforming,
+    is_under_torch_func,
+    while_tracing,
+)
 from sparsetrain.base.torch_internals.modules import (
     after_conversions,
     after_loads,
@@ -15,6 +19,7 @@ from sparsetrain.base.torch_internals.modules import (
     refuse_data_parallel,
 )
 from sparsetrain.base.torch_internals.tensors import is_plain_backward, local_part, version_of
+from sparsetrain.errors import warn
 from sparsetrain.sparsity.layers.batched import is_batchable
 from sparsetrain.sparsity.layers.names import Masking, Slot, reject_data_parallel
 from sparsetrain.sparsity.layers.sharding import (
@@ -162,10 +167,26 @@ class Mask(Masking):
 
     def effective(self, weight: Tensor) -> Tensor:
         """Compute the weight that the forward pass uses from the stored one."""
-        if self.capture is not None and (torch.compiler.is_compiling() or self.guards(weight)):
+        if self.capture is None:
+            return self.select(weight)
+        if self.captures(weight):
             # The guard sees the dense gradient and then masks it, outside any compiled graph.
             return straight_through(self.select(weight.detach()), weight)
+        if weight.requires_grad and torch.is_grad_enabled() and not is_under_torch_func():
+            # A graph serves every step, also the armed ones.
+            is_missed = torch.compiler.is_compiling() or (self.capture.armed and not weight.is_leaf)
+            if is_missed and not isinstance(weight, torch.nn.Parameter):
+                _warn_of_stand_in()
         return self.select(weight)
+
+    def captures(self, weight: Tensor) -> bool:
+        """Whether `weight` may be sent its dense gradient, for the guard to record and then mask.
+
+        A stand-in from `functional_call` has no guard. Unlike `guards`, this can be traced.
+        """
+        if not torch.compiler.is_compiling():
+            return self.capture is not None and self.guards(weight)
+        return self._guard is not None and weight is self._guard.captured
 
     def guard(self, parameter: Tensor) -> None:
         """Mask this parameter's gradient from now on, in place of any earlier one's."""
@@ -374,6 +395,16 @@ class Mask(Masking):
 after_conversions(Mask, Mask.note_conversion)
 after_loads(Mask, Mask.note_load)
 refuse_data_parallel(Mask, reject_data_parallel)
+
+
+@while_tracing
+def _warn_of_stand_in() -> bool:
+    warn(
+        "This method grows weights by their dense gradient, but a pass through functional_call on "
+        "other weights gives only the masked one. If all passes are such, nothing grows. Use a "
+        "method that grows at random, such as set."
+    )
+    return True
 
 
 def mask_of(slot: Slot) -> Mask | None:
