@@ -66,6 +66,7 @@ class StepParts:
             "the task": list(_with_inner(self.task)),
             "the data": [] if self.split is None else [type(self.split).assembled],
             "the method": [rule, *self.engine.scheduling.code_in_steps()],
+            "the backend": [*self.engine.mask_set.kernels()],
             "the optimizer": [
                 *optimizers,
                 *(hook for optimizer in optimizers for hook in hooks_on(optimizer)),

@@ -7,12 +7,13 @@ import torch
 
 from sparsetrain.base import determinism, graphs
 from sparsetrain.errors import SparsetrainWarning, UsageError
+from sparsetrain.sparsity.backends import binding
 from sparsetrain.training.trainer import DivergedError, Trainer
 from tests.support import TOY, TOY_CONVNET, refusal, run, varying_code
 from tests.support.comparisons import assert_same_tensors
 from tests.support.own_problem import LANGUAGE, REGRESSION
 from tests.support.run_files import assert_same_run
-from tests.support.simulated_device import counted
+from tests.support.simulated_device import SimulatedTensor, counted
 from tests.support.trainers import MLP, finished, interrupt, trainer
 
 pytestmark = pytest.mark.filterwarnings(
@@ -317,3 +318,12 @@ def test_a_replayed_run_that_diverges_says_so():
             if step == 8:
                 next(made.model.parameters()).data.fill_(torch.nan)
         made.check_loss()
+
+
+@pytest.mark.parametrize("kernel", ["OwnCopyOfMask", "DeclaredCopyOfMask"])
+def test_a_backend_of_ones_own_is_replayed_if_declared_and_follows_new_masks(kernel, monkeypatch):
+    # Kernels take only plain tensors, and those of this device are a subclass.
+    monkeypatch.setattr(binding, "_STOCK_TYPES", (SimulatedTensor,))
+    method = "method=set", "method.interval=8", "method.end=100%"
+    made = assert_as_eager(*MLP, *method, f"train.backend={OWN}.{kernel}")
+    assert (made.replayed_steps > 0) == (kernel == "DeclaredCopyOfMask")

@@ -247,3 +247,20 @@ def by_squares(sparsity: float = 0.5, declared: bool = False):
     score, always = declared_squared if declared else squared, st.parts.Cubic(0, 0, 1, 0, True)
     prune = st.parts.Prune(sparsity, score, schedule=always, revives=True)
     return st.parts.Method(prune, rule=st.parts.StraightThrough())
+
+
+class OwnCopyOfMask(st.parts.Kernel):
+    """It replaces a tensor at each mask update, which an earlier graph would not see."""
+
+    applies_mask = True
+
+    def refresh(self):
+        self.gate = self.layer.mask.float()
+
+    def forward(self, inputs, weight, bias):
+        return nn.functional.linear(inputs, weight * self.gate, bias)
+
+
+@st.replayable
+class DeclaredCopyOfMask(OwnCopyOfMask):
+    pass

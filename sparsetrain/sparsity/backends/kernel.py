@@ -134,16 +134,19 @@ class Kernel:
     def refresh(self) -> None:
         """Bring any index up to date. It is called before the first pass and whenever masks change.
 
-        A compiled graph or a replayed step sees the change only if you write to the same tensors.
-        If you must replace them, make `kind_of_pass` return a new value, or do not replay steps.
+        A compiled graph may need compiling again unless you write to the same tensors each time.
         """
 
     def follow_capture(self, is_armed: bool) -> None:
         """Called with True before a step that needs the dense gradient, and with False after it."""
 
     def kind_of_pass(self) -> Hashable:
-        """Return a value that changes whenever a replayed graph of `forward` would be stale."""
-        return None
+        """Return a value that changes whenever a replayed graph of `forward` would be stale.
+
+        By default that is after each `refresh`. A kernel that writes its index in place can return
+        a constant, so that one graph serves all its masks.
+        """
+        return self._refreshed_at
 
     def obstacle(self, inputs: Tensor) -> str | None:
         """Say why this call should run dense, or return None if `forward` should take it."""
