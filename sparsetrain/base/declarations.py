@@ -1,10 +1,11 @@
 """Which code is known to do the same at every step, so that a graph may stand in for it."""
 
+import csv
 import inspect
 import sys
 import sysconfig
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, TypeVar
@@ -91,7 +92,16 @@ def is_installed(code: FunctionType | ModuleType | type) -> bool:
         return (code.__name__ if isinstance(code, ModuleType) else code.__module__) != "__main__"
     is_library = not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
     homes = _OUR_FOLDER, Path(sysconfig.get_path("stdlib"))
-    return is_library or any(map(file.is_relative_to, homes))
+    if is_library or any(map(file.is_relative_to, homes)):
+        return True
+    # `pip install --target` puts libraries into a folder of any name, perhaps beside the user's.
+    return any(file in _installed_files(folder) for folder in file.parents)
+
+
+@cache
+def _installed_files(folder: Path) -> frozenset[Path]:
+    records = (path.read_text("utf-8").splitlines() for path in folder.glob("*.dist-info/RECORD"))
+    return frozenset(folder / row[0] for record in records for row in csv.reader(record) if row)
 
 
 def _file_of(code: FunctionType | ModuleType | type) -> Path | None:
