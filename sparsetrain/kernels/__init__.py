@@ -11,4 +11,7 @@ Start reading at `layers`, which runs one layer. Each of these words is explaine
 - A tap is one position in a convolution's or a pooling's window (`geometry`).
 - Tiles, lanes, runs and panels are how the activations are cut up (`tiles`).
 - Blocks, bands and spans are how the weight is cut up (`rows`).
+- A plan holds those cuts for one shape of input (`plans`), and fits them to the `machine`.
+
+The package `blocks` is separate: it has the Triton kernels for GPUs.
 """

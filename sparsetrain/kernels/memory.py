@@ -37,13 +37,16 @@ class _Arena:
     def __init__(self, size: int) -> None:
         self.block = _aligned_bytes(size)
         self._gaps = [(0, size)]
-        self.returned: deque[tuple[int, int]] = deque()
-        """The start and end of each freed tensor. One may be freed in the middle of `take`."""
+        self._returned: deque[tuple[int, int]] = deque()
+
+    def give_back(self, start: int, end: int) -> None:
+        """The gaps are left alone, since a tensor may be freed in the middle of `take`."""
+        self._returned.append((start, end))
 
     def take(self, size: int) -> int | None:
         """Return the start of the first gap that has room, or None if none has."""
-        while self.returned:
-            self._merge(*self.returned.popleft())
+        while self._returned:
+            self._merge(*self._returned.popleft())
         for place, (start, end) in enumerate(self._gaps):
             if start + size <= end:
                 self._gaps[place : place + 1] = [(start + size, end)] if start + size < end else []
@@ -60,13 +63,16 @@ class _Arena:
         gaps[first:last] = [(start, end)]
 
 
-_arenas: list[_Arena] = []
+#: Every arena that exists, oldest first. Each lives while it is in `_kept` or has a tensor, so one
+#: that a tensor keeps alive still serves others.
+_arenas: weakref.WeakKeyDictionary[_Arena, None] = weakref.WeakKeyDictionary()
+_kept: set[_Arena] = set()
 _lock = threading.Lock()
 
 
 def release_spare_memory() -> None:
-    """Forget the arenas. Each goes back to the system with the last of its tensors."""
-    _arenas.clear()
+    """Let each arena go back to the system with the last of its tensors."""
+    _kept.clear()
 
 
 def allocate(shape: Sequence[int], strides: Sequence[int]) -> Tensor:
@@ -80,12 +86,13 @@ def allocate(shape: Sequence[int], strides: Sequence[int]) -> Tensor:
             if (start := arena.take(size)) is not None:
                 break
         else:
-            _arenas.append(arena := _Arena(max(size, _ARENA_BYTES)))
-            start = arena.take(size)
+            arena = _Arena(max(size, _ARENA_BYTES))
+            _arenas[arena], start = None, arena.take(size)
+        _kept.add(arena)
     assert start is not None
     array = np.ndarray(shape, np.float32, arena.block, start, [FLOAT_BYTES * s for s in strides])
     # The tensor's storage keeps the array alive for as long as any view of it exists.
-    weakref.finalize(array, arena.returned.append, (start, start + size)).atexit = False
+    weakref.finalize(array, arena.give_back, start, start + size).atexit = False
     return torch.from_numpy(array)
 
 

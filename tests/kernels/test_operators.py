@@ -1,5 +1,7 @@
 """The kernels against dense PyTorch in float64."""
 
+import gc
+import weakref
 from itertools import pairwise
 
 import pytest
@@ -292,10 +294,27 @@ def test_gathering_zeroes_every_pruned_entry_and_no_other(density, strays):
     assert same_bits(weight, torch.where(mask, values, 0))
 
 
+@pytest.fixture
+def own_arenas(monkeypatch):
+    monkeypatch.setattr(memory, "_arenas", weakref.WeakKeyDictionary())
+    monkeypatch.setattr(memory, "_kept", set())
+    gc.collect()  # Or an earlier test's kernels could release the arenas midway.
+
+
+def test_outputs_that_outlive_their_models_share_an_arena_and_free_it(own_arenas):
+    outputs = []
+    for _ in range(3):
+        outputs.append(memory.allocate([1 << 18], [1]))
+        memory.release_spare_memory()
+    assert len(memory._arenas) == 1  # noqa: SLF001
+    outputs.clear()
+    assert not memory._arenas  # noqa: SLF001
+
+
+@pytest.mark.usefixtures("own_arenas")
 @given(strategies.lists(strategies.integers(-8, 9), max_size=40))
 def test_recycled_tensors_never_overlap_and_all_memory_comes_back(actions):
-    memory.release_spare_memory()
-    first, alive = memory.allocate([1 << 18], [1]).data_ptr(), []
+    first, alive = memory.allocate([60 << 20], [1]).data_ptr(), []
     for action in actions:
         if action > 0:
             alive.append(memory.allocate([(action << 18) + action], [1])[1:])
