@@ -103,6 +103,13 @@ class BatchNorm(torch.autograd.Function):
         return result, None, None, *of_affine, None, None, None
 
 
+def channel_sums(maps: Tensor) -> Tensor:
+    """Sum each channel of a batch-last tensor, for which PyTorch takes several times as long."""
+    totals = maps.new_empty(maps.shape[1])
+    _sum_channels(_addresses(maps, totals), _sizes(maps), thread_count())
+    return totals
+
+
 def _addresses(*tensors: Tensor | None) -> tuple[int, ...]:
     return tuple([0 if tensor is None else tensor.data_ptr() for tensor in tensors])
 
@@ -156,6 +163,18 @@ def _backward(
     for part in prange(parts):
         own = share(values, part, parts), share(incoming, part, parts), share(result, part, parts)
         _input_gradient_part(own[0], own[1], affine, floor, corrections, own[2])
+
+
+@threaded
+def _sum_channels(addresses: Any, sizes: Any, parts: int) -> None:
+    values, totals = _maps(addresses[0], sizes), floats_at(addresses[1], sizes[1])
+    sums = np.empty((parts, 2, sizes[1] + _GAP))
+    for channel in range(len(totals)):
+        totals[channel] = 0
+    for part in prange(parts):  # A channel's sum is that of its distances from zero.
+        _moments_part(share(values, part, parts), totals, sums[part])
+    for channel in range(len(totals)):
+        totals[channel] = _totals(sums, channel)[0]
 
 
 @allocating

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sparsetrain.kernels import products
+from sparsetrain.kernels.batch_norm import channel_sums
 from sparsetrain.kernels.dense_layer import DenseLayer, Gradients
 from sparsetrain.kernels.index import SparseWeight
 from sparsetrain.kernels.kept_values import reordered
@@ -98,11 +99,8 @@ def gradients(
 
 
 def bias_gradient(gradient: Tensor, is_linear: bool) -> Tensor:
-    if is_linear:
-        return gradient.reshape(-1, gradient.shape[-1]).sum(0)
-    if gradient.stride(0) == 1:  # In the order of memory, which is several times as fast.
-        return gradient.permute(2, 3, 1, 0).sum((0, 1)).sum(1)
-    return gradient.sum((0, 2, 3))
+    """Sum an output's gradient that is in a stock layout."""
+    return gradient.reshape(-1, gradient.shape[-1]).sum(0) if is_linear else gradient.sum((0, 2, 3))
 
 
 def _forward(
@@ -114,8 +112,12 @@ def _forward(
     return outputs
 
 
+def _goes_batch_last(tensor: Tensor, index: SparseWeight) -> bool:
+    return not index.is_linear and tensor.shape[0] >= SMALLEST_BATCH_LAST
+
+
 def _laid_out(tensor: Tensor, index: SparseWeight, channels_last: bool) -> Tensor:
-    if not index.is_linear and tensor.shape[0] >= SMALLEST_BATCH_LAST:
+    if _goes_batch_last(tensor, index):
         return to_kernel_layout(tensor)
     if channels_last and not index.is_linear:
         return tensor.contiguous(memory_format=torch.channels_last)
@@ -154,7 +156,11 @@ class _Product(torch.autograd.Function):
             gradient, inputs, weight, index, ctx.channels_last, for_input, for_weight, ctx.kept
         )
         of_weight = None if of_weight is None else index.note_gradient(of_weight)
-        of_bias = bias_gradient(gradient, index.is_linear) if for_bias else None
+        of_bias = None
+        if for_bias and _goes_batch_last(gradient, index):
+            of_bias = channel_sums(gradient)
+        elif for_bias:
+            of_bias = bias_gradient(gradient, index.is_linear)
         return of_input, of_weight, of_bias, None, None, None
 
 
